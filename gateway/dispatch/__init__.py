@@ -1,0 +1,1 @@
+"""From a call to Triton and back: catalog, admission, checks, merging and splitting."""

@@ -1,0 +1,68 @@
+"""Who may call a service, and how often. Every protocol gets its services from here."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from gateway.dispatch.catalog import Service
+from gateway.errors import RateLimitError, UnauthorizedError, quote
+from gateway.manifest import model_prefix
+
+Proof = Callable[[bytes], bool]
+"""Says, in constant time, whether the caller showed that it holds this token."""
+
+_TIME = struct.Struct("d")
+
+
+class Tokens:
+    def __init__(self, common: Sequence[str], by_service: Mapping[str, Sequence[str]]) -> None:
+        self._common = [os.fsencode(token) for token in common]
+        self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
+
+    def check(self, service: Service, proof: Proof) -> bool:
+        """Raise unless the caller may use the service. Returns whether that took a token."""
+        tokens = self._by_service.get(service.name, self._common)
+        for token in tokens:
+            if proof(token):
+                return True
+        if tokens:
+            raise UnauthorizedError(f"the token for service {quote(service.name)} is missing or wrong")
+        if service.policy.token_required:
+            raise UnauthorizedError(
+                f"service {quote(service.name)} requires a token, and this gateway has none for it; "
+                "start the gateway with --token"
+            )
+        return False
+
+
+class RateLimiter:
+    """A token bucket per service that holds one second's requests.
+
+    The bucket is one number, the time at which it is full again, kept in a file that all workers share:
+    connections do not spread evenly, so a share for each worker would refuse callers who are within the limit.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, int] = {}
+
+    def take(self, service: Service) -> None:
+        limit = service.policy.rate_limit
+        if service.name not in self._files:
+            path = self._folder / f"{model_prefix(service.name)}rate"
+            self._files[service.name] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        file = self._files[service.name]
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            now = time.monotonic()
+            owed = max(_TIME.unpack(os.pread(file, _TIME.size, 0) or bytes(_TIME.size))[0] - now, 0)
+            if owed > 1 - 1 / limit:
+                raise RateLimitError(f"service {quote(service.name)} takes {limit} requests per second; slow down")
+            os.pwrite(file, _TIME.pack(now + owed + 1 / limit), 0)
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)

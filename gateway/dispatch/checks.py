@@ -1,0 +1,59 @@
+"""Holds a call against its signature, so that a mistake is named here and not by the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gateway.dispatch.model import Model
+from gateway.errors import BadRequestError, quote, quote_all
+from gateway.manifest import TensorSpec
+from gateway.wire.tensor import DType, Tensor, cast_exactly
+
+
+def check_inputs(model: Model, inputs: Mapping[str, Tensor], stand_ins: Mapping[DType, DType]) -> dict[str, Tensor]:
+    """Return the inputs in the signature's order.
+
+    `stand_ins` names, for a type that the protocol's clients cannot send, the type that they may send instead.
+    """
+    checked = {}
+    for name, spec in model.inputs.items():
+        tensor = inputs.get(name)
+        if tensor is None:
+            if spec.optional:
+                continue
+            raise BadRequestError(f"input {quote(name)} is missing: expected {spec}, got only {quote_all(inputs)}")
+        if tensor.dtype is not spec.dtype:
+            tensor = _convert(spec, tensor, stand_ins)
+        if not spec.fits(tensor.shape):
+            raise _mismatch(spec, tensor)
+        checked[name] = tensor
+    if len(checked) != len(inputs):
+        unknown = quote_all(name for name in inputs if name not in checked)
+        raise BadRequestError(f"unknown input {unknown}: expected only {quote_all(model.inputs)}")
+    return checked
+
+
+def check_outputs(model: Model, names: Sequence[str]) -> tuple[str, ...]:
+    """Return the outputs asked for, once each and in the signature's order; empty if that is all of them."""
+    if not names:
+        return ()
+    wanted = set(names)
+    if unknown := wanted.difference(model.outputs):
+        raise BadRequestError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(model.outputs)}")
+    return () if len(wanted) == len(model.outputs) else tuple([name for name in model.outputs if name in wanted])
+
+
+def _convert(spec: TensorSpec, tensor: Tensor, stand_ins: Mapping[DType, DType]) -> Tensor:
+    if stand_ins.get(spec.dtype) is not tensor.dtype:
+        raise _mismatch(spec, tensor)
+    converted = cast_exactly(tensor, spec.dtype)
+    if converted is None:
+        raise BadRequestError(
+            f"input {quote(spec.name)}: expected {spec.dtype.name}, got {tensor.dtype.name} values that it cannot "
+            f"hold exactly; convert them to {spec.dtype.name} before sending"
+        )
+    return converted
+
+
+def _mismatch(spec: TensorSpec, tensor: Tensor) -> BadRequestError:
+    return BadRequestError(f"input {quote(spec.name)}: expected {spec}, got {tensor.dtype.name} {list(tensor.shape)}")

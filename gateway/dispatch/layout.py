@@ -1,0 +1,96 @@
+"""Between the shapes that clients use and those that a Triton config can express.
+
+| The client's tensor                                  | Travels as                                        |
+| a scalar                                             | [1]                                               |
+| [N], on a batched model                              | [N, 1]                                            |
+| of unknown rank                                      | flat; its shape goes in the envelope              |
+| no rows, or rows unlike another input's, if batched  | padded with zeros; its shape goes in the envelope |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from gateway.dispatch.model import Model
+from gateway.errors import BadRequestError, ServerError, TooLargeError, quote
+from gateway.wire.tensor import STRING, Tensor
+from gateway.wire.triton import Shapes
+
+_MOST_PADDING = 64 << 20  # bytes
+
+
+def rows_of(inputs: Mapping[str, Tensor]) -> int:
+    """The row count that all inputs of a batched model share, or 0 if they share none."""
+    rows = 0
+    for tensor in inputs.values():
+        if tensor.shape[0] != rows:
+            if rows or not tensor.shape[0]:
+                return 0
+            rows = tensor.shape[0]
+        elif not rows:
+            return 0
+    return rows
+
+
+def to_triton(model: Model, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Shapes]:
+    """Return the tensors to send, and the envelope: true shapes that our backends restore."""
+    if model.max_rows:
+        envelope: Shapes = {}
+        if not rows_of(inputs):
+            envelope = {name: tensor.shape for name, tensor in inputs.items()}
+            inputs = _pad(model, inputs)
+        return {
+            name: tensor if len(tensor.shape) > 1 else Tensor(tensor.dtype, (*tensor.shape, 1), tensor.data)
+            for name, tensor in inputs.items()
+        }, envelope
+    sent, shapes = dict(inputs), {}
+    for name, tensor in inputs.items():
+        declared = model.inputs[name].shape
+        if not declared and len(tensor.shape) != 1:
+            sent[name] = Tensor(tensor.dtype, (math.prod(tensor.shape),), tensor.data)
+            if declared is None:
+                shapes[name] = tensor.shape
+                if model.native:
+                    raise BadRequestError(
+                        f"input {quote(name)}: expected rank 1, got shape {list(tensor.shape)}; Triton's native "
+                        "backend cannot vary a tensor's rank, so serve this model with Tritongate's backends"
+                    )
+    return sent, shapes
+
+
+def _pad(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    rows = max((tensor.shape[0] for tensor in inputs.values()), default=0)
+    if rows and (model.native or rows > model.max_rows or model.name == model.manifest.service):
+        counts = ", ".join(f"{tensor.shape[0]} for {quote(name)}" for name, tensor in inputs.items())
+        raise BadRequestError(f"expected the same number of rows in every input of a batched model, got {counts}")
+    rows = max(rows, 1)
+    padded = {}
+    for name, (dtype, shape, data) in inputs.items():
+        missing = (rows - shape[0]) * math.prod(shape[1:]) * (4 if dtype is STRING else dtype.numpy.itemsize)
+        if missing > _MOST_PADDING:
+            raise TooLargeError(f"input {quote(name)}: shape {list(shape)} is too wide; give all inputs equal rows")
+        padded[name] = Tensor(dtype, (rows, *shape[1:]), b"".join((data, bytes(missing))))
+    return padded
+
+
+def from_triton(
+    model: Model, received: Mapping[str, Tensor], names: tuple[str, ...], envelope: Shapes
+) -> dict[str, Tensor]:
+    """Return the outputs asked for, in the signature's order, as the client knows them."""
+    # A backend that ignores the envelope answers for the row of padding as well.
+    no_rows = bool(model.max_rows and envelope) and not any(shape[0] for shape in envelope.values())
+    outputs = {}
+    for name in names or model.outputs:
+        spec, tensor = model.outputs[name], received.get(name)
+        if tensor is None or tensor.dtype.triton != spec.dtype.triton:
+            raise ServerError(f"Triton did not return output {quote(name)} as {spec.dtype.name}; build the model again")
+        _, shape, data = tensor
+        if spec.shape == () and shape == (1,):
+            shape = ()
+        elif model.max_rows and spec.shape == (-1,):
+            shape = shape[:1]
+        if no_rows:
+            shape, data = (0, *shape[1:]), b""
+        outputs[name] = Tensor(spec.dtype, shape, data)
+    return outputs

@@ -1,0 +1,1 @@
+"""Each protocol's routes, and its errors in its own form."""

@@ -1,0 +1,127 @@
+"""PAI-EAS: predict, describe, and direct-connection discovery."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from urllib.parse import urlsplit
+
+from gateway import errors
+from gateway.dispatch.catalog import Service
+from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.model import Model
+from gateway.errors import BadRequestError, CallError, MethodNotAllowedError, quote
+from gateway.manifest import TensorSpec
+from gateway.protocols.eas_auth import Credential
+from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply
+from gateway.wire import compression, eas, eas_onnx
+
+_PREDICT = "/api/predict/"
+_DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
+_STATUS: dict[type[CallError], int] = {
+    errors.BadRequestError: 400,
+    errors.UnauthorizedError: 401,
+    errors.NotFoundError: 404,
+    errors.MethodNotAllowedError: 405,
+    errors.DeadlineError: 408,
+    errors.TooLargeError: 413,
+    errors.RateLimitError: 429,
+    errors.QueueFullError: 450,
+    errors.AbandonedError: 499,
+    errors.ServerError: 500,
+    errors.UnavailableError: 503,
+}
+_BODIES = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
+# Work on more bytes than this leaves the event loop, so that it does not hold up other requests.
+_LARGE = 1 << 20
+
+
+class Eas:
+    name = "eas"
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    @staticmethod
+    def refusal(error: CallError) -> Reply:
+        # Never an empty body: one client parses every body as a response, and an empty one as a success.
+        return Reply(_STATUS[type(error)], TEXT, f"{error}\n".encode(errors="replace"))
+
+    async def handle(self, exchange: Exchange) -> Reply:
+        scope = exchange.scope
+        # Anything may precede the route, as a prefix in the client's endpoint, and anything may follow the name.
+        _, found, rest = scope["path"].partition(_PREDICT)
+        if not found:
+            return self._discover(exchange)
+        service = self._dispatcher.catalog.find(rest.partition("/")[0])
+        exchange.bind(service)
+        if scope["method"] not in ("POST", "GET"):
+            raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
+        credential = Credential(scope, exchange.headers)
+        self._dispatcher.admit(service, credential.proves)
+        body = await exchange.body() if scope["method"] == "POST" else b""
+        if not body:
+            return _describe(service)
+        if len(body) > _LARGE or service.policy.decompressor:
+            model, request = await asyncio.to_thread(_read, service, credential, body, exchange.body_limit)
+        else:
+            model, request = _read(service, credential, body, exchange.body_limit)
+        del body
+        outputs = await self._dispatcher.predict(model, request.inputs, request.output_filter, exchange, eas.STAND_INS)
+        encode = eas_onnx.encode_response if service.policy.eas_body == "onnx" else eas.encode_response
+        if sum([len(tensor.data) for tensor in outputs.values()]) > _LARGE:
+            return Reply(200, BINARY, await asyncio.to_thread(encode, outputs))
+        return Reply(200, BINARY, encode(outputs))
+
+    def _discover(self, exchange: Exchange) -> Reply:
+        """List this gateway, at the address that the client used, as the service's only instance."""
+        path = exchange.scope["path"]
+        name = next((path.partition(route)[2] for route in _DISCOVERY if route in path), None)
+        if name is None:
+            raise errors.NotFoundError(f"there is no route {quote(path)}; predict at {_PREDICT}<service>")
+        self._dispatcher.catalog.find(name.partition("/")[0])
+        if exchange.scope["method"] != "GET":
+            raise MethodNotAllowedError("use GET for discovery")
+        try:
+            host = urlsplit("//" + exchange.headers.get(b"host", b"").decode())
+            item = {"ip": host.hostname or exchange.scope["server"][0], "port": host.port or 80, "weight": 100}
+        except ValueError:
+            raise BadRequestError("the Host header is not a host and port") from None
+        return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
+
+
+def _read(service: Service, credential: Credential, body: bytes, limit: int) -> tuple[Model, eas.Request]:
+    policy = service.policy
+    if credential.signed:
+        credential.check_body(body)
+    try:
+        if policy.decompressor:
+            body = compression.unpack(policy.decompressor, body, limit)
+        if policy.eas_body == "onnx":
+            model = service.model("")
+            request = eas.Request("", eas_onnx.decode_request(body, list(model.inputs)), ())
+        else:
+            request = eas.decode_request(body)
+            model = service.model(request.signature)
+        if not request.inputs and not all(spec.optional for spec in model.inputs.values()):
+            raise BadRequestError(f"the body holds no inputs: expected {errors.quote_all(model.inputs)}")
+    except BadRequestError as error:
+        # Nothing marks a body's format, so a Torch or string request shows up as any of these mistakes.
+        packing = f", plain or packed with {policy.decompressor}" if policy.decompressor else ", not compressed"
+        raise BadRequestError(f"{error}. This service takes {_BODIES[policy.eas_body]}{packing}") from None
+    return model, request
+
+
+def _describe(service: Service) -> Reply:
+    def tensor(spec: TensorSpec) -> dict[str, object]:
+        # Clients need a list; for unknown rank, [-1] makes them send the values flat rather than fail.
+        shape = [-1] if spec.shape is None else spec.shape
+        return {"name": spec.name, "shape": shape, "type": eas.type_label(spec.dtype)}
+
+    model = service.model("")
+    description = {
+        "signature_name": service.default_signature,
+        "inputs": [tensor(spec) for spec in model.inputs.values()],
+        "outputs": [tensor(spec) for spec in model.outputs.values()],
+    }
+    return Reply(200, JSON, json.dumps(description).encode())

@@ -1,0 +1,1 @@
+"""The ASGI app and what surrounds every protocol: deadlines, health, metrics, the listener."""

@@ -1,0 +1,104 @@
+"""Prometheus metrics, summed over all workers.
+
+Counting is a dictionary lookup and two additions, with no lock: a worker has one thread. Each worker saves
+its counts to the shared folder every second, and a scrape adds them all up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from gateway.dispatch.catalog import Service
+from gateway.dispatch.model import Model
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_REQUESTS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+_SAVE_SECONDS = 1.0
+
+# By label values: a count for each bucket, one for +Inf, and then the sum.
+_Histograms = dict[tuple[str | int, ...], list[float]]
+
+
+class Metrics(Collector):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._requests: _Histograms = {}
+        self._calls: _Histograms = {}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def count_request(self, service: Service | None, protocol: str, status: int, seconds: float) -> None:
+        # A name that is no service adds no label value.
+        labels = (service.name, service.version, protocol, status) if service else ("", "", protocol, status)
+        _observe(self._requests, labels, _SECONDS, seconds)
+
+    def count_call(self, model: Model, requests: int) -> None:
+        _observe(self._calls, (model.manifest.service, model.manifest.version), _REQUESTS, requests)
+
+    def render(self) -> bytes:
+        self._save()
+        return generate_latest(self._registry)
+
+    async def keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_SECONDS)
+            with contextlib.suppress(OSError):  # A full disk must not stop the saving for good.
+                self._save()
+
+    def _save(self) -> None:
+        draft = self._folder / f"{os.getpid()}.draft"
+        draft.write_text(json.dumps([list(self._requests.items()), list(self._calls.items())]))
+        draft.replace(draft.with_suffix(".metrics"))
+
+    def collect(self) -> Iterator[Metric]:
+        statuses: _Histograms = {}
+        durations: _Histograms = {}
+        calls: _Histograms = {}
+        for path in self._folder.glob("*.metrics"):
+            saved_requests, saved_calls = json.loads(path.read_text())
+            for labels, cells in saved_requests:
+                _add(statuses, labels, cells)
+                _add(durations, labels[:-1], cells)
+            for labels, cells in saved_calls:
+                _add(calls, labels, cells)
+        names = ["service", "version", "protocol"]
+        total = CounterMetricFamily("tritongate_requests", "Requests answered.", labels=[*names, "status"])
+        for labels, cells in statuses.items():
+            total.add_metric([*map(str, labels)], sum(cells[:-1]))
+        yield total
+        yield _histogram("tritongate_request_seconds", "From arrival to reply.", names, _SECONDS, durations)
+        yield _histogram("tritongate_merged_requests", "Requests in each call to Triton.", names[:2], _REQUESTS, calls)
+
+
+def _observe(histograms: _Histograms, labels: tuple[str | int, ...], bounds: tuple[float, ...], value: float) -> None:
+    cells = histograms.get(labels)
+    if cells is None:
+        cells = histograms[labels] = [0] * (len(bounds) + 2)
+    cells[bisect_left(bounds, value)] += 1
+    cells[-1] += value
+
+
+def _add(histograms: _Histograms, labels: list[str | int], cells: list[float]) -> None:
+    known = histograms.get(tuple(labels), [0] * len(cells))
+    histograms[tuple(labels)] = [old + new for old, new in zip(known, cells, strict=True)]
+
+
+def _histogram(name: str, text: str, names: list[str], bounds: tuple[float, ...], histograms: _Histograms) -> Metric:
+    family = HistogramMetricFamily(name, text, labels=names)
+    for labels, cells in histograms.items():
+        buckets = list(zip([*map(str, bounds), "+Inf"], accumulate(cells[:-1]), strict=True))
+        family.add_metric([*map(str, labels)], buckets, cells[-1])
+    return family

@@ -1,0 +1,54 @@
+"""What the listener imports: sets the process up and runs the app through its ASGI lifespan."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gateway.dispatch.link import Link
+from gateway.protocols.exchange import Receive
+from gateway.server.app import App, Send
+from gateway.server.settings import FOLDER_VARIABLE, Settings
+
+
+class Worker:
+    _app: App
+
+    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await self._app(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self._live(receive, send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        logging.basicConfig(format="tritongate: %(message)s")
+        asyncio.get_running_loop().set_exception_handler(_report)
+        folder = Path(os.environ[FOLDER_VARIABLE])
+        settings = Settings.load(folder)
+        link = Link(settings.triton)
+        self._app = App(settings, link, folder)
+        chores = asyncio.create_task(self._app.run_chores())
+        # Requests in flight hold more objects than the default threshold, so the collector would walk them
+        # again and again and find nothing.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        chores.cancel()
+        await link.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # pyvoy settles a receive() even after its deadline cancelled it. That is harmless.
+    if not (isinstance(context.get("exception"), asyncio.InvalidStateError) and "_pyvoy" in context["message"]):
+        loop.default_exception_handler(context)
+
+
+app = Worker()

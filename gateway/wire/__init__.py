@@ -1,0 +1,1 @@
+"""Bytes to tensors and back, per protocol. Pure functions, no I/O."""
