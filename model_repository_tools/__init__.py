@@ -1,0 +1,1 @@
+"""Turns SavedModel and ONNX exports into an ordinary Triton model repository."""

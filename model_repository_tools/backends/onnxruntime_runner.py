@@ -1,0 +1,84 @@
+"""Runs an ONNX model with ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+from .runner import Arrays, InputRejectedError, LoadError, Runtime, import_packages
+
+# ONNX Runtime reports a bad index or mismatched shapes under any of these.
+_REJECTIONS = (state.InvalidArgument, state.Fail, state.RuntimeException)
+_OUT_OF_MEMORY = ("Failed to allocate memory", "bad_alloc", "out of memory")
+
+
+class OnnxRunner:
+    """An ONNX Runtime session on the device that Triton assigned."""
+
+    def __init__(self, path: Path, runtime: Runtime, settings: Mapping[str, str] | None = None) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # Errors are raised; logging them too lets callers fill the log.
+        # Threads that spin between calls take the cores that Triton and the gateway need.
+        for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
+            options.add_session_config_entry(key, value)
+        # onnxruntime-extensions and its like say where their library is instead of registering it.
+        packaged = [m.get_library_path() for m in import_packages(runtime.packages) if hasattr(m, "get_library_path")]
+        providers = _providers(runtime)
+        try:
+            for library in (*runtime.op_libraries, *packaged):
+                options.register_custom_ops_library(library)
+            self.session = ort.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
+        except Exception as error:
+            raise LoadError(
+                f"ONNX Runtime {ort.__version__} cannot load it: {error}. If it uses custom ops, name their "
+                "library under op_libraries; otherwise export it again with an opset that this version supports"
+            ) from error
+        _require([name for name, _ in providers], self.session.get_providers())
+        self._text_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == "tensor(string)"]
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+        if self._text_inputs:
+            inputs = {**inputs, **{name: _as_text(name, inputs[name]) for name in self._text_inputs}}
+        try:
+            results = self.session.run(outputs, inputs)
+        except _REJECTIONS as error:
+            if any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                raise
+            raise InputRejectedError(str(error)) from error
+        return dict(zip(outputs, results, strict=True))
+
+
+def _providers(runtime: Runtime) -> list[tuple[str, dict[str, Any]]]:
+    providers: list[tuple[str, dict[str, Any]]] = []
+    if runtime.gpu is not None:
+        device = {"device_id": runtime.gpu}
+        if runtime.tensorrt:
+            providers.append(("TensorrtExecutionProvider", {**device, "trt_fp16_enable": runtime.mixed_precision}))
+        providers.append(("CUDAExecutionProvider", device))
+    providers.append(("CPUExecutionProvider", {}))
+    _require([name for name, _ in providers], ort.get_available_providers())
+    return providers
+
+
+def _require(wanted: Sequence[str], present: Sequence[str]) -> None:
+    """ONNX Runtime moves to the CPU with no more than a warning; that must be an error."""
+    for provider in wanted:
+        if provider not in present:
+            raise LoadError(
+                f"the model is configured for a GPU, but ONNX Runtime cannot use {provider}; "
+                "install onnxruntime-gpu and its NVIDIA libraries, or build with --device cpu"
+            )
+
+
+def _as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """ONNX Runtime would turn a bytes object into its repr, quotes and all."""
+    try:
+        return np.array([item.decode() for item in array.flat], dtype=object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise InputRejectedError(f"input {name!r}: ONNX strings must be UTF-8, but {error}") from error

@@ -1,0 +1,94 @@
+"""Reads a SavedModel's protobuf: its MetaGraphs, and the tensors that its signatures name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.saved_model import loader_impl
+
+from .runner import LoadError
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A graph tensor as a signature declares it."""
+
+    tensor: str
+    dtype: Any
+    shape: tuple[int, ...] | None
+
+
+def read_meta_graph(path: Path, tags: Sequence[str] = (), *, gpu: bool = False) -> Any:
+    """Return the MetaGraph with exactly these tags or, given none, the one meant for serving."""
+    try:
+        graphs = {frozenset(g.meta_info_def.tags): g for g in loader_impl.parse_saved_model(str(path)).meta_graphs}
+    except (OSError, ValueError) as error:
+        raise LoadError("its saved_model.pb is damaged or not a SavedModel; copy or export it again") from error
+    if tags:
+        choices = [frozenset(tags)]
+    else:
+        serving = [found for found in graphs if "serve" in found and "tpu" not in found]
+        choices = sorted(serving, key=lambda found: (("gpu" in found) != gpu, len(found), sorted(found)))
+        choices += graphs if len(graphs) == 1 else []
+    for choice in choices:
+        if choice in graphs:
+            return graphs[choice]
+    present = "; ".join(",".join(sorted(found)) for found in graphs) or "none"
+    raise LoadError(
+        f"it has no MetaGraph tagged {','.join(tags) or 'serve'}; set `tags` to one that it has ({present})"
+    )
+
+
+def init_op(meta_graph: Any) -> str | None:
+    """The op that fills lookup tables. Exporters have recorded it in three ways."""
+    key = "__saved_model_init_op"
+    if key in meta_graph.signature_def:
+        return str(meta_graph.signature_def[key].outputs[key].name)
+    for key in ("saved_model_main_op", "legacy_init_op"):
+        if key in meta_graph.collection_def:
+            return next(iter(meta_graph.collection_def[key].node_list.value), None)
+    return None
+
+
+def all_nodes(graph_def: Any) -> Iterator[Any]:
+    yield from graph_def.node
+    for function in graph_def.library.function:
+        yield from function.node_def
+
+
+def missing_ops(graph_def: Any) -> list[str]:
+    functions = {function.signature.name for function in graph_def.library.function}
+    used = {node.op for node in all_nodes(graph_def)} - functions
+    return sorted(op for op in used if op_def_registry.get(op) is None)
+
+
+def endpoints(infos: Any) -> dict[str, Endpoint]:
+    """Flatten a signature's inputs or outputs, by key. A sparse or ragged entry gives one tensor per part."""
+    found: dict[str, Endpoint] = {}
+    for key in sorted(infos):
+        for name, endpoint in _parts(key, infos[key]):
+            if name in found:
+                raise LoadError(f"a signature has two tensors that would both be called {name!r}; rename one")
+            found[name] = endpoint
+    return found
+
+
+def _parts(key: str, info: Any) -> Iterator[tuple[str, Endpoint]]:
+    shape = None if info.tensor_shape.unknown_rank else tuple(max(dim.size, -1) for dim in info.tensor_shape.dim)
+    encoding = info.WhichOneof("encoding")
+    if encoding == "coo_sparse":
+        sparse, rank = info.coo_sparse, len(shape) if shape else -1
+        yield f"{key}_indices", Endpoint(sparse.indices_tensor_name, tf.int64, (-1, rank))
+        yield f"{key}_values", Endpoint(sparse.values_tensor_name, tf.as_dtype(info.dtype), (-1,))
+        yield f"{key}_dense_shape", Endpoint(sparse.dense_shape_tensor_name, tf.int64, (rank,))
+    elif encoding == "composite_tensor":
+        for index, component in enumerate(info.composite_tensor.components):
+            yield from _parts(f"{key}_{index}", component)
+    else:
+        tensor = info.name if ":" in info.name else f"{info.name}:0"
+        yield key, Endpoint(tensor, tf.as_dtype(info.dtype) if info.dtype else None, shape)

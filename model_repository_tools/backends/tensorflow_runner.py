@@ -1,0 +1,153 @@
+"""Runs a SavedModel in a TensorFlow session.
+
+The model is loaded as TensorFlow Serving loads it: import the graph, restore the variables, run the init
+op. Python's own loaders also rebuild collections and objects, which fails on some TensorFlow 1 exports.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
+from tensorflow.python.saved_model import loader_impl
+
+from .runner import Arrays, InputRejectedError, LoadError, Runtime, import_packages
+from .tensorflow_graph import all_nodes, endpoints, init_op, missing_ops
+
+_SERVER_FAULTS = (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnavailableError)
+_NODE_MARKS = re.compile(r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*", re.DOTALL)
+
+
+class SavedModel:
+    """A loaded MetaGraph."""
+
+    def __init__(self, path: Path, meta_graph: Any, runtime: Runtime, config: Any = None) -> None:
+        _register_ops(meta_graph.graph_def, runtime)
+        session_config = _session_config(runtime)
+        if config is not None:
+            session_config.MergeFrom(config)
+        for node in all_nodes(meta_graph.graph_def):
+            node.device = ""  # Triton chooses the device, whatever the graph was pinned to in training.
+        self._signatures = meta_graph.signature_def
+        try:
+            with tf.Graph().as_default() as graph:
+                tf.import_graph_def(meta_graph.graph_def, name="")
+                self.session = tf.compat.v1.Session(graph=graph, config=session_config)
+                self._restore(path, meta_graph)
+        except (tf.errors.OpError, ValueError, KeyError) as error:
+            raise LoadError(
+                f"TensorFlow {tf.__version__} cannot load it: {_message(error)}. "
+                "Check that the export is complete, with its variables and assets folders"
+            ) from error
+
+    def _restore(self, path: Path, meta_graph: Any) -> None:
+        assets = loader_impl.get_asset_tensors(str(path), meta_graph)
+        saver = meta_graph.saver_def
+        checkpoint = path / "variables" / "variables"
+        has_variables = any(node.op in ("VarHandleOp", "VariableV2", "Variable") for node in meta_graph.graph_def.node)
+        if saver.restore_op_name and (has_variables or checkpoint.with_suffix(".index").exists()):
+            self.session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: str(checkpoint)})
+        if init := init_op(meta_graph):
+            self.session.run(init, assets)
+
+    def runner(self, signature: str) -> SignatureRunner:
+        if signature not in self._signatures:
+            raise LoadError(f"it has no signature {signature!r}; it has {', '.join(sorted(self._signatures))}")
+        return SignatureRunner(self.session, self._signatures[signature])
+
+
+class SignatureRunner:
+    """One signature, run through session callables, which cost a fifth of `Session.run`."""
+
+    def __init__(self, session: Any, signature: Any) -> None:
+        self._session = session
+        self.inputs = endpoints(signature.inputs)
+        self.outputs = endpoints(signature.outputs)
+        self._defaults = {name: tf.make_ndarray(value) for name, value in signature.defaults.items()}
+        # Bounded, because callers choose the combinations and each holds an executor.
+        self._callable = functools.lru_cache(maxsize=32)(self._make_callable)
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+        values = self.feeds(inputs)
+        tensors = [self.outputs[name].tensor for name in outputs]
+        # A callable refuses a tensor that is fetched twice, or both fed and fetched.
+        fetches = tuple(tensor for tensor in dict.fromkeys(tensors) if tensor not in values)
+        if fetches:
+            try:
+                values.update(zip(fetches, self._callable(tuple(values), fetches)(*values.values()), strict=True))
+            except _SERVER_FAULTS:
+                raise
+            except tf.errors.OpError as error:
+                raise InputRejectedError(_message(error)) from error
+            except UnicodeDecodeError as error:  # TensorFlow's message quoted a binary input.
+                raise InputRejectedError(_NODE_MARKS.sub("", error.object.decode(errors="replace"))) from error
+        return {name: _to_triton(values[tensor]) for name, tensor in zip(outputs, tensors, strict=True)}
+
+    def feeds(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        """The inputs by graph tensor name, with the signature's defaults filled in."""
+        given = {**self._defaults, **inputs}
+        return {end.tensor: _from_triton(given[name], end.dtype) for name, end in self.inputs.items() if name in given}
+
+    def _make_callable(self, feeds: tuple[str, ...], fetches: tuple[str, ...]) -> Callable[..., list[Any]]:
+        options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+        made: Callable[..., list[Any]] = self._session._make_callable_from_options(options)
+        return made
+
+
+def _from_triton(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """bfloat16 travels as float32, and the quantized types as plain integers."""
+    wanted = dtype.as_numpy_dtype
+    return array if array.dtype == wanted else array.astype(wanted)
+
+
+def _to_triton(value: Any) -> NDArray[Any]:
+    array = np.asarray(value, dtype=object if isinstance(value, bytes) else None)
+    if array.dtype.kind != "V":
+        return array
+    return array[array.dtype.names[0]] if array.dtype.names else array.astype(np.float32)
+
+
+def _message(error: Exception) -> str:
+    return _NODE_MARKS.sub("", getattr(error, "message", str(error)).split("\n\nOriginal stack trace")[0]).strip()
+
+
+def _register_ops(graph_def: Any, runtime: Runtime) -> None:
+    import_packages(runtime.packages)
+    for library in runtime.op_libraries:
+        try:
+            tf.load_op_library(library)
+        except tf.errors.OpError as error:
+            raise LoadError(
+                f"the op library {library} cannot be loaded ({error.message}); build it for TensorFlow {tf.__version__}"
+            ) from error
+    if missing := missing_ops(graph_def):
+        raise LoadError(
+            f"it uses the op {', '.join(missing)}, which TensorFlow {tf.__version__} does not have; name the "
+            "library or package that provides it (op_libraries or packages in the YAML), or export without it"
+        )
+
+
+def _session_config(runtime: Runtime) -> Any:
+    config = config_pb2.ConfigProto(allow_soft_placement=True)
+    if runtime.gpu is None:
+        config.device_count["GPU"] = 0
+        return config
+    if runtime.gpu >= len(tf.config.list_physical_devices("GPU")):
+        raise LoadError(
+            f"Triton assigned GPU {runtime.gpu}, but TensorFlow cannot use it; "
+            "install tensorflow[and-cuda], or build with --device cpu"
+        )
+    if runtime.tensorrt:
+        raise LoadError("TensorRT for a SavedModel needs Triton's native TensorFlow backend; build without --tensorrt")
+    config.gpu_options.visible_device_list = str(runtime.gpu)
+    config.gpu_options.allow_growth = True
+    if runtime.mixed_precision:
+        config.graph_options.rewrite_options.auto_mixed_precision = rewriter_config_pb2.RewriterConfig.ON
+    return config

@@ -1,0 +1,105 @@
+"""Triton's side of both backends: reads the config, unpacks requests and packs replies."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as triton
+
+from .batch import Job, run_batch
+from .runner import (
+    PACKAGES_PARAMETER,
+    SIGNATURE_PARAMETER,
+    TAGS_PARAMETER,
+    Arrays,
+    InputRejectedError,
+    Runner,
+    Runtime,
+)
+
+# The config parameter and the request parameter that docs/repository.md specifies.
+_MANIFEST = "tritongate"
+_ENVELOPE = "tritongate_shapes"
+
+
+class TritonPythonModel:
+    """The class that Triton's Python backend instantiates, once per model instance."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+        self._runner = _open(config, parameters, args)
+        self._batched = config["max_batch_size"] > 0
+        self._outputs = tuple(sorted(output["name"] for output in config["output"]))
+        # Triton has no rank 0: a scalar travels as [1], and the manifest says which tensors those are.
+        manifest = json.loads(parameters.get(_MANIFEST, "{}"))
+        self._scalar_inputs = {spec["name"] for spec in manifest.get("inputs", []) if spec["shape"] == []}
+        self._scalar_outputs = {spec["name"] for spec in manifest.get("outputs", []) if spec["shape"] == []}
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        unpacked: list[Job | Exception] = []
+        for request in requests:
+            try:
+                unpacked.append(self._unpack(request))
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                unpacked.append(InputRejectedError(f"{_ENVELOPE} does not fit the inputs: {error}"))
+        results = iter(run_batch(self._runner, [job for job in unpacked if isinstance(job, Job)]))
+        return [self._pack(next(results) if isinstance(job, Job) else job) for job in unpacked]
+
+    def _unpack(self, request: Any) -> Job:
+        inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        for name in self._scalar_inputs.intersection(inputs):
+            inputs[name] = inputs[name].reshape(())
+        parameters = request.parameters()
+        enveloped = _ENVELOPE in parameters
+        if enveloped:
+            for name, shape in json.loads(json.loads(parameters)[_ENVELOPE]).items():
+                inputs[name] = inputs[name].reshape(-1)[: math.prod(shape)].reshape(shape)
+        outputs = tuple(sorted(request.requested_output_names())) or self._outputs
+        return Job(inputs, outputs, mergeable=self._batched and not enveloped)
+
+    def _pack(self, result: Arrays | Exception) -> Any:
+        if isinstance(result, Exception):
+            rejected = isinstance(result, InputRejectedError)
+            code = triton.TritonError.INVALID_ARG if rejected else triton.TritonError.INTERNAL
+            text = (str(result) or type(result).__name__).encode(errors="replace").decode()
+            return triton.InferenceResponse(error=triton.TritonError(text, code))
+        return triton.InferenceResponse(
+            [
+                triton.Tensor(name, array.reshape(1) if name in self._scalar_outputs else array)
+                for name, array in result.items()
+            ]
+        )
+
+
+def _open(config: dict[str, Any], parameters: dict[str, str], args: dict[str, str]) -> Runner:
+    runtime = _runtime(config, parameters, args)
+    folder = Path(args["model_repository"], args["model_version"])
+    filename = config.get("default_model_filename")
+    if config["backend"] == "tensorflow":
+        from .tensorflow_graph import read_meta_graph
+        from .tensorflow_runner import SavedModel
+
+        path = folder / (filename or "model.savedmodel")
+        meta_graph = read_meta_graph(path, parameters.get(TAGS_PARAMETER, "serve").split(","))
+        return SavedModel(path, meta_graph, runtime).runner(parameters.get(SIGNATURE_PARAMETER, "serving_default"))
+    from .onnxruntime_runner import OnnxRunner
+
+    path = folder / (filename or "model.onnx")
+    return OnnxRunner(path / "model.onnx" if path.is_dir() else path, runtime)
+
+
+def _runtime(config: dict[str, Any], parameters: dict[str, str], args: dict[str, str]) -> Runtime:
+    listed = config.get("optimization", {}).get("execution_accelerators", {}).get("gpu_execution_accelerator", [])
+    accelerators = {entry["name"]: entry.get("parameters", {}) for entry in listed}
+    half = accelerators.get("tensorrt", {}).get("precision_mode") == "FP16"
+    return Runtime(
+        gpu=int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None,
+        tensorrt="tensorrt" in accelerators,
+        mixed_precision=half or "auto_mixed_precision" in accelerators,
+        op_libraries=tuple(config.get("model_operations", {}).get("op_library_filename", [])),
+        packages=tuple(filter(None, parameters.get(PACKAGES_PARAMETER, "").split(","))),
+    )

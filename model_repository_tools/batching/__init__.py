@@ -1,0 +1,1 @@
+"""Decides on evidence whether a signature's requests may be merged."""

@@ -1,0 +1,163 @@
+"""Builds services into a repository: fetch, find the versions, skip what is unchanged, make the rest, commit."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import gateway.manifest
+from model_repository_tools import version
+from model_repository_tools.child import Child
+from model_repository_tools.errors import UserError, require_extra
+from model_repository_tools.files import digest_files, list_files
+from model_repository_tools.report import Report
+from model_repository_tools.sources import locations, tf_serving_config
+from model_repository_tools.sources.download import fetch
+from model_repository_tools.sources.exports import Export, find_exports
+from model_repository_tools.sources.service import Service, Versions
+from model_repository_tools.writer import Writer, open_repository
+
+_FRAMEWORKS = {
+    "savedmodel": ("tensorflow", "a SavedModel", "tensorflow"),
+    "onnx": ("onnx", "an ONNX model", "onnx", "onnxruntime"),
+}
+_BATCHING_FILES = ("assets.extra/batching_params.pbtxt", "batching_params.pbtxt")
+_LARGE_EXPORT = 64 << 20  # bytes
+
+
+@dataclass(frozen=True)
+class Built:
+    service: Service
+    reports: Sequence[Report]
+    changed: bool
+    notes: Sequence[str]
+
+
+def build(services: Sequence[Service], repository: Path, size_limit: int) -> Iterator[Built | UserError]:
+    """Yield each service's outcome as it is known. One that fails leaves its earlier models as they were."""
+    child = Child()
+    with open_repository(repository) as writer:
+        try:
+            for service in services:
+                try:
+                    with tempfile.TemporaryDirectory(prefix="tritongate-") as downloads:
+                        outcome: Built | UserError = _build_service(service, writer, child, Path(downloads), size_limit)
+                except (UserError, OSError) as error:
+                    remedy = "; check the files' permissions and the free space" if isinstance(error, OSError) else ""
+                    outcome = UserError(f"{service.name} ({locations.shown(service.location)}): {error}{remedy}")
+                yield outcome
+        finally:
+            child.stop()
+
+
+def _build_service(service: Service, writer: Writer, child: Child, downloads: Path, limit: int) -> Built:
+    if service.device != "gpu" and (service.tensorrt or service.mixed_precision):
+        raise UserError("TensorRT and mixed precision need a GPU; add --device gpu")
+    path = fetch(service.location, downloads / "model", limit, service.oss_endpoint)
+    exports, notes = find_exports(service, path, downloads / "unpacked", limit)
+    sample_file = _fetch_sample(service, downloads / "sample", limit, notes)
+    staging = writer.stage()
+    built: list[tuple[str, Report]] = []
+    kept: list[Report] = []
+    faults = []
+    for export in exports:
+        try:
+            require_extra(*_FRAMEWORKS[export.format])
+            settings = _for_child(service, export)
+            files = _files_of(export, child)
+            fingerprint = _fingerprint(settings, export, files, sample_file)
+            if reports := writer.unchanged(service.name, fingerprint):
+                kept += reports
+                continue
+            # Custom ops stay registered for good, and the memory of a large model is not all given back.
+            alone = service.op_libraries or service.packages or sum(f.stat().st_size for f in files) > _LARGE_EXPORT
+            built += [
+                (fingerprint, report) for report in _make(child, bool(alone), settings, export, sample_file, staging)
+            ]
+        except UserError as error:
+            faults.append(f"version {export.version}: {error}" if len(exports) > 1 else str(error))
+    if faults:
+        raise UserError("\n  ".join(faults))
+    removed = writer.commit(service.name, built, kept)
+    notes += [f"removed {name}, which these settings no longer ask for" for name in removed]
+    reports = sorted([*kept, *(report for _, report in built)], key=lambda report: report.manifest.version)
+    return Built(service, reports, bool(built or removed), [*service.notes, *notes])
+
+
+def _make(
+    child: Child, alone: bool, service: Service, export: Export, sample: Path | None, staging: Path
+) -> list[Report]:
+    scratch = staging / ".scratch"
+    scratch.mkdir()
+    try:
+        if alone:
+            child.stop()
+        return child.call(version.make_models, service, export, sample, scratch, staging)
+    finally:
+        if alone:
+            child.stop()
+        shutil.rmtree(scratch)
+
+
+def _fetch_sample(service: Service, folder: Path, limit: int, notes: list[str]) -> Path | None:
+    if service.warmup is None:
+        return None
+    try:
+        path = fetch(service.warmup, folder, limit, service.oss_endpoint)
+        if not path.is_file():
+            raise UserError("there is no such file")
+    except UserError as error:
+        notes.append(f"the warm-up file {locations.shown(service.warmup)} is not used: {error}")
+        return None
+    return path
+
+
+def _for_child(service: Service, export: Export) -> Service:
+    """Only what shapes this version's models: no token, and nothing about where the export came from."""
+    scheduling = service.scheduling
+    if found := next((export.path / name for name in _BATCHING_FILES if (export.path / name).is_file()), None):
+        scheduling = scheduling.over(tf_serving_config.read_batching(found))
+    labels = {label: target for label, target in service.labels.items() if target == export.version}
+    return dataclasses.replace(
+        service,
+        location="",
+        entry=None,
+        oss_endpoint=None,
+        versions=Versions(),
+        labels=labels,
+        warmup=None,
+        scheduling=scheduling,
+        tokens=(),
+        notes=(),
+    )
+
+
+def _files_of(export: Export, child: Child) -> list[Path]:
+    if export.format == "savedmodel":
+        return list_files(export.path)
+    return [export.path, *filter(Path.is_file, child.call(version.data_files, export.path))]
+
+
+def _fingerprint(settings: Service, export: Export, files: Sequence[Path], sample: Path | None) -> str:
+    others = [*([sample] if sample else []), *(path for path in map(Path, settings.op_libraries) if path.is_file())]
+    parts = (
+        _own_code(),
+        repr(settings),
+        str(export.version),
+        digest_files(export.path, files),
+        *(digest_files(path.parent, [path]) for path in others),
+    )
+    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
+
+
+@functools.cache
+def _own_code() -> str:
+    """Another release may decide differently, so it builds again."""
+    here = Path(__file__).parent
+    return digest_files(here, [*sorted(here.rglob("*.py")), Path(gateway.manifest.__file__)])

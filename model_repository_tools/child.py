@@ -1,0 +1,79 @@
+"""Calls a function in another process, so that a model which crashes its framework fails only its own build."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import IO, Any, ParamSpec, TypeVar
+
+from model_repository_tools.errors import UserError
+from model_repository_tools.processes import describe_exit, spawn
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Child:
+    """Starts on the first call and serves the later ones, because importing TensorFlow takes seconds."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+
+    def call(self, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        process, log = self._running = self._running or _start()
+        assert process.stdin and process.stdout
+        try:
+            pickle.dump((function, args, kwargs), process.stdin)
+            process.stdin.flush()
+            outcome: _R | UserError = pickle.load(process.stdout)
+        except (EOFError, BrokenPipeError):
+            code = process.wait()
+            log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
+            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            self.stop()
+            remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else "export it again"
+            raise UserError(
+                f"the process that opened it {describe_exit(code)} (last words: {last!r}); {remedy}"
+            ) from None
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def stop(self) -> None:
+        if self._running:
+            process, log = self._running
+            self._running = None
+            with log, contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def _start() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+    log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+    command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.serve()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+    return spawn(command, {}, on_orphan=signal.SIGKILL, **pipes), log
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a framework prints must not get into the replies.
+    while True:
+        function, args, kwargs = pickle.load(sys.stdin.buffer)
+        try:
+            outcome: Any = function(*args, **kwargs)
+        except UserError as error:
+            outcome = UserError(str(error))
+        except OSError as error:
+            outcome = UserError(f"{error}; check the files' permissions and the free space")
+        except Exception as error:
+            outcome = UserError(f"it could not be opened ({type(error).__name__}: {error}); check the export")
+        pickle.dump(outcome, replies)
+        replies.flush()
+        gc.collect()  # A session keeps its weights until it is collected.

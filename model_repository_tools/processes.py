@@ -1,0 +1,40 @@
+"""Starts child processes that cannot outlive their parent."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def spawn(
+    command: Sequence[str], environment: Mapping[str, str], *, on_orphan: signal.Signals, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Call this from the main thread: the kernel signals the child when the thread that started it ends.
+
+    The child leads a session of its own, so Ctrl-C reaches only the parent, which then stops things in order.
+    """
+    parent = os.getpid()
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def tie() -> None:
+        if prctl is not None:
+            prctl(_PR_SET_PDEATHSIG, on_orphan.value)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    # Our own variables may hold a token, and no child reads them.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRITONGATE_")}
+    options["env"] = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "NONE", **inherited, **environment}
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **options)  # noqa: PLW1509
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,83 @@
+"""From `[NAME=]SOURCE` arguments to services. Nothing is downloaded or opened yet."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources import eas_json, fleet, locations, tf_serving_config
+from model_repository_tools.sources.service import Service
+
+_NAMED = re.compile(r"([^/:=]+)=(.*)", re.DOTALL)
+_BAD_IN_NAME = re.compile(r"[/:?#]|^\.*$")
+_LONGEST_NAME = 200
+
+
+def read_arguments(arguments: Sequence[str], config: str | None = None) -> tuple[list[Service], list[UserError]]:
+    """Return the services that could be read, and every fault found. `config` is a YAML file by any name."""
+    services: dict[str, Service] = {}
+    faults = []
+    configured = fleet.read_services(Path(locations.resolve(config, Path.cwd())), _read_source) if config else []
+    for found in chain(configured, *map(_read_argument, arguments)):
+        if isinstance(found, UserError):
+            faults.append(found)
+        elif fault := _name_fault(found, services):
+            faults.append(UserError(f"{locations.shown(found.location)}: {fault}; name it with NAME=SOURCE"))
+        else:
+            services[found.name] = found
+    return list(services.values()), faults
+
+
+def fleet_files(arguments: Sequence[str]) -> list[str]:
+    """The YAML files among the arguments."""
+    return [
+        location
+        for _, location in map(_split, arguments)
+        if location.lower().endswith(fleet.SUFFIXES) and os.path.isfile(location)
+    ]
+
+
+def _split(argument: str) -> tuple[str | None, str]:
+    named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
+    return (named[1], named[2]) if named else (None, argument)
+
+
+def _read_argument(argument: str) -> list[Service | UserError]:
+    name, location = _split(argument)
+    if not location:
+        return [UserError(f"{argument!r} names no source; write NAME=SOURCE")]
+    try:
+        return _read_source(locations.resolve(location, Path.cwd()), name)
+    except UserError as error:
+        return [error]
+
+
+def _read_source(location: str, name: str | None) -> list[Service | UserError]:
+    path = Path(location)
+    suffix = "" if locations.is_url(location) or os.path.isdir(path) else path.suffix.lower()
+    found: list[Service | UserError]
+    if suffix == ".json":
+        found = [eas_json.read_service(path)]
+    elif suffix in fleet.SUFFIXES:
+        found = fleet.read_services(path, _read_source)
+    elif suffix in (".config", ".conf", ".cfg"):
+        found = tf_serving_config.read_services(path)
+    else:
+        found = [Service(locations.default_name(location), location)]
+    if name and len(found) > 1:
+        raise UserError(f"{location}: it lists {len(found)} services, which cannot all be named {name!r}")
+    return [dataclasses.replace(one, name=name) if name and isinstance(one, Service) else one for one in found]
+
+
+def _name_fault(service: Service, others: dict[str, Service]) -> str | None:
+    name = service.name
+    if _BAD_IN_NAME.search(name) or not name.isprintable() or len(name) > _LONGEST_NAME:
+        return f"{name[:_LONGEST_NAME]!r} cannot be a service's name, which must fit in one part of a URL's path"
+    if name in others:
+        return f"the name {name!r} is already taken by {locations.shown(others[name].location)}"
+    return None

@@ -1,0 +1,141 @@
+"""Our own YAML: a fleet of services. docs/configuration.md specifies it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gateway.manifest import DECOMPRESSORS, EAS_BODIES
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources import locations, tf_serving_config
+from model_repository_tools.sources.section import Section
+from model_repository_tools.sources.service import DEVICES, LARGEST_BATCH, Mode, Scheduling, Service, Versions
+from model_repository_tools.sources.text import read_yaml
+
+FORMAT = 1
+SUFFIXES = (".yaml", ".yml")
+_LARGEST_VERSION = 2**63 - 1
+_T = TypeVar("_T")
+
+ReadSource = Callable[[str, str | None], list[Service | UserError]]
+"""Reads the services at a location, under the name given if there is one."""
+
+
+def open_fleet(path: Path) -> Section:
+    """The file's top level, once its format is known to be ours."""
+    top = Section(read_yaml(path), path)
+    if (found := top.integer("format", 1) or FORMAT) != FORMAT:
+        raise top.error("format", f"this release reads format {FORMAT}, not {found}; upgrade Tritongate")
+    for key in ("options", "services"):
+        top.raw(key)
+    top.refuse_unasked()
+    return top
+
+
+def read_services(path: Path, read_source: ReadSource) -> list[Service | UserError]:
+    """A faulty entry takes its place in the list as an error, so that all faults are seen at once."""
+    top = open_fleet(path)
+    entries = top.raw("services") or []
+    if not isinstance(entries, list):
+        raise top.error("services", "expected a list, each entry starting with '- name:'")
+    found: list[Service | UserError] = []
+    for index, entry in enumerate(entries):
+        try:
+            found += _read_entry(top.child(f"services[{index}]", entry), read_source)
+        except UserError as error:
+            found.append(error)
+    return found
+
+
+def _read_entry(keys: Section, read_source: ReadSource) -> list[Service | UserError]:
+    location, name = keys.location("source"), keys.text("name")
+    _refine(Service("", ""), keys)  # Finds the entry's own faults before its source's.
+    keys.refuse_unasked()
+    if location is None:
+        raise keys.error("source", "missing; set it to the model's folder, file or URL")
+    if location.lower().endswith(SUFFIXES):
+        raise keys.error("source", "one YAML file cannot include another; name both on the command line")
+    return [_refine(base, keys) if isinstance(base, Service) else base for base in read_source(location, name)]
+
+
+def _refine(base: Service, keys: Section) -> Service:
+    """What the entry says goes over what its source, such as an EAS service JSON, says."""
+    if keys.has("token") and not (keys.texts("token") and all(keys.texts("token"))):
+        raise keys.error("token", "it is empty; give one, or remove the key to serve without")
+    tokens = keys.texts("token") or base.tokens
+    policy = _replace(
+        base.policy,
+        token_required=keys.flag("token_required") or bool(tokens) or None,
+        deadline_ms=keys.integer("deadline_ms", 1),
+        rate_limit=keys.integer("rate_limit", 0),
+        decompressor=keys.choice("decompressor", DECOMPRESSORS),
+        eas_body=keys.choice("eas_body", EAS_BODIES),
+    )
+    scheduling = base.scheduling
+    if parameters := keys.location("batching_parameters"):
+        scheduling = tf_serving_config.read_batching(Path(parameters))
+    warmup = keys.location("warmup")
+    if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
+        raise keys.error("warmup", f"there is no file {warmup}; check the path")
+    labels = {
+        label: keys.as_integer(f"labels.{label}", version, 0, _LARGEST_VERSION)
+        for label, version in keys.named("labels").items()
+    }
+    return _replace(
+        base,
+        entry=keys.text("entry"),
+        oss_endpoint=keys.text("oss_endpoint"),
+        versions=_versions(keys),
+        labels=labels or None,
+        signatures=keys.texts("signatures") or None,
+        default_signature=keys.text("default_signature"),
+        tags=tuple(tag.strip() for tags in keys.texts("tags") for tag in tags.split(",")) or None,
+        device=keys.choice("device", DEVICES),
+        tensorrt=keys.flag("tensorrt"),
+        mixed_precision=keys.flag("mixed_precision"),
+        op_libraries=tuple(locations.resolve(path, keys.file.parent) for path in keys.texts("op_libraries")),
+        packages=keys.texts("packages"),
+        warmup=warmup,
+        scheduling=_scheduling(keys).over(scheduling),
+        signature_scheduling=_per_signature(keys),
+        policy=policy,
+        tokens=tokens,
+    )
+
+
+def _versions(keys: Section) -> Versions | None:
+    words = [word.lower() for word in keys.texts("versions")]
+    if not words:
+        return None
+    named = [keys.as_integer("versions", w, 0, _LARGEST_VERSION) for w in words if w not in ("all", "latest")]
+    return Versions(None if "all" in words else int("latest" in words), tuple(named))
+
+
+def _per_signature(keys: Section) -> dict[str, Scheduling]:
+    found = {}
+    for name, value in keys.named("per_signature").items():
+        section = keys.child(f"per_signature.{name}", value)
+        found[name] = _scheduling(section)
+        section.refuse_unasked()
+    return found
+
+
+def _scheduling(keys: Section) -> Scheduling:
+    if (keys.text("batching") or "").lower() == "auto":
+        mode: Mode | None = Mode.AUTO
+    else:
+        mode = {True: Mode.ON, False: Mode.OFF, None: None}[keys.flag("batching")]
+    return Scheduling(
+        batching=mode,
+        max_batch_size=keys.integer("max_batch_size", 1, LARGEST_BATCH),
+        batch_delay_us=keys.microseconds("batch_delay_ms"),
+        instances=keys.integer("instances", 1, 256),
+        max_queue=keys.integer("max_queue", 0),
+    )
+
+
+def _replace(value: _T, **changes: Any) -> _T:
+    given = {key: change for key, change in changes.items() if change is not None}
+    return dataclasses.replace(value, **given)  # type: ignore[type-var]

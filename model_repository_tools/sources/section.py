@@ -1,0 +1,142 @@
+"""Typed access to the keys of a settings file, with messages that name the file and the place."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any
+
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources import locations
+
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def _canonical(key: str) -> str:
+    """`maxBatchSize`, `Max-Batch-Size` and `max_batch_size` are one key."""
+    return re.sub(r"[\s_-]", "", key).lower()
+
+
+class Section:
+    """One mapping. It remembers which keys were asked for, so that the rest can be reported."""
+
+    def __init__(self, value: Any, file: Path, place: str = "") -> None:
+        self.file = file
+        self._place = place
+        if not isinstance(value, Mapping):
+            raise self.error("", "expected keys with values")
+        self._entries: dict[str, tuple[str, Any]] = {}
+        for key, item in value.items():
+            if self._entries.setdefault(_canonical(str(key)), (str(key), item))[1] != item:
+                raise self.error(str(key), "given twice with different values; remove one")
+        self._asked: dict[str, str] = {}
+
+    def error(self, key: str, problem: str) -> UserError:
+        place = self._place_of(key)
+        return UserError(f"{self.file}{f', at {place}' if place else ''}: {problem}")
+
+    def _place_of(self, key: str) -> str:
+        return ".".join(filter(None, (self._place, key)))
+
+    def has(self, key: str) -> bool:
+        return _canonical(key) in self._entries
+
+    def raw(self, key: str) -> Any:
+        self._asked[_canonical(key)] = key
+        value = self._entries.get(_canonical(key), (key, None))[1]
+        if isinstance(value, str):
+            return value.strip() or None
+        return value
+
+    def text(self, key: str) -> str | None:
+        value = self.raw(key)
+        return None if value is None else self._as_text(key, value)
+
+    def _as_text(self, key: str, value: Any) -> str:
+        if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
+            raise self.error(key, "expected text; put the value in quotes")
+        return str(value).strip()
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        """A list, or a single value."""
+        value = self.raw(key)
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return tuple(self._as_text(key, item) for item in items)
+
+    def location(self, key: str) -> str | None:
+        value = self.text(key)
+        return None if value is None else locations.resolve(value, self.file.parent)
+
+    def choice(self, key: str, choices: Sequence[str]) -> str | None:
+        value = self.text(key)
+        if value is not None and value.lower() not in choices:
+            raise self.error(key, f"expected one of {', '.join(choices)}, got {value!r}")
+        return value and value.lower()
+
+    def flag(self, key: str) -> bool | None:
+        value = self.raw(key)
+        if value is None:
+            return None
+        if isinstance(value, list | dict) or str(value).lower() not in TRUTH:
+            raise self.error(key, f"expected true or false, got {_brief(value)}")
+        return TRUTH[str(value).lower()]
+
+    def integer(self, key: str, least: int, most: int = 2**31 - 1) -> int | None:
+        value = self.raw(key)
+        return None if value is None else self.as_integer(key, value, least, most)
+
+    def as_integer(self, key: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+        number = _number(value)
+        if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
+            raise self.error(key, f"{value!r} is ambiguous; write the number without a separator")
+        if number is None or not least <= number <= most or number != int(number):
+            raise self.error(key, f"expected a whole number from {least} to {most}, got {_brief(value)}")
+        return int(number)
+
+    def microseconds(self, key: str) -> int | None:
+        """A delay that is written in milliseconds."""
+        value = self.raw(key)
+        if value is None:
+            return None
+        number = _number(value)
+        if number is None or not 0 <= number <= 3_600_000:
+            raise self.error(key, f"expected milliseconds from 0 to 3600000, got {_brief(value)}")
+        return round(number * 1000)
+
+    def named(self, key: str) -> dict[str, Any]:
+        """A mapping whose keys are the user's own names, and so are taken as written."""
+        value = self.raw(key) or {}
+        if not isinstance(value, Mapping):
+            raise self.error(key, "expected names with values")
+        return {str(name): item for name, item in value.items()}
+
+    def child(self, key: str, value: Any) -> Section:
+        return Section({} if value is None else value, self.file, self._place_of(key))
+
+    def unasked(self) -> list[str]:
+        return [key for canonical, (key, _) in self._entries.items() if canonical not in self._asked]
+
+    def refuse_unasked(self) -> None:
+        for key in self.unasked():
+            known = sorted(self._asked.values())
+            close = difflib.get_close_matches(key.lower(), known, 1)
+            raise self.error(
+                key, "unknown key; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(known)}")
+            )
+
+
+def _number(value: Any) -> Decimal | None:
+    if not isinstance(value, str | int | float):
+        return None
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        return None
+    return number if number.is_finite() else None
+
+
+def _brief(value: Any) -> str:
+    return "a list" if isinstance(value, list) else "a mapping" if isinstance(value, dict) else repr(value)[:80]

@@ -1,0 +1,72 @@
+"""The one description of a service that every kind of source is read into."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gateway.manifest import Policy
+
+DEVICES = ("cpu", "gpu")
+LARGEST_BATCH = 1 << 16
+
+
+class Mode(enum.Enum):
+    AUTO = "auto"
+    """On if the graph and the probe both say that it is safe."""
+    ASKED = "asked"
+    """The old server batched: on unless the probe fails."""
+    ON = "on"
+    OFF = "off"
+
+
+@dataclass(frozen=True)
+class Scheduling:
+    """How Triton runs one signature. None leaves the choice to the next level, and at last to the build."""
+
+    batching: Mode | None = None
+    max_batch_size: int | None = None
+    batch_delay_us: int | None = None
+    instances: int | None = None
+    max_queue: int | None = None
+
+    def over(self, base: Scheduling) -> Scheduling:
+        return dataclasses.replace(base, **{key: value for key, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The newest `latest` versions (all if None), and those in `named`."""
+
+    latest: int | None = 1
+    named: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    location: str
+    """A local path or a URL."""
+    entry: str | None = None
+    """The export's place inside the folder or archive, if that holds several."""
+    oss_endpoint: str | None = None
+    versions: Versions = Versions()
+    labels: Mapping[str, int] = field(default_factory=dict)
+    signatures: tuple[str, ...] = ()
+    """The signatures to serve; all if empty."""
+    default_signature: str | None = None
+    tags: tuple[str, ...] = ()
+    device: str = "cpu"
+    tensorrt: bool = False
+    mixed_precision: bool = False
+    op_libraries: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    warmup: str | None = None
+    scheduling: Scheduling = Scheduling()
+    signature_scheduling: Mapping[str, Scheduling] = field(default_factory=dict)
+    policy: Policy = field(default_factory=Policy)
+    tokens: tuple[str, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = ()
+    """What the user should know about how the source was read."""

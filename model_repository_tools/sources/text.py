@@ -1,0 +1,89 @@
+"""Reads settings files however they were saved, into plain dictionaries."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import json5
+import yaml
+
+from model_repository_tools.errors import UserError
+
+_LARGEST = 4 << 20  # bytes
+_LARGEST_LENIENT_JSON = 256 << 10  # The lenient parser is slow.
+
+
+def read_text(path: Path, limit: int = _LARGEST) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}; check the path") from None
+    if len(data) > limit:
+        raise UserError(f"{path}: it is larger than the limit of {limit >> 20} MB for such a file; check the path")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: its encoding is ambiguous; save the file as UTF-8") from None
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, limit: int = _LARGEST) -> Any:
+    """Comments and trailing commas are accepted."""
+
+    def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                raise UserError(f"{path}: {key!r} is given twice with different values; remove one")
+        return found
+
+    text = read_text(path, limit)
+    try:
+        try:
+            return json.loads(text, object_pairs_hook=unique)
+        except json.JSONDecodeError as strict:
+            problem = f"{path}, line {strict.lineno}, column {strict.colno}: not valid JSON ({strict.msg}); correct it"
+        if len(text) <= _LARGEST_LENIENT_JSON:
+            return json5.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        problem = f"{path}: it is nested too deeply; check the path"
+    except ValueError:
+        pass
+    raise UserError(problem)
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every scalar as text, so that a name `no` or a token `0123` stays what was written."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def read_yaml(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UserError(f"{path}{place}: not valid YAML ({error.problem}); correct it") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}); correct it") from None

@@ -1,0 +1,54 @@
+"""TensorFlow Serving's models.config and batching parameters."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TypeVar
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from gateway.wire.generated import tf_serving_files_pb2 as files
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources import locations
+from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, Service, Versions
+from model_repository_tools.sources.text import read_text
+
+_M = TypeVar("_M", bound=Message)
+
+
+def read_services(path: Path) -> list[Service | UserError]:
+    models = _parse(path, files.ModelServerConfig()).model_config_list.config
+    if not models:
+        raise UserError(f"{path}: it lists no model; expected model_config_list {{ config {{ name, base_path }} }}")
+    return [_service(path, index, model) for index, model in enumerate(models, 1)]
+
+
+def _service(path: Path, index: int, model: files.ModelConfig) -> Service | UserError:
+    if not model.name or not model.base_path:
+        return UserError(f"{path}, config {index}: it needs both name and base_path")
+    policy = model.model_version_policy
+    latest = {"all": None, "specific": 0}.get(policy.WhichOneof("choice") or "", policy.latest.num_versions or 1)
+    return Service(
+        name=model.name,
+        location=locations.resolve(model.base_path, path.parent),
+        versions=Versions(latest, tuple(policy.specific.versions)),
+        labels=dict(sorted(model.version_labels.items())),
+    )
+
+
+def read_batching(path: Path) -> Scheduling:
+    parameters = _parse(path, files.BatchingParameters())
+    size = parameters.max_execution_batch_size.value or parameters.max_batch_size.value
+    delay, batches = parameters.batch_timeout_micros.value, parameters.max_enqueued_batches.value
+    if not 0 <= size <= LARGEST_BATCH or delay < 0 or batches < 0:
+        raise UserError(f"{path}: expected a batch size up to {LARGEST_BATCH} and no negative number; correct it")
+    # The queue is given in batches, and ours counts requests. Take the most requests that it could hold.
+    return Scheduling(Mode.ASKED, size or None, delay or None, max_queue=size * batches or None)
+
+
+def _parse(path: Path, message: _M) -> _M:
+    try:
+        return text_format.Parse(read_text(path), message, allow_unknown_field=True)
+    except (text_format.ParseError, RecursionError) as error:
+        raise UserError(f"{path}: not valid protobuf text ({str(error)[:300]}); correct it") from None

@@ -1,0 +1,62 @@
+"""Makes the Triton models of one version of a service. Runs in the child process: it opens the export."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+
+from model_repository_tools.backends.runner import LoadError
+from model_repository_tools.config import model_files
+from model_repository_tools.errors import UserError
+from model_repository_tools.files import link_tree
+from model_repository_tools.formats.signature import Opened
+from model_repository_tools.plan import Samples, plan_version
+from model_repository_tools.report import Report
+from model_repository_tools.samples import TF_SERVING_FILE, read_samples
+from model_repository_tools.sources.exports import Export
+from model_repository_tools.sources.service import Service
+
+_MODULES = {"savedmodel": "savedmodel", "onnx": "onnx_model"}
+
+
+def make_models(
+    service: Service, export: Export, sample_file: Path | None, scratch: Path, target: Path
+) -> list[Report]:
+    """Write each model's folder into `target`. `scratch` is an empty folder on the same file system."""
+    module = importlib.import_module(f"model_repository_tools.formats.{_MODULES[export.format]}")
+    try:
+        opened: Opened = module.open_export(export.path, service, scratch)
+    except LoadError as error:
+        raise UserError(str(error).replace(f"{scratch}/", "")) from None
+    plans = plan_version(service, export.version, opened.signatures, _samples(service, opened, sample_file))
+    for plan in plans:
+        folder = target / plan.report.name
+        link_tree(opened.artifact, folder / "1" / opened.artifact.name)
+        for name, content in model_files(plan, opened, service).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+    return [plan.report for plan in plans]
+
+
+def _samples(service: Service, opened: Opened, sample_file: Path | None) -> Samples:
+    """The user's file if it can be read, else the one in the SavedModel."""
+    candidates = {sample_file.name: sample_file} if sample_file else {}
+    if (bundled := opened.artifact / "assets.extra" / TF_SERVING_FILE).is_file():
+        candidates[f"assets.extra/{TF_SERVING_FILE}"] = bundled
+    notes = []
+    for origin, path in candidates.items():
+        try:
+            items = read_samples(path, service.policy, [spec.name for spec in opened.signatures[0].inputs])
+        except UserError as error:
+            notes.append(f"{origin} is not used: {error}")
+        else:
+            return Samples(origin, items, tuple(notes))
+    return Samples(notes=tuple(notes))
+
+
+def data_files(path: Path) -> list[Path]:
+    """The files beside an ONNX model that hold its weights."""
+    from model_repository_tools.formats import onnx_files
+    from model_repository_tools.sources.archives import inside
+
+    return [inside(path.parent, name) for name in onnx_files.data_files(onnx_files.read(path))]
