@@ -1,0 +1,3 @@
+"""Tritongate's public face: the `tritongate` command."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from tritongate.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,69 @@
+"""The command line. It imports little, so that it can say which extra is missing instead of failing on an import."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from model_repository_tools.errors import UserError, require_extra
+from tritongate import __version__, console, options
+from tritongate.supervisor import stopping
+
+_SOURCE = (
+    "a SavedModel, a folder of versions, an .onnx file, an archive or URL of one, "
+    "an EAS service .json, a models.config or a .yaml"
+)
+_COMMANDS = {
+    "serve": "build the sources, start the embedded Triton and answer clients; or, with --triton, only answer",
+    "build": "write a Triton model repository",
+    "triton": "run the embedded Triton on a repository",
+    "inspect": "show what a build would make of a source, and why",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(sys.argv[1:] if argv is None else list(argv))
+    stopping.install()
+    try:
+        if arguments.command == "serve":
+            require_extra("gateway", "`tritongate serve`", "pyvoy", "tritonclient", "grpc", "prometheus_client")
+        elif arguments.command == "triton":
+            require_extra("triton", "`tritongate triton`", "tritonclient", "grpc", "json5")
+        else:
+            require_extra("build", f"`tritongate {arguments.command}`", "tritonclient", "grpc", "json5", "cramjam")
+        options.fill(arguments)
+        status: int = importlib.import_module(f"tritongate.commands.{arguments.command}").run(arguments)
+    except UserError as error:
+        console.error(error)
+        return 1
+    except stopping.Stop:
+        return 0 if arguments.command in ("serve", "triton") else 130
+    except BrokenPipeError:  # As in `tritongate inspect model | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tritongate", description="Move models onto Triton without touching clients.")
+    parser.add_argument("--version", action="version", version=f"tritongate {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {
+        name: subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in _COMMANDS.items()
+    }
+    for name in ("serve", "build", "inspect"):
+        commands[name].add_argument("sources", nargs="*", metavar="[NAME=]SOURCE", help=_SOURCE)
+    commands["build"].add_argument("-o", "--output", required=True, metavar="REPOSITORY", help="the folder to write")
+    commands["inspect"].add_argument("--json", action="store_true", help="print JSON instead of a table")
+    commands["triton"].add_argument("repository", metavar="REPOSITORY")
+    for name, command in commands.items():
+        options.add_flags(command, name)
+        command.set_defaults(command=name)
+    # Only a parser without subcommands lets sources stand on both sides of a flag.
+    return (
+        commands[argv[0]].parse_intermixed_args(argv[1:]) if argv and argv[0] in commands else parser.parse_args(argv)
+    )

@@ -1,0 +1,154 @@
+"""The options of all commands, in one table. A flag goes over a TRITONGATE_* variable, and that over the YAML."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources import locations
+from model_repository_tools.sources.section import TRUTH
+
+_BUILDERS = ("serve", "build", "inspect")
+
+
+def _integer(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,12}", text) or not least <= int(text) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _device(text: str) -> str:
+    if text.lower() not in ("cpu", "gpu"):
+        raise ValueError(f"expected cpu or gpu, got {text!r}")
+    return text.lower()
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in TRUTH:
+        raise ValueError(f"expected true or false, got {text!r}")
+    return TRUTH[text.lower()]
+
+
+def _token(text: str) -> str:
+    if not text:  # Most likely an unset shell variable, which must not leave the services open.
+        raise ValueError("the token is empty; give one, or leave the option out to serve without")
+    return text
+
+
+def _address(text: str) -> str:
+    if not re.fullmatch(r"unix:.+|(\[[0-9a-fA-F:.]+\]|[\w.-]+):[0-9]{1,5}", text):
+        raise ValueError(f"expected Triton's gRPC address as HOST:PORT, got {text!r}")
+    return text
+
+
+def _file(text: str) -> str:
+    if not locations.is_url(text) and not os.path.isfile(text):
+        raise ValueError(f"there is no file {text}; check the path")
+    return text
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    commands: Sequence[str]
+    parse: Callable[[str], Any]
+    help: str
+    metavar: str | None = None
+    default: Any = None
+    repeats: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"TRITONGATE_{self.name.upper()}"
+
+
+_PORT = _integer(1, 65535)
+OPTIONS = (
+    Option("host", ("serve", "triton"), str, "the address to listen on", "HOST", "127.0.0.1"),
+    Option("port", ("serve",), _integer(0, 65535), "a port to listen on; 0 picks one", "PORT", (8080,), repeats=True),
+    Option("token", ("serve",), _token, "a token that guards every service", "TOKEN", (), repeats=True),
+    Option("workers", ("serve",), _integer(1, 256), "gateway processes", "N", 1),
+    Option("triton", ("serve",), _address, "call this Triton instead of starting one", "HOST:PORT", (), repeats=True),
+    Option("max_body_mb", ("serve",), _integer(1, 2000), "the largest request, packed or unpacked", "MB", 128),
+    Option("grpc_port", ("triton",), _PORT, "the port for gRPC", "PORT", 8001),
+    Option("http_port", ("triton",), _PORT, "also serve HTTP, on this port", "PORT"),
+    Option("all_versions", _BUILDERS, _switch, "every version, not only the newest", default=False),
+    Option("signature", _BUILDERS, str, "serve only this signature", "NAME", (), repeats=True),
+    Option("warmup", _BUILDERS, _file, "a real request to warm up and probe with", "FILE"),
+    Option("batching_parameters", _BUILDERS, _file, "TensorFlow Serving's batching parameters", "FILE"),
+    Option("device", _BUILDERS, _device, "where models run, whatever their sources say", "cpu|gpu"),
+    Option("tensorrt", _BUILDERS, _switch, "use TensorRT on the GPU", default=False),
+    Option("mixed_precision", _BUILDERS, _switch, "compute in half precision on the GPU", default=False),
+    Option("max_source_mb", _BUILDERS, _integer(1, 2**30), "the most to download or unpack per source", "MB", 16384),
+)
+
+
+def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of options and services")
+    for option in OPTIONS:
+        if command not in option.commands:
+            continue
+        if option.parse is _switch:
+            parser.add_argument(option.flag, action="append_const", const="true", help=option.help)
+            continue
+        default = option.default[0] if option.repeats and option.default else option.default
+        remarks = ["repeatable"] * option.repeats + [f"default {default}"] * bool(default)
+        text = f"{option.help} ({'; '.join(remarks)})" if remarks else option.help
+        parser.add_argument(option.flag, action="append", metavar=option.metavar, help=text)
+
+
+def fill(arguments: argparse.Namespace) -> None:
+    """Give each of the command's options its final, checked value."""
+    from model_repository_tools.sources.arguments import fleet_files
+    from model_repository_tools.sources.fleet import open_fleet
+
+    arguments.config = arguments.config or os.environ.get("TRITONGATE_CONFIG")
+    fleets = [arguments.config] if arguments.config else []
+    fleets += fleet_files(getattr(arguments, "sources", ()))
+    saved: dict[str, tuple[str, Sequence[str], Path]] = {}
+    for path in (Path(fleet).expanduser().absolute() for fleet in fleets):
+        top = open_fleet(path)
+        section = top.child("options", top.raw("options"))
+        for option in OPTIONS:
+            values = section.texts(option.name) or ([""] if option.parse is _token and section.has("token") else [])
+            if (
+                values
+                and saved.setdefault(option.name, (f"{path}, at options.{option.name}", values, path.parent))[1]
+                != values
+            ):
+                raise section.error(option.name, "another YAML file sets it differently; set it in one")
+        section.refuse_unasked()
+    for option in OPTIONS:
+        if arguments.command in option.commands:
+            setattr(arguments, option.name, _value(option, getattr(arguments, option.name), saved.get(option.name)))
+
+
+def _value(option: Option, flags: Sequence[str] | None, saved: tuple[str, Sequence[str], Path] | None) -> Any:
+    variable = os.environ.get(option.variable)
+    if flags:
+        origin, texts, base = option.flag, flags, Path.cwd()
+    elif variable or (variable is not None and option.parse is _token):
+        split = option.repeats and option.parse is not _token
+        origin, texts, base = option.variable, variable.split(",") if split else [variable], Path.cwd()
+    elif saved:
+        origin, texts, base = saved
+    else:
+        return option.default
+    try:
+        values = [option.parse(locations.resolve(t, base) if option.parse is _file else t.strip()) for t in texts]
+    except ValueError as error:
+        raise UserError(f"{origin}: {error}") from None
+    return tuple(dict.fromkeys(values)) if option.repeats else values[-1]

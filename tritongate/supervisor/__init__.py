@@ -1,0 +1,1 @@
+"""Runs the embedded Triton and the gateway's workers, and leaves nothing behind."""

@@ -1,0 +1,45 @@
+"""Checks addresses before a child is told to use them, since a child's own complaint is hard to read."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Sequence
+
+from model_repository_tools.errors import UserError
+
+
+def claim(host: str, ports: Sequence[int]) -> tuple[str, list[int]]:
+    """Return the host as an IP address, and the ports with any 0 made a free one."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UserError(f"the host {host!r} is not known; give --host an address of this machine") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    claimed = []
+    with contextlib.ExitStack() as stack:
+        for port in ports:
+            try:
+                claimed.append(stack.enter_context(socket.create_server((address[0], port), family=family)))
+            except OSError as error:
+                cause = (error.strerror or "").partition(" (")[0]
+                raise UserError(f"cannot listen on {host}:{port} ({cause}); choose another port or host") from None
+        return str(address[0]), [bound.getsockname()[1] for bound in claimed]
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def resolve_replicas(addresses: Sequence[str]) -> list[str]:
+    """gRPC balances over a list only if it holds literal addresses. A single name is left for it to look up."""
+    if len(addresses) == 1:
+        return list(addresses)
+    resolved = []
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        try:
+            resolved.append(f"{socket.gethostbyname(host)}:{port}")
+        except (OSError, UnicodeError):
+            raise UserError(f"--triton {address}: the host has no IPv4 address; check its name") from None
+    return resolved
