@@ -1,0 +1,117 @@
+"""Runs the real `tritongate` command."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from tests.support.eas import Client
+
+COMMAND = (str(Path(sys.executable).with_name("tritongate")),)
+
+
+def environment(extra=None):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRITONGATE_")}
+    return {**inherited, **(extra or {})}
+
+
+def run(*arguments, status=0, command=COMMAND, env=None, cwd=None):
+    """Returns all that it printed."""
+    done = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, env=environment(env), cwd=cwd, check=False
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout + done.stderr
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return result
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen
+    log: Path
+    port: int
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def wait_for_output(self, text):
+        def printed():
+            ended = self.process.poll() is not None
+            assert text in self.output or not ended, self.output
+            return text in self.output
+
+        wait_for(printed, 400)
+
+    def client(self, token=""):
+        return Client(self.port, token)
+
+    def interrupt(self):
+        """As a terminal does on Ctrl-C: to the whole foreground group."""
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+
+@contextlib.contextmanager
+def start(*arguments, port=0, command=COMMAND, env=None, cwd=None):
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            [*command, *map(str, arguments)], stdout=log, stderr=log, env=environment(env), cwd=cwd, process_group=0
+        )
+        running = Running(process, Path(log.name), port)
+        try:
+            yield running
+        finally:
+            if process.poll() is None:
+                running.interrupt()
+        assert "Traceback" not in running.output, running.output
+
+
+@contextlib.contextmanager
+def serve(*arguments, **options):
+    port = free_port()
+    with start("serve", *arguments, "--port", port, port=port, **options) as running:
+        running.wait_for_output("Serving the models" if "--triton" in arguments else "Ready on")
+        wait_for(lambda: running.client().get("/readyz").status == 200)
+        yield running
+
+
+@contextlib.contextmanager
+def triton(repository, *arguments, port=None):
+    port = port or free_port()
+    with start("triton", repository, "--grpc-port", port, *arguments, port=port) as running:
+        running.wait_for_output("Triton serves")
+        yield running
+
+
+@contextlib.contextmanager
+def triton_stub(port):
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+def statistics(port, model):
+    with triton_stub(port) as stub:
+        return stub.ModelStatistics(service_pb2.ModelStatisticsRequest(name=model)).model_stats[0]

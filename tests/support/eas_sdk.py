@@ -1,0 +1,61 @@
+"""The official EAS Python SDK, run in an environment of its own: it needs protobuf 3.20, and it is GPL."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import corpus, eas
+
+_ENVIRONMENT = corpus.ROOT / ".venv-eas"
+_REQUIREMENTS = ["eas-prediction==0.36", "protobuf==3.20.3"]
+
+
+def _python():
+    python, mark = _ENVIRONMENT / "bin" / "python", _ENVIRONMENT / "installed"
+    if not mark.exists() or mark.read_text().split() != _REQUIREMENTS:
+        subprocess.run([sys.executable, "-m", "venv", "--clear", _ENVIRONMENT], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *_REQUIREMENTS], check=True)
+        mark.write_text("\n".join(_REQUIREMENTS))
+    return python
+
+
+def call(port, service, inputs, **settings):
+    """Describe a call for `send`. Settings: token, signature, outputs, onnx, direct, custom_url, prefix."""
+    tensors = {
+        name: {
+            "dtype": array.dtype.name,
+            "number": eas.TYPES[array.dtype.name][0],
+            "shape": array.shape,
+            "values": [item.hex() if isinstance(item, bytes) else item for item in array.ravel().tolist()],
+        }
+        for name, array in inputs.items()
+    }
+    return {"port": port, "service": service, "inputs": tensors, **settings}
+
+
+def send(*calls):
+    """Each result is the outputs by name, or a (status, text) pair."""
+    driver = Path(__file__).with_name("eas_sdk_driver.py")
+    done = subprocess.run(
+        [_python(), "-I", driver], input=json.dumps(calls), capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return [_result(result) for result in json.loads(done.stdout.splitlines()[-1])]
+
+
+def _result(result):
+    if "status" in result:
+        return result["status"], result["text"]
+    return {
+        name: np.array([bytes.fromhex(v) if isinstance(v, str) else v for v in values], object).reshape(shape)
+        for name, (shape, values) in result["outputs"].items()
+    }
+
+
+def assert_answers(result, expected):
+    """The SDK gives plain lists, so there is no dtype to compare."""
+    assert isinstance(result, dict), result
+    corpus.assert_same({name: array.astype(expected[name].dtype) for name, array in result.items()}, expected)
