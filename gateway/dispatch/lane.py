@@ -34,7 +34,7 @@ Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float], Awaitabl
 """One call to Triton: model, inputs, outputs wanted, deadline."""
 
 _CALLS_PER_INSTANCE = 2  # One that runs and one on its way.
-_MERGED_BYTES = 1 << 20  # Beyond this, copying costs more than a call; Triton's own batcher takes over.
+_MERGED_BYTES = 4 << 20  # Beyond this, copying costs more than a call; Triton's own batcher takes over.
 _MOST_PARTS = 1 << 16
 _CHECK_CALLER_AFTER = 0.05  # Seconds of waiting after which it pays to ask whether the caller is still there.
 

@@ -22,6 +22,7 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.use_local_subchannel_pool", 1),
 )
 _INFER = "/inference.GRPCInferenceService/ModelInfer"

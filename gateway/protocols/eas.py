@@ -15,6 +15,7 @@ from gateway.manifest import TensorSpec
 from gateway.protocols.eas_auth import Credential
 from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply
 from gateway.wire import compression, eas, eas_onnx
+from gateway.wire.eas_frames import Request
 
 _PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
@@ -33,7 +34,7 @@ _STATUS: dict[type[CallError], int] = {
 }
 _BODIES = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
 # Work on more bytes than this leaves the event loop, so that it does not hold up other requests.
-_LARGE = 1 << 20
+_LARGE = 256 << 10
 
 
 class Eas:
@@ -62,7 +63,7 @@ class Eas:
         body = await exchange.body() if scope["method"] == "POST" else b""
         if not body:
             return _describe(service)
-        if len(body) > _LARGE or service.policy.decompressor:
+        if (len(body) > (_LARGE if credential.signed else _LARGE * 4)) or service.policy.decompressor:
             model, request = await asyncio.to_thread(_read, service, credential, body, exchange.body_limit)
         else:
             model, request = _read(service, credential, body, exchange.body_limit)
@@ -90,7 +91,7 @@ class Eas:
         return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
-def _read(service: Service, credential: Credential, body: bytes, limit: int) -> tuple[Model, eas.Request]:
+def _read(service: Service, credential: Credential, body: bytes, limit: int) -> tuple[Model, Request]:
     policy = service.policy
     if credential.signed:
         credential.check_body(body)
@@ -99,7 +100,7 @@ def _read(service: Service, credential: Credential, body: bytes, limit: int) -> 
             body = compression.unpack(policy.decompressor, body, limit)
         if policy.eas_body == "onnx":
             model = service.model("")
-            request = eas.Request("", eas_onnx.decode_request(body, list(model.inputs)), ())
+            request = Request("", eas_onnx.decode_request(body, list(model.inputs)), ())
         else:
             request = eas.decode_request(body)
             model = service.model(request.signature)

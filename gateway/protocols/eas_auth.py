@@ -8,9 +8,11 @@ but not held against the clock: two SDKs send local time labelled GMT.
 from __future__ import annotations
 
 import binascii
+import functools
 import hashlib
 import hmac
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -19,6 +21,14 @@ from gateway.errors import UnauthorizedError
 _SIGNED = b"EAS "
 _ROUTE = b"/api/predict/"
 _DEFAULT_CONTENT_TYPE = b"application/octet-stream"
+_MD5 = hashlib.md5(usedforsecurity=False)
+_HOLDS_GIL = 2047  # hashlib lets other threads in for more bytes than this, which costs more than a short hash.
+
+
+@functools.cache
+def _keyed(token: bytes) -> hmac.HMAC:
+    """Copying this is several times cheaper than having OpenSSL set a key up."""
+    return hmac.new(token, digestmod="sha1")
 
 
 class Credential:
@@ -31,39 +41,45 @@ class Credential:
         """Whether a signature was accepted. If so, the body must be checked against it."""
 
     def proves(self, token: bytes) -> bool:
-        given = self._headers.get(b"authorization", b"")
-        if hmac.compare_digest(given, token) or hmac.compare_digest(given, b"Bearer " + token):
-            return True
+        header = self._headers.get
+        given = header(b"authorization", b"")
         if given.startswith(_SIGNED):
-            for message in self._messages():
-                digest = binascii.b2a_base64(hmac.digest(token, message, "sha1"), newline=False)
-                if hmac.compare_digest(given, _SIGNED + digest):
+            scope = self._scope
+            head = b"%b\n%b\n" % (scope["method"].encode(), header(b"content-md5", b""))
+            date = header(b"date", b"")
+            for content_type, resource in _forms(header(b"content-type", b""), scope["raw_path"], scope["query_string"]):
+                mac = _keyed(token).copy()
+                mac.update(b"%b%b\n%b\n%b" % (head, content_type, date, resource))
+                if hmac.compare_digest(given, _SIGNED + binascii.b2a_base64(mac.digest(), newline=False)):
                     self.signed = True
                     return True
-        return False
+        return hmac.compare_digest(given, token) or hmac.compare_digest(given, b"Bearer " + token)
 
     def check_body(self, body: bytes) -> None:
+        md5 = _MD5.copy()
+        if len(body) <= 2 * _HOLDS_GIL:
+            md5.update(body[:_HOLDS_GIL])
+            md5.update(body[_HOLDS_GIL:])
+        else:
+            md5.update(body)
         # Java drops the MD5's leading zeros.
         claimed = self._headers.get(b"content-md5", b"").lower().rjust(32, b"0")
-        if not hmac.compare_digest(claimed, hashlib.md5(body, usedforsecurity=False).hexdigest().encode()):
+        if not hmac.compare_digest(claimed, md5.hexdigest().encode()):
             raise UnauthorizedError("the body does not match the signed Content-MD5; sign the bytes that are sent")
 
-    def _messages(self) -> Iterator[bytes]:
-        header = self._headers.get
-        method, md5, date = self._scope["method"].encode(), header(b"content-md5", b""), header(b"date", b"")
-        # Go, and Python with an extra header, send another content type and still sign the default.
-        content_types = dict.fromkeys((header(b"content-type", b""), _DEFAULT_CONTENT_TYPE))
-        for resource in self._resources():
-            for content_type in content_types:
-                yield b"\n".join((method, md5, content_type, date, resource))
 
-    def _resources(self) -> Iterator[bytes]:
-        path, query = self._scope["raw_path"], self._scope["query_string"]
-        tail = b"?" + query if query else b""
-        yield path + tail
-        bare = path[max(path.find(_ROUTE), 0) :]  # No SDK signs a prefix in the endpoint, or Java's doubled slash.
-        yield bare + tail
-        yield bare  # Java does not sign a query given to setUrl.
-        yield path
-        yield unquote_to_bytes(bare + tail)  # Python signs before it escapes.
-        yield bare + b"/" + tail  # Go signs a trailing slash that it does not send.
+@functools.lru_cache(maxsize=64)
+def _forms(content_type: bytes, path: bytes, query: bytes) -> tuple[tuple[bytes, bytes], ...]:
+    """Each content type and resource that an SDK may have signed, the usual pair first."""
+    tail = b"?" + query if query else b""
+    bare = path[max(path.find(_ROUTE), 0) :]  # No SDK signs a prefix in the endpoint, or Java's doubled slash.
+    resources = (
+        bare + tail,
+        path + tail,
+        bare,  # Java does not sign a query given to setUrl.
+        path,
+        unquote_to_bytes(bare + tail),  # Python signs before it escapes.
+        bare + b"/" + tail,  # Go signs a trailing slash that it does not send.
+    )
+    # Go, and Python with an extra header, send another content type and still sign the default.
+    return tuple(dict.fromkeys(itertools.product((content_type, _DEFAULT_CONTENT_TYPE), resources)))

@@ -16,7 +16,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from gateway.errors import BadRequestError, quote
-from gateway.wire import varints
+from gateway.wire import eas_frames, varints
+from gateway.wire.eas_frames import Request
 from gateway.wire.generated import eas_pb2
 from gateway.wire.tensor import (
     DTYPES,
@@ -30,12 +31,6 @@ from gateway.wire.tensor import (
     unpack_strings,
 )
 from gateway.wire.varints import prefix
-
-
-class Request(NamedTuple):
-    signature: str
-    inputs: dict[str, Tensor]
-    output_filter: tuple[str, ...]
 
 
 class _Type(NamedTuple):
@@ -86,15 +81,19 @@ def type_label(dtype: DType) -> str:
 
 
 def decode_request(body: bytes) -> Request:
+    if request := eas_frames.recall(body):
+        return request
     try:
         try:
-            return _decode(body)
+            request = _decode(body)
         except _UnpackedValuesError:
             ordinary = eas_pb2.PredictRequest.FromString(body)
             ordinary.DiscardUnknownFields()
             return _decode(ordinary.SerializeToString())
     except DecodeError:
         raise BadRequestError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
+    eas_frames.learn(body, request)
+    return request
 
 
 def _decode(body: bytes) -> Request:

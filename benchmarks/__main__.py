@@ -1,0 +1,44 @@
+"""Prints Markdown tables, and draws the chart."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks import compare, memory
+from benchmarks.workloads import WORKLOADS
+
+_MEMORY = {"large-requests": memory.large_requests, "many-requests": memory.many_requests, "large-builds": memory.large_builds}
+
+
+def main() -> None:
+    parts = [*(workload.name for workload in WORKLOADS), *_MEMORY]
+    parser = argparse.ArgumentParser(prog="make bench ARGS=")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=3, help="of each timed run")
+    parser.add_argument("--chart", type=Path, default=Path("build/throughput.png"))
+    arguments = parser.parse_args()
+    if not (shutil.which("wrk") and shutil.which("h2load")):
+        raise SystemExit("The benchmark needs wrk and h2load; run: apt install wrk nghttp2-client")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if workloads := [workload for workload in WORKLOADS if workload.name in arguments.only]:
+        results = compare.run(workloads, arguments.rounds, arguments.seconds)
+        _print(compare.ratios(results))
+        _print(compare.table(results))
+        compare.chart(results, arguments.chart)
+    for name, part in _MEMORY.items():
+        if name in arguments.only:
+            _print(part())
+
+
+def _print(lines: Iterable[str]) -> None:
+    print("\n".join(lines), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Throughput and latency of every server on every workload, in interleaved rounds."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import servers
+from benchmarks.load import Figures, measure
+from benchmarks.mosec_server import open_runner
+from benchmarks.workloads import Workload
+from model_repository_tools.backends.runner import Arrays
+
+CLIENTS = (1, 64)
+Results = dict[tuple[str, int, str], Figures]
+"""By workload, clients and server."""
+
+
+def cases(workload: Workload, export: Path) -> list[tuple[Arrays, Arrays]]:
+    """Requests, with the framework's own answers."""
+    runner, random = open_runner(export), np.random.default_rng(0)
+    return [(inputs, runner.run(inputs, ["y"])) for inputs in (workload.request(random) for _ in range(5))]
+
+
+def run(workloads: Sequence[Workload], rounds: int, seconds: int) -> Results:
+    """Each figure is the median of its rounds."""
+    results: Results = {}
+    for workload in workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            export = workload.export(Path(folder))
+            checked = cases(workload, export)
+            runs: dict[tuple[str, int, str], list[Figures]] = {}
+            with servers.start(workload, export) as targets:
+                for number in range(rounds):
+                    print(f"{workload.name}: round {number + 1} of {rounds}", file=sys.stderr)
+                    for clients in CLIENTS:
+                        for name, target in targets.items():
+                            figures = measure(target, checked, clients, seconds)
+                            runs.setdefault((workload.name, clients, name), []).append(figures)
+        for key, found in runs.items():
+            results[key] = Figures(*map(statistics.median, zip(*map(dataclasses.astuple, found), strict=True)))
+    return results
+
+
+def table(results: Results) -> Iterator[str]:
+    yield "| Workload | Clients | Server | Requests/s | p50 ms | p99 ms | CPU µs/request | Memory MB |"
+    yield "|---|--:|---|--:|--:|--:|--:|--:|"
+    for (workload, clients, server), f in results.items():
+        figures = f"{f.per_second:,.0f} | {f.p50_ms:.2f} | {f.p99_ms:.2f} | {f.cpu_us:,.0f} | {f.memory_mb:,.0f}"
+        yield f"| {workload} | {clients} | {server} | {figures} |"
+
+
+def ratios(results: Results) -> Iterator[str]:
+    measures = {
+        "Requests/s at 64 clients, over Triton's HTTP": (64, servers.TRITON_HTTP, "per_second"),
+        "over Triton's gRPC": (64, servers.TRITON_GRPC, "per_second"),
+        "over the adapter": (64, servers.ADAPTER, "per_second"),
+        "over mosec": (64, servers.MOSEC, "per_second"),
+        "p50 at 1 client, over Triton's HTTP": (1, servers.TRITON_HTTP, "p50_ms"),
+    }
+    yield f"| Workload | Server | {' | '.join(measures)} |"
+    yield "|---|---|" + "--:|" * len(measures)
+    for workload in dict.fromkeys(key[0] for key in results):
+        for ours in (servers.SIGNED, servers.PLAIN):
+            cells = (
+                getattr(results[workload, clients, ours], field) / getattr(results[workload, clients, other], field)
+                for clients, other, field in measures.values()
+            )
+            yield f"| {workload} | {ours} | {' | '.join(f'{cell:.2f}x' for cell in cells)} |"
+
+
+def chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    workloads = list(dict.fromkeys(key[0] for key in results))
+    figure = Figure(figsize=(3 * len(workloads) + 1.5, 2.8), layout="constrained")
+    figure.suptitle("Requests per second at 64 clients")
+    for axes, workload in zip(figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True):
+        rates = {key[2]: found.per_second for key, found in reversed(results.items()) if key[:2] == (workload, 64)}
+        colours = ["#1f6fb2" if name in (servers.SIGNED, servers.PLAIN) else "#b0b7bf" for name in rates]
+        axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt="{:,.0f}", padding=3)
+        axes.set(title=workload, xticks=[], xlim=(0, max(rates.values()) * 1.3))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,90 @@
+"""One timed run against one server: wrk for HTTP/1.1, h2load for gRPC."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.targets import Request, Target, TritonGrpc
+from model_repository_tools.backends.runner import Arrays
+
+_CHECK_SECONDS = 0.25
+_WRK_SCRIPT = """
+wrk.method = "POST"
+wrk.body = io.open("body", "rb"):read("*a")
+function done(summary, latency)
+  local e = summary.errors
+  io.write(string.format("RESULT [%d, %d, %d, %d, %d]\\n", summary.requests, summary.duration,
+    latency:percentile(50), latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout))
+end
+"""
+
+
+@dataclass(frozen=True)
+class Figures:
+    requests: float
+    per_second: float
+    p50_ms: float
+    p99_ms: float
+    cpu_us: float
+    """Per request, over every server process involved."""
+    memory_mb: float
+
+
+def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int, seconds: int) -> Figures:
+    """Every reply must succeed. Meanwhile other inputs are sent beside the load, and their values compared."""
+    (request, _), *checks = [(target.encode(inputs), outputs["y"]) for inputs, outputs in cases]
+    reply_size = len(target.send(request))
+    grpc = isinstance(target, TritonGrpc)
+    with tempfile.TemporaryDirectory() as folder:
+        command = _command(target, request, clients, seconds, Path(folder))
+        cpu = _cpu_seconds(target)
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as generator:
+            turn = 0
+            while time.sleep(_CHECK_SECONDS) or generator.poll() is None:
+                check, expected = checks[(turn := turn + 1) % len(checks)]
+                np.testing.assert_allclose(target.decode(target.send(check)), expected, rtol=1e-4, atol=1e-5)
+            output = generator.communicate()[0]
+        cpu = _cpu_seconds(target) - cpu
+        if grpc:
+            requests, duration, p50, p99, failures = _read_h2load(output, Path(folder, "log"), seconds, reply_size)
+        else:
+            requests, duration, p50, p99, failures = json.loads(output.partition("RESULT")[2])
+    if failures or not requests:
+        raise RuntimeError(f"{target.name}: {failures} of {requests} requests failed\n{output}")
+    return Figures(requests, requests / duration * 1e6, p50 / 1e3, p99 / 1e3, cpu / requests * 1e6, memory_mb(target))
+
+
+def memory_mb(target: Target) -> float:
+    return sum(process.memory_info().rss for process in target.front) / 2**20
+
+
+def _cpu_seconds(target: Target) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in (*target.front, *target.behind))
+
+
+def _command(target: Target, request: Request, clients: int, seconds: int, folder: Path) -> list[str]:
+    headers, body = request
+    (folder / "body").write_bytes(body)
+    (folder / "script.lua").write_text(_WRK_SCRIPT)
+    common = ["-t1", f"-c{clients}", *(f"-H{name}: {value}" for name, value in headers.items())]
+    url = f"http://127.0.0.1:{target.port}{target.path}"
+    if isinstance(target, TritonGrpc):
+        return ["h2load", *common, f"-D{seconds}", "-dbody", "--log-file=log", url]
+    return ["wrk", *common, f"-d{seconds}s", "--timeout=60s", "-sscript.lua", url]
+
+
+def _read_h2load(output: str, log: Path, seconds: int, reply_size: int) -> tuple[float, ...]:
+    _, statuses, durations = np.loadtxt(log, ndmin=2).T
+    # A gRPC error is a 200 with no message, so count the bytes as well.
+    (received,) = re.findall(r"\((\d+)\) data", output)
+    failures = max((statuses != 200).sum(), len(statuses) - int(received) // (reply_size + 5))
+    return len(statuses), seconds * 1e6, *np.percentile(durations, (50, 99)), failures

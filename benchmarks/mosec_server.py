@@ -1,0 +1,45 @@
+"""mosec, to compare with: the model in its own worker with mosec's batching, no Triton, and our codec."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from mosec import Server, Worker
+
+from gateway.wire import eas
+from gateway.wire.tensor import DTYPES, from_array, to_array
+from model_repository_tools.backends.batch import run_merged
+from model_repository_tools.backends.runner import Arrays, Runner, Runtime
+
+
+def open_runner(path: Path) -> Runner:
+    if path.is_file():
+        from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
+
+        return OnnxRunner(path, Runtime())
+    from model_repository_tools.backends.tensorflow_graph import read_meta_graph
+    from model_repository_tools.backends.tensorflow_runner import SavedModel
+
+    return SavedModel(path, read_meta_graph(path), Runtime()).runner("serving_default")
+
+
+class Inference(Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._runner = open_runner(Path(os.environ["BENCH_EXPORT"]))
+
+    def deserialize(self, data: bytes) -> Arrays:
+        return {name: to_array(tensor) for name, tensor in eas.decode_request(data).inputs.items()}
+
+    def forward(self, data: list[Arrays]) -> list[Arrays]:
+        return run_merged(self._runner, data, ["y"])
+
+    def serialize(self, data: Arrays) -> bytes:
+        return eas.encode_response({"y": from_array(data["y"], DTYPES["float32"])})
+
+
+if __name__ == "__main__":
+    server = Server()
+    server.append_worker(Inference, max_batch_size=32, max_wait_time=1)
+    server.run()
