@@ -11,7 +11,11 @@ from pathlib import Path
 from benchmarks import compare, memory
 from benchmarks.workloads import WORKLOADS
 
-_MEMORY = {"large-requests": memory.large_requests, "many-requests": memory.many_requests, "large-builds": memory.large_builds}
+_MEMORY = {
+    "large-requests": memory.large_requests,
+    "many-requests": memory.many_requests,
+    "large-builds": memory.large_builds,
+}
 
 
 def main() -> None:

@@ -29,7 +29,9 @@ async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
     inputs = []
     for name, tensor in eas_pb2.PredictRequest.FromString(b"".join(chunk["body"] for chunk in chunks)).inputs.items():
         label, dtype, field = _TYPES[tensor.dtype]
-        array = np.array(getattr(tensor, field), dtype).reshape(tensor.array_shape.dim[0], *tensor.array_shape.dim[1:] or [1])
+        array = np.array(getattr(tensor, field), dtype).reshape(
+            tensor.array_shape.dim[0], *tensor.array_shape.dim[1:] or [1]
+        )
         inputs.append(InferInput(name, array.shape, label).set_data_from_numpy(array))
     result = (await _triton().infer(os.environ["BENCH_MODEL"], inputs)).as_numpy("y")
     output = eas_pb2.ArrayProto(dtype=1, array_shape={"dim": result.shape}, float_val=result.ravel())

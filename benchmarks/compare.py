@@ -81,7 +81,9 @@ def chart(results: Results, path: Path) -> None:
     workloads = list(dict.fromkeys(key[0] for key in results))
     figure = Figure(figsize=(3 * len(workloads) + 1.5, 2.8), layout="constrained")
     figure.suptitle("Requests per second at 64 clients")
-    for axes, workload in zip(figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True):
+    for axes, workload in zip(
+        figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True
+    ):
         rates = {key[2]: found.per_second for key, found in reversed(results.items()) if key[:2] == (workload, 64)}
         colours = ["#1f6fb2" if name in (servers.SIGNED, servers.PLAIN) else "#b0b7bf" for name in rates]
         axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt="{:,.0f}", padding=3)

@@ -9,9 +9,10 @@ from gateway.dispatch import layout
 from gateway.dispatch.admission import Proof, RateLimiter, Tokens
 from gateway.dispatch.catalog import Catalog, Service
 from gateway.dispatch.checks import check_inputs, check_outputs
-from gateway.dispatch.lane import Caller, Lane, Tensors
+from gateway.dispatch.lane import Lane
 from gateway.dispatch.link import Link
 from gateway.dispatch.model import Model
+from gateway.dispatch.waiting import Caller, Tensors
 from gateway.wire import triton
 from gateway.wire.tensor import DType, Tensor
 
@@ -20,7 +21,7 @@ class Dispatcher:
     def __init__(self, link: Link, tokens: Tokens, limiter: RateLimiter, on_call: Callable[[Model, int], None]) -> None:
         """`on_call` hears of each call to Triton, with the number of requests merged into it."""
         self.catalog = Catalog(link)
-        self.lanes: dict[str, Lane] = {}
+        self._lanes: dict[str, Lane] = {}
         self._link = link
         self._tokens = tokens
         self._limiter = limiter
@@ -43,9 +44,9 @@ class Dispatcher:
         stand_ins: Mapping[DType, DType],
     ) -> Awaitable[Tensors]:
         """Check a call and run it. No `outputs` means all of them."""
-        lane = self.lanes.get(model.name)
+        lane = self._lanes.get(model.name)
         if lane is None:
-            lane = self.lanes[model.name] = Lane(model, self._infer, self._link.replicas, self._on_call)
+            lane = self._lanes[model.name] = Lane(model, self._infer, self._link.replicas, self._on_call)
         lane.model = model
         return lane.run(check_inputs(model, inputs, stand_ins), check_outputs(model, outputs), caller)
 

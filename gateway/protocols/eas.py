@@ -34,7 +34,8 @@ _STATUS: dict[type[CallError], int] = {
 }
 _BODIES = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
 # Work on more bytes than this leaves the event loop, so that it does not hold up other requests.
-_LARGE = 256 << 10
+_LARGE = 1 << 20
+_LARGE_TO_HASH = 256 << 10
 
 
 class Eas:
@@ -63,7 +64,7 @@ class Eas:
         body = await exchange.body() if scope["method"] == "POST" else b""
         if not body:
             return _describe(service)
-        if (len(body) > (_LARGE if credential.signed else _LARGE * 4)) or service.policy.decompressor:
+        if len(body) > (_LARGE_TO_HASH if credential.signed else _LARGE) or service.policy.decompressor:
             model, request = await asyncio.to_thread(_read, service, credential, body, exchange.body_limit)
         else:
             model, request = _read(service, credential, body, exchange.body_limit)

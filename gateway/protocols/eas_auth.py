@@ -47,7 +47,9 @@ class Credential:
             scope = self._scope
             head = b"%b\n%b\n" % (scope["method"].encode(), header(b"content-md5", b""))
             date = header(b"date", b"")
-            for content_type, resource in _forms(header(b"content-type", b""), scope["raw_path"], scope["query_string"]):
+            for content_type, resource in _forms(
+                header(b"content-type", b""), scope["raw_path"], scope["query_string"]
+            ):
                 mac = _keyed(token).copy()
                 mac.update(b"%b%b\n%b\n%b" % (head, content_type, date, resource))
                 if hmac.compare_digest(given, _SIGNED + binascii.b2a_base64(mac.digest(), newline=False)):

@@ -1,0 +1,94 @@
+"""The requests that wait for one Triton model.
+
+They wait in groups that may share a call, and the groups take turns. A request with more rows than the model
+takes waits as several parts in a group of its own, so it takes turns with small requests instead of blocking them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.wire.tensor import Tensor
+
+Tensors = dict[str, Tensor]
+
+_MERGED_BYTES = 4 << 20  # Beyond this, copying costs more than a call does; Triton's own batcher takes over.
+
+
+class Caller(Protocol):
+    @property
+    def deadline(self) -> float:
+        """When the caller stops waiting, by the event loop's clock."""
+
+    async def has_left(self) -> bool: ...
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """A request, or as many of its rows as the model takes at once."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: tuple[str, ...]
+    rows: int
+    caller: Caller
+    arrived: float
+    answer: asyncio.Future[Tensors]
+    counted: bool = True
+    """Whether it counts as a waiting request. Of a split request, only the last part does."""
+
+
+@dataclass(slots=True)
+class _Group:
+    parts: deque[Part]
+    capacity: int
+    """The rows that fit in one call; 0 if each part goes alone."""
+
+
+class Waiting:
+    def __init__(self) -> None:
+        self.requests = 0
+        self._groups: dict[Hashable, _Group] = {}
+
+    def add(self, key: Hashable, part: Part, max_rows: int) -> None:
+        """Parts with one key may share a call of up to `max_rows` rows."""
+        group = self._groups.get(key)
+        if group is None:
+            row_bytes = sum([len(tensor.data) for tensor in part.inputs.values()]) // (part.rows or 1)
+            group = self._groups[key] = _Group(deque(), min(max_rows, _MERGED_BYTES // (row_bytes or 1)))
+        group.parts.append(part)
+        self.requests += part.counted
+
+    def withdraw(self, key: Hashable, caller: Caller) -> None:
+        """Forget whatever this caller still has waiting, so that it holds neither a place nor memory."""
+        group = self._groups.get(key)
+        if group is not None:
+            self.requests -= sum([part.counted for part in group.parts if part.caller is caller])
+            group.parts = deque([part for part in group.parts if part.caller is not caller])
+            if not group.parts:
+                del self._groups[key]
+
+    def has_room(self) -> bool:
+        """Whether all that waits fits in one call, and one more request might join it."""
+        if len(self._groups) != 1:
+            return False
+        (group,) = self._groups.values()
+        return len(group.parts) * group.parts[0].rows < group.capacity
+
+    def take(self) -> list[Part]:
+        """The next call: as much as fits of the group whose turn it is."""
+        key = next(iter(self._groups))
+        group = self._groups.pop(key)
+        queue = group.parts
+        parts = [queue.popleft()]
+        room = group.capacity - parts[0].rows
+        while queue and 0 < queue[0].rows <= room:
+            room -= queue[0].rows
+            parts.append(queue.popleft())
+        if queue:
+            self._groups[key] = group
+        self.requests -= sum([part.counted for part in parts])
+        return parts
