@@ -50,7 +50,8 @@ def running(
     """On leaving: SIGTERM, up to `grace` seconds, then SIGKILL for it and for all that it started."""
     with log.open("wb") if log else contextlib.nullcontext() as output:
         try:
-            process = spawn(command, environment, on_orphan=signal.SIGTERM, stdout=output, stderr=output)
+            # Not in the user's folder: the listener imports from where it runs.
+            process = spawn(command, environment, on_orphan=signal.SIGTERM, cwd="/", stdout=output, stderr=output)
         except OSError as error:
             raise UserError(f"{name} cannot be started ({error}); install Tritongate again") from None
     try:
