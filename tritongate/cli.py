@@ -25,7 +25,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(sys.argv[1:] if argv is None else list(argv))
+    arguments = parse(sys.argv[1:] if argv is None else list(argv))
     stopping.install()
     try:
         if arguments.command == "serve":
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tritongate", description="Move models onto Triton without touching clients.")
     parser.add_argument("--version", action="version", version=f"tritongate {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)

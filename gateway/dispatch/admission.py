@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from gateway.manifest import model_prefix
 Proof = Callable[[bytes], bool]
 """Says, in constant time, whether the caller showed that it holds this token."""
 
-_TIME = struct.Struct("d")
+_SECOND = 10**9
 
 
 class Tokens:
@@ -24,12 +23,12 @@ class Tokens:
         self._common = [os.fsencode(token) for token in common]
         self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
 
-    def check(self, service: Service, proof: Proof) -> bool:
-        """Raise unless the caller may use the service. Returns whether that took a token."""
+    def check(self, service: Service, proof: Proof) -> None:
+        """Raise unless the caller may use the service."""
         tokens = self._by_service.get(service.name, self._common)
         for token in tokens:
             if proof(token):
-                return True
+                return
         if tokens:
             raise UnauthorizedError(f"the token for service {quote(service.name)} is missing or wrong")
         if service.policy.token_required:
@@ -37,7 +36,6 @@ class Tokens:
                 f"service {quote(service.name)} requires a token, and this gateway has none for it; "
                 "start the gateway with --token"
             )
-        return False
 
 
 class RateLimiter:
@@ -59,10 +57,10 @@ class RateLimiter:
         file = self._files[service.name]
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
-            now = time.monotonic()
-            owed = max(_TIME.unpack(os.pread(file, _TIME.size, 0) or bytes(_TIME.size))[0] - now, 0)
-            if owed > 1 - 1 / limit:
+            now = time.monotonic_ns()
+            full_at = max(int.from_bytes(os.pread(file, 8, 0)), now) + _SECOND // limit
+            if full_at > now + _SECOND:
                 raise RateLimitError(f"service {quote(service.name)} takes {limit} requests per second; slow down")
-            os.pwrite(file, _TIME.pack(now + owed + 1 / limit), 0)
+            os.pwrite(file, full_at.to_bytes(8), 0)
         finally:
             fcntl.flock(file, fcntl.LOCK_UN)

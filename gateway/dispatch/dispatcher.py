@@ -28,12 +28,11 @@ class Dispatcher:
         self._on_call = on_call
         self._loop = asyncio.get_running_loop()
 
-    def admit(self, service: Service, proof: Proof) -> bool:
-        """Raise unless this caller may use the service now. Returns whether that took a token."""
-        guarded = self._tokens.check(service, proof)
+    def admit(self, service: Service, proof: Proof) -> None:
+        """Raise unless this caller may use the service now."""
+        self._tokens.check(service, proof)
         if service.policy.rate_limit:
             self._limiter.take(service)
-        return guarded
 
     def predict(
         self,

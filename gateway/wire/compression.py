@@ -17,6 +17,7 @@ import numpy as np
 from gateway.errors import BadRequestError, TooLargeError
 
 _LZ4_FRAME = b"\x04\x22\x4d\x18"
+_REQUEST_TAGS = (b"\x0a", b"\x12", b"\x1a")
 _LZ4_BEST_RATIO = 255
 _SNAPPY_BEST_RATIO = 22
 
@@ -56,12 +57,13 @@ def _zstd(body: bytes, limit: int) -> bytes | None:
 def _lz4(body: bytes, limit: int) -> bytes | None:
     if body.startswith(_LZ4_FRAME):
         return _frames(cramjam.lz4.decompress_into, body, limit)
-    # A bare block does not say how long it unpacks, and the codec does not say why it failed.
+    # A bare block does not say how long it unpacks, and the codec does not say why it failed: one that could
+    # have passed the limit is taken to have done so.
     room = min(limit + 1, len(body) * _LZ4_BEST_RATIO)
     try:
         return _into(lambda data, out: cramjam.lz4.decompress_block_into(data, out, room), body, room)
     except cramjam.DecompressionError:
-        return body
+        return None if room > limit and not body.startswith(_REQUEST_TAGS) else body
 
 
 def _snappy(body: bytes, limit: int) -> bytes | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import shutil
 from pathlib import Path
 
@@ -16,3 +17,12 @@ def install(backend_directory: Path) -> None:
         if not target.exists():
             shutil.copytree(here, target / "tritongate_backends", ignore=shutil.ignore_patterns("__pycache__"))
             shutil.copyfile(here / "entry.py", target / "model.py")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("directory", type=Path, help="such as /opt/tritonserver/backends")
+    directory = parser.parse_args().directory
+    if not (directory / "python").is_dir():
+        parser.error(f"{directory} holds no `python` backend, which ours run on; name Triton's backend directory")
+    install(directory)

@@ -1,0 +1,56 @@
+"""Small ONNX models, written in ONNX's text syntax."""
+
+import onnx
+
+from gateway.dispatch.model import Model
+from gateway.manifest import Manifest, Policy, TensorSpec
+from gateway.wire.tensor import DTYPES
+
+
+def write_onnx(path, graph):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {graph}'), path)
+    return path
+
+
+def times(path, factor):
+    return write_onnx(path, f"(float[n, 2] x) => (float[n, 2] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}")
+
+
+def slow(path):
+    """Echoes `x`, after `steps` turns of a loop that each take about a millisecond."""
+    return write_onnx(
+        path,
+        """(float[n] x, int64 steps) => (float[n] y) <int64[2] size = {256, 256}, bool go = {1}> {
+            start = ConstantOfShape(size)
+            end = Loop(steps, go, start)
+            <body = step (int64 i, bool c, float[256, 256] a) => (bool d, float[256, 256] b) {
+                d = Identity(c)
+                b = MatMul(a, a)
+            }>
+            zero = ReduceSum<keepdims = 0>(end)
+            y = Add(x, zero)
+        }""",
+    )
+
+
+def spec(name, dtype, shape, **more):
+    return TensorSpec(name, DTYPES[dtype], None if shape is None else tuple(shape), **more)
+
+
+def model(inputs, outputs, *, service="s", version=1, signature="serving_default", siblings=(), policy=None, **config):
+    """What the gateway would read from Triton."""
+    name = f"{service}.{version}.{signature}"
+    manifest = Manifest(
+        service,
+        version,
+        {signature: ""},
+        signature,
+        (name, *siblings),
+        tuple(inputs),
+        tuple(outputs),
+        policy=policy or Policy(),
+    )
+    max_rows = config.get("max_rows", 0)
+    settings = {"max_rows": max_rows, "merges": max_rows > 0, "waits": False, "instances": 1, "native": False} | config
+    return Model(name, manifest, {s.name: s for s in inputs}, {s.name: s for s in outputs}, **settings)

@@ -1,0 +1,81 @@
+"""Options, and the checks made before the embedded Triton starts."""
+
+import os
+
+import pytest
+
+from model_repository_tools.errors import UserError
+from tritongate import cli, console, options
+from tritongate.supervisor import installation
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("TRITONGATE_")]:
+        monkeypatch.delenv(name)
+
+
+def filled(*argv):
+    arguments = cli.parse([str(word) for word in argv])
+    options.fill(arguments)
+    return arguments
+
+
+def test_a_flag_goes_over_a_variable_and_that_over_the_yaml(tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("options: {host: 127.0.0.2, port: [1, 2], Workers: '2', all-versions: yes}")
+    monkeypatch.setenv("TRITONGATE_PORT", "3, 4")
+    monkeypatch.setenv("TRITONGATE_WORKERS", "5")
+    monkeypatch.setenv("TRITONGATE_TOKEN", "a,b")
+    for way in (["--config"], []):
+        found = filled("serve", "first", "--workers", 6, *way, tmp_path / "a.yaml")
+        assert (found.host, found.port, found.workers) == ("127.0.0.2", (3, 4), 6)
+        assert (found.all_versions, found.token, found.sources[0]) == (True, ("a,b",), "first")
+
+
+def test_the_defaults_are_loopback_and_one_worker():
+    found = filled("serve", "m")
+    assert (found.host, found.port, found.workers, found.token) == ("127.0.0.1", (8080,), 1, ())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--port", "80000"], "--port: expected a whole number from 0 to 65535"),
+        (["--token", " "], "the token is empty"),
+        (["--triton", "http://host:8001"], "HOST:PORT"),
+        (["--warmup", "absent.bin"], "there is no file"),
+        (["--config", "absent.yaml"], "absent.yaml: No such file"),
+    ],
+)
+def test_a_wrong_option_is_explained(flags, message):
+    with pytest.raises(UserError, match=message):
+        filled("serve", *flags)
+
+
+def test_an_empty_token_variable_does_not_leave_the_services_open(monkeypatch):
+    monkeypatch.setenv("TRITONGATE_TOKEN", "")
+    with pytest.raises(UserError, match="TRITONGATE_TOKEN: the token is empty"):
+        filled("serve")
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "message"),
+    [
+        ("numpy.__version__", "2.3.0", r"empty outputs under NumPy 2.3.0; run: pip install 'numpy<2'"),
+        ("platform.machine", lambda: "aarch64", "only on Linux x86-64, and this is Linux aarch64; .*--triton"),
+        ("platform.libc_ver", lambda: ("glibc", "2.31"), "glibc 2.35 or newer.*has glibc 2.31"),
+        ("platform.libc_ver", lambda: ("", ""), "another C library"),
+        ("find_libpython.candidate_paths", list, "no shared library .*apt install libpython3"),
+        ("importlib.util.find_spec", lambda _: None, r"\[triton\] extra"),
+    ],
+)
+def test_a_machine_that_cannot_run_triton_gets_one_sentence_with_the_remedy(monkeypatch, target, value, message):
+    monkeypatch.setattr(target, value)
+    with pytest.raises(UserError, match=message) as caught:
+        installation.find()
+    assert "\n" not in str(caught.value)
+
+
+def test_a_name_cannot_steer_the_terminal(capsys):
+    console.say("é\x1b[2J\r")
+    assert capsys.readouterr().out == "é\\x1b[2J\\r\n"

@@ -1,0 +1,161 @@
+"""Checks, layout, admission and the catalog."""
+
+import dataclasses
+
+import grpc
+import numpy as np
+import pytest
+
+from gateway import errors
+from gateway.dispatch import layout
+from gateway.dispatch.admission import RateLimiter, Tokens
+from gateway.dispatch.catalog import assemble
+from gateway.dispatch.checks import check_inputs, check_outputs
+from gateway.dispatch.link import translate
+from gateway.manifest import Policy
+from gateway.wire.eas import STAND_INS
+from gateway.wire.tensor import DTYPES, from_array, to_array
+from tests.support.models import model, spec
+
+X, Y = spec("x", "float32", [-1, 2]), spec("y", "float32", [-1])
+
+
+def tensor(values, dtype="float32"):
+    return from_array(np.array(values, dtype), DTYPES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"x": tensor([1, 2])}, "input 'x': expected float32 [-1, 2], got float32 [2]"),
+        ({"x": tensor([[1, 2]], "float64")}, "input 'x': expected float32 [-1, 2], got float64 [1, 2]"),
+        ({"z": tensor([[1, 2]])}, "input 'x' is missing: expected float32 [-1, 2], got only 'z'"),
+        ({"x": tensor([[1, 2]]), "z\n": tensor(1)}, r"unknown input 'z\n': expected only 'x'"),
+    ],
+)
+def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, message):
+    with pytest.raises(errors.BadRequestError) as caught:
+        check_inputs(model([X], [Y]), inputs, STAND_INS)
+    assert str(caught.value) == message
+
+
+@pytest.mark.parametrize(
+    ("wanted", "sent", "exact", "inexact"),
+    [
+        ("float16", "float32", 0.5, 0.1),
+        ("bfloat16", "float32", 0.5, 0.1),
+        ("uint32", "int64", 2**32 - 1, 2**32),
+        ("uint64", "int64", 7, -1),
+    ],
+)
+def test_a_stand_in_type_is_accepted_only_if_no_value_changes(wanted, sent, exact, inexact):
+    taker = model([spec("x", wanted, [1])], [Y])
+    converted = check_inputs(taker, {"x": tensor([exact], sent)}, STAND_INS)["x"]
+    assert (converted.dtype.name, to_array(converted).tolist()) == (wanted, [exact])
+    with pytest.raises(errors.BadRequestError, match="exactly"):
+        check_inputs(taker, {"x": tensor([inexact], sent)}, STAND_INS)
+
+
+def test_an_output_filter_is_made_canonical_and_an_unknown_name_refused():
+    three = model([X], [spec(name, "float32", [-1]) for name in "abc"])
+    assert (check_outputs(three, ["c", "a", "c"]), check_outputs(three, ["b", "c", "a"])) == (("a", "c"), ())
+    with pytest.raises(errors.BadRequestError, match="unknown output 'd': expected 'a', 'b', 'c'"):
+        check_outputs(three, ["d"])
+
+
+@pytest.mark.parametrize(
+    ("declared", "max_rows", "shape", "sent", "enveloped"),
+    [
+        ([], 0, (), (1,), False),
+        ([-1], 0, (3,), (3,), False),
+        ([-1], 8, (3,), (3, 1), False),
+        ([-1, 2], 8, (0, 2), (1, 2), True),
+        (None, 0, (4,), (4,), False),
+        (None, 0, (2, 3), (6,), True),
+        (None, 0, (), (1,), True),
+    ],
+)
+def test_only_what_triton_cannot_express_travels_in_the_envelope(declared, max_rows, shape, sent, enveloped):
+    taker = model([spec("x", "float32", declared)], [Y], max_rows=max_rows)
+    tensors, envelope = layout.to_triton(taker, {"x": tensor(np.ones(shape))})
+    assert (to_array(tensors["x"]).shape, envelope) == (sent, {"x": shape} if enveloped else {})
+
+
+def test_a_native_backend_is_never_sent_a_flattened_tensor():
+    with pytest.raises(errors.BadRequestError, match="native"):
+        layout.to_triton(model([spec("x", "float32", None)], [Y], native=True), {"x": tensor([[1]])})
+
+
+def test_a_native_backend_s_answer_for_padding_is_dropped():
+    outputs = layout.from_triton(model([X], [Y], max_rows=8, native=True), {"y": tensor([[5]])}, (), {"x": (0, 2)})
+    assert to_array(outputs["y"]).shape == (0,)
+
+
+@pytest.mark.parametrize(("counts", "rows"), [((2, 2), 2), ((0, 2), 0), ((2, 0), 0), ((1, 2), 0), ((2, 2, 1), 0)])
+def test_inputs_share_a_row_count_only_if_all_agree(counts, rows):
+    assert layout.rows_of({str(index): tensor([1] * count) for index, count in enumerate(counts)}) == rows
+
+
+def services(*models):
+    return assemble({one.name: one for one in models})
+
+
+def test_the_highest_version_whose_models_are_all_ready_takes_the_traffic():
+    first = model([X], [Y], version=9)
+    half = model([X], [Y], version=10, siblings=["s.10.other"])
+    other = model([X], [Y], version=10, signature="other", siblings=[half.name])
+    assert services(half, first)["s"].version == 9
+    assert services(half, other, first)["s"].signatures == {"serving_default": half, "other": other}
+
+
+def test_a_bare_model_does_not_take_the_name_of_a_built_service():
+    built, bare = model([X], [Y]), model([X], [Y], version=5)
+    bare = dataclasses.replace(bare, name="s", manifest=dataclasses.replace(bare.manifest, models=("s",)))
+    assert services(built, bare)["s"].model("") is built
+
+
+def test_a_service_takes_its_own_tokens_and_the_common_ones():
+    service, tokens = services(model([X], [Y]))["s"], Tokens(["common"], {"s": ["own"], "t": ["foreign"]})
+    tokens.check(service, b"own".__eq__)
+    tokens.check(service, b"common".__eq__)
+    with pytest.raises(errors.UnauthorizedError):
+        tokens.check(service, b"foreign".__eq__)
+
+
+def test_a_gateway_that_lacks_a_required_token_refuses_everyone():
+    service = services(model([X], [Y], policy=Policy(token_required=True)))["s"]
+    with pytest.raises(errors.UnauthorizedError, match="--token"):
+        Tokens([], {}).check(service, lambda _: True)
+
+
+@pytest.mark.parametrize("limit", [1, 3, 10, 100])
+def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
+    service = services(model([X], [Y], policy=Policy(rate_limit=limit)))["s"]
+    workers = [RateLimiter(tmp_path), RateLimiter(tmp_path)]
+
+    def admitted_at(now):
+        monkeypatch.setattr("time.monotonic_ns", lambda: int(now * 1e9))
+        for count in range(1000):
+            try:
+                workers[count % 2].take(service)
+            except errors.RateLimitError:
+                return count
+        return None
+
+    assert [admitted_at(now) for now in (5000, 5000, 5000.5, 9000)] == [limit, 0, limit // 2, limit]
+
+
+@pytest.mark.parametrize(
+    ("code", "details", "native", "error"),
+    [
+        ("INVALID_ARGUMENT", "bad image", False, errors.BadRequestError),
+        ("INTERNAL", "onnx runtime error 2", True, errors.BadRequestError),
+        ("INTERNAL", "out of memory", False, errors.ServerError),
+        ("INTERNAL", "Stub process 'm_0' is not healthy.", False, errors.UnavailableError),
+        ("UNAVAILABLE", "Exceeds maximum queue size", True, errors.QueueFullError),
+        ("UNAVAILABLE", "Request timeout expired", True, errors.DeadlineError),
+        ("NOT_FOUND", "has no available versions", True, errors.UnavailableError),
+    ],
+)
+def test_triton_s_statuses_become_their_causes(code, details, native, error):
+    assert type(translate(grpc.StatusCode[code], details, native=native)) is error

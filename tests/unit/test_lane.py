@@ -1,0 +1,228 @@
+"""Merging and splitting, with a function in Triton's place."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.dispatch.lane import Lane
+from gateway.errors import AbandonedError, BadRequestError, DeadlineError, QueueFullError, ServerError, UnavailableError
+from gateway.manifest import Policy
+from gateway.wire.tensor import DTYPES, STRING, from_array, to_array
+from tests.support.models import model, spec
+
+INPUTS = [spec("x", "int64", [-1, -1]), spec("text", "string", [-1])]
+OUTPUTS = [spec("twice", "int64", [-1, -1]), spec("loud", "string", [-1])]
+POISON = -1
+
+
+@dataclass(eq=False)
+class Caller:
+    deadline: float = float("inf")
+    left: bool = False
+
+    async def has_left(self):
+        return self.left
+
+
+def compute(x, text):
+    return {"twice": x * 2, "loud": np.array([item + b"!" for item in text], object)}
+
+
+def tensors(arrays):
+    return {name: from_array(array, DTYPES.get(array.dtype.name, STRING)) for name, array in arrays.items()}
+
+
+def request(tag, rows=1, width=1):
+    x = np.arange(rows * width).reshape(rows, width) + tag * 1000 if tag != POISON else np.full((rows, width), POISON)
+    return {"x": x, "text": np.array([b"%d" % tag * row for row in range(rows)], object)}
+
+
+class Rig:
+    def __init__(self, function=compute, **config):
+        self.calls = []
+        self.open = asyncio.Event()
+        self.open.set()
+        self._function = function
+        self.lane = Lane(model(INPUTS, OUTPUTS, **{"max_rows": 8, **config}), self._infer, 1, lambda *_: None)
+
+    async def _infer(self, _model, inputs, outputs, _deadline):
+        arrays = {name: to_array(tensor) for name, tensor in inputs.items()}
+        self.calls.append(arrays["x"])
+        await self.open.wait()
+        for _ in range(len(self.calls) * 7 % 5):  # So that calls end out of order.
+            await asyncio.sleep(0)
+        if (arrays["x"] == POISON).any():
+            raise BadRequestError("poison")
+        return tensors(
+            {name: array for name, array in self._function(**arrays).items() if name in outputs or not outputs}
+        )
+
+    def start(self, arrays, outputs=(), caller=None):
+        return asyncio.create_task(self.lane.run(tensors(arrays), outputs, caller or Caller()))
+
+    async def block(self):
+        """Hold every call that may be in flight, so that what comes next has to wait."""
+        self.open.clear()
+        held = [self.start(request(0, rows=8)) for _ in range(2)]
+        await turns()
+        assert len(self.calls) == 2
+        return held
+
+    @property
+    def rows_sent(self):
+        return [len(call) for call in self.calls]
+
+
+async def turns(count=30):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def run(test):
+    return asyncio.run(asyncio.wait_for(test, 30))
+
+
+arrivals = st.fixed_dictionaries(
+    {
+        "rows": st.integers(0, 20),
+        "width": st.integers(0, 2),
+        "outputs": st.sampled_from([(), ("loud",)]),
+        "pause": st.integers(0, 6),
+        "fate": st.sampled_from(["fine"] * 5 + ["poison", "cancelled"]),
+    }
+)
+
+
+@given(st.lists(arrivals, max_size=25), st.integers(1, 16), st.integers(1, 2), st.booleans())
+def test_merging_and_splitting_give_each_caller_its_own_answer(plan, max_rows, instances, waits):
+    async def test():
+        rig = Rig(max_rows=max_rows, instances=instances, waits=waits)
+        started = []
+        for tag, arrival in enumerate(plan):
+            arrays = request(POISON if arrival["fate"] == "poison" else tag, arrival["rows"], arrival["width"])
+            task = rig.start(arrays, arrival["outputs"])
+            await turns(arrival["pause"])
+            if arrival["fate"] == "cancelled":
+                task.cancel()
+            else:
+                started.append((arrays, arrival["outputs"], task))
+        for arrays, outputs, task in started:
+            if (arrays["x"] == POISON).any():
+                with pytest.raises(BadRequestError):
+                    await task
+                continue
+            expected = {name: array for name, array in compute(**arrays).items() if name in outputs or not outputs}
+            assert {name: (t.shape, to_array(t).tolist()) for name, t in (await task).items()} == {
+                name: (array.shape, array.tolist()) for name, array in expected.items()
+            }
+        assert max(rig.rows_sent, default=0) <= max_rows
+
+    run(test())
+
+
+def test_a_lone_request_leaves_on_the_next_turn_of_the_loop():
+    async def test():
+        rig = Rig()
+        task = rig.start(request(1))
+        await turns(2)
+        assert rig.rows_sent == [1]
+        await task
+
+    run(test())
+
+
+@pytest.mark.parametrize(("merges", "expected"), [(True, [5]), (False, [1] * 5)])
+def test_what_arrives_meanwhile_leaves_as_one_call_only_if_triton_may_batch(merges, expected):
+    async def test():
+        rig = Rig(merges=merges)
+        tasks = [*await rig.block(), *(rig.start(request(tag)) for tag in range(5))]
+        await turns()
+        rig.open.set()
+        await asyncio.gather(*tasks)
+        assert rig.rows_sent[2:] == expected
+
+    run(test())
+
+
+def test_a_small_request_does_not_wait_for_all_parts_of_a_large_one():
+    async def test():
+        rig = Rig()
+        tasks = [*await rig.block(), rig.start(request(1, rows=80)), rig.start(request(2))]
+        await turns()
+        rig.open.set()
+        await asyncio.gather(*tasks)
+        assert rig.rows_sent[2:] == [8, 1] + [8] * 9
+
+    run(test())
+
+
+def test_a_full_queue_refuses_at_once_and_a_withdrawn_request_frees_its_place():
+    async def test():
+        rig = Rig(policy=Policy(max_queue=2))
+        held = await rig.block()
+        first, second, refused = (rig.start(request(tag, rows=20)) for tag in range(3))
+        with pytest.raises(QueueFullError):
+            await refused
+        first.cancel()
+        await turns()
+        third = rig.start(request(4))
+        await turns()
+        rig.open.set()
+        await asyncio.gather(*held, second, third)
+        assert sum(rig.rows_sent) == 16 + 20 + 1
+
+    run(test())
+
+
+def test_a_queue_of_zero_still_serves_whoever_finds_the_model_free():
+    async def test():
+        rig = Rig(policy=Policy(max_queue=0))
+        for tag in range(3):
+            assert to_array((await rig.start(request(tag)))["twice"]).tolist() == [[tag * 2000]]
+
+    run(test())
+
+
+@pytest.mark.parametrize(
+    ("caller", "error"), [(Caller(deadline=0), DeadlineError), (Caller(left=True), AbandonedError)]
+)
+def test_an_expired_or_abandoned_request_is_not_sent_on(caller, error):
+    async def test():
+        rig = Rig()
+        held = await rig.block()
+        gone, alive = rig.start(request(1, rows=3), caller=caller), rig.start(request(2))
+        await asyncio.sleep(0.06)
+        rig.open.set()
+        await asyncio.gather(*held, alive)
+        with pytest.raises(error):
+            await gone
+        assert rig.rows_sent[2:] == [1]
+
+    run(test())
+
+
+def test_a_merged_call_is_not_tried_again_when_triton_is_away():
+    def away(**_):
+        raise UnavailableError("away")
+
+    async def test():
+        rig = Rig(away)
+        results = await asyncio.gather(*(rig.start(request(tag)) for tag in range(4)), return_exceptions=True)
+        assert ([type(result) for result in results], rig.rows_sent) == ([UnavailableError] * 4, [4])
+
+    run(test())
+
+
+def test_outputs_that_do_not_follow_the_rows_are_never_cut_or_joined():
+    async def test():
+        rig = Rig(lambda x, text: {"twice": x.sum(axis=0, keepdims=True)})
+        answers = await asyncio.gather(*(rig.start(request(tag)) for tag in range(4)))
+        assert [to_array(answer["twice"]).item() for answer in answers] == [0, 1000, 2000, 3000]
+        with pytest.raises(ServerError, match="cannot be batched"):
+            await rig.start(request(1, rows=9))
+
+    run(test())

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from gateway.manifest import Manifest, ManifestError, Policy, model_name
+from tests.support.models import spec
+
+# As format 1 is stored in users' repositories. Never edit this: every later release must read it.
+FORMAT_1 = """{"format":1,"service":"iris","version":3,"labels":["stable"],
+"signatures":{"serving_default":"tensorflow/serving/predict"},"default_signature":"serving_default",
+"models":["iris.3.serving_default"],
+"inputs":[{"name":"x","dtype":"float32","shape":null},{"name":"t","dtype":"string","shape":[],"optional":true}],
+"outputs":[{"name":"p","dtype":"float32","shape":[-1,2],"columns":["a","b"]}],"stateful":true,
+"policy":{"token_required":true,"deadline_ms":5000,"max_queue":64,"rate_limit":7,"decompressor":"lz4","eas_body":"onnx"}}"""
+
+
+def test_format_1_opens_whole_and_is_written_back_the_same():
+    manifest = Manifest.loads(FORMAT_1)
+    assert manifest == Manifest(
+        service="iris",
+        version=3,
+        signatures={"serving_default": "tensorflow/serving/predict"},
+        default_signature="serving_default",
+        models=("iris.3.serving_default",),
+        inputs=(spec("x", "float32", None), spec("t", "string", [], optional=True)),
+        outputs=(spec("p", "float32", [-1, 2], columns=("a", "b")),),
+        labels=("stable",),
+        stateful=True,
+        policy=Policy(True, 5000, 64, 7, "lz4", "onnx"),
+    )
+    assert json.loads(manifest.dumps()) == json.loads(FORMAT_1)
+
+
+def test_an_unknown_key_is_passed_over():
+    assert Manifest.loads(FORMAT_1.replace('"stateful"', '"new":1,"stateful"')) == Manifest.loads(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        (FORMAT_1.replace('"format":1', '"format":2'), "upgrade"),
+        (FORMAT_1[:-9], "build the repository again"),
+        (FORMAT_1.replace("lz4", "rar"), "build the repository again"),
+        ("[]", "build the repository again"),
+    ],
+    ids=["newer", "cut", "bad value", "not an object"],
+)
+def test_a_manifest_that_cannot_be_read_says_what_to_do(text, remedy):
+    with pytest.raises(ManifestError, match=remedy):
+        Manifest.loads(text)
+
+
+def test_model_names_are_predictable_safe_and_distinct():
+    assert model_name("mnist", 2, "predict_images") == "mnist.2.predict_images"
+    names = {model_name(service, 1, signature) for service in ("a.1", "a_1", "é") for signature in ("a/b", "a_b", "..")}
+    assert len(names) == 9
+    assert all(name.count(".") == 2 and name.isascii() and "/" not in name for name in names)
