@@ -91,11 +91,8 @@ def read_samples(path: Path, policy: Policy, input_names: Sequence[str]) -> list
 def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample:
     if policy.decompressor:
         body = compression.unpack(policy.decompressor, body, _LARGEST)
-    if policy.eas_body == "onnx":
-        signature, tensors = "", eas_onnx.decode_request(body, input_names)
-    else:
-        signature, tensors, _ = eas.decode_request(body)
-    return Sample(signature, {name: to_array(tensor) for name, tensor in tensors.items()})
+    request = eas_onnx.decode_request(body, input_names) if policy.eas_body == "onnx" else eas.decode_request(body)
+    return Sample(request.signature, {name: to_array(tensor) for name, tensor in request.inputs.items()})
 
 
 def _from_json(value: Any) -> Sample:

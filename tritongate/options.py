@@ -45,7 +45,8 @@ def _token(text: str) -> str:
 
 
 def _address(text: str) -> str:
-    if not re.fullmatch(r"unix:.+|(\[[0-9a-fA-F:.]+\]|[\w.-]+):[0-9]{1,5}", text):
+    found = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", text)
+    if not found or not 0 < int(found[2]) <= 65535:
         raise ValueError(f"expected Triton's gRPC address as HOST:PORT, got {text!r}")
     return text
 
@@ -119,7 +120,7 @@ def fill(arguments: argparse.Namespace) -> None:
     fleets = [arguments.config] if arguments.config else []
     fleets += fleet_files(getattr(arguments, "sources", ()))
     saved: dict[str, tuple[str, Sequence[str], Path]] = {}
-    for path in (Path(fleet).expanduser().absolute() for fleet in fleets):
+    for path in (Path(locations.resolve(fleet, Path.cwd())) for fleet in fleets):
         top = open_fleet(path)
         section = top.child("options", top.raw("options"))
         for option in OPTIONS:
@@ -138,6 +139,8 @@ def fill(arguments: argparse.Namespace) -> None:
 
 def _value(option: Option, flags: Sequence[str] | None, saved: tuple[str, Sequence[str], Path] | None) -> Any:
     variable = os.environ.get(option.variable)
+    if variable and variable.startswith("tcp://"):
+        variable = None  # Kubernetes sets TRITONGATE_PORT so in every pod, if a Service is named tritongate.
     if flags:
         origin, texts, base = option.flag, flags, Path.cwd()
     elif variable or (variable is not None and option.parse is _token):

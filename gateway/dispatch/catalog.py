@@ -75,13 +75,16 @@ class Catalog:
         service = self.services.get(name)
         if service is not None:
             return service
-        prefix = model_prefix(name)
-        if not self._reachable or any(model.startswith(prefix) for model in self._known) or self._unready(name):
+        if not self._reachable or self._expected(name):
             raise UnavailableError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
         raise NotFoundError(f"there is no service {quote(name)}; check the name in the URL")
 
-    def _unready(self, model: str) -> bool:
-        return model in self._known and not any(name == model and read for (name, _), read in self._read.items())
+    def _expected(self, name: str) -> bool:
+        """Whether Triton knows a model that would belong to this service. It shows no config until it is ready."""
+        served = {model for (model, _), read in self._read.items() if read}
+        prefix = model_prefix(name)
+        versions = (model[len(prefix) :].partition(".")[0] for model in self._known if model.startswith(prefix))
+        return (name in self._known and name not in served) or any(map(str.isdecimal, versions))
 
     async def watch(self, report: Callable[[bool], None]) -> None:
         """Keep up with Triton until cancelled, reporting after each look whether we are ready."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from gateway.dispatch import layout
@@ -26,7 +25,6 @@ class Dispatcher:
         self._tokens = tokens
         self._limiter = limiter
         self._on_call = on_call
-        self._loop = asyncio.get_running_loop()
 
     def admit(self, service: Service, proof: Proof) -> None:
         """Raise unless this caller may use the service now."""
@@ -50,9 +48,9 @@ class Dispatcher:
         return lane.run(check_inputs(model, inputs, stand_ins), check_outputs(model, outputs), caller)
 
     async def _infer(
-        self, model: Model, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], deadline: float
+        self, model: Model, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], seconds: float
     ) -> Tensors:
         sent, envelope = layout.to_triton(model, inputs)
         request = triton.encode_request(model.name, sent, outputs, envelope)
-        response = await self._link.infer(request, deadline - self._loop.time(), native=model.native)
+        response = await self._link.infer(request, seconds, native=model.native)
         return layout.from_triton(model, triton.decode_response(response), outputs, envelope)

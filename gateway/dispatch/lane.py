@@ -1,14 +1,19 @@
 """The way to one Triton model, where requests are merged and split.
 
 A gRPC call costs about the same whatever its size. So each model instance has one call in flight, and what
-arrives meanwhile leaves as one call after it. Only when that next call could hold no more does it leave early, to
-keep the instance busy. Nothing waits on a timer: a request that finds an instance free goes at once.
+arrives meanwhile leaves as one call after it. Only when that next call could hold no more, and the model is quick,
+does it leave early, to keep the instance busy. Nothing waits on a timer: a request that finds an instance free
+goes at once.
+
+Requests wait here and not in Triton, where nothing could take them back. So a call keeps its place until Triton
+answers, even if its callers have given up.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import compress
 
 from gateway.dispatch.layout import rows_of
 from gateway.dispatch.model import Model
@@ -25,10 +30,12 @@ from gateway.errors import (
 from gateway.wire.tensor import Tensor, join_rows, split_rows
 
 Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float], Awaitable[Tensors]]
-"""One call to Triton: model, inputs, outputs wanted, deadline."""
+"""One call to Triton: model, inputs, outputs wanted, seconds allowed."""
 
 _MOST_PARTS = 1 << 16
 _QUIET_TURNS = 4  # Turns of the event loop that a request takes from the listener to here.
+_QUICK_SECONDS = 0.05  # For a slower call, the gap before the next one does not matter.
+_HUNG_SECONDS = 60  # How long past the deadline a call keeps its place.
 _CHECK_CALLER_AFTER = 0.05  # Seconds of waiting after which it pays to ask whether the caller is still there.
 
 
@@ -42,15 +49,15 @@ class Lane:
         self._waiting = Waiting()
         self._senders: set[asyncio.Task[None]] = set()
         self._in_flight = 0
+        self._rows_in_flight = 0
+        self._quick = False
+        self._swept = 0.0
 
     async def run(self, inputs: Tensors, outputs: tuple[str, ...], caller: Caller) -> Tensors:
         model = self.model
-        waiting, limit = self._waiting, model.manifest.policy.max_queue
-        # Those that are about to leave for a free instance are not waiting for anything.
-        if waiting.requests >= limit and waiting.requests >= limit + self._window() - self._in_flight:
-            raise QueueFullError(
-                f"service {quote(model.manifest.service)} has {waiting.requests} requests waiting; try again later"
-            )
+        waiting = self._waiting
+        if waiting.requests >= model.manifest.policy.max_queue:
+            await self._make_room()
         rows = rows_of(inputs) if model.max_rows else 0
         if rows > model.max_rows:
             return await self._run_split(inputs, outputs, rows, caller)
@@ -61,13 +68,34 @@ class Lane:
         try:
             return await part.answer
         except asyncio.CancelledError:
-            waiting.withdraw(key, caller)
+            waiting.withdraw({caller})
             raise
+
+    async def _make_room(self) -> None:
+        """Raise if the queue is full of callers who are still there."""
+        now = self._loop.time()
+        if now - self._swept > 4 * _CHECK_CALLER_AFTER:
+            self._swept = now
+            await self._drop_leavers(self._waiting.parts())
+        waiting, manifest = self._waiting.requests, self.model.manifest
+        # Those that are about to leave for a free instance are not waiting for anything.
+        if waiting >= manifest.policy.max_queue + max(self._window() - self._in_flight, 0):
+            raise QueueFullError(f"service {quote(manifest.service)} has {waiting} requests waiting; try again later")
+
+    async def _drop_leavers(self, parts: Sequence[Part]) -> None:
+        oldest = self._loop.time() - _CHECK_CALLER_AFTER
+        asked = {part.caller: part for part in parts if part.arrived < oldest and not part.answer.done()}
+        if asked:
+            answers = await asyncio.gather(*(caller.has_left() for caller in asked))
+            left = set(compress(asked, answers))
+            _fail([part for part in parts if part.caller in left], AbandonedError("the caller left"))
+            self._waiting.withdraw(left)
 
     async def _run_split(self, inputs: Tensors, outputs: tuple[str, ...], rows: int, caller: Caller) -> Tensors:
         size = self.model.max_rows
-        if rows > size * _MOST_PARTS:
-            raise TooLargeError(f"expected at most {size * _MOST_PARTS} rows, got {rows}; send fewer at a time")
+        # Without dynamic batching, nothing says that the rows are independent.
+        if rows > (most := size * _MOST_PARTS if self.model.merges else size):
+            raise TooLargeError(f"expected at most {most} rows, got {rows}; send fewer at a time")
         counts = [min(size, rows - start) for start in range(0, rows, size)]
         pieces = zip(*(split_rows(tensor, counts) for tensor in inputs.values()), strict=True)
         now, key = self._loop.time(), object()
@@ -80,7 +108,7 @@ class Lane:
         try:
             answers = [await part.answer for part in parts]
         finally:
-            self._waiting.withdraw(key, caller)
+            self._waiting.withdraw({caller})
             for part in parts:
                 if not part.answer.cancel() and not part.answer.cancelled():
                     part.answer.exception()  # Marks it as seen: the caller gets only the first failure.
@@ -91,8 +119,8 @@ class Lane:
         model = self.model
         instances = model.instances * self._replicas
         if model.waits:  # Triton holds a call until its batch fills, so let enough in to fill it.
-            return 2 * instances * model.max_rows
-        return instances if self._waiting.has_room() else 2 * instances
+            return self._in_flight + (self._rows_in_flight < instances * model.max_rows)
+        return 2 * instances if self._quick and not self._waiting.has_room() else instances
 
     def _start_sender(self) -> None:
         """Unless one is already about to take what waits."""
@@ -110,13 +138,17 @@ class Lane:
                         break
                 parts = waiting.take()
                 busy = len(parts) > 1
+                rows, started = sum([part.rows or 1 for part in parts]), self._loop.time()
                 self._in_flight += 1
+                self._rows_in_flight += rows
                 try:
                     if waiting.requests:
                         self._start_sender()
                     await self._send(parts)
                 finally:
                     self._in_flight -= 1
+                    self._rows_in_flight -= rows
+                    self._quick = self._loop.time() - started < _QUICK_SECONDS
         finally:
             self._senders.discard(asyncio.current_task())
 
@@ -130,12 +162,10 @@ class Lane:
 
     async def _send(self, parts: list[Part]) -> None:
         """Settle every part's answer."""
+        await self._drop_leavers(parts)
         now = self._loop.time()
-        for part in parts:
-            if part.caller.deadline <= now:
-                _fail([part], DeadlineError("the request waited in the queue past the service's deadline"))
-            elif now - part.arrived > _CHECK_CALLER_AFTER and not part.answer.done() and await part.caller.has_left():
-                _fail([part], AbandonedError("the caller left"))
+        if expired := [part for part in parts if part.caller.deadline <= now]:
+            _fail(expired, DeadlineError("the request waited in the queue past the service's deadline"))
         parts = [part for part in parts if not part.answer.done()]
         if not parts:
             return
@@ -158,10 +188,11 @@ class Lane:
 
     async def _call(self, parts: Sequence[Part]) -> list[Tensors]:
         first = parts[0]
+        seconds = self.model.manifest.policy.deadline_ms / 1000 + _HUNG_SECONDS
         if len(parts) == 1:
-            return [await self._infer(self.model, first.inputs, first.outputs, first.caller.deadline)]
+            return [await self._infer(self.model, first.inputs, first.outputs, seconds)]
         merged = {name: join_rows([part.inputs[name] for part in parts]) for name in first.inputs}
-        outputs = await self._infer(self.model, merged, first.outputs, max([part.caller.deadline for part in parts]))
+        outputs = await self._infer(self.model, merged, first.outputs, seconds)
         counts = [part.rows for part in parts]
         _require_rows(outputs, sum(counts))
         answers: list[Tensors] = [{} for _ in parts]

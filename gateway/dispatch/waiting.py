@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,12 +62,14 @@ class Waiting:
         group.parts.append(part)
         self.requests += part.counted
 
-    def withdraw(self, key: Hashable, caller: Caller) -> None:
-        """Forget whatever this caller still has waiting, so that it holds neither a place nor memory."""
-        group = self._groups.get(key)
-        if group is not None:
-            self.requests -= sum([part.counted for part in group.parts if part.caller is caller])
-            group.parts = deque([part for part in group.parts if part.caller is not caller])
+    def parts(self) -> list[Part]:
+        return [part for group in self._groups.values() for part in group.parts]
+
+    def withdraw(self, callers: Set[Caller]) -> None:
+        """Forget whatever these callers still have waiting, so that it holds neither a place nor memory."""
+        for key, group in list(self._groups.items()) if callers else ():
+            self.requests -= sum([part.counted for part in group.parts if part.caller in callers])
+            group.parts = deque([part for part in group.parts if part.caller not in callers])
             if not group.parts:
                 del self._groups[key]
 

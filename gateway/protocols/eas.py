@@ -62,13 +62,14 @@ class Eas:
         credential = Credential(scope, exchange.headers)
         self._dispatcher.admit(service, credential.proves)
         body = await exchange.body() if scope["method"] == "POST" else b""
-        if not body:
-            return _describe(service)
         if len(body) > (_LARGE_TO_HASH if credential.signed else _LARGE) or service.policy.decompressor:
-            model, request = await asyncio.to_thread(_read, service, credential, body, exchange.body_limit)
+            call = await asyncio.to_thread(_read, service, credential, body, exchange.body_limit)
         else:
-            model, request = _read(service, credential, body, exchange.body_limit)
+            call = _read(service, credential, body, exchange.body_limit)
+        if call is None:
+            return _describe(service)
         del body
+        model, request = call
         outputs = await self._dispatcher.predict(model, request.inputs, request.output_filter, exchange, eas.STAND_INS)
         encode = eas_onnx.encode_response if service.policy.eas_body == "onnx" else eas.encode_response
         if sum([len(tensor.data) for tensor in outputs.values()]) > _LARGE:
@@ -92,16 +93,19 @@ class Eas:
         return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
-def _read(service: Service, credential: Credential, body: bytes, limit: int) -> tuple[Model, Request]:
+def _read(service: Service, credential: Credential, body: bytes, limit: int) -> tuple[Model, Request] | None:
+    """None for an empty request, which asks for the description."""
     policy = service.policy
     if credential.signed:
         credential.check_body(body)
     try:
-        if policy.decompressor:
+        if policy.decompressor and body:
             body = compression.unpack(policy.decompressor, body, limit)
+        if not body:
+            return None
         if policy.eas_body == "onnx":
             model = service.model("")
-            request = Request("", eas_onnx.decode_request(body, list(model.inputs)), ())
+            request = eas_onnx.decode_request(body, list(model.inputs))
         else:
             request = eas.decode_request(body)
             model = service.model(request.signature)

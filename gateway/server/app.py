@@ -35,28 +35,41 @@ class App:
         tokens = Tokens(settings.tokens, settings.service_tokens)
         self._dispatcher = Dispatcher(link, tokens, RateLimiter(folder), self._metrics.count_call)
         self._eas = Eas(self._dispatcher)
+        self._token_names = set(settings.service_tokens)
         self._deadlines = Deadlines()
         self._readiness = Readiness(folder, settings.workers)
         self._status_routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
 
     async def run_chores(self) -> None:
         """Runs until cancelled."""
-        await asyncio.gather(self._dispatcher.catalog.watch(self._readiness.report), self._metrics.keep_saving())
+        await asyncio.gather(self._dispatcher.catalog.watch(self._on_catalog), self._metrics.keep_saving())
+
+    def _on_catalog(self, ready: bool) -> None:
+        self._readiness.report(ready)
+        if ready:  # A misspelt name would leave the real service open.
+            for name in sorted(self._token_names - self._dispatcher.catalog.services.keys()):
+                _log.warning("there is a token for %r, but Triton serves no service of that name", name)
+            self._token_names.clear()
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, self._loop.time(), self._body_limit)
         route = self._status_routes.get(scope["path"])
-        status, content_type, body = route() if route else await self._answer(scope, receive)
+        status, content_type, body = route() if route else await self._answer(exchange)
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        # A body that missed the deadline is not waited for again.
+        unread = not exchange.received and scope["method"] == "POST" and self._loop.time() < exchange.deadline
         try:
             await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": body})
+            await send({"type": "http.response.body", "body": body, "more_body": unread})
+            if unread:
+                await exchange.discard_body()
+                await send({"type": "http.response.body"})
         except OSError:
             pass  # The caller left.
 
-    async def _answer(self, scope: Mapping[str, Any], receive: Receive) -> Reply:
+    async def _answer(self, exchange: Exchange) -> Reply:
         started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         protocol = self._eas
-        exchange = Exchange(scope, receive, self._loop.time(), self._body_limit)
         self._deadlines.watch(exchange)
         try:
             reply = await protocol.handle(exchange)
@@ -68,7 +81,7 @@ class App:
             allowed = round((exchange.deadline - exchange.started) * 1000)
             reply = protocol.refusal(DeadlineError(f"no answer within the service's deadline of {allowed} ms"))
         except Exception:
-            _log.exception("A request to %r failed", scope["path"][:200])
+            _log.exception("A request to %r failed", exchange.scope["path"][:200])
             reply = protocol.refusal(ServerError("the gateway failed; its log has the details"))
         self._deadlines.release(exchange)
         self._metrics.count_request(exchange.service, protocol.name, reply.status, time.perf_counter() - started)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from google.protobuf.message import DecodeError
 
 from gateway.errors import BadRequestError, quote
+from gateway.wire.eas_frames import Request
 from gateway.wire.generated import eas_pb2
 from gateway.wire.tensor import DTYPES, Tensor, element_count
 
@@ -15,7 +16,7 @@ _NAMES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
 NUMBERS = {DTYPES[name]: number for number, name in _NAMES.items()}
 
 
-def decode_request(body: bytes, input_names: Sequence[str]) -> dict[str, Tensor]:
+def decode_request(body: bytes, input_names: Sequence[str]) -> Request:
     """A tensor without a name is the input at its position."""
     try:
         tensors = eas_pb2.OnnxData.FromString(body).tensors
@@ -36,7 +37,7 @@ def decode_request(body: bytes, input_names: Sequence[str]) -> dict[str, Tensor]
                 f"got {len(data)}"
             )
         inputs[name] = Tensor(dtype, shape, data)
-    return inputs
+    return Request("", inputs, ())
 
 
 def encode_response(outputs: Mapping[str, Tensor]) -> bytes:

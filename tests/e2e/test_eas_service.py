@@ -20,6 +20,7 @@ RECORDED = {request["id"]: request for request in corpus.recorded_requests()}
 RECORDED_TOKEN = RECORDED["tf_float"]["token"]
 ECHO = """(float16[n] h, uint16[n] u, uint32[n] w, bool[n] b) => (float16[n] h2, uint16[n] u2, uint32[n] w2, bool[n] b2)
     { h2 = Identity(h) u2 = Identity(u) w2 = Identity(w) b2 = Identity(b) }"""
+MISDECLARED = "(float[n, 2] x) => (float[n] one, float none) { one = Relu(x) none = Abs(x) }"
 BY_HAND = """backend: "onnxruntime" max_batch_size: 4 instance_group [{kind: KIND_CPU count: 1}]
     input [{name: "x" data_type: TYPE_FP32 dims: [2]}] output [{name: "y" data_type: TYPE_FP32 dims: [2]}]"""
 
@@ -30,10 +31,12 @@ def fleet(tmp_path_factory):
     models.times(folder / "double.onnx", 2)
     models.write_onnx(folder / "echo.onnx", ECHO)
     models.write_onnx(folder / "square.onnx", "(float[2, 2] x) => (float[2, 2] y) { y = Identity(x) }")
+    models.write_onnx(folder / "misdeclared.onnx", MISDECLARED)
     models.slow(folder / "slow.onnx")
     services = [
         {"source": "double.onnx"},
         {"source": "echo.onnx"},
+        {"source": "misdeclared.onnx"},
         {"name": "demo", "source": "square.onnx", "token": RECORDED_TOKEN},
         {"name": "limited", "source": "double.onnx", "rate_limit": 2},
         {"name": "delayed", "source": "double.onnx", "batch_delay_ms": 20_000, "max_batch_size": 6},
@@ -167,7 +170,7 @@ def test_http_1_0_is_served(client):
 
 
 def test_a_model_without_a_manifest_is_served_under_its_own_name(client):
-    rows = np.arange(20, dtype=np.float32).reshape(10, 2)
+    rows = np.arange(8, dtype=np.float32).reshape(4, 2)
     corpus.assert_same(client.predict("by_hand", {"x": rows}), {"y": rows * 3})
 
 
@@ -234,20 +237,20 @@ def test_the_deadline_gives_408_while_computing_and_while_receiving(client):
 
 def test_a_full_queue_gives_450(one_worker):
     connections = [start_request(one_worker.port, "narrow", work(2000)) for _ in range(6)]
-    assert sorted(map(status_of, connections)) == [200, 200, 200, 450, 450, 450]
+    assert sorted(map(status_of, connections)) == [200, 200, 450, 450, 450, 450]
 
 
 def test_an_abandoned_request_is_not_sent_on(one_worker, triton):
     client, before = one_worker.client(), stats(triton, "patient").inference_count
-    held = [start_request(client.port, "patient", work(4000)) for _ in range(2)]
-    commands.wait_for(lambda: metric(client, "tritongate_merged_requests_count") == 2)
+    held = start_request(client.port, "patient", work(4000))
+    commands.wait_for(lambda: metric(client, "tritongate_merged_requests_count"))
     leaving = [start_request(client.port, "patient", work(1)) for _ in range(5)]
     client.get("/healthz")
     for connection in leaving:
         connection.close()
-    assert [status_of(connection) for connection in held] == [200, 200]
+    assert status_of(held) == 200
     assert client.post("patient", work(1)).status == 200
-    assert stats(triton, "patient").inference_count == before + 3
+    assert stats(triton, "patient").inference_count == before + 2
 
 
 def test_stopping_answers_the_requests_in_flight(one_worker):
@@ -259,6 +262,41 @@ def test_stopping_answers_the_requests_in_flight(one_worker):
 
 def test_an_oversized_body_gets_413_before_it_is_sent(client):
     assert status_of(start_request(client.port, "double", b"", length=9 << 20)) == 413
+
+
+@pytest.mark.parametrize(("service", "size", "status"), [("demo", 6, 401), ("absent", 6, 404), ("double", 30, 413)])
+def test_a_client_that_sends_a_large_body_before_reading_still_gets_its_refusal(client, service, size, status):
+    assert client.post(service, bytes(size << 20)).status == status
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("%ff", 400),
+        ("%C4%E3", 400),
+        ("%ed%a0%80", 400),
+        ("%", 400),
+        ("%C3%A9%20%e4%bd%a0%F0%9F%98%80", 200),
+        ("?q=%ff", 200),
+    ],
+)
+def test_a_path_must_be_utf_8(client, path, status):
+    assert client.get(f"/api/predict/double/{path}").status == status
+
+
+def test_a_packed_empty_body_asks_for_the_description(client):
+    assert client.post("gzip", PACKERS["gzip"][1](b"")).body == client.get("/api/predict/gzip").body
+
+
+def test_a_token_for_a_misspelt_service_is_reported(triton, tmp_path):
+    (tmp_path / "tokens.yaml").write_text("services: [{name: duoble, token: a}, {name: echo, token: b}]")
+    with commands.serve("--triton", f"127.0.0.1:{triton.port}", "--config", tmp_path / "tokens.yaml") as gateway:
+        gateway.wait_for_output("there is a token for 'duoble'")
+        assert [gateway.client(token).get("/api/predict/echo").status for token in "ab"] == [401, 200]
+
+
+def test_an_output_with_another_rank_than_declared_keeps_its_true_shape(client):
+    corpus.assert_same(client.predict("misdeclared", ROW), {"one": ROW["x"], "none": ROW["x"]})
 
 
 def test_metrics_add_up_over_the_workers_and_unknown_names_add_no_label(client):

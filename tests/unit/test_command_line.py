@@ -32,7 +32,8 @@ def test_a_flag_goes_over_a_variable_and_that_over_the_yaml(tmp_path, monkeypatc
         assert (found.all_versions, found.token, found.sources[0]) == (True, ("a,b",), "first")
 
 
-def test_the_defaults_are_loopback_and_one_worker():
+def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch):
+    monkeypatch.setenv("TRITONGATE_PORT", "tcp://127.0.0.1:80")
     found = filled("serve", "m")
     assert (found.host, found.port, found.workers, found.token) == ("127.0.0.1", (8080,), 1, ())
 

@@ -198,7 +198,7 @@ def test_a_recorded_tensorflow_request_holds_what_it_should(request_):
 @recorded("onnx")
 def test_a_recorded_onnx_request_holds_what_it_should_and_is_written_back_the_same(request_):
     body = base64.b64decode(request_["body_base64"])
-    tensors = eas_onnx.decode_request(body, [])
+    tensors = eas_onnx.decode_request(body, []).inputs
     assert [(name, t.dtype.name, list(t.shape), to_array(t).ravel().tolist()) for name, t in tensors.items()] == [
         (t["name"], t["numpy_dtype"], t["dims"], t["values"]) for t in request_["expect"]["tensors"]
     ]
@@ -207,7 +207,7 @@ def test_a_recorded_onnx_request_holds_what_it_should_and_is_written_back_the_sa
 
 def test_an_onnx_tensor_without_a_name_is_the_input_at_its_position():
     body = eas_onnx.encode_response({"": Tensor(DTYPES["uint8"], (1,), b"\x07")})
-    assert list(eas_onnx.decode_request(body, ["first", "second"])) == ["first"]
+    assert list(eas_onnx.decode_request(body, ["first", "second"]).inputs) == ["first"]
 
 
 def test_an_onnx_tensor_with_too_few_bytes_is_explained():

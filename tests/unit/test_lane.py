@@ -9,7 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.dispatch.lane import Lane
-from gateway.errors import AbandonedError, BadRequestError, DeadlineError, QueueFullError, ServerError, UnavailableError
+from gateway.errors import (
+    AbandonedError,
+    BadRequestError,
+    DeadlineError,
+    QueueFullError,
+    ServerError,
+    TooLargeError,
+    UnavailableError,
+)
 from gateway.manifest import Policy
 from gateway.wire.tensor import DTYPES, STRING, from_array, to_array
 from tests.support.models import model, spec
@@ -66,6 +74,8 @@ class Rig:
 
     async def block(self):
         """Hold every call that may be in flight, so that what comes next has to wait."""
+        await self.start(request(0))  # Shows the model to be quick.
+        self.calls.clear()
         self.open.clear()
         held = [self.start(request(0, rows=8)) for _ in range(2)]
         await turns()
@@ -201,6 +211,46 @@ def test_an_expired_or_abandoned_request_is_not_sent_on(caller, error):
         with pytest.raises(error):
             await gone
         assert rig.rows_sent[2:] == [1]
+
+    run(test())
+
+
+def test_a_caller_that_left_gives_up_its_place():
+    async def test():
+        rig = Rig(policy=Policy(max_queue=1))
+        held = await rig.block()
+        gone = rig.start(request(1, rows=3), caller=Caller(left=True))
+        await asyncio.sleep(0.25)
+        alive = rig.start(request(2))
+        with pytest.raises(AbandonedError):
+            await gone
+        rig.open.set()
+        await asyncio.gather(*held, alive)
+
+    run(test())
+
+
+@pytest.mark.parametrize(("config", "sent"), [({}, [2]), ({"waits": True}, [2, 2, 2, 2])])
+def test_triton_is_given_no_more_than_it_can_start_on_even_after_callers_give_up(config, sent):
+    async def test():
+        rig = Rig(**config)
+        rig.open.clear()
+        for tag in range(10):
+            task = rig.start(request(tag, rows=2))
+            await turns()
+            task.cancel()
+        await turns()
+        rig.open.set()
+        await turns()
+        assert rig.rows_sent == sent
+
+    run(test())
+
+
+def test_a_model_without_dynamic_batching_is_not_given_part_of_a_request():
+    async def test():
+        with pytest.raises(TooLargeError, match="at most 8 rows, got 9"):
+            await Rig(merges=False).start(request(1, rows=9))
 
     run(test())
 

@@ -19,6 +19,8 @@ from tritongate.supervisor import children, installation, ports
 from tritongate.supervisor.triton import Endpoint, Triton, run_triton
 from tritongate.supervisor.workers import Workers, run_workers
 
+_PATIENCE_SECONDS = 5
+
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.triton and arguments.sources:
@@ -37,6 +39,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _serve_remote(arguments: argparse.Namespace, services: Sequence[Service], folder: Path) -> NoReturn:
     with _workers(arguments, arguments.triton, services, folder) as workers:
         console.say(f"Serving the models of Triton at {', '.join(arguments.triton)} on {workers.url}")
+        if services:
+            console.say(f"Of the services in {arguments.config}, only the tokens are used; the rest takes a build")
+        if not workers.wait_until_ready(_PATIENCE_SECONDS):
+            console.warn("Triton does not answer, or has no model ready; check that --triton names its gRPC port")
+            workers.wait_until_ready()
+            console.say("Triton is ready")
         children.watch(workers.children)
 
 
@@ -63,7 +71,7 @@ def _workers(
     arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[Service], folder: Path
 ) -> contextlib.AbstractContextManager[Workers]:
     host, claimed = ports.claim(arguments.host, arguments.port)
-    guarded = arguments.token or (services and all(service.policy.token_required for service in services))
+    guarded = arguments.token or (not arguments.triton and all(service.policy.token_required for service in services))
     if not guarded and not ipaddress.ip_address(host).is_loopback:
         console.warn(f"anyone who can reach {host} can call the services that have no token; set one with --token")
     settings = Settings(

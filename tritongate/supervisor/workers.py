@@ -28,13 +28,13 @@ class Workers:
     def url(self) -> str:
         return f"http://{ports.bracketed(self.host)}:{self.port}"
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, seconds: float | None = None) -> bool:
         def ready() -> bool:
             for child in self.children:
                 child.check()
             return _ask(http.client.HTTPConnection(self.host, self.port, timeout=2), "GET", "/readyz") is not None
 
-        children.wait_until(ready)
+        return children.wait_until(ready, seconds)
 
 
 @contextlib.contextmanager
