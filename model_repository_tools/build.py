@@ -57,6 +57,8 @@ def build(services: Sequence[Service], repository: Path, size_limit: int) -> Ite
 
 
 def _build_service(service: Service, writer: Writer, child: Child, downloads: Path, limit: int) -> Built:
+    if not service.location:
+        raise UserError("it has no source; set one")
     if service.device != "gpu" and (service.tensorrt or service.mixed_precision):
         raise UserError("TensorRT and mixed precision need a GPU; add --device gpu")
     path = fetch(service.location, downloads / "model", limit, service.oss_endpoint)
@@ -72,8 +74,8 @@ def _build_service(service: Service, writer: Writer, child: Child, downloads: Pa
             settings = _for_child(service, export)
             files = _files_of(export, child)
             fingerprint = _fingerprint(settings, export, files, sample_file)
-            if reports := writer.unchanged(service.name, fingerprint):
-                kept += reports
+            if unchanged := writer.unchanged(service.name, fingerprint):
+                kept += unchanged
                 continue
             # Custom ops stay registered for good, and the memory of a large model is not all given back.
             alone = service.op_libraries or service.packages or sum(f.stat().st_size for f in files) > _LARGE_EXPORT
@@ -84,10 +86,19 @@ def _build_service(service: Service, writer: Writer, child: Child, downloads: Pa
             faults.append(f"version {export.version}: {error}" if len(exports) > 1 else str(error))
     if faults:
         raise UserError("\n  ".join(faults))
+    reports = sorted([*kept, *(report for _, report in built)], key=lambda report: report.manifest.version)
+    _check_named(service, reports)
     removed = writer.commit(service.name, built, kept)
     notes += [f"removed {name}, which these settings no longer ask for" for name in removed]
-    reports = sorted([*kept, *(report for _, report in built)], key=lambda report: report.manifest.version)
     return Built(service, reports, bool(built or removed), [*service.notes, *notes])
+
+
+def _check_named(service: Service, reports: Sequence[Report]) -> None:
+    """Versions may differ, so it is enough that one has each signature that the settings name."""
+    present = sorted({name for report in reports for name in report.manifest.signatures})
+    for name in (*service.signatures, *filter(None, [service.default_signature]), *service.signature_scheduling):
+        if name not in present:
+            raise UserError(f"the settings name the signature {name!r}; choose among {', '.join(present)}")
 
 
 def _make(

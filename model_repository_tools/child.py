@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any, ParamSpec, TypeVar
 
 from model_repository_tools.errors import UserError
@@ -18,6 +18,7 @@ from model_repository_tools.processes import describe_exit, spawn
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_RUN_SECONDS = 180
 
 
 class Child:
@@ -34,14 +35,9 @@ class Child:
             process.stdin.flush()
             outcome: _R | UserError = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError):
-            code = process.wait()
-            log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
-            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            cause = _explain(process.wait(), log)
             self.stop()
-            remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else "export it again"
-            raise UserError(
-                f"the process that opened it {describe_exit(code)} (last words: {last!r}); {remedy}"
-            ) from None
+            raise UserError(cause) from None
         if isinstance(outcome, UserError):
             raise outcome
         return outcome
@@ -52,6 +48,27 @@ class Child:
             self._running = None
             with log, contextlib.suppress(BrokenPipeError), process:
                 process.kill()
+
+
+@contextlib.contextmanager
+def time_limit(seconds: int = _RUN_SECONDS) -> Iterator[None]:
+    """For use in the child, which dies if the block takes longer."""
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def _explain(code: int, log: IO[bytes]) -> str:
+    if code == -signal.SIGALRM:
+        return (
+            f"a trial run did not end within {_RUN_SECONDS} s; set batching: off, and give a real request with --warmup"
+        )
+    log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
+    last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+    remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else "export it again"
+    return f"the process that opened it {describe_exit(code)}{f' after printing {last!r}' if last else ''}; {remedy}"
 
 
 def _start() -> tuple[subprocess.Popen[bytes], IO[bytes]]:

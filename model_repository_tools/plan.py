@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-from gateway.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, model_name
+from gateway.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, TensorSpec, model_name
 from gateway.wire import eas_onnx
 from model_repository_tools import warmup
 from model_repository_tools.backends.runner import Arrays
@@ -17,7 +17,7 @@ from model_repository_tools.formats.signature import Signature
 from model_repository_tools.report import Report
 from model_repository_tools.samples import Sample
 from model_repository_tools.sources.service import Scheduling, Service
-from model_repository_tools.synthesis import Synthesiser
+from model_repository_tools.synthesis import find_synthesiser
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Samples:
 
 
 def plan_version(service: Service, version: int, signatures: Sequence[Signature], samples: Samples) -> list[Plan]:
-    _check_named(service, [signature.name for signature in signatures])
     groups = _alias_groups(service, signatures)
     _check_shared_state([group[0] for group in groups])
-    default = service.default_signature or _default_signature(groups)
+    configured = any(signature.name == service.default_signature for signature in signatures)
+    default = service.default_signature if configured else _default_signature(groups)
     names = tuple(model_name(service.name, version, group[0].name) for group in groups)
     plans = []
     for name, group in zip(names, groups, strict=True):
@@ -80,32 +80,40 @@ def _plan_model(
     name: str, manifest: Manifest, signature: Signature, scheduling: Scheduling, service: Service, samples: Samples
 ) -> Plan:
     _check_body(manifest)
-    notes = list(samples.notes) if name == manifest.models[0] else []
+    notes = [*(samples.notes if name == manifest.models[0] else ()), *signature.notes]
     accepted: list[Arrays] = []
     synthesiser = None
     if not manifest.stateful:  # Such a graph is never run by a build.
         accepted, refusals = _try_samples(signature, [s for s in samples.items if _meant_for(s, manifest)])
         notes += [f"a request in {samples.origin} is not used: {refusal}" for refusal in refusals[:1]]
-        synthesiser = Synthesiser.find(signature)
-    decision = decide(signature, scheduling, synthesiser, accepted)
+        synthesiser, objection = find_synthesiser(signature)
+        if not synthesiser and not accepted:
+            notes.append(f"the build could not run it: {objection}")
+    example = accepted[0] if accepted else synthesiser.make(1) if synthesiser else None
+    seen = (signature.try_run(example) if example is not None else None) or {}
+    # An export may declare no rank for an output, or the wrong one. Batching needs the real rank.
+    doubtful = {
+        spec.name for spec in signature.outputs if spec.name in seen and _lacks_rank(spec, seen[spec.name].ndim)
+    }
+    unranked = tuple(dataclasses.replace(s, shape=None) if s.name in doubtful else s for s in signature.outputs)
+    ranked = tuple(
+        dataclasses.replace(s, shape=(-1,) * seen[s.name].ndim) if s.name in doubtful else s for s in unranked
+    )
+    decision = decide(dataclasses.replace(signature, outputs=ranked), scheduling, synthesiser, accepted)
     warmups, source = warmup.choose(signature, decision.max_batch_size, accepted, samples.origin, synthesiser)
-    notes += [
-        f"the columns of {spec.name!r} are {', '.join(spec.columns)}" for spec in manifest.outputs if spec.columns
-    ]
-    limits = (*signature.native_limits, *_common_native_limits(manifest, service))
+    notes += [f"the columns of {spec.name!r} are {', '.join(spec.columns)}" for spec in unranked if spec.columns]
+    limits = (*signature.native_limits, *_common_native_limits((*signature.inputs, *unranked), service))
+    manifest = dataclasses.replace(manifest, outputs=ranked if decision.max_batch_size else unranked)
     report = Report(name, manifest, decision.max_batch_size, decision.reason, source, limits, tuple(notes))
     return Plan(report, signature, scheduling, warmups)
 
 
+def _lacks_rank(spec: TensorSpec, rank: int) -> bool:
+    return spec.shape is None or len(spec.shape) != rank
+
+
 def _scheduling(service: Service, signature: Signature) -> Scheduling:
     return service.signature_scheduling.get(signature.name, Scheduling()).over(service.scheduling)
-
-
-def _check_named(service: Service, present: Sequence[str]) -> None:
-    default = [service.default_signature] if service.default_signature else []
-    for name in (*service.signatures, *default, *service.signature_scheduling):
-        if name not in present:
-            raise UserError(f"the settings name the signature {name!r}; choose among {', '.join(present)}")
 
 
 def _alias_groups(service: Service, signatures: Sequence[Signature]) -> list[list[Signature]]:
@@ -165,10 +173,10 @@ def _try_samples(signature: Signature, samples: Sequence[Sample]) -> tuple[list[
     return accepted, refusals
 
 
-def _common_native_limits(manifest: Manifest, service: Service) -> Iterator[str]:
-    for spec in (*manifest.inputs, *manifest.outputs):
+def _common_native_limits(specs: Sequence[TensorSpec], service: Service) -> Iterator[str]:
+    for spec in specs:
         if spec.shape is None:
-            yield f"{spec.name!r} has no declared rank, which it can serve at rank 1 at best"
+            yield f"{spec.name!r} has no declared rank, or a wrong one, which it cannot serve in general"
         elif 0 in spec.shape:
             yield f"{spec.name!r} has an axis fixed at 0, which a config cannot express"
     if service.packages:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "NONE", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 def spawn(
@@ -31,7 +32,7 @@ def spawn(
 
     # Our own variables may hold a token, and no child reads them.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRITONGATE_")}
-    options["env"] = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "NONE", **inherited, **environment}
+    options["env"] = {**_QUIET, **inherited, **environment}
     options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **options)  # noqa: PLW1509
 

@@ -43,23 +43,6 @@ class Synthesiser:
         self._specs = [spec for spec in specs if not spec.optional]
         self._random = np.random.default_rng(0)
 
-    @staticmethod
-    def find(signature: Signature) -> Synthesiser | None:
-        """One whose inputs the signature accepts, if there is one."""
-        specs = signature.inputs
-        open_axes = max(((spec.shape or ())[1:].count(-1) for spec in specs), default=0)
-        lengths = [length for length in _LENGTHS if length**open_axes <= _MOST_MADE_UP]
-        kinds = {spec.dtype.numpy.kind for spec in specs}
-        for integers, strings, length in itertools.product(
-            _INTEGERS if kinds & {"i", "u"} else _INTEGERS[:1],
-            _STRINGS if "O" in kinds else _STRINGS[:1],
-            lengths if open_axes else lengths[:1],
-        ):
-            synthesiser = Synthesiser(specs, Recipe(length, integers, strings))
-            if signature.try_run(synthesiser.make(1)) is not None:
-                return synthesiser
-        return None
-
     @property
     def varies(self) -> bool:
         """Whether every input differs from row to row."""
@@ -82,6 +65,8 @@ class Synthesiser:
             if array.dtype.kind == "f":
                 with np.errstate(over="ignore"):
                     arrays[name] = (self._random.standard_normal(array.shape) * magnitude).astype(array.dtype)
+                if math.isnan(magnitude):
+                    arrays[name].flat[1::2] = array.flat[1::2]  # As missing values are: among others.
             elif array.dtype.kind in "iu" and integers:
                 bound = 0 if math.isnan(magnitude) else min(int(magnitude), 10_000, np.iinfo(array.dtype).max)
                 least = -1 if math.isnan(magnitude) and array.dtype.kind == "i" else 0  # -1 is a usual padding id.
@@ -134,3 +119,26 @@ class Synthesiser:
             + chunk(b"IDAT", zlib.compress(lines, 0))
             + chunk(b"IEND", b"")
         )
+
+
+def find_synthesiser(signature: Signature) -> tuple[Synthesiser | None, str]:
+    """One whose inputs the signature accepts; or None, and what the graph said to the first try."""
+    objections = []
+    specs = signature.inputs
+    open_axes = max(((spec.shape or ())[1:].count(-1) for spec in specs), default=0)
+    lengths = [length for length in _LENGTHS if length**open_axes <= _MOST_MADE_UP]
+    kinds = {spec.dtype.numpy.kind for spec in specs}
+    for integers, strings, length in itertools.product(
+        _INTEGERS if kinds & {"i", "u"} else _INTEGERS[:1],
+        _STRINGS if "O" in kinds else _STRINGS[:1],
+        lengths if open_axes else lengths[:1],
+    ):
+        synthesiser = Synthesiser(specs, Recipe(length, integers, strings))
+        try:
+            for _ in range(3):  # One may pass by luck, as words that happen to parse.
+                signature.run(synthesiser.make(1))
+        except Exception as error:
+            objections.append(str(error).partition("\n")[0][:200])
+        else:
+            return synthesiser, ""
+    return None, objections[0]

@@ -44,7 +44,7 @@ def choose(
                 break
         if warmups:
             return warmups, source
-    return [], "none: no input that Triton's warm-up can express was accepted; give a sample with --warmup"
+    return [], "none: there is no working input that a warm-up can express; give a sample with --warmup"
 
 
 def _expressible(signature: Signature, inputs: Arrays) -> bool:

@@ -34,6 +34,7 @@ class TritonPythonModel:
         self._runner = _open(config, parameters, args)
         self._batched = config["max_batch_size"] > 0
         self._outputs = tuple(sorted(output["name"] for output in config["output"]))
+        self._reshaped_outputs = {out["name"] for out in config["output"] if out.get("reshape") == {"shape": []}}
         # Triton has no rank 0: a scalar travels as [1], and the manifest says which tensors those are.
         manifest = json.loads(parameters.get(_MANIFEST, "{}"))
         self._scalar_inputs = {spec["name"] for spec in manifest.get("inputs", []) if spec["shape"] == []}
@@ -62,17 +63,19 @@ class TritonPythonModel:
         return Job(inputs, outputs, mergeable=self._batched and not enveloped)
 
     def _pack(self, result: Arrays | Exception) -> Any:
-        if isinstance(result, Exception):
-            rejected = isinstance(result, InputRejectedError)
-            code = triton.TritonError.INVALID_ARG if rejected else triton.TritonError.INTERNAL
-            text = (str(result) or type(result).__name__).encode(errors="replace").decode()
-            return triton.InferenceResponse(error=triton.TritonError(text, code))
-        return triton.InferenceResponse(
-            [
-                triton.Tensor(name, array.reshape(1) if name in self._scalar_outputs else array)
-                for name, array in result.items()
-            ]
-        )
+        if not isinstance(result, Exception):
+            try:
+                return triton.InferenceResponse([self._tensor(name, array) for name, array in result.items()])
+            except Exception as error:  # Triton can crash if `execute` raises.
+                result = error
+        code = triton.TritonError.INVALID_ARG if isinstance(result, InputRejectedError) else triton.TritonError.INTERNAL
+        text = (str(result) or type(result).__name__).encode(errors="replace").decode()
+        return triton.InferenceResponse(error=triton.TritonError(text, code))
+
+    def _tensor(self, name: str, array: Any) -> Any:
+        if name in self._reshaped_outputs and array.ndim != 1:  # Triton would relabel it [N, 1] without looking.
+            raise ValueError(f"output {name!r} is declared with rank 1, but has shape {list(array.shape)}")
+        return triton.Tensor(name, array.reshape(1) if name in self._scalar_outputs and not array.ndim else array)
 
 
 def _open(config: dict[str, Any], parameters: dict[str, str], args: dict[str, str]) -> Runner:

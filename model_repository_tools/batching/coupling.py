@@ -1,112 +1,84 @@
 """Looks in a graph for anything that couples rows.
 
 A probe can miss a coupling that only rare values set off, such as clipping by the largest value in the call.
-The graph shows it whatever the values. So the graph is run at two row counts and every shape is recorded. Each
-tensor between the inputs' values and the outputs must then have exactly one axis that grew with the rows: none
-means that rows were reduced or selected, and two that they were paired. And no op may work along that axis,
-as a softmax over rows would. An op that we have no rule for is a doubt.
+The graph shows it whatever the values. So the graph is run at two row counts and every shape is recorded. Then:
+
+- Each tensor between the inputs' values and the outputs must have exactly one axis that grew with the rows.
+  None means that rows were reduced or selected, and two that they were paired.
+- No op may work along that axis, as a softmax over rows would. An op that we have no rule for is a doubt.
+- The number of rows may size tensors, but must not reach an output's values.
 """
 
 from __future__ import annotations
 
-import enum
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-Axes = tuple[int, ...] | slice
-ALL_AXES = slice(None)
-AXES_AFTER_FIRST = slice(1, None)
+from model_repository_tools.batching.trace import Kind, Op, Trace, places
+
 TRACED_ROWS = (3, 5)
-
-
-class Kind(enum.Enum):
-    COMPUTES = enum.auto()
-    CARRIER = enum.auto()
-    """Hands a value on unchanged."""
-    SHAPE_ONLY = enum.auto()
-    """Reads its input's shape but not its values."""
-    UNKNOWN = enum.auto()
-
-
-class Op(NamedTuple):
-    name: str
-    type: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    kind: Kind
-    axes: Axes
-    """The axes of its first input along which it mixes values."""
-
-
-@dataclass(frozen=True)
-class Trace:
-    """One run of a signature."""
-
-    ops: Sequence[Op]
-    inputs: Mapping[str, str]
-    """The tensor that each of the signature's inputs feeds."""
-    results: tuple[str, ...]
-    shapes: Mapping[str, tuple[int, ...]]
-    """A tensor in a branch that was not taken has none."""
-
-    def needed(self) -> set[str]:
-        """The tensors that the results are computed from."""
-        sources = {tensor: op.inputs for op in self.ops for tensor in op.outputs}
-        return _closure(self.results, lambda tensor: sources.get(tensor, ()))
-
-    def dependent(self) -> set[str]:
-        """The tensors that depend on the inputs' values."""
-        derived: dict[str, list[str]] = defaultdict(list)
-        for op in self.ops:
-            for tensor in op.inputs if op.kind is not Kind.SHAPE_ONLY else ():
-                derived[tensor].extend(op.outputs)
-        return _closure(self.inputs.values(), lambda tensor: derived.get(tensor, ()))
+_BLIND = (Kind.MEASURES, Kind.MIMICS)
 
 
 def find_coupling(few: Trace, many: Trace) -> str | None:
     """Given runs at TRACED_ROWS, say what might couple rows, or return None."""
-    suspects = few.needed() & few.dependent()
-
-    def row_axes(tensor: str) -> list[int] | None:
-        """The axes that grew with the rows: None if the tensor was never made, none if it grew otherwise."""
-        before, after = few.shapes.get(tensor), many.shapes.get(tensor)
-        if before is None or after is None:
-            return None if before is after else []
-        if len(before) != len(after):
-            return []
-        grown = [axis for axis in range(len(before)) if before[axis] != after[axis]]
-        in_step = all(before[axis] * TRACED_ROWS[1] == after[axis] * TRACED_ROWS[0] for axis in grown)
-        return grown if in_step else []
-
     # TensorFlow lists ops in no fixed order, and a build must give the same reason every time.
-    findings = []
+    if finding := min(_mixing_ops(few, many), default=None):
+        return f"the graph's {finding[1]} {finding[2]}"
+    if _row_count_tensors(few, many).intersection(few.results):
+        return "the graph's answers may depend on the number or the order of the rows"
+    return None
+
+
+def _row_axes(few: Trace, many: Trace, tensor: str) -> list[int] | None:
+    """The axes that grew with the rows: None if the tensor was never made, and none if it grew in another way."""
+    before, after = few.shapes.get(tensor), many.shapes.get(tensor)
+    if before is None or after is None:
+        return None if before is after else []
+    if len(before) != len(after):
+        return []
+    grown = [axis for axis in range(len(before)) if before[axis] != after[axis]]
+    return grown if all(before[axis] * TRACED_ROWS[1] == after[axis] * TRACED_ROWS[0] for axis in grown) else []
+
+
+def _mixing_ops(few: Trace, many: Trace) -> Iterator[tuple[int, str, str]]:
+    """Each with a rank, lowest for the finding that explains the most."""
+    dependent = few.downstream(few.inputs.values(), lambda op: () if op.rule.kind in _BLIND else op.inputs)
+    suspects = few.needed() & dependent
     for op in few.ops:
         outputs = suspects.intersection(op.outputs)
-        if not outputs or op.kind is Kind.CARRIER or outputs.issubset(few.inputs.values()):
+        if not outputs or op.rule.kind is Kind.CARRIER or outputs.issubset(few.inputs.values()):
             continue
-        if op.kind is Kind.UNKNOWN:
-            findings.append((2, op.type, "is an op whose effect on rows is not known"))
-        elif any(axes is not None and len(axes) != 1 for axes in map(row_axes, outputs)):
-            first_to_lose_them = any(len(row_axes(tensor) or ()) == 1 for tensor in suspects.intersection(op.inputs))
-            findings.append((0 if first_to_lose_them else 3, op.type, "combines or selects rows"))
-        elif _works_along(op, row_axes(op.inputs[0]) or (), few.shapes.get(op.inputs[0], ())):
-            findings.append((1, op.type, "works across rows"))
-    return "the graph's {1} {2}".format(*min(findings)) if findings else None
+        if op.rule.kind is Kind.UNKNOWN:
+            yield 2, op.type, "is an op whose effect on rows is not known"
+        elif any((axes := _row_axes(few, many, tensor)) is not None and len(axes) != 1 for tensor in outputs):
+            had_them = any(_row_axes(few, many, tensor) for tensor in suspects.intersection(op.inputs))
+            yield 0 if had_them else 3, op.type, "combines or selects rows"
+        elif op.inputs and op.inputs[0] in dependent:
+            mixed = places(op.rule.axes, len(few.shapes.get(op.inputs[0], ())))
+            if any(axis in mixed for axis in _row_axes(few, many, op.inputs[0]) or ()):
+                yield 1, op.type, "works across rows"
 
 
-def _works_along(op: Op, row_axes: Sequence[int], shape: tuple[int, ...]) -> bool:
-    rank = len(shape)
-    mixed = range(rank)[op.axes] if isinstance(op.axes, slice) else [axis % max(rank, 1) for axis in op.axes]
-    return any(axis in mixed for axis in row_axes)
+def _row_count_tensors(few: Trace, many: Trace) -> set[str]:
+    """The tensors whose values may depend on how many rows there are."""
+    # For each measurement that includes the rows: which of its sizes vary.
+    varying: dict[str, Sequence[bool]] = {}
+    for op in few.ops:
+        if op.rule.kind is Kind.MEASURES:
+            before, after = (trace.shapes.get(op.inputs[0], ()) for trace in (few, many))
+            differs = [before[axis : axis + 1] != after[axis : axis + 1] for axis in places(op.rule.axes, len(before))]
+            varying |= dict.fromkeys(op.outputs if any(differs) else (), differs)
+    for op in few.ops:
+        if op.type == "Cast" and op.inputs[0] in varying:
+            varying |= dict.fromkeys(op.outputs, varying[op.inputs[0]])
 
+    def reads(op: Op) -> Sequence[str]:
+        if op.rule.kind in _BLIND:
+            return ()
+        if op.rule.picks is not None and (sizes := varying.get(op.inputs[0])):
+            picked = places(op.rule.picks, len(sizes))
+            return op.inputs if any(varies and place in picked for place, varies in enumerate(sizes)) else ()
+        sizing = places(op.rule.sizing, len(op.inputs))
+        return [tensor for place, tensor in enumerate(op.inputs) if place not in sizing]
 
-def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    found = set(start)
-    pending = list(found)
-    while pending:
-        fresh = set(neighbours(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return few.downstream(varying, reads)

@@ -45,8 +45,8 @@ def decide(
     if not probed:
         doubt: str | None = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
     else:
-        pool = synthesiser.make(max(TRACED_ROWS)) if synthesiser and synthesiser.varies else sample_pools(samples)[0]
-        doubt = _doubt(signature, pool)
+        made_up = [synthesiser.make(max(TRACED_ROWS))] if synthesiser else []
+        doubt = _doubt(signature, [*sample_pools(samples), *made_up][0])
     if doubt is None:
         return Decision(size, "nothing in the graph couples rows, and merged requests gave the same answers")
     if mode is Mode.ASKED:

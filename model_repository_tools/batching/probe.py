@@ -1,15 +1,17 @@
 """Runs requests merged and alone, and compares the answers.
 
-Only requests with ordinary values are compared. Extreme values go into their neighbours, where they magnify any
-coupling without adding their own rounding noise to the comparison.
+Requests with ordinary values are compared closely. Their neighbours hold extreme values, which magnify any
+coupling; those are compared loosely, and the largest not at all, since their own rounding noise is large too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from model_repository_tools.backends.batch import row_count, run_merged
 from model_repository_tools.backends.runner import Arrays
@@ -18,7 +20,9 @@ from model_repository_tools.synthesis import Recipe, Synthesiser
 
 _ROW_COUNTS = (1, 3, 1, 2)
 _MAGNITUDES = (0.0, 1e-3, 10.0, 1e3, 1e6, float("nan"))
+_LARGEST_COMPARED = 1e3
 _MOST_SAMPLE_GROUPS = 4
+_CLOSE, _CLOSE_IN_HALF, _LOOSE = 1e-4, 4e-3, 5e-2
 
 
 class ProbeFailedError(Exception):
@@ -30,6 +34,7 @@ class _Request:
     inputs: Arrays
     alone: Arrays | None = None
     """Its answer when run alone, if it is one to compare."""
+    tolerance: float = _CLOSE
 
 
 def probe(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays], full: int) -> bool:
@@ -60,54 +65,59 @@ def take_rows(pool: Arrays, indexes: Sequence[int]) -> Arrays:
     return {name: array.take(indexes, axis=0, mode="wrap") for name, array in pool.items()}
 
 
-def _neighbours(signature: Signature, synthesiser: Synthesiser, recipe: Recipe) -> Iterator[Arrays]:
+def _neighbours(signature: Signature, synthesiser: Synthesiser, recipe: Recipe) -> Iterator[_Request]:
     for magnitude in _MAGNITUDES:
         # Large integers often fail as indexes, and then only the other inputs are made extreme.
         for wild_integers in (True, False):
-            neighbour = synthesiser.make_extreme(2, recipe, magnitude, integers=wild_integers)
-            if signature.try_run(neighbour) is not None:
-                yield neighbour
+            inputs = synthesiser.make_extreme(2, recipe, magnitude, integers=wild_integers)
+            if (alone := signature.try_run(inputs)) is not None:
+                yield _Request(inputs, None if magnitude > _LARGEST_COMPARED else alone, _LOOSE)
                 break
 
 
-def _try_group(signature: Signature, inputs: Sequence[Arrays], neighbours: Sequence[Arrays], full: int) -> bool:
+def _try_group(signature: Signature, inputs: Sequence[Arrays], neighbours: Sequence[_Request], full: int) -> bool:
     requests = [_Request(one, alone) for one in inputs if (alone := signature.try_run(one)) is not None]
     if len(requests) < 2:
         return False
     first, *rest = requests
-    if (difference := _difference(first.alone or {}, signature.run(first.inputs))) is not None:
+    # Kernels round differently at different batch sizes, by an amount that follows an output's usual size.
+    scales = {name: max(_largest((one.alone or {})[name]) for one in requests) for name in first.alone or {}}
+    if difference := _difference(first, signature.run(first.inputs), scales):
         raise ProbeFailedError(f"output {difference} from one run to the next")
-    _compare(signature, requests)
+    _compare(signature, requests, scales)
     for neighbour in neighbours:
-        _compare(signature, [first, _Request(neighbour), rest[0]])
+        _compare(signature, [first, neighbour, rest[0]], scales)
     if (spare := full - row_count(first.inputs) - row_count(rest[0].inputs)) > 0:
-        _compare(signature, [rest[0], _Request(take_rows(rest[-1].inputs, range(spare))), first])
+        _compare(signature, [rest[0], _Request(take_rows(rest[-1].inputs, range(spare))), first], scales)
     finite = any(a.dtype.kind != "f" or np.isfinite(a).any() for r in requests for a in (r.alone or {}).values())
-    return finite and any(_difference(take_rows(first.inputs, [0]), take_rows(r.inputs, [0])) for r in rest)
+    varied = any((one.inputs[name] != array[:1]).any() for one in rest for name, array in first.inputs.items())
+    return finite and varied
 
 
-def _compare(signature: Signature, requests: Sequence[_Request]) -> None:
-    names = [spec.name for spec in signature.outputs]
+def _compare(signature: Signature, requests: Sequence[_Request], scales: Mapping[str, float]) -> None:
     try:
-        answers = run_merged(signature.runner, [request.inputs for request in requests], names)
+        answers = run_merged(signature, [request.inputs for request in requests], list(scales))
     except Exception as error:
         cause = str(error).partition("\n")[0][:200]
         raise ProbeFailedError(f"requests that work alone fail when merged ({cause})") from None
     for request, merged in zip(requests, answers, strict=True):
-        if request.alone is not None and (difference := _difference(request.alone, merged)):
+        if difference := _difference(request, merged, scales):
             raise ProbeFailedError(f"output {difference} when requests are merged")
 
 
-def _difference(alone: Arrays, merged: Arrays) -> str | None:
-    for name, expected in alone.items():
-        actual = merged[name]
+def _largest(array: NDArray[Any]) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0
+
+
+def _difference(request: _Request, answer: Arrays, scales: Mapping[str, float]) -> str | None:
+    for name, expected in (request.alone or {}).items():
+        actual = answer[name]
         if actual.shape != expected.shape:
             return f"{name!r} changes shape"
         if expected.dtype.kind == "f":
-            # Kernels round differently at different batch sizes, by an amount that follows the largest values.
-            largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-            relative = 4e-3 if expected.dtype == np.float16 else 1e-4
-            same = np.allclose(actual, expected, rtol=relative, atol=relative * largest / 10 + 1e-6, equal_nan=True)
+            relative = max(request.tolerance, _CLOSE_IN_HALF if expected.dtype == np.float16 else 0)
+            absolute = relative * max(scales[name], _largest(expected)) / 4
+            same = np.allclose(actual, expected, rtol=relative, atol=absolute, equal_nan=True)
         else:
             same = np.array_equal(actual, expected)
         if not same:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 
 from gateway.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
 from gateway.wire.tensor import DTYPES, STRING
@@ -36,6 +37,8 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
     artifact = folder / "model.onnx"
     light, columns = _prepare(path, artifact, folder / "light")
     model = onnx_files.read(light)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)  # So that a trace sees inside them.
     weights = {tensor.name for tensor in model.graph.initializer}
     weights |= {tensor.values.name for tensor in model.graph.sparse_initializer}
     declared_inputs = [value for value in model.graph.input if value.name not in weights]
@@ -50,6 +53,8 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
     inferred = {argument.name: argument.shape for argument in runner.session.get_outputs()}
     outputs = tuple(_spec(v, inferred[v.name], columns.get(v.name, ())) for v in declared_outputs)
     first_axes = {dim.dim_param for value in declared_inputs for dim in value.type.tensor_type.shape.dim[:1]}
+    # Before IR version 4, every initializer had to be listed. Since then, listing one offers it to be overridden.
+    fixed = [value.name for value in model.graph.input if value.name in weights and model.ir_version >= 4]
     signature = Signature(
         name=DEFAULT_SIGNATURE,
         method=PREDICT_METHOD,
@@ -59,6 +64,7 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
         trace=lambda arrays: tracer.trace(runner, arrays),
         rows_declared_equal=len(first_axes) == 1 and "" not in first_axes,
         native_limits=tuple(_native_limits(inputs)),
+        notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
     )
     return Opened("onnxruntime", "onnxruntime_onnx", artifact, (signature,))
 
@@ -74,7 +80,11 @@ def _prepare(path: Path, artifact: Path, scratch: Path) -> tuple[Path, dict[str,
 def _spec(value: onnx.ValueInfoProto, inferred: Sequence[Any] = (), columns: tuple[str, ...] = ()) -> TensorSpec:
     tensor = value.type.tensor_type
     if tensor.elem_type not in _DTYPES:
-        kind = onnx.TensorProto.DataType.Name(tensor.elem_type) if tensor.elem_type else value.type.WhichOneof("value")
+        kind = (
+            onnx.TensorProto.DataType.Name(tensor.elem_type)
+            if tensor.elem_type
+            else value.type.WhichOneof("value") or "undeclared"
+        )
         raise UserError(
             f"{value.name!r} is of type {kind}, which Triton cannot carry; export the model with a plain tensor there"
         )

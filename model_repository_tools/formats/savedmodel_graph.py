@@ -17,6 +17,8 @@ _CHANGES_STATE = re.compile(
     r"|Stateful(Uniform|Standard|Truncated|Random)\w*"
 )
 _PASSES_HANDLE = re.compile(r"(Ref)?(Identity|Enter|Exit|Switch|Merge|NextIteration)|Assign(Add|Sub)?")
+# Keras advances this even in inference, where dropout is off. It holds only the position in a random sequence.
+_KERAS_SEED = "seed_generator_state"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
@@ -56,7 +58,8 @@ class Graph:
             if name not in needed and (reference if ":" in reference else f"{reference}:0") not in fed:
                 needed[name] = self._nodes[name]
                 pending += needed[name].input
-        return self._survey(needed, frozenset())
+        found = self._survey(needed, frozenset())
+        return Reach(found.ops, found.used, frozenset(name for name in found.changed if _KERAS_SEED not in name))
 
     def _survey(self, nodes: Mapping[str, Any], arguments: frozenset[str]) -> Reach:
         ops: set[str] = set()

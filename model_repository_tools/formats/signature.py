@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from gateway.manifest import TensorSpec
 from model_repository_tools.backends.runner import Arrays, Runner
-from model_repository_tools.batching.coupling import Trace
+from model_repository_tools.batching.trace import Trace
+from model_repository_tools.child import time_limit
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,12 @@ class Signature:
     """Whether the export says that all inputs have the same number of rows."""
     native_limits: tuple[str, ...] = ()
     """What would not work on Triton's native backend."""
+    notes: tuple[str, ...] = ()
 
-    def run(self, inputs: Arrays) -> Arrays:
-        return self.runner.run(inputs, [spec.name for spec in self.outputs])
+    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str] = ()) -> Arrays:
+        """Made-up inputs can keep a loop going for ever, and only ending the process stops a framework."""
+        with time_limit():
+            return self.runner.run(inputs, outputs or [spec.name for spec in self.outputs])
 
     def try_run(self, inputs: Arrays) -> Arrays | None:
         try:

@@ -51,8 +51,10 @@ def read_services(path: Path, read_source: ReadSource) -> list[Service | UserErr
 
 def _read_entry(keys: Section, read_source: ReadSource) -> list[Service | UserError]:
     location, name = keys.location("source"), keys.text("name")
-    _refine(Service("", ""), keys)  # Finds the entry's own faults before its source's.
+    bare = _refine(Service(name or "", ""), keys)  # Finds the entry's own faults before its source's.
     keys.refuse_unasked()
+    if location is None and name and bare.tokens:
+        return [bare]  # Enough for a gateway alone.
     if location is None:
         raise keys.error("source", "missing; set it to the model's folder, file or URL")
     if location.lower().endswith(SUFFIXES):

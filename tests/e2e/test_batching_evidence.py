@@ -9,9 +9,12 @@ from tests.support import commands, models
 
 HEAD = """(float[n, 4] x) => (float[n, 4] y) <int64[1] rows = {0}, int64[1] last = {1}, int64[1] back = {-1},
     int64[1] start = {-9999}, int64[1] many = {100}, int64 first = {0}, int64 one = {1}, float huge = {1e12}>"""
+INDEX = "s = Shape(x) count = Gather(s, first) index = Range(first, count, one)"
 RARELY = "rare = Greater(x, huge) y = Where(rare, other, x)"
 ONNX_INDEPENDENT = {
     "softmax_within_a_row": "y = Softmax<axis = -1>(x)",
+    "scaled_by_the_width": "s = Shape(x) width = Gather(s, one) c = Cast<to = 1>(width) y = Div(x, c)",
+    "columns_reversed": "y = Slice(x, back, start, last, back)",
     "mean_within_a_row": "m = ReduceMean(x, last) y = Sub(x, m)",
     "rows_on_another_axis_for_a_while": "t = Transpose(x) s = Softmax<axis = 0>(t) y = Transpose(s)",
     "rows_folded_into_one_axis": "s = Shape(x) f = Reshape(x, back) t = Tanh(f) y = Reshape(t, s)",
@@ -22,14 +25,23 @@ ONNX_HIDDEN = {
     "softmax_over_rows": f"other = Softmax<axis = 0>(x) {RARELY}",
     "transposed_softmax": f"t = Transpose(x) s = Softmax<axis = -1>(t) other = Transpose(s) {RARELY}",
     "running_total": f"other = CumSum(x, first) {RARELY}",
+    "reversed": f"other = Slice(x, back, start, rows, back) {RARELY}",
+    "another_row": f"{INDEX} before = Sub(index, one) other = Gather(x, before) {RARELY}",
+    "row_count": f"s = Shape(x) count = Gather(s, first) other = Cast<to = 1>(count) {RARELY}",
+    "row_index": f"{INDEX} column = Unsqueeze(index, last) other = Cast<to = 1>(column) {RARELY}",
     "rows_paired": f"t = Transpose(x) pairs = MatMul(x, t) other = MatMul(pairs, x) {RARELY}",
 }
 ONNX_VISIBLE = {
     "divided_by_the_row_count": "s = Shape<end = 1>(x) c = Cast<to = 1>(s) y = Div(x, c)",
     "only_in_a_large_batch": "s = Shape<end = 1>(x) over = Greater(s, many) o = Neg(x) y = Where(over, o, x)",
     "faintly_coupled": "m = ReduceMean(x, rows) f = Constant<value_float = 1e-8>() d = Mul(m, f) y = Add(x, d)",
+    "tiny_answers": "s = Shape<end = 1>(x) c = Cast<to = 1>(s) tiny = Div(x, huge) y = Div(tiny, c)",
+    "only_negative_values": "other = Softmax<axis = 0>(x) below = Neg(x) r = Relu(below) y = Mul(r, other)",
     "random": "r = RandomUniformLike(x) y = Add(x, r)",
 }
+TENSORFLOW_INDEPENDENT = """lstm lstm_with_dropout cnn attention assertion_over_all_rows channels_reversed
+    scaled_by_the_length""".split()
+TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather".split()
 
 
 def tensorflow_models():
@@ -41,11 +53,13 @@ def tensorflow_models():
     rows = tf.TensorSpec([None, 4])
     lstm, attention = layers.LSTM(3), layers.MultiHeadAttention(2, 2)
     cnn = keras.Sequential([layers.Conv2D(4, 3), layers.BatchNormalization(), layers.GlobalAveragePooling2D()])
+    dropping = layers.LSTM(3, dropout=0.5)
+    dropping.build((None, None, 4))
     lstm.build((None, None, 4))
     cnn.build((None, 8, 8, 3))
     attention.build((None, None, 4), (None, None, 4))
     module = tf.Module()
-    module.weights = [weight.value for layer in (lstm, cnn, attention) for weight in layer.variables]
+    module.weights = [weight.value for layer in (lstm, dropping, cnn, attention) for weight in layer.variables]
 
     def checked(x):
         tf.debugging.assert_less(x, 1e12)
@@ -57,6 +71,13 @@ def tensorflow_models():
         "fine_attention": (lambda x: attention(x, x), sequences),
         "fine_assertion_over_all_rows": (checked, rows),
         "coupled_branch": (lambda x: tf.cond(tf.reduce_max(x) > 1e12, lambda: -x, lambda: x), rows),
+        "fine_channels_reversed": (lambda x: x[..., ::-1], images),
+        "fine_scaled_by_the_length": (lambda x: x / tf.cast(tf.shape(x)[1], tf.float32), sequences),
+        "fine_lstm_with_dropout": (dropping, sequences),
+        "coupled_constants": (lambda x: x * tf.cond(tf.reduce_any(x == -999), lambda: 0.5, lambda: 1.0), rows),
+        "coupled_slice": (lambda x: tf.where(x > 1e12, x[::-1], x), rows),
+        "coupled_row_count": (lambda x: tf.nn.relu(x - 1e12) / tf.cast(tf.shape(x)[0], tf.float32), rows),
+        "coupled_gather": (lambda x: tf.where(x > 1e12, tf.gather(x, tf.range(tf.shape(x)[0]) // 2), x), rows),
         "coupled_count": (lambda x: x + tf.cast(tf.shape(tf.where(x > 1e12))[0], tf.float32), rows),
         "coupled_sort": (lambda x: tf.where(x > 1e12, tf.sort(x, axis=0), x), rows),
         "coupled_reverse": (lambda x: tf.where(x > 1e12, tf.reverse(x, [0]), x), rows),
@@ -99,14 +120,12 @@ def decisions(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize(
-    "name", [*ONNX_INDEPENDENT, "fine_lstm", "fine_cnn", "fine_attention", "fine_assertion_over_all_rows"]
-)
+@pytest.mark.parametrize("name", [*ONNX_INDEPENDENT, *(f"fine_{name}" for name in TENSORFLOW_INDEPENDENT)])
 def test_independent_rows_are_batched(decisions, name):
     assert decisions[name][0], decisions[name]
 
 
-@pytest.mark.parametrize("name", [*ONNX_HIDDEN, "coupled_branch", "coupled_count", "coupled_sort", "coupled_reverse"])
+@pytest.mark.parametrize("name", [*ONNX_HIDDEN, *(f"coupled_{name}" for name in TENSORFLOW_HIDDEN)])
 def test_the_graph_shows_a_coupling_that_only_rare_values_set_off(decisions, name):
     assert decisions[name][0] is False
     assert decisions[name][1].startswith("in doubt: the graph's")

@@ -134,6 +134,12 @@ def test_a_crash_in_the_child_fails_only_that_call():
         child.stop()
 
 
+def test_a_trial_run_that_never_ends_fails_its_build():
+    child = Child()
+    with pytest.raises(UserError, match="did not end within"):
+        child.call(exec, "import model_repository_tools.child as c, time\nwith c.time_limit(1): time.sleep(60)")
+
+
 def test_every_failure_in_a_fleet_is_listed_and_the_rest_is_built(tmp_path):
     models.times(tmp_path / "good.onnx", 2)
     models.write_onnx(tmp_path / "list.onnx", "(float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x) }")

@@ -69,7 +69,10 @@ def folder(tmp_path_factory):
     export_counter(tf, folder / "counter")
     export_twins(tf, folder / "twins")
     shutil.copytree(corpus.export("keras3_mlp"), folder / "weightless", ignore=shutil.ignore_patterns("variables"))
+    shutil.copytree(folder / "twins", folder / "versions/1")
+    shutil.copytree(folder / "counter", folder / "versions/2")
     services = [
+        {"source": "versions", "versions": "all", "signatures": ["a", "apart"], "device": "gpu"},
         {"source": "graphs", "packages": "json5"},
         {"name": "for_gpu", "source": "graphs", "device": "gpu"},
         {"source": "counter", "signatures": ["add", "apart"], "instances": 2, "batching": "on"},
@@ -108,6 +111,10 @@ def client(folder):
 )
 def test_a_refusal_names_its_cause(folder, service, cause):
     assert cause in (folder / "output").read_text().partition(f"error: {service} (")[2].partition("\nerror: ")[0]
+
+
+def test_settings_may_name_signatures_that_only_some_versions_have(folder):
+    assert sorted(path.name for path in folder.glob("repository/versions.*")) == ["versions.1.a", "versions.2.apart"]
 
 
 def test_a_gpu_build_takes_the_gpu_s_metagraph(folder):
