@@ -22,8 +22,8 @@ def main() -> None:
     parts = [*(workload.name for workload in WORKLOADS), *_MEMORY]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=3, help="of each timed run")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=2, help="of each timed run")
     parser.add_argument("--chart", type=Path, default=Path("build/throughput.png"))
     arguments = parser.parse_args()
     if not (shutil.which("wrk") and shutil.which("h2load")):

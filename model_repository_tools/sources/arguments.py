@@ -27,7 +27,9 @@ def read_arguments(arguments: Sequence[str], config: str | None = None) -> tuple
         if isinstance(found, UserError):
             faults.append(found)
         elif fault := _name_fault(found, services):
-            faults.append(UserError(f"{locations.shown(found.location)}: {fault}; name it with NAME=SOURCE"))
+            faults.append(
+                UserError(f"{locations.shown(found.location)}: {fault}; change its `name`, or use NAME=SOURCE")
+            )
         else:
             services[found.name] = found
     return list(services.values()), faults

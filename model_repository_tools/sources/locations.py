@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -21,6 +22,8 @@ def resolve(location: str, base: Path) -> str:
         location = unquote(location[len("file://") :])
     if is_url(location):
         return location
+    if sys.getfilesystemencoding() == "ascii":  # The names on disk are UTF-8 all the same.
+        location = os.fsdecode(location.encode(errors="surrogateescape"))
     path = os.path.join(base, os.path.expanduser(location))
     if not os.path.exists(path) and os.path.exists(path.replace("\\", "/")):
         path = path.replace("\\", "/")  # Written on Windows.

@@ -30,7 +30,8 @@ class Section:
             raise self.error("", "expected keys with values")
         self._entries: dict[str, tuple[str, Any]] = {}
         for key, item in value.items():
-            if self._entries.setdefault(_canonical(str(key)), (str(key), item))[1] != item:
+            first = self._entries.setdefault(_canonical(str(key)), (str(key), item))[1]
+            if first is not item and first != item:
                 raise self.error(str(key), "given twice with different values; remove one")
         self._asked: dict[str, str] = {}
 

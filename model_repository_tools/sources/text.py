@@ -39,8 +39,9 @@ def read_json(path: Path, limit: int = _LARGEST) -> Any:
     def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise UserError(f"{path}: {key!r} is given twice with different values; remove one")
+            found[key] = value
         return found
 
     text = read_text(path, limit)

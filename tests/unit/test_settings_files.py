@@ -147,6 +147,7 @@ def test_a_yaml_entry_refines_the_service_json_that_it_names(read):
         ("a.json", EAS.replace('"ranker",', '"ranker"'), "a.json, line 3, column 3: not valid JSON"),
         ("a.json", EAS.encode("cp1252"), "a.json, line 4: its encoding is ambiguous; save the file as UTF-8"),
         ("a.json", EAS.replace("800", '"8,000"'), "a.json, at metadata.rpc.keepalive: expected a whole number"),
+        ("a.json", EAS.replace("800", "NaN"), "at metadata.rpc.keepalive: expected a whole number"),
         ("a.json", EAS.replace("800", '"8.000"'), "'8.000' is ambiguous"),
         ("a.json", EAS.replace("rpc.rate_limit", "rpc.keepalive"), "at metadata.rpc.keepalive: given twice"),
         ("a.json", EAS.replace('"token"', '"name"'), "'name' is given twice"),
