@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,6 +46,7 @@ def start(workload: Workload, export: Path, *, rivals: bool = True) -> Iterator[
             EasTarget(PLAIN, gateway.port, "/api/predict/bench", worker, embedded),
         ]
         settings = {"BENCH_TRITON": address, "BENCH_MODEL": _MODEL, "BENCH_EXPORT": str(export)}
+        settings["MOSEC_PATH"] = str(export.with_name("mosec"))
         for name, path, backing, arguments in (
             (ADAPTER, "/", behind, "uvicorn benchmarks.adapter:app --lifespan off --log-level error --host 127.0.0.1"),
             (MOSEC, "/inference", [], "benchmarks.mosec_server --timeout 60000 --log-level error --address 127.0.0.1"),
@@ -51,9 +54,16 @@ def start(workload: Workload, export: Path, *, rivals: bool = True) -> Iterator[
             port = commands.free_port()
             started = commands.start(*arguments.split(), "--port", port, command=(sys.executable, "-m"), env=settings)
             running = stack.enter_context(started)
+            stack.callback(_kill, running)
             commands.wait_for(lambda: _answers(EasTarget(name, port, path, [], []), workload))  # noqa: B023
             targets.append(EasTarget(name, port, path, _family(running), backing))
         yield {target.name: target for target in targets}
+
+
+def _kill(running: commands.Running) -> None:
+    """mosec can wait for ever on the requests that the load generator left behind."""
+    os.killpg(running.process.pid, signal.SIGKILL)
+    running.process.wait()
 
 
 def _answers(target: Target, workload: Workload) -> bool:
