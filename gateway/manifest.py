@@ -38,6 +38,8 @@ class TensorSpec:
     shape: tuple[int, ...] | None
     optional: bool = False
     columns: tuple[str, ...] = ()
+    tensor: str = field(default="", compare=False)
+    """Its name inside a TensorFlow graph, which TensorFlow Serving's metadata shows."""
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {'of any shape' if self.shape is None else list(self.shape)}"
@@ -53,7 +55,7 @@ class TensorSpec:
         return True
 
     def as_json(self) -> dict[str, Any]:
-        extras = {"optional": self.optional, "columns": list(self.columns)}
+        extras = {"optional": self.optional, "columns": list(self.columns), "tensor": self.tensor}
         shape = None if self.shape is None else list(self.shape)
         return {"name": self.name, "dtype": self.dtype.name, "shape": shape} | {k: v for k, v in extras.items() if v}
 
@@ -71,6 +73,14 @@ class Policy:
 
 
 @dataclass(frozen=True, slots=True)
+class Method:
+    """A servable's method. Its values may be of any type and shape, so only their names are known."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     service: str
     version: int
@@ -84,8 +94,16 @@ class Manifest:
     labels: tuple[str, ...] = ()
     stateful: bool = False
     policy: Policy = field(default_factory=Policy)
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    """What a servable's model serves instead of signatures."""
+    internal: bool = False
+    """Only a servable's stages may call it."""
+    requires: tuple[str, ...] = ()
+    """Triton models that we did not build, and that a servable calls. They too must be ready, and are internal."""
 
     def dumps(self) -> str:
+        methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}
+        extras = {"methods": methods, "internal": self.internal, "requires": self.requires}
         return json.dumps(
             {
                 "format": FORMAT,
@@ -99,6 +117,7 @@ class Manifest:
                 "outputs": [spec.as_json() for spec in self.outputs],
                 "stateful": self.stateful,
                 "policy": dataclasses.asdict(self.policy),
+                **{key: value for key, value in extras.items() if value},
             },
             separators=(",", ":"),
         )
@@ -123,6 +142,12 @@ class Manifest:
                 labels=tuple(value["labels"]),
                 stateful=bool(value["stateful"]),
                 policy=_read_policy(value["policy"]),
+                methods={
+                    name: Method(tuple(method["inputs"]), tuple(method["outputs"]))
+                    for name, method in dict(value.get("methods", {})).items()
+                },
+                internal=bool(value.get("internal")),
+                requires=tuple(map(str, value.get("requires", ()))),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise ManifestError(f"its manifest is damaged ({error!r}); build the repository again") from error
@@ -131,7 +156,7 @@ class Manifest:
 def _read_spec(value: dict[str, Any]) -> TensorSpec:
     shape = None if value["shape"] is None else tuple(map(int, value["shape"]))
     optional, columns = bool(value.get("optional")), tuple(value.get("columns", ()))
-    return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns)
+    return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, value.get("tensor", ""))
 
 
 def _read_policy(value: dict[str, Any]) -> Policy:

@@ -21,7 +21,11 @@ _COMMANDS = {
     "build": "write a Triton model repository",
     "triton": "run the embedded Triton on a repository",
     "inspect": "show what a build would make of a source, and why",
+    "predict": "call a service and print its answer",
+    "compare": "send the same requests to two sides and compare their answers",
 }
+_CLIENT_COMMANDS = ("predict", "compare")
+"""They need only the base install, declare their own arguments, and take none of the servers' options."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,13 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             require_extra("gateway", "`tritongate serve`", "pyvoy", "tritonclient", "grpc", "prometheus_client")
         elif arguments.command == "triton":
             require_extra("triton", "`tritongate triton`", "tritonclient", "grpc", "json5")
-        else:
+        elif arguments.command not in _CLIENT_COMMANDS:
             require_extra("build", f"`tritongate {arguments.command}`", "tritonclient", "grpc", "json5", "cramjam")
-        options.fill(arguments)
+        if arguments.command not in _CLIENT_COMMANDS:
+            options.fill(arguments)
         status: int = importlib.import_module(f"tritongate.commands.{arguments.command}").run(arguments)
     except UserError as error:
         console.error(error)
-        return 1
+        return 2 if arguments.command == "compare" else 1  # For `compare`, 1 means that the answers differ.
     except stopping.Stop:
         return 0 if arguments.command in ("serve", "triton") else 130
     except BrokenPipeError:  # As in `tritongate inspect model | head`.
@@ -61,7 +66,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     commands["inspect"].add_argument("--json", action="store_true", help="print JSON instead of a table")
     commands["triton"].add_argument("repository", metavar="REPOSITORY")
     for name, command in commands.items():
-        options.add_flags(command, name)
+        if name not in _CLIENT_COMMANDS:
+            options.add_flags(command, name)
+        elif argv[:1] == [name]:
+            importlib.import_module(f"tritongate.commands.{name}").add_arguments(command)
         command.set_defaults(command=name)
     # Only a parser without subcommands lets sources stand on both sides of a flag.
     return (

@@ -20,6 +20,20 @@ class Settings:
     workers: int
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """Workers take up changed tokens when the file is saved again. Other changes need a restart."""
+    clients_verified: bool = False
+    """Whether the listener lets in only clients with a verified certificate, which then stands in for a token."""
+    triton_tls: bool = False
+    triton_ca: str | None = None
+    triton_cert: str | None = None
+    triton_key: str | None = None
+    max_flight_bytes: int = 512 << 20
+    max_flight_requests: int = 8192
+    access_log: str | None = None
+    """A file to append to, or "-" for standard output."""
+    record: str | None = None
+    record_rate: float = 0.01
+    record_max_bytes: int = 256 << 20
 
     def save(self, folder: Path) -> None:
         with open(folder / "settings.json", "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import triton_python_backend_utils as triton
 
 from .batch import Job, run_batch
@@ -57,8 +59,8 @@ class TritonPythonModel:
         parameters = request.parameters()
         enveloped = _ENVELOPE in parameters
         if enveloped:
-            for name, shape in json.loads(json.loads(parameters)[_ENVELOPE]).items():
-                inputs[name] = inputs[name].reshape(-1)[: math.prod(shape)].reshape(shape)
+            for name, entry in json.loads(json.loads(parameters)[_ENVELOPE]).items():
+                inputs[name] = _restore(inputs[name], entry)
         outputs = tuple(sorted(request.requested_output_names())) or self._outputs
         return Job(inputs, outputs, mergeable=self._batched and not enveloped)
 
@@ -74,8 +76,17 @@ class TritonPythonModel:
 
     def _tensor(self, name: str, array: Any) -> Any:
         if name in self._reshaped_outputs and array.ndim != 1:  # Triton would relabel it [N, 1] without looking.
-            raise ValueError(f"output {name!r} is declared with rank 1, but has shape {list(array.shape)}")
+            raise InputRejectedError(f"output {name!r} is declared with rank 1, but has shape {list(array.shape)}")
         return triton.Tensor(name, array.reshape(1) if name in self._scalar_outputs and not array.ndim else array)
+
+
+def _restore(array: Any, entry: Any) -> Any:
+    """An entry of the envelope is the input's true shape, or that with the values which the input stands in for."""
+    if isinstance(entry, list):
+        return array.reshape(-1)[: math.prod(entry)].reshape(entry)
+    data = base64.b64decode(entry["b64"])
+    values = triton.deserialize_bytes_tensor(data) if array.dtype == object else np.frombuffer(data, array.dtype)
+    return values.reshape(entry["shape"])
 
 
 def _open(config: dict[str, Any], parameters: dict[str, str], args: dict[str, str]) -> Runner:

@@ -69,7 +69,7 @@ def _signature(name: str, definition: Any, model: SavedModel, graph: Graph, tags
                 raise UserError(
                     f"signature {name!r} has the {dtype} tensor {key!r}, which Triton cannot carry; {remedy}"
                 )
-            yield TensorSpec(key, DTYPES[dtype], end.shape, key in optional)
+            yield TensorSpec(key, DTYPES[dtype], end.shape, key in optional, tensor=end.tensor)
 
     optional = {key for key, tensor in fed.items() if graph.has_default(tensor) or key in definition.defaults}
     inputs, outputs = tuple(specs(runner.inputs, optional)), tuple(specs(runner.outputs, set()))
