@@ -57,6 +57,47 @@ def _file(text: str) -> str:
     return text
 
 
+def _readable(text: str) -> str:
+    if not os.path.isfile(text):
+        raise ValueError(f"there is no file {locations.shown(text)}; check the path")
+    if not os.access(text, os.R_OK):
+        raise ValueError(f"{text} cannot be read by this user; check its permissions")
+    return text
+
+
+def _writable(text: str) -> str:
+    folder = os.path.dirname(text)
+    if os.path.isdir(text):
+        raise ValueError(f"{text} is a folder; name a file")
+    if not os.path.isdir(folder):
+        raise ValueError(f"there is no folder {locations.shown(folder)}; make it, or check the path")
+    if not os.access(text if os.path.exists(text) else folder, os.W_OK):
+        raise ValueError(f"{text} cannot be written by this user; check the permissions")
+    return text
+
+
+def _writable_or_output(text: str) -> str:
+    return text if text == "-" else _writable(text)
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE]-?[0-9]+)?", text) or not 0 < float(text) <= 1:
+        raise ValueError(f"expected a share above 0 and up to 1, such as 0.01, got {text!r}")
+    return float(text)
+
+
+_PATHS = (_file, _readable, _writable, _writable_or_output)
+_NEEDS = {
+    "tls_cert": "tls_key",
+    "tls_key": "tls_cert",
+    "tls_client_ca": "tls_cert",
+    "triton_tls": "triton",
+    "triton_ca": "triton",
+    "triton_cert": "triton_key",
+    "triton_key": "triton_cert",
+}
+
+
 @dataclass(frozen=True)
 class Option:
     name: str
@@ -81,9 +122,23 @@ OPTIONS = (
     Option("host", ("serve", "triton"), str, "the address to listen on", "HOST", "127.0.0.1"),
     Option("port", ("serve",), _integer(0, 65535), "a port to listen on; 0 picks one", "PORT", (8080,), repeats=True),
     Option("token", ("serve",), _token, "a token that guards every service", "TOKEN", (), repeats=True),
+    Option("token_file", ("serve",), _readable, "tokens, one a line: TOKEN or NAME: TOKEN", "FILE", (), repeats=True),
+    Option("tls_cert", ("serve",), _readable, "serve TLS with this certificate chain", "FILE"),
+    Option("tls_key", ("serve",), _readable, "the key of --tls-cert", "FILE"),
+    Option("tls_client_ca", ("serve",), _readable, "let in only clients with a certificate from these CAs", "FILE"),
     Option("workers", ("serve",), _integer(1, 256), "gateway processes", "N", 1),
     Option("triton", ("serve",), _address, "call this Triton instead of starting one", "HOST:PORT", (), repeats=True),
+    Option("triton_tls", ("serve",), _switch, "call Triton over TLS", default=False),
+    Option("triton_ca", ("serve",), _readable, "trust these CAs for Triton; implies --triton-tls", "FILE"),
+    Option("triton_cert", ("serve",), _readable, "show Triton this certificate; implies --triton-tls", "FILE"),
+    Option("triton_key", ("serve",), _readable, "the key of --triton-cert", "FILE"),
     Option("max_body_mb", ("serve",), _integer(1, 2000), "the largest request, packed or unpacked", "MB", 128),
+    Option("max_flight_mb", ("serve",), _integer(1, 2**20), "request bytes that a worker holds at once", "MB", 512),
+    Option("max_flight_requests", ("serve",), _integer(1, 2**20), "requests that a worker holds at once", "N", 8192),
+    Option("access_log", ("serve",), _writable_or_output, "append a JSON line per request; - prints it", "FILE"),
+    Option("record", ("serve",), _writable, "append a sample of the requests, for `compare`", "FILE"),
+    Option("record_rate", ("serve",), _share, "the share of requests to record", "SHARE", 0.01),
+    Option("record_max_mb", ("serve",), _integer(1, 2**30), "stop recording at this size", "MB", 256),
     Option("grpc_port", ("triton",), _PORT, "the port for gRPC", "PORT", 8001),
     Option("http_port", ("triton",), _PORT, "also serve HTTP, on this port", "PORT"),
     Option("all_versions", _BUILDERS, _switch, "every version, not only the newest", default=False),
@@ -135,6 +190,10 @@ def fill(arguments: argparse.Namespace) -> None:
     for option in OPTIONS:
         if arguments.command in option.commands:
             setattr(arguments, option.name, _value(option, getattr(arguments, option.name), saved.get(option.name)))
+    flags = {option.name: option.flag for option in OPTIONS}
+    for name, needed in _NEEDS.items():
+        if getattr(arguments, name, None) and not getattr(arguments, needed):
+            raise UserError(f"{flags[name]} needs {flags[needed]}; give both, or neither")
 
 
 def _value(option: Option, flags: Sequence[str] | None, saved: tuple[str, Sequence[str], Path] | None) -> Any:
@@ -144,14 +203,17 @@ def _value(option: Option, flags: Sequence[str] | None, saved: tuple[str, Sequen
     if flags:
         origin, texts, base = option.flag, flags, Path.cwd()
     elif variable or (variable is not None and option.parse is _token):
-        split = option.repeats and option.parse is not _token
-        origin, texts, base = option.variable, variable.split(",") if split else [variable], Path.cwd()
+        # A token may hold a comma, but no line break.
+        separator = r"\s*\n\s*" if option.parse is _token else ","
+        texts = re.split(separator, variable.strip()) if option.repeats else [variable]
+        origin, base = option.variable, Path.cwd()
     elif saved:
         origin, texts, base = saved
     else:
         return option.default
     try:
-        values = [option.parse(locations.resolve(t, base) if option.parse is _file else t.strip()) for t in texts]
+        paths = option.parse in _PATHS
+        values = [option.parse(locations.resolve(t, base) if paths and t != "-" else t.strip()) for t in texts]
     except ValueError as error:
         raise UserError(f"{origin}: {error}") from None
     return tuple(dict.fromkeys(values)) if option.repeats else values[-1]

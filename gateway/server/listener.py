@@ -7,6 +7,7 @@ an unguarded admin port.
 from __future__ import annotations
 
 import json
+import resource
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,15 @@ from envoy import get_envoy_path
 from pyvoy import PyvoyServer
 from pyvoy._server import get_envoy_environ
 
-from gateway.server.settings import FOLDER_VARIABLE
+from gateway.server.settings import FOLDER_VARIABLE, Settings
 
 DRAIN_SECONDS = 30
+MAX_CONNECTIONS = 16384
+
+_HEADERS_SECONDS = 30
+_IDLE_SECONDS = 3600  # The EAS SDKs keep connections in a pool, and some take a closed one for a failed call.
+_SPARE_FILES = 256
+_TLS = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3"
 
 _MORE = "%[89ab][0-9a-f]"
 _UTF8_PATH = (
@@ -28,10 +35,11 @@ _UTF8_PATH = (
 )
 
 
-def command(host: str, ports: Sequence[int], admin_socket: Path, *, share_ports: bool) -> list[str]:
+def command(host: str, ports: Sequence[int], admin_socket: Path, settings: Settings, tls: Path | None) -> list[str]:
+    """`tls` is the folder that `save_tls` was given, or None to serve plain text."""
     return [
         str(get_envoy_path()),
-        *("--config-yaml", json.dumps(_config(host, ports, admin_socket, share_ports=share_ports))),
+        *("--config-yaml", json.dumps(_config(host, ports, admin_socket, settings, tls))),
         *("--concurrency", "1"),  # One Python thread serves the app; more Envoy threads only contend for it.
         *("--log-level", "error"),
         *("--drain-time-s", str(DRAIN_SECONDS), "--drain-strategy", "immediate"),
@@ -44,10 +52,24 @@ def environment(folder: Path) -> dict[str, str]:
     return {**get_envoy_environ(), FOLDER_VARIABLE: str(folder)}
 
 
-def _config(host: str, ports: Sequence[int], admin_socket: Path, *, share_ports: bool) -> dict[str, Any]:
+def save_tls(folder: Path, chain: str, key: str, client_authorities: str) -> None:
+    """Each argument is PEM text. Running workers use what is saved for their new connections."""
+    identity = {"certificate_chain": {"inline_string": chain}, "private_key": {"inline_string": key}}
+    secrets = {
+        "identity": {"tls_certificate": identity},
+        "clients": {"validation_context": {"trusted_ca": {"inline_string": client_authorities}}},
+    }
+    for name, secret in secrets.items():
+        draft = folder / f"tls-{name}.unsaved"
+        draft.write_text(json.dumps({"resources": [{"@type": f"{_TLS}.Secret", "name": name, **secret}]}))
+        draft.replace(draft.with_suffix(".json"))  # Envoy watches for just such a rename.
+
+
+def _config(host: str, ports: Sequence[int], admin: Path, settings: Settings, tls: Path | None) -> dict[str, Any]:
     server = PyvoyServer("gateway.server.worker:app", address=host, port=ports[0], lifespan=True)
     config: dict[str, Any] = server.get_envoy_config()
-    config["admin"] = {"address": {"pipe": {"path": str(admin_socket)}}}
+    config["admin"] = {"address": {"pipe": {"path": str(admin)}}, "ignore_global_conn_limit": True}
+    config["overload_manager"] = _connection_cap()
     # Otherwise a few hundred missed client deadlines in a row close an HTTP/2 connection.
     runtime = {"overload.premature_reset_total_stream_count": 2**31 - 1}
     runtime |= {"re2.max_program_size.error_level": 1000}
@@ -57,15 +79,50 @@ def _config(host: str, ports: Sequence[int], admin_socket: Path, *, share_ports:
     listener["additional_addresses"] = [
         {"address": {"socket_address": {"address": host, "port_value": port}}} for port in ports[1:]
     ]
-    listener["enable_reuse_port"] = share_ports
-    http = listener["filter_chains"][0]["filters"][-1]["typed_config"]
+    listener["enable_reuse_port"] = settings.workers > 1
+    # The kernel then finds the peers that vanished without closing, long before the idle timeout does.
+    listener["tcp_keepalive"] = {"keepalive_time": 120, "keepalive_interval": 20, "keepalive_probes": 6}
+    (chain,) = listener["filter_chains"]
+    if tls:
+        config["node"] = {"id": "tritongate", "cluster": "tritongate"}  # Envoy reads no secret without one.
+        chain["transport_socket"] = _tls_socket(tls, verify_clients=settings.clients_verified)
+        chain["transport_socket_connect_timeout"] = f"{_HEADERS_SECONDS}s"
+    http = chain["filters"][-1]["typed_config"]
     _refuse_undecodable_paths(http)
     http.update(
         http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "localhost"},
-        request_headers_timeout="30s",
+        common_http_protocol_options={"idle_timeout": f"{_IDLE_SECONDS}s"},
+        request_headers_timeout=f"{_HEADERS_SECONDS}s",
         stream_idle_timeout="3600s",  # Each service's own deadline ends its requests.
     )
     return config
+
+
+def _connection_cap() -> dict[str, Any]:
+    """Envoy aborts when it runs out of file descriptors, so the cap also stays below the limit that it inherits."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    monitor = {
+        "@type": "type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3"
+        ".DownstreamConnectionsConfig",
+        "max_active_downstream_connections": min(MAX_CONNECTIONS, max(files - _SPARE_FILES, files // 2)),
+    }
+    name = "envoy.resource_monitors.global_downstream_max_connections"
+    return {"resource_monitors": [{"name": name, "typed_config": monitor}]}
+
+
+def _tls_socket(folder: Path, *, verify_clients: bool) -> dict[str, Any]:
+    def secret(name: str) -> dict[str, Any]:
+        return {"name": name, "sds_config": {"path_config_source": {"path": str(folder / f"tls-{name}.json")}}}
+
+    common: dict[str, Any] = {
+        "tls_certificate_sds_secret_configs": [secret("identity")],
+        "alpn_protocols": ["h2", "http/1.1"],
+        "tls_params": {"tls_minimum_protocol_version": "TLSv1_2"},
+    }
+    if verify_clients:
+        common["validation_context_sds_secret_config"] = secret("clients")
+    context = {"common_tls_context": common, "require_client_certificate": verify_clients}
+    return {"name": "envoy.transport_sockets.tls", "typed_config": {"@type": f"{_TLS}.DownstreamTlsContext", **context}}
 
 
 def _refuse_undecodable_paths(http: dict[str, Any]) -> None:

@@ -36,8 +36,10 @@ class Settings:
     record_max_bytes: int = 256 << 20
 
     def save(self, folder: Path) -> None:
-        with open(folder / "settings.json", "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        draft = folder / "settings.unsaved"  # A worker may read at any moment.
+        with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             json.dump(dataclasses.asdict(self), file)
+        draft.replace(folder / "settings.json")
 
     @staticmethod
     def load(folder: Path) -> Settings:

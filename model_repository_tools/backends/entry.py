@@ -4,5 +4,8 @@ import importlib
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent))
-TritonPythonModel = importlib.import_module("tritongate_backends.triton_model").TritonPythonModel
+_FOLDER = Path(__file__).parent
+_MODULE = "servable.triton_model" if _FOLDER.name == "servable" else "triton_model"
+
+sys.path.insert(0, str(_FOLDER))
+TritonPythonModel = importlib.import_module(f"tritongate_backends.{_MODULE}").TritonPythonModel

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote
 
-from gateway.server.settings import Settings
 from model_repository_tools.build import Built
 from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
 from tritongate import building, console, summary
 from tritongate.supervisor import children, installation, ports
+from tritongate.supervisor.access import Access
 from tritongate.supervisor.triton import Endpoint, Triton, run_triton
 from tritongate.supervisor.workers import Workers, run_workers
 
@@ -74,14 +74,7 @@ def _workers(
     guarded = arguments.token or (not arguments.triton and all(service.policy.token_required for service in services))
     if not guarded and not ipaddress.ip_address(host).is_loopback:
         console.warn(f"anyone who can reach {host} can call the services that have no token; set one with --token")
-    settings = Settings(
-        triton=ports.resolve_replicas(tritons),
-        max_body_bytes=arguments.max_body_mb << 20,
-        workers=arguments.workers,
-        tokens=list(arguments.token),
-        service_tokens={service.name: list(service.tokens) for service in services if service.tokens},
-    )
-    return run_workers(settings, host, claimed, folder)
+    return run_workers(Access(arguments, ports.resolve_replicas(tritons), services, folder), host, claimed, folder)
 
 
 def _with_tokens(services: Sequence[Service], arguments: argparse.Namespace) -> list[Service]:

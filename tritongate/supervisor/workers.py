@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.server import listener
-from gateway.server.settings import Settings
+from gateway.server.readiness import Marks
 from tritongate.supervisor import children, ports, stopping
+from tritongate.supervisor.access import Access
 
 _EXIT_SECONDS = 5
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -21,37 +22,34 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 @dataclass(frozen=True)
 class Workers:
     children: Sequence[children.Child]
-    host: str
-    port: int
-
-    @property
-    def url(self) -> str:
-        return f"http://{ports.bracketed(self.host)}:{self.port}"
+    url: str
+    marks: Marks
 
     def wait_until_ready(self, seconds: float | None = None) -> bool:
         def ready() -> bool:
             for child in self.children:
                 child.check()
-            return _ask(http.client.HTTPConnection(self.host, self.port, timeout=2), "GET", "/readyz") is not None
+            return self.marks.all_ready()
 
         return children.wait_until(ready, seconds)
 
 
 @contextlib.contextmanager
-def run_workers(settings: Settings, host: str, port_numbers: Sequence[int], folder: Path) -> Iterator[Workers]:
+def run_workers(access: Access, host: str, port_numbers: Sequence[int], folder: Path) -> Iterator[Workers]:
     """Enters once every worker listens. On leaving, requests in flight are answered first."""
-    settings.save(folder)
+    settings = access.settings
     admins = [folder / f"admin{index}" for index in range(settings.workers)]
     with contextlib.ExitStack() as stack:
         started = []
         for admin in admins:
-            command = listener.command(host, port_numbers, admin, share_ports=settings.workers > 1)
+            command = listener.command(host, port_numbers, admin, settings, folder if access.tls else None)
             running = children.running("A gateway worker", command, listener.environment(folder), None, _EXIT_SECONDS)
             started.append(stack.enter_context(running))
         for child, admin in zip(started, admins, strict=True):
             _wait_until_listening(child, admin)
         stack.callback(_drain, admins)
-        yield Workers(started, _LOOPBACK.get(host, host), port_numbers[0])
+        url = f"{'https' if access.tls else 'http'}://{ports.bracketed(_LOOPBACK.get(host, host))}:{port_numbers[0]}"
+        yield Workers(started, url, Marks(folder, settings.workers))
 
 
 def _wait_until_listening(child: children.Child, admin: Path) -> None:

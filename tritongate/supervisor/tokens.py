@@ -1,0 +1,67 @@
+"""Gathers the tokens from options, services and token files. No message here may quote a token."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gateway.server.settings import Settings
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.text import read_text
+from tritongate import console
+
+_NAMED = re.compile(r"([^:]+?)\s*:\s+(\S+)")  # A service's name holds no colon.
+_QUOTED = re.compile(r"""(["'])(.+)\1""")
+
+
+class Tokens:
+    def __init__(self, given: Sequence[str], services: Sequence[Service], files: Sequence[str]) -> None:
+        self._fixed = [*map(_split, given), *((one.name, token) for one in services for token in one.tokens)]
+        self.files = [Path(file) for file in files]
+
+    def put_in(self, settings: Settings) -> Settings:
+        """The settings with the tokens as they are now. What they guarded before stays guarded."""
+        found: dict[str | None, list[str]] = {}
+        for name, token in (*self._fixed, *(entry for file in self.files for entry in _read(file))):
+            found.setdefault(name, []).append(token)
+        common = found.pop(None, [])
+        # Taking away the last token must shut everybody out, not let everybody in.
+        if settings.tokens and not common:
+            console.warn("no token for every service is left; those without one of their own now refuse all callers")
+            common = [secrets.token_hex()]
+        for name in sorted(settings.service_tokens.keys() - found.keys()):
+            if not common:
+                console.warn(f"no token for {name} is left; it now refuses all callers")
+                found[name] = [secrets.token_hex()]
+        return dataclasses.replace(settings, tokens=common, service_tokens={str(n): own for n, own in found.items()})
+
+
+def guards(settings: Settings, service: str) -> bool:
+    """Whether callers of the service must show something, and can."""
+    return bool(settings.clients_verified or settings.tokens or service in settings.service_tokens)
+
+
+def _split(entry: str) -> tuple[str | None, str]:
+    named = _NAMED.fullmatch(entry)
+    return (named[1], named[2]) if named else (None, entry)
+
+
+def _read(file: Path) -> Iterator[tuple[str | None, str]]:
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(file).split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    if not lines:
+        raise UserError(f"{file}: it holds no token; write one a line")
+    for number, line in lines:
+        name, token = _split(line)
+        if " " in token or not token.isprintable() or token.endswith(":"):
+            raise UserError(f"{file}, line {number}: expected TOKEN or NAME: TOKEN, with no space in the token")
+        yield name and _unquoted(name), _unquoted(token)
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[2] if quoted else text
