@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import gateway.manifest
 from model_repository_tools import version
 from model_repository_tools.child import Child
-from model_repository_tools.errors import UserError, require_extra
+from model_repository_tools.errors import UserError
 from model_repository_tools.files import digest_files, list_files
 from model_repository_tools.report import Report
+from model_repository_tools.servables import build as servables
+from model_repository_tools.servables.contents import find_files
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.exports import Export, find_exports
 from model_repository_tools.sources.service import Service, Versions
 from model_repository_tools.writer import Writer, open_repository
 
-_FRAMEWORKS = {
-    "savedmodel": ("tensorflow", "a SavedModel", "tensorflow"),
-    "onnx": ("onnx", "an ONNX model", "onnx", "onnxruntime"),
-}
 _BATCHING_FILES = ("assets.extra/batching_params.pbtxt", "batching_params.pbtxt")
 _LARGE_EXPORT = 64 << 20  # bytes
 
@@ -63,25 +63,33 @@ def _build_service(service: Service, writer: Writer, child: Child, downloads: Pa
         raise UserError("TensorRT and mixed precision need a GPU; add --device gpu")
     path = fetch(service.location, downloads / "model", limit, service.oss_endpoint)
     exports, notes = find_exports(service, path, downloads / "unpacked", limit)
-    sample_file = _fetch_sample(service, downloads / "sample", limit, notes)
+    servable = any(export.format == "servable" for export in exports)
+    if service.distributed and not servable:
+        raise UserError("only a servable can have `distributed`; remove it")
+    if service.warmup and servable:
+        notes.append("the warm-up file is not used: a servable's models are warmed with synthesised inputs")
+    sample_file = None if servable else _fetch_sample(service, downloads / "sample", limit, notes)
     staging = writer.stage()
     built: list[tuple[str, Report]] = []
     kept: list[Report] = []
     faults = []
     for export in exports:
         try:
-            require_extra(*_FRAMEWORKS[export.format])
             settings = _for_child(service, export)
-            files = _files_of(export, child)
+            files = _files_of(export, child, limit)
             fingerprint = _fingerprint(settings, export, files, sample_file)
             if unchanged := writer.unchanged(service.name, fingerprint):
                 kept += unchanged
                 continue
             # Custom ops stay registered for good, and the memory of a large model is not all given back.
-            alone = service.op_libraries or service.packages or sum(f.stat().st_size for f in files) > _LARGE_EXPORT
-            built += [
-                (fingerprint, report) for report in _make(child, bool(alone), settings, export, sample_file, staging)
-            ]
+            size = sum(path.stat().st_size for path in files.values())
+            alone = bool(service.op_libraries or service.packages or size > _LARGE_EXPORT)
+            with _workspace(child, staging, alone=alone) as scratch:
+                if export.format == "servable":
+                    made = servables.make_models(child, settings, export, files, scratch, staging)
+                else:
+                    made = child.call(version.make_models, settings, export, sample_file, scratch, staging)
+            built += [(fingerprint, report) for report in made]
         except UserError as error:
             faults.append(f"version {export.version}: {error}" if len(exports) > 1 else str(error))
     if faults:
@@ -98,18 +106,19 @@ def _check_named(service: Service, reports: Sequence[Report]) -> None:
     present = sorted({name for report in reports for name in report.manifest.signatures})
     for name in (*service.signatures, *filter(None, [service.default_signature]), *service.signature_scheduling):
         if name not in present:
-            raise UserError(f"the settings name the signature {name!r}; choose among {', '.join(present)}")
+            remedy = f"choose among {', '.join(present)}" if present else "a servable has none, so name none"
+            raise UserError(f"the settings name the signature {name!r}; {remedy}")
 
 
-def _make(
-    child: Child, alone: bool, service: Service, export: Export, sample: Path | None, staging: Path
-) -> list[Report]:
+@contextlib.contextmanager
+def _workspace(child: Child, staging: Path, *, alone: bool) -> Iterator[Path]:
+    """An empty scratch folder and, if `alone`, a child that serves nothing else."""
     scratch = staging / ".scratch"
     scratch.mkdir()
     try:
         if alone:
             child.stop()
-        return child.call(version.make_models, service, export, sample, scratch, staging)
+        yield scratch
     finally:
         if alone:
             child.stop()
@@ -149,19 +158,25 @@ def _for_child(service: Service, export: Export) -> Service:
     )
 
 
-def _files_of(export: Export, child: Child) -> list[Path]:
+def _files_of(export: Export, child: Child, limit: int) -> dict[str, Path]:
+    """By a name that does not depend on where the export lies."""
+    if export.format == "servable":
+        return find_files(export, limit)
+    version.require_framework(export.format)
     if export.format == "savedmodel":
-        return list_files(export.path)
-    return [export.path, *filter(Path.is_file, child.call(version.data_files, export.path))]
+        paths = list_files(export.path)
+    else:
+        paths = [export.path, *filter(Path.is_file, child.call(version.data_files, export.path))]
+    return {os.path.relpath(path, export.path): path for path in paths}
 
 
-def _fingerprint(settings: Service, export: Export, files: Sequence[Path], sample: Path | None) -> str:
+def _fingerprint(settings: Service, export: Export, files: Mapping[str, Path], sample: Path | None) -> str:
     others = [*([sample] if sample else []), *(path for path in map(Path, settings.op_libraries) if path.is_file())]
     parts = (
         _own_code(),
         repr(settings),
         str(export.version),
-        digest_files(export.path, files),
+        *(f"{name} {digest_files(path, [path])}" for name, path in files.items()),
         *(digest_files(path.parent, [path]) for path in others),
     )
     return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()

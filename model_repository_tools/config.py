@@ -37,7 +37,7 @@ def model_files(plan: Plan, opened: Opened, service: Service) -> dict[str, bytes
     _place(config, plan, service)
     parameters = {**opened.parameters, PARAMETER: report.manifest.dumps()}
     if opened.backend == "tensorflow":
-        parameters[SIGNATURE_PARAMETER] = plan.signature.name
+        parameters[SIGNATURE_PARAMETER] = plan.signature
     if service.packages:
         parameters[PACKAGES_PARAMETER] = ",".join(service.packages)
     for key, value in parameters.items():

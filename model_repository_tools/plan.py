@@ -25,7 +25,7 @@ class Plan:
     """One Triton model."""
 
     report: Report
-    signature: Signature
+    signature: str
     scheduling: Scheduling
     warmups: Sequence[warmup.Warmup]
 
@@ -105,7 +105,7 @@ def _plan_model(
     limits = (*signature.native_limits, *_common_native_limits((*signature.inputs, *unranked), service))
     manifest = dataclasses.replace(manifest, outputs=ranked if decision.max_batch_size else unranked)
     report = Report(name, manifest, decision.max_batch_size, decision.reason, source, limits, tuple(notes))
-    return Plan(report, signature, scheduling, warmups)
+    return Plan(report, signature.name, scheduling, warmups)
 
 
 def _lacks_rank(spec: TensorSpec, rank: int) -> bool:

@@ -7,35 +7,54 @@ from pathlib import Path
 
 from model_repository_tools.backends.runner import LoadError
 from model_repository_tools.config import model_files
-from model_repository_tools.errors import UserError
+from model_repository_tools.errors import UserError, require_extra
 from model_repository_tools.files import link_tree
 from model_repository_tools.formats.signature import Opened
-from model_repository_tools.plan import Samples, plan_version
+from model_repository_tools.plan import Plan, Samples, plan_version
 from model_repository_tools.report import Report
 from model_repository_tools.samples import TF_SERVING_FILE, read_samples
 from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import Service
 
-_MODULES = {"savedmodel": "savedmodel", "onnx": "onnx_model"}
+_MODULES = {"savedmodel": "savedmodel", "onnx": "onnx_model", "mindir": "mindir"}
+_FRAMEWORKS = {
+    "savedmodel": ("tensorflow", "a SavedModel", "tensorflow"),
+    "onnx": ("onnx", "an ONNX model", "onnx", "onnxruntime"),
+    "mindir": ("mindir", "a MindIR model", "mindspore"),
+}
 
 
 def make_models(
     service: Service, export: Export, sample_file: Path | None, scratch: Path, target: Path
 ) -> list[Report]:
     """Write each model's folder into `target`. `scratch` is an empty folder on the same file system."""
-    module = importlib.import_module(f"model_repository_tools.formats.{_MODULES[export.format]}")
-    try:
-        opened: Opened = module.open_export(export.path, service, scratch)
-    except LoadError as error:
-        raise UserError(str(error).replace(f"{scratch}/", "")) from None
+    opened = open_export(export.format, export.path, service, scratch)
     plans = plan_version(service, export.version, opened.signatures, _samples(service, opened, sample_file))
     for plan in plans:
-        folder = target / plan.report.name
-        link_tree(opened.artifact, folder / "1" / opened.artifact.name)
-        for name, content in model_files(plan, opened, service).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
+        write_model(plan, opened, service, target)
     return [plan.report for plan in plans]
+
+
+def require_framework(kind: str) -> None:
+    require_extra(*_FRAMEWORKS[kind])
+
+
+def open_export(kind: str, path: Path, service: Service, scratch: Path) -> Opened:
+    require_framework(kind)
+    module = importlib.import_module(f"model_repository_tools.formats.{_MODULES[kind]}")
+    try:
+        opened: Opened = module.open_export(path, service, scratch)
+    except LoadError as error:
+        raise UserError(str(error).replace(f"{scratch}/", "")) from None
+    return opened
+
+
+def write_model(plan: Plan, opened: Opened, service: Service, target: Path) -> None:
+    folder = target / plan.report.name
+    link_tree(opened.artifact, folder / "1" / opened.artifact.name)
+    for name, content in model_files(plan, opened, service).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def _samples(service: Service, opened: Opened, sample_file: Path | None) -> Samples:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from gateway.manifest import Manifest
 from model_repository_tools.build import Built
 from model_repository_tools.report import Report
 from tritongate import console
@@ -21,16 +22,28 @@ def _show(built: Built, *, tensors: bool, suffix: str) -> None:
     lines = [f"{built.service.name}{suffix}", *(f"  note: {note}" for note in built.notes)]
     for report in built.reports:
         manifest = report.manifest
-        names = [f"{name} (default)" if name == manifest.default_signature else name for name in manifest.signatures]
         labels = f" ({', '.join(manifest.labels)})" if manifest.labels else ""
-        lines.append(f"  version {manifest.version}{labels}, signature {', '.join(names)} -> {report.name}")
+        lines.append(f"  version {manifest.version}{labels}, {_role(manifest)} -> {report.name}")
         rows = [*(_tensor_rows(report) if tensors else ()), *_decision_rows(report)]
         lines += [f"    {label:<10}{text}" for label, text in rows]
     console.say("\n".join(line.replace("\n", "\\n") for line in lines))
 
 
+def _role(manifest: Manifest) -> str:
+    if manifest.internal:
+        return "declared model"
+    if manifest.methods:
+        return f"method {', '.join(name for name in manifest.methods if not name.startswith('@'))}"
+    names = [f"{name} (default)" if name == manifest.default_signature else name for name in manifest.signatures]
+    return f"signature {', '.join(names)}"
+
+
 def _tensor_rows(report: Report) -> Iterator[tuple[str, str]]:
     manifest = report.manifest
+    if manifest.methods:
+        for name, method in manifest.methods.items():
+            yield "method", f"{name}({', '.join(method.inputs)}) -> {', '.join(method.outputs)}"
+        return
     width = max(len(spec.name) for spec in (*manifest.inputs, *manifest.outputs))
     for role, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
         for spec in specs:
@@ -40,7 +53,7 @@ def _tensor_rows(report: Report) -> Iterator[tuple[str, str]]:
 def _decision_rows(report: Report) -> Sequence[tuple[str, str]]:
     state = f"on, up to {report.max_batch_size} rows" if report.max_batch_size else "off"
     return [
-        ("batching", f"{state}: {report.batching}"),
+        ("batching", report.batching if report.manifest.internal else f"{state}: {report.batching}"),
         ("warm-up", report.warmup),
         *(("native", f"needs Tritongate's backend; on Triton's own, {limit}") for limit in report.native_limits),
         *(("note", note) for note in report.notes),

@@ -6,7 +6,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-BACKENDS = ("tensorflow", "onnxruntime")
+BACKENDS = ("tensorflow", "onnxruntime", "mindir", "servable")
 
 
 def install(backend_directory: Path) -> None:

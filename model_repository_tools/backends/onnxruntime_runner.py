@@ -24,6 +24,7 @@ class OnnxRunner:
     def __init__(self, path: Path, runtime: Runtime, settings: Mapping[str, str] | None = None) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # Errors are raised; logging them too lets callers fill the log.
+        options.intra_op_num_threads = runtime.threads
         # Threads that spin between calls take the cores that Triton and the gateway need.
         for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
             options.add_session_config_entry(key, value)

@@ -15,6 +15,11 @@ Arrays = dict[str, NDArray[Any]]
 SIGNATURE_PARAMETER = "TF_SIGNATURE_DEF"
 TAGS_PARAMETER = "TF_GRAPH_TAG"
 PACKAGES_PARAMETER = "tritongate_packages"
+MANIFEST_PARAMETER = "tritongate"
+THREADS_PARAMETERS = {"tensorflow": "TF_NUM_INTRA_THREADS", "onnxruntime": "intra_op_thread_count"}
+"""By backend, as the native ones name it."""
+ENVELOPE_PARAMETER = "tritongate_shapes"
+"""Of a request."""
 
 
 class LoadError(Exception):
@@ -34,6 +39,8 @@ class Runtime:
     mixed_precision: bool = False
     op_libraries: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
+    threads: int = 0
+    """For one operation; 0 leaves it to the framework."""
 
 
 class Runner(Protocol):

@@ -135,7 +135,7 @@ def _register_ops(graph_def: Any, runtime: Runtime) -> None:
 
 
 def _session_config(runtime: Runtime) -> Any:
-    config = config_pb2.ConfigProto(allow_soft_placement=True)
+    config = config_pb2.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=runtime.threads)
     if runtime.gpu is None:
         config.device_count["GPU"] = 0
         return config

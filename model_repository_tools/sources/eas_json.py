@@ -17,8 +17,13 @@ _DEADLINE_MS = 5000
 _MAX_QUEUE = 64
 
 
+def open_keys(path: Path) -> Section:
+    """Every key of the file, by its dotted name."""
+    return Section(_flatten(read_json(path), path), path)
+
+
 def read_service(path: Path) -> Service:
-    keys = Section(_flatten(read_json(path), path), path)
+    keys = open_keys(path)
     name, inner_name = keys.text("name"), keys.text("metadata.name")
     if name and inner_name and name != inner_name:
         raise keys.error("name", f"{name!r} differs from metadata.name, {inner_name!r}; remove one")

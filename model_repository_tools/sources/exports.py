@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from model_repository_tools.backends.servable.definition import CONFIG_FILE
 from model_repository_tools.errors import UserError
 from model_repository_tools.sources import archives
 from model_repository_tools.sources.service import Service
 
+MODEL_SUFFIXES = (".mindir", ".onnx", ".savedmodel", ".om", ".ms")
+"""Of the files that a servable may declare."""
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _DEEPEST = 4  # wrapping folders
 _ADVICE = {
@@ -18,6 +21,7 @@ _ADVICE = {
     "Restore it in the code that trained it, then export: tf.saved_model.save(model, 'exported')",
     (".pb", ".pbtxt", ".graphdef"): "a frozen graph, which has no signature. Import it with tf.import_graph_def, then "
     "export: tf.compat.v1.saved_model.simple_save(session, 'exported', inputs={...}, outputs={...})",
+    (".mindir",): f"a MindIR file, which is served as part of a servable. Name the folder that holds {CONFIG_FILE}",
     (".pt", ".pth"): "a PyTorch file. Export it: torch.onnx.export(model, example_inputs, 'model.onnx')",
 }
 
@@ -26,11 +30,13 @@ _ADVICE = {
 class Export:
     version: int
     path: Path
-    """A SavedModel's folder, or an ONNX file."""
+    """A SavedModel's folder, an ONNX file, or a servable's config file."""
+    name: str = ""
+    """What a servable's code knows it as: its folder's name."""
 
     @property
     def format(self) -> str:
-        return "savedmodel" if self.path.is_dir() else "onnx"
+        return "savedmodel" if self.path.is_dir() else "servable" if self.path.name == CONFIG_FILE else "onnx"
 
 
 def find_exports(service: Service, path: Path, scratch: Path, limit: int) -> tuple[list[Export], list[str]]:
@@ -42,15 +48,40 @@ def find_exports(service: Service, path: Path, scratch: Path, limit: int) -> tup
         path = scratch
     if service.entry and path.is_dir():
         path = _entry(path, service.entry)
-    if path.name in _SAVED_MODEL_FILES:
+    if path.name in (*_SAVED_MODEL_FILES, CONFIG_FILE):
         path = path.parent
     notes: list[str] = []
-    found = {1: _onnx_file(path)} if path.is_file() else _versions(path, notes, _DEEPEST)
+    if path.is_dir() and (config := path.parent / CONFIG_FILE).is_file() and _is_version(path):
+        found = {int(path.name): config}  # The user named one version's folder.
+    else:
+        found = {1: _onnx_file(path)} if path.is_file() else _versions(path, notes, _DEEPEST)
+        if path.name.isdecimal() and len(found) == 1 and path in (found.get(1), found.get(1, path).parent):
+            found = {int(path.name): found[1]}  # Likewise.
     if not found:
         raise _nothing_in(path)
-    if path.name.isdecimal() and len(found) == 1 and path in (found.get(1), found.get(1, path).parent):
-        found = {int(path.name): found[1]}  # The user named one version's folder.
-    return [Export(version, found[version]) for version in _choose(service, sorted(found))], notes
+    exports = []
+    for version in _choose(service, sorted(found)):
+        folder = found[version].parent
+        name = service.name if folder == scratch else folder.name  # An archive may have no wrapping folder.
+        exports.append(Export(version, found[version], name if found[version].name == CONFIG_FILE else ""))
+    return exports, notes
+
+
+def is_saved_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _SAVED_MODEL_FILES)
+
+
+def servable_versions(folder: Path) -> dict[int, Path]:
+    """A servable's version folders, empty ones too."""
+    found: dict[int, Path] = {}
+    for path in filter(_is_version, _listing(folder)):
+        if found.setdefault(int(path.name), path) != path:
+            raise UserError(f"two of its folders are version {int(path.name)}; remove one")
+    return found
+
+
+def _is_version(path: Path) -> bool:
+    return path.name.isascii() and path.name.isdecimal() and int(path.name) > 0 and path.is_dir()
 
 
 def _choose(service: Service, present: list[int]) -> list[int]:
@@ -75,7 +106,9 @@ def _listing(folder: Path) -> list[Path]:
 
 
 def _versions(folder: Path, notes: list[str], depth: int) -> dict[int, Path]:
-    if any((folder / name).is_file() for name in _SAVED_MODEL_FILES):
+    if (folder / CONFIG_FILE).is_file():
+        return dict.fromkeys(servable_versions(folder) or [1], folder / CONFIG_FILE)
+    if is_saved_model(folder):
         return {1: folder}
     listing = _listing(folder)
     if (folder / "config.pbtxt").is_file():
@@ -120,5 +153,5 @@ def _nothing_in(path: Path) -> UserError:
             return UserError(f"{file.name} is {advice}")
     return UserError(
         "it holds no model; expected a SavedModel folder, a folder of numbered versions, an .onnx file, "
-        "an archive of one of those, an EAS service .json, a models.config or a .yaml"
+        f"a folder with a {CONFIG_FILE}, an archive of one of those, an EAS service .json, a models.config or a .yaml"
     )

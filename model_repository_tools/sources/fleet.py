@@ -1,4 +1,4 @@
-"""Our own YAML: a fleet of services. docs/configuration.md specifies it."""
+"""Our own YAML: a fleet of services. docs/sources.md specifies it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,16 @@ from gateway.manifest import DECOMPRESSORS, EAS_BODIES
 from model_repository_tools.errors import UserError
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.section import Section
-from model_repository_tools.sources.service import DEVICES, LARGEST_BATCH, Mode, Scheduling, Service, Versions
-from model_repository_tools.sources.text import read_yaml
+from model_repository_tools.sources.service import (
+    DEVICES,
+    LARGEST_BATCH,
+    Distributed,
+    Mode,
+    Scheduling,
+    Service,
+    Versions,
+)
+from model_repository_tools.sources.yaml_text import read_yaml
 
 FORMAT = 1
 SUFFIXES = (".yaml", ".yml")
@@ -100,6 +108,7 @@ def _refine(base: Service, keys: Section) -> Service:
         op_libraries=tuple(locations.resolve(path, keys.file.parent) for path in keys.texts("op_libraries")),
         packages=keys.texts("packages"),
         warmup=warmup,
+        distributed=_distributed(keys),
         scheduling=_scheduling(keys).over(scheduling),
         signature_scheduling=_per_signature(keys),
         policy=policy,
@@ -113,6 +122,24 @@ def _versions(keys: Section) -> Versions | None:
         return None
     named = [keys.as_integer("versions", w, 0, _LARGEST_VERSION) for w in words if w not in ("all", "latest")]
     return Versions(None if "all" in words else int("latest" in words), tuple(named))
+
+
+def _distributed(entry: Section) -> Distributed | None:
+    if not entry.has("distributed"):
+        entry.raw("distributed")
+        return None
+    keys = entry.child("distributed", entry.raw("distributed"))
+    model, inputs, outputs = keys.text("model"), keys.texts("inputs"), keys.texts("outputs")
+    fixed, most = (keys.integer(key, 1, LARGEST_BATCH) for key in ("batch_size", "max_batch_size"))
+    keys.refuse_unasked()
+    if not model:
+        raise keys.error("model", "missing; set it to the Triton model's name")
+    for key, names in (("inputs", inputs), ("outputs", outputs)):
+        if not (names and all(names)) or len(set(names)) < len(names):
+            raise keys.error(key, f"list the names of the Triton model's {key}, each once, in the stage's order")
+    if fixed and most:
+        raise keys.error("batch_size", "it means exactly that many rows; give either it or max_batch_size")
+    return Distributed(model, inputs, outputs, fixed or most or 1, padded=bool(fixed))
 
 
 def _per_signature(keys: Section) -> dict[str, Scheduling]:

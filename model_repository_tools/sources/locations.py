@@ -38,7 +38,7 @@ def shown(location: str) -> str:
 def default_name(location: str) -> str:
     """The folder's or file's own name; for a version folder, its parent's."""
     path = Path(unquote(urlsplit(location).path) if is_url(location) else location)
-    if path.name.startswith("saved_model.pb"):
+    if path.name.startswith(("saved_model.pb", "servable_config.py")):
         path = path.parent
     if path.name.isdecimal() and path.parent.name:
         path = path.parent

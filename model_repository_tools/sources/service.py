@@ -45,6 +45,18 @@ class Versions:
 
 
 @dataclass(frozen=True)
+class Distributed:
+    """The user's own Triton model that stands behind a servable's distributed model."""
+
+    model: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    batch_size: int = 1
+    padded: bool = False
+    """Whether it takes exactly `batch_size` rows."""
+
+
+@dataclass(frozen=True)
 class Service:
     name: str
     location: str
@@ -64,6 +76,7 @@ class Service:
     op_libraries: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
     warmup: str | None = None
+    distributed: Distributed | None = None
     scheduling: Scheduling = Scheduling()
     signature_scheduling: Mapping[str, Scheduling] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)

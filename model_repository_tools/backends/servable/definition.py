@@ -1,0 +1,68 @@
+"""What a servable_config.py declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+CONFIG_FILE = "servable_config.py"
+ARGMAX = "argmax_cpp"
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A model. A distributed one has no file."""
+
+    key: str
+    files: tuple[str, ...]
+    """One for each subgraph."""
+    with_batch_dim: bool
+    shared_inputs: tuple[int, ...]
+    """The inputs that have no batch axis."""
+    threads: int | None
+    place: str
+    """The file and line that declared it."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    kind: str
+    """`model`, `function` or `builtin`."""
+    name: str
+    """The model's key, or the function's name."""
+    inputs: tuple[int, ...]
+    """An instance is a list of values: the method's inputs, then each stage's outputs. These are places in it."""
+    outputs_count: int
+    batch_size: int | None = None
+    subgraph: int = 0
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass
+class Definition:
+    name: str
+    models: dict[str, Declared] = field(default_factory=dict)
+    methods: dict[str, Method] = field(default_factory=dict)
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def model_method(key: str, subgraph: int, inputs: int, outputs: int) -> Method:
+    """The method by which clients call a declared model directly."""
+    return Method(
+        name=f"@call_{key}_{subgraph}",
+        input_names=tuple(f"x{index}" for index in range(inputs)),
+        output_names=tuple(f"y{index}" for index in range(outputs)),
+        stages=(Stage("model", key, tuple(range(inputs)), outputs, subgraph=subgraph),),
+        outputs=tuple(range(inputs, inputs + outputs)),
+    )

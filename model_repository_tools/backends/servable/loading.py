@@ -1,0 +1,86 @@
+"""Imports a servable_config.py as MindSpore Serving does. That changes the whole process, so it serves one servable."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..runner import LoadError
+from . import register, substitutes
+from .deadline import Expired
+from .definition import CONFIG_FILE, Definition
+from .register import Registry
+
+
+@contextlib.contextmanager
+def load(directory: Path, name: str) -> Iterator[Registry]:
+    """`directory` holds the folder `name`. Raises LoadError."""
+    directory = directory.resolve()
+    registry = Registry(Definition(name), directory)
+    with _surroundings(registry), substitutes.installed():
+        try:
+            _import(directory, name)
+        except BaseException as error:
+            raise LoadError(_explain(error, registry)) from None
+        registry.closed = True
+        if not registry.definition.methods:
+            raise LoadError(f"{name}/{CONFIG_FILE} has no method; put @register.register_method(...) on a function")
+        yield registry
+
+
+@contextlib.contextmanager
+def _surroundings(registry: Registry) -> Iterator[None]:
+    directory = registry.directory
+    before = sys.path[:], sys.dont_write_bytecode
+    sys.path += [str(directory), str(directory / registry.definition.name)]
+    sys.dont_write_bytecode = True  # A repository must stay as it was built.
+    os.environ.setdefault("SERVING_DEVICE_ID", "0")
+    register.registries.append(registry)
+    try:
+        with contextlib.chdir(directory):  # Start scripts are usually run from there.
+            yield
+    finally:
+        register.registries.pop()
+        sys.path[:], sys.dont_write_bytecode = before
+        for name, module in list(sys.modules.items()):
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+            if any(place.startswith(f"{directory}{os.sep}") for place in places):
+                del sys.modules[name]
+
+
+def _import(directory: Path, name: str) -> None:
+    folder = directory / name
+    found = None if "." in name or name in sys.modules else importlib.util.find_spec(name)
+    if found is None or str(folder) not in (found.submodule_search_locations or ()):
+        # The name belongs to an installed package, or cannot be a package's.
+        name = "tritongate_servable"
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+    importlib.import_module(f"{name}.{Path(CONFIG_FILE).stem}")
+
+
+def _explain(error: BaseException, registry: Registry) -> str:
+    frames = list(traceback.extract_tb(error.__traceback__))
+    cause = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError):
+        frames.append(traceback.FrameSummary(error.filename or "", error.lineno or 1, ""))
+        cause = f"{type(error).__name__}: {error.msg}"
+    elif isinstance(error, ModuleNotFoundError):
+        cause += f"; {substitutes.remedy(error.name or '')}"
+    elif isinstance(error, FileNotFoundError):
+        cause += "; only the servable's own folder travels with it, so keep the file there and find it from __file__"
+    elif isinstance(error, SystemExit):
+        cause = f"it calls sys.exit({error.code!r}) when it is imported"
+    elif isinstance(error, Expired):
+        cause = "the import does not end; move work that waits or loops into a stage"
+    place = registry.place(frames) or f"{registry.definition.name}/{CONFIG_FILE}"
+    return f"{place}: {cause}".replace(f"{registry.directory}{os.sep}", "")

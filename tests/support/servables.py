@@ -1,0 +1,68 @@
+"""Writes servables, and speaks the servable backend's rows."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+DATA = Path(__file__).parents[1] / "data"
+SAMPLES = DATA / "servables"
+RECORDED = DATA / "mindspore_golden" / "servables"
+PREAMBLE = "import numpy as np\nfrom mindspore_serving.server import register\n"
+
+
+class Failed(NamedTuple):
+    code: int
+    text: str
+
+
+def write_servable(folder, source, files=None):
+    """`source` starts on line 3."""
+    for name, text in {"servable_config.py": PREAMBLE + textwrap.dedent(source).lstrip("\n"), **(files or {})}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def write_onnx(path, graph):
+    """`graph` is in ONNX's text syntax."""
+    import onnx.parser
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> {graph}'), path)
+
+
+def row(method, *values):
+    layout, columns = [], []
+    for value in values:
+        if isinstance(value, str | bytes):
+            layout.append([type(value).__name__, [1]])
+            columns.append(value.encode() if isinstance(value, str) else value)
+        else:
+            array = np.asarray(value)
+            layout.append([array.dtype.name, array.shape])
+            columns.append(array.tobytes())
+    return [json.dumps({"method": method, "inputs": layout}).encode(), *columns]
+
+
+def result(columns):
+    """A list of outputs, or Failed."""
+    header = json.loads(columns[0])
+    if "error" in header:
+        return Failed(header["code"], header["error"])
+    return [
+        data.decode() if kind == "str" else data if kind == "bytes" else np.frombuffer(data, kind).reshape(shape)
+        for (kind, shape), data in zip(header["outputs"], columns[1:], strict=False)
+    ]
+
+
+def call_triton(port, model, rows):
+    import tritonclient.grpc as triton
+
+    width = max(map(len, rows))
+    table = np.array([[*one, *[b""] * (width - len(one))] for one in rows], object)
+    tensor = triton.InferInput("instances", table.shape, "BYTES").set_data_from_numpy(table)
+    with triton.InferenceServerClient(f"127.0.0.1:{port}", channel_args=[("grpc.enable_http_proxy", 0)]) as client:
+        return [result(columns) for columns in client.infer(model, [tensor]).as_numpy("results").tolist()]
