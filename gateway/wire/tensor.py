@@ -20,6 +20,7 @@ from gateway.errors import BadRequestError, quote
 Buffer = bytes | memoryview
 
 MAX_RANK = 32
+MOST_STRINGS = 1 << 21  # Unlike a number, each string costs Python's time.
 _MAX_ELEMENTS = 2**31 - 1
 _LENGTH = struct.Struct("<I")
 
@@ -75,7 +76,7 @@ class Tensor(NamedTuple):
     data: Buffer
 
 
-def element_count(name: str, shape: tuple[int, ...]) -> int:
+def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None) -> int:
     """The number of values that a caller's shape stands for."""
     if len(shape) > MAX_RANK:
         raise BadRequestError(f"input {quote(name)}: expected at most {MAX_RANK} axes, got {len(shape)}")
@@ -84,6 +85,8 @@ def element_count(name: str, shape: tuple[int, ...]) -> int:
     count = math.prod(shape)
     if (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
         raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of 2^31-1 elements")
+    if dtype is STRING and count > MOST_STRINGS:
+        raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings")
     return count
 
 

@@ -7,6 +7,7 @@ several times faster, keeps the temporary arrays small and lets other threads ru
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,14 @@ _LONGEST = 10  # bytes in a varint
 @functools.lru_cache(maxsize=4096)
 def prefix(field: int, length: int) -> bytes:
     """The tag and length that precede a length-delimited field."""
-    return bytes([field << 3 | 2]) + encode_one(length)
+    return encode_one(field << 3 | 2) + encode_one(length)
+
+
+def map_entry_head(field: int, key: str, head: bytes, length: int) -> bytes:
+    """The start of a map's entry, whose value is `head` and then `length` more bytes."""
+    name = key.encode()
+    entry = prefix(1, len(name)) + name + prefix(2, len(head) + length) + head
+    return prefix(field, len(entry) + length) + entry
 
 
 def encode_one(number: int) -> bytes:
@@ -33,6 +41,14 @@ def encode_one(number: int) -> bytes:
         number >>= 7
     encoded.append(number)
     return bytes(encoded)
+
+
+def decode_runs(runs: Sequence[bytes]) -> NDArray[np.int64]:
+    """Read a repeated field that was written as several packed runs."""
+    for run in runs:
+        if run and run[-1] & 0x80:
+            raise DecodeError("a varint does not end")
+    return decode(b"".join(runs))
 
 
 def decode(packed: bytes) -> NDArray[np.int64]:
