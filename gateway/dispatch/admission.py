@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import fcntl
+import hmac
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from gateway.dispatch.catalog import Service
+from gateway.dispatch.service import Service
 from gateway.errors import RateLimitError, UnauthorizedError, quote
 from gateway.manifest import model_prefix
 
@@ -18,13 +19,21 @@ Proof = Callable[[bytes], bool]
 _SECOND = 10**9
 
 
+def is_token(authorization: bytes, token: bytes) -> bool:
+    return hmac.compare_digest(authorization, token) or hmac.compare_digest(authorization, b"Bearer " + token)
+
+
 class Tokens:
-    def __init__(self, common: Sequence[str], by_service: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, common: Sequence[str], by_service: Mapping[str, Sequence[str]], *, waived: bool = False) -> None:
+        """`waived` says that every caller has shown a verified certificate, which stands in for a token."""
+        self._waived = waived
         self._common = [os.fsencode(token) for token in common]
         self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
 
     def check(self, service: Service, proof: Proof) -> None:
         """Raise unless the caller may use the service."""
+        if self._waived:
+            return
         tokens = self._by_service.get(service.name, self._common)
         for token in tokens:
             if proof(token):

@@ -3,57 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gateway.dispatch.link import Link
 from gateway.dispatch.model import Model, read_model
-from gateway.errors import BadRequestError, NotFoundError, UnavailableError, quote, quote_all
-from gateway.manifest import ManifestError, Policy, model_prefix
+from gateway.dispatch.replicas import Connection
+from gateway.dispatch.service import Service, assemble
+from gateway.errors import BadRequestError, NotFoundError, UnavailableError, quote
+from gateway.manifest import ManifestError, model_prefix
 
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_UNREADY_POLL_SECONDS = 0.1
+_SHORTEST_POLL_SECONDS = 0.05
 # The index does not show that a model was loaded again with another config.
 _REREAD_SECONDS = 5.0
 
 
-@dataclass(frozen=True, slots=True)
-class Service:
-    """The version of a service that takes its traffic: the highest whose models are all ready."""
+class Wanted(NamedTuple):
+    """A service as a caller names it. With no version and no label, that is its highest version."""
 
     name: str
-    version: int
-    policy: Policy
-    default_signature: str | None
-    signatures: Mapping[str, Model]
-
-    def model(self, signature: str) -> Model:
-        """The model behind a signature; an empty name means the default one."""
-        found = self.signatures.get(signature or self.default_signature or "")
-        if found is None:
-            cause = f"has no signature {quote(signature)}" if signature else "has no default signature"
-            raise BadRequestError(
-                f"service {quote(self.name)} {cause}; set signature_name to one of {quote_all(self.signatures)}"
-            )
-        return found
-
-
-def assemble(models: Mapping[str, Model]) -> dict[str, Service]:
-    """Group ready models into services."""
-    services = {}
-    # Later ones win. A service that we built, which may need a token, outranks a bare model of the same name.
-    for model in sorted(models.values(), key=lambda m: (m.name != m.manifest.service, m.manifest.version)):
-        manifest = model.manifest
-        if all(name in models for name in manifest.models):
-            members = [models[name] for name in manifest.models]
-            signatures = {name: member for member in members for name in member.manifest.signatures}
-            services[manifest.service] = Service(
-                manifest.service, manifest.version, manifest.policy, manifest.default_signature, signatures
-            )
-    return services
+    version: int | None = None
+    label: str | None = None
 
 
 class Catalog:
@@ -62,22 +37,33 @@ class Catalog:
         self._read: dict[tuple[str, int], Model | None] = {}
         self._read_at = 0.0
         self._complaints: set[str] = set()
-        self._known: list[str] = []
+        self._known: set[str] = set()
         self._settled = False
         self._reachable = False
-        self.services: dict[str, Service] = {}
+        self._look_now = asyncio.Event()
+        self._next_look = asyncio.Event()
+        self.services: dict[str, list[Service]] = {}
 
     @property
     def ready(self) -> bool:
         return self._reachable and self._settled and bool(self.services)
 
-    def find(self, name: str) -> Service:
-        service = self.services.get(name)
-        if service is not None:
-            return service
-        if not self._reachable or self._expected(name):
-            raise UnavailableError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
-        raise NotFoundError(f"there is no service {quote(name)}; check the name in the URL")
+    def find(self, wanted: Wanted) -> Service:
+        name, version, label = wanted
+        versions = self.services.get(name)
+        if versions is None:
+            if not self._reachable or self._expected(name):
+                raise UnavailableError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
+            raise NotFoundError(f"there is no service {quote(name)}; check the name")
+        if version is None and label is None:
+            return versions[0]
+        for service in versions:
+            if service.version == version or label in service.labels:
+                return service
+        if label is not None:
+            raise BadRequestError(f"service {quote(name)} has no version labelled {quote(label)}; check the label")
+        served = ", ".join(str(service.version) for service in versions[:20])
+        raise NotFoundError(f"service {quote(name)} has no version {version}; it serves {served}")
 
     def _expected(self, name: str) -> bool:
         """Whether Triton knows a model that would belong to this service. It shows no config until it is ready."""
@@ -86,38 +72,54 @@ class Catalog:
         versions = (model[len(prefix) :].partition(".")[0] for model in self._known if model.startswith(prefix))
         return (name in self._known and name not in served) or any(map(str.isdecimal, versions))
 
+    async def catch_up(self) -> bool:
+        """Wait for a look at Triton that starts after now. Returns whether Triton answered."""
+        self._look_now.set()
+        await self._next_look.wait()
+        return self._reachable
+
     async def watch(self, report: Callable[[bool], None]) -> None:
         """Keep up with Triton until cancelled, reporting after each look whether we are ready."""
         while True:
+            look, self._next_look = self._next_look, asyncio.Event()
+            self._look_now.clear()
             try:
-                await self.refresh()
+                await self._refresh()
             except UnavailableError as error:
                 if self._reachable:
                     _log.warning("Triton does not answer: %s", error)
                 self._reachable = False
                 self._read = {}
+            look.set()
             report(self.ready)
-            await asyncio.sleep(_POLL_SECONDS if self.ready else _UNREADY_POLL_SECONDS)
+            await asyncio.sleep(_SHORTEST_POLL_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._look_now.wait(), _POLL_SECONDS if self.ready else _SHORTEST_POLL_SECONDS)
 
-    async def refresh(self) -> None:
-        index = await self._link.index()
-        versions: dict[str, int] = {}
-        for entry in index:
-            if entry.state == "READY":
-                versions[entry.name] = max(int(entry.version), versions.get(entry.name, 0))
+    async def _refresh(self) -> None:
+        """A model counts as ready if it is so on any replica: the link finds which."""
+        entries = [(entry, replica) for replica, index in await self._link.index() for entry in index]
+        ready = sorted((entry for entry in entries if entry[0].state == "READY"), key=lambda e: int(e[0].version))
+        highest = {entry.name: (int(entry.version), replica) for entry, replica in ready}
         now = asyncio.get_running_loop().time()
-        kept = self._read
-        if now - self._read_at > _REREAD_SECONDS:
-            kept, self._read_at = {}, now
-        self._read = {key: kept[key] if key in kept else await self._read_model(*key) for key in versions.items()}
-        self.services = assemble({name: model for (name, _), model in self._read.items() if model})
-        self._known = [entry.name for entry in index]
-        self._settled = self._settled or not any(entry.state == "LOADING" for entry in index)
+        stale = now - self._read_at > _REREAD_SECONDS
+        if stale:
+            self._read_at = now
+        read = {}
+        for name, (version, replica) in highest.items():
+            key = (name, version)
+            read[key] = await self._read_model(replica, *key) if stale or not self._read.get(key) else self._read[key]
+        self._read = read
+        self.services = assemble({name: model for (name, _), model in read.items() if model})
+        self._known = {entry.name for entry, _ in entries if entry.reason != "unloaded"}
+        self._settled = self._settled or not any(entry.state == "LOADING" for entry, _ in entries)
         self._reachable = True
 
-    async def _read_model(self, name: str, version: int) -> Model | None:
+    async def _read_model(self, replica: Connection, name: str, version: int) -> Model | None:
         try:
-            return read_model(await self._link.config(name), version)
+            return read_model(await self._link.config(replica, name), version)
+        except UnavailableError:  # It, or its replica, has gone since the index was made. The next look will tell.
+            return self._read.get((name, version))
         except ManifestError as error:
             if name not in self._complaints:
                 self._complaints.add(name)

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from gateway.dispatch.layout import AsGiven
 from gateway.dispatch.model import Model
 from gateway.errors import BadRequestError, quote, quote_all
 from gateway.manifest import TensorSpec
 from gateway.wire.tensor import DType, Tensor, cast_exactly
 
 
-def check_inputs(model: Model, inputs: Mapping[str, Tensor], stand_ins: Mapping[DType, DType]) -> dict[str, Tensor]:
-    """Return the inputs in the signature's order.
+class Leeway(NamedTuple):
+    """How far a protocol's requests may stray from the signature."""
 
-    `stand_ins` names, for a type that the protocol's clients cannot send, the type that they may send instead.
-    """
-    checked = {}
+    stand_ins: Mapping[DType, DType] = {}
+    """For a type that its clients cannot send, the type that they may send instead."""
+    any_shape: bool = False
+    """Whether it is for the graph to object to a shape, where the backend allows that."""
+
+
+def check_inputs(model: Model, inputs: Mapping[str, Tensor], leeway: Leeway) -> dict[str, Tensor]:
+    """Return the inputs in the signature's order."""
+    checked: dict[str, Tensor] = {}
     for name, spec in model.inputs.items():
         tensor = inputs.get(name)
         if tensor is None:
@@ -23,9 +31,11 @@ def check_inputs(model: Model, inputs: Mapping[str, Tensor], stand_ins: Mapping[
                 continue
             raise BadRequestError(f"input {quote(name)} is missing: expected {spec}, got only {quote_all(inputs)}")
         if tensor.dtype is not spec.dtype:
-            tensor = _convert(spec, tensor, stand_ins)
+            tensor = _convert(spec, tensor, leeway.stand_ins)
         if not spec.fits(tensor.shape):
-            raise _mismatch(spec, tensor)
+            if not (leeway.any_shape and model.lenient):
+                raise mismatch(spec, tensor)
+            checked = AsGiven(checked)
         checked[name] = tensor
     if len(checked) != len(inputs):
         unknown = quote_all(name for name in inputs if name not in checked)
@@ -45,7 +55,7 @@ def check_outputs(model: Model, names: Sequence[str]) -> tuple[str, ...]:
 
 def _convert(spec: TensorSpec, tensor: Tensor, stand_ins: Mapping[DType, DType]) -> Tensor:
     if stand_ins.get(spec.dtype) is not tensor.dtype:
-        raise _mismatch(spec, tensor)
+        raise mismatch(spec, tensor)
     converted = cast_exactly(tensor, spec.dtype)
     if converted is None:
         raise BadRequestError(
@@ -55,5 +65,5 @@ def _convert(spec: TensorSpec, tensor: Tensor, stand_ins: Mapping[DType, DType])
     return converted
 
 
-def _mismatch(spec: TensorSpec, tensor: Tensor) -> BadRequestError:
+def mismatch(spec: TensorSpec, tensor: Tensor) -> BadRequestError:
     return BadRequestError(f"input {quote(spec.name)}: expected {spec}, got {tensor.dtype.name} {list(tensor.shape)}")

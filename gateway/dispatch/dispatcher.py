@@ -2,55 +2,146 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from gateway.dispatch import layout
 from gateway.dispatch.admission import Proof, RateLimiter, Tokens
-from gateway.dispatch.catalog import Catalog, Service
-from gateway.dispatch.checks import check_inputs, check_outputs
+from gateway.dispatch.catalog import Catalog, Wanted
+from gateway.dispatch.checks import Leeway, check_inputs, check_outputs, mismatch
 from gateway.dispatch.lane import Lane
-from gateway.dispatch.link import Link
+from gateway.dispatch.link import Link, may_repeat
 from gateway.dispatch.model import Model
-from gateway.dispatch.waiting import Caller, Tensors
-from gateway.wire import triton
-from gateway.wire.tensor import DType, Tensor
+from gateway.dispatch.service import Service
+from gateway.dispatch.waiting import Caller, Metadata, Tensors
+from gateway.errors import BadRequestError, ServerError, UnavailableError, quote
+from gateway.wire import instances, triton
+from gateway.wire.instances import Failure, Instance
+from gateway.wire.recording import Record
+from gateway.wire.tensor import Tensor
+
+_CATCH_UPS = 2
+
+
+class Call(Caller, Protocol):
+    """A caller, with the service that it has been bound to."""
+
+    wanted: Wanted
+    service: Service
+
+    def bind(self, wanted: Wanted, service: Service) -> None: ...
+
+    def hold(self, size: int) -> None:
+        """Count at least this many bytes against the worker's limit. Raises if there is no room."""
+
+
+class Recorder(Protocol):
+    def offer(self, record: Record) -> None: ...
 
 
 class Dispatcher:
-    def __init__(self, link: Link, tokens: Tokens, limiter: RateLimiter, on_call: Callable[[Model, int], None]) -> None:
+    def __init__(
+        self,
+        link: Link,
+        tokens: Tokens,
+        limiter: RateLimiter,
+        on_call: Callable[[Model, int], None],
+        recorder: Recorder | None = None,
+    ) -> None:
         """`on_call` hears of each call to Triton, with the number of requests merged into it."""
         self.catalog = Catalog(link)
+        self.tokens = tokens
         self._lanes: dict[str, Lane] = {}
         self._link = link
-        self._tokens = tokens
         self._limiter = limiter
         self._on_call = on_call
+        self._recorder = recorder
 
-    def admit(self, service: Service, proof: Proof) -> None:
-        """Raise unless this caller may use the service now."""
-        self._tokens.check(service, proof)
+    def admit(self, call: Call, wanted: Wanted, proof: Proof) -> Service:
+        """Bind the call to its service, or raise if this caller may not use that now."""
+        service = self.catalog.find(wanted)
+        call.bind(wanted, service)
+        self.tokens.check(service, proof)
         if service.policy.rate_limit:
             self._limiter.take(service)
+        return service
 
-    def predict(
-        self,
-        model: Model,
-        inputs: Mapping[str, Tensor],
-        outputs: Sequence[str],
-        caller: Caller,
-        stand_ins: Mapping[DType, DType],
-    ) -> Awaitable[Tensors]:
+    async def predict(
+        self, call: Call, signature: str, inputs: Mapping[str, Tensor], outputs: Sequence[str], leeway: Leeway
+    ) -> Tensors:
         """Check a call and run it. No `outputs` means all of them."""
+        call.hold(sum([len(tensor.data) for tensor in inputs.values()]))
+        attempt = 0
+        while True:
+            service = call.service
+            model = service.model(signature)
+            checked = check_inputs(model, inputs, leeway)
+            try:
+                answer = await self._lane(model).run(checked, check_outputs(model, outputs), call)
+                break
+            except UnavailableError as error:
+                attempt = await self._follow(call, model, error, attempt)
+            except BadRequestError as error:
+                odd = [spec for spec in model.inputs.values() if spec.name in inputs]
+                odd = [spec for spec in odd if not spec.fits(inputs[spec.name].shape)]
+                raise BadRequestError(f"{mismatch(odd[0], inputs[odd[0].name])}; {error}") if odd else error from None
+        if self._recorder:
+            signature = signature or service.default_signature or ""
+            self._recorder.offer(Record(service.name, service.version, signature, inputs, outputs))
+        return answer
+
+    async def run_method(self, call: Call, method: str, given: Sequence[Instance]) -> list[Instance | Failure]:
+        """Run a servable's method. Each instance holds the method's inputs, in order."""
+        inputs = {instances.INPUT: instances.pack(method, given)}
+        model = call.service.methods[method]
+        declared = model.manifest.methods[method]
+        attempt = 0
+        while True:
+            try:
+                answer = await self._lane(model).run(inputs, (), call)
+                break
+            except UnavailableError as error:
+                attempt = await self._follow(call, model, error, attempt)
+            model = call.service.methods.get(method, model)
+            if model.manifest.methods[method] != declared:
+                raise UnavailableError(f"method {quote(method)} has just changed; try again")
+        if self._recorder:
+            self._recorder.offer(Record(call.service.name, call.service.version, method, instances=given))
+        return instances.unpack(answer[instances.OUTPUT], declared.outputs)
+
+    async def _follow(self, call: Call, model: Model, error: UnavailableError, attempt: int) -> int:
+        """The model may have just given way to another version. Bind the call to that, or raise."""
+        if not may_repeat(model, error):  # Clients take "unavailable" as leave to send it again.
+            raise ServerError("Triton was lost during the call, which may have changed the model's state")
+        if attempt == _CATCH_UPS or not await self.catalog.catch_up():
+            raise error
+        call.bind(call.wanted, self.catalog.find(call.wanted))
+        return attempt + 1
+
+    def queued(self) -> Counter[tuple[str, int]]:
+        """The requests that wait, by service and version."""
+        served = {(service.name, service.version) for found in self.catalog.services.values() for service in found}
+        counts = Counter(dict.fromkeys(served, 0))
+        for name, lane in list(self._lanes.items()):
+            key = (lane.model.manifest.service, lane.model.manifest.version)
+            if key in served or not lane.idle:
+                counts[key] += lane.waiting
+            else:
+                del self._lanes[name]
+        return counts
+
+    def _lane(self, model: Model) -> Lane:
         lane = self._lanes.get(model.name)
         if lane is None:
-            lane = self._lanes[model.name] = Lane(model, self._infer, self._link.replicas, self._on_call)
-        lane.model = model
-        return lane.run(check_inputs(model, inputs, stand_ins), check_outputs(model, outputs), caller)
+            lane = self._lanes[model.name] = Lane(model, self._infer, 1, self._on_call)
+        lane.model, lane.replicas = model, self._link.replicas
+        return lane
 
     async def _infer(
-        self, model: Model, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], seconds: float
+        self, model: Model, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], seconds: float, trace: Metadata
     ) -> Tensors:
         sent, envelope = layout.to_triton(model, inputs)
         request = triton.encode_request(model.name, sent, outputs, envelope)
-        response = await self._link.infer(request, seconds, native=model.native)
+        response = await self._link.infer(model, request, seconds, trace)
         return layout.from_triton(model, triton.decode_response(response), outputs, envelope)

@@ -17,7 +17,7 @@ from itertools import compress
 
 from gateway.dispatch.layout import rows_of
 from gateway.dispatch.model import Model
-from gateway.dispatch.waiting import Caller, Part, Tensors, Waiting
+from gateway.dispatch.waiting import Caller, Metadata, Part, Tensors, Waiting
 from gateway.errors import (
     AbandonedError,
     BadRequestError,
@@ -29,8 +29,8 @@ from gateway.errors import (
 )
 from gateway.wire.tensor import Tensor, join_rows, split_rows
 
-Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float], Awaitable[Tensors]]
-"""One call to Triton: model, inputs, outputs wanted, seconds allowed."""
+Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float, Metadata], Awaitable[Tensors]]
+"""One call to Triton: model, inputs, outputs wanted, seconds allowed, trace context."""
 
 _MOST_PARTS = 1 << 16
 _QUIET_TURNS = 4  # Turns of the event loop that a request takes from the listener to here.
@@ -43,7 +43,7 @@ class Lane:
     def __init__(self, model: Model, infer: Infer, replicas: int, on_call: Callable[[Model, int], None]) -> None:
         self.model = model
         self._infer = infer
-        self._replicas = replicas
+        self.replicas = replicas
         self._on_call = on_call
         self._loop = asyncio.get_running_loop()
         self._waiting = Waiting()
@@ -52,6 +52,14 @@ class Lane:
         self._rows_in_flight = 0
         self._quick = False
         self._swept = 0.0
+
+    @property
+    def waiting(self) -> int:
+        return self._waiting.requests
+
+    @property
+    def idle(self) -> bool:
+        return not self._senders and not self._waiting.requests
 
     async def run(self, inputs: Tensors, outputs: tuple[str, ...], caller: Caller) -> Tensors:
         model = self.model
@@ -117,7 +125,7 @@ class Lane:
     def _window(self) -> int:
         """How many calls may be in flight now."""
         model = self.model
-        instances = model.instances * self._replicas
+        instances = model.instances * self.replicas
         if model.waits:  # Triton holds a call until its batch fills, so let enough in to fill it.
             return self._in_flight + (self._rows_in_flight < instances * model.max_rows)
         return 2 * instances if self._quick and not self._waiting.has_room() else instances
@@ -190,9 +198,12 @@ class Lane:
         first = parts[0]
         seconds = self.model.manifest.policy.deadline_ms / 1000 + _HUNG_SECONDS
         if len(parts) == 1:
-            return [await self._infer(self.model, first.inputs, first.outputs, seconds)]
+            return [await self._infer(self.model, first.inputs, first.outputs, seconds, first.caller.trace)]
         merged = {name: join_rows([part.inputs[name] for part in parts]) for name in first.inputs}
-        outputs = await self._infer(self.model, merged, first.outputs, seconds)
+        # A call can belong to one trace only. The flags end `traceparent`, and 01 marks a trace that is kept.
+        traces = [part.caller.trace for part in parts if part.caller.trace]
+        trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
+        outputs = await self._infer(self.model, merged, first.outputs, seconds, trace)
         counts = [part.rows for part in parts]
         _require_rows(outputs, sum(counts))
         answers: list[Tensors] = [{} for _ in parts]

@@ -5,23 +5,33 @@
 | [N], on a batched model                              | [N, 1]                                            |
 | of unknown rank                                      | flat; its shape goes in the envelope              |
 | no rows, or rows unlike another input's, if batched  | padded with zeros; its shape goes in the envelope |
+| of another shape than is declared                    | zeros; its shape and values go in the envelope    |
 """
 
 from __future__ import annotations
 
+import base64
 import math
+import struct
 from collections.abc import Mapping
 
 from gateway.dispatch.model import Model
 from gateway.errors import BadRequestError, ServerError, TooLargeError, quote
-from gateway.wire.tensor import STRING, Tensor
-from gateway.wire.triton import Shapes
+from gateway.manifest import TensorSpec
+from gateway.wire.tensor import STRING, Buffer, DType, Tensor
+from gateway.wire.triton import Envelope
 
 _MOST_PADDING = 64 << 20  # bytes
 
 
+class AsGiven(dict[str, Tensor]):
+    """Inputs that do not have their declared shapes. What is known of the model's rows does not hold for them."""
+
+
 def rows_of(inputs: Mapping[str, Tensor]) -> int:
     """The row count that all inputs of a batched model share, or 0 if they share none."""
+    if type(inputs) is AsGiven:
+        return 0
     rows = 0
     for tensor in inputs.values():
         if tensor.shape[0] != rows:
@@ -33,10 +43,14 @@ def rows_of(inputs: Mapping[str, Tensor]) -> int:
     return rows
 
 
-def to_triton(model: Model, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Shapes]:
+def to_triton(model: Model, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Envelope]:
     """Return the tensors to send, and the envelope: true shapes that our backends restore."""
+    if type(inputs) is AsGiven:
+        return to_triton(model, {name: _zeros(model.inputs[name]) for name in inputs})[0], {
+            name: {"shape": shape, "b64": base64.b64encode(data).decode()} for name, (_, shape, data) in inputs.items()
+        }
     if model.max_rows:
-        envelope: Shapes = {}
+        envelope: Envelope = {}
         if not rows_of(inputs):
             envelope = {name: tensor.shape for name, tensor in inputs.items()}
             inputs = _pad(model, inputs)
@@ -59,6 +73,15 @@ def to_triton(model: Model, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Ten
     return sent, shapes
 
 
+def _zeros(spec: TensorSpec) -> Tensor:
+    shape = tuple(max(size, 1) for size in spec.shape or (1,))
+    return Tensor(spec.dtype, shape, bytes(_zero_bytes(spec.dtype, shape)))
+
+
+def _zero_bytes(dtype: DType, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * (4 if dtype is STRING else dtype.numpy.itemsize)
+
+
 def _pad(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     rows = max((tensor.shape[0] for tensor in inputs.values()), default=0)
     if rows and (model.native or rows > model.max_rows or model.name == model.manifest.service):
@@ -67,7 +90,7 @@ def _pad(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     rows = max(rows, 1)
     padded = {}
     for name, (dtype, shape, data) in inputs.items():
-        missing = (rows - shape[0]) * math.prod(shape[1:]) * (4 if dtype is STRING else dtype.numpy.itemsize)
+        missing = _zero_bytes(dtype, (rows - shape[0], *shape[1:]))
         if missing > _MOST_PADDING:
             raise TooLargeError(f"input {quote(name)}: shape {list(shape)} is too wide; give all inputs equal rows")
         padded[name] = Tensor(dtype, (rows, *shape[1:]), b"".join((data, bytes(missing))))
@@ -75,18 +98,23 @@ def _pad(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def from_triton(
-    model: Model, received: Mapping[str, Tensor], names: tuple[str, ...], envelope: Shapes
+    model: Model, received: Mapping[str, Tensor], names: tuple[str, ...], envelope: Envelope
 ) -> dict[str, Tensor]:
     """Return the outputs asked for, in the signature's order, as the client knows them."""
-    # A backend that ignores the envelope answers for the row of padding as well.
-    no_rows = bool(model.max_rows and envelope) and not any(shape[0] for shape in envelope.values())
+    as_given = no_rows = False
+    if envelope:
+        as_given = any(isinstance(entry, dict) for entry in envelope.values())
+        # A backend that ignores the envelope answers for the row of padding as well.
+        no_rows = bool(model.max_rows) and not as_given and not any(shape[0] for shape in envelope.values())
     outputs = {}
     for name in names or model.outputs:
         spec, tensor = model.outputs[name], received.get(name)
         if tensor is None or tensor.dtype.triton != spec.dtype.triton:
             raise ServerError(f"Triton did not return output {quote(name)} as {spec.dtype.name}; build the model again")
         _, shape, data = tensor
-        if spec.shape == () and shape == (1,):
+        if as_given:
+            shape, data = _unwrap(tensor)
+        elif spec.shape == () and shape == (1,):
             shape = ()
         elif model.max_rows and spec.shape == (-1,):
             shape = shape[:1]
@@ -94,3 +122,10 @@ def from_triton(
             shape, data = (0, *shape[1:]), b""
         outputs[name] = Tensor(spec.dtype, shape, data)
     return outputs
+
+
+def _unwrap(tensor: Tensor) -> tuple[tuple[int, ...], Buffer]:
+    """Triton relabels some outputs' shapes, so in the reply to such a call each output starts with its own."""
+    start = 4 if tensor.dtype is STRING else 0
+    (rank,) = struct.unpack_from("<q", tensor.data, start)
+    return struct.unpack_from(f"<{rank}q", tensor.data, start + 8), tensor.data[start + 8 + 8 * rank :]

@@ -3,73 +3,131 @@
 from __future__ import annotations
 
 import asyncio
+import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
-from gateway.errors import BadRequestError, CallError, DeadlineError, QueueFullError, ServerError, UnavailableError
-
-_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.max_send_message_length", -1),
-    # A framework's error text travels as metadata, and can quote a whole input.
-    ("grpc.max_metadata_size", 16 << 20),
-    ("grpc.absolute_max_metadata_size", 16 << 20),
-    ("grpc.lb_policy_name", "round_robin"),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.enable_channelz", 0),
-    ("grpc.use_local_subchannel_pool", 1),
+from gateway.dispatch.model import Model
+from gateway.dispatch.replicas import Connection, Replicas, look_up
+from gateway.dispatch.waiting import Metadata
+from gateway.errors import (
+    BadRequestError,
+    CallError,
+    DeadlineError,
+    NotSentError,
+    QueueFullError,
+    ServerError,
+    UnavailableError,
 )
-_INFER = "/inference.GRPCInferenceService/ModelInfer"
+
 _BULK_BYTES = 256 << 10
 _QUERY_SECONDS = 5
+_LOOK_UP_SECONDS = 2
 _LONGEST_MESSAGE = 2000
+_NOT_SENT = ("Request for unknown model", "Server is stopping", "Server not ready", "failed to connect")
+
+
+class Listing(NamedTuple):
+    """What one replica holds: every model that it knows, with its version and state."""
+
+    replica: Connection
+    models: Sequence[Any]
 
 
 class Link:
-    """Calls Triton, and turns its statuses into our errors. Must be made on the loop that uses it."""
+    """Calls Triton, and turns its statuses into our errors. Must be used on one loop."""
 
-    def __init__(self, addresses: Sequence[str]) -> None:
-        self.replicas = len(addresses)
-        target = _target(addresses)
-        # Large calls have a connection of their own, so that small ones do not queue behind their bytes.
-        self._channels = [grpc.aio.insecure_channel(target, _OPTIONS) for _ in range(2)]
-        self._infer, self._infer_bulk = (channel.unary_unary(_INFER) for channel in self._channels)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channels[0])
+    def __init__(self, names: Sequence[str], credentials: Any = None) -> None:
+        self.replicas = 1
+        """How many answered the last time that they were asked for their index."""
+        self._addresses: dict[str, list[str]] = {name: [] for name in names}
+        self._credentials = credentials
+        self._current: Replicas | None = None
+        self._retired: list[Replicas] = []
+        self._look_up_at = 0.0
 
-    async def infer(self, request: bytes, timeout: float, *, native: bool) -> bytes:
-        """`native` says that the model runs on one of Triton's C++ backends."""
-        method = self._infer if len(request) < _BULK_BYTES else self._infer_bulk
+    async def infer(self, model: Model, request: bytes, timeout: float, metadata: Metadata) -> bytes:
+        """A call that finds its replica gone, or without the model, goes to each of the others in turn."""
+        replicas = self._current
+        assert replicas is not None  # Or no model would be known.
+        connection = replicas.small if len(request) < _BULK_BYTES else replicas.bulk
+        untried = None
+        replicas.calls += 1
         try:
-            response: bytes = await method(request, timeout=timeout)
-        except grpc.aio.AioRpcError as error:
-            raise translate(error.code(), error.details() or "", native=native) from None
-        return response
+            while True:
+                try:
+                    response: bytes = await connection.infer(request, timeout=timeout, metadata=metadata or None)
+                    return response
+                except grpc.aio.AioRpcError as failure:
+                    error = translate(failure.code(), failure.details() or "", native=model.native)
+                if untried is None:  # gRPC does not say which one it chose.
+                    untried = random.sample(replicas.each, len(replicas.each)) if len(replicas.each) > 1 else []
+                if not untried or not may_repeat(model, error):
+                    raise error
+                connection = untried.pop()
+        finally:
+            replicas.calls -= 1
 
-    async def index(self) -> Sequence[Any]:
-        """Every model that Triton knows, with its version and state."""
-        response = await self._query(self._stub.RepositoryIndex, service_pb2.RepositoryIndexRequest())
-        return list(response.models)
+    async def index(self) -> list[Listing]:
+        """One for each replica that answers. Raises if none does."""
+        replicas = await self._find_replicas()
+        ask = service_pb2.RepositoryIndexRequest()
+        indexes = [_query(replica.stub.RepositoryIndex, ask) for replica in replicas.each]
+        balanced = {replicas.small, replicas.bulk}.difference(replicas.each)
+        touches = [_query(one.stub.ServerLive, service_pb2.ServerLiveRequest()) for one in balanced for _ in indexes]
+        answers = await asyncio.gather(*indexes, *touches, return_exceptions=True)
+        listings = [
+            Listing(replica, list(answer.models))
+            for replica, answer in zip(replicas.each, answers, strict=False)
+            if not isinstance(answer, BaseException)
+        ]
+        if not listings:
+            raise UnavailableError(str(answers[0]))
+        self.replicas = len(listings)
+        return listings
 
-    async def config(self, model: str) -> Any:
-        return (await self._query(self._stub.ModelConfig, service_pb2.ModelConfigRequest(name=model))).config
+    async def config(self, replica: Connection, model: str) -> Any:
+        return (await _query(replica.stub.ModelConfig, service_pb2.ModelConfigRequest(name=model))).config
 
-    async def _query(self, method: Any, request: Any) -> Any:
-        try:
-            return await method(request, timeout=_QUERY_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            raise UnavailableError(error.details()) from None
+    async def _find_replicas(self) -> Replicas:
+        now = asyncio.get_running_loop().time()
+        if now >= self._look_up_at:
+            self._look_up_at = now + _LOOK_UP_SECONDS
+            found = await asyncio.gather(*map(look_up, self._addresses), return_exceptions=True)
+            # A name that fails keeps the addresses that it had: the fault may be the name server's.
+            self._addresses |= {n: a for n, a in zip(self._addresses, found, strict=True) if isinstance(a, list)}
+        names = {address: name for name, addresses in self._addresses.items() for address in addresses}
+        if not names:
+            raise UnavailableError(f"{', '.join(self._addresses)} has no address")
+        if self._current is None or self._current.names != names:
+            self._retired += filter(None, [self._current])
+            self._current = Replicas(names, self._credentials)
+        for replicas in [replicas for replicas in self._retired if not replicas.calls]:
+            self._retired.remove(replicas)
+            await replicas.close()
+        return self._current
 
     async def close(self) -> None:
-        await asyncio.gather(*(channel.close() for channel in self._channels))
+        await asyncio.gather(*(replicas.close() for replicas in (*self._retired, self._current) if replicas))
+
+
+async def _query(method: Any, request: Any) -> Any:
+    try:
+        return await method(request, timeout=_QUERY_SECONDS)
+    except grpc.aio.AioRpcError as error:
+        raise UnavailableError(error.details()) from None
+
+
+def may_repeat(model: Model, error: CallError) -> bool:
+    """A graph that changes its own state must never get a call twice."""
+    return isinstance(error, NotSentError if model.manifest.stateful else UnavailableError)
 
 
 def translate(code: grpc.StatusCode, details: str, *, native: bool) -> CallError:
+    """`native` says that the model runs on one of Triton's C++ backends."""
     text = details if len(details) <= _LONGEST_MESSAGE else details[:_LONGEST_MESSAGE] + "..."
     if code is grpc.StatusCode.INVALID_ARGUMENT:
         return BadRequestError(f"the model refused the request: {text}")
@@ -79,14 +137,9 @@ def translate(code: grpc.StatusCode, details: str, *, native: bool) -> CallError
         return QueueFullError("Triton's queue for this model is full; try again later")
     gone = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.CANCELLED)
     if code in gone or "is not healthy" in details:
-        return UnavailableError("Triton or the model is not ready; try again later")
+        kind = NotSentError if any(sign in details for sign in _NOT_SENT) else UnavailableError
+        return kind("Triton or the model is not ready; try again later")
     if code is grpc.StatusCode.INTERNAL and native:
         # The native backends report bad values as INTERNAL. EAS answers 400 whenever its processor raises.
         return BadRequestError(f"the model refused the request: {text}")
     return ServerError(f"Triton failed the call ({code.name}): {text}")
-
-
-def _target(addresses: Sequence[str]) -> str:
-    if len(addresses) == 1:
-        return addresses[0] if addresses[0].startswith("unix:") else f"dns:///{addresses[0]}"
-    return "ipv4:" + ",".join(addresses)

@@ -26,6 +26,8 @@ class Model:
     instances: int
     native: bool
     """Whether a C++ backend runs it. Such a backend ignores the envelope."""
+    lenient: bool = False
+    """Whether its graph can be fed shapes other than those declared."""
 
 
 def read_model(config: Any, version: int) -> Model:
@@ -33,6 +35,7 @@ def read_model(config: Any, version: int) -> Model:
         manifest = Manifest.loads(config.parameters[PARAMETER].string_value)
     else:
         manifest = _implied_manifest(config, version)
+    native = config.runtime != "model.py"
     return Model(
         name=config.name,
         manifest=manifest,
@@ -42,7 +45,8 @@ def read_model(config: Any, version: int) -> Model:
         merges=config.max_batch_size > 0 and config.HasField("dynamic_batching"),
         waits=config.dynamic_batching.max_queue_delay_microseconds > 0,
         instances=sum(max(group.count, 1) * max(len(group.gpus), 1) for group in config.instance_group) or 1,
-        native=config.runtime != "model.py",
+        native=native,
+        lenient=not native and config.backend == "tensorflow",
     )
 
 

@@ -15,6 +15,7 @@ from typing import Protocol
 from gateway.wire.tensor import Tensor
 
 Tensors = dict[str, Tensor]
+Metadata = tuple[tuple[str, str], ...]
 
 _MERGED_BYTES = 4 << 20  # Beyond this, copying costs more than a call does; Triton's own batcher takes over.
 
@@ -23,6 +24,10 @@ class Caller(Protocol):
     @property
     def deadline(self) -> float:
         """When the caller stops waiting, by the event loop's clock."""
+
+    @property
+    def trace(self) -> Metadata:
+        """Its W3C trace context, `traceparent` first; empty if it has none."""
 
     async def has_left(self) -> bool: ...
 

@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from gateway import errors
-from gateway.dispatch.catalog import Service
+from gateway.dispatch.catalog import Wanted
+from gateway.dispatch.checks import Leeway
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.model import Model
+from gateway.dispatch.service import Service
 from gateway.errors import BadRequestError, CallError, MethodNotAllowedError, quote
 from gateway.manifest import TensorSpec
 from gateway.protocols.eas_auth import Credential
-from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply
+from gateway.protocols.exchange import BINARY, JSON, LARGE, TEXT, Exchange, Reply, size_of, work
 from gateway.wire import compression, eas, eas_onnx
 from gateway.wire.eas_frames import Request
 
-_PREDICT = "/api/predict/"
+PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
-_STATUS: dict[type[CallError], int] = {
-    errors.BadRequestError: 400,
-    errors.UnauthorizedError: 401,
-    errors.NotFoundError: 404,
-    errors.MethodNotAllowedError: 405,
-    errors.DeadlineError: 408,
-    errors.TooLargeError: 413,
-    errors.RateLimitError: 429,
-    errors.QueueFullError: 450,
-    errors.AbandonedError: 499,
-    errors.ServerError: 500,
-    errors.UnavailableError: 503,
-}
+_LEEWAY = Leeway(eas.STAND_INS)
 _BODIES = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
-# Work on more bytes than this leaves the event loop, so that it does not hold up other requests.
-_LARGE = 1 << 20
-_LARGE_TO_HASH = 256 << 10
+_HASH_WEIGHT = 4  # Hashing a body takes about this many times as long as reading it.
 
 
 class Eas:
@@ -44,45 +30,40 @@ class Eas:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
-    @staticmethod
-    def refusal(error: CallError) -> Reply:
+    def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
         # Never an empty body: one client parses every body as a response, and an empty one as a success.
-        return Reply(_STATUS[type(error)], TEXT, f"{error}\n".encode(errors="replace"))
+        return Reply(error.status, TEXT, f"{error}\n".encode(errors="replace"))
 
     async def handle(self, exchange: Exchange) -> Reply:
         scope = exchange.scope
         # Anything may precede the route, as a prefix in the client's endpoint, and anything may follow the name.
-        _, found, rest = scope["path"].partition(_PREDICT)
+        _, found, rest = scope["path"].partition(PREDICT)
         if not found:
             return self._discover(exchange)
-        service = self._dispatcher.catalog.find(rest.partition("/")[0])
-        exchange.bind(service)
         if scope["method"] not in ("POST", "GET"):
             raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
         credential = Credential(scope, exchange.headers)
-        self._dispatcher.admit(service, credential.proves)
+        service = self._dispatcher.admit(exchange, Wanted(rest.partition("/")[0]), credential.proves)
         body = await exchange.body() if scope["method"] == "POST" else b""
-        if len(body) > (_LARGE_TO_HASH if credential.signed else _LARGE) or service.policy.decompressor:
-            call = await asyncio.to_thread(_read, service, credential, body, exchange.body_limit)
-        else:
-            call = _read(service, credential, body, exchange.body_limit)
-        if call is None:
-            return _describe(service)
+        weight = LARGE if service.policy.decompressor else _HASH_WEIGHT if credential.signed else 1
+        request = await work(len(body) * weight, _read, service, credential, body, exchange.limits.body)
+        if request is None:
+            return _describe(
+                service, dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("signature_name", "")
+            )
         del body
-        model, request = call
-        outputs = await self._dispatcher.predict(model, request.inputs, request.output_filter, exchange, eas.STAND_INS)
+        signature, inputs, output_filter = request
+        outputs = await self._dispatcher.predict(exchange, signature, inputs, output_filter, _LEEWAY)
         encode = eas_onnx.encode_response if service.policy.eas_body == "onnx" else eas.encode_response
-        if sum([len(tensor.data) for tensor in outputs.values()]) > _LARGE:
-            return Reply(200, BINARY, await asyncio.to_thread(encode, outputs))
-        return Reply(200, BINARY, encode(outputs))
+        return Reply(200, BINARY, await work(size_of(outputs), encode, outputs))
 
     def _discover(self, exchange: Exchange) -> Reply:
         """List this gateway, at the address that the client used, as the service's only instance."""
         path = exchange.scope["path"]
         name = next((path.partition(route)[2] for route in _DISCOVERY if route in path), None)
         if name is None:
-            raise errors.NotFoundError(f"there is no route {quote(path)}; predict at {_PREDICT}<service>")
-        self._dispatcher.catalog.find(name.partition("/")[0])
+            raise errors.NotFoundError(f"there is no route {quote(path)}; predict at {PREDICT}<service>")
+        self._dispatcher.catalog.find(Wanted(name.partition("/")[0]))
         if exchange.scope["method"] != "GET":
             raise MethodNotAllowedError("use GET for discovery")
         try:
@@ -93,7 +74,7 @@ class Eas:
         return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
-def _read(service: Service, credential: Credential, body: bytes, limit: int) -> tuple[Model, Request] | None:
+def _read(service: Service, credential: Credential, body: bytes, limit: int) -> Request | None:
     """None for an empty request, which asks for the description."""
     policy = service.policy
     if credential.signed:
@@ -115,18 +96,18 @@ def _read(service: Service, credential: Credential, body: bytes, limit: int) -> 
         # Nothing marks a body's format, so a Torch or string request shows up as any of these mistakes.
         packing = f", plain or packed with {policy.decompressor}" if policy.decompressor else ", not compressed"
         raise BadRequestError(f"{error}. This service takes {_BODIES[policy.eas_body]}{packing}") from None
-    return model, request
+    return request
 
 
-def _describe(service: Service) -> Reply:
+def _describe(service: Service, signature: str) -> Reply:
     def tensor(spec: TensorSpec) -> dict[str, object]:
         # Clients need a list; for unknown rank, [-1] makes them send the values flat rather than fail.
         shape = [-1] if spec.shape is None else spec.shape
         return {"name": spec.name, "shape": shape, "type": eas.type_label(spec.dtype)}
 
-    model = service.model("")
+    model = service.model(signature)
     description = {
-        "signature_name": service.default_signature,
+        "signature_name": signature or service.default_signature,
         "inputs": [tensor(spec) for spec in model.inputs.values()],
         "outputs": [tensor(spec) for spec in model.outputs.values()],
     }

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from gateway.dispatch.admission import is_token
 from gateway.errors import UnauthorizedError
 
 _SIGNED = b"EAS "
@@ -55,7 +56,7 @@ class Credential:
                 if hmac.compare_digest(given, _SIGNED + binascii.b2a_base64(mac.digest(), newline=False)):
                     self.signed = True
                     return True
-        return hmac.compare_digest(given, token) or hmac.compare_digest(given, b"Bearer " + token)
+        return is_token(given, token)
 
     def check_body(self, body: bytes) -> None:
         md5 = _MD5.copy()

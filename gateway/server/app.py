@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gateway.dispatch.admission import RateLimiter, Tokens
+from gateway.dispatch.admission import RateLimiter
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.link import Link
-from gateway.errors import CallError, DeadlineError, ServerError
-from gateway.protocols.eas import Eas
-from gateway.protocols.exchange import TEXT, Exchange, Receive, Reply
-from gateway.server import metrics
+from gateway.errors import CallError, DeadlineError, QueueFullError, ServerError
+from gateway.protocols import eas, mindspore, tf_serving_rest, unary
+from gateway.protocols.exchange import TEXT, Exchange, Front, Limits, Receive, Reply
+from gateway.protocols.tf_serving_grpc import TfServingGrpc
+from gateway.server import access_log, health, metrics, rotation
+from gateway.server.appender import Appender
 from gateway.server.deadlines import Deadlines
 from gateway.server.readiness import Readiness
+from gateway.server.recorder import Recorder
 from gateway.server.settings import Settings
+from gateway.wire.mindspore import PREDICT as MINDSPORE_PREDICT
 
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
+
+_MEETING_SECONDS = 2
 
 
 class App:
@@ -30,35 +37,77 @@ class App:
 
     def __init__(self, settings: Settings, link: Link, folder: Path) -> None:
         self._loop = asyncio.get_running_loop()
-        self._body_limit = settings.max_body_bytes
+        self._limits = Limits(settings.max_body_bytes, settings.max_flight_bytes)
+        self._most_requests = settings.max_flight_requests
+        log = Appender(settings.access_log) if settings.access_log else None
+        recording = Appender(settings.record, settings.record_max_bytes) if settings.record else None
+        self._files = [file for file in (log, recording) if file]
+        self._access_log = log and access_log.AccessLog(log)
         self._metrics = metrics.Metrics(folder)
-        tokens = Tokens(settings.tokens, settings.service_tokens)
-        self._dispatcher = Dispatcher(link, tokens, RateLimiter(folder), self._metrics.count_call)
-        self._eas = Eas(self._dispatcher)
-        self._token_names = set(settings.service_tokens)
+        self._folder = folder
+        self._dispatcher = dispatcher = Dispatcher(
+            link,
+            rotation.tokens_of(settings),
+            RateLimiter(folder),
+            self._metrics.count_call,
+            Recorder(recording, settings.record_rate) if recording else None,
+        )
+        self._rotation = rotation.Rotation(settings, folder, dispatcher)
         self._deadlines = Deadlines()
         self._readiness = Readiness(folder, settings.workers)
         self._status_routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
+        self._eas = eas.Eas(dispatcher)
+        self._tf_serving_rest = tf_serving_rest.TfServingRest(dispatcher)
+        self._tf_serving_grpc = TfServingGrpc(dispatcher)
+        self._mindspore_rest = mindspore.MindSporeRest(dispatcher)
+        self._grpc_routes: dict[str, Front] = {
+            MINDSPORE_PREDICT: mindspore.MindSporeGrpc(dispatcher),
+            health.CHECK: health.Health(dispatcher.catalog, self._readiness.all_ready),
+        }
 
     async def run_chores(self) -> None:
         """Runs until cancelled."""
-        await asyncio.gather(self._dispatcher.catalog.watch(self._on_catalog), self._metrics.keep_saving())
+        await asyncio.gather(
+            self._dispatcher.catalog.watch(self._readiness.report),
+            self._metrics.keep_saving(self._dispatcher.queued),
+            self._rotation.watch(),
+            *(file.keep_flushing() for file in self._files),
+        )
 
-    def _on_catalog(self, ready: bool) -> None:
-        self._readiness.report(ready)
-        if ready:  # A misspelt name would leave the real service open.
-            for name in sorted(self._token_names - self._dispatcher.catalog.services.keys()):
-                _log.warning("there is a token for %r, but Triton serves no service of that name", name)
-            self._token_names.clear()
+    async def meet_triton(self) -> None:
+        """So that a worker which replaces another does not refuse its first requests."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._dispatcher.catalog.catch_up(), _MEETING_SECONDS)
+
+    async def close(self) -> None:
+        for file in self._files:
+            await file.flush()
+
+    def _front(self, exchange: Exchange) -> Front:
+        path = exchange.scope["path"]
+        if eas.PREDICT in path:
+            return self._eas
+        if exchange.headers.get(b"content-type", b"").startswith(unary.CONTENT_TYPE):
+            return self._grpc_routes.get(path, self._tf_serving_grpc)
+        if path.startswith(tf_serving_rest.ROUTE):
+            return self._tf_serving_rest
+        return self._mindspore_rest if mindspore.ROUTE in path else self._eas
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, self._loop.time(), self._body_limit)
+        exchange = Exchange(scope, receive, self._loop.time(), self._limits)
+        headers: list[tuple[bytes, bytes]] = []
         route = self._status_routes.get(scope["path"])
-        status, content_type, body = route() if route else await self._answer(exchange)
-        headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
-        # A body that missed the deadline is not waited for again.
-        unread = not exchange.received and scope["method"] == "POST" and self._loop.time() < exchange.deadline
+        status, content_type, body, trailers = route() if route else await self._answer(exchange, headers)
+        headers.append((b"content-type", content_type))
         try:
+            if trailers:
+                await send({"type": "http.response.start", "status": status, "headers": headers, "trailers": True})
+                await send({"type": "http.response.body", "body": body})
+                await send({"type": "http.response.trailers", "headers": trailers})
+                return
+            headers.append((b"content-length", b"%d" % len(body)))
+            # A body that missed the deadline is not waited for again.
+            unread = not exchange.received and scope["method"] == "POST" and self._loop.time() < exchange.deadline
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body, "more_body": unread})
             if unread:
@@ -67,25 +116,40 @@ class App:
         except OSError:
             pass  # The caller left.
 
-    async def _answer(self, exchange: Exchange) -> Reply:
+    async def _answer(self, exchange: Exchange, headers: list[tuple[bytes, bytes]]) -> Reply:
+        """Nothing may escape from here: the listener would send a gRPC call's exception as a success."""
         started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
-        protocol = self._eas
-        self._deadlines.watch(exchange)
+        front = self._front(exchange)
         try:
-            reply = await protocol.handle(exchange)
-        except CallError as error:
-            reply = protocol.refusal(error)
-        except asyncio.CancelledError:
-            if not self._deadlines.release(exchange):
-                raise
-            allowed = round((exchange.deadline - exchange.started) * 1000)
-            reply = protocol.refusal(DeadlineError(f"no answer within the service's deadline of {allowed} ms"))
-        except Exception:
-            _log.exception("A request to %r failed", exchange.scope["path"][:200])
-            reply = protocol.refusal(ServerError("the gateway failed; its log has the details"))
-        self._deadlines.release(exchange)
-        self._metrics.count_request(exchange.service, protocol.name, reply.status, time.perf_counter() - started)
+            if self._deadlines.watch(exchange) > self._most_requests:
+                raise QueueFullError(
+                    "the gateway has as many requests as --max-flight-requests allows; try again later"
+                )
+            reply = await front.handle(exchange)
+        except (Exception, asyncio.CancelledError) as error:
+            cause = self._cause(exchange, error)
+            exchange.outcome, reply = cause.status, front.refusal(exchange, cause)
+        finally:
+            self._deadlines.release(exchange)
+            exchange.release()
+        service, seconds = getattr(exchange, "service", None), time.perf_counter() - started
+        self._metrics.count_request(service, front.name, exchange.outcome, seconds)
+        if self._access_log:
+            headers.append((access_log.ID_HEADER, self._access_log.add(exchange, service, front.name, reply, seconds)))
         return reply
+
+    def _cause(self, exchange: Exchange, error: BaseException) -> CallError:
+        if isinstance(error, CallError):
+            # Its frames hold the request's tensors and, through a future, itself: only a collection would free them.
+            error.__traceback__ = error.__context__ = None
+            return error
+        if not isinstance(error, asyncio.CancelledError):
+            _log.error("A request to %r failed", exchange.scope["path"][:200], exc_info=error)
+            return ServerError("the gateway failed; its log has the details")
+        if not self._deadlines.release(exchange):
+            raise error
+        allowed = round((exchange.deadline - exchange.started) * 1000)
+        return DeadlineError(f"no answer within the deadline of {allowed} ms")
 
     def _health(self) -> Reply:
         return Reply(200, TEXT, b"ok\n")
@@ -96,4 +160,5 @@ class App:
         return Reply(503, TEXT, b"not ready: Triton is away, still loading, or has no service\n")
 
     def _scrape(self) -> Reply:
-        return Reply(200, metrics.CONTENT_TYPE, self._metrics.render())
+        self._metrics.save(self._dispatcher.queued())
+        return Reply(200, metrics.CONTENT_TYPE, metrics.render(self._folder))

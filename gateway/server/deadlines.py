@@ -19,14 +19,15 @@ class Deadlines:
         self._watched: dict[Exchange, asyncio.Task[Any]] = {}
         self._sweeping = False
 
-    def watch(self, exchange: Exchange) -> None:
-        """Cancel the current task once `exchange.deadline` has passed."""
+    def watch(self, exchange: Exchange) -> int:
+        """Cancel the current task once `exchange.deadline` has passed. Returns how many are now watched."""
         task = asyncio.current_task(self._loop)
         assert task is not None
         self._watched[exchange] = task
         if not self._sweeping:
             self._sweeping = True
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+        return len(self._watched)
 
     def release(self, exchange: Exchange) -> bool:
         """Stop watching. Returns whether the task was cancelled for its deadline."""

@@ -10,17 +10,19 @@ import asyncio
 import contextlib
 import json
 import os
+import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from gateway.dispatch.catalog import Service
 from gateway.dispatch.model import Model
+from gateway.dispatch.service import Service
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,15 +32,16 @@ _SAVE_SECONDS = 1.0
 
 # By label values: a count for each bucket, one for +Inf, and then the sum.
 _Histograms = dict[tuple[str | int, ...], list[float]]
+_Queues = Mapping[tuple[str, int], int]
 
 
-class Metrics(Collector):
+class Metrics:
+    """One worker's counts."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._requests: _Histograms = {}
         self._calls: _Histograms = {}
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
 
     def count_request(self, service: Service | None, protocol: str, status: int, seconds: float) -> None:
         # A name that is no service adds no label value.
@@ -48,27 +51,38 @@ class Metrics(Collector):
     def count_call(self, model: Model, requests: int) -> None:
         _observe(self._calls, (model.manifest.service, model.manifest.version), _REQUESTS, requests)
 
-    def render(self) -> bytes:
-        self._save()
-        return generate_latest(self._registry)
-
-    async def keep_saving(self) -> None:
+    async def keep_saving(self, queued: Callable[[], _Queues]) -> None:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
             with contextlib.suppress(OSError):  # A full disk must not stop the saving for good.
-                self._save()
+                self.save(queued())
 
-    def _save(self) -> None:
+    def save(self, queued: _Queues) -> None:
         draft = self._folder / f"{os.getpid()}.draft"
-        draft.write_text(json.dumps([list(self._requests.items()), list(self._calls.items())]))
+        draft.write_text(json.dumps([list(table.items()) for table in (self._requests, self._calls, queued)]))
         draft.replace(draft.with_suffix(".metrics"))
+
+
+def render(folder: Path) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_AllWorkers(folder))
+    return generate_latest(registry)
+
+
+class _AllWorkers(Collector):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
     def collect(self) -> Iterator[Metric]:
         statuses: _Histograms = {}
         durations: _Histograms = {}
         calls: _Histograms = {}
+        queued: Counter[tuple[str | int, ...]] = Counter()
         for path in self._folder.glob("*.metrics"):
-            saved_requests, saved_calls = json.loads(path.read_text())
+            saved_requests, saved_calls, saved_queues = json.loads(path.read_text())
+            # A dead worker's counts stay, so that no counter falls. Its queues are gone.
+            if time.time() - path.stat().st_mtime < 5 * _SAVE_SECONDS:
+                queued.update({tuple(labels): count for labels, count in saved_queues})
             for labels, cells in saved_requests:
                 _add(statuses, labels, cells)
                 _add(durations, labels[:-1], cells)
@@ -81,6 +95,10 @@ class Metrics(Collector):
         yield total
         yield _histogram("tritongate_request_seconds", "From arrival to reply.", names, _SECONDS, durations)
         yield _histogram("tritongate_merged_requests", "Requests in each call to Triton.", names[:2], _REQUESTS, calls)
+        gauge = GaugeMetricFamily("tritongate_queued_requests", "Requests that wait for a model.", labels=names[:2])
+        for labels, count in queued.items():
+            gauge.add_metric([*map(str, labels)], count)
+        yield gauge
 
 
 def _observe(histograms: _Histograms, labels: tuple[str | int, ...], bounds: tuple[float, ...], value: float) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from gateway.dispatch.link import Link
 from gateway.protocols.exchange import Receive
 from gateway.server.app import App, Send
@@ -31,9 +33,10 @@ class Worker:
         asyncio.get_running_loop().set_exception_handler(_report)
         folder = Path(os.environ[FOLDER_VARIABLE])
         settings = Settings.load(folder)
-        link = Link(settings.triton)
+        link = Link(settings.triton, _credentials(settings))
         self._app = App(settings, link, folder)
         chores = asyncio.create_task(self._app.run_chores())
+        await self._app.meet_triton()
         # Requests in flight hold more objects than the default threshold, so the collector would walk them
         # again and again and find nothing.
         gc.freeze()
@@ -41,8 +44,16 @@ class Worker:
         await send({"type": "lifespan.startup.complete"})
         await receive()
         chores.cancel()
+        await self._app.close()
         await link.close()
         await send({"type": "lifespan.shutdown.complete"})
+
+
+def _credentials(settings: Settings) -> Any:
+    files = (settings.triton_ca, settings.triton_key, settings.triton_cert)
+    if not settings.triton_tls and not any(files):
+        return None
+    return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

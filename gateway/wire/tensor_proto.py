@@ -107,7 +107,7 @@ def _content_numbers(name: str, content: bytes, count: int, dtype: DType) -> byt
     if len(content) != expected:
         raise _unreadable(name, f"{expected} bytes in tensor_content, got {len(content)}")
     if dtype is _BFLOAT16:
-        return (np.frombuffer(content, "<u2").astype("<u4") << 16).tobytes()
+        return bytes(np.frombuffer(content, "<u2").astype("<u4") << 16)
     return np.frombuffer(content, "u1").astype(bool).tobytes() if dtype.name == "bool" else content
 
 
@@ -130,7 +130,7 @@ def _typed(entry: _Type, runs: Sequence[bytes]) -> bytes:
         return b"".join(runs)
     values = varints.decode_runs(runs)
     if entry.field != "half_val":
-        return values.astype(target, copy=False).tobytes()  # TensorFlow too narrows without a check.
+        return bytes(values.astype(target, copy=False).data)  # TensorFlow too narrows without a check.
     return bytes(values.astype("<u4") << 16 if entry.dtype is _BFLOAT16 else values.astype("<u2"))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from tritonclient.grpc import service_pb2
 
@@ -14,29 +15,28 @@ from gateway.wire.varints import prefix
 ENVELOPE = "tritongate_shapes"
 _RAW_INPUT_CONTENTS = 7
 
-Shapes = Mapping[str, tuple[int, ...]]
+Envelope = Mapping[str, Any]
 
 
-def encode_request(model: str, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], envelope: Shapes) -> bytes:
+def encode_request(model: str, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], envelope: Envelope) -> bytes:
     """The values are appended to the serialized head, so they are copied once."""
     described = tuple([(name, dtype, shape) for name, (dtype, shape, _) in inputs.items()])
-    parts: list[Buffer] = [_head(model, described, outputs, json.dumps(envelope) if envelope else "")]
+    parts: list[Buffer] = [_head(model, described, outputs)]
+    if envelope:
+        parameters = {ENVELOPE: service_pb2.InferParameter(string_param=json.dumps(envelope))}
+        parts.append(service_pb2.ModelInferRequest(parameters=parameters).SerializeToString())
     for tensor in inputs.values():
         parts += (prefix(_RAW_INPUT_CONTENTS, len(tensor.data)), tensor.data)
     return b"".join(parts)
 
 
 @functools.lru_cache(maxsize=1024)
-def _head(
-    model: str, inputs: tuple[tuple[str, DType, tuple[int, ...]], ...], outputs: tuple[str, ...], envelope: str
-) -> bytes:
+def _head(model: str, inputs: tuple[tuple[str, DType, tuple[int, ...]], ...], outputs: tuple[str, ...]) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, dtype, shape in inputs:
         request.inputs.add(name=name, datatype=dtype.triton, shape=shape)
     for name in outputs:
         request.outputs.add(name=name)
-    if envelope:
-        request.parameters[ENVELOPE].string_param = envelope
     head: bytes = request.SerializeToString()
     return head
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,34 +51,55 @@ class TritonPythonModel:
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 unpacked.append(InputRejectedError(f"{_ENVELOPE} does not fit the inputs: {error}"))
         results = iter(run_batch(self._runner, [job for job in unpacked if isinstance(job, Job)]))
-        return [self._pack(next(results) if isinstance(job, Job) else job) for job in unpacked]
+        return [
+            self._pack(next(results), _with_shape if isinstance(job, _AsGiven) else self._declared)
+            if isinstance(job, Job)
+            else _refusal(job)
+            for job in unpacked
+        ]
 
     def _unpack(self, request: Any) -> Job:
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         for name in self._scalar_inputs.intersection(inputs):
             inputs[name] = inputs[name].reshape(())
         parameters = request.parameters()
-        enveloped = _ENVELOPE in parameters
-        if enveloped:
-            for name, entry in json.loads(json.loads(parameters)[_ENVELOPE]).items():
-                inputs[name] = _restore(inputs[name], entry)
+        envelope = json.loads(json.loads(parameters)[_ENVELOPE]) if _ENVELOPE in parameters else {}
+        kind = Job
+        for name, entry in envelope.items():
+            inputs[name] = _restore(inputs[name], entry)
+            kind = _AsGiven if isinstance(entry, dict) else kind
         outputs = tuple(sorted(request.requested_output_names())) or self._outputs
-        return Job(inputs, outputs, mergeable=self._batched and not enveloped)
+        return kind(inputs, outputs, mergeable=self._batched and not envelope)
 
-    def _pack(self, result: Arrays | Exception) -> Any:
-        if not isinstance(result, Exception):
-            try:
-                return triton.InferenceResponse([self._tensor(name, array) for name, array in result.items()])
-            except Exception as error:  # Triton can crash if `execute` raises.
-                result = error
-        code = triton.TritonError.INVALID_ARG if isinstance(result, InputRejectedError) else triton.TritonError.INTERNAL
-        text = (str(result) or type(result).__name__).encode(errors="replace").decode()
-        return triton.InferenceResponse(error=triton.TritonError(text, code))
+    def _pack(self, result: Arrays | Exception, shaped: Callable[[str, Any], Any]) -> Any:
+        if isinstance(result, Exception):
+            return _refusal(result)
+        try:
+            return triton.InferenceResponse([triton.Tensor(name, shaped(name, a)) for name, a in result.items()])
+        except Exception as error:  # Triton can crash if `execute` raises.
+            return _refusal(error)
 
-    def _tensor(self, name: str, array: Any) -> Any:
+    def _declared(self, name: str, array: Any) -> Any:
         if name in self._reshaped_outputs and array.ndim != 1:  # Triton would relabel it [N, 1] without looking.
-            raise InputRejectedError(f"output {name!r} is declared with rank 1, but has shape {list(array.shape)}")
-        return triton.Tensor(name, array.reshape(1) if name in self._scalar_outputs and not array.ndim else array)
+            raise ValueError(f"output {name!r} is declared with rank 1, but has shape {list(array.shape)}")
+        return array.reshape(1) if name in self._scalar_outputs and not array.ndim else array
+
+
+class _AsGiven(Job):
+    """A request whose inputs do not have their declared shapes, so its outputs may not either."""
+
+
+def _with_shape(_name: str, array: Any) -> Any:
+    """Flat, after its rank and sizes as int64. Among strings, those bytes are one more string."""
+    shape = np.array([array.ndim, *array.shape], "<i8")
+    head = np.array([shape.tobytes()], object) if array.dtype == object else shape.view(array.dtype)
+    return np.concatenate([head, array.reshape(-1)])
+
+
+def _refusal(error: Exception) -> Any:
+    code = triton.TritonError.INVALID_ARG if isinstance(error, InputRejectedError) else triton.TritonError.INTERNAL
+    text = (str(error) or type(error).__name__).encode(errors="replace").decode()
+    return triton.InferenceResponse(error=triton.TritonError(text, code))
 
 
 def _restore(array: Any, entry: Any) -> Any:

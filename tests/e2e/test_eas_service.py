@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.wire.generated import eas_pb2
 from tests.support import commands, corpus, eas, models
+from tests.support.metrics import has_merged, metric
 from tests.support.packing import PACKERS
 
 IDS = "onnx_sequence_ids"
@@ -92,12 +92,6 @@ def start_request(port, service, body, length=None):
 def status_of(connection):
     with connection, connection.makefile("rb") as reply:
         return int(reply.readline().split()[1])
-
-
-def metric(client, name, **labels):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
-    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
 
 
 def replay(client, recording):
@@ -202,9 +196,7 @@ def test_a_caller_s_mistake_is_400_and_fails_nobody_merged_with_it(client, trito
     assert [response.status for response in responses] == [200, 200, 400] * 60
     for response in responses[::3]:
         corpus.assert_same(eas.decode(response.body), case.outputs)
-    assert metric(client, "tritongate_merged_requests_sum", service=service) > metric(
-        client, "tritongate_merged_requests_count", service=service
-    )
+    commands.wait_for(lambda: has_merged(client, service))
 
 
 def test_triton_s_statistics_show_merged_batches_under_load(one_worker, triton):

@@ -9,9 +9,9 @@ import pytest
 from gateway import errors
 from gateway.dispatch import layout
 from gateway.dispatch.admission import RateLimiter, Tokens
-from gateway.dispatch.catalog import assemble
-from gateway.dispatch.checks import check_inputs, check_outputs
+from gateway.dispatch.checks import Leeway, check_inputs, check_outputs
 from gateway.dispatch.link import translate
+from gateway.dispatch.service import assemble
 from gateway.manifest import Policy
 from gateway.wire.eas import STAND_INS
 from gateway.wire.tensor import DTYPES, from_array, to_array
@@ -35,7 +35,7 @@ def tensor(values, dtype="float32"):
 )
 def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, message):
     with pytest.raises(errors.BadRequestError) as caught:
-        check_inputs(model([X], [Y]), inputs, STAND_INS)
+        check_inputs(model([X], [Y]), inputs, Leeway(STAND_INS))
     assert str(caught.value) == message
 
 
@@ -50,10 +50,10 @@ def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, mes
 )
 def test_a_stand_in_type_is_accepted_only_if_no_value_changes(wanted, sent, exact, inexact):
     taker = model([spec("x", wanted, [1])], [Y])
-    converted = check_inputs(taker, {"x": tensor([exact], sent)}, STAND_INS)["x"]
+    converted = check_inputs(taker, {"x": tensor([exact], sent)}, Leeway(STAND_INS))["x"]
     assert (converted.dtype.name, to_array(converted).tolist()) == (wanted, [exact])
     with pytest.raises(errors.BadRequestError, match="exactly"):
-        check_inputs(taker, {"x": tensor([inexact], sent)}, STAND_INS)
+        check_inputs(taker, {"x": tensor([inexact], sent)}, Leeway(STAND_INS))
 
 
 def test_an_output_filter_is_made_canonical_and_an_unknown_name_refused():
@@ -97,7 +97,7 @@ def test_inputs_share_a_row_count_only_if_all_agree(counts, rows):
 
 
 def services(*models):
-    return assemble({one.name: one for one in models})
+    return {name: versions[0] for name, versions in assemble({one.name: one for one in models}).items()}
 
 
 def test_the_highest_version_whose_models_are_all_ready_takes_the_traffic():
@@ -154,7 +154,7 @@ def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
         ("INTERNAL", "Stub process 'm_0' is not healthy.", False, errors.UnavailableError),
         ("UNAVAILABLE", "Exceeds maximum queue size", True, errors.QueueFullError),
         ("UNAVAILABLE", "Request timeout expired", True, errors.DeadlineError),
-        ("NOT_FOUND", "has no available versions", True, errors.UnavailableError),
+        ("NOT_FOUND", "Request for unknown model: 'm' has no available versions", True, errors.NotSentError),
     ],
 )
 def test_triton_s_statuses_become_their_causes(code, details, native, error):

@@ -31,6 +31,7 @@ POISON = -1
 class Caller:
     deadline: float = float("inf")
     left: bool = False
+    trace: tuple = ()
 
     async def has_left(self):
         return self.left
@@ -57,7 +58,7 @@ class Rig:
         self._function = function
         self.lane = Lane(model(INPUTS, OUTPUTS, **{"max_rows": 8, **config}), self._infer, 1, lambda *_: None)
 
-    async def _infer(self, _model, inputs, outputs, _deadline):
+    async def _infer(self, _model, inputs, outputs, _deadline, _trace):
         arrays = {name: to_array(tensor) for name, tensor in inputs.items()}
         self.calls.append(arrays["x"])
         await self.open.wait()

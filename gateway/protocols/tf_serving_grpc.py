@@ -1,0 +1,140 @@
+"""TensorFlow Serving's PredictionService and ModelService."""
+
+from __future__ import annotations
+
+from gateway.dispatch.dispatcher import Dispatcher
+from gateway.errors import BadRequestError, CallError, UnimplementedError, quote
+from gateway.manifest import DEFAULT_SIGNATURE
+from gateway.protocols import unary
+from gateway.protocols.exchange import Exchange, Reply, size_of, work
+from gateway.protocols.tf_serving import Examples, TfServing
+from gateway.wire import tensor_proto, tf_serving
+from gateway.wire.generated import tf_serving_pb2 as pb
+from gateway.wire.tf_serving import Spec, examples_of, parse
+
+_CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
+_SIGNATURES = "signature_def"
+_SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
+
+
+class TfServingGrpc(TfServing):
+    name = "tf_serving_grpc"
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher)
+        self._calls = {
+            "/tensorflow.serving.PredictionService/Predict": self._call_predict,
+            "/tensorflow.serving.PredictionService/Classify": self._call_classify,
+            "/tensorflow.serving.PredictionService/Regress": self._call_regress,
+            "/tensorflow.serving.PredictionService/MultiInference": self._call_multi_inference,
+            "/tensorflow.serving.PredictionService/GetModelMetadata": self._call_metadata,
+            "/tensorflow.serving.ModelService/GetModelStatus": self._call_status,
+        }
+
+    async def handle(self, exchange: Exchange) -> Reply:
+        call = self._calls.get(exchange.scope["path"])
+        if call is None:
+            served = ", ".join(path.rpartition("/")[2] for path in self._calls)
+            raise UnimplementedError(f"the call {quote(exchange.scope['path'])} is not served; use one of {served}")
+        return unary.reply(await call(exchange))
+
+    def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
+        return unary.refusal(error)
+
+    async def _call_predict(self, exchange: Exchange) -> bytes:
+        message = await unary.receive(exchange)
+        request = await work(len(message), tf_serving.Request, message)
+        spec, output_filter = request.spec, request.output_filter
+        self._admit(exchange, spec)
+        inputs = await work(len(message), request.inputs, exchange.limits.body)
+        del message, request
+        outputs = await self._predict(exchange, spec.signature, inputs, output_filter)
+        return await work(size_of(outputs), tf_serving.encode_response, _resolved(exchange, spec), outputs)
+
+    async def _receive_examples(self, exchange: Exchange) -> tuple[Spec, Examples]:
+        request = parse(pb.ExamplesRequest, await unary.receive(exchange))
+        spec = Spec.of(request.model_spec)
+        self._admit(exchange, spec)
+        return spec, examples_of(request.input)
+
+    async def _call_classify(self, exchange: Exchange) -> bytes:
+        spec, examples = await self._receive_examples(exchange)
+        result = await self._classification(exchange, spec, examples)
+        resolved = _resolved(exchange, spec).as_message()
+        return pb.ClassificationResponse(result=result, model_spec=resolved).SerializeToString()
+
+    async def _call_regress(self, exchange: Exchange) -> bytes:
+        spec, examples = await self._receive_examples(exchange)
+        result = await self._regression(exchange, spec, examples)
+        resolved = _resolved(exchange, spec).as_message()
+        return pb.RegressionResponse(result=result, model_spec=resolved).SerializeToString()
+
+    async def _classification(self, exchange: Exchange, spec: Spec, examples: Examples) -> pb.ClassificationResult:
+        labels, scores = await self._classify(exchange, spec.signature, examples)
+
+        def write() -> pb.ClassificationResult:
+            result = pb.ClassificationResult()
+            for row in zip(labels.tolist(), scores.tolist(), strict=True):
+                add = result.classifications.add().classes.add
+                for label, score in zip(*row, strict=True):
+                    add(label=label, score=score)
+            return result
+
+        return await work(256 * scores.size, write)
+
+    async def _regression(self, exchange: Exchange, spec: Spec, examples: Examples) -> pb.RegressionResult:
+        values = await self._regress(exchange, spec.signature, examples)
+        return await work(256 * values.size, lambda: pb.RegressionResult(regressions=[{"value": v} for v in values]))
+
+    async def _call_multi_inference(self, exchange: Exchange) -> bytes:
+        request = parse(pb.MultiInferenceRequest, await unary.receive(exchange))
+        if not request.tasks:
+            raise BadRequestError("the request has no task; add one")
+        name = self._admit(exchange, Spec.of(request.tasks[0].model_spec)).name
+        tasks: dict[str, str] = {}
+        for task in request.tasks:
+            signature = task.model_spec.signature_name or DEFAULT_SIGNATURE
+            if task.model_spec.name != name or signature in tasks:
+                raise BadRequestError("expected every task to name the same model, and each a signature of its own")
+            if task.method_name not in (_CLASSIFY, _REGRESS):
+                raise UnimplementedError(
+                    f"expected method_name {_CLASSIFY} or {_REGRESS}, got {quote(task.method_name)}"
+                )
+            tasks[signature] = task.method_name
+        response, examples = pb.MultiInferenceResponse(), examples_of(request.input)
+        for signature, method in tasks.items():
+            spec, result = Spec(name, signature), response.results.add()
+            if method == _CLASSIFY:
+                result.classification_result.CopyFrom(await self._classification(exchange, spec, examples))
+            else:
+                result.regression_result.CopyFrom(await self._regression(exchange, spec, examples))
+            result.model_spec.CopyFrom(_resolved(exchange, spec).as_message())
+        return response.SerializeToString()
+
+    async def _call_metadata(self, exchange: Exchange) -> bytes:
+        request = parse(pb.MetadataRequest, await unary.receive(exchange))
+        service = self._admit(exchange, Spec.of(request.model_spec))
+        if set(request.metadata_field) != {_SIGNATURES}:
+            raise BadRequestError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
+        response = pb.MetadataResponse(model_spec=Spec(service.name, version=service.version).as_message())
+        packed = response.metadata[_SIGNATURES]
+        packed.type_url = _SIGNATURES_TYPE
+        for name, model in service.signatures.items():
+            definition = packed.value.signature_def[name]
+            definition.method_name = model.manifest.signatures[name]
+            for infos, specs in ((definition.inputs, model.inputs), (definition.outputs, model.outputs)):
+                for key, spec in specs.items():
+                    infos[key].name, infos[key].dtype = spec.tensor or key, tensor_proto.BY_DTYPE[spec.dtype].number
+                    infos[key].tensor_shape.CopyFrom(tensor_proto.shape_message(spec.shape))
+        return response.SerializeToString()
+
+    async def _call_status(self, exchange: Exchange) -> bytes:
+        request = parse(pb.StatusRequest, await unary.receive(exchange))
+        response = pb.StatusResponse()
+        for version in self._versions(exchange, Spec.of(request.model_spec)):
+            response.model_version_status.add(version=version, state=pb.StatusResponse.AVAILABLE).status.SetInParent()
+        return response.SerializeToString()
+
+
+def _resolved(exchange: Exchange, spec: Spec) -> Spec:
+    return Spec(spec.name, spec.signature or DEFAULT_SIGNATURE, exchange.service.version)

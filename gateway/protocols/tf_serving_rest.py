@@ -1,0 +1,128 @@
+"""TensorFlow Serving's REST API."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from gateway.dispatch.service import Service
+from gateway.errors import BadRequestError, CallError, quote
+from gateway.manifest import DEFAULT_SIGNATURE, TensorSpec
+from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, size_of, work
+from gateway.protocols.tf_serving import TfServing
+from gateway.wire import compression, tensor_proto, tf_serving_json
+from gateway.wire.tensor import Tensor
+from gateway.wire.tf_serving import Spec
+from gateway.wire.tf_serving_json import dumps, values_of
+
+ROUTE = "/v1/"
+
+_PATH = re.compile(
+    r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"
+)
+# Where its codes differ from the errors' own.
+_STATUS = {405: 400, 408: 504, 450: 503}
+
+
+class TfServingRest(TfServing):
+    name = "tf_serving_rest"
+
+    async def handle(self, exchange: Exchange) -> Reply:
+        method, path = exchange.scope["method"], exchange.scope["raw_path"].decode(errors="replace")
+        found = _PATH.fullmatch(path)
+        if not found or method != ("POST" if found[4].startswith(":") else "GET"):
+            raise BadRequestError(
+                f"Malformed request: {method} {quote(path)}; expected POST /v1/models/NAME:predict, :classify or "
+                ":regress, or GET /v1/models/NAME or /v1/models/NAME/metadata"
+            )
+        name, version, label, action = found.groups()
+        spec = Spec(unquote(name), "", int(version) if version else None, unquote(label) if label else None)
+        if not action:
+            return Reply(200, JSON, dumps(_status(self._versions(exchange, spec))))
+        service = self._admit(exchange, spec)
+        if method == "GET":
+            return Reply(200, JSON, dumps(_metadata(service)))
+        if action.lower() == ":predict":
+            return Reply(200, JSON, await self._answer_predict(exchange))
+        return Reply(200, JSON, await self._answer_examples(exchange, action.lower()))
+
+    def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
+        text = str(error).encode(errors="replace").decode()
+        return Reply(_STATUS.get(error.status, error.status), JSON, dumps({"error": text}))
+
+    async def _answer_predict(self, exchange: Exchange) -> bytes:
+        body = await _body(exchange)
+        signature, inputs, by_row = await work(len(body) * JSON_WEIGHT, _read_predict, exchange.service, body)
+        del body
+        outputs = await self._predict(exchange, signature, inputs)
+        return await work(size_of(outputs) * JSON_WEIGHT, tf_serving_json.encode_outputs, outputs, by_row=by_row)
+
+    async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
+        body = await _body(exchange)
+        signature, request = await work(len(body) * JSON_WEIGHT, tf_serving_json.parse, body)
+        examples = await work(len(body) * JSON_WEIGHT, tf_serving_json.read_examples, request)
+        del body, request
+        if action == ":regress":
+            return dumps({"results": values_of(await self._regress(exchange, signature, examples))})
+        labels, scores = await self._classify(exchange, signature, examples)
+
+        def write() -> bytes:
+            rows = zip(values_of(labels), values_of(scores), strict=True)
+            return dumps({"results": [list(zip(*row, strict=True)) for row in rows]})
+
+        return await work(256 * scores.size, write)
+
+
+async def _body(exchange: Exchange) -> bytes:
+    body = await exchange.body()
+    if exchange.headers.get(b"content-encoding", b"").lower() != b"gzip":
+        return body
+    body = await asyncio.to_thread(compression.unpack, "gzip", body, exchange.limits.body)
+    exchange.hold(len(body))
+    return body
+
+
+def _read_predict(service: Service, body: bytes) -> tuple[str, dict[str, Tensor], bool]:
+    signature, request = tf_serving_json.parse(body)
+    specs = service.model(signature or DEFAULT_SIGNATURE).manifest.inputs
+    inputs = tf_serving_json.read_inputs(request, {spec.name: (spec.dtype, spec.shape) for spec in specs})
+    return signature, inputs, "instances" in request
+
+
+def _status(versions: list[int]) -> dict[str, Any]:
+    available = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
+    return {"model_version_status": [{"version": str(version), **available} for version in versions]}
+
+
+def _metadata(service: Service) -> dict[str, Any]:
+    """Protobuf's JSON form, which prints 64-bit integers as strings."""
+
+    def infos(specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+        return {
+            key: {
+                "dtype": tensor_proto.BY_DTYPE[spec.dtype].label,
+                "tensor_shape": {
+                    "dim": [{"size": str(size), "name": ""} for size in spec.shape or ()],
+                    "unknown_rank": spec.shape is None,
+                },
+                "name": spec.tensor or key,
+            }
+            for key, spec in specs.items()
+        }
+
+    signatures = {
+        name: {
+            "inputs": infos(model.inputs),
+            "outputs": infos(model.outputs),
+            "method_name": model.manifest.signatures[name],
+            "defaults": {},
+        }
+        for name, model in service.signatures.items()
+    }
+    return {
+        "model_spec": {"name": service.name, "signature_name": "", "version": str(service.version)},
+        "metadata": {"signature_def": {"signature_def": signatures}},
+    }

@@ -1,0 +1,66 @@
+"""gRPC's unary calls over plain HTTP/2: a 5-byte prefix on each message, and the status in trailers."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from urllib.parse import quote_from_bytes
+
+from grpc import StatusCode
+
+from gateway.errors import BadRequestError, CallError, UnimplementedError, UnknownSignatureError, quote
+from gateway.protocols.exchange import Exchange, Reply
+from gateway.wire import compression
+
+CONTENT_TYPE = b"application/grpc"
+
+_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    404: StatusCode.NOT_FOUND,
+    405: StatusCode.UNIMPLEMENTED,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    450: StatusCode.UNAVAILABLE,
+    499: StatusCode.CANCELLED,
+    500: StatusCode.INTERNAL,
+    501: StatusCode.UNIMPLEMENTED,
+    503: StatusCode.UNAVAILABLE,
+}
+_OK = ((b"grpc-status", b"0"),)
+_PREFIX = 5
+_CODECS = {b"gzip": "gzip", b"deflate": "zlib"}
+_TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
+_UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_LONGEST_MESSAGE = 2000  # bytes, before escaping. Clients turn long trailers into RESOURCE_EXHAUSTED.
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+
+
+async def receive(exchange: Exchange) -> bytes:
+    """The request's one message."""
+    if timeout := _TIMEOUT.fullmatch(exchange.headers.get(b"grpc-timeout", b"")):
+        exchange.limit_wait(int(timeout[1]) * _UNITS[timeout[2]])
+    body = await exchange.body(_PREFIX)
+    if int.from_bytes(body[1:_PREFIX]) != len(body) - _PREFIX:
+        raise BadRequestError("expected the body to be exactly one gRPC message")
+    if not body[0]:
+        return body[_PREFIX:]
+    encoding = exchange.headers.get(b"grpc-encoding", b"")
+    if encoding not in _CODECS:
+        raise UnimplementedError(f"the compression {quote(encoding.decode('latin-1'))} is unknown; use gzip or deflate")
+    message = await asyncio.to_thread(compression.unpack, _CODECS[encoding], body[_PREFIX:], exchange.limits.body)
+    exchange.hold(len(message))
+    return message
+
+
+def reply(message: bytes) -> Reply:
+    return Reply(200, CONTENT_TYPE, len(message).to_bytes(_PREFIX) + message, _OK)
+
+
+def refusal(error: CallError) -> Reply:
+    precondition = isinstance(error, UnknownSignatureError)
+    code = StatusCode.FAILED_PRECONDITION if precondition else _CODES[error.status]
+    text = str(error).encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore").strip().encode()
+    trailers = ((b"grpc-status", b"%d" % code.value[0]), (b"grpc-message", quote_from_bytes(text, _UNESCAPED).encode()))
+    return Reply(200, CONTENT_TYPE, b"", trailers)

@@ -1,0 +1,45 @@
+"""gRPC's standard health check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gateway.dispatch.catalog import Catalog, Wanted
+from gateway.errors import CallError, UnavailableError
+from gateway.protocols import unary
+from gateway.protocols.exchange import Exchange, Reply
+from gateway.wire.generated.health_pb2 import HealthRequest, HealthResponse
+from gateway.wire.tf_serving import parse
+
+CHECK = "/grpc.health.v1.Health/Check"
+
+_WHOLE_SERVER = (
+    "",
+    "tensorflow.serving.PredictionService",
+    "tensorflow.serving.ModelService",
+    "PredictionService",
+    "ModelService",
+    "mindspore.serving.proto.MSService",
+)
+
+
+class Health:
+    """Answers as /readyz does, or for one service if the check names it."""
+
+    name = "health"
+
+    def __init__(self, catalog: Catalog, is_ready: Callable[[], bool]) -> None:
+        self._catalog = catalog
+        self._is_ready = is_ready
+
+    async def handle(self, exchange: Exchange) -> Reply:
+        name = parse(HealthRequest, await unary.receive(exchange)).service
+        try:
+            serving = (name in _WHOLE_SERVER or self._catalog.find(Wanted(name))) and self._is_ready()
+        except UnavailableError:
+            serving = False
+        status = HealthResponse.SERVING if serving else HealthResponse.NOT_SERVING
+        return unary.reply(HealthResponse(status=status).SerializeToString())
+
+    def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
+        return unary.refusal(error)

@@ -1,0 +1,92 @@
+"""MindSpore Serving's REST bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gateway.errors import BadRequestError, quote, quote_all
+from gateway.wire import json_values
+from gateway.wire.instances import BYTES, STR, Failure, Instance, Value, check_count, checked, common_failure
+from gateway.wire.mindspore import TYPES, Spec, missing_input
+from gateway.wire.tensor import DTYPES
+
+_NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}
+_TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
+
+
+def decode_request(body: bytes, spec: Spec, names: Sequence[str]) -> list[Instance]:
+    request = json_values.parse(body, lenient=False)
+    try:
+        given = read_instances(request)
+    except BadRequestError as error:
+        raise BadRequestError(f"Parser request failed, {error}") from None
+    try:
+        return [{name: checked(name, instance[name]) for name in names} for instance in given]
+    except KeyError as error:
+        raise missing_input(error.args[0], spec) from None
+
+
+def read_instances(request: Any) -> list[Instance]:
+    """Every value is read, also one that the method does not take."""
+    listed = request.get("instances") if isinstance(request, dict) else None
+    listed = [listed] if isinstance(listed, dict) else listed
+    if not isinstance(listed, list) or not all(isinstance(one, dict) and one and "" not in one for one in listed):
+        raise BadRequestError('expected {"instances": [{"input name": value, ...}, ...]}, with no empty instance')
+    check_count(len(listed))
+    return [{name: _read_value(name, value) for name, value in instance.items()} for instance in listed]
+
+
+def _read_value(name: str, value: Any) -> Value:
+    flat = json_values.flatten(name, value)
+    if len(flat.kinds) != 1 or type(None) in flat.kinds:
+        raise BadRequestError(
+            f"input {quote(name)}: expected values of one kind, got {flat.spelt() or 'none'}; write floats as 1.0, "
+            'or send {"b64": ..., "type": ..., "shape": ...}'
+        )
+    (kind,) = flat.kinds
+    if dtype := _NUMBER_TYPES.get(kind):
+        return Value(dtype.name, flat.shape, json_values.pack_numbers(name, flat.items, dtype))
+    item = _read_object(name, flat.items[0]) if kind is dict else Value(STR, (), flat.items[0].encode())
+    if len(flat.items) > 1 or (flat.shape and item.type not in (STR, BYTES)):
+        raise BadRequestError(f"input {quote(name)}: a list can hold numbers, booleans, or one string or bytes value")
+    return item._replace(shape=flat.shape or item.shape)
+
+
+def _read_object(name: str, value: dict[str, Any]) -> Value:
+    kind, shape = value.get("type", BYTES), value.get("shape", [])
+    if "b64" not in value or not value.keys() <= {"b64", "type", "shape"}:
+        raise BadRequestError(f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}")
+    if not isinstance(kind, str) or kind not in _TYPE_NAMES:
+        raise BadRequestError(f"input {quote(name)}: expected type to be one of {', '.join(_TYPE_NAMES)}")
+    if not isinstance(shape, list) or not set(map(type, shape)) <= {int}:
+        raise BadRequestError(f"input {quote(name)}: expected shape to be a list of whole numbers")
+    return checked(name, Value(_TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"])))
+
+
+def encode_reply(answers: Sequence[Instance | Failure]) -> bytes:
+    """A refused request is one Failure."""
+    failure = common_failure(answers)
+    reply = _written(failure) if failure else {"instances": [_written(answer) for answer in answers]}
+    return orjson.dumps(reply, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _written(answer: Instance | Failure) -> dict[str, Any]:
+    if isinstance(answer, Failure):
+        return {"error_msg": answer.text.encode(errors="replace").decode()}
+    return {name: _write_value(value) for name, value in answer.items()}
+
+
+def _write_value(value: Value) -> Any:
+    kind, shape, data = value
+    if kind in (STR, BYTES):
+        item = data.decode(errors="replace") if kind == STR else json_values.to_base64(data)
+        return [item] if shape else item
+    array = np.frombuffer(data, DTYPES[kind].numpy).reshape(shape)
+    if not shape or not array.size:
+        return array.tolist()
+    # As the original does, floats are widened before they are printed, and NaN and the infinities become null.
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
