@@ -12,7 +12,7 @@ from model_repository_tools.files import link_tree
 from model_repository_tools.formats.signature import Opened
 from model_repository_tools.plan import Plan, Samples, plan_version
 from model_repository_tools.report import Report
-from model_repository_tools.samples import TF_SERVING_FILE, read_samples
+from model_repository_tools.samples import TF_SERVING_FILE, read_warmup
 from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import Service
 
@@ -65,7 +65,7 @@ def _samples(service: Service, opened: Opened, sample_file: Path | None) -> Samp
     notes = []
     for origin, path in candidates.items():
         try:
-            items = read_samples(path, service.policy, [spec.name for spec in opened.signatures[0].inputs])
+            items = read_warmup(path, service.policy, [spec.name for spec in opened.signatures[0].inputs], service.name)
         except UserError as error:
             notes.append(f"{origin} is not used: {error}")
         else:

@@ -18,3 +18,8 @@ def warn(text: str) -> None:
 
 def error(cause: object) -> None:
     say(f"error: {cause}", sys.stderr)
+
+
+def note(text: str) -> None:
+    """For a command whose standard output is data."""
+    say(text, sys.stderr)

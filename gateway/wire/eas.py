@@ -1,4 +1,4 @@
-"""The body of EAS's TensorFlow processor: PredictRequest in, PredictResponse out.
+"""The body of EAS's TensorFlow processor: PredictRequest and PredictResponse, as a server and as a client.
 
 A packed `repeated float` is, on the wire, the raw array. So a request is parsed with a schema that leaves
 packed runs as bytes. Protobuf also allows unpacked values, which that schema cannot see: such a request is
@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from gateway.errors import BadRequestError, quote
-from gateway.wire import eas_frames, varints
+from gateway.wire import eas_frames, tensor_proto, varints
 from gateway.wire.eas_frames import Request
 from gateway.wire.generated import eas_pb2
 from gateway.wire.tensor import (
@@ -40,27 +40,11 @@ class _Type(NamedTuple):
     field: str
 
 
+# TensorFlow's own numbers and labels. EAS has no field for halves, which travel as ordinary floats.
 _TYPES = [
-    _Type(number, f"DT_{label}", DTYPES[name], field)
-    for number, label, name, field in (
-        (1, "FLOAT", "float32", "float_val"),
-        (2, "DOUBLE", "float64", "double_val"),
-        (3, "INT32", "int32", "int_val"),
-        (4, "UINT8", "uint8", "int_val"),
-        (5, "INT16", "int16", "int_val"),
-        (6, "INT8", "int8", "int_val"),
-        (7, "STRING", "string", "string_val"),
-        (9, "INT64", "int64", "int64_val"),
-        (10, "BOOL", "bool", "bool_val"),
-        (11, "QINT8", "qint8", "int_val"),
-        (12, "QUINT8", "quint8", "int_val"),
-        (13, "QINT32", "qint32", "int_val"),
-        (14, "BFLOAT16", "bfloat16", "float_val"),
-        (15, "QINT16", "qint16", "int_val"),
-        (16, "QUINT16", "quint16", "int_val"),
-        (17, "UINT16", "uint16", "int_val"),
-        (19, "HALF", "float16", "float_val"),
-    )
+    _Type(number, label, dtype, field.replace("half", "float"))
+    for number, label, dtype, field in tensor_proto.BY_NUMBER.values()
+    if not field.startswith("uint")
 ]
 _BY_NUMBER = {entry.number: entry for entry in _TYPES}
 # EAS's enum has no unsigned 32 or 64-bit type; int64 stands in for both.
@@ -78,6 +62,10 @@ class _UnpackedValuesError(Exception):
 
 def type_label(dtype: DType) -> str:
     return _BY_DTYPE[dtype].label
+
+
+def labelled_type(label: str) -> DType | None:
+    return next((entry.dtype for entry in _TYPES if entry.label == label), None)
 
 
 def decode_request(body: bytes) -> Request:
@@ -109,16 +97,16 @@ def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
         raise BadRequestError(f"input {quote(name)}: expected a number, bool or string dtype, got dtype {array.dtype}")
     _, label, dtype, field = entry
     shape = tuple(array.array_shape.dim[:])
-    expected = element_count(name, shape)
-    runs = getattr(array, field)[:]
+    expected = element_count(name, shape, dtype)
+    runs = getattr(array, field)
     if len(UnknownFieldSet(array)):
         raise _UnpackedValuesError
     if dtype is STRING:
-        count, data = len(runs), pack_strings(runs)
+        count, data = len(runs), pack_strings(runs[:]) if len(runs) == expected else b""
     elif field == "float_val" or field == "double_val":
-        count, data = _decode_floats(name, entry, runs)
+        count, data = _decode_floats(name, entry, runs[:])
     else:
-        count, data = _decode_integers(name, entry, runs)
+        count, data = _decode_integers(name, entry, runs[:])
     if count != expected:
         hint = " (the Python SDK drops these values: send DT_FLOAT)" if dtype in STAND_INS and not count else ""
         raise BadRequestError(
@@ -147,10 +135,7 @@ def _decode_floats(name: str, entry: _Type, runs: list[bytes]) -> tuple[int, byt
 
 
 def _decode_integers(name: str, entry: _Type, runs: list[bytes]) -> tuple[int, bytes]:
-    for run in runs:
-        if run and run[-1] & 0x80:
-            raise DecodeError
-    values = varints.decode(b"".join(runs))
+    values = varints.decode_runs(runs)
     target = entry.dtype.numpy
     if entry.field != "int_val":
         return len(values), values.astype(target, copy=False).tobytes()
@@ -169,20 +154,41 @@ def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
     for name, tensor in outputs.items():
         entry = _BY_DTYPE[tensor.dtype]
         values = _encode_values(name, tensor, entry)
-        parts += (_array_head(name, entry.number, tensor.shape, len(values)), values)
+        parts += (_array_head(1, name, entry.number, tensor.shape, len(values)), values)
     return b"".join(parts)
 
 
+def encode_request(request: Request) -> bytes:
+    parts: list[Buffer] = [eas_pb2.PredictRequest(signature_name=request.signature).SerializeToString()]
+    for name, tensor in request.inputs.items():
+        entry = _BY_DTYPE[tensor.dtype]
+        if tensor.dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
+            raise BadRequestError(f"input {quote(name)} holds values above 2^63-1, which EAS cannot carry")
+        values = _encode_values(name, tensor, entry)
+        parts += (_array_head(2, name, entry.number, tensor.shape, len(values)), values)
+    parts.append(eas_pb2.PredictRequest(output_filter=request.output_filter).SerializeToString())
+    return b"".join(parts)
+
+
+def decode_response(body: bytes) -> dict[str, Tensor]:
+    """Each tensor is parsed and written out again by protobuf, which leaves its values as one packed run."""
+    try:
+        arrays = eas_pb2.PredictResponse.FromString(body)
+        arrays.DiscardUnknownFields()
+        packed = {name: array.SerializeToString() for name, array in sorted(arrays.outputs.items())}
+        return {name: _decode_array(name, eas_pb2.PackedArray.FromString(data)) for name, data in packed.items()}
+    except DecodeError:
+        raise BadRequestError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
+
+
 @functools.lru_cache(maxsize=1024)
-def _array_head(name: str, number: int, shape: tuple[int, ...], length: int) -> bytes:
+def _array_head(map_field: int, name: str, number: int, shape: tuple[int, ...], length: int) -> bytes:
     """Everything in a map entry that precedes the values. `array_shape` is there for a scalar too."""
     array = eas_pb2.ArrayProto(dtype=number, array_shape=eas_pb2.ArrayShape(dim=shape)).SerializeToString()
     field = _BY_NUMBER[number].field
     if length and field != "string_val":
         array += prefix(_FIELD_NUMBERS[field], length)
-    key = name.encode()
-    head = prefix(1, len(key)) + key + prefix(2, len(array) + length) + array
-    return prefix(1, len(head) + length) + head
+    return varints.map_entry_head(map_field, name, array, length)
 
 
 def _encode_values(name: str, tensor: Tensor, entry: _Type) -> Buffer:

@@ -51,3 +51,15 @@ def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
             )
         message.tensors.add(name=name, dims=shape, data_type=NUMBERS[dtype], raw_data=bytes(data))
     return message.SerializeToString()
+
+
+def encode_request(inputs: Mapping[str, Tensor]) -> bytes:
+    for name, tensor in inputs.items():
+        if tensor.dtype not in NUMBERS:
+            raise BadRequestError(f"input {quote(name)} is {tensor.dtype.name}, which an ONNX body cannot carry")
+    return encode_response(inputs)
+
+
+def decode_response(body: bytes) -> dict[str, Tensor]:
+    """A tensor without a name is called by its position, as in `#0`."""
+    return dict(decode_request(body, ()).inputs)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import wrappers_pb2 as google_dot_protobuf_dot_wrappers__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-gateway/wire/generated/tf_serving_files.proto\x12\x1btritongate.tf_serving_files\x1a\x1egoogle/protobuf/wrappers.proto\"\xaf\x01\n\x11ModelServerConfig\x12S\n\x11model_config_list\x18\x01 \x01(\x0b\x32\x38.tritongate.tf_serving_files.ModelServerConfig.ModelList\x1a\x45\n\tModelList\x12\x38\n\x06\x63onfig\x18\x01 \x03(\x0b\x32(.tritongate.tf_serving_files.ModelConfig\"\x9b\x02\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tbase_path\x18\x02 \x01(\t\x12\x16\n\x0emodel_platform\x18\x04 \x01(\t\x12H\n\x14model_version_policy\x18\x07 \x01(\x0b\x32*.tritongate.tf_serving_files.VersionPolicy\x12S\n\x0eversion_labels\x18\x08 \x03(\x0b\x32;.tritongate.tf_serving_files.ModelConfig.VersionLabelsEntry\x1a\x34\n\x12VersionLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xab\x02\n\rVersionPolicy\x12\x43\n\x06latest\x18\x64 \x01(\x0b\x32\x31.tritongate.tf_serving_files.VersionPolicy.LatestH\x00\x12=\n\x03\x61ll\x18\x65 \x01(\x0b\x32..tritongate.tf_serving_files.VersionPolicy.AllH\x00\x12G\n\x08specific\x18\x66 \x01(\x0b\x32\x33.tritongate.tf_serving_files.VersionPolicy.SpecificH\x00\x1a\x1e\n\x06Latest\x12\x14\n\x0cnum_versions\x18\x01 \x01(\r\x1a\x05\n\x03\x41ll\x1a\x1c\n\x08Specific\x12\x10\n\x08versions\x18\x01 \x03(\x03\x42\x08\n\x06\x63hoice\"\xfe\x01\n\x12\x42\x61tchingParameters\x12\x33\n\x0emax_batch_size\x18\x01 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14\x62\x61tch_timeout_micros\x18\x02 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14max_enqueued_batches\x18\x03 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12=\n\x18max_execution_batch_size\x18\t \x01(\x0b\x32\x1b.google.protobuf.Int64Value\"\xa8\x02\n\rPredictionLog\x12@\n\x0c\x63lassify_log\x18\x02 \x01(\x0b\x32(.tritongate.tf_serving_files.ExamplesLogH\x00\x12?\n\x0bregress_log\x18\x03 \x01(\x0b\x32(.tritongate.tf_serving_files.ExamplesLogH\x00\x12M\n\x13multi_inference_log\x18\x04 \x01(\x0b\x32..tritongate.tf_serving_files.MultiInferenceLogH\x00\x12>\n\x0bpredict_log\x18\x06 \x01(\x0b\x32\'.tritongate.tf_serving_files.PredictLogH\x00\x42\x05\n\x03log\"#\n\tModelSpec\x12\x16\n\x0esignature_name\x18\x03 \x01(\t\"\x92\x02\n\nPredictLog\x12@\n\x07request\x18\x01 \x01(\x0b\x32/.tritongate.tf_serving_files.PredictLog.Request\x1a\xc1\x01\n\x07Request\x12:\n\nmodel_spec\x18\x01 \x01(\x0b\x32&.tritongate.tf_serving_files.ModelSpec\x12K\n\x06inputs\x18\x02 \x03(\x0b\x32;.tritongate.tf_serving_files.PredictLog.Request.InputsEntry\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xca\x01\n\x0b\x45xamplesLog\x12\x41\n\x07request\x18\x01 \x01(\x0b\x32\x30.tritongate.tf_serving_files.ExamplesLog.Request\x1ax\n\x07Request\x12:\n\nmodel_spec\x18\x01 \x01(\x0b\x32&.tritongate.tf_serving_files.ModelSpec\x12\x31\n\x05input\x18\x02 \x01(\x0b\x32\".tritongate.tf_serving_files.Input\"\xa3\x02\n\x11MultiInferenceLog\x12G\n\x07request\x18\x01 \x01(\x0b\x32\x36.tritongate.tf_serving_files.MultiInferenceLog.Request\x1a\x42\n\x04Task\x12:\n\nmodel_spec\x18\x01 \x01(\x0b\x32&.tritongate.tf_serving_files.ModelSpec\x1a\x80\x01\n\x07Request\x12\x42\n\x05tasks\x18\x01 \x03(\x0b\x32\x33.tritongate.tf_serving_files.MultiInferenceLog.Task\x12\x31\n\x05input\x18\x02 \x01(\x0b\x32\".tritongate.tf_serving_files.Input\"\xd5\x01\n\x05Input\x12\x43\n\x0c\x65xample_list\x18\x01 \x01(\x0b\x32+.tritongate.tf_serving_files.Input.ExamplesH\x00\x12P\n\x19\x65xample_list_with_context\x18\x02 \x01(\x0b\x32+.tritongate.tf_serving_files.Input.ExamplesH\x00\x1a-\n\x08\x45xamples\x12\x10\n\x08\x65xamples\x18\x01 \x03(\x0c\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\x0c\x42\x06\n\x04kindb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-gateway/wire/generated/tf_serving_files.proto\x12\x1btritongate.tf_serving_files\x1a\x1egoogle/protobuf/wrappers.proto\"\xaf\x01\n\x11ModelServerConfig\x12S\n\x11model_config_list\x18\x01 \x01(\x0b\x32\x38.tritongate.tf_serving_files.ModelServerConfig.ModelList\x1a\x45\n\tModelList\x12\x38\n\x06\x63onfig\x18\x01 \x03(\x0b\x32(.tritongate.tf_serving_files.ModelConfig\"\x9b\x02\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tbase_path\x18\x02 \x01(\t\x12\x16\n\x0emodel_platform\x18\x04 \x01(\t\x12H\n\x14model_version_policy\x18\x07 \x01(\x0b\x32*.tritongate.tf_serving_files.VersionPolicy\x12S\n\x0eversion_labels\x18\x08 \x03(\x0b\x32;.tritongate.tf_serving_files.ModelConfig.VersionLabelsEntry\x1a\x34\n\x12VersionLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xab\x02\n\rVersionPolicy\x12\x43\n\x06latest\x18\x64 \x01(\x0b\x32\x31.tritongate.tf_serving_files.VersionPolicy.LatestH\x00\x12=\n\x03\x61ll\x18\x65 \x01(\x0b\x32..tritongate.tf_serving_files.VersionPolicy.AllH\x00\x12G\n\x08specific\x18\x66 \x01(\x0b\x32\x33.tritongate.tf_serving_files.VersionPolicy.SpecificH\x00\x1a\x1e\n\x06Latest\x12\x14\n\x0cnum_versions\x18\x01 \x01(\r\x1a\x05\n\x03\x41ll\x1a\x1c\n\x08Specific\x12\x10\n\x08versions\x18\x01 \x03(\x03\x42\x08\n\x06\x63hoice\"\xfe\x01\n\x12\x42\x61tchingParameters\x12\x33\n\x0emax_batch_size\x18\x01 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14\x62\x61tch_timeout_micros\x18\x02 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14max_enqueued_batches\x18\x03 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12=\n\x18max_execution_batch_size\x18\t \x01(\x0b\x32\x1b.google.protobuf.Int64Value\"\xd3\x02\n\rPredictionLog\x12\x46\n\x0c\x63lassify_log\x18\x02 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12\x45\n\x0bregress_log\x18\x03 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12M\n\x13multi_inference_log\x18\x04 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12\x45\n\x0bpredict_log\x18\x06 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x1a\x16\n\x03Log\x12\x0f\n\x07request\x18\x01 \x01(\x0c\x42\x05\n\x03logb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODELCONFIG_VERSIONLABELSENTRY']._loaded_options = None
   _globals['_MODELCONFIG_VERSIONLABELSENTRY']._serialized_options = b'8\001'
-  _globals['_PREDICTLOG_REQUEST_INPUTSENTRY']._loaded_options = None
-  _globals['_PREDICTLOG_REQUEST_INPUTSENTRY']._serialized_options = b'8\001'
   _globals['_MODELSERVERCONFIG']._serialized_start=111
   _globals['_MODELSERVERCONFIG']._serialized_end=286
   _globals['_MODELSERVERCONFIG_MODELLIST']._serialized_start=217
@@ -55,27 +53,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCHINGPARAMETERS']._serialized_start=877
   _globals['_BATCHINGPARAMETERS']._serialized_end=1131
   _globals['_PREDICTIONLOG']._serialized_start=1134
-  _globals['_PREDICTIONLOG']._serialized_end=1430
-  _globals['_MODELSPEC']._serialized_start=1432
-  _globals['_MODELSPEC']._serialized_end=1467
-  _globals['_PREDICTLOG']._serialized_start=1470
-  _globals['_PREDICTLOG']._serialized_end=1744
-  _globals['_PREDICTLOG_REQUEST']._serialized_start=1551
-  _globals['_PREDICTLOG_REQUEST']._serialized_end=1744
-  _globals['_PREDICTLOG_REQUEST_INPUTSENTRY']._serialized_start=1699
-  _globals['_PREDICTLOG_REQUEST_INPUTSENTRY']._serialized_end=1744
-  _globals['_EXAMPLESLOG']._serialized_start=1747
-  _globals['_EXAMPLESLOG']._serialized_end=1949
-  _globals['_EXAMPLESLOG_REQUEST']._serialized_start=1829
-  _globals['_EXAMPLESLOG_REQUEST']._serialized_end=1949
-  _globals['_MULTIINFERENCELOG']._serialized_start=1952
-  _globals['_MULTIINFERENCELOG']._serialized_end=2243
-  _globals['_MULTIINFERENCELOG_TASK']._serialized_start=2046
-  _globals['_MULTIINFERENCELOG_TASK']._serialized_end=2112
-  _globals['_MULTIINFERENCELOG_REQUEST']._serialized_start=2115
-  _globals['_MULTIINFERENCELOG_REQUEST']._serialized_end=2243
-  _globals['_INPUT']._serialized_start=2246
-  _globals['_INPUT']._serialized_end=2459
-  _globals['_INPUT_EXAMPLES']._serialized_start=2406
-  _globals['_INPUT_EXAMPLES']._serialized_end=2451
+  _globals['_PREDICTIONLOG']._serialized_end=1473
+  _globals['_PREDICTIONLOG_LOG']._serialized_start=1444
+  _globals['_PREDICTIONLOG_LOG']._serialized_end=1466
 # @@protoc_insertion_point(module_scope)

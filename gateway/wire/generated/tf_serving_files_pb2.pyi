@@ -76,84 +76,17 @@ class BatchingParameters(_message.Message):
 
 class PredictionLog(_message.Message):
     __slots__ = ("classify_log", "regress_log", "multi_inference_log", "predict_log")
+    class Log(_message.Message):
+        __slots__ = ("request",)
+        REQUEST_FIELD_NUMBER: _ClassVar[int]
+        request: bytes
+        def __init__(self, request: _Optional[bytes] = ...) -> None: ...
     CLASSIFY_LOG_FIELD_NUMBER: _ClassVar[int]
     REGRESS_LOG_FIELD_NUMBER: _ClassVar[int]
     MULTI_INFERENCE_LOG_FIELD_NUMBER: _ClassVar[int]
     PREDICT_LOG_FIELD_NUMBER: _ClassVar[int]
-    classify_log: ExamplesLog
-    regress_log: ExamplesLog
-    multi_inference_log: MultiInferenceLog
-    predict_log: PredictLog
-    def __init__(self, classify_log: _Optional[_Union[ExamplesLog, _Mapping]] = ..., regress_log: _Optional[_Union[ExamplesLog, _Mapping]] = ..., multi_inference_log: _Optional[_Union[MultiInferenceLog, _Mapping]] = ..., predict_log: _Optional[_Union[PredictLog, _Mapping]] = ...) -> None: ...
-
-class ModelSpec(_message.Message):
-    __slots__ = ("signature_name",)
-    SIGNATURE_NAME_FIELD_NUMBER: _ClassVar[int]
-    signature_name: str
-    def __init__(self, signature_name: _Optional[str] = ...) -> None: ...
-
-class PredictLog(_message.Message):
-    __slots__ = ("request",)
-    class Request(_message.Message):
-        __slots__ = ("model_spec", "inputs")
-        class InputsEntry(_message.Message):
-            __slots__ = ("key", "value")
-            KEY_FIELD_NUMBER: _ClassVar[int]
-            VALUE_FIELD_NUMBER: _ClassVar[int]
-            key: str
-            value: bytes
-            def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-        MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
-        INPUTS_FIELD_NUMBER: _ClassVar[int]
-        model_spec: ModelSpec
-        inputs: _containers.ScalarMap[str, bytes]
-        def __init__(self, model_spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., inputs: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
-    REQUEST_FIELD_NUMBER: _ClassVar[int]
-    request: PredictLog.Request
-    def __init__(self, request: _Optional[_Union[PredictLog.Request, _Mapping]] = ...) -> None: ...
-
-class ExamplesLog(_message.Message):
-    __slots__ = ("request",)
-    class Request(_message.Message):
-        __slots__ = ("model_spec", "input")
-        MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
-        INPUT_FIELD_NUMBER: _ClassVar[int]
-        model_spec: ModelSpec
-        input: Input
-        def __init__(self, model_spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., input: _Optional[_Union[Input, _Mapping]] = ...) -> None: ...
-    REQUEST_FIELD_NUMBER: _ClassVar[int]
-    request: ExamplesLog.Request
-    def __init__(self, request: _Optional[_Union[ExamplesLog.Request, _Mapping]] = ...) -> None: ...
-
-class MultiInferenceLog(_message.Message):
-    __slots__ = ("request",)
-    class Task(_message.Message):
-        __slots__ = ("model_spec",)
-        MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
-        model_spec: ModelSpec
-        def __init__(self, model_spec: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
-    class Request(_message.Message):
-        __slots__ = ("tasks", "input")
-        TASKS_FIELD_NUMBER: _ClassVar[int]
-        INPUT_FIELD_NUMBER: _ClassVar[int]
-        tasks: _containers.RepeatedCompositeFieldContainer[MultiInferenceLog.Task]
-        input: Input
-        def __init__(self, tasks: _Optional[_Iterable[_Union[MultiInferenceLog.Task, _Mapping]]] = ..., input: _Optional[_Union[Input, _Mapping]] = ...) -> None: ...
-    REQUEST_FIELD_NUMBER: _ClassVar[int]
-    request: MultiInferenceLog.Request
-    def __init__(self, request: _Optional[_Union[MultiInferenceLog.Request, _Mapping]] = ...) -> None: ...
-
-class Input(_message.Message):
-    __slots__ = ("example_list", "example_list_with_context")
-    class Examples(_message.Message):
-        __slots__ = ("examples", "context")
-        EXAMPLES_FIELD_NUMBER: _ClassVar[int]
-        CONTEXT_FIELD_NUMBER: _ClassVar[int]
-        examples: _containers.RepeatedScalarFieldContainer[bytes]
-        context: bytes
-        def __init__(self, examples: _Optional[_Iterable[bytes]] = ..., context: _Optional[bytes] = ...) -> None: ...
-    EXAMPLE_LIST_FIELD_NUMBER: _ClassVar[int]
-    EXAMPLE_LIST_WITH_CONTEXT_FIELD_NUMBER: _ClassVar[int]
-    example_list: Input.Examples
-    example_list_with_context: Input.Examples
-    def __init__(self, example_list: _Optional[_Union[Input.Examples, _Mapping]] = ..., example_list_with_context: _Optional[_Union[Input.Examples, _Mapping]] = ...) -> None: ...
+    classify_log: PredictionLog.Log
+    regress_log: PredictionLog.Log
+    multi_inference_log: PredictionLog.Log
+    predict_log: PredictionLog.Log
+    def __init__(self, classify_log: _Optional[_Union[PredictionLog.Log, _Mapping]] = ..., regress_log: _Optional[_Union[PredictionLog.Log, _Mapping]] = ..., multi_inference_log: _Optional[_Union[PredictionLog.Log, _Mapping]] = ..., predict_log: _Optional[_Union[PredictionLog.Log, _Mapping]] = ...) -> None: ...

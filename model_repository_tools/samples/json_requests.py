@@ -1,0 +1,66 @@
+"""A request in JSON: a REST body of TensorFlow Serving or MindSpore Serving, or just the inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gateway.wire import ranking
+from gateway.wire.values import is_b64
+from model_repository_tools.errors import UserError
+from model_repository_tools.samples.sample import Sample
+
+
+def from_json(value: Any) -> list[Sample]:
+    """A list of objects is several requests. Raises UserError or CallError."""
+    several = isinstance(value, list) and value and all(map(_names_inputs, value))
+    return [_request(one) for one in (value if several else [value])]
+
+
+def _request(value: Any) -> Sample:
+    if not _names_inputs(value):
+        return Sample("", {"": value})
+    given = dict(value)
+    signature = next((given.pop(key) for key in value if _word(key) == "signaturename"), None) or ""
+    if not isinstance(signature, str):
+        raise UserError(f"expected text as signature_name, got {signature!r}; put it in quotes")
+    keywords = {_word(key): item for key, item in given.items()}
+    if _is_list_with_context(keywords):
+        return Sample(signature, {"": ranking.pack_examples(keywords["examples"], keywords.get("context") or {})})
+    if len(given) == 1 and "instances" in keywords:
+        return _from_instances(signature, keywords["instances"])
+    if len(given) == 1 and "inputs" in keywords:
+        inputs = keywords["inputs"]
+        return Sample(signature, inputs) if _names_inputs(inputs) else Sample(signature, {"": inputs}, rows=[given])
+    return Sample(signature, given)
+
+
+def _word(key: str) -> str:
+    return key.strip().lower().replace("_", "")
+
+
+def _names_inputs(value: Any) -> bool:
+    return isinstance(value, dict) and not is_b64(value)
+
+
+def _is_list_with_context(value: dict[str, Any]) -> bool:
+    """An input that happens to be called `examples` holds no objects."""
+    examples = value.get("examples")
+    return (
+        set(value) <= {"examples", "context"}
+        and isinstance(examples, list)
+        and bool(examples)
+        and all(map(_names_inputs, examples))
+        and isinstance(value.get("context") or {}, dict)
+    )
+
+
+def _from_instances(signature: str, instances: Any) -> Sample:
+    rows = [instances] if isinstance(instances, dict) else instances
+    if not isinstance(rows, list) or not rows:
+        raise UserError("expected a list of one or more values under 'instances'; correct it")
+    if not all(map(_names_inputs, rows)):
+        return Sample(signature, {"": rows})
+    if all(map(_is_list_with_context, rows)):
+        return Sample(signature, {"": [ranking.pack_list(row["examples"], row.get("context") or {}) for row in rows]})
+    names = dict.fromkeys(name for row in rows for name in row)
+    return Sample(signature, {name: [row.get(name) for row in rows] for name in names}, rows=rows)

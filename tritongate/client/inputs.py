@@ -1,0 +1,94 @@
+"""From what the caller gives to the tensors that a signature takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gateway.errors import CallError, quote_all
+from gateway.wire.tensor import DTYPES, STRING, Tensor
+from gateway.wire.values import is_b64, is_typed, to_tensor
+from tritongate.client.description import Description, TensorInfo
+from tritongate.client.errors import InputError, writing
+
+UNNAMED = ""
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A sparse feature. As the input `name`, it is sent as `name_indices`, `name_values` and `name_dense_shape`."""
+
+    indices: Any
+    values: Any
+    dense_shape: Any
+
+    @staticmethod
+    def from_lists(lists: Sequence[Any], rank: int | None = None) -> Sparse:
+        """From nested lists of any lengths. `rank` is needed only if they may hold no value at all."""
+        items: list[tuple[tuple[int, ...], Any]] = [((), lists)]
+        shape: list[int] = []
+        while len(shape) < rank if rank else any(_is_list(item) for _, item in items):
+            if not all(_is_list(item) for _, item in items):
+                raise InputError("a sparse feature's values must all lie equally deep in its lists")
+            shape.append(max((len(item) for _, item in items), default=0))
+            items = [((*index, place), inner) for index, item in items for place, inner in enumerate(item)]
+        indices = np.array([index for index, _ in items], np.int64).reshape(len(items), len(shape))
+        return Sparse(indices, [item for _, item in items], np.array(shape, np.int64))
+
+
+def _is_list(item: Any) -> bool:
+    return isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim > 0)
+
+
+def by_name(inputs: Any) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for name, value in (inputs if isinstance(inputs, Mapping) and not is_b64(inputs) else {UNNAMED: inputs}).items():
+        if not isinstance(name, str):
+            raise InputError(f"expected text as an input's name, got {name!r}")
+        if isinstance(value, Sparse):
+            parts = {"indices": value.indices, "values": value.values, "dense_shape": value.dense_shape}
+            named |= {f"{name}_{part}": array for part, array in parts.items()}
+        else:
+            named[name] = value
+    return named
+
+
+def needs_description(values: Mapping[str, Any], *, convert: bool) -> bool:
+    return convert or UNNAMED in values or not all(map(is_typed, values.values()))
+
+
+def to_tensors(values: Mapping[str, Any], description: Description | None, *, convert: bool) -> dict[str, Tensor]:
+    """Names and shapes are left for the service to judge: some graphs take more than they declare."""
+    described = description.inputs if description else {}
+    tensors = {}
+    with writing():
+        for given, value in values.items():
+            name = given or _only_input(description, len(values))
+            tensors[name] = _to_tensor(name, value, described.get(name), convert)
+    return tensors
+
+
+def _only_input(description: Description | None, given: int) -> str:
+    if description and len(description.inputs) == given == 1:
+        return next(iter(description.inputs))
+    known = f"the signature takes {quote_all(description.inputs)}" if description else "the service does not say it"
+    raise InputError(f"give each input its name: {known}")
+
+
+def _to_tensor(name: str, value: Any, info: TensorInfo | None, convert: bool) -> Tensor:
+    if info is None or (is_typed(value) and not convert):
+        return to_tensor(name, value)
+    try:
+        tensor = to_tensor(name, value, DTYPES.get(info.dtype))
+    except CallError:
+        if convert:
+            raise
+        return to_tensor(name, value)
+    if tensor.dtype is STRING and not tensor.shape and info.shape and not is_typed(value):
+        return tensor._replace(shape=(1,) * len(info.shape))  # One image, or one packed list, is a batch of one.
+    if tensor.shape == (0,) and info.shape and not is_typed(value):
+        return tensor._replace(shape=(0, *(max(size, 0) for size in info.shape[1:])))  # `[]` cannot say its rank.
+    return tensor
