@@ -42,8 +42,7 @@ class Samples:
 def plan_version(service: Service, version: int, signatures: Sequence[Signature], samples: Samples) -> list[Plan]:
     groups = _alias_groups(service, signatures)
     _check_shared_state([group[0] for group in groups])
-    configured = any(signature.name == service.default_signature for signature in signatures)
-    default = service.default_signature if configured else _default_signature(groups)
+    default = default_signature(service, signatures)
     names = tuple(model_name(service.name, version, group[0].name) for group in groups)
     plans = []
     for name, group in zip(names, groups, strict=True):
@@ -74,6 +73,12 @@ def plan_version(service: Service, version: int, signatures: Sequence[Signature]
         report = dataclasses.replace(plans[0].report, notes=(*plans[0].report.notes, note))
         plans[0] = dataclasses.replace(plans[0], report=report)
     return plans
+
+
+def default_signature(service: Service, signatures: Sequence[Signature]) -> str | None:
+    """The one that the settings name, if this version has it."""
+    configured = any(signature.name == service.default_signature for signature in signatures)
+    return service.default_signature if configured else _default_signature(_alias_groups(service, signatures))
 
 
 def _plan_model(

@@ -61,12 +61,15 @@ def unpack(path: Path, folder: Path, limit: int) -> None:
 
 def _unpack_zip(path: Path, folder: Path, allowance: Allowance) -> None:
     with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
+        members = [member for member in archive.infolist() if member.filename.strip("/\\")]
         _count(len(members))
         targets = [inside(folder, member.filename) for member in members]
         allowance.spend(sum(member.file_size for member in members))  # zipfile never reads past a stated size.
         for member, target in zip(members, targets, strict=True):
-            _write(archive.open(member), target)
+            if member.filename.endswith(("/", "\\")):
+                target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.
+            else:
+                _write(archive.open(member), target)
 
 
 def _unpack_tar(path: Path, folder: Path, allowance: Allowance) -> None:
@@ -78,6 +81,8 @@ def _unpack_tar(path: Path, folder: Path, allowance: Allowance) -> None:
             if member.issym() or member.islnk():
                 start = posixpath.dirname(member.name) if member.issym() else ""
                 links.append((inside(folder, posixpath.join(start, member.linkname)), target))
+            elif member.isdir():
+                target.mkdir(parents=True, exist_ok=True)
             elif member.isfile() and (content := archive.extractfile(member)):
                 allowance.spend(member.size)
                 _write(content, target)

@@ -72,6 +72,9 @@ def _fetch_objects(
             allowance.spend(size)
         with _progress(root.name, sum(objects.values())) as bar:
             for name, target in targets.items():
+                if name.endswith("/"):
+                    target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.
+                    continue
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("wb") as file:
                     client.download_fileobj(bucket, name, file, Callback=bar.update)
@@ -89,8 +92,8 @@ def _list_objects(client: Any, bucket: str, key: str) -> dict[str, int]:
         except ClientError:
             key += "/"  # Not an object, so perhaps a folder.
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
-    found = {o["Key"]: o["Size"] for page in pages for o in page.get("Contents", ()) if not o["Key"].endswith("/")}
-    if not found:
+    found = {o["Key"]: o["Size"] for page in pages for o in page.get("Contents", ())}
+    if all(name.endswith("/") for name in found):
         raise UserError("the bucket holds nothing under that key; check the URL")
     return found
 
