@@ -1,0 +1,5 @@
+NAMES = []
+
+
+def targets(folder):
+    return {}

@@ -1,0 +1,135 @@
+"""The gateway's app with no listener, and a function in Triton's place: for checks of the app's own logic."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+from tritonclient.grpc import model_config_pb2, service_pb2
+
+from gateway.dispatch.link import Listing
+from gateway.manifest import DECOMPRESSORS, PARAMETER, Manifest, Method, Policy
+from gateway.server.app import App
+from gateway.server.settings import Settings
+from gateway.wire.tensor import DTYPES, pack_strings, unpack_strings
+from tests.support.models import spec
+
+LIMIT = 1 << 16
+
+
+def manifest(service, inputs, outputs, **more):
+    defaults = {"signatures": {"serving_default": ""}, "default_signature": "serving_default", "version": 1} | more
+    name = f"{service}.{defaults['version']}.m"
+    return Manifest(service, models=(name,), inputs=tuple(inputs), outputs=tuple(outputs), **defaults)
+
+
+_X, _Y = [spec("x", "float32", [-1, 2])], [spec("y", "float32", [-1, 2])]
+MANIFESTS = [
+    manifest("plain", _X, _Y, labels=("stable",)),
+    manifest("guarded", _X, _Y),
+    manifest("onnx", _X, _Y, policy=Policy(eas_body="onnx")),
+    manifest("any", [spec(name, name, None, optional=True) for name in DTYPES], _Y),
+    manifest("head", [spec("inputs", "string", [-1])], [spec("scores", "float32", [-1, 2])]),
+    manifest("value", [spec("inputs", "string", [-1])], [spec("outputs", "float32", [-1])]),
+    *(manifest(codec, _X, _Y, policy=Policy(decompressor=codec)) for codec in DECOMPRESSORS),
+    manifest(
+        "servable",
+        [spec("instances", "string", [-1, -1])],
+        [spec("results", "string", [-1, 2])],
+        signatures={},
+        default_signature=None,
+        methods={"same": Method(("value",), ("same",))},
+    ),
+]
+
+
+class Link:
+    """A servable echoes its input. Any other model answers with zeros."""
+
+    replicas = 1
+
+    def __init__(self):
+        self.manifests = {one.models[0]: one for one in MANIFESTS}
+        self.calls = []
+        self.before_answer = lambda _model: asyncio.sleep(0)
+
+    async def index(self):
+        return [Listing(None, [SimpleNamespace(name=n, version="1", state="READY", reason="") for n in self.manifests])]
+
+    async def config(self, _replica, name):
+        found = self.manifests[name]
+        config = model_config_pb2.ModelConfig(name=name, backend="tensorflow", runtime="model.py")
+        config.parameters[PARAMETER].string_value = found.dumps()
+        if found.inputs[0].shape:
+            config.max_batch_size = 4096
+            config.dynamic_batching.SetInParent()
+        return config
+
+    async def infer(self, model, body, _seconds, trace):
+        self.calls.append((model.name, trace))
+        await self.before_answer(model)
+        request = service_pb2.ModelInferRequest.FromString(body)
+        (output,) = model.outputs.values()
+        shape = (request.inputs[0].shape[0] if model.max_rows else 1, *output.shape[1:])
+        if model.manifest.methods:
+            items = unpack_strings(request.raw_input_contents[0])
+            items[::2] = [json.dumps({"outputs": json.loads(head)["inputs"]}).encode() for head in items[::2]]
+            data = pack_strings(items)
+        else:
+            data = np.zeros(shape, np.float32).tobytes()
+        if b'"b64"' in request.parameters["tritongate_shapes"].string_param.encode():
+            data = np.array([len(shape), *shape], "<i8").tobytes() + data
+        described = {"name": output.name, "datatype": output.dtype.triton, "shape": shape}
+        return service_pb2.ModelInferResponse(outputs=[described], raw_output_contents=[data]).SerializeToString()
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    body: bytes
+
+
+class Gateway:
+    def __init__(self, app, link):
+        self.app, self.link = app, link
+
+    async def send(self, path, body=b"", headers=None, method="POST", query=b""):
+        """`body` may be a list of chunks. Trailers come back among the headers."""
+        chunks = list(body) if isinstance(body, list) else [body]
+        raw = path if isinstance(path, bytes) else path.encode()
+        scope = {"path": raw.decode(errors="replace"), "raw_path": raw, "query_string": query, "method": method}
+        scope |= {"headers": list((headers or {}).items()), "server": ("127.0.0.1", 1), "client": ("127.0.0.1", 2)}
+        answer = Answer(0, {}, b"")
+
+        async def receive():
+            return {"type": "http.request", "body": chunks.pop(0) if chunks else b"", "more_body": bool(chunks)}
+
+        async def send(message):
+            answer.status = message.get("status", answer.status)
+            answer.headers |= dict(message.get("headers", ()))
+            answer.body += message.get("body", b"")
+
+        await self.app(scope, receive, send)
+        return answer
+
+    async def grpc(self, path, message, headers=None):
+        framed = len(message).to_bytes(5) + message
+        return await self.send(path, framed, {b"content-type": b"application/grpc", **(headers or {})})
+
+
+@contextlib.asynccontextmanager
+async def gateway(folder, **changes):
+    settings = Settings([], LIMIT, 1, **{"service_tokens": {"guarded": ["secret"]}, **changes})
+    settings.save(folder)
+    link = Link()
+    app = App(settings, link, folder)
+    chores = asyncio.create_task(app.run_chores())
+    await app.meet_triton()
+    try:
+        yield Gateway(app, link)
+    finally:
+        chores.cancel()
+        await app.close()

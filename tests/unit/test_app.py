@@ -1,0 +1,231 @@
+"""What surrounds every protocol: limits, tokens, version changes, traces, logs and recordings."""
+
+import asyncio
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from gateway.errors import NotSentError, UnavailableError
+from gateway.server.settings import Settings
+from gateway.wire import mindspore, recording, tf_serving
+from gateway.wire.instances import Failure, Value
+from gateway.wire.tensor import DTYPES, from_array, to_array
+from tests.support import eas, offline
+
+X = np.array([[1, 2]], np.float32)
+ROW = eas.encode({"x": X})
+PREDICT = "/tensorflow.serving.PredictionService/Predict"
+TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+INSTANCE = {"value": Value("str", (), b"a")}
+
+
+@pytest.fixture
+def scenario(tmp_path):
+    def run(steps, **settings):
+        async def main():
+            async with offline.gateway(tmp_path, **settings) as gateway:
+                return await steps(gateway)
+
+        return asyncio.run(main())
+
+    return run
+
+
+def predict(name, **spec):
+    return tf_serving.encode_request(tf_serving.Spec(name, **spec), {"x": from_array(X, DTYPES["float32"])})
+
+
+def method(name="servable"):
+    return mindspore.encode_request(mindspore.Spec(name, "same"), [INSTANCE])
+
+
+async def until(condition):
+    while not await condition():
+        await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("limit", [{"max_flight_requests": 3}, {"max_flight_bytes": 3 * len(ROW)}], ids=str)
+def test_past_a_limit_in_flight_requests_are_refused_until_there_is_room(scenario, limit):
+    async def steps(gateway):
+        gate = asyncio.Event()
+        gateway.link.before_answer = lambda _: gate.wait()
+        held = [asyncio.create_task(gateway.send("/api/predict/plain", ROW)) for _ in range(3)]
+        await asyncio.sleep(0)
+        refused = [
+            (await gateway.send("/api/predict/plain", ROW)).status,
+            (await gateway.send("/v1/models/plain:predict", b"{}")).status,
+            (await gateway.grpc(PREDICT, predict("plain"))).headers[b"grpc-status"],
+            (await gateway.send("/healthz", method="GET")).status,
+        ]
+        gate.set()
+        answered = [*await asyncio.gather(*held), await gateway.send("/api/predict/plain", ROW)]
+        return refused, [answer.status for answer in answered]
+
+    assert scenario(steps, **limit) == ([450, 503, b"14", 200], [200] * 4)
+
+
+def test_an_oversized_grpc_message_is_refused_by_its_prefix(scenario):
+    async def steps(gateway):
+        chunks = [(offline.LIMIT + 1).to_bytes(5), None]  # The second would fail if it were read.
+        return await gateway.send(PREDICT, chunks, {b"content-type": b"application/grpc"})
+
+    assert scenario(steps).headers[b"grpc-status"] == b"8"
+
+
+def test_a_grpc_caller_s_own_deadline_ends_its_call(scenario):
+    async def steps(gateway):
+        gateway.link.before_answer = lambda _: asyncio.Event().wait()
+        return await gateway.grpc(PREDICT, predict("plain"), {b"grpc-timeout": b"20m"})
+
+    assert scenario(steps).headers[b"grpc-message"] == b"no answer within the deadline of 20 ms"
+
+
+def test_a_fault_of_ours_is_never_sent_as_a_grpc_success(scenario):
+    async def steps(gateway):
+        gateway.link.before_answer = None
+        return await gateway.grpc(PREDICT, predict("plain"))
+
+    answer = scenario(steps)
+    assert (answer.headers[b"grpc-status"], answer.body) == (b"13", b"")
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "statuses"),
+    [
+        ({}, {}, (401, b"16")),
+        ({}, {b"authorization": b"Bearer common"}, (200, b"0")),
+        ({"clients_verified": True}, {}, (200, b"0")),
+    ],
+)
+def test_a_servable_takes_a_token_or_a_verified_certificate(scenario, settings, headers, statuses):
+    async def steps(gateway):
+        rest = await gateway.send("/model/servable:same", b'{"instances": {"value": 1}}', headers)
+        return rest.status, (await gateway.grpc(mindspore.PREDICT, method(), headers)).headers[b"grpc-status"]
+
+    assert scenario(steps, tokens=["common"], **settings) == statuses
+
+
+def test_each_kind_of_service_tells_the_other_kind_s_clients_what_it_takes(scenario):
+    async def steps(gateway):
+        return await gateway.send("/api/predict/servable", ROW), await gateway.grpc(mindspore.PREDICT, method("plain"))
+
+    eas_answer, mindspore_answer = scenario(steps)
+    assert (eas_answer.status, b"use a MindSpore Serving client" in eas_answer.body) == (400, True)
+    text = "Request servable(plain) method(same) , method is not available; it takes EAS and TensorFlow Serving calls"
+    assert mindspore.decode_reply(mindspore_answer.body[5:]) == Failure(2, text)
+
+
+def test_saved_tokens_replace_the_old_ones(scenario, tmp_path):
+    async def steps(gateway):
+        async def takes(token):
+            return (await gateway.send("/api/predict/guarded", ROW, {b"authorization": token})).status == 200
+
+        dataclasses.replace(Settings.load(tmp_path), service_tokens={"guarded": ["new"]}).save(tmp_path)
+        await until(lambda: takes(b"new"))
+        return await takes(b"secret")
+
+    assert scenario(steps) is False
+
+
+def replace_version(gateway, error, **changes):
+    """Version 2 takes the place of version 1 just as a call reaches it."""
+    link = gateway.link
+
+    async def swap(model):
+        if model.manifest.version == 1:
+            del link.manifests[model.name]
+            link.manifests["plain.2.m"] = dataclasses.replace(model.manifest, version=2, models=("plain.2.m",))
+            raise error("gone")
+
+    link.manifests["plain.1.m"] = dataclasses.replace(link.manifests["plain.1.m"], **changes)
+    link.before_answer = swap
+
+
+@pytest.mark.parametrize(
+    ("spec", "error", "stateful", "status", "calls"),
+    [
+        ({}, UnavailableError, False, b"0", 2),
+        ({"label": "stable"}, NotSentError, False, b"0", 2),
+        ({"version": 1}, NotSentError, False, b"5", 1),
+        ({}, NotSentError, True, b"0", 2),
+        ({}, UnavailableError, True, b"13", 1),
+    ],
+)
+def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(
+    scenario, monkeypatch, spec, error, stateful, status, calls
+):
+    monkeypatch.setattr("gateway.dispatch.catalog._REREAD_SECONDS", 0)
+
+    async def steps(gateway):
+        replace_version(gateway, error, stateful=stateful)
+        await gateway.app.meet_triton()
+        return await gateway.grpc(PREDICT, predict("plain", **spec)), len(gateway.link.calls)
+
+    answer, made = scenario(steps)
+    assert (answer.headers[b"grpc-status"], made) == (status, calls)
+    assert status != b"0" or tf_serving.decode_response(answer.body[5:])[0].version == 2
+
+
+@pytest.mark.parametrize(
+    ("headers", "passed"),
+    [
+        ({b"traceparent": TRACE.encode(), b"tracestate": b"a=b"}, (("traceparent", TRACE), ("tracestate", "a=b"))),
+        ({b"traceparent": TRACE.encode(), b"tracestate": b"\xff"}, (("traceparent", TRACE),)),
+        ({b"traceparent": b"00-nonsense"}, ()),
+    ],
+)
+def test_a_valid_trace_context_goes_on_to_triton_even_in_a_merged_call(scenario, headers, passed):
+    async def steps(gateway):
+        await asyncio.gather(*(gateway.send("/api/predict/plain", ROW, given) for given in ({}, headers, {})))
+        return gateway.link.calls
+
+    assert scenario(steps) == [("plain.1.m", passed)]
+
+
+def test_the_access_log_keeps_a_caller_s_text_as_text_and_no_secret(scenario, tmp_path):
+    async def steps(gateway):
+        headers = {b"authorization": b"secret", b"x-request-id": b"mine", b"traceparent": TRACE.encode()}
+        first = await gateway.send("/api/predict/guarded", ROW, headers, query=b"token=secret")
+        return first, await gateway.send('/model/a\n"\x1b:m', b"{}", {b"x-request-id": b"a b"})
+
+    answers = scenario(steps, access_log=str(tmp_path / "log"))
+    text = (tmp_path / "log").read_text()
+    first, second = map(json.loads, text.splitlines())
+    assert "secret" not in text and "\x1b" not in text
+    assert [answer.headers[b"x-request-id"].decode() for answer in answers] == ["mine", second["id"]]
+    keys = ("protocol", "service", "version", "status", "trace", "bytes_in")
+    assert [first[key] for key in keys] == ["eas", "guarded", 1, 200, TRACE[3:35], len(ROW)]
+    assert (second["path"], second["service"], second["status"]) == ('/model/a\n"\x1b:m', None, 404)
+
+
+def test_metrics_count_the_cause_on_every_protocol_and_no_unknown_name(scenario):
+    async def steps(gateway):
+        await gateway.grpc(PREDICT, predict("plain", signature="other"))
+        await gateway.grpc(mindspore.PREDICT, method("stranger"))
+        return (await gateway.send("/metrics", method="GET")).body.decode()
+
+    text = scenario(steps)
+    assert 'requests_total{protocol="tf_serving_grpc",service="plain",status="400",version="1"} 1.0' in text
+    assert 'requests_total{protocol="mindspore_grpc",service="",status="404",version=""} 1.0' in text
+    assert 'tritongate_queued_requests{service="plain",version="1"} 0.0' in text
+    assert "stranger" not in text
+
+
+def test_a_recording_holds_answered_requests_without_credentials_and_stops_at_its_size(scenario, tmp_path):
+    async def steps(gateway):
+        await gateway.grpc(mindspore.PREDICT, method())
+        await gateway.send("/api/predict/guarded", ROW)
+        for _ in range(50):
+            await gateway.send("/api/predict/guarded", ROW, {b"authorization": b"secret"})
+
+    path = tmp_path / "recording.jsonl"
+    scenario(steps, record=str(path), record_rate=1, record_max_bytes=2000)
+    first, *others = recording.decode(path.read_bytes().splitlines(keepends=True))
+    assert (first.service, first.signature, first.instances) == ("servable", "same", [INSTANCE])
+    assert {(one.service, one.signature, str(to_array(one.inputs["x"]))) for one in others} == {
+        ("guarded", "serving_default", str(X))
+    }
+    assert 1800 < path.stat().st_size <= 2000
+    assert (path.stat().st_mode & 0o777, b"secret" in path.read_bytes()) == (0o600, False)

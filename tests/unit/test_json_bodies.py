@@ -1,0 +1,97 @@
+"""TensorFlow Serving's REST bodies. MindSpore's are covered by its recorded exchanges."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from gateway.errors import BadRequestError
+from gateway.wire import tf_serving_json
+from gateway.wire.generated import tf_serving_pb2
+from gateway.wire.tensor import DTYPES, STRING, from_array, to_array
+
+
+def read(body, **dtypes):
+    declared = {name: (DTYPES[dtype], (-1, 2)) for name, dtype in dtypes.items()}
+    tensors = tf_serving_json.read_inputs(tf_serving_json.parse(body)[1], declared)
+    return {name: to_array(tensor) for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "uint16", "int64", "uint64", "bool"])
+def test_numbers_read_back_exactly_as_they_were_written(dtype):
+    @given(arrays(dtype, array_shapes(min_dims=0, max_side=3)))
+    def check(array):
+        reply = tf_serving_json.encode_outputs({"x": from_array(array, DTYPES[dtype])}, by_row=False)
+        np.testing.assert_array_equal(read(reply.replace(b"outputs", b"inputs"), x=dtype)["x"], array, strict=True)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (b'{"instances": [1, 2]}', [1, 2]),
+        (b'{"instances": [{"x": 1}, {"x": 2}]}', [1, 2]),
+        (b'\xef\xbb\xbf\r\n{"inputs": {"x": 7, "extra": null}, "other": 1} and more', 7),
+    ],
+)
+def test_one_input_may_be_named_or_not(body, expected):
+    assert read(body, x="int32")["x"].tolist() == expected
+
+
+def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
+    assert read(b'{"inputs": []}', x="float32")["x"].shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "message"),
+    [
+        ("int32", "[1.0]", "expected int32 values, got a float"),
+        ("int32", '["1"]', "got a string"),
+        ("int32", "[true]", "got a boolean"),
+        ("uint8", "[256]", "out of its range"),
+        ("bool", "[1]", "got an integer"),
+        ("float32", "[null]", "got null"),
+        ("float32", "[[1], [2, 3]]", "one length along axis 1"),
+        ("float32", "[[1], 2]", "one length along axis 1"),
+        ("float32", "[" * 33 + "]" * 33, "at most 32 axes"),
+        ("float32", "[" * 100_000, "not valid JSON"),
+        ("string", '[{"b64": "!"}]', "base64"),
+        ("string", '["\\ud800"]', "surrogate"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_value_of_the_wrong_kind_or_shape_is_refused(dtype, value, message):
+    with pytest.raises(BadRequestError, match=message):
+        read(b'{"inputs": %b}' % value.encode(), x=dtype)
+
+
+@pytest.mark.parametrize("body", [b'{"instances": [1]}', b'{"instances": [{"a": 1, "b": 1}, {"a": 1}]}'])
+def test_several_inputs_must_all_be_named_in_every_instance(body):
+    with pytest.raises(BadRequestError, match="'a', 'b'"):
+        read(body, a="int32", b="int32")
+
+
+def test_only_an_output_named_bytes_is_base64_and_others_keep_their_bytes():
+    tensor = from_array(np.array([b'\xff"'], object), STRING)
+    reply = tf_serving_json.encode_outputs({"a_bytes": tensor, "b": tensor}, by_row=True)
+    assert reply == b'{"predictions":[{"a_bytes":{"b64":"/yI="},"b":"\xff\\""}]}'
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_rows_need_a_common_first_axis(shape):
+    outputs = {name: from_array(np.zeros(s), DTYPES["float64"]) for name, s in (("a", (2,)), ("b", shape))}
+    with pytest.raises(BadRequestError, match="send 'inputs'"):
+        tf_serving_json.encode_outputs(outputs, by_row=True)
+    assert list(json.loads(tf_serving_json.encode_outputs(outputs, by_row=False))["outputs"]) == ["a", "b"]
+
+
+def test_a_feature_s_kind_follows_its_spelling():
+    _, (packed,) = tf_serving_json.read_examples({"examples": [{"i": [1, True], "f": 1.0, "s": ["a", {"b64": "Yg"}]}]})
+    feature = tf_serving_pb2.Example.FromString(packed).features.feature
+    found = (feature["i"].int64_list.value, feature["f"].float_list.value, feature["s"].bytes_list.value)
+    assert found == ([1, 1], [1.0], [b"a", b"b"])
+    with pytest.raises(BadRequestError, match="one kind"):
+        tf_serving_json.read_examples({"examples": [{"mixed": [1, 2.5]}]})

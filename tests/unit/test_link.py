@@ -1,0 +1,124 @@
+"""The link over several replicas, each a small gRPC server that only says who it is."""
+
+import asyncio
+import contextlib
+
+import grpc
+import pytest
+import trustme
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from gateway.dispatch.link import Link
+from gateway.errors import UnavailableError
+from tests.support.models import model
+
+MODEL = model([], [])
+
+
+class Replica(service_pb2_grpc.GRPCInferenceServiceServicer):
+    def __init__(self):
+        self.has_model, self.metadata = True, {}
+
+    async def start(self, stack, credentials=None):
+        self.server = grpc.aio.server()
+        service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(self, self.server)
+        any_port = "127.0.0.1:0"
+        port = (
+            self.server.add_secure_port(any_port, credentials)
+            if credentials
+            else self.server.add_insecure_port(any_port)
+        )
+        self.address = f"127.0.0.1:{port}"
+        await self.server.start()
+        stack.push_async_callback(self.server.stop, 0)
+        return self
+
+    async def ServerLive(self, request, context):
+        return service_pb2.ServerLiveResponse()
+
+    async def RepositoryIndex(self, request, context):
+        return service_pb2.RepositoryIndexResponse()
+
+    async def ModelInfer(self, request, context):
+        self.metadata = dict(context.invocation_metadata())
+        if not self.has_model:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "Request for unknown model: 's' is not found")
+        return service_pb2.ModelInferResponse(id=self.address)
+
+
+async def linked(stack, names, credentials=None):
+    link = Link(names, credentials)
+    stack.push_async_callback(link.close)
+    await link.index()
+    return link
+
+
+async def answerers(link, trace=()):
+    replies = await asyncio.gather(*(link.infer(MODEL, b"", 30, trace) for _ in range(40)))
+    return {service_pb2.ModelInferResponse.FromString(reply).id for reply in replies}
+
+
+def run(steps):
+    async def main():
+        async with contextlib.AsyncExitStack() as stack:
+            await steps(stack)
+
+    asyncio.run(main())
+
+
+def test_calls_spread_and_go_round_a_replica_that_lacks_the_model_or_is_gone():
+    async def steps(stack):
+        first, second, third = [await Replica().start(stack) for _ in range(3)]
+        link = await linked(stack, [first.address, second.address, third.address])
+        while len(await answerers(link)) < 3:
+            pass
+        first.has_model = False
+        await second.server.stop(0)
+        assert await answerers(link, (("traceparent", "t"),)) == {third.address}
+        assert (third.metadata["traceparent"], len(await link.index()), link.replicas) == ("t", 2, 2)
+        third.has_model = False
+        with pytest.raises(UnavailableError):
+            await link.infer(MODEL, b"", 30, ())
+
+    run(steps)
+
+
+def test_a_name_is_looked_up_again_and_keeps_its_addresses_if_that_fails(monkeypatch):
+    found = []
+
+    async def look_up(_name):
+        if not found:
+            raise OSError
+        return list(found)
+
+    monkeypatch.setattr("gateway.dispatch.link.look_up", look_up)
+    monkeypatch.setattr("gateway.dispatch.link._LOOK_UP_SECONDS", 0)
+
+    async def steps(stack):
+        with pytest.raises(UnavailableError, match="tritons:1 has no address"):
+            await linked(stack, ["tritons:1"])
+        old, new = [await Replica().start(stack) for _ in range(2)]
+        found[:] = [old.address]
+        link = await linked(stack, ["tritons:1"])
+        for addresses in ([new.address], []):
+            found[:] = addresses
+            await link.index()
+            assert await answerers(link) == {new.address}
+
+    run(steps)
+
+
+def test_tls_holds_the_certificate_to_the_name_that_was_given():
+    authority = trustme.CA()
+    certificate = authority.issue_cert("localhost")
+    pair = (certificate.private_key_pem.bytes(), certificate.cert_chain_pems[0].bytes())
+    trust = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+
+    async def steps(stack):
+        replica = await Replica().start(stack, grpc.ssl_server_credentials([pair]))
+        named = replica.address.replace("127.0.0.1", "localhost")
+        assert await answerers(await linked(stack, [named], trust)) == {replica.address}
+        with pytest.raises(UnavailableError):
+            await linked(stack, [replica.address], trust)
+
+    run(steps)
