@@ -1,4 +1,4 @@
-"""Triton's side of both backends: reads the config, unpacks requests and packs replies."""
+"""Triton's side of the backends that run a graph: reads the config, unpacks requests and packs replies."""
 
 from __future__ import annotations
 
@@ -14,18 +14,17 @@ import triton_python_backend_utils as triton
 
 from .batch import Job, run_batch
 from .runner import (
+    ENVELOPE_PARAMETER,
+    MANIFEST_PARAMETER,
     PACKAGES_PARAMETER,
     SIGNATURE_PARAMETER,
     TAGS_PARAMETER,
+    THREADS_PARAMETERS,
     Arrays,
     InputRejectedError,
     Runner,
     Runtime,
 )
-
-# The config parameter and the request parameter that docs/repository.md specifies.
-_MANIFEST = "tritongate"
-_ENVELOPE = "tritongate_shapes"
 
 
 class TritonPythonModel:
@@ -39,7 +38,7 @@ class TritonPythonModel:
         self._outputs = tuple(sorted(output["name"] for output in config["output"]))
         self._reshaped_outputs = {out["name"] for out in config["output"] if out.get("reshape") == {"shape": []}}
         # Triton has no rank 0: a scalar travels as [1], and the manifest says which tensors those are.
-        manifest = json.loads(parameters.get(_MANIFEST, "{}"))
+        manifest = json.loads(parameters.get(MANIFEST_PARAMETER, "{}"))
         self._scalar_inputs = {spec["name"] for spec in manifest.get("inputs", []) if spec["shape"] == []}
         self._scalar_outputs = {spec["name"] for spec in manifest.get("outputs", []) if spec["shape"] == []}
 
@@ -49,7 +48,7 @@ class TritonPythonModel:
             try:
                 unpacked.append(self._unpack(request))
             except (ValueError, KeyError, TypeError, AttributeError) as error:
-                unpacked.append(InputRejectedError(f"{_ENVELOPE} does not fit the inputs: {error}"))
+                unpacked.append(InputRejectedError(f"{ENVELOPE_PARAMETER} does not fit the inputs: {error}"))
         results = iter(run_batch(self._runner, [job for job in unpacked if isinstance(job, Job)]))
         return [
             self._pack(next(results), _with_shape if isinstance(job, _AsGiven) else self._declared)
@@ -63,7 +62,7 @@ class TritonPythonModel:
         for name in self._scalar_inputs.intersection(inputs):
             inputs[name] = inputs[name].reshape(())
         parameters = request.parameters()
-        envelope = json.loads(json.loads(parameters)[_ENVELOPE]) if _ENVELOPE in parameters else {}
+        envelope = json.loads(json.loads(parameters)[ENVELOPE_PARAMETER]) if ENVELOPE_PARAMETER in parameters else {}
         kind = Job
         for name, entry in envelope.items():
             inputs[name] = _restore(inputs[name], entry)
@@ -122,6 +121,10 @@ def _open(config: dict[str, Any], parameters: dict[str, str], args: dict[str, st
         path = folder / (filename or "model.savedmodel")
         meta_graph = read_meta_graph(path, parameters.get(TAGS_PARAMETER, "serve").split(","))
         return SavedModel(path, meta_graph, runtime).runner(parameters.get(SIGNATURE_PARAMETER, "serving_default"))
+    if config["backend"] == "mindir":
+        from .mindir_runner import MindirRunner
+
+        return MindirRunner(folder / (filename or "model.mindir"), runtime)
     from .onnxruntime_runner import OnnxRunner
 
     path = folder / (filename or "model.onnx")
@@ -138,4 +141,5 @@ def _runtime(config: dict[str, Any], parameters: dict[str, str], args: dict[str,
         mixed_precision=half or "auto_mixed_precision" in accelerators,
         op_libraries=tuple(config.get("model_operations", {}).get("op_library_filename", [])),
         packages=tuple(filter(None, parameters.get(PACKAGES_PARAMETER, "").split(","))),
+        threads=int(parameters.get(THREADS_PARAMETERS.get(config["backend"], ""), 0)),
     )

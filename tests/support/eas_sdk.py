@@ -1,25 +1,8 @@
 """The official EAS Python SDK, run in an environment of its own: it needs protobuf 3.20, and it is GPL."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 
-from tests.support import corpus, eas
-
-_ENVIRONMENT = corpus.ROOT / ".venv-eas"
-_REQUIREMENTS = ["eas-prediction==0.36", "protobuf==3.20.3"]
-
-
-def _python():
-    python, mark = _ENVIRONMENT / "bin" / "python", _ENVIRONMENT / "installed"
-    if not mark.exists() or mark.read_text().split() != _REQUIREMENTS:
-        subprocess.run([sys.executable, "-m", "venv", "--clear", _ENVIRONMENT], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *_REQUIREMENTS], check=True)
-        mark.write_text("\n".join(_REQUIREMENTS))
-    return python
+from tests.support import corpus, eas, environments
 
 
 def call(port, service, inputs, **settings):
@@ -38,12 +21,8 @@ def call(port, service, inputs, **settings):
 
 def send(*calls):
     """Each result is the outputs by name, or a (status, text) pair."""
-    driver = Path(__file__).with_name("eas_sdk_driver.py")
-    done = subprocess.run(
-        [_python(), "-I", driver], input=json.dumps(calls), capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    return [_result(result) for result in json.loads(done.stdout.splitlines()[-1])]
+    python = environments.python_with("eas", "eas-prediction==0.36 protobuf==3.20.3")
+    return [_result(result) for result in environments.drive(python, "eas_sdk_driver.py", calls)]
 
 
 def _result(result):
