@@ -14,8 +14,9 @@ UNRULY = """
     def act(how):
         if how == "sleep":
             time.sleep(3600)
-        while how == "spin":
-            pass
+        if how == "read":
+            print("标签")
+            how = open(os.path.join(os.path.dirname(__file__), "标签.txt")).read()
         if how == "exit":
             sys.exit(3)
         return None if how == "none" else (shout(how), os.getpid())
@@ -52,8 +53,8 @@ services:
 
 @pytest.fixture(scope="module")
 def port(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("servables")
-    write_servable(folder / "unruly", UNRULY, {"../helpers.py": "shout = str.upper"})
+    folder = tmp_path_factory.mktemp("servables") / "模型"
+    write_servable(folder / "unruly", UNRULY, {"../helpers.py": "shout = str.upper", "标签.txt": "é猫"})
     write_servable(folder / "split", SPLIT)
     write_servable(folder / "lookup", LOOKUP)
     write_onnx(
@@ -127,6 +128,10 @@ def test_a_distributed_model_is_the_triton_model_that_the_settings_name(port):
     *good, wrong = call_triton(port, "split.1.servable", [row("predict", one) for one in (*x, x[0, :5])])
     np.testing.assert_allclose([y for (y,) in good], mlp_scores(x), rtol=1e-4, atol=1e-5)
     assert isinstance(wrong, Failed) and "unexpected shape" in wrong.text
+
+
+def test_a_stage_reads_and_prints_utf_8(port):
+    assert call_triton(port, "unruly.1.servable", [row("run", "read")])[0][0] == "É猫"
 
 
 @pytest.mark.parametrize("how", ["exit", "none", "sleep"])

@@ -22,7 +22,7 @@ def write_servable(folder, source, files=None):
     """`source` starts on line 3."""
     for name, text in {"servable_config.py": PREAMBLE + textwrap.dedent(source).lstrip("\n"), **(files or {})}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+        (folder / name).write_text(text, encoding="utf-8")
     return folder
 
 
