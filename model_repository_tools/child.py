@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, ParamSpec, TypeVar
 
 from model_repository_tools.errors import UserError
@@ -21,23 +21,30 @@ _R = TypeVar("_R")
 _RUN_SECONDS = 180
 
 
+class ChildDiedError(UserError):
+    def __init__(self, how: str, remedy: str) -> None:
+        super().__init__(f"the process that opened it {how}; {remedy}")
+        self.how = how
+
+
 class Child:
     """Starts on the first call and serves the later ones, because importing TensorFlow takes seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment or {}
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
 
     def call(self, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        process, log = self._running = self._running or _start()
+        process, log = self._running = self._running or _start(self._environment)
         assert process.stdin and process.stdout
         try:
             pickle.dump((function, args, kwargs), process.stdin)
             process.stdin.flush()
             outcome: _R | UserError = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError):
-            cause = _explain(process.wait(), log)
+            error = _explain(process.wait(), log)
             self.stop()
-            raise UserError(cause) from None
+            raise error from None
         if isinstance(outcome, UserError):
             raise outcome
         return outcome
@@ -60,22 +67,22 @@ def time_limit(seconds: int = _RUN_SECONDS) -> Iterator[None]:
         signal.alarm(0)
 
 
-def _explain(code: int, log: IO[bytes]) -> str:
+def _explain(code: int, log: IO[bytes]) -> UserError:
     if code == -signal.SIGALRM:
-        return (
+        return UserError(
             f"a trial run did not end within {_RUN_SECONDS} s; set batching: off, and give a real request with --warmup"
         )
     log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
     last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
     remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else "export it again"
-    return f"the process that opened it {describe_exit(code)}{f' after printing {last!r}' if last else ''}; {remedy}"
+    return ChildDiedError(describe_exit(code) + (f" after printing {last!r}" if last else ""), remedy)
 
 
-def _start() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+def _start(environment: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
     log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
     command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.serve()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-    return spawn(command, {}, on_orphan=signal.SIGKILL, **pipes), log
+    return spawn(command, environment, on_orphan=signal.SIGKILL, **pipes), log
 
 
 def serve() -> None:

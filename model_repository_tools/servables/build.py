@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from model_repository_tools.backends.servable.binding import DIRECTORY
-from model_repository_tools.backends.servable.definition import CONFIG_FILE
-from model_repository_tools.child import Child
+from model_repository_tools.backends.servable.definition import CONFIG_FILE, Definition
+from model_repository_tools.child import Child, ChildDiedError
 from model_repository_tools.errors import UserError
 from model_repository_tools.files import copy_file, list_files
 from model_repository_tools.report import Report
 from model_repository_tools.servables import description, version
+from model_repository_tools.servables.declared import find_models
 from model_repository_tools.sources.exports import Export, servable_versions
 from model_repository_tools.sources.service import Service
+
+# MindSpore's messages were generated long ago, and load only under this. It must be set before protobuf is imported.
+_FOR_MINDSPORE = {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
 
 
 def make_models(
@@ -26,16 +31,23 @@ def make_models(
     original = servable_versions(export.path.parent).get(export.version)
     folder = directory / export.name / (original.name if original else str(export.version))
     folder.mkdir(exist_ok=True)
-    importer = Child()
-    try:
-        definition = importer.call(description.describe, directory, export.name)
-    except UserError as error:
-        if str(error).startswith("the process"):
-            raise UserError(f"importing {CONFIG_FILE} ended Python: {str(error).rpartition('; ')[0]}") from None
-        raise
-    finally:
-        importer.stop()
+    definition = _describe(directory, export.name)
     for path in list_files(directory):
         if str(path.relative_to(directory)) not in files:
             path.unlink()  # The import wrote it, and will again in each worker.
-    return child.call(version.make_models, service, export.version, definition, folder, target)
+    found = find_models(folder, definition)
+    with contextlib.ExitStack() as stack:
+        if any(model.format == "mindir" for model in found):
+            child = Child(_FOR_MINDSPORE)
+            stack.callback(child.stop)
+        return child.call(version.make_models, service, export.version, definition, found, folder, target)
+
+
+def _describe(directory: Path, name: str) -> Definition:
+    importer = Child()
+    try:
+        return importer.call(description.describe, directory, name)
+    except ChildDiedError as error:
+        raise UserError(f"the process that imported {CONFIG_FILE} {error.how}; check what that file runs") from None
+    finally:
+        importer.stop()

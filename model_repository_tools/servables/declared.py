@@ -1,13 +1,36 @@
-"""Finds the file that runs in place of a declared model."""
+"""Finds the file that runs in place of each declared model."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
+from model_repository_tools.backends.servable.definition import Declared, Definition
 from model_repository_tools.errors import UserError
 from model_repository_tools.sources.exports import MODEL_SUFFIXES, is_saved_model
+
+
+@dataclass(frozen=True)
+class Found:
+    """One subgraph of a declared model."""
+
+    declared: Declared
+    file: str
+    path: Path
+    format: str
+
+
+def find_models(version_folder: Path, definition: Definition) -> list[Found]:
+    found = []
+    for declared in definition.models.values():
+        for file in declared.files:
+            try:
+                found.append(Found(declared, file, *find_model(version_folder, file)))
+            except UserError as error:
+                raise UserError(f"{declared.place}: {error}") from None
+    return found
 
 
 def find_model(version_folder: Path, file: str) -> tuple[Path, str]:

@@ -12,25 +12,26 @@ from gateway.wire.tensor import STRING
 from model_repository_tools.backends.runner import THREADS_PARAMETERS
 from model_repository_tools.backends.servable import binding, rows
 from model_repository_tools.backends.servable.binding import Binding, Graph
-from model_repository_tools.backends.servable.definition import Declared, Definition, model_method
+from model_repository_tools.backends.servable.definition import Definition, model_method
 from model_repository_tools.errors import UserError
 from model_repository_tools.files import link_file, list_files
 from model_repository_tools.formats.signature import Opened
 from model_repository_tools.plan import Plan, Samples, plan_version
 from model_repository_tools.report import Report
 from model_repository_tools.servables import graphs
-from model_repository_tools.servables.declared import find_model
+from model_repository_tools.servables.declared import Found
 from model_repository_tools.sources.service import Mode, Scheduling, Service
 from model_repository_tools.version import open_export, write_model
 
 _USUAL_ROWS = 64
 
 
-def make_models(service: Service, version: int, definition: Definition, folder: Path, target: Path) -> list[Report]:
+def make_models(
+    service: Service, version: int, definition: Definition, found: Sequence[Found], folder: Path, target: Path
+) -> list[Report]:
     """`folder` is the version's own, in a copy of the servable whose directory is in a scratch folder."""
     directory = folder.parent.parent
-    files = [(model, file) for model in definition.models.values() for file in model.files]
-    inner = [f"model{number}_{Path(file).stem}" for number, (_, file) in enumerate(files)]
+    inner = [f"model{number}_{Path(model.file).stem}" for number, model in enumerate(found)]
     manifest = Manifest(
         service=service.name,
         version=version,
@@ -44,12 +45,12 @@ def make_models(service: Service, version: int, definition: Definition, folder: 
     )
     bound = _bind_distributed(service, definition)
     reports = []
-    for name, (declared, file) in zip(manifest.models[1:], files, strict=True):
+    for name, model in zip(manifest.models[1:], found, strict=True):
         try:
-            graph, report = _make_inner(name, manifest, declared, file, service, folder, target)
+            graph, report = _make_inner(name, manifest, model, service, folder, target)
         except UserError as error:
-            raise UserError(f"{declared.place}: model {file}: {error}") from None
-        bound[declared.key] = (*bound.get(declared.key, ()), graph)
+            raise UserError(f"{model.declared.place}: model {model.file}: {error}") from None
+        bound[model.declared.key] = (*bound.get(model.declared.key, ()), graph)
         reports.append(report)
     _check_counts(definition, bound)
     plan = _plan_servable(manifest, definition, bound, service)
@@ -75,9 +76,9 @@ def _bind_distributed(service: Service, definition: Definition) -> dict[str, tup
 
 
 def _make_inner(
-    name: str, base: Manifest, declared: Declared, file: str, service: Service, folder: Path, target: Path
+    name: str, base: Manifest, model: Found, service: Service, folder: Path, target: Path
 ) -> tuple[Graph, Report]:
-    path, kind = find_model(folder, file)
+    declared, file, path, kind = model.declared, model.file, model.path, model.format
     scratch = folder.parents[2] / name
     scratch.mkdir()
     # The servable makes the batches, so Triton gets each run in the model's own shapes.

@@ -64,5 +64,5 @@ def test_each_faulty_servable_gets_its_own_message_and_stops_no_other(tmp_path):
     printed = commands.run("inspect", *(tmp_path / name for name in sources), RECORDED / "twins", status=1)
     for name, (_, message) in sources.items():
         assert message is None or f"{name}/servable_config.py, {message}" in printed
-    assert "importing servable_config.py ended Python" in printed and "SIGABRT" in printed
+    assert "the process that imported servable_config.py was killed by SIGABRT" in printed
     assert "upper(text) -> text" in printed
