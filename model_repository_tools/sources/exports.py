@@ -59,6 +59,9 @@ def find_exports(service: Service, path: Path, scratch: Path, limit: int) -> tup
             found = {int(path.name): found[1]}  # Likewise.
     if not found:
         raise _nothing_in(path)
+    if found.get(1, path).name == CONFIG_FILE and not servable_versions(found[1].parent):
+        # As in MindSpore Serving, a servable without version folders runs as any version that is asked for.
+        found = dict.fromkeys(filter(None, service.versions.named), found[1]) or found
     exports = []
     for version in _choose(service, sorted(found)):
         folder = found[version].parent

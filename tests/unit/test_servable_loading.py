@@ -141,6 +141,7 @@ def test_versions_are_the_positive_numbered_folders_or_else_1(tmp_path):
     assert [(export.version, export.format, export.name) for export in exports(tmp_path, folder)] == [
         (1, "servable", "s")
     ]
+    assert [export.version for export in exports(tmp_path, folder, versions=Versions(0, (1, 3)))] == [1, 3]
     for name in ("0", "3", "10", "v11"):
         (folder / name).mkdir()
     assert [export.version for export in exports(tmp_path, folder, versions=Versions(None))] == [3, 10]

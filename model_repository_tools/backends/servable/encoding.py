@@ -7,6 +7,7 @@ import contextlib
 import io
 import locale
 import sys
+from typing import Any
 
 
 def use_utf8() -> None:
@@ -23,7 +24,7 @@ def use_utf8() -> None:
         handler = sys.getfilesystemencodeerrors()
         original = codecs.lookup_error(handler)
 
-        def as_utf8(error: UnicodeError) -> tuple[str | bytes, int]:
+        def as_utf8(error: Any) -> tuple[str | bytes, int]:
             if isinstance(error, UnicodeEncodeError) and error.encoding == "ascii":
                 return error.object[error.start : error.end].encode("utf-8", handler), error.end
             return original(error)
