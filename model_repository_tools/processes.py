@@ -15,9 +15,9 @@ _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "NONE", "ORT_DISABLE_TE
 
 
 def spawn(
-    command: Sequence[str], environment: Mapping[str, str], *, on_orphan: signal.Signals, **options: Any
+    command: Sequence[str], environment: Mapping[str, str], *, on_orphan: signal.Signals | None, **options: Any
 ) -> subprocess.Popen[bytes]:
-    """Call this from the main thread: the kernel signals the child when the thread that started it ends.
+    """The kernel sends the child `on_orphan` when the thread that started it ends, so that thread must outlive it.
 
     The child leads a session of its own, so Ctrl-C reaches only the parent, which then stops things in order.
     """
@@ -25,7 +25,7 @@ def spawn(
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
     def tie() -> None:
-        if prctl is not None:
+        if prctl is not None and on_orphan is not None:
             prctl(_PR_SET_PDEATHSIG, on_orphan.value)
         if os.getppid() != parent:
             os._exit(1)

@@ -12,6 +12,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +73,7 @@ class Writer:
             self._staging = self._staging.rename(self._repository / _STAGING)  # Its host may be about to move.
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
-            _swap_in(self._staging / report.name, self._repository / report.name)
+            swap_in(self._staging / report.name, self._repository / report.name)
         stale = sorted(set(ours) - {report.name for _, report in built} - {report.name for report in kept})
         for name in stale:
             (self._repository / name).rename(self._staging / name)
@@ -97,15 +98,32 @@ def open_repository(path: Path) -> Iterator[Writer]:
         raise UserError(f"{path} cannot be used as a repository ({error.strerror}); name another folder") from None
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, lock)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another build is writing to {path}; wait for it to end") from None
+        while not _take(lock, fcntl.LOCK_EX):
+            if is_being_written(repository):
+                raise UserError(f"another build is writing to {path}; wait for it to end")
+            time.sleep(0.01)  # A server that follows the repository was only looking.
         for leftover in (_beside(repository), repository / _STAGING, *repository.glob(f"*/{_STAGING}")):
             _remove(leftover)
         writer = Writer(repository, repository / _STAGING)
         stack.callback(writer.clean)
         yield writer
+
+
+def is_being_written(repository: Path) -> bool:
+    """Whether a build holds the repository."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        lock = os.open(repository, os.O_RDONLY)
+        stack.callback(os.close, lock)
+        return not _take(lock, fcntl.LOCK_SH)
+    return False
+
+
+def _take(lock: int, kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _beside(repository: Path) -> Path:
@@ -150,15 +168,17 @@ def _contents(folder: Path) -> str:
     return digest_files(folder, files)
 
 
-def _swap_in(staged: Path, target: Path) -> None:
+def swap_in(staged: Path, target: Path) -> None:
+    """If `target` exists, the two change places."""
     if not target.exists():
         staged.rename(target)
         return
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange is None or exchange(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) != 0:
         # Some file systems, NFS among them, cannot exchange. The model is then absent between two renames.
-        target.rename(staged.with_name(f"{staged.name}.replaced"))
+        replaced = target.rename(staged.with_name(f"{staged.name}.replaced"))
         staged.rename(target)
+        replaced.rename(staged)
 
 
 def _remove(folder: Path) -> None:

@@ -121,6 +121,7 @@ _PORT = _integer(1, 65535)
 OPTIONS = (
     Option("host", ("serve", "triton"), str, "the address to listen on", "HOST", "127.0.0.1"),
     Option("port", ("serve",), _integer(0, 65535), "a port to listen on; 0 picks one", "PORT", (8080,), repeats=True),
+    Option("status_port", ("serve",), _PORT, "a plain HTTP port with only /healthz, /readyz and /metrics", "PORT"),
     Option("token", ("serve",), _token, "a token that guards every service", "TOKEN", (), repeats=True),
     Option("token_file", ("serve",), _readable, "tokens, one a line: TOKEN or NAME: TOKEN", "FILE", (), repeats=True),
     Option("tls_cert", ("serve",), _readable, "serve TLS with this certificate chain", "FILE"),
@@ -139,8 +140,10 @@ OPTIONS = (
     Option("record", ("serve",), _writable, "append a sample of the requests, for `compare`", "FILE"),
     Option("record_rate", ("serve",), _share, "the share of requests to record", "SHARE", 0.01),
     Option("record_max_mb", ("serve",), _integer(1, 2**30), "stop recording at this size", "MB", 256),
+    Option("triton_log", ("serve", "triton"), _writable_or_output, "append Triton's log; - prints it", "FILE"),
     Option("grpc_port", ("triton",), _PORT, "the port for gRPC", "PORT", 8001),
     Option("http_port", ("triton",), _PORT, "also serve HTTP, on this port", "PORT"),
+    Option("fixed", ("triton",), _switch, "read the repository once, and put no proxy before Triton", default=False),
     Option("all_versions", _BUILDERS, _switch, "every version, not only the newest", default=False),
     Option("signature", _BUILDERS, str, "serve only this signature", "NAME", (), repeats=True),
     Option("warmup", _BUILDERS, _file, "a real request to warm up and probe with", "FILE"),

@@ -18,7 +18,6 @@ from pyvoy._server import get_envoy_environ
 
 from gateway.server.settings import FOLDER_VARIABLE, Settings
 
-DRAIN_SECONDS = 30
 MAX_CONNECTIONS = 16384
 
 _HEADERS_SECONDS = 30
@@ -42,7 +41,7 @@ def command(host: str, ports: Sequence[int], admin_socket: Path, settings: Setti
         *("--config-yaml", json.dumps(_config(host, ports, admin_socket, settings, tls))),
         *("--concurrency", "1"),  # One Python thread serves the app; more Envoy threads only contend for it.
         *("--log-level", "error"),
-        *("--drain-time-s", str(DRAIN_SECONDS), "--drain-strategy", "immediate"),
+        *("--drain-strategy", "immediate"),
         "--disable-hot-restart",  # It leaves a file in /dev/shm.
     ]
 
@@ -87,6 +86,11 @@ def _config(host: str, ports: Sequence[int], admin: Path, settings: Settings, tl
         config["node"] = {"id": "tritongate", "cluster": "tritongate"}  # Envoy reads no secret without one.
         chain["transport_socket"] = _tls_socket(tls, verify_clients=settings.clients_verified)
         chain["transport_socket_connect_timeout"] = f"{_HEADERS_SECONDS}s"
+    else:
+        # The headers' timeout starts with their first byte. This filter waits for that byte, and does nothing else.
+        inspector = {"@type": "type.googleapis.com/envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector"}
+        listener["listener_filters"] = [{"name": "first_byte", "typed_config": inspector}]
+        listener["listener_filters_timeout"] = f"{_HEADERS_SECONDS}s"
     http = chain["filters"][-1]["typed_config"]
     _refuse_undecodable_paths(http)
     http.update(

@@ -8,4 +8,5 @@ _FOLDER = Path(__file__).parent
 _MODULE = "servable.triton_model" if _FOLDER.name == "servable" else "triton_model"
 
 sys.path.insert(0, str(_FOLDER))
-TritonPythonModel = importlib.import_module(f"tritongate_backends.{_MODULE}").TritonPythonModel
+_guarded = importlib.import_module("tritongate_backends.watchdog").guarded
+TritonPythonModel = _guarded(importlib.import_module(f"tritongate_backends.{_MODULE}").TritonPythonModel)

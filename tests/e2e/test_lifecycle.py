@@ -16,7 +16,7 @@ def test_ctrl_c_leaves_no_process_and_no_file():
     with commands.serve(corpus.source(MLP), "--workers", 2) as server:
         corpus.assert_same(server.client().predict(MLP, CASE.inputs), CASE.outputs)
         footprint = Footprint.of(server)
-        assert (len(footprint.processes), bool(footprint.shared_memory), len(footprint.folders)) == (4, True, 1)
+        assert (len(footprint.processes), bool(footprint.shared_memory), len(footprint.folders)) == (5, True, 1)
         assert server.interrupt() == 0
     assert (footprint.live_processes(), footprint.files_left()) == ([], [])
 
@@ -38,15 +38,14 @@ def test_ctrl_c_during_start_up_leaves_nothing_either(stage):
     assert footprint.files_left() == []
 
 
-def test_killing_serve_leaves_no_orphan():
+def test_killing_serve_leaves_no_orphan_and_no_file():
     with commands.serve(corpus.source(MLP)) as server:
         footprint = Footprint.of(server)
+        server.model_process(MLP).suspend()  # It then cannot notice by itself that Triton has gone.
         server.process.kill()
         server.process.wait()
         commands.wait_for(lambda: not footprint.live_processes())
-    assert not any(path.exists() for path in footprint.shared_memory)
-    for folder in footprint.folders:
-        shutil.rmtree(folder)
+    assert (bool(footprint.folders), footprint.files_left()) == (True, [])
 
 
 def test_every_port_answers():

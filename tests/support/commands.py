@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import psutil
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.eas import Client
@@ -67,6 +68,18 @@ class Running:
 
     def client(self, token=""):
         return Client(self.port, token)
+
+    def processes(self, text):
+        """Its live descendants with this text in their command line, oldest first."""
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if text in " ".join(process.cmdline()):
+                    found.append(process)
+        return sorted(found, key=psutil.Process.create_time)
+
+    def model_process(self, service):
+        return self.processes(f"/{service}.")[-1]
 
     def interrupt(self):
         """As a terminal does on Ctrl-C: to the whole foreground group."""

@@ -4,107 +4,154 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import ipaddress
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import quote
 
+from gateway.server.settings import Settings
 from model_repository_tools.build import Built
 from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
-from tritongate import building, console, summary
-from tritongate.supervisor import children, installation, ports
+from tritongate import addresses, building, console, summary
+from tritongate.supervisor import children, installation, ports, status, tokens
 from tritongate.supervisor.access import Access
-from tritongate.supervisor.triton import Endpoint, Triton, run_triton
-from tritongate.supervisor.workers import Workers, run_workers
+from tritongate.supervisor.embedded import Embedded
+from tritongate.supervisor.keeper import FirstLoads
+from tritongate.supervisor.sources import Sources
+from tritongate.supervisor.triton import Setup, log_file
+from tritongate.supervisor.workers import Workers, allow_many_connections
 
 _PATIENCE_SECONDS = 5
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class _Gateway:
+    workers: Workers
+    check: children.Check
+    access: Access
+    url: str
+    exposed: str | None
+    """The host, if others can reach it."""
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.triton and arguments.sources:
         raise UserError(
             "--triton serves what that Triton holds, and takes no source; build the sources into its repository, "
-            "and give their tokens with --token or --config"
+            "and give their tokens with --token-file or --config"
         )
     installation.libpython()  # The listener embeds Python too.
     services, faults = building.read_services(arguments)
     if faults and (arguments.triton or not services):
         return 1
-    with children.run_folder() as folder:
-        return (_serve_remote if arguments.triton else _serve_embedded)(arguments, services, folder)
+    with children.open_run() as own:
+        return (_serve_remote if arguments.triton else _serve_embedded)(arguments, services, own)
 
 
-def _serve_remote(arguments: argparse.Namespace, services: Sequence[Service], folder: Path) -> NoReturn:
-    with _workers(arguments, arguments.triton, services, folder) as workers:
-        console.say(f"Serving the models of Triton at {', '.join(arguments.triton)} on {workers.url}")
+def _serve_remote(arguments: argparse.Namespace, services: Sequence[Service], own: children.Run) -> NoReturn:
+    with _gateway(arguments, arguments.triton, services, own) as gateway:
+        _warn_if_open(gateway, [""])  # Triton may hold any service.
+        console.say(f"Serving the models of Triton at {', '.join(arguments.triton)} on {gateway.url}")
+        console.say(addresses.patterns(gateway.url))
         if services:
             console.say(f"Of the services in {arguments.config}, only the tokens are used; the rest takes a build")
-        if not workers.wait_until_ready(_PATIENCE_SECONDS):
+        if not children.wait_until(gateway.workers.ready, _PATIENCE_SECONDS, gateway.check):
             console.warn("Triton does not answer, or has no model ready; check that --triton names its gRPC port")
-            workers.wait_until_ready()
+            children.wait_until(gateway.workers.ready, check=gateway.check)
             console.say("Triton is ready")
-        children.watch(workers.children)
+        children.watch(gateway.check)
 
 
-def _serve_embedded(arguments: argparse.Namespace, services: Sequence[Service], folder: Path) -> NoReturn:
+def _serve_embedded(arguments: argparse.Namespace, services: Sequence[Service], own: children.Run) -> NoReturn:
     building.require_sources(services, 0)
-    found = installation.find()
-    endpoint = Endpoint(f"unix:{folder}/triton", 1)
-    repository = folder / "repository"
+    setup = Setup(installation.find(), own, log_file(arguments.triton_log, own))
+    repository, socket = own.folder / "repository", own.folder / "triton"
+    embedded = Embedded(setup, repository, functools.partial(_linked, socket, setup.grpc_socket))
+    tempfile.tempdir = str(own.folder)  # So that a killed build's downloads are removed too.
+
+    def build_again(service: Service) -> bool:
+        return bool(building.build_all([service], repository, arguments, _show_if_changed))
+
     # The workers start before the build, so that a taken port fails at once and /healthz answers meanwhile.
     # Triton starts later, yet must stop last, so that the workers can drain.
-    with contextlib.ExitStack() as last, _workers(arguments, [endpoint.address], services, folder) as workers:
-        built = building.build_all(_with_tokens(services, arguments), repository, arguments, summary.show_decisions)
+    with contextlib.ExitStack() as last, _gateway(arguments, [f"unix:{socket}"], services, own) as gateway:
+        services = _callable(services, gateway.access.settings)
+        _warn_if_open(gateway, [service.name for service in services])
+        sources = Sources(services)
+        built = building.build_all(services, repository, arguments, summary.show_decisions)
         if built:
-            triton = last.enter_context(run_triton(found, repository, folder, endpoint))
-            built = _loaded(built, triton)
+            loads, check = last.enter_context(embedded.running())
+            built = _loaded(built, loads)
         if not built:
             raise UserError("no service can be served, for the causes above")
-        workers.wait_until_ready()
-        _announce(built, workers, triton, guarded=bool(arguments.token))
-        children.watch([triton.child, *workers.children])
+        while not children.wait_until(gateway.workers.ready, 1, gateway.check):
+            check()
+        manifests = [manifest for manifest in loads.served.values() if manifest]
+        console.say(f"\nReady on {gateway.url}\n{addresses.summary(gateway.url, manifests, gateway.access.settings)}")
+        console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
+        children.watch(gateway.check, check, lambda: sources.tend(embedded, build_again))
 
 
-def _workers(
-    arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[Service], folder: Path
-) -> contextlib.AbstractContextManager[Workers]:
-    host, claimed = ports.claim(arguments.host, arguments.port)
-    guarded = arguments.token or (not arguments.triton and all(service.policy.token_required for service in services))
-    if not guarded and not ipaddress.ip_address(host).is_loopback:
-        console.warn(f"anyone who can reach {host} can call the services that have no token; set one with --token")
-    return run_workers(Access(arguments, ports.resolve_replicas(tritons), services, folder), host, claimed, folder)
+@contextlib.contextmanager
+def _gateway(
+    arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[Service], own: children.Run
+) -> Iterator[_Gateway]:
+    host, claimed = ports.claim(arguments.host, [*arguments.port, *filter(None, [arguments.status_port])])
+    access = Access(arguments, tritons, services, own.folder)
+    allow_many_connections()
+    workers = Workers(own, access, host, claimed[: len(arguments.port)])
+    url = f"{'https' if access.tls else 'http'}://{ports.bracketed(_LOOPBACK.get(host, host))}:{claimed[0]}"
+    with contextlib.ExitStack() as stack:
+        if arguments.status_port:
+            stack.enter_context(status.serving(host, arguments.status_port, workers.ready, own.folder))
+        check = stack.enter_context(workers.running())
+        yield _Gateway(workers, check, access, url, None if ipaddress.ip_address(host).is_loopback else host)
 
 
-def _with_tokens(services: Sequence[Service], arguments: argparse.Namespace) -> list[Service]:
+@contextlib.contextmanager
+def _linked(link: Path, target: Path) -> Iterator[children.Check]:
+    link.symlink_to(target)
+    try:
+        yield lambda: None
+    finally:
+        link.unlink()
+
+
+def _warn_if_open(gateway: _Gateway, names: Sequence[str]) -> None:
+    if gateway.exposed and not all(tokens.guards(gateway.access.settings, name) for name in names):
+        console.warn(
+            f"anyone who can reach {gateway.exposed} can call the services that have no token; set one with --token"
+        )
+
+
+def _callable(services: Sequence[Service], settings: Settings) -> list[Service]:
     """Leave out the services that nobody could call."""
     usable = []
     for service in services:
-        if service.policy.token_required and not (service.tokens or arguments.token):
+        if service.policy.token_required and not tokens.guards(settings, service.name):
             console.error(f"{service.name} requires a token that its file does not hold; give its token with --token")
         else:
             usable.append(service)
     return usable
 
 
-def _loaded(built: Sequence[Built], triton: Triton) -> list[Built]:
+def _show_if_changed(built: Built) -> None:
+    if built.changed:
+        summary.show_decisions(built)
+
+
+def _loaded(built: Sequence[Built], loads: FirstLoads) -> list[Built]:
     """The services that have a version whose models all loaded."""
-    states = triton.wait_for_loads()
-    serving = []
+    failures = dict(loads.failures)
     for one in built:
-        failed = [report for report in one.reports if states.get(report.name, "it is absent")]
-        for report in failed:
-            hint = "; on a machine without a GPU, add --device cpu" if one.service.device == "gpu" else ""
-            console.error(f"{one.service.name}: Triton could not load {report.name}: {states.get(report.name)}{hint}")
-        if {report.manifest.version for report in one.reports} - {report.manifest.version for report in failed}:
-            serving.append(one)
-    return serving
-
-
-def _announce(built: Sequence[Built], workers: Workers, triton: Triton, *, guarded: bool) -> None:
-    urls = [f"{workers.url}/api/predict/{quote(one.service.name)}" for one in built]
-    header = ' -H "Authorization: $TOKEN"' if guarded or built[0].service.tokens else ""
-    lines = ["", f"Ready on {workers.url}", *(f"  POST {url}" for url in urls)]
-    lines += [f"Try: curl{header} {urls[0]}", f"Triton's log is {triton.child.log}. Ctrl-C stops everything."]
-    console.say("\n".join(lines))
+        hint = "; on a machine without a GPU, add --device cpu" if one.service.device == "gpu" else ""
+        for name in (report.name for report in one.reports if report.name in failures):
+            console.error(f"{one.service.name}: Triton could not load {name}: {failures.pop(name)}{hint}")
+    for name, cause in failures.items():
+        console.error(f"Triton could not load {name}: {cause}")
+    return [one for one in built if any(report.name in loads.served for report in one.reports)]

@@ -29,17 +29,3 @@ def claim(host: str, ports: Sequence[int]) -> tuple[str, list[int]]:
 
 def bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
-
-
-def resolve_replicas(addresses: Sequence[str]) -> list[str]:
-    """gRPC balances over a list only if it holds literal addresses. A single name is left for it to look up."""
-    if len(addresses) == 1:
-        return list(addresses)
-    resolved = []
-    for address in addresses:
-        host, _, port = address.rpartition(":")
-        try:
-            resolved.append(f"{socket.gethostbyname(host)}:{port}")
-        except (OSError, UnicodeError):
-            raise UserError(f"--triton {address}: the host has no IPv4 address; check its name") from None
-    return resolved

@@ -1,92 +1,102 @@
-"""Runs the gateway's worker processes."""
+"""Runs the gateway's worker processes, and replaces one that dies."""
 
 from __future__ import annotations
 
 import contextlib
-import http.client
-import re
-import socket
+import os
+import resource
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 from gateway.server import listener
 from gateway.server.readiness import Marks
-from tritongate.supervisor import children, ports, stopping
+from model_repository_tools.errors import UserError
+from tritongate import console
+from tritongate.supervisor import children, envoys, vitals
 from tritongate.supervisor.access import Access
 
 _EXIT_SECONDS = 5
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-@dataclass(frozen=True)
+class _Slot:
+    """The place of one worker, and of those that replace it."""
+
+    _vitals: vitals.Vitals
+
+    def __init__(self, run: children.Run, index: int, access: Access, host: str, ports: Sequence[int]) -> None:
+        self.admin = run.folder / f"admin{index}"
+        self.worker: children.Child | None = None
+        self._run = run
+        self._command = listener.command(host, ports, self.admin, access.settings, run.folder if access.tls else None)
+        self._held = contextlib.ExitStack()
+        self._backoff = children.Backoff()
+        self._start_at = 0.0
+
+    def check(self, marks: Marks) -> None:
+        """Start a worker if one is due. Raise if it has ended, or cannot start."""
+        try:
+            if self.worker:
+                self._vitals.look()
+                self.worker.check()
+            elif time.monotonic() >= self._start_at:
+                environment = listener.environment(self._run.folder)
+                starting = self._run.child("A gateway worker", self._command, environment, None, _EXIT_SECONDS)
+                self.worker = self._held.enter_context(starting)
+                self._vitals = vitals.Vitals(self.worker.process.pid, os.getpid())
+        except UserError:
+            if self.worker:
+                marks.forget(self.worker.process.pid)
+            self.close()
+            self._start_at = time.monotonic() + self._backoff.next_delay()
+            raise
+
+    def close(self) -> None:
+        self._held.close()
+        self.worker = None
+
+
 class Workers:
-    children: Sequence[children.Child]
-    url: str
-    marks: Marks
+    def __init__(self, run: children.Run, access: Access, host: str, ports: Sequence[int]) -> None:
+        self._access = access
+        self._marks = Marks(run.folder, access.settings.workers)
+        self._slots = [_Slot(run, index, access, host, ports) for index in range(access.settings.workers)]
+        self._listening = threading.Event()
 
-    def wait_until_ready(self, seconds: float | None = None) -> bool:
-        def ready() -> bool:
-            for child in self.children:
-                child.check()
-            return self.marks.all_ready()
+    def ready(self) -> bool:
+        return self._listening.is_set() and self._marks.all_ready()
 
-        return children.wait_until(ready, seconds)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[children.Check]:
+        """Enters once every worker listens. On leaving, requests in flight are answered first."""
+        with children.in_background(self._keep) as check:
+            children.wait_until(self._listening.is_set, check=check)
+            yield check
 
-
-@contextlib.contextmanager
-def run_workers(access: Access, host: str, port_numbers: Sequence[int], folder: Path) -> Iterator[Workers]:
-    """Enters once every worker listens. On leaving, requests in flight are answered first."""
-    settings = access.settings
-    admins = [folder / f"admin{index}" for index in range(settings.workers)]
-    with contextlib.ExitStack() as stack:
-        started = []
-        for admin in admins:
-            command = listener.command(host, port_numbers, admin, settings, folder if access.tls else None)
-            running = children.running("A gateway worker", command, listener.environment(folder), None, _EXIT_SECONDS)
-            started.append(stack.enter_context(running))
-        for child, admin in zip(started, admins, strict=True):
-            _wait_until_listening(child, admin)
-        stack.callback(_drain, admins)
-        url = f"{'https' if access.tls else 'http'}://{ports.bracketed(_LOOPBACK.get(host, host))}:{port_numbers[0]}"
-        yield Workers(started, url, Marks(folder, settings.workers))
-
-
-def _wait_until_listening(child: children.Child, admin: Path) -> None:
-    def listening() -> bool:
-        child.check()
-        return _ask(_AdminConnection(admin), "GET", "/ready") is not None
-
-    children.wait_until(listening)
-
-
-def _drain(admins: Sequence[Path]) -> None:
-    """Envoy drops the requests in flight when it gets SIGTERM, so wait for them first."""
-
-    def busy(admin: Path) -> bool:
-        stats = _ask(_AdminConnection(admin), "GET", "/stats?filter=ingress_http.downstream_rq_active")
-        return bool(re.search(rb": [1-9]", stats or b""))
-
-    for admin in admins:
-        _ask(_AdminConnection(admin), "POST", "/drain_listeners?graceful")
-    children.wait_until(lambda: stopping.hurry.is_set() or not any(map(busy, admins)), listener.DRAIN_SECONDS)
+    def _keep(self, stop: threading.Event) -> None:
+        with contextlib.ExitStack() as stack:
+            for slot in self._slots:
+                stack.callback(slot.close)
+            # A worker that cannot start the first time never will, so that error ends the command.
+            while not all(envoys.is_listening(slot.admin) for slot in self._slots):
+                for slot in self._slots:
+                    slot.check(self._marks)
+                if stop.wait(children.POLL_SECONDS):
+                    return
+            self._listening.set()
+            while not stop.wait(vitals.LOOK_SECONDS):
+                self._access.tend()
+                for slot in self._slots:
+                    try:
+                        slot.check(self._marks)
+                    except UserError as error:
+                        console.warn(f"{error}; starting another")
+            self._listening.clear()
+            envoys.drain([slot.admin for slot in self._slots])
 
 
-class _AdminConnection(http.client.HTTPConnection):
-    def __init__(self, path: Path) -> None:
-        super().__init__("localhost")
-        self._path = path
-
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(2)
-        self.sock.connect(str(self._path))
-
-
-def _ask(connection: http.client.HTTPConnection, method: str, path: str) -> bytes | None:
-    """The reply's body, or None unless it is a 200."""
-    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-        connection.request(method, path)
-        response = connection.getresponse()
-        return response.read() if response.status == http.client.OK else None
-    return None
+def allow_many_connections() -> None:
+    """The usual soft limit is 1024 open files. Children inherit the raised one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * listener.MAX_CONNECTIONS)), hard))

@@ -1,0 +1,78 @@
+"""The embedded Triton on a repository that may change."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from model_repository_tools.writer import is_being_written
+from tritongate import console
+from tritongate.supervisor import children, triton, vitals
+from tritongate.supervisor.changes import Changes, stamp
+from tritongate.supervisor.keeper import FirstLoads, Keeper
+from tritongate.supervisor.mirror import Mirror, Model, read_models
+from tritongate.supervisor.models import Models
+from tritongate.supervisor.updates import Updates
+
+Door = Callable[[], contextlib.AbstractContextManager[children.Check]]
+"""Lets callers reach Triton. It opens only once the loads have settled, so that none sees an older version first."""
+
+_QUIET_SECONDS = 1.0
+
+
+class Embedded(Keeper):
+    def __init__(self, setup: triton.Setup, repository: Path, door: Door) -> None:
+        self.held: frozenset[str] = frozenset()
+        """The prefixes of services whose models in the repository must not be taken up yet."""
+        self._repository = repository
+        self._door = door
+        self._mirror = Mirror(setup.run.folder)
+        self._models = Models(self._mirror)
+        self._updates = Updates(self._mirror, self._models)
+        super().__init__(setup, self._mirror.path)
+
+    async def _serve(self, process: triton.Triton, tasks: asyncio.TaskGroup) -> None:
+        await self._models.restore(process)
+        tasks.create_task(self._models.heal())
+        changes = Changes(self._look, _QUIET_SECONDS)
+        loads = self._first or await self._load_first()
+        with self._door() as check:
+            tasks.create_task(self._follow(changes, due=bool(self._first)))
+            self._report(loads)
+            while True:
+                check()
+                await asyncio.sleep(vitals.LOOK_SECONDS)
+
+    def _look(self) -> object:
+        return stamp(self._repository), is_being_written(self._repository), self.held
+
+    async def _load_first(self) -> FirstLoads:
+        while is_being_written(self._repository):
+            await asyncio.sleep(vitals.LOOK_SECONDS)
+        found = read_models(self._repository)
+        failures = await self._updates.load(found, ())
+        return FirstLoads({name: model.manifest for name, model in self._models.served.items()}, failures, len(found))
+
+    async def _follow(self, changes: Changes, *, due: bool) -> None:
+        while True:
+            if (await asyncio.to_thread(changes.settled) or due) and not is_being_written(self._repository):
+                held, found = self.held, await asyncio.to_thread(read_models, self._repository)
+                if not changes.moved_on():
+                    await self._update(found, held)
+            due = False
+            await asyncio.sleep(vitals.LOOK_SECONDS)
+
+    async def _update(self, found: Mapping[str, Model], held: frozenset[str]) -> None:
+        if not found:  # More likely a lost mount, or the start of a copy, than the wish to serve nothing.
+            console.warn(f"{self._repository} is gone or empty; its models go on serving")
+            return
+        before = self._models.served
+        for name, cause in (await self._updates.load(found, held)).items():
+            console.error(f"{name} did not load, so its service stays as it was: {cause}")
+        for name, model in self._models.served.items():
+            if before.get(name) != model:
+                console.say(f"Loaded {name}")
+        for name in await self._updates.retire(found, held):
+            console.say(f"Unloaded {name}")

@@ -1,0 +1,43 @@
+"""Builds a service again when its local source changes."""
+
+from __future__ import annotations
+
+import functools
+import glob
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gateway.manifest import model_prefix
+from model_repository_tools.sources import locations
+from model_repository_tools.sources.service import Service
+from tritongate.supervisor.changes import Changes, Stamp, stamp
+from tritongate.supervisor.embedded import Embedded
+
+_QUIET_SECONDS = 2.0
+
+
+class Sources:
+    """Make it before the first build, so that a change during that build counts too."""
+
+    def __init__(self, services: Sequence[Service]) -> None:
+        local = [service for service in services if service.location and not locations.is_url(service.location)]
+        self._watched = [(one, Changes(functools.partial(_look, Path(one.location)), _QUIET_SECONDS)) for one in local]
+
+    def tend(self, embedded: Embedded, build: Callable[[Service], bool]) -> None:
+        """`build` says whether it succeeded."""
+        for service, changes in self._watched:
+            if changes.settled():
+                before, prefix = embedded.held, model_prefix(service.name)
+                embedded.held = before | {prefix}
+                if not build(service):
+                    embedded.held = before
+                elif not changes.moved_on():  # Otherwise it may have been built from half of a copy.
+                    embedded.held = before - {prefix}
+
+
+def _look(source: Path) -> Stamp:
+    if source.name.startswith("saved_model.pb") or source.suffix == ".py":
+        return stamp(source.parent)
+    if source.suffix.lower() == ".onnx":  # Its weights may lie beside it, as model.onnx.data or model.data.
+        return stamp(source, *source.parent.glob(f"{glob.escape(source.stem)}.*data*"))
+    return stamp(source)

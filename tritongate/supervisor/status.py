@@ -1,0 +1,58 @@
+"""A plain HTTP port for probes and scrapers, which cannot show a client certificate. It reaches no model."""
+
+from __future__ import annotations
+
+import contextlib
+import http.server
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gateway.server import metrics
+
+_TEXT = "text/plain; charset=utf-8"
+
+
+@contextlib.contextmanager
+def serving(host: str, port: int, ready: Callable[[], bool], folder: Path) -> Iterator[None]:
+    def answer(path: str) -> tuple[int, str, bytes]:
+        if path == "/healthz":
+            return 200, _TEXT, b"ok\n"
+        if path == "/readyz":
+            return (200, _TEXT, b"ready\n") if ready() else (503, _TEXT, b"not ready\n")
+        if path == "/metrics":
+            return 200, metrics.CONTENT_TYPE.decode(), metrics.render(folder)
+        return 404, _TEXT, b"this port has only /healthz, /readyz and /metrics\n"
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            status, content_type, body = answer(self.path.partition("?")[0])
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def handle(self) -> None:
+            with contextlib.suppress(OSError):  # The caller left.
+                super().handle()
+
+        def log_message(self, *_: Any, **__: Any) -> None:
+            pass
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+        request_queue_size = 64
+
+    with Server((host, port), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
