@@ -107,7 +107,10 @@ def test_a_fixed_triton_is_started_again_when_a_model_process_dies(tmp_path):
     commands.run("build", models.times(tmp_path / "m.onnx", 2), "-o", tmp_path / "repository")
     with commands.triton(tmp_path / "repository", "--fixed") as triton:
         assert not triton.processes("_bin/envoy")
-        with commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway, traffic.steady(gateway.port, "m") as load:
+        with (
+            commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway,
+            traffic.steady(gateway.port, "m") as load,
+        ):
             triton.model_process("m").kill()
             triton.wait_for_output("Triton is ready again")
             load.wait_for_factor(2, RECOVERY_SECONDS)
