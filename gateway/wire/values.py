@@ -69,13 +69,17 @@ def _to_tensor(value: Any, dtype: DType | None, rounding: bool) -> Tensor:
     if dtype is None:
         if typed and not array.size and array.dtype.kind in "OSU":
             return from_array(array, STRING)
-        chosen = array.dtype.name if typed and array.dtype.kind not in "OSU" else _plain_type(value, array)
+        if array.dtype.kind in "SU":
+            raise ValueError("expected numbers or strings, got a mixture")
+        chosen = array.dtype.name if typed and array.dtype.kind != "O" else _plain_type(value, array)
         if chosen not in DTYPES:
             raise ValueError(f"expected numbers, bools or strings, got {array.dtype.name}")
         dtype = DTYPES[chosen]
     if array.dtype.kind in "OSU" or (not typed and dtype.numpy.kind != "f" and _may_be_rounded(array)):
         return from_array(_one_by_one(_rectangular(value, object), dtype), dtype)
-    return from_array(_cast(array, dtype, rounding or not typed), dtype)
+    # Not copied: a large input's one copy is the request's body.
+    flat = np.ascontiguousarray(_cast(array, dtype, rounding or not typed)).reshape(-1)
+    return Tensor(dtype, array.shape, flat.view(np.uint8).data)
 
 
 def _first(value: Any) -> Any:
@@ -98,9 +102,12 @@ def _rectangular(value: Any, dtype: type | None) -> NDArray[Any]:
 
 
 def _plain_type(value: Any, array: NDArray[Any]) -> str:
-    if array.dtype.kind not in "OSU" and not _may_be_rounded(array):
+    if array.dtype.kind != "O" and not _may_be_rounded(array):
         return _PLAIN_TYPES.get(array.dtype.kind, array.dtype.name)
-    return "int64" if all(isinstance(item, int) for item in _rectangular(value, object).flat) else "float32"
+    items = _rectangular(value, object).ravel()
+    if any(item is None for item in items):
+        raise ValueError("expected numbers, bools or strings, got None")
+    return "int64" if all(isinstance(item, int) for item in items) else "float32"
 
 
 def _may_be_rounded(array: NDArray[Any]) -> bool:

@@ -20,18 +20,28 @@ def _request(value: Any) -> Sample:
     if not _names_inputs(value):
         return Sample("", {"": value})
     given = dict(value)
-    signature = next((given.pop(key) for key in value if _word(key) == "signaturename"), None) or ""
-    if not isinstance(signature, str):
-        raise UserError(f"expected text as signature_name, got {signature!r}; put it in quotes")
-    keywords = {_word(key): item for key, item in given.items()}
+    keywords = {_word(key): item for key, item in given.items() if _word(key) != "signaturename"}
+    rest_body = "instances" in keywords or _names_inputs(keywords.get("inputs"))
+    # A REST body's other keys are passed over, as its server does; but not one that plainly means the signature.
+    signature = _pop_signature(given, ("signaturename", "signature", "method") if rest_body else ("signaturename",))
+    if "instances" in keywords and "inputs" in keywords:
+        raise UserError("expected either 'instances' or 'inputs', got both; remove one")
+    if "instances" in keywords:
+        return _from_instances(signature, keywords["instances"])
+    if rest_body:
+        return Sample(signature, keywords["inputs"])
     if _is_list_with_context(keywords):
         return Sample(signature, {"": ranking.pack_examples(keywords["examples"], keywords.get("context") or {})})
-    if len(given) == 1 and "instances" in keywords:
-        return _from_instances(signature, keywords["instances"])
-    if len(given) == 1 and "inputs" in keywords:
-        inputs = keywords["inputs"]
-        return Sample(signature, inputs) if _names_inputs(inputs) else Sample(signature, {"": inputs}, rows=[given])
+    if list(keywords) == ["inputs"]:
+        return Sample(signature, {"": keywords["inputs"]}, rows=[given])
     return Sample(signature, given)
+
+
+def _pop_signature(given: dict[str, Any], words: tuple[str, ...]) -> str:
+    signature = next((given.pop(key) for key in list(given) if _word(key) in words), None) or ""
+    if not isinstance(signature, str):
+        raise UserError(f"expected text as signature_name, got {signature!r}; put it in quotes")
+    return signature.strip()
 
 
 def _word(key: str) -> str:

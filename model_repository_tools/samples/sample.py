@@ -41,7 +41,7 @@ class Sample:
         """As a servable takes it: arrays, str and bytes. Raises ValueError."""
         rows = self.rows or [self.values]
         if any("" in row for row in rows):
-            raise ValueError("a servable takes its inputs by name, and this request names none")
+            raise ValueError("a servable takes its inputs by name, and this request names none; name each input")
         try:
             return [
                 {name: value if is_typed(value) else from_json(name, value) for name, value in row.items()}

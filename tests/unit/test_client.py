@@ -212,6 +212,14 @@ def test_a_service_with_no_description_gets_default_types():
             client.predict([1])
 
 
+@pytest.mark.parametrize(
+    "url", ["http://127.0.0.1:1/api/predict/s", "grpc://127.0.0.1:1/m", "mindspore://127.0.0.1:1/s/m"]
+)
+def test_a_name_that_is_not_unicode_is_an_input_error(url):
+    with Client(url, convert=False) as client, pytest.raises(api.InputError, match="Unicode"):
+        client.encode({"\udcff": X["x"]})
+
+
 def test_the_types_of_one_signature_are_not_used_for_another():
     with eas_server(type="DT_INT16") as server, Client(server.url) as client:
         assert client.predict({"x": [1]}, signature="other")["x"].dtype == np.int64

@@ -50,7 +50,7 @@ def test_a_saved_request_reads_back_unchanged(tmp_path, name):
     [
         {"x": [[0.1, 2], [3, np.inf]], "s": ["a b", {"b64": "/wA="}]},
         {"Inputs": {"x": [["0.1", "2"], ["3", "Infinity"]], "s": ["a b", {"b64": "_wA"}]}, "signatureName": None},
-        {"instances": [{"x": [0.1, 2], "s": "a b"}, {"s": {"b64": "/wA="}, "x": [3, np.inf]}]},
+        {"instances": [{"x": [0.1, 2], "s": "a b"}, {"s": {"b64": "/wA="}, "x": [3, np.inf]}], "id": 7},
     ],
 )
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -133,6 +133,8 @@ def test_a_build_gets_different_requests_for_each_signature(tmp_path):
     [
         ("a.json", b'{"x": [1, ', "^line 1, column 11"),
         ("a.json", b'{"instances": []}', "one or more"),
+        ("a.json", b'{"instances": [1], "inputs": [1]}', "got both"),
+        ("a.json", b'{"instances": [1], "signature": 3}', "signature_name"),
         ("a.json", b'{"signature_name": 3}', "signature_name"),
         ("a.json", b'{"examples": [{"f": 1}, {"f": "a"}]}', "'f'"),
         ("a.jsonl", b'{"x": 1}\n{"x"\n', "^line 2"),

@@ -78,7 +78,7 @@ def test_values_take_the_wanted_type(value, dtype, expected):
         ([1, None], "float32", "got None"),
         (["one"], "float32", "got 'one'"),
         ([1], "string", "expected text or bytes"),
-        ([1, "a"], None, "'a'"),
+        ([1, "a"], None, "mixture"),
         ([{"b64": "*"}], "string", "base64"),
         (np.array([1j]), None, "complex128"),
         (np.array([1j]), "float32", "complex128"),

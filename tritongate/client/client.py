@@ -155,12 +155,10 @@ class Client:
         self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], deadline: float
     ) -> Steps[Call[dict[str, Tensor]]]:
         assert self._calls
-        description = None
-        if given.needs_description(values, convert=self._convert):
-            try:
-                description = self._descriptions[signature]
-            except KeyError:
-                description = yield from self._describe_if_able(signature, deadline, given.UNNAMED in values)
+        description = self._descriptions.get(signature)
+        ask = given.UNNAMED in values or signature not in self._descriptions
+        if not description and ask and given.needs_description(values, convert=self._convert):
+            description = yield from self._describe_if_able(signature, deadline, given.UNNAMED in values)
         with errors.writing():
             return self._calls.predict(signature, given.to_tensors(values, description, convert=self._convert), outputs)
 
@@ -180,7 +178,9 @@ class Client:
     def _describe(self, signature: str, deadline: float) -> Steps[Description]:
         if not self._calls:
             raise errors.InputError("MindSpore Serving does not describe its methods; see their servable_config.py")
-        description = yield from self._endpoints.call(self._calls.describe(signature), deadline, idempotent=True)
+        with errors.writing():
+            call = self._calls.describe(signature)
+        description = yield from self._endpoints.call(call, deadline, idempotent=True)
         self._descriptions[signature] = description
         return description
 

@@ -27,7 +27,7 @@ class Eas:
         else:
             body = eas.encode_request(Request(signature, inputs, tuple(outputs)))
         if not body:
-            raise InputError("there are no inputs, and EAS takes an empty request for a question; name a signature")
+            raise InputError("the request is empty, which asks EAS for a description; give inputs, or a signature")
 
         def read(reply: bytes) -> dict[str, Tensor]:
             tensors = eas_onnx.decode_response(reply) if self._onnx else eas.decode_response(reply)

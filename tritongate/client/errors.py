@@ -70,6 +70,8 @@ def writing() -> Iterator[None]:
         yield
     except CallError as error:
         raise InputError(str(error)) from None
+    except UnicodeEncodeError as error:
+        raise InputError(f"the name {error.object[:200]!r} is not valid Unicode") from None
 
 
 @contextlib.contextmanager

@@ -89,7 +89,7 @@ class GrpcLink:
     def _translate(self, error: Any) -> errors.ClientError:
         code, text = error.code().name, error.details() or f"{self._address} gave no reason"
         if code == "UNAVAILABLE" and _NEVER_CONNECTED.search(text):
-            cause = text.rpartition("last error: ")[2]
+            cause = re.sub(r".*(Failed to connect to remote host|last error: \w+): ", "", text)
             return errors.UnreachableError(f"cannot connect to {self._address} ({cause})", retryable=True)
         if code == "UNAVAILABLE" and _CONNECTION_LOST.search(text):
             return errors.UnreachableError(f"the connection to {self._address} broke ({text})", code)

@@ -37,7 +37,7 @@ _NOT_RUN = (429, 450, 503)
 class HttpLink:
     def __init__(self, url: Url, credentials: Credentials) -> None:
         self._url = url
-        self._token = credentials.token.encode()
+        self._token = credentials.token.encode(errors="surrogateescape")
         self._context = credentials.tls_context() if url.tls else None
         # What is signed must be what is sent, so it is escaped here as urllib3 would.
         self._resource = urllib3.util.parse_url(f"http://host{url.resource}").request_uri
@@ -73,7 +73,7 @@ class HttpLink:
         except exceptions.ReadTimeoutError:
             raise errors.DeadlineError(f"{address} did not answer within the timeout") from None
         except exceptions.SSLError as error:
-            raise errors.UnreachableError(f"TLS with {address} failed ({error}); check the certificates") from None
+            raise errors.UnreachableError(f"TLS with {address} failed ({error})") from None
         except exceptions.HTTPError as error:
             if isinstance(error.args[-1], TimeoutError):
                 raise errors.DeadlineError(f"{address} did not take the request within the timeout") from None

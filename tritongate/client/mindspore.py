@@ -54,4 +54,6 @@ def _error(failure: Failure, *, whole: bool) -> errors.ClientError:
         return errors.UnavailableError(text, code, retryable=whole and code == _NO_WORKER)
     if code == _GENERAL and errors.tells_of_overload(text):
         return errors.OverloadedError(text, code, retryable=whole)
+    if code == _GENERAL and "deadline" in text:
+        return errors.DeadlineError(text, code)
     return errors.ServerError(text, code)

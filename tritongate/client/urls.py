@@ -63,7 +63,7 @@ def parse_url(text: str) -> Url:
         raise ValueError("a service's URL takes no user or password; give a token instead")
     protocol, tls = _SCHEMES.get(parts.scheme, ("", False))
     found = re.fullmatch(_PATHS[protocol], parts.path) if protocol else None
-    if not found or not _well_formed(parts, protocol, port):
+    if not found or not text.strip().isprintable() or not _well_formed(parts, protocol, port):
         raise _not_a_service(text)
     named = {key: unquote(value) for key, value in found.groupdict().items() if value}
     version = int(named["version"]) if "version" in named else None

@@ -26,6 +26,7 @@ _STATUS_NAMES = {"eas": "HTTP", "tf_serving": "gRPC", "mindspore": "code"}
 
 
 def call(arguments: argparse.Namespace, token: str | None) -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # It would log a failed handshake, which we report ourselves.
     settings = {name: getattr(arguments, name) for name in ("timeout", "eas_body", "ca", "certificate", "private_key")}
     try:
         client = Client(arguments.url, token=token, **settings)
@@ -43,7 +44,7 @@ def _explain(client: Client, error: ClientError) -> str:
     if isinstance(error, UnauthorizedError):
         return f"{error}{status}; give the token with --token, --token-file or TRITONGATE_TOKEN"
     if isinstance(error, UnreachableError):
-        return f"{error}; check that the server runs, and the URL's scheme and port"
+        return f"{error}; check that the server runs, the URL's scheme and port, and any certificates"
     return f"{error}{status}"
 
 
@@ -116,7 +117,7 @@ def _instances(request: Sample) -> list[dict[str, Any]]:
     try:
         return request.instances()
     except ValueError as error:
-        raise UserError(f"{error}; see `tritongate predict --help`") from None
+        raise UserError(str(error)) from None
 
 
 def _as_json(outputs: Mapping[str, Any]) -> dict[str, Any]:
