@@ -150,7 +150,9 @@ def _plan_servable(
     # Enough rows to fill the largest batch of any model or stage, a whole number of times.
     sizes = [graph.batch_size for subgraphs in bound.values() for graph in subgraphs]
     largest = max([1, *sizes, *(stage.batch_size or 1 for method in methods for stage in method.stages)])
-    size = scheduling.max_batch_size or max(_USUAL_ROWS // largest, 1) * largest
+    # Several workers mean slow stages. Rows taken together run one after the other, while other workers may be idle.
+    usual = _USUAL_ROWS if (scheduling.instances or 1) == 1 else 1
+    size = scheduling.max_batch_size or max(usual // largest, 1) * largest
     reason = "instances are independent, so those of different requests go through the stages together"
     if scheduling.batching is Mode.OFF:
         size, reason = 1, "the settings turn it off"

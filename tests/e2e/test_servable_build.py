@@ -34,10 +34,12 @@ def test_a_dynamic_batch_axis_is_used_unless_rows_affect_each_other(tmp_path):
     for name, body in (("apart", "y = Mul(x, s)"), ("coupled", "m = ReduceMean<axes = [0]>(x) y = Sub(x, m)")):
         write_servable(tmp_path / name, CALLS.format(", without_batch_dim_inputs=1", "x, s"))
         write_onnx(tmp_path / name / "1/a.onnx", f"g (float[N, 2] x, float[2] s) => (float[N, 2] y) {{ {body} }}")
-    printed = commands.run("inspect", tmp_path / "apart", tmp_path / "coupled", SAMPLES / "mlp", "--json")
+    (tmp_path / "fleet.yaml").write_text("services: [{source: apart}, {source: coupled, instances: 4}]")
+    printed = commands.run("inspect", tmp_path / "fleet.yaml", SAMPLES / "mlp", "--json")
     apart, coupled, (stages, model) = (service["models"] for service in json.loads(printed)["services"])
     assert apart[1]["batching"]["reason"].startswith("a run takes up to 256 instances")
     assert coupled[1]["batching"]["reason"].startswith("each instance is one run: the probe failed")
+    assert [one["batching"]["max_batch_size"] for one in (apart[0], coupled[0], stages)] == [256, 1, 64]
     assert stages["manifest"]["methods"]["@call_mlp.mindir_0"] == {"inputs": ["x0"], "outputs": ["y0"]}
     assert stages["manifest"]["models"] == [stages["model"], model["model"]]
     assert model["manifest"]["internal"] and model["warmup"] == "synthesised"
