@@ -105,7 +105,7 @@ def test_a_recording_of_one_row_requests_settles_the_doubt_about_batching(server
     source = f"dense={corpus.export('tfr_ranking_dense')}"
     commands.run("build", source, "--signature=serving_default", "--warmup=last.jsonl", "-o", "out", cwd=tmp_path)
     record = json.loads((tmp_path / "out/dense.1.serving_default/tritongate.json").read_text())
-    assert record["warmup"] == "last.jsonl" and record["max_batch_size"] > 1
+    assert record["warmup"] == "last.jsonl" and record["batching"]["enabled"]
 
 
 def test_tensorflow_parses_what_was_packed_and_saved(server, tmp_path):
