@@ -1,0 +1,43 @@
+# NVIDIA's Triton with the backends that it lacks, and `tritongate build`. From the top of the checkout:
+#   docker build -f deploy/triton.Dockerfile -t tritongate-triton:0.1.0 .
+
+# 25.06 is on CUDA 12, as TensorFlow's wheels are. From 25.03 on there is no native TensorFlow backend, so ours serves.
+ARG TRITON_RELEASE=25.06
+FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
+
+# Ubuntu keeps only a package's newest version.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY gateway gateway
+COPY model_repository_tools model_repository_tools
+COPY tritongate tritongate
+# constraints.txt pins the versions, and with them NumPy 1: under NumPy 2, a Python backend may return empty outputs.
+# hadolint ignore=DL3013
+RUN python3 -m venv /opt/tritongate \
+    && /opt/tritongate/bin/pip install --no-cache-dir -c constraints.txt '.[tensorflow,onnx]' 'tensorflow[and-cuda]'
+
+# Triton's Python backend finds its packages through the first Python on PATH.
+ENV PATH=/opt/tritongate/bin:$PATH \
+    HOME=/tmp
+WORKDIR /opt/tritonserver
+RUN python3 -m model_repository_tools.backends.install /opt/tritonserver/backends \
+    && install -d -o 1000 -g 1000 /models
+COPY deploy/triton_health.py /opt/tritongate/triton_health.py
+
+# NVIDIA's user, triton-server.
+USER 1000:1000
+EXPOSE 8000 8001 8002
+HEALTHCHECK --interval=10s --start-period=30m CMD ["python3", "/opt/tritongate/triton_health.py"]
+# NVIDIA's script checks the driver first. Arguments are added to these.
+# gRPC looks a name up again only when a connection ends, so the connections' age lets gateways find new replicas.
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "tritonserver", \
+    "--model-repository=/models/repository", \
+    "--disable-auto-complete-config", \
+    "--backend-config=python,stub-timeout-seconds=120", \
+    "--grpc-max-connection-age=30000", \
+    "--exit-timeout-secs=30"]

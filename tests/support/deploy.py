@@ -1,0 +1,97 @@
+"""Reads the files in deploy/ with the tools that users read them with. None of those needs an engine or a cluster."""
+
+import fcntl
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import pytest
+import yaml
+
+from tests.support import commands, corpus
+
+DEPLOY = corpus.ROOT / "deploy"
+CHART = DEPLOY / "helm" / "tritongate"
+_TOOLS = corpus.ROOT / ".venv-tools"
+_CONDA_PACKAGES = {"helm": "kubernetes-helm=4.2", "docker-compose": "docker-compose=5.5"}
+
+
+def tool(name):
+    """From PATH, else from conda-forge. A machine with neither skips the test, unless it is CI."""
+    if found := shutil.which(name):
+        return found
+    program = _TOOLS / name / "bin" / name
+    _TOOLS.mkdir(exist_ok=True)
+    with (_TOOLS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Test files may run side by side.
+        if not program.exists() and shutil.which("micromamba"):
+            shutil.rmtree(_TOOLS / name, ignore_errors=True)
+            create = ["micromamba", "create", "--quiet", "--yes", "--prefix", _TOOLS / name]
+            subprocess.run([*create, "--channel", "conda-forge", _CONDA_PACKAGES[name]], check=True)
+    if not program.exists():
+        stop = pytest.fail if os.environ.get("REQUIRE_DEPLOY_TOOLS") else pytest.skip
+        stop(f"this check of deploy/ needs {name}; put it, or micromamba, on PATH")
+    return str(program)
+
+
+def helm(*arguments, values, status=0):
+    done = subprocess.run(
+        [tool("helm"), *arguments, CHART, "--values", "-"],
+        input=yaml.safe_dump(values),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
+
+
+def render(values):
+    """The objects of a release named `shop`, by kind and part."""
+    objects = filter(None, yaml.safe_load_all(helm("template", "shop", values=values)))
+    return {(one["kind"], one["metadata"]["name"].removeprefix("shop-")): one for one in objects}
+
+
+def pod(objects, part):
+    return objects["Deployment", part]["spec"]["template"]["spec"]
+
+
+def compose(*files, status=0, **variables):
+    arguments = [*(f"--file={DEPLOY / file}" for file in files), "config", "--format=json"]
+    output = commands.run(*arguments, command=[tool("docker-compose")], env=variables, status=status)
+    return output if status else json.loads(output)
+
+
+@dataclass(frozen=True)
+class Image:
+    instructions: list
+
+    @staticmethod
+    def named(tag):
+        """From the tag that the chart and the Compose file use."""
+        part = re.fullmatch(r"tritongate-(\w+):.+", tag)[1]
+        text = re.sub(r"^\s*#.*\n", "", (DEPLOY / f"{part}.Dockerfile").read_text(), flags=re.MULTILINE)
+        return Image([line.split(" ", 1) for line in text.replace("\\\n", "").splitlines() if line])
+
+    def all(self, instruction):
+        return [rest for name, rest in self.instructions if name == instruction]
+
+    @property
+    def entrypoint(self):
+        return json.loads(self.all("ENTRYPOINT")[-1])
+
+    @property
+    def healthcheck(self):
+        return json.loads(self.all("HEALTHCHECK")[-1].partition("CMD")[2])
+
+    @property
+    def environment(self):
+        return dict(word.split("=", 1) for line in self.all("ENV") for word in shlex.split(line))
+
+    @property
+    def steps(self):
+        return [shlex.split(step) for line in self.all("RUN") for step in line.split("&&")]

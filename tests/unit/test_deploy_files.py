@@ -1,0 +1,205 @@
+"""The Dockerfiles, the Compose file and the chart, as their own tools read them."""
+
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from model_repository_tools.sources.arguments import read_arguments
+from model_repository_tools.sources.service import Mode
+from tests.support import commands, corpus, deploy
+from tritongate import __version__
+
+LEAST = {"services": [{"name": "ranker", "source": "s3://models/ranker/"}]}
+MOST = {
+    "services": [
+        {"name": "no", "source": "/mnt/a: b", "versions": [1700000000], "batching": "on", "token_required": True},
+        {"name": "small", "source": "oss://models/small/", "Device": "cpu", "deadline_ms": 1000000},
+    ],
+    "tokenSecret": "tokens",
+    "imagePullSecrets": [{"name": "registry"}],
+    "build": {
+        "args": ["--max-source-mb", 100],
+        "envSecret": "oss",
+        "volumes": [{"name": "exports", "persistentVolumeClaim": {"claimName": "exports"}}],
+        "volumeMounts": [{"name": "exports", "mountPath": "/mnt"}],
+    },
+    "triton": {
+        "gpus": 2,
+        "replicas": 3,
+        "args": ["--log-verbose", 1],
+        "autoscaling": {
+            "enabled": True,
+            "metrics": [
+                {
+                    "type": "Pods",
+                    "pods": {"metric": {"name": "queue"}, "target": {"type": "AverageValue", "averageValue": "4"}},
+                }
+            ],
+        },
+        "maxDisrupted": "25%",
+        "podAnnotations": {"team": "search"},
+        "nodeSelector": {"pool": "gpu"},
+        "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+    },
+    "gateway": {
+        "args": ["--workers", 2],
+        "tls": {"secret": "tls", "verifyClients": True},
+        "autoscaling": {"enabled": True},
+        "service": {"type": "LoadBalancer", "port": 443},
+    },
+    "networkPolicy": {"metricsFrom": [{"namespaceSelector": {"matchLabels": {"name": "monitoring"}}}]},
+}
+VARIABLES = {"SOURCES": "/srv/models", "SOURCE": "service.json", "TRITONGATE_TOKEN": "secret"}
+GATEWAY, TRITON = (deploy.Image.named(f"tritongate-{part}:{__version__}") for part in ("gateway", "triton"))
+
+
+@pytest.fixture(scope="module")
+def least():
+    return deploy.render(LEAST)
+
+
+@pytest.fixture(scope="module")
+def most():
+    return deploy.render(MOST)
+
+
+def test_the_dockerfiles_pass_hadolint():
+    files = sorted(deploy.DEPLOY.glob("*.Dockerfile"))
+    assert len(files) == 2
+    assert commands.run("--failure-threshold=style", *files, command=[Path(sys.executable).with_name("hadolint")]) == ""
+
+
+@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"tensorflow", "onnx"})])
+def test_an_image_copies_the_whole_package_installs_its_extras_and_is_not_root(image, extras):
+    project = tomllib.loads((corpus.ROOT / "pyproject.toml").read_text())
+    copied = {name for line in image.all("COPY") if "--from" not in line for name in line.split()[:-1]}
+    assert [name for name in copied if not (corpus.ROOT / name).exists()] == []
+    assert copied >= {*project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"], project["project"]["readme"]}
+    (installed,) = re.findall(r"'\.\[(.*?)\]'", " ".join(image.all("RUN")))
+    assert set(installed.split(",")) == extras <= project["project"]["optional-dependencies"].keys()
+    assert int(image.all("USER")[-1].partition(":")[0]) > 0  # Kubernetes can check runAsNonRoot only on a number.
+
+
+def test_every_file_names_this_release():
+    chart = yaml.safe_load((deploy.CHART / "Chart.yaml").read_text())
+    files = [*deploy.DEPLOY.glob("*.*"), corpus.ROOT / "docs" / "deployment.md"]
+    tags = {tag for file in files for tag in re.findall(r"tritongate-\w+:([\d.]+)", file.read_text())}
+    assert {chart["version"], chart["appVersion"], *tags} == {__version__}
+
+
+def test_compose_exposes_only_the_gateway_and_only_on_loopback():
+    config = deploy.compose("compose.yaml", **VARIABLES)
+    services = config["services"]
+    assert [(name, port["host_ip"]) for name, one in services.items() for port in one.get("ports", ())] == [
+        ("gateway", "127.0.0.1")
+    ]
+    assert all(config["networks"][name]["internal"] for name in services["triton"]["networks"])
+    assert int(services["triton"]["shm_size"]) >= 1 << 30
+    assert "deploy" not in services["triton"]
+
+
+def test_compose_with_gpus_builds_for_them_and_reserves_them():
+    services = deploy.compose("compose.yaml", "compose.gpu.yaml", **VARIABLES)["services"]
+    assert services["build"]["environment"]["TRITONGATE_DEVICE"] == "gpu"
+    assert services["triton"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+@pytest.mark.parametrize("name", VARIABLES)
+def test_compose_names_a_variable_that_is_empty(name):
+    assert name in deploy.compose("compose.yaml", status=1, **{**VARIABLES, name: ""})
+
+
+def test_the_chart_passes_helms_lint():
+    assert "0 chart(s) failed" in deploy.helm("lint", "--strict", values=MOST)
+
+
+@pytest.mark.parametrize("kubernetes", ["1.27", "1.37"])
+def test_every_object_fits_the_schemas_of_kubernetes(least, most, kubernetes):
+    assert (len(least), len(most)) == (8, 10)
+    for one in (*least.values(), *most.values()):
+        assert kubernetes_validate.validate(one, kubernetes, strict=True) == kubernetes
+
+
+def test_the_schemas_catch_a_misspelt_key(least):
+    wrong = yaml.safe_load(yaml.safe_dump(least["Deployment", "triton"]).replace("livenessProbe", "livenesProbe"))
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(wrong, "1.37", strict=True)
+
+
+def test_the_objects_find_each_other(most):
+    def chosen(selector):
+        pods = {part: most["Deployment", part]["spec"]["template"]["metadata"] for part in ("gateway", "triton")}
+        return [part for part, pod in pods.items() if selector.items() <= pod["labels"].items()]
+
+    for part in ("gateway", "triton"):
+        pod = deploy.pod(most, part)
+        assert chosen(most["Service", part]["spec"]["selector"]) == [part]
+        assert chosen(most["Deployment", part]["spec"]["selector"]["matchLabels"]) == [part]
+        assert chosen(most["PodDisruptionBudget", part]["spec"]["selector"]["matchLabels"]) == [part]
+        assert most["HorizontalPodAutoscaler", part]["spec"]["scaleTargetRef"]["name"] == f"shop-{part}"
+        assert "replicas" not in most["Deployment", part]["spec"]  # Each upgrade would undo the autoscaler's work.
+        ports = {port["name"] for port in pod["containers"][0]["ports"]}
+        assert {port["targetPort"] for port in most["Service", part]["spec"]["ports"]} <= ports
+        containers = [*pod["containers"], *pod.get("initContainers", ())]
+        mounted = {mount["name"] for one in containers for mount in one["volumeMounts"]}
+        assert mounted == {volume["name"] for volume in pod["volumes"]}
+    policy = most["NetworkPolicy", "triton"]["spec"]
+    assert chosen(policy["podSelector"]["matchLabels"]) == ["triton"]
+    calls, scrapes = policy["ingress"]
+    assert [chosen(peer["podSelector"]["matchLabels"]) for peer in calls["from"]] == [["gateway"]]
+    assert (calls["ports"], scrapes["ports"]) == ([{"port": 8001}], [{"port": 8002}])
+    assert most["Service", "triton"]["spec"]["clusterIP"] == "None"
+
+
+@pytest.mark.parametrize("part", ["gateway", "triton"])
+def test_a_pod_has_time_to_pause_and_then_drain(least, part):
+    pod = deploy.pod(least, part)
+    _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert pod["terminationGracePeriodSeconds"] > int(pause) + 30
+
+
+def test_gpus_are_asked_for_only_when_wanted(least, most):
+    for objects, gpus in ((least, None), (most, 2)):
+        pod = deploy.pod(objects, "triton")
+        for container in (*pod["initContainers"], *pod["containers"]):
+            assert container["resources"]["limits"].get("nvidia.com/gpu") == gpus
+        assert ("--device=cpu" in pod["initContainers"][0]["args"]) is (gpus is None)
+
+
+def test_the_build_reads_the_services_as_they_were_written(most, tmp_path):
+    (tmp_path / "services.yaml").write_text(most["ConfigMap", "triton"]["data"]["services.yaml"])
+    (first, second), faults = read_arguments([], str(tmp_path / "services.yaml"))
+    assert (first.name, first.location, first.versions.named, faults) == ("no", "/mnt/a: b", (1700000000,), [])
+    assert (first.scheduling.batching, first.policy.token_required, first.device) == (Mode.ON, True, "gpu")
+    assert (second.device, second.policy.deadline_ms) == ("cpu", 1000000)
+
+
+@pytest.mark.parametrize("change", [{"build": {"revision": 2}}, {"services": [{"source": "s3://models/other"}]}])
+def test_a_changed_service_or_revision_replaces_tritons_pods_alone(least, change):
+    changed = deploy.render({**LEAST, **change})
+    assert changed["Deployment", "triton"] != least["Deployment", "triton"]
+    assert changed["Deployment", "gateway"] == least["Deployment", "gateway"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"services": []}, "services is empty"),
+        ({"services": [{"source": "s3://m", "token": "hunter2"}]}, "would end up in a ConfigMap"),
+        ({"services": [{"source": "s3://m", " Token": ["hunter2"]}]}, "would end up in a ConfigMap"),
+        ({"services": [{"source": "s3://m", "tokenRequired": "Yes"}]}, "set tokenSecret"),
+        ({"gateway": {"args": ["--token=hunter2"]}}, "use tokenSecret"),
+        ({"gateway": {"tls": {"verifyClients": True}}}, "needs gateway.tls.secret"),
+        ({"triton": {"replicas": 9, "autoscaling": {"enabled": True}}}, "triton.autoscaling.maxReplicas"),
+        ({"triton": {"gpu": 1}}, "gpu"),
+        ({"tokensecret": "tokens"}, "tokensecret"),
+    ],
+)
+def test_the_chart_refuses_values_that_would_leak_or_not_work(values, cause):
+    message = deploy.helm("template", "shop", values={**LEAST, **values}, status=1)
+    assert cause in message and "hunter2" not in message
