@@ -34,10 +34,8 @@ USER 1000:1000
 EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --start-period=30m CMD ["python3", "/opt/tritongate/triton_health.py"]
 # NVIDIA's script checks the driver first. Arguments are added to these.
-# gRPC looks a name up again only when a connection ends, so the connections' age lets gateways find new replicas.
 ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "tritonserver", \
     "--model-repository=/models/repository", \
     "--disable-auto-complete-config", \
     "--backend-config=python,stub-timeout-seconds=120", \
-    "--grpc-max-connection-age=30000", \
     "--exit-timeout-secs=30"]

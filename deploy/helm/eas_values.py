@@ -15,7 +15,6 @@ from model_repository_tools.errors import UserError
 from model_repository_tools.sources import eas_json, locations
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Mode, Service
-from model_repository_tools.sources.text import read_json
 from tritongate import console
 
 
@@ -106,7 +105,7 @@ def main() -> int:
     path = arguments.service.absolute()
     try:
         service = eas_json.read_service(path)
-        found = values(service, Section(eas_json._flatten(read_json(path), path), path))
+        found = values(service, eas_json.open_keys(path))
         if "tokenSecret" in found:
             _hand_over_token(service, found["tokenSecret"], arguments.token_file)
         else:

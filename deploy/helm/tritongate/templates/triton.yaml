@@ -78,7 +78,7 @@ spec:
             timeoutSeconds: 5
           livenessProbe: *health
           lifecycle:
-            # Gateways keep calling until they next look the Service up, which is about every 30 s.
+            # Gateways keep calling while the Service's name gives this pod, and DNS often caches it for 30 s.
             preStop:
               exec: {command: [sleep, "45"]}
           volumeMounts:
