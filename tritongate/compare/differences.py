@@ -1,0 +1,80 @@
+"""How two values of one output differ."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LONGEST_VALUE = 60
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    problem: str | None
+    """One of "name", "dtype", "shape" and "values", or None if the two count as equal."""
+    size: float = 0
+    """Infinite if it is not a matter of degree."""
+    index: tuple[int, ...] | None = None
+    old: str | None = None
+    new: str | None = None
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.problem is not None, self.size
+
+
+def find_difference(old: NDArray[Any] | None, new: NDArray[Any] | None, tolerance: Tolerance) -> Difference:
+    """The largest that is beyond the tolerance, else the largest. None is an output that a side lacks."""
+    if old is None or new is None:
+        return Difference("name", math.inf, None, *("missing" if one is None else "present" for one in (old, new)))
+    if _dtype(old) != _dtype(new):
+        return Difference("dtype", math.inf, None, _dtype(old), _dtype(new))
+    if old.shape != new.shape:
+        return Difference("shape", math.inf, None, str(list(old.shape)), str(list(new.shape)))
+    before, after = old.reshape(-1), new.reshape(-1)
+    sizes, beyond = _measure(before, after, tolerance)
+    if not sizes.any():
+        return Difference(None)
+    wrong = bool(beyond.any())
+    place = int((np.where(beyond, sizes, 0) if wrong else sizes).argmax())
+    index = tuple(map(int, np.unravel_index(place, old.shape)))
+    return Difference(
+        "values" if wrong else None, sizes[place].item(), index, _show(before[place]), _show(after[place])
+    )
+
+
+def _measure(old: NDArray[Any], new: NDArray[Any], tolerance: Tolerance) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """For each value, how far apart the two are and whether that is too far."""
+    if old.dtype.kind == "O":
+        unequal = np.not_equal(old, new)
+        return np.where(unequal, np.inf, 0), unequal
+    if old.dtype.kind != "f":
+        # Doubles would lose digits, and a signed difference may overflow. This one wraps to the right value.
+        sizes = np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64)
+        return sizes, sizes > 0
+    with np.errstate(all="ignore"):
+        old, new = old.astype(np.float64), new.astype(np.float64)
+        same = (old == new) | (np.isnan(old) & np.isnan(new))
+        sizes = np.where(same, 0, np.where(np.isfinite(old) & np.isfinite(new), np.abs(new - old), np.inf))
+        return sizes, np.isinf(sizes) | (sizes > tolerance.atol + tolerance.rtol * np.abs(old))
+
+
+def _dtype(array: NDArray[Any]) -> str:
+    if array.dtype.kind != "O":
+        return array.dtype.name
+    return "text" if array.size and isinstance(array.flat[0], str) else "bytes"
+
+
+def _show(value: Any) -> str:
+    text = repr(value) if isinstance(value, str | bytes) else str(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

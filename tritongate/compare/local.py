@@ -1,0 +1,112 @@
+"""A side that is an export, run by its framework in a child process: no Triton, no gateway, one request at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gateway.errors import quote, quote_all
+from gateway.wire.eas import STAND_INS
+from gateway.wire.tensor import to_array
+from gateway.wire.values import as_bytes
+from model_repository_tools import plan, version
+from model_repository_tools.backends.runner import Arrays, InputRejectedError
+from model_repository_tools.child import Child
+from model_repository_tools.errors import UserError
+from model_repository_tools.formats.signature import Signature
+from model_repository_tools.samples import Sample
+from model_repository_tools.sources import locations
+from model_repository_tools.sources.download import fetch
+from model_repository_tools.sources.exports import Export, find_exports
+from model_repository_tools.sources.service import Service
+from tritongate.client import Description, InputError, TensorInfo
+from tritongate.client.inputs import to_tensors
+from tritongate.compare.answers import Answer, Failure, Kind
+
+_LARGEST_SOURCE = 16 << 30  # bytes, as for a build by default
+
+_signatures: dict[str, Signature] = {}
+"""In the child: those of the open export, and its default under ""."""
+
+
+class LocalSide:
+    remote = False
+
+    def __init__(self, child: Child, service: Service) -> None:
+        self._child = child
+        self._location = locations.shown(service.location)
+
+    def answer(self, sample: Sample) -> Answer:
+        try:
+            return self._child.call(_answer, sample)
+        except UserError as error:
+            raise UserError(f"{self._location}: {error}") from None
+
+
+@contextlib.contextmanager
+def open_local(service: Service, child: Child) -> Iterator[LocalSide]:
+    """Opens the newest version that the service asks for, on the CPU and at full precision."""
+    settings = dataclasses.replace(service, device="cpu", tensorrt=False, mixed_precision=False, tokens=())
+    with tempfile.TemporaryDirectory(prefix="tritongate-") as name:
+        folder = Path(name)
+        (folder / "opened").mkdir()
+        try:
+            path = fetch(service.location, folder / "download", _LARGEST_SOURCE, service.oss_endpoint)
+            export = find_exports(service, path, folder / "unpacked", _LARGEST_SOURCE)[0][-1]
+            if export.format == "servable":
+                raise UserError("a servable runs only in a server; give its mindspore:// URL")
+            child.call(_open, settings, export, folder / "opened")
+        except (UserError, OSError) as error:
+            raise UserError(f"{locations.shown(service.location)}: {error}") from None
+        yield LocalSide(child, service)
+
+
+def _open(service: Service, export: Export, folder: Path) -> None:
+    signatures = version.open_export(export.format, export.path, service, folder).signatures
+    _signatures.clear()
+    _signatures.update({signature.name: signature for signature in signatures})
+    if default := plan.default_signature(service, signatures):
+        _signatures[""] = _signatures[default]
+
+
+def _answer(sample: Sample) -> Answer:
+    signature = _signatures.get(sample.signature)
+    if signature is None:
+        wanted = f"signature {quote(sample.signature)}" if sample.signature else "default signature"
+        choices = quote_all(filter(None, _signatures))
+        return Answer([Failure(Kind.REFUSED, f"it has no {wanted}; name one of {choices}")])
+    names = [spec.name for spec in signature.outputs]
+    try:
+        if unknown := set(sample.outputs).difference(names):
+            raise ValueError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(names)}")
+        inputs = _inputs(signature, sample)
+    except ValueError as error:
+        return Answer([Failure(Kind.UNSENT if isinstance(error, InputError) else Kind.REFUSED, str(error))])
+    started = time.perf_counter()
+    try:
+        outputs = signature.run(inputs, list(dict.fromkeys(sample.outputs)))
+    except Exception as error:
+        return Answer([Failure(Kind.REFUSED if isinstance(error, InputRejectedError) else Kind.FAILED, str(error))])
+    return Answer([_with_bytes(outputs)], time.perf_counter() - started)
+
+
+def _inputs(signature: Signature, sample: Sample) -> Arrays:
+    """The very tensors that a remote side is sent, refused if a server would not take their types."""
+    described = {spec.name: TensorInfo(spec.dtype.name, spec.shape) for spec in signature.inputs}
+    tensors = to_tensors(sample.values, Description(signature.name, described, {}), convert=False)
+    for spec in signature.inputs:
+        if spec.name in tensors and (dtype := tensors[spec.name].dtype) not in (spec.dtype, STAND_INS.get(spec.dtype)):
+            raise ValueError(f"input {quote(spec.name)}: expected {spec.dtype.name}, got {dtype.name}")
+    return Sample("", {name: to_array(tensor) for name, tensor in tensors.items()}).arrays(signature.inputs)
+
+
+def _with_bytes(outputs: Arrays) -> Arrays:
+    """ONNX Runtime gives text where every protocol has bytes."""
+    encode = np.vectorize(as_bytes, [object])
+    return {name: encode(array) if array.dtype == object else array for name, array in outputs.items()}

@@ -1,0 +1,118 @@
+"""The findings as JSON, and that JSON as text. docs/compare.md specifies the format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tritongate.compare.findings import Errors, Findings, Output, Verdict, counted, outcome
+from tritongate.compare.schedule import Schedule
+
+FORMAT = 1
+_LONGEST_ERROR = 300
+_HEADLINES = {"equal": "Equal", "different": "Different", "inconclusive": "Could not compare"}
+
+
+def conclusion(verdict: Verdict, reason: str) -> dict[str, Any]:
+    return {"format": FORMAT, "verdict": verdict.name.lower(), "reason": reason}
+
+
+def as_json(findings: Findings, schedule: Schedule, sides: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        **conclusion(*findings.conclude()),
+        "requests": len(schedule.requests),
+        "differing_requests": len(findings.differing),
+        "calls": findings.calls,
+        "concurrency": schedule.concurrency,
+        "rtol": findings.tolerance.rtol,
+        "atol": findings.tolerance.atol,
+        **{name: {"side": side, "latency_ms": _latency(findings.sides[name].seconds)} for name, side in sides.items()},
+        "outputs": [_output(*key, findings.outputs[key]) for key in sorted(findings.outputs)],
+        "errors": [_errors(findings.errors[key]) for key in sorted(findings.errors)],
+    }
+
+
+def _latency(seconds: Sequence[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    figures = np.percentile(seconds, (50, 95, 100)) * 1000
+    return dict(zip(("median", "p95", "max"), figures.round(3).tolist(), strict=True))
+
+
+def _output(signature: str, name: str, output: Output) -> dict[str, Any]:
+    worst = output.worst
+    return {
+        "signature": signature,
+        "name": name,
+        "problem": worst.problem,
+        "requests": len(output.requests),
+        "differing_requests": len(output.differing),
+        "largest_difference": worst.size if math.isfinite(worst.size) else None,
+        "worst": {"request": output.worst_request, "index": worst.index, "old": worst.old, "new": worst.new}
+        if worst.size
+        else None,
+    }
+
+
+def _errors(errors: Errors) -> dict[str, Any]:
+    sides = {"old": errors.old, "new": errors.new}
+    return {
+        "verdict": errors.verdict.name.lower(),
+        "requests": len(errors.requests),
+        "first_request": errors.first_request,
+        **{name: {"kind": outcome(failure), "text": failure and failure.text} for name, failure in sides.items()},
+    }
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    settings = (
+        f"{counted(report['requests'], 'request')} in {counted(report['calls'], 'call')}, {report['concurrency']} at "
+        f"once. Floats may differ by {report['atol']:g} + {report['rtol']:g} x |old|."
+    )
+    sides = [(name, *_latency_cells(report[name]["latency_ms"]), report[name]["side"]) for name in ("old", "new")]
+    blocks = [
+        settings,
+        _table(("", "median", "p95", "max", "side"), sides),
+        _table(("output", "result", "largest difference", "worst request"), [*map(_output_cells, report["outputs"])]),
+        *("\n".join(_error_lines(errors)) for errors in report["errors"]),
+        f"{_HEADLINES[report['verdict']]}: {_one_line(report['reason'], 1000)}",
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _latency_cells(latency: Mapping[str, float] | None) -> list[str]:
+    return [f"{figure:.2f} ms" for figure in latency.values()] if latency else ["-"] * 3
+
+
+def _output_cells(output: Mapping[str, Any]) -> Sequence[str]:
+    name = f"{output['signature']}: {output['name']}" if output["signature"] else output["name"]
+    result = f"DIFFERS in {output['differing_requests']} of {output['requests']}" if output["problem"] else "equal"
+    size, worst = output["largest_difference"], output["worst"]
+    if not worst:
+        return name, result, "0", ""
+    shown = output["problem"] if size is None else str(size) if isinstance(size, int) else f"{size:.3g}"
+    place = f" at {list(worst['index'])}" if worst["index"] else ""
+    return name, result, shown, f"{worst['request']}{place}: old {worst['old']}, new {worst['new']}"
+
+
+def _error_lines(errors: Mapping[str, Any]) -> Iterator[str]:
+    result = {"equal": "The same error", "different": "DIFFERENT outcomes", "inconclusive": "Not compared"}
+    first = "such as " * (errors["requests"] > 1) + errors["first_request"]
+    yield f"{result[errors['verdict']]} for {counted(errors['requests'], 'request')}, {first}"
+    for name in ("old", "new"):
+        text = errors[name]["text"]
+        yield f"  {name}  {errors[name]['kind']}{f': {_one_line(text, _LONGEST_ERROR)}' if text else ''}"
+
+
+def _one_line(text: str, longest: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= longest else f"{text[:longest]}..."
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [[cell.replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells) if rows else ""

@@ -1,0 +1,77 @@
+"""From the arguments REQUESTS to requests that have a name in the report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.manifest import Policy
+from model_repository_tools.errors import UserError
+from model_repository_tools.samples import Sample, read_samples
+from model_repository_tools.samples.reading import format_of
+from tritongate import console
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    name: str
+    """Its file and, if that holds several, its number from 1."""
+    sample: Sample
+
+
+def read_requests(arguments: Sequence[str], services: Sequence[str], eas_body: str, signature: str) -> list[Request]:
+    """Of a recording of several services, the first of `services` that it holds is taken."""
+    requests = []
+    for path in dict.fromkeys(file for argument in arguments for file in _files(Path(argument))):
+        samples = _read(path, services, Policy(eas_body=eas_body))
+        if not samples:
+            raise UserError(f"{path}: it holds no request; check the path")
+        for number, sample in enumerate(samples, 1):
+            # A servable's recording has only instances. To a side that takes tensors, they are rows.
+            values = sample.values or {name: [row.get(name) for row in sample.rows] for name in _names(sample)}
+            filled = dataclasses.replace(sample, signature=sample.signature or signature, values=values)
+            requests.append(Request(f"{path}#{number}" if len(samples) > 1 else str(path), filled))
+    return requests
+
+
+def _names(sample: Sample) -> dict[str, None]:
+    return dict.fromkeys(name for row in sample.rows for name in row)
+
+
+def _read(path: Path, services: Sequence[str], policy: Policy) -> list[Sample]:
+    faults = []
+    for service in dict.fromkeys(services):
+        try:
+            return read_samples(path, policy, service=service)
+        except UserError as error:
+            faults.append(error)
+    raise UserError(f"{path}: {faults[0]}")
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    try:
+        found = list(_walk(path, set()))
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}; check its permissions") from None
+    if others := [file for file in found if not format_of(file)]:
+        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+        console.warn(f"passed over {others[0]}{more}: in a folder, only files named like requests are read")
+    if len(others) == len(found):
+        raise UserError(f"{path}: it holds no .bin, .json, .jsonl, .npy, .npz or .tfrecord file; name the files")
+    return [file for file in found if format_of(file)]
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Links are followed, and a folder that cannot be read is an error: `rglob` would pass over both."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen:
+            yield from _walk(path, seen)
