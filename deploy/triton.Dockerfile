@@ -19,7 +19,7 @@ COPY tritongate tritongate
 # constraints.txt pins the versions, and with them NumPy 1: under NumPy 2, a Python backend may return empty outputs.
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/tritongate \
-    && /opt/tritongate/bin/pip install --no-cache-dir -c constraints.txt '.[tensorflow,onnx]' 'tensorflow[and-cuda]'
+    && /opt/tritongate/bin/pip install --no-cache-dir -c constraints.txt '.[tensorflow,onnx,vision]' 'tensorflow[and-cuda]'
 
 # Triton's Python backend finds its packages through the first Python on PATH.
 ENV PATH=/opt/tritongate/bin:$PATH \

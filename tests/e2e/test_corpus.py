@@ -3,10 +3,13 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support import commands, corpus, native_rules
+from model_repository_tools.child import Child
+from tests.support import commands, comparing, corpus, native_rules
+from tritongate.compare import sides
 
 # A TensorFlow process takes half a gigabyte, so only a few are loaded at a time.
 _GROUP = 5
@@ -27,6 +30,16 @@ def records(repository):
     return {(one["manifest"]["service"], name): one for one in found for name in one["manifest"]["signatures"]}
 
 
+@pytest.fixture(scope="module")
+def framework():
+    """One process opens every export in turn. `compare` starts its own, and TensorFlow takes seconds to import."""
+    child = Child()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sides, "Child", lambda: SimpleNamespace(call=child.call, stop=lambda: None))
+        yield
+    child.stop()
+
+
 def marked(records, rows_independent):
     for name in corpus.SERVABLE:
         for signature, entry in corpus.signatures(name).items():
@@ -35,11 +48,13 @@ def marked(records, rows_independent):
 
 
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: f"{names[0]}..{names[-1]}")
-def test_every_case_gets_its_stored_answer_alone_and_in_a_crowd(names, repository, tmp_path):
+@pytest.mark.usefixtures("framework")
+def test_every_case_gets_its_stored_answer_and_compares_equal_to_its_export(names, repository, tmp_path_factory):
+    served = tmp_path_factory.mktemp("served")
     for name in names:
         for model in repository.glob(f"{name}.*"):
-            shutil.copytree(model, tmp_path / model.name)
-    with commands.triton(tmp_path) as triton, commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway:
+            shutil.copytree(model, served / model.name)
+    with commands.triton(served) as triton, commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway:
         assert "error" not in triton.output
         client = gateway.client()
 
@@ -53,6 +68,13 @@ def test_every_case_gets_its_stored_answer_alone_and_in_a_crowd(names, repositor
             with ThreadPoolExecutor(32) as pool:
                 for future in [pool.submit(check, name, case) for case in cases * 20]:
                     future.result()
+
+            requests = comparing.save_cases(name, tmp_path_factory.mktemp("requests"))
+            url = f"http://127.0.0.1:{gateway.port}/api/predict/{name}"
+            report = comparing.compare(corpus.export(name), url, requests)
+            assert (report["verdict"], report["requests"], report["errors"]) == ("equal", len(cases), []), report
+            compared = {(output["signature"], output["name"]) for output in report["outputs"]}
+            assert compared == {(case.signature, output) for case in cases for output in case.outputs}
 
 
 def test_a_missing_op_is_refused_by_name(tmp_path):

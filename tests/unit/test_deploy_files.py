@@ -74,7 +74,7 @@ def test_the_dockerfiles_pass_hadolint():
     assert commands.run("--failure-threshold=style", *files, command=[Path(sys.executable).with_name("hadolint")]) == ""
 
 
-@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"tensorflow", "onnx"})])
+@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"tensorflow", "onnx", "vision"})])
 def test_an_image_copies_the_whole_package_installs_its_extras_and_is_not_root(image, extras):
     project = tomllib.loads((corpus.ROOT / "pyproject.toml").read_text())
     copied = {name for line in image.all("COPY") if "--from" not in line for name in line.split()[:-1]}

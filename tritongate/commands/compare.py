@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "requests", nargs="+", metavar="REQUESTS", help="request files, warm-up records, recordings, or folders of them"
     )
-    add("--signature", "--method", default="", metavar="NAME", help="for the requests that name no signature or method")
+    add("--signature", "--method", default="", metavar="NAME", help="call this, whatever the requests name")
     add(
         "--rtol", type=_within(float, 0, 1), default=1e-4, help="floats may differ by this share of OLD (default: 1e-4)"
     )

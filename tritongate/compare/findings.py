@@ -126,7 +126,8 @@ class Findings:
         names = sorted({name for (_, name), output in self.outputs.items() if output.differing})
         places = [f"output {name!r}" for name in names]
         places += ["errors"] * any(errors.verdict is Verdict.DIFFERENT for errors in self.errors.values())
-        reason = f"{len(self.differing)} of {counted(len(self.differing | self.agreeing), 'request')}, in {', '.join(places)}"
+        total = counted(len(self.differing | self.agreeing), "request")
+        reason = f"{len(self.differing)} of {total}, in {', '.join(places)}"
         if self.differing & self.agreeing:
             reason += ". A request differed in only some of its calls: a side batches wrongly, or the model is random"
         return reason

@@ -28,6 +28,7 @@ from model_repository_tools.sources.service import Service
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
 from tritongate.compare.answers import Answer, Failure, Kind
+from tritongate.compare.requests import named_values
 
 _LARGEST_SOURCE = 16 << 30  # bytes, as for a build by default
 
@@ -60,7 +61,7 @@ def open_local(service: Service, child: Child) -> Iterator[LocalSide]:
             path = fetch(service.location, folder / "download", _LARGEST_SOURCE, service.oss_endpoint)
             export = find_exports(service, path, folder / "unpacked", _LARGEST_SOURCE)[0][-1]
             if export.format == "servable":
-                raise UserError("a servable runs only in a server; give its mindspore:// URL")
+                raise UserError("a servable runs only in a server; start `tritongate serve` on it, and give its URL")
             child.call(_open, settings, export, folder / "opened")
         except (UserError, OSError) as error:
             raise UserError(f"{locations.shown(service.location)}: {error}") from None
@@ -71,7 +72,8 @@ def _open(service: Service, export: Export, folder: Path) -> None:
     signatures = version.open_export(export.format, export.path, service, folder).signatures
     _signatures.clear()
     _signatures.update({signature.name: signature for signature in signatures})
-    if default := plan.default_signature(service, signatures):
+    configured = service.default_signature if service.default_signature in _signatures else None
+    if default := configured or plan._default_signature(plan._alias_groups(service, signatures)):
         _signatures[""] = _signatures[default]
 
 
@@ -99,7 +101,8 @@ def _answer(sample: Sample) -> Answer:
 def _inputs(signature: Signature, sample: Sample) -> Arrays:
     """The very tensors that a remote side is sent, refused if a server would not take their types."""
     described = {spec.name: TensorInfo(spec.dtype.name, spec.shape) for spec in signature.inputs}
-    tensors = to_tensors(sample.values, Description(signature.name, described, {}), convert=False)
+    values = named_values(sample, described.keys)
+    tensors = to_tensors(values, Description(signature.name, described, {}), convert=False)
     for spec in signature.inputs:
         if spec.name in tensors and (dtype := tensors[spec.name].dtype) not in (spec.dtype, STAND_INS.get(spec.dtype)):
             raise ValueError(f"input {quote(spec.name)}: expected {spec.dtype.name}, got {dtype.name}")

@@ -12,6 +12,7 @@ from model_repository_tools.samples import Sample
 from tritongate import client
 from tritongate.client.urls import MINDSPORE, Target
 from tritongate.compare.answers import Answer, Failure, Kind, Outputs
+from tritongate.compare.requests import named_values
 
 
 class RemoteSide:
@@ -37,7 +38,8 @@ class RemoteSide:
 
     def _tensors(self, sample: Sample) -> Outputs:
         signature = "" if self._onnx else sample.signature  # An ONNX body names none, although its recording does.
-        return self._client.predict(sample.values, signature=signature, outputs=sample.outputs)
+        values = named_values(sample, lambda: self._client.describe(signature).inputs)
+        return self._client.predict(values, signature=signature, outputs=sample.outputs)
 
     def _instances(self, sample: Sample) -> Sequence[Outputs | Failure]:
         answers = self._client.predict_instances(sample.instances(), method=self._target.method or sample.signature)

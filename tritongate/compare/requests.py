@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gateway.manifest import Policy
 from model_repository_tools.errors import UserError
@@ -31,9 +32,17 @@ def read_requests(arguments: Sequence[str], services: Sequence[str], eas_body: s
         for number, sample in enumerate(samples, 1):
             # A servable's recording has only instances. To a side that takes tensors, they are rows.
             values = sample.values or {name: [row.get(name) for row in sample.rows] for name in _names(sample)}
-            filled = dataclasses.replace(sample, signature=sample.signature or signature, values=values)
+            filled = dataclasses.replace(sample, signature=signature or sample.signature, values=values)
             requests.append(Request(f"{path}#{number}" if len(samples) > 1 else str(path), filled))
     return requests
+
+
+def named_values(sample: Sample, input_names: Callable[[], Iterable[str]]) -> Mapping[str, Any]:
+    """An ONNX body may give its inputs by position, which the reader writes as #0, #1 and so on."""
+    if not any(name.startswith("#") for name in sample.values):
+        return sample.values
+    names = {f"#{position}": name for position, name in enumerate(input_names())}
+    return {names.get(name, name): value for name, value in sample.values.items()}
 
 
 def _names(sample: Sample) -> dict[str, None]:

@@ -1,0 +1,204 @@
+"""`tritongate compare` against one real server. test_corpus.py holds every sample against its own export."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import termios
+
+import numpy as np
+import onnx
+import pytest
+import yaml
+
+from gateway.wire.generated import eas_pb2
+from tests.support import commands, corpus, eas, models, servables
+from tests.support.comparing import compare, differing, save_cases
+
+MLP = "onnx_mlp_dynamic"
+MEAN = "tf2_batch_mean"
+NORM = "onnx_batch_norm_live"
+_SERVABLE = """
+    def triple(x):
+        if x.min() < 0:
+            raise ValueError("negative")
+        return x.astype(np.float32) * 3
+
+    @register.register_method(output_names=["y"])
+    def plain(x):
+        return register.add_stage(triple, x, outputs_count=1)
+
+    @register.register_method(output_names=["y", "note"])
+    def before(x):
+        return register.add_stage(lambda x: (triple(x), "before"), x, outputs_count=2)
+
+    @register.register_method(output_names=["y", "note"])
+    def after(x):
+        return register.add_stage(lambda x: (triple(x), "after"), x, outputs_count=2)
+"""
+
+
+def with_one_weight_changed(path):
+    model = onnx.load(corpus.export(MLP))
+    bias = [tensor for tensor in model.graph.initializer if len(tensor.dims) == 1][-1]
+    values = onnx.numpy_helper.to_array(bias).copy()
+    values[0] += 0.01
+    bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
+    onnx.save(model, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("compare")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    triple = models.times(folder / "triple.onnx", 3)
+    minus = models.write_onnx(folder / "minus.onnx", "(float[n] b, float[n] a) => (float[n] y) { y = Sub(b, a) }")
+    services = {
+        "mlp": {"source": corpus.export(MLP)},
+        "changed": {"source": with_one_weight_changed(folder / "changed.onnx")},
+        "mean": {"source": corpus.export(MEAN), "signatures": ["serving_default"], "batching": "on"},
+        "norm": {"source": corpus.export(NORM), "batching": "on"},
+        "triple": {"source": triple, "token": "one"},
+        "limited": {"source": triple, "token": "two", "rate_limit": 30},
+        "minus": {"source": minus, "eas_body": "onnx"},
+        "stages": {"source": servables.write_servable(folder / "stages", _SERVABLE)},
+    }
+    entries = [{**entry, "name": name, "source": str(entry["source"])} for name, entry in services.items()]
+    (folder / "services.yaml").write_text(yaml.safe_dump({"services": entries}))
+    with commands.serve(folder / "services.yaml", "--record", folder / "live.jsonl", "--record-rate", 1) as running:
+        assert "error:" not in running.output, running.output
+        yield running
+
+
+@pytest.fixture(scope="module")
+def url(server):
+    def of(service, scheme="http"):
+        return f"{scheme}://127.0.0.1:{server.port}{'/api/predict' * (scheme == 'http')}/{service}"
+
+    return of
+
+
+def save(path, value, encoding="utf-8"):
+    path.write_text(json.dumps(value), encoding)
+    return path
+
+
+def test_one_changed_weight_is_named_with_its_output_and_request(url, tmp_path):
+    requests = save_cases(MLP, tmp_path)
+    assert "Equal: both sides gave the same answers to 3 requests" in commands.run(
+        "compare", corpus.export(MLP), url("mlp"), requests
+    )
+    printed = commands.run("compare", corpus.export(MLP), url("changed"), requests, status=1)
+    assert "Different: 3 of 3 requests, in output 'output'\n" in printed
+    assert "DIFFERS in 3 of 3" in printed and f"{requests}/" in printed and "median" in printed
+
+
+def test_forced_batching_of_the_batch_mean_is_caught(url, tmp_path):
+    requests = save_cases(MEAN, tmp_path, "serving_default")
+    printed = commands.run("compare", corpus.export(MEAN), url("mean"), requests, status=1)
+    assert "in output 'y'" in printed
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+@pytest.mark.parametrize("file", ["0.bin", "2.bin", ""], ids=["three rows", "one row", "three requests"])
+def test_wrong_batching_shows_even_with_one_request_and_never_one_at_a_time(url, tmp_path, scheme, file):
+    requests = save_cases(MEAN, tmp_path, "serving_default") / file
+    assert differing(compare(url("mean", scheme), url("mean"), requests)) == ["y"]
+    assert compare(url("mean", scheme), url("mean"), requests, "--concurrency", 1)["verdict"] == "equal"
+
+
+def test_wrong_batching_is_caught_on_the_old_side_too(url, tmp_path):
+    assert differing(compare(url("norm"), corpus.export(NORM), save_cases(NORM, tmp_path) / "0.bin")) == ["y"]
+
+
+def test_one_json_file_serves_sides_of_every_protocol(url, folder, tmp_path):
+    request = save(tmp_path / "r.JSON", {"instances": [{"x": [1, 2]}, {"x": [3.5, 4]}]}, "utf-16")
+    tokens = ("--old-token", "one", "--new-token", "one", "--repeat", 2)
+    sides = [url("triple"), url("triple", "grpc"), url("stages/plain", "mindspore"), folder / "triple.onnx"]
+    for old, new in zip(sides, sides[1:] + sides[:1], strict=True):
+        report = compare(old, new, request, *tokens)
+        assert (report["verdict"], report["errors"]) == ("equal", []), report
+        assert report["old"]["latency_ms"]["median"] > 0 < report["new"]["latency_ms"]["max"]
+
+
+def test_servables_are_compared_instance_by_instance(url, tmp_path):
+    request = save(tmp_path / "r.json", {"instances": [{"x": [-1]}, {"x": [2]}]})
+    stages = url("stages", "mindspore")
+    same = compare(stages, stages, request, "--method", "before", "--repeat", 2)
+    assert same["verdict"] == "equal"
+    assert [(one["first_request"], one["new"]["kind"]) for one in same["errors"]] == [
+        (f"{request}, instance 0", "refused")
+    ]
+    note, y = compare(f"{stages}/before", f"{stages}/after", request, "--repeat", 2)["outputs"]
+    assert y["problem"] is None
+    assert note["worst"] == {"request": f"{request}, instance 1", "index": [], "old": "'before'", "new": "'after'"}
+
+
+def test_a_recording_is_replayed_for_the_service_that_is_compared(server, url, folder, tmp_path):
+    server.client("one").predict("triple", {"x": np.array([[7, 8]], np.float32)})
+    server.client().predict("mlp", corpus.cases(MLP)[0].inputs)
+    commands.wait_for(lambda: all(f'"{name}"' in (folder / "live.jsonl").read_text() for name in ("triple", "mlp")))
+    recording = shutil.copy(folder / "live.jsonl", tmp_path)
+    report = compare(folder / "triple.onnx", url("triple"), recording, "--new-token", "one", "--repeat", 1)
+    assert (report["verdict"], report["errors"]) == ("equal", [])
+    assert differing(compare(url("mlp"), url("changed"), recording, "--repeat", 1)) == ["output"]
+
+
+def test_tf_servings_warm_up_records_are_requests(url, tmp_path):
+    request = save(tmp_path / "r.json", {"inputs": corpus.cases(MLP)[1].inputs["input"].tolist()})
+    commands.run("predict", url("mlp"), request, "--save-warmup", tmp_path / "extra" / "tf_serving_warmup_requests")
+    assert compare(url("mlp", "grpc"), url("mlp"), tmp_path / "extra", "--repeat", 1)["verdict"] == "equal"
+
+
+def test_an_onnx_body_may_give_its_inputs_by_position(url, folder, tmp_path):
+    body = eas_pb2.OnnxData()
+    for value in (5, 3):
+        body.tensors.add(dims=[1], data_type=1, raw_data=np.float32(value).tobytes())
+    (tmp_path / "r.bin").write_bytes(body.SerializeToString())
+    service = save(tmp_path / "s.json", {"name": "s", "model_path": str(folder / "minus.onnx"), "processor": "onnx"})
+    assert compare(service, url("minus"), tmp_path / "r.bin", "--repeat", 2)["verdict"] == "equal"
+
+
+def test_each_side_has_its_own_token_and_a_rate_limit_is_waited_out(url, tmp_path):
+    request = save(tmp_path / "r.json", {"x": [[1, 2]]})
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfone\r\n")
+    arguments = ("compare", url("triple"), url("limited"), request, "--old-token-file", tmp_path / "token")
+    commands.run(*arguments, "--repeat", 30, env={"TRITONGATE_NEW_TOKEN": "two"})
+    printed = commands.run(*arguments, env={"TRITONGATE_TOKEN": "two"}, status=2)
+    assert "NEW gave no answer" in printed and "TRITONGATE_NEW_TOKEN" in printed
+
+
+def test_a_request_that_both_refuse_is_equal_only_beside_one_that_both_answer(url, tmp_path):
+    (tmp_path / "bad.bin").write_bytes(eas.encode({"input": np.zeros((1, 16))}))
+    sides = (corpus.export(MLP), url("mlp", "grpc"))
+    assert "no request was answered by both sides" in compare(*sides, tmp_path, "--repeat", 1)["reason"]
+    report = compare(*sides, save_cases(MLP, tmp_path), "--repeat", 1)
+    assert (report["verdict"], [one["verdict"] for one in report["errors"]]) == ("equal", ["equal"])
+
+
+def test_a_side_that_is_not_there_is_never_a_pass_or_a_difference(url, tmp_path):
+    requests = save_cases(MLP, tmp_path)
+    closed = f"http://127.0.0.1:{commands.free_port()}/api/predict/mlp"
+    for old, new, reason in (
+        (closed, closed, "OLD gave no answer"),
+        (url("mlp"), url("absent"), "no such service, version or method at NEW"),
+        (url("absent", "grpc"), url("absent/m", "mindspore"), "at OLD or NEW"),
+    ):
+        report = compare(old, new, requests, "--repeat", 1, "--timeout", 30 if old != closed else 0.5)
+        assert report["verdict"] == "inconclusive" and reason in report["reason"], report
+
+
+def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_json(url, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [*commands.COMMAND, "compare", url("mlp"), url("mlp"), save_cases(MLP, tmp_path), "--json", "--repeat=2"]
+    termios.tcsetwinsize(theirs, (24, 80))
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, check=True)
+    shown = os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
+    assert b"0/12" in shown and json.loads(done.stdout)["format"] == 1

@@ -1,0 +1,270 @@
+"""What `compare` counts as a difference, which calls it makes, and its verdict. The sides here are plain functions."""
+
+import json
+import math
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from model_repository_tools.errors import UserError
+from model_repository_tools.samples import Sample
+from tests.support import commands, models, servables
+from tests.support.comparing import compare
+from tritongate.compare import report
+from tritongate.compare.answers import Answer, Failure, Kind
+from tritongate.compare.calling import call_both
+from tritongate.compare.differences import Tolerance, find_difference
+from tritongate.compare.findings import Findings
+from tritongate.compare.requests import Request, read_requests
+from tritongate.compare.schedule import make_schedule
+
+TOLERANCE = Tolerance(rtol=1e-4, atol=1e-5)
+NAN, INF = math.nan, math.inf
+Y = {"y": np.ones(2)}
+
+
+def difference(old, new, dtype=None):
+    return find_difference(np.array(old, dtype), np.array(new, dtype), TOLERANCE)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("old", "new", "equal"),
+    [
+        (NAN, NAN, True),
+        (INF, INF, True),
+        (0.0, -0.0, True),
+        (0, 9e-6, True),
+        (0, 2e-5, False),
+        (NAN, 0, False),
+        (0, NAN, False),
+        (INF, -INF, False),
+        (INF, 60000, False),
+        (60000, INF, False),
+        (NAN, INF, False),
+        (60000, -60000, False),
+    ],
+)
+def test_special_floats_equal_only_themselves(old, new, equal, dtype):
+    assert (difference(old, new, dtype).problem is None) is equal
+
+
+def test_the_tolerance_grows_with_the_old_value_and_hides_no_small_one():
+    within = difference([1000.0, 1], [1000.09, 1])
+    assert (within.problem, round(within.size, 6), within.index) == (None, 0.09, (0,))
+    beyond = difference([[1000.0, 1]], [[1000.09, 1.001]])
+    assert (beyond.problem, beyond.index, beyond.old, beyond.new) == ("values", (0, 1), "1.0", "1.001")
+
+
+@given(st.sampled_from(["int8", "uint8", "int32", "int64", "uint64"]), st.data())
+def test_integers_differ_by_exactly_their_distance(dtype, data):
+    old, new = (data.draw(st.integers(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))) for _ in range(2))
+    found = difference([old], [new], dtype)
+    assert (found.size, found.problem is None) == (abs(old - new), old == new)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        (np.array([2**53]), np.array([2**53 + 1]), "values"),
+        (np.array([True]), np.array([False]), "values"),
+        (np.array([b"a"], object), np.array([b"a\0"], object), "values"),
+        (np.array(b"a", object), np.array(b"a", object), None),
+        (np.array("a", object), np.array(b"a", object), "dtype"),
+        (np.ones(1, np.float32), np.ones(1), "dtype"),
+        (np.ones(1), np.ones(()), "shape"),
+        (np.ones((0, 2)), np.ones((0, 3)), "shape"),
+        (np.ones((0, 2)), np.ones((0, 2)), None),
+        (np.ones(1), None, "name"),
+        (None, np.ones(1), "name"),
+    ],
+)
+def test_everything_else_must_be_exactly_the_same(old, new, problem):
+    assert find_difference(old, new, TOLERANCE).problem == problem
+
+
+def requests_of(*values):
+    return [Request(f"r{number}", Sample("", {"x": value})) for number, value in enumerate(values)]
+
+
+def findings_of(*pairs):
+    findings = Findings(TOLERANCE)
+    requests = requests_of(*pairs)
+    for request, pair in zip(requests, pairs, strict=True):
+        findings.add(request, *(Answer([Failure(one, "why") if isinstance(one, Kind) else one], 1) for one in pair))
+    return report.as_json(findings, make_schedule(requests, 1, 1), {"old": "a", "new": "b"})
+
+
+@pytest.mark.parametrize(
+    ("pairs", "verdict"),
+    [
+        ([(Y, Y)], "equal"),
+        ([(Y, Y), (Kind.REFUSED, Kind.NOT_FOUND), (Kind.FAILED, Kind.FAILED)], "equal"),
+        ([(Y, Kind.REFUSED)], "different"),
+        ([(Kind.FAILED, Y)], "different"),
+        ([(Y, Y), (Y, Kind.NOT_FOUND)], "different"),
+        ([(Y, Y), (Kind.REFUSED, Kind.FAILED)], "different"),
+        ([(Y, Y | {"z": np.ones(1)})], "different"),
+        ([(Y, {"y": np.zeros(2)}), (Y, Kind.SILENT)], "different"),
+        ([(Kind.REFUSED, Kind.REFUSED)], "inconclusive"),
+        ([(Kind.FAILED, Kind.FAILED)], "inconclusive"),
+        ([(Kind.REFUSED, Kind.FAILED)], "inconclusive"),
+        ([(Y, Kind.NOT_FOUND)], "inconclusive"),
+        ([(Y, Y), (Kind.SILENT, Kind.SILENT)], "inconclusive"),
+        ([(Y, Y), (Kind.UNSENT, Kind.UNSENT)], "inconclusive"),
+        ([(Y, Y), (Y, Kind.UNSENT)], "inconclusive"),
+        ([({}, {})], "inconclusive"),
+        ([({"y": np.ones(0)}, {"y": np.ones(0)})], "inconclusive"),
+    ],
+)
+def test_only_compared_values_pass(pairs, verdict):
+    found = findings_of(*pairs)
+    assert found["verdict"] == verdict
+    assert found["reason"] in report.as_text(found)
+
+
+def test_the_report_has_each_outputs_worst_request_and_is_strict_json():
+    found = findings_of(
+        ({"y": np.array([1.0]), "z": np.array([1.0])}, {"y": np.array([1.5]), "z": np.array([NAN])}),
+        ({"y": np.array([1.0]), "z": np.array([1.0])}, {"y": np.array([3.0]), "z": np.array([9.0])}),
+        ({"y": np.array([1e9]), "z": np.array([1.0])}, {"y": np.array([1e9 + 50]), "z": np.array([1.0])}),
+    )
+    y, z = json.loads(json.dumps(found, allow_nan=False))["outputs"]
+    assert (y["largest_difference"], y["differing_requests"], y["requests"]) == (2, 2, 3)
+    assert y["worst"] == {"request": "r1", "index": [0], "old": "1.0", "new": "3.0"}
+    assert (z["largest_difference"], z["worst"]["request"], z["worst"]["new"]) == (None, "r0", "nan")
+    assert found["reason"] == "2 of 3 requests, in output 'y', output 'z'"
+
+
+def test_few_requests_are_repeated_and_mixed_and_many_are_sent_once():
+    few = requests_of([[1.0]], [[2.0]], [[3.0], [4.0]])
+    calls = list(make_schedule(few, None, 16))
+    assert [calls.count(request) for request in few] == [86] * 3 and len(calls) == 258
+    assert len({tuple(calls[start : start + 3]) for start in range(0, 258, 3)}) == 6
+    many = requests_of(*([[number]] for number in range(300)))
+    assert list(make_schedule(many, None, 16)) == many
+    assert list(make_schedule(few, None, 1)) == list(make_schedule(few, 1, 16)) == few
+
+
+@pytest.mark.parametrize(
+    ("values", "neighbours"),
+    [
+        ([{"x": [[1.0, 3]], "n": [4]}], [{"x": [[0.5, 1.5]], "n": [4]}]),
+        ([{"x": [[5]]}, {"x": [[5]]}], [{"x": [[2]]}]),
+        ([{"x": [[4]]}, {"x": [[4, 4]]}], [{"x": [[2]]}, {"x": [[2, 2]]}]),
+        ([{"x": [["text"]]}], []),
+        ([{"x": [[0.0]]}], []),
+    ],
+)
+def test_a_request_that_could_share_a_batch_with_no_other_gets_a_neighbour(values, neighbours):
+    schedule = make_schedule([Request("r", Sample("", one)) for one in values], None, 4)
+    assert [neighbour.sample.values for neighbour in schedule.neighbours] == neighbours
+    assert bool(schedule.lonely) is not bool(neighbours)
+
+
+class Side:
+    def __init__(self, part=lambda sample: Y, remote=True):
+        self.remote, self.seen, self._part = remote, [], part
+
+    def answer(self, sample):
+        self.seen.append(sample.values["x"])
+        return Answer([self._part(sample)], 1)
+
+
+def test_an_export_runs_each_real_request_once_and_neighbours_are_not_compared():
+    export, server = Side(remote=False), Side()
+    calls = list(call_both([export, server], make_schedule(requests_of([[2.0]]), 50, 4), lambda: None))
+    assert export.seen == [[[2.0]]] and sorted(server.seen) == [[[1.0]]] * 50 + [[[2.0]]] * 50
+    assert [request.name for request, _, _ in calls] == ["r0"] * 50
+
+
+def test_calls_to_a_server_really_overlap():
+    together = threading.Barrier(4, timeout=60)
+    server = Side(lambda sample: Y if sample.values["x"] == 0 or together.wait() >= 0 else None)
+    assert len(list(call_both([Side(), server], make_schedule(requests_of(*range(9)), 1, 4), lambda: None))) == 9
+
+
+def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
+    def run(part):
+        server = Side(part)
+        schedule = make_schedule(requests_of(*range(100)), 1, 4)
+        return server, [new.silence for _, _, new in call_both([Side(), server], schedule, lambda: None)]
+
+    silence = Failure(Kind.SILENT, "busy")
+    _, silences = run(
+        lambda sample: Y if threading.current_thread() is threading.main_thread() or not sample.values["x"] else silence
+    )
+    assert silences == [None] * 100
+    server, silences = run(lambda sample: silence if sample.values["x"] >= 5 else Y)
+    assert silences == [None] * 5 + [silence] and len(server.seen) < 16
+
+
+def test_a_folder_gives_its_request_files_in_order_and_says_what_it_left(tmp_path, capsys):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep" / "loop").symlink_to(tmp_path)
+    (tmp_path / "deep" / "b.JSONL").write_bytes(b'\xef\xbb\xbf{"x": 1}\r\n\r\n{"x": 2, "signature_name": "s"}\r\n')
+    (tmp_path / "a.json").write_text('{"inputs": {"x": 0}}')
+    (tmp_path / "._a.json").write_bytes(b"\0")
+    (tmp_path / "README.md").write_text("notes")
+    requests = read_requests([str(tmp_path), str(tmp_path / "a.json")], [""], "tensorflow", "")
+    assert [(one.name.removeprefix(f"{tmp_path}/"), one.sample.signature) for one in requests] == [
+        ("a.json", ""),
+        ("deep/b.JSONL#1", ""),
+        ("deep/b.JSONL#2", "s"),
+    ]
+    assert "README.md" in capsys.readouterr().err
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models.times(tmp_path / "m.onnx", 3)
+    servables.write_servable(tmp_path / "servable", "")
+    (tmp_path / "nothing").mkdir()
+    for name, text in {
+        "r.json": '{"x": [[1, 2]]}',
+        "empty.jsonl": "\n",
+        "cut.json": '{"x": [',
+        "cut.onnx": "?",
+    }.items():
+        (tmp_path / name).write_text(text)
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("m.onnx m.onnx nothing", "nothing: it holds no .bin"),
+        ("m.onnx m.onnx r.json empty.jsonl", "empty.jsonl: it holds no request"),
+        ("m.onnx m.onnx absent.bin", "absent.bin: No such file"),
+        ("m.onnx m.onnx cut.json", "cut.json: line 1"),
+        ("absent m.onnx r.json", "no such file or folder"),
+        ("cut.onnx m.onnx r.json", "cut.onnx: "),
+        ("servable m.onnx r.json", "give its URL"),
+        ("m.onnx 127.0.0.1:1/api/predict/m r.json", "NEW: .* is not a service's URL"),
+        ("http://127.0.0.1:1/m?key=hunter2 m.onnx r.json", "OLD: 'http://127.0.0.1:1/m' is not"),
+        ("https://127.0.0.1:1/api/predict/m m.onnx r.json --old-ca r.json", "OLD: .*r.json"),
+        ("grpc://127.0.0.1:1/m m.onnx r.json --old-token a --old-token-file b", "either --old-token or"),
+    ],
+)
+def test_what_cannot_be_compared_is_named(arguments, cause):
+    with pytest.raises(UserError, match=cause):
+        compare(*arguments.split())
+
+
+@pytest.mark.usefixtures("here")
+def test_two_exports_are_compared_with_the_tolerances_given(tmp_path):
+    models.times(tmp_path / "near.onnx", 3.01)
+    found = compare("m.onnx", "near.onnx", "r.json")
+    assert (found["verdict"], found["calls"], found["outputs"][0]["worst"]["index"]) == ("different", 1, [0, 1])
+    assert compare("m.onnx", "near.onnx", "r.json", "--rtol", 0.01)["verdict"] == "equal"
+
+
+@pytest.mark.usefixtures("here")
+def test_a_run_that_cannot_start_exits_with_2_and_still_gives_json():
+    printed = commands.run("compare", "m.onnx", "m.onnx", "nothing", "--json", status=2)
+    assert json.JSONDecoder().raw_decode(printed)[0]["verdict"] == "inconclusive"
+    assert "from 0 to 1, got 'nan'" in commands.run("compare", "m.onnx", "m.onnx", "r.json", "--rtol=nan", status=2)
