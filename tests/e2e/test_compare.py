@@ -25,17 +25,23 @@ _SERVABLE = """
             raise ValueError("negative")
         return x.astype(np.float32) * 3
 
+    def old(x):
+        return triple(x), "before"
+
+    def new(x):
+        return triple(x), "after"
+
     @register.register_method(output_names=["y"])
     def plain(x):
         return register.add_stage(triple, x, outputs_count=1)
 
     @register.register_method(output_names=["y", "note"])
     def before(x):
-        return register.add_stage(lambda x: (triple(x), "before"), x, outputs_count=2)
+        return register.add_stage(old, x, outputs_count=2)
 
     @register.register_method(output_names=["y", "note"])
     def after(x):
-        return register.add_stage(lambda x: (triple(x), "after"), x, outputs_count=2)
+        return register.add_stage(new, x, outputs_count=2)
 """
 
 
