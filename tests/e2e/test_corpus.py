@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from model_repository_tools.child import Child
-from tests.support import commands, comparing, corpus, native_rules
+from tests.support import commands, comparing, corpus, native_rules, tf_serving
 from tritongate.compare import sides
 
 # A TensorFlow process takes half a gigabyte, so only a few are loaded at a time.
@@ -65,13 +65,14 @@ def test_every_case_gets_its_stored_answer_and_compares_equal_to_its_export(name
             cases = corpus.cases(name)
             for case in cases:
                 check(name, case)
+                tf_serving.check_case(gateway.port, name, case)
             with ThreadPoolExecutor(32) as pool:
                 for future in [pool.submit(check, name, case) for case in cases * 20]:
                     future.result()
 
             requests = comparing.save_cases(name, tmp_path_factory.mktemp("requests"))
             url = f"http://127.0.0.1:{gateway.port}/api/predict/{name}"
-            report = comparing.compare(corpus.export(name), url, requests)
+            report = comparing.compare(corpus.export(name), url, requests, "--repeat", 8)
             assert (report["verdict"], report["requests"], report["errors"]) == ("equal", len(cases), []), report
             compared = {(output["signature"], output["name"]) for output in report["outputs"]}
             assert compared == {(case.signature, output) for case in cases for output in case.outputs}

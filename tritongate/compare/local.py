@@ -72,8 +72,7 @@ def _open(service: Service, export: Export, folder: Path) -> None:
     signatures = version.open_export(export.format, export.path, service, folder).signatures
     _signatures.clear()
     _signatures.update({signature.name: signature for signature in signatures})
-    configured = service.default_signature if service.default_signature in _signatures else None
-    if default := configured or plan._default_signature(plan._alias_groups(service, signatures)):
+    if default := plan.default_signature(service, signatures):
         _signatures[""] = _signatures[default]
 
 
