@@ -19,17 +19,18 @@ from model_repository_tools.samples import Sample, writing
 from tritongate import console
 from tritongate.client import Client, ClientError, UnauthorizedError, UnreachableError, inputs
 from tritongate.client.urls import MINDSPORE, parse_url
+from tritongate.commands import credentials
 from tritongate.predict import showing
 from tritongate.predict.requests import files_of, read_requests
 
 _STATUS_NAMES = {"eas": "HTTP", "tf_serving": "gRPC", "mindspore": "code"}
 
 
-def call(arguments: argparse.Namespace, token: str | None) -> int:
+def call(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # It would log a failed handshake, which we report ourselves.
-    settings = {name: getattr(arguments, name) for name in ("timeout", "eas_body", "ca", "certificate", "private_key")}
+    settings = credentials.read(arguments)
     try:
-        client = Client(arguments.url, token=token, **settings)
+        client = Client(arguments.url, timeout=arguments.timeout, eas_body=arguments.eas_body, **settings)
     except ValueError as error:
         raise UserError(str(error)) from None
     with client:
@@ -42,7 +43,7 @@ def call(arguments: argparse.Namespace, token: str | None) -> int:
 def _explain(client: Client, error: ClientError) -> str:
     status = "" if error.status is None else f" ({_STATUS_NAMES[client.protocol]} {error.status})"
     if isinstance(error, UnauthorizedError):
-        return f"{error}{status}; give the token with --token, --token-file or TRITONGATE_TOKEN"
+        return f"{error}{status}; {credentials.token_advice()}"
     if isinstance(error, UnreachableError):
         return f"{error}; check that the server runs, the URL's scheme and port, and any certificates"
     return f"{error}{status}"
