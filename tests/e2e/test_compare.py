@@ -176,7 +176,7 @@ def test_each_side_has_its_own_token_and_a_rate_limit_is_waited_out(url, tmp_pat
     arguments = ("compare", url("triple"), url("limited"), request, "--old-token-file", tmp_path / "token")
     commands.run(*arguments, "--repeat", 30, env={"TRITONGATE_NEW_TOKEN": "two"})
     printed = commands.run(*arguments, env={"TRITONGATE_TOKEN": "two"}, status=2)
-    assert "NEW gave no answer" in printed and "TRITONGATE_NEW_TOKEN" in printed
+    assert "got no answer from NEW" in printed and "TRITONGATE_NEW_TOKEN" in printed
 
 
 def test_a_request_that_both_refuse_is_equal_only_beside_one_that_both_answer(url, tmp_path):
@@ -191,7 +191,7 @@ def test_a_side_that_is_not_there_is_never_a_pass_or_a_difference(url, tmp_path)
     requests = save_cases(MLP, tmp_path)
     closed = f"http://127.0.0.1:{commands.free_port()}/api/predict/mlp"
     for old, new, reason in (
-        (closed, closed, "OLD gave no answer"),
+        (closed, closed, "got no answer from OLD"),
         (url("mlp"), url("absent"), "no such service, version or method at NEW"),
         (url("absent", "grpc"), url("absent/m", "mindspore"), "at OLD or NEW"),
     ):

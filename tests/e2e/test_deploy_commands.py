@@ -17,7 +17,7 @@ import pytest
 import trustme
 
 from tests.support import commands, deploy, eas, models
-from tritongate import Client
+from tests.support.comparing import compare
 from tritongate.supervisor import installation
 
 _X = np.array([[1, 2]], np.float32)
@@ -124,8 +124,10 @@ def test_the_charts_pods_build_serve_pass_their_probes_and_notice_a_dead_model(m
             commands.wait_for(lambda: machine.passes(front, "readinessProbe"))
 
             url = f"https://127.0.0.1:{machine.ports[8080]}/api/predict/triple"
-            with Client(url, token="secret", ca=machine.path("/ca.pem"), retries=0) as client:
-                assert client.predict({"x": _X})["y"].tolist() == [[3, 6]]
+            machine.write("/request.json", b'{"x": [[1, 2]]}')
+            both = (machine.path("/sources/triple.onnx"), url, machine.path("/request.json"), "--repeat=2")
+            assert compare(*both, "--new-ca", machine.path("/ca.pem"), "--new-token=secret")["verdict"] == "equal"
+            assert "give the token" in compare(*both, "--new-ca", machine.path("/ca.pem"))["reason"]
 
             (stub,) = psutil.Process(triton.process.pid).children()
             stub.kill()

@@ -133,11 +133,11 @@ class Findings:
         return reason
 
     def _obstacle(self) -> str | None:
-        for kind, fate in ((Kind.SILENT, "gave no answer to"), (Kind.UNSENT, "could not be sent")):
+        for kind, fate in ((Kind.SILENT, "got no answer from"), (Kind.UNSENT, "could not be sent to")):
             for errors in self.errors.values():
                 for side, failure in (("OLD", errors.old), ("NEW", errors.new)):
                     if failure and failure.kind is kind:
-                        return f"{side} {fate} {errors.first_request}: {failure.text}"
+                        return f"{errors.first_request} {fate} {side}: {failure.text}"
         if lost := [side.upper() for side, record in self.sides.items() if not record.found]:
             return f"no such service, version or method at {' or '.join(lost)}; check the URL"
         if not self.outputs:

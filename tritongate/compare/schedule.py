@@ -58,7 +58,8 @@ def _alone_of_their_kind(requests: Sequence[Request]) -> list[Request]:
     """Requests can share a batch if their signatures agree, and their shapes after the first axis."""
     kinds: dict[Hashable, dict[int, Request]] = defaultdict(dict)
     for request in requests:
-        tensors = sorted(_tensors(request.sample.values).items())
+        if not (tensors := sorted(_tensors(request.sample.values).items())):
+            continue
         kind = (request.sample.signature, *((name, tensor.shape[1:]) for name, tensor in tensors))
         kinds[kind].setdefault(hash(tuple(bytes(tensor.data) for _, tensor in tensors)), request)
     return [request for distinct in kinds.values() if len(distinct) == 1 for request in distinct.values()]
