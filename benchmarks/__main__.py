@@ -8,18 +8,22 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import compare, memory
+from benchmarks import clients, compare, memory, overload, servable
 from benchmarks.workloads import WORKLOADS
 
-_MEMORY = {
+_PARTS = {
     "large-requests": memory.large_requests,
     "many-requests": memory.many_requests,
     "large-builds": memory.large_builds,
+    "overload": overload.table,
+    "client-start": clients.start,
+    "client-encode": clients.encode,
+    "client-ranking": clients.ranking,
 }
 
 
 def main() -> None:
-    parts = [*(workload.name for workload in WORKLOADS), *_MEMORY]
+    parts = [*(workload.name for workload in WORKLOADS), "servable", *_PARTS]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
@@ -35,7 +39,11 @@ def main() -> None:
         _print(compare.ratios(results))
         _print(compare.table(results))
         compare.chart(results, arguments.chart)
-    for name, part in _MEMORY.items():
+    if "servable" in arguments.only:
+        results = servable.run(arguments.rounds, arguments.seconds)
+        _print(servable.ratios(results))
+        _print(compare.table(results))
+    for name, part in _PARTS.items():
         if name in arguments.only:
             _print(part())
 

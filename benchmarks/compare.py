@@ -6,7 +6,7 @@ import dataclasses
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks import servers
 from benchmarks.load import Figures, measure
 from benchmarks.mosec_server import open_runner
+from benchmarks.targets import Target
 from benchmarks.workloads import Workload
 from model_repository_tools.backends.runner import Arrays
 
@@ -29,23 +30,29 @@ def cases(workload: Workload, export: Path) -> list[tuple[Arrays, Arrays]]:
 
 
 def run(workloads: Sequence[Workload], rounds: int, seconds: int) -> Results:
-    """Each figure is the median of its rounds."""
     results: Results = {}
     for workload in workloads:
         with tempfile.TemporaryDirectory() as folder:
             export = workload.export(Path(folder))
-            checked = cases(workload, export)
-            runs: dict[tuple[str, int, str], list[Figures]] = {}
             with servers.start(workload, export) as targets:
-                for number in range(rounds):
-                    print(f"{workload.name}: round {number + 1} of {rounds}", file=sys.stderr)
-                    for clients in CLIENTS:
-                        for name, target in targets.items():
-                            figures = measure(target, checked, clients, seconds)
-                            runs.setdefault((workload.name, clients, name), []).append(figures)
-        for key, found in runs.items():
-            results[key] = Figures(*map(statistics.median, zip(*map(dataclasses.astuple, found), strict=True)))
+                results |= interleave(workload.name, targets.values(), cases(workload, export), rounds, seconds)
     return results
+
+
+def interleave(
+    name: str, targets: Collection[Target], checked: Sequence[tuple[Arrays, Arrays]], rounds: int, seconds: int
+) -> Results:
+    """Each figure is the median of its rounds."""
+    runs: dict[tuple[str, int, str], list[Figures]] = {}
+    for number in range(rounds):
+        print(f"{name}: round {number + 1} of {rounds}", file=sys.stderr)
+        for clients in CLIENTS:
+            for target in targets:
+                runs.setdefault((name, clients, target.name), []).append(measure(target, checked, clients, seconds))
+    return {
+        key: Figures(*map(statistics.median, zip(*map(dataclasses.astuple, found), strict=True)))
+        for key, found in runs.items()
+    }
 
 
 def table(results: Results) -> Iterator[str]:
@@ -67,7 +74,7 @@ def ratios(results: Results) -> Iterator[str]:
     yield f"| Workload | Server | {' | '.join(measures)} |"
     yield "|---|---|" + "--:|" * len(measures)
     for workload in dict.fromkeys(key[0] for key in results):
-        for ours in (servers.SIGNED, servers.PLAIN):
+        for ours in servers.OURS:
             cells = (
                 getattr(results[workload, clients, ours], field) / getattr(results[workload, clients, other], field)
                 for clients, other, field in measures.values()
@@ -79,13 +86,13 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     workloads = list(dict.fromkeys(key[0] for key in results))
-    figure = Figure(figsize=(3 * len(workloads) + 1.5, 2.8), layout="constrained")
+    figure = Figure(figsize=(3 * len(workloads) + 2, 3), layout="constrained")
     figure.suptitle("Requests per second at 64 clients")
     for axes, workload in zip(
         figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True
     ):
         rates = {key[2]: found.per_second for key, found in reversed(results.items()) if key[:2] == (workload, 64)}
-        colours = ["#1f6fb2" if name in (servers.SIGNED, servers.PLAIN) else "#b0b7bf" for name in rates]
+        colours = ["#1f6fb2" if name in servers.OURS else "#b0b7bf" for name in rates]
         axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt="{:,.0f}", padding=3)
         axes.set(title=workload, xticks=[], xlim=(0, max(rates.values()) * 1.3))
         axes.spines[["top", "right", "bottom"]].set_visible(False)

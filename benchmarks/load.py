@@ -13,18 +13,25 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.targets import Request, Target, TritonGrpc
+from benchmarks.targets import Request, Target
 from model_repository_tools.backends.runner import Arrays
 
 _CHECK_SECONDS = 0.25
 _WRK_SCRIPT = """
 wrk.method = "POST"
 wrk.body = io.open("body", "rb"):read("*a")
+wrong = 0
+function setup(thread) only = thread end
 function done(summary, latency)
   local e = summary.errors
+  e.status = e.status + only:get("wrong")
   io.write(string.format("RESULT [%d, %d, %d, %d, %d]\\n", summary.requests, summary.duration,
     latency:percentile(50), latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout))
 end
+"""
+_WRK_COMPARISON = """
+local right = io.open("reply", "rb"):read("*a")
+function response(_, _, body) if body ~= right then wrong = wrong + 1 end end
 """
 
 
@@ -41,10 +48,11 @@ class Figures:
 
 def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int, seconds: int) -> Figures:
     """Every reply must succeed. Meanwhile other inputs are sent beside the load, and their values compared."""
-    (request, _), *checks = [(target.encode(inputs), outputs["y"]) for inputs, outputs in cases]
-    reply_size = len(target.send(request))
-    grpc = isinstance(target, TritonGrpc)
+    (request, expected), *checks = [(target.encode(inputs), outputs["y"]) for inputs, outputs in cases]
+    reply = target.send(request)
+    np.testing.assert_allclose(target.decode(reply), expected, rtol=1e-4, atol=1e-5)
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "reply").write_bytes(reply)
         command = _command(target, request, clients, seconds, Path(folder))
         cpu = _cpu_seconds(target)
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as generator:
@@ -54,8 +62,9 @@ def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int
                 np.testing.assert_allclose(target.decode(target.send(check)), expected, rtol=1e-4, atol=1e-5)
             output = generator.communicate()[0]
         cpu = _cpu_seconds(target) - cpu
-        if grpc:
-            requests, duration, p50, p99, failures = _read_h2load(output, Path(folder, "log"), seconds, reply_size)
+        if target.grpc:
+            log = Path(folder, "log")
+            requests, duration, p50, p99, failures = _read_h2load(output, log, seconds, len(reply) + 5, clients)
         else:
             requests, duration, p50, p99, failures = json.loads(output.partition("RESULT")[2])
     if failures or not requests:
@@ -74,17 +83,18 @@ def _cpu_seconds(target: Target) -> float:
 def _command(target: Target, request: Request, clients: int, seconds: int, folder: Path) -> list[str]:
     headers, body = request
     (folder / "body").write_bytes(body)
-    (folder / "script.lua").write_text(_WRK_SCRIPT)
+    (folder / "script.lua").write_text(_WRK_SCRIPT + _WRK_COMPARISON * target.hides_errors)
     common = ["-t1", f"-c{clients}", *(f"-H{name}: {value}" for name, value in headers.items())]
     url = f"http://127.0.0.1:{target.port}{target.path}"
-    if isinstance(target, TritonGrpc):
+    if target.grpc:
         return ["h2load", *common, f"-D{seconds}", "-dbody", "--log-file=log", url]
     return ["wrk", *common, f"-d{seconds}s", "--timeout=60s", "-sscript.lua", url]
 
 
-def _read_h2load(output: str, log: Path, seconds: int, reply_size: int) -> tuple[float, ...]:
+def _read_h2load(output: str, log: Path, seconds: int, reply_size: int, clients: int) -> tuple[float, ...]:
     _, statuses, durations = np.loadtxt(log, ndmin=2).T
-    # A gRPC error is a 200 with no message, so count the bytes as well.
+    # A gRPC error is a 200 with no message, or with another, so count the bytes as well.
     (received,) = re.findall(r"\((\d+)\) data", output)
-    failures = max((statuses != 200).sum(), len(statuses) - int(received) // (reply_size + 5))
+    replies = int(received) // reply_size
+    failures = max((statuses != 200).sum(), len(statuses) - replies, replies - len(statuses) - clients)
     return len(statuses), seconds * 1e6, *np.percentile(durations, (50, 99)), failures

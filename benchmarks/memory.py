@@ -36,7 +36,7 @@ def large_requests() -> Iterator[str]:
                     reply, taken = _timed(target, large)
                     np.testing.assert_allclose(target.decode(reply), outputs["y"].repeat(rows, 0), rtol=1e-4, atol=1e-5)
                     times.append(taken)
-                peak = _peak_mb(target.front[0].pid) - idle
+                peak = peak_mb(target.front[0].pid) - idle
                 with concurrent.futures.ThreadPoolExecutor(1) as pool:
                     busy = pool.submit(lambda: [target.send(large) for _ in range(3)])  # noqa: B023
                     slowest = 0.0
@@ -71,7 +71,7 @@ def large_builds() -> Iterator[str]:
             command = [*commands.COMMAND, "build", str(path), "-o", f"{folder}/repository"]
             with subprocess.Popen(command, stdout=subprocess.DEVNULL) as build:
                 while build.poll() is None:
-                    peak = max(peak, _peak_mb(build.pid, children=True))
+                    peak = max(peak, peak_mb(build.pid, children=True))
                     time.sleep(0.02)
             if build.returncode:
                 raise RuntimeError(f"the build of {name} failed")
@@ -83,11 +83,11 @@ def _timed(target: servers.Target, request: tuple[dict[str, str], bytes]) -> tup
     return target.send(request), (time.perf_counter() - started) * 1e3
 
 
-def _peak_mb(pid: int, *, children: bool = False) -> float:
+def peak_mb(pid: int, *, children: bool = False) -> float:
     """The kernel's own high-water mark, which no sampling can miss."""
     try:
         own = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
         others = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() if children else []
     except (OSError, IndexError):
         return 0
-    return own + sum(_peak_mb(int(child)) for child in others)
+    return own + sum(peak_mb(int(child)) for child in others)

@@ -6,14 +6,15 @@ import http.client
 import json
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import grpc
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from gateway.wire import triton
+from gateway.wire import mindspore, tf_serving, triton
+from gateway.wire.instances import Value
 from gateway.wire.tensor import DTYPES, STRING, Tensor, from_array, to_array
 from model_repository_tools.backends.runner import Arrays
 from tests.support import eas
@@ -31,6 +32,9 @@ class Target:
     """The processes whose memory is reported."""
     behind: list[psutil.Process]
     """Other processes whose CPU time counts too."""
+    grpc: ClassVar[bool] = False
+    hides_errors: ClassVar[bool] = False
+    """Whether a refusal also has the status 200."""
 
     def encode(self, inputs: Arrays) -> Request:
         raise NotImplementedError
@@ -59,7 +63,7 @@ class EasTarget(Target):
 
 class TritonHttp(Target):
     def encode(self, inputs: Arrays) -> Request:
-        tensors = _tensors(inputs)
+        tensors = _for_triton(inputs)
         described = [
             {"name": name, "datatype": dtype.triton, "shape": shape, "parameters": {"binary_data_size": len(data)}}
             for name, (dtype, shape, data) in tensors.items()
@@ -73,24 +77,61 @@ class TritonHttp(Target):
         return np.frombuffer(reply[end:], np.float32).reshape(head["outputs"][0]["shape"])
 
 
+class _Grpc(Target):
+    grpc = True
+
+    def frame(self, message: bytes) -> Request:
+        headers = {"content-type": "application/grpc", "te": "trailers", "authorization": TOKEN}
+        return headers, struct.pack(">BI", 0, len(message)) + message
+
+    def send(self, request: Request) -> bytes:
+        with grpc.insecure_channel(f"127.0.0.1:{self.port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            return channel.unary_unary(self.path)(request[1][5:], metadata=[("authorization", TOKEN)])
+
+
 @dataclass(frozen=True)
-class TritonGrpc(Target):
+class TritonGrpc(_Grpc):
     model: str
 
     def encode(self, inputs: Arrays) -> Request:
-        message = triton.encode_request(self.model, _tensors(inputs), (), {})
-        return {"content-type": "application/grpc", "te": "trailers"}, struct.pack(">BI", 0, len(message)) + message
+        return self.frame(triton.encode_request(self.model, _for_triton(inputs), (), {}))
 
     def decode(self, reply: bytes) -> NDArray[Any]:
         return to_array(triton.decode_response(reply)["y"])
 
-    def send(self, request: Request) -> bytes:
-        with grpc.insecure_channel(f"127.0.0.1:{self.port}", [("grpc.enable_http_proxy", 0)]) as channel:
-            return channel.unary_unary(self.path)(request[1][5:])
+
+class TfServingGrpc(_Grpc):
+    def encode(self, inputs: Arrays) -> Request:
+        return self.frame(tf_serving.encode_request(tf_serving.Spec("bench"), _tensors(inputs)))
+
+    def decode(self, reply: bytes) -> NDArray[Any]:
+        return to_array(tf_serving.decode_response(reply)[1]["y"])
+
+
+class MindSporeGrpc(_Grpc):
+    def encode(self, inputs: Arrays) -> Request:
+        instance = {name: Value(array.dtype.name, array.shape, array.tobytes()) for name, array in inputs.items()}
+        return self.frame(mindspore.encode_request(mindspore.Spec("mlp", "classify"), [instance]))
+
+    def decode(self, reply: bytes) -> NDArray[Any]:
+        (instance,) = mindspore.decode_reply(reply)
+        return np.frombuffer(instance["label"].data, np.int64)[0]
+
+
+class MindSporeRest(Target):
+    hides_errors = True
+
+    def encode(self, inputs: Arrays) -> Request:
+        instance = {name: array.tolist() for name, array in inputs.items()}
+        return {"Authorization": TOKEN}, json.dumps({"instances": [instance]}).encode()
+
+    def decode(self, reply: bytes) -> NDArray[Any]:
+        return np.array(json.loads(reply)["instances"][0]["label"])
 
 
 def _tensors(inputs: Arrays) -> dict[str, Tensor]:
-    return {
-        name: from_array(array if array.ndim > 1 else array[:, None], DTYPES.get(array.dtype.name, STRING))
-        for name, array in inputs.items()
-    }
+    return {name: from_array(array, DTYPES.get(array.dtype.name, STRING)) for name, array in inputs.items()}
+
+
+def _for_triton(inputs: Arrays) -> dict[str, Tensor]:
+    return _tensors({name: array if array.ndim > 1 else array[:, None] for name, array in inputs.items()})

@@ -19,7 +19,7 @@ from gateway.errors import BadRequestError, ServerError, UnavailableError, quote
 from gateway.wire import instances, triton
 from gateway.wire.instances import Failure, Instance
 from gateway.wire.recording import Record
-from gateway.wire.tensor import Tensor
+from gateway.wire.tensor import Tensor, size_of
 
 _CATCH_UPS = 2
 
@@ -71,7 +71,7 @@ class Dispatcher:
         self, call: Call, signature: str, inputs: Mapping[str, Tensor], outputs: Sequence[str], leeway: Leeway
     ) -> Tensors:
         """Check a call and run it. No `outputs` means all of them."""
-        call.hold(sum([len(tensor.data) for tensor in inputs.values()]))
+        call.hold(size_of(inputs))
         attempt = 0
         while True:
             service = call.service
@@ -94,6 +94,7 @@ class Dispatcher:
     async def run_method(self, call: Call, method: str, given: Sequence[Instance]) -> list[Instance | Failure]:
         """Run a servable's method. Each instance holds the method's inputs, in order."""
         inputs = {instances.INPUT: instances.pack(method, given)}
+        call.hold(size_of(inputs))
         model = call.service.methods[method]
         declared = model.manifest.methods[method]
         attempt = 0

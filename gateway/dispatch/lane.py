@@ -33,6 +33,8 @@ Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float, Metadata]
 """One call to Triton: model, inputs, outputs wanted, seconds allowed, trace context."""
 
 _MOST_PARTS = 1 << 16
+# A long queue of large requests adds memory and delay, and no throughput.
+_HEAVY_QUEUE_BYTES, _HEAVY_QUEUE_REQUESTS = 48 << 20, 64
 _QUIET_TURNS = 4  # Turns of the event loop that a request takes from the listener to here.
 _QUICK_SECONDS = 0.05  # For a slower call, the gap before the next one does not matter.
 _HUNG_SECONDS = 60  # How long past the deadline a call keeps its place.
@@ -64,7 +66,7 @@ class Lane:
     async def run(self, inputs: Tensors, outputs: tuple[str, ...], caller: Caller) -> Tensors:
         model = self.model
         waiting = self._waiting
-        if waiting.requests >= model.manifest.policy.max_queue:
+        if waiting.requests >= self._most_waiting():
             await self._make_room()
         rows = rows_of(inputs) if model.max_rows else 0
         if rows > model.max_rows:
@@ -79,6 +81,10 @@ class Lane:
             waiting.withdraw({caller})
             raise
 
+    def _most_waiting(self) -> int:
+        most = self.model.manifest.policy.max_queue
+        return min(most, _HEAVY_QUEUE_REQUESTS) if self._waiting.bytes > _HEAVY_QUEUE_BYTES else most
+
     async def _make_room(self) -> None:
         """Raise if the queue is full of callers who are still there."""
         now = self._loop.time()
@@ -87,7 +93,7 @@ class Lane:
             await self._drop_leavers(self._waiting.parts())
         waiting, manifest = self._waiting.requests, self.model.manifest
         # Those that are about to leave for a free instance are not waiting for anything.
-        if waiting >= manifest.policy.max_queue + max(self._window() - self._in_flight, 0):
+        if waiting >= self._most_waiting() + max(self._window() - self._in_flight, 0):
             raise QueueFullError(f"service {quote(manifest.service)} has {waiting} requests waiting; try again later")
 
     async def _drop_leavers(self, parts: Sequence[Part]) -> None:

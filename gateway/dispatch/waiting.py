@@ -9,10 +9,10 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Hashable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from gateway.wire.tensor import Tensor
+from gateway.wire.tensor import Tensor, size_of
 
 Tensors = dict[str, Tensor]
 Metadata = tuple[tuple[str, str], ...]
@@ -44,6 +44,10 @@ class Part:
     answer: asyncio.Future[Tensors]
     counted: bool = True
     """Whether it counts as a waiting request. Of a split request, only the last part does."""
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size = size_of(self.inputs)
 
 
 @dataclass(slots=True)
@@ -56,16 +60,18 @@ class _Group:
 class Waiting:
     def __init__(self) -> None:
         self.requests = 0
+        self.bytes = 0
         self._groups: dict[Hashable, _Group] = {}
 
     def add(self, key: Hashable, part: Part, max_rows: int) -> None:
         """Parts with one key may share a call of up to `max_rows` rows."""
         group = self._groups.get(key)
         if group is None:
-            row_bytes = sum([len(tensor.data) for tensor in part.inputs.values()]) // (part.rows or 1)
+            row_bytes = part.size // (part.rows or 1)
             group = self._groups[key] = _Group(deque(), min(max_rows, _MERGED_BYTES // (row_bytes or 1)))
         group.parts.append(part)
         self.requests += part.counted
+        self.bytes += part.size
 
     def parts(self) -> list[Part]:
         return [part for group in self._groups.values() for part in group.parts]
@@ -73,7 +79,7 @@ class Waiting:
     def withdraw(self, callers: Set[Caller]) -> None:
         """Forget whatever these callers still have waiting, so that it holds neither a place nor memory."""
         for key, group in list(self._groups.items()) if callers else ():
-            self.requests -= sum([part.counted for part in group.parts if part.caller in callers])
+            self._count_out([part for part in group.parts if part.caller in callers])
             group.parts = deque([part for part in group.parts if part.caller not in callers])
             if not group.parts:
                 del self._groups[key]
@@ -97,5 +103,10 @@ class Waiting:
             parts.append(queue.popleft())
         if queue:
             self._groups[key] = group
-        self.requests -= sum([part.counted for part in parts])
+        self._count_out(parts)
         return parts
+
+    def _count_out(self, parts: list[Part]) -> None:
+        for part in parts:
+            self.requests -= part.counted
+            self.bytes -= part.size

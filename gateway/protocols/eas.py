@@ -13,9 +13,10 @@ from gateway.dispatch.service import Service
 from gateway.errors import BadRequestError, CallError, MethodNotAllowedError, quote
 from gateway.manifest import TensorSpec
 from gateway.protocols.eas_auth import Credential
-from gateway.protocols.exchange import BINARY, JSON, LARGE, TEXT, Exchange, Reply, size_of, work
+from gateway.protocols.exchange import BINARY, JSON, LARGE, TEXT, Exchange, Reply, work
 from gateway.wire import compression, eas, eas_onnx
 from gateway.wire.eas_frames import Request
+from gateway.wire.tensor import size_of
 
 PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")

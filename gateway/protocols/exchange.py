@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 from gateway.dispatch.admission import is_token
 from gateway.dispatch.catalog import Wanted
 from gateway.dispatch.service import Service
-from gateway.dispatch.waiting import Metadata, Tensors
+from gateway.dispatch.waiting import Metadata
 from gateway.errors import AbandonedError, CallError, QueueFullError, TooLargeError
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -178,7 +178,3 @@ def _trace_context(headers: Mapping[bytes, bytes]) -> Metadata:
 async def work(size: int, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
     """Work on many bytes leaves the event loop, so that it does not hold up other requests."""
     return await asyncio.to_thread(function, *args, **kwargs) if size > LARGE else function(*args, **kwargs)
-
-
-def size_of(tensors: Tensors) -> int:
-    return sum([len(tensor.data) for tensor in tensors.values()])

@@ -6,10 +6,11 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.errors import BadRequestError, CallError, UnimplementedError, quote
 from gateway.manifest import DEFAULT_SIGNATURE
 from gateway.protocols import unary
-from gateway.protocols.exchange import Exchange, Reply, size_of, work
+from gateway.protocols.exchange import Exchange, Reply, work
 from gateway.protocols.tf_serving import Examples, TfServing
 from gateway.wire import tensor_proto, tf_serving
 from gateway.wire.generated import tf_serving_pb2 as pb
+from gateway.wire.tensor import size_of
 from gateway.wire.tf_serving import Spec, examples_of, parse
 
 _CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"

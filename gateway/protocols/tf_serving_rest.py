@@ -11,10 +11,10 @@ from urllib.parse import unquote
 from gateway.dispatch.service import Service
 from gateway.errors import BadRequestError, CallError, quote
 from gateway.manifest import DEFAULT_SIGNATURE, TensorSpec
-from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, size_of, work
+from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, work
 from gateway.protocols.tf_serving import TfServing
 from gateway.wire import compression, tensor_proto, tf_serving_json
-from gateway.wire.tensor import Tensor
+from gateway.wire.tensor import Tensor, size_of
 from gateway.wire.tf_serving import Spec
 from gateway.wire.tf_serving_json import dumps, values_of
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -88,6 +88,10 @@ def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None)
     if dtype is STRING and count > MOST_STRINGS:
         raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings")
     return count
+
+
+def size_of(tensors: Mapping[str, Tensor]) -> int:
+    return sum([len(tensor.data) for tensor in tensors.values()])
 
 
 def pack_strings(items: Iterable[bytes]) -> bytes:

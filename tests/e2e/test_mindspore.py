@@ -161,8 +161,8 @@ def test_the_official_client_gets_right_answers_from_the_sample_servables(port):
     session = onnxruntime.InferenceSession(servables.SAMPLES / "mlp/1/mlp.onnx")
     rows = np.resize(images / np.float32(255), (2, 32, 784))
     labels = np.concatenate([session.run(None, {session.get_inputs()[0].name: batch})[0] for batch in rows]).argmax(1)
-    a, factors = np.ones(3, np.float32), np.float32([2, 3, 2])
-    scaled = [{"a": a, "s": np.full(3, factor)} for factor in factors]
+    a, factors = np.ones(2, np.float32), np.float32([2, 3, 2])
+    scaled = [{"a": a, "s": np.full(2, factor)} for factor in factors]
     results = mindspore_client.send(
         call(port, "add", "add_common", [{"x1": x1, "x2": x2}], version=1),
         call(port, "add", "add_common", [{"x1": x1, "x2": x2}]),

@@ -5,6 +5,10 @@ import numpy as np
 from tests.support import corpus, eas, environments
 
 
+def python():
+    return environments.python_with("eas", "eas-prediction==0.36 protobuf==3.20.3")
+
+
 def call(port, service, inputs, **settings):
     """Describe a call for `send`. Settings: token, signature, outputs, onnx, direct, custom_url, prefix."""
     tensors = {
@@ -21,8 +25,7 @@ def call(port, service, inputs, **settings):
 
 def send(*calls):
     """Each result is the outputs by name, or a (status, text) pair."""
-    python = environments.python_with("eas", "eas-prediction==0.36 protobuf==3.20.3")
-    return [_result(result) for result in environments.drive(python, "eas_sdk_driver.py", calls)]
+    return [_result(result) for result in environments.drive(python(), "eas_sdk_driver.py", calls)]
 
 
 def _result(result):

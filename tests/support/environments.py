@@ -9,15 +9,15 @@ from pathlib import Path
 from tests.support.corpus import ROOT
 
 
-def python_with(name, *installs):
+def python_with(name, *installs, create=(sys.executable, "-m", "venv", "--clear")):
     """Each of `installs` is the arguments of one `pip install`; `{site}` stands for the site-packages folder."""
     folder = ROOT / f".venv-{name}"
     python, mark = folder / "bin" / "python", folder / "installed"
-    site = folder / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
     with open(__file__) as lock:  # Tests run in several processes.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not mark.exists() or mark.read_text() != repr(installs):
-            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+            subprocess.run([*create, folder], check=True)
+            site = max(folder.glob("lib/python3.*/site-packages")).resolve()
             for arguments in installs:
                 words = [word.format(site=site) for word in arguments.split()]
                 subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *words], check=True)
