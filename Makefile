@@ -9,7 +9,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: install run test unit lint format proto bench constraints
+.PHONY: install run test unit lint format proto bench fuzz constraints
 
 install: .venv/installed
 
@@ -43,6 +43,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy deploy/triton_health.py deploy/helm/eas_values.py
 	$(BIN)/lint-imports --no-cache
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" proto/*.proto \
 		&& diff -r -x __init__.py -x __pycache__ "$$fresh/gateway/wire/generated" gateway/wire/generated \
@@ -58,6 +59,10 @@ proto: install
 bench: install
 	$(PIP) -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: install
+	$(PIP) -c constraints.txt atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Pins what is installed in .venv now.
 constraints:

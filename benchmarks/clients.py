@@ -70,7 +70,8 @@ def start() -> Iterator[str]:
     yield "| A new process makes one gRPC call | Seconds | Peak MB | Time, over the first | Memory, over the first |"
     yield "|---|--:|--:|--:|--:|"
     for name, (seconds, kb) in zip(_ONE_CALL, figures, strict=True):
-        yield f"| {name} | {seconds:.2f} | {kb / 1024:.0f} | {seconds / figures[0, 0]:.3f}x | {kb / figures[0, 1]:.3f}x |"
+        ratios = f"{seconds / figures[0, 0]:.3f}x | {kb / figures[0, 1]:.3f}x"
+        yield f"| {name} | {seconds:.2f} | {kb / 1024:.0f} | {ratios} |"
 
 
 def encode() -> Iterator[str]:

@@ -21,7 +21,7 @@ _PEAK_SECONDS, _OVERLOAD_SECONDS = 5, 20
 
 
 def table() -> Iterator[str]:
-    yield "| Request | Peak answers/s | Offered/s | Answers/s | Of peak | Refusal p99 ms | Worker idle MB | Its peak MB |"
+    yield "| Request | Peak answers/s | Offered/s | Answers/s | Of peak | Refusal p99 ms | Idle MB | Peak MB |"
     yield "|---|--:|--:|--:|--:|--:|--:|--:|"
     for name, values in (("One value", 1), ("600 KB", 150_000)):
         with tempfile.TemporaryDirectory() as folder, commands.serve(models.slow(Path(folder, "slow.onnx"))) as server:

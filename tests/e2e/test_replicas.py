@@ -32,7 +32,9 @@ def test_load_spreads_and_no_request_is_lost_to_a_replica_that_lacks_the_model_h
 
         def wait_until_used(triton):
             before = commands.statistics(triton.port, "both.1.serving_default").inference_count
-            commands.wait_for(lambda: commands.statistics(triton.port, "both.1.serving_default").inference_count > before)
+            commands.wait_for(
+                lambda: commands.statistics(triton.port, "both.1.serving_default").inference_count > before
+            )
 
         wait_until_used(second)
         for number in (signal.SIGSTOP, signal.SIGKILL):
