@@ -171,6 +171,21 @@ def test_a_small_request_does_not_wait_for_all_parts_of_a_large_one():
     run(test())
 
 
+def test_a_queue_of_large_requests_is_full_sooner():
+    async def test():
+        rig = Rig()
+        held = await rig.block()
+        large = request(1, width=100_000)
+        *queued, refused = (rig.start(large) for _ in range(65))
+        with pytest.raises(QueueFullError, match="64 requests"):
+            await refused
+        rig.open.set()
+        await asyncio.gather(*held, *queued)
+        await asyncio.gather(*(rig.start(request(2)) for _ in range(200)))
+
+    run(test())
+
+
 def test_a_full_queue_refuses_at_once_and_a_withdrawn_request_frees_its_place():
     async def test():
         rig = Rig(policy=Policy(max_queue=2))
