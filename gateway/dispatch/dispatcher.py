@@ -15,7 +15,7 @@ from gateway.dispatch.link import Link, may_repeat
 from gateway.dispatch.model import Model
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Caller, Metadata, Tensors
-from gateway.errors import BadRequestError, ServerError, UnavailableError, quote
+from gateway.errors import BadRequestError, NotSentError, ServerError, UnavailableError, quote
 from gateway.wire import instances, triton
 from gateway.wire.instances import Failure, Instance
 from gateway.wire.recording import Record
@@ -115,7 +115,7 @@ class Dispatcher:
         """The model may have just given way to another version. Bind the call to that, or raise."""
         if not may_repeat(model, error):  # Clients take "unavailable" as leave to send it again.
             raise ServerError("Triton was lost during the call, which may have changed the model's state")
-        if attempt == _CATCH_UPS or not await self.catalog.catch_up():
+        if attempt >= (_CATCH_UPS if isinstance(error, NotSentError) else 1) or not await self.catalog.catch_up():
             raise error
         call.bind(call.wanted, self.catalog.find(call.wanted))
         return attempt + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import lzma
 import posixpath
 import shutil
@@ -54,7 +55,10 @@ def unpack(path: Path, folder: Path, limit: int) -> None:
         is_zip = file.read(2) == b"PK"
     try:
         (_unpack_zip if is_zip else _unpack_tar)(path, folder, Allowance(limit))
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        # A damaged offset or stream shows as an OSError too. Other such errors are the disk's.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         cause = str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"it cannot be unpacked ({cause}); pack or download it again, as tar or zip") from None
 

@@ -25,7 +25,7 @@ def test_load_spreads_and_no_request_is_lost_to_a_replica_that_lacks_the_model_h
     with (
         commands.triton(folder / "a", "--fixed") as first,
         commands.triton(folder / "b", "--fixed") as second,
-        commands.serve(*(f"--triton=127.0.0.1:{one.port}" for one in (first, second))) as gateway,
+        commands.serve("--triton", f"127.0.0.1:{first.port}", "--triton", f"127.0.0.1:{second.port}") as gateway,
         traffic.steady(gateway.port, "both") as both,
         traffic.steady(gateway.port, "early") as early,
     ):

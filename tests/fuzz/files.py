@@ -101,7 +101,8 @@ def targets(folder):
     rows = json.dumps({"instances": [{"v": {"b64": "AAA=", "type": "fp16"}, "s": ["a"], "n": [[1.5]]}]}).encode()
     ranked = json.dumps({"signature_name": "p", "context": {"a": 1}, "examples": [{"b": [1.5]}, {"c": "d"}]}).encode()
     requests = [(through(name, _read_request), written(name)) for name in ("r.json", "r.jsonl", "r.bin", "r.tfrecord")]
-    requests += [(through("r.json", _read_request), rows), (through("r.jsonl", _read_request), rows + b"\n" + ranked)]
+    requests += [(through("r.json", _read_request), rows), (through("r.jsonl", _read_request), rows + b"\n" + rows)]
+    requests += [(through("r.json", read_samples), ranked)]
     # With its checksums mended, so that the damage reaches what they frame.
     requests += [(through("r.tfrecord", _read_request, tf_records.frame), written("r.tfrecord")[12:-4])]
     settings = [
