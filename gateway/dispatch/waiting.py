@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Hashable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.wire.tensor import Tensor, size_of
@@ -44,10 +44,8 @@ class Part:
     answer: asyncio.Future[Tensors]
     counted: bool = True
     """Whether it counts as a waiting request. Of a split request, only the last part does."""
-    size: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.size = size_of(self.inputs)
+    size: int = 0
+    """Of the inputs, in bytes. It is set as the part joins the queue."""
 
 
 @dataclass(slots=True)
@@ -65,6 +63,7 @@ class Waiting:
 
     def add(self, key: Hashable, part: Part, max_rows: int) -> None:
         """Parts with one key may share a call of up to `max_rows` rows."""
+        part.size = size_of(part.inputs)
         group = self._groups.get(key)
         if group is None:
             row_bytes = part.size // (part.rows or 1)

@@ -101,8 +101,10 @@ class Exchange:
 
     def hold(self, size: int) -> None:
         if size > self._held:
-            self._require_room(size)
-            self.limits.held += size - self._held
+            limits = self.limits
+            if limits.held + size > limits.in_flight:
+                self._require_room(size)
+            limits.held += size - self._held
             self._held = size
 
     def _require_room(self, size: int) -> None:
@@ -131,7 +133,8 @@ class Exchange:
             self.received = not message.get("more_body")
             # Only bytes that have come are held, or a client could take the room with a header alone.
             self.hold(self.size)
-            size = max(size, self.size, frame and frame + int.from_bytes(chunks[0][:frame][1:]))
+            if not self.received:
+                size = max(size, self.size, frame and frame + int.from_bytes(chunks[0][:frame][1:]))
         if self.size - frame > self.limits.body:
             self._require_fit(self.size - frame)
         return await asyncio.to_thread(b"".join, chunks) if self.size > 4 * LARGE else b"".join(chunks)
