@@ -34,7 +34,7 @@ run: install examples/mnist/model
 	@exec $(BIN)/tritongate serve examples/mnist/service.json --port $(PORT)
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 unit: install
 	$(BIN)/pytest tests/unit
