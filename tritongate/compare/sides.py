@@ -33,7 +33,8 @@ def locate(name: str, text: str) -> Place:
             parse_url(text)  # A URL without its scheme.
     except ValueError as error:
         raise UserError(f"{name.upper()}: {str(error).replace(text, locations.shown(text))}") from None
-    require_extra("build", "running an export", "tritonclient", "json5", "yaml")
+    extra = "onnx" if text.lower().endswith(".onnx") else "tensorflow"
+    require_extra(extra, "running an export", "tritonclient", "json5", "yaml")
     from model_repository_tools.sources.arguments import read_arguments
 
     services, faults = read_arguments([text])
