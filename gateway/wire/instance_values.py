@@ -12,11 +12,12 @@ import numpy as np
 
 from gateway.errors import BadRequestError, quote
 from gateway.wire.instances import BYTES, STR, Value, checked
+from gateway.wire.mindspore import TYPES
 from gateway.wire.tensor import DTYPES, STRING, Tensor, to_array
 from gateway.wire.values import as_bytes, is_typed, to_own_array, to_tensor
 
-_NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
-_JSON_TYPES = {name: name for name in (*_NUMBERS, STR, BYTES)} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
+TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
+"""What a `type` in JSON stands for."""
 
 
 def to_value(name: str, value: Any) -> Value:
@@ -31,7 +32,7 @@ def to_value(name: str, value: Any) -> Value:
         tensor = _as_rest(name, value)
     if tensor.dtype is STRING and tensor.shape in ((), (1,)):
         return to_value(name, np.asarray(value, object).flat[0])
-    if tensor.dtype.name not in _NUMBERS:
+    if tensor.dtype.name not in TYPES.values():
         raise BadRequestError(
             f"input {quote(name)}: expected numbers, or one string or bytes value, got {tensor.dtype.name} "
             f"{list(tensor.shape)}; send an instance for each"
@@ -56,7 +57,7 @@ def from_value(value: Value) -> Any:
 
 
 def from_json(name: str, value: Any) -> Any:
-    """As MindSpore Serving's REST API reads an input. Raises BadRequestError."""
+    """An input in a file that a person wrote: typed as by mindspore_json, less strictly. Raises BadRequestError."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
         value = value[0]
     if isinstance(value, dict):
@@ -66,10 +67,14 @@ def from_json(name: str, value: Any) -> Any:
 
 
 def _from_object(name: str, value: dict[str, Any]) -> Any:
+    given = {key.lower(): item for key, item in value.items()}
     try:
-        kind, shape = _JSON_TYPES[value.get("type", BYTES).lower()], tuple(map(int, value.get("shape", ())))
-        return from_value(checked(name, Value(kind, shape, as_bytes({"b64": value["b64"]}))))
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise BadRequestError(
-            f"input {quote(name)}: expected an object with base64 under 'b64', and perhaps a 'type' and a 'shape'"
-        ) from None
+        kind, shape = TYPE_NAMES[given.pop("type", BYTES).lower()], given.pop("shape", [])
+        if isinstance(shape, list):
+            return from_value(checked(name, Value(kind, tuple(int(str(size)) for size in shape), as_bytes(given))))
+    except (KeyError, ValueError, AttributeError):
+        pass
+    raise BadRequestError(
+        f"input {quote(name)}: expected an object with base64 under 'b64', perhaps a 'type' such as float32 and a "
+        "'shape' of whole numbers, and nothing else"
+    )

@@ -1,27 +1,33 @@
 """The client against scripted servers, for what a healthy gateway does not do. The servers use ordinary protobuf."""
 
+import ast
 import asyncio
 import contextlib
 import json
 import pickle
+import socket
 import ssl
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 import trustme
 
+import gateway
 from gateway.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
 from tests.support import eas
 from tests.support.commands import free_port
 from tritongate import Client
 from tritongate import client as api
-from tritongate.client import endpoints
+from tritongate.client import endpoints, http_link
+from tritongate.client.errors import tells_of_overload
 from tritongate.client.urls import Target, parse_url
 
 X = {"x": np.array([[1, 2]], np.float32)}
@@ -274,6 +280,48 @@ def test_a_silent_server_is_a_deadline_error(predict):
         predict(server.url, timeout=0.2, convert=False)
 
 
+def test_an_upload_may_take_longer_than_connecting(predict, monkeypatch):
+    def late(handler, answer=Echo.do_POST):
+        time.sleep(1)
+        answer(handler)
+
+    monkeypatch.setattr(http_link, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(Echo, "do_POST", late)
+    more_than_sockets_buffer = np.ones(1 << 22, np.float32)
+    with eas_server() as server:
+        assert predict(server.url, {"x": more_than_sockets_buffer}, convert=False)["x"].sum() == 1 << 22
+
+
+def test_a_host_that_never_shakes_hands_was_not_reached(monkeypatch):
+    monkeypatch.setattr(http_link, "CONNECT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(api.UnreachableError) as failure:
+        Client(f"https://127.0.0.1:{mute.getsockname()[1]}/api/predict/s", convert=False).predict(X)
+    assert failure.value.retryable
+
+
+@pytest.mark.parametrize(("reason", "sent"), [("connection termination", 1), ("remote connection failure", 3)])
+def test_a_proxy_that_lost_the_server_in_mid_call_is_not_asked_again(reason, sent):
+    text = f"upstream connect error or disconnect/reset before headers. reset reason: {reason}"
+    with eas_server(*[(503, text.encode())] * 9) as server, pytest.raises(api.UnavailableError):
+        Client(server.url, convert=False).predict(X)
+    script = [(grpc.StatusCode.UNAVAILABLE, text)] * 9
+    with grpc_server(*script) as (address, calls), pytest.raises(api.UnavailableError):
+        Client(f"grpc://{address}/m", convert=False).predict(X)
+    assert len(server.posts) == len(calls) == sent
+
+
+def test_the_client_knows_each_of_the_gateways_texts_for_overload():
+    """gRPC and MindSpore have no code for it, so rewording one of these would end the retries."""
+    calls = [
+        node
+        for path in Path(gateway.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("QueueFullError", "RateLimitError"))
+    ]
+    assert calls
+    assert [text for text in (ast.unparse(call.args[0]) for call in calls) if not tells_of_overload(text)] == []
+
+
 def test_endpoints_take_turns_and_a_failing_one_is_set_aside(monkeypatch):
     monkeypatch.setattr(endpoints, "_SECONDS_SET_ASIDE", 1000)
     dead = f"http://127.0.0.1:{free_port()}/api/predict/s"
@@ -317,6 +365,7 @@ def test_a_forked_process_does_not_share_its_parents_connection():
         ("RESOURCE_EXHAUSTED", "Received message larger than max (9 vs. 4)", api.BadRequestError, 1),
         ("RESOURCE_EXHAUSTED", "past the rate limit", api.OverloadedError, 3),
         ("UNAVAILABLE", "why", api.UnavailableError, 3),
+        ("UNAVAILABLE", "Received http2 header with status: 502", api.UnavailableError, 1),
     ],
 )
 def test_grpc_is_called_again_only_if_the_request_did_not_run(predict, code, text, kind, sent):

@@ -123,6 +123,19 @@ def test_an_instance_in_json_is_read_as_by_the_rest_api():
     assert (from_json("x", {"b64": "/w=="}), from_json("x", [{"b64": "YQ==", "type": "str"}])) == (b"\xff", "a")
 
 
+def test_a_base64_object_may_be_spelt_loosely():
+    value = from_json("x", {"B64": "ADwAQA==", "Type": "FP16", "shape": ["2"]})
+    np.testing.assert_array_equal(value, np.array([1, 2], np.float16), strict=True)
+
+
+@pytest.mark.parametrize(
+    "more", [{"dtype": "int8"}, {"type": "int8", "shape": [1.5]}, {"type": "int8", "shape": "11"}, {"type": "half"}]
+)
+def test_nothing_in_a_base64_object_is_passed_over(more):
+    with pytest.raises(BadRequestError, match="input 'x'"):
+        from_json("x", {"b64": "YQ==", **more})
+
+
 def test_nested_lists_become_a_sparse_triple():
     sparse = Sparse.from_lists([[["a", "b"], [], ["c"]]])
     assert sparse.indices.tolist() == [[0, 0, 0], [0, 0, 1], [0, 2, 0]]

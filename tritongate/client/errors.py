@@ -63,6 +63,13 @@ def tells_of_overload(text: str) -> bool:
     )
 
 
+def proxy_lost_it(text: str) -> bool:
+    """A proxy also says "unavailable" of a call that it had passed on. These are Envoy's words for that, and gRPC's."""
+    return bool(
+        re.search(r"reset reason: (connection termination|(remote|local) reset|protocol error)|status: 50[24]", text)
+    )
+
+
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
     """The codecs are the gateway's, and raise its errors."""

@@ -95,7 +95,8 @@ class GrpcLink:
             return errors.UnreachableError(f"the connection to {self._address} broke ({text})", code)
         if code in ("UNAVAILABLE", "RESOURCE_EXHAUSTED") and errors.tells_of_overload(text):
             return errors.OverloadedError(text, code, retryable=True)
-        return _KINDS.get(code, errors.ServerError)(text, code, retryable=code == "UNAVAILABLE")
+        not_run = code == "UNAVAILABLE" and not errors.proxy_lost_it(text)
+        return _KINDS.get(code, errors.ServerError)(text, code, retryable=not_run)
 
     def close(self) -> None:
         self._channel.close()

@@ -9,9 +9,10 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
+from typing import cast
 
 import urllib3
-from urllib3 import exceptions
+from urllib3 import connection, exceptions
 
 from tritongate.client import errors
 from tritongate.client.link import CONNECT_SECONDS, Credentials
@@ -34,6 +35,24 @@ _KINDS: dict[int, type[errors.ClientError]] = {
 _NOT_RUN = (429, 450, 503)
 
 
+class _Connection(connection.HTTPConnection):
+    """urllib3 allows as long for sending the request as for connecting, so only this knows the shorter limit."""
+
+    def connect(self) -> None:
+        whole = cast(float, self.timeout)
+        self.timeout = min(whole, CONNECT_SECONDS)
+        try:
+            super().connect()
+        except TimeoutError:  # In the TLS handshake, which urllib3 would report as a late answer.
+            raise exceptions.ConnectTimeoutError from None
+        self.timeout = whole
+        self.sock.settimeout(whole)
+
+
+class _TlsConnection(_Connection, connection.HTTPSConnection):
+    pass
+
+
 class HttpLink:
     def __init__(self, url: Url, credentials: Credentials) -> None:
         self._url = url
@@ -50,6 +69,7 @@ class HttpLink:
             if self._context
             else urllib3.HTTPConnectionPool(host, port, maxsize=_CONNECTIONS)
         )
+        self._pool.ConnectionCls = _TlsConnection if self._context else _Connection
         self._threads = ThreadPoolExecutor(_CONNECTIONS, "tritongate-client")
         self._process = os.getpid()
 
@@ -64,7 +84,7 @@ class HttpLink:
         resource = f"{self._resource}{'&' if '?' in self._resource else '?'}{route}" if route else self._resource
         method, address = "GET" if body is None else "POST", self._url.address
         headers = self._headers(method, resource, body or b"")
-        limit = urllib3.Timeout(total=timeout, connect=min(timeout, CONNECT_SECONDS))
+        limit = urllib3.Timeout(total=timeout)
         try:
             reply = self._pool.urlopen(method, resource, body, headers, retries=False, redirect=False, timeout=limit)
         except exceptions.ConnectTimeoutError as error:  # Also what a refused connection raises.
@@ -81,7 +101,7 @@ class HttpLink:
         if reply.status != 200:
             kind = _KINDS.get(reply.status, errors.BadRequestError if 400 <= reply.status < 500 else errors.ServerError)
             text = reply.data[:_LONGEST_TEXT].decode(errors="replace").strip() or f"{address} gave no reason"
-            raise kind(text, reply.status, retryable=reply.status in _NOT_RUN)
+            raise kind(text, reply.status, retryable=reply.status in _NOT_RUN and not errors.proxy_lost_it(text))
         return reply.data
 
     async def send_async(self, route: str, body: bytes | None, timeout: float) -> bytes:
