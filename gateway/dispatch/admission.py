@@ -6,7 +6,7 @@ import fcntl
 import hmac
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from gateway.dispatch.service import Service
@@ -29,6 +29,16 @@ class Tokens:
         self._waived = waived
         self._common = [os.fsencode(token) for token in common]
         self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
+        tokens = [*self._common, *(token for own in self._by_service.values() for token in own)]
+        self._all = {*tokens, *(b"Bearer " + token for token in tokens)}
+
+    def screen(self, authorization: bytes, services: Collection[str]) -> None:
+        """Raise if the caller could use none of the services, whichever its body turns out to name."""
+        # The lookup is by a keyed hash, so its time tells nothing of a token.
+        if self._waived or authorization in self._all or not self._all:
+            return
+        if self._common or (services and all(name in self._by_service for name in services)):
+            raise UnauthorizedError("the token is missing or wrong")
 
     def check(self, service: Service, proof: Proof) -> None:
         """Raise unless the caller may use the service."""

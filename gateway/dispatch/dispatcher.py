@@ -32,9 +32,6 @@ class Call(Caller, Protocol):
 
     def bind(self, wanted: Wanted, service: Service) -> None: ...
 
-    def hold(self, size: int) -> None:
-        """Count at least this many bytes against the worker's limit. Raises if there is no room."""
-
 
 class Recorder(Protocol):
     def offer(self, record: Record) -> None: ...
@@ -57,6 +54,10 @@ class Dispatcher:
         self._limiter = limiter
         self._on_call = on_call
         self._recorder = recorder
+
+    def screen(self, authorization: bytes) -> None:
+        """For a call that names its service in its body: a stranger's body must not take the room of others'."""
+        self.tokens.screen(authorization, self.catalog.services)
 
     def admit(self, call: Call, wanted: Wanted, proof: Proof) -> Service:
         """Bind the call to its service, or raise if this caller may not use that now."""

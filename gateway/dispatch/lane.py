@@ -27,12 +27,13 @@ from gateway.errors import (
     TooLargeError,
     quote,
 )
-from gateway.wire.tensor import Tensor, join_rows, split_rows
+from gateway.wire.tensor import Tensor, join_rows, size_of, split_rows
 
 Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float, Metadata], Awaitable[Tensors]]
 """One call to Triton: model, inputs, outputs wanted, seconds allowed, trace context."""
 
-_MOST_PARTS = 1 << 16
+_MOST_PARTS = 1 << 13
+_PART_BYTES = 2048  # What a part takes beside its values.
 # A long queue of large requests adds memory and delay, and no throughput.
 _HEAVY_QUEUE_BYTES, _HEAVY_QUEUE_REQUESTS = 48 << 20, 64
 _QUIET_TURNS = 4  # Turns of the event loop that a request takes from the listener to here.
@@ -110,6 +111,7 @@ class Lane:
         # Without dynamic batching, nothing says that the rows are independent.
         if rows > (most := size * _MOST_PARTS if self.model.merges else size):
             raise TooLargeError(f"expected at most {most} rows, got {rows}; send fewer at a time")
+        caller.hold(size_of(inputs) + rows // size * _PART_BYTES)
         counts = [min(size, rows - start) for start in range(0, rows, size)]
         pieces = zip(*(split_rows(tensor, counts) for tensor in inputs.values()), strict=True)
         now, key = self._loop.time(), object()

@@ -29,6 +29,9 @@ class Caller(Protocol):
     def trace(self) -> Metadata:
         """Its W3C trace context, `traceparent` first; empty if it has none."""
 
+    def hold(self, size: int) -> None:
+        """Count at least this many bytes against the worker's limit. Raises if there is no room."""
+
     async def has_left(self) -> bool: ...
 
 

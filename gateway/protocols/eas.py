@@ -47,7 +47,7 @@ class Eas:
         service = self._dispatcher.admit(exchange, Wanted(rest.partition("/")[0]), credential.proves)
         body = await exchange.body() if scope["method"] == "POST" else b""
         weight = LARGE if service.policy.decompressor else _HASH_WEIGHT if credential.signed else 1
-        request = await work(len(body) * weight, _read, service, credential, body, exchange.limits.body)
+        request = await work(len(body) * weight, _read, service, credential, body, exchange.body_limit)
         if request is None:
             return _describe(
                 service, dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("signature_name", "")

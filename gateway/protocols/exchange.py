@@ -7,7 +7,7 @@ import contextlib
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from gateway.dispatch.admission import is_token
 from gateway.dispatch.catalog import Wanted
@@ -61,7 +61,18 @@ class Limits:
 
 class Exchange:
     __slots__ = (
-        *("_asking", "_held", "_patience", "_receive", "deadline", "echo", "headers", "limits", "outcome"),
+        *(
+            "_asking",
+            "_held",
+            "_limits",
+            "_patience",
+            "_receive",
+            "body_limit",
+            "deadline",
+            "echo",
+            "headers",
+            "outcome",
+        ),
         *("received", "scope", "service", "size", "started", "trace", "wanted"),
     )
     wanted: Wanted
@@ -73,7 +84,8 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.started = now
         self.deadline = now + _DEFAULT_SECONDS
-        self.limits = limits
+        self._limits = limits
+        self.body_limit = limits.body
         self.trace = _trace_context(self.headers) if b"traceparent" in self.headers else ()
         self.size = 0
         self.received = False
@@ -101,21 +113,21 @@ class Exchange:
 
     def hold(self, size: int) -> None:
         if size > self._held:
-            limits = self.limits
+            limits = self._limits
             if limits.held + size > limits.in_flight:
                 self._require_room(size)
             limits.held += size - self._held
             self._held = size
 
     def _require_room(self, size: int) -> None:
-        others = self.limits.held - self._held
-        if others + size > self.limits.in_flight and size > self._held and (others > LARGE or size <= LARGE):
+        others = self._limits.held - self._held
+        if others + size > self._limits.in_flight and size > self._held and (others > LARGE or size <= LARGE):
             raise QueueFullError(
                 "the gateway holds as many bytes of requests as --max-flight-mb allows; try again later"
             )
 
     def release(self) -> None:
-        self.limits.held -= self._held
+        self._limits.held -= self._held
         self._held = 0
 
     async def body(self, frame: int = 0) -> bytes:
@@ -123,7 +135,7 @@ class Exchange:
         chunks = []
         size = int(self.headers.get(b"content-length", 0))
         while not self.received:
-            if size > LARGE or size > self.limits.body:
+            if size > LARGE or size > self.body_limit:
                 self._require_fit(size - frame)
             message = await self._receive()
             if message["type"] != "http.request":
@@ -135,14 +147,20 @@ class Exchange:
             self.hold(self.size)
             if not self.received:
                 size = max(size, self.size, frame and frame + int.from_bytes(chunks[0][:frame][1:]))
-        if self.size - frame > self.limits.body:
+        if self.size - frame > self.body_limit:
             self._require_fit(self.size - frame)
         return await asyncio.to_thread(b"".join, chunks) if self.size > 4 * LARGE else b"".join(chunks)
 
+    async def read_json(
+        self, read: Callable[Concatenate[bytes, _P], _R], body: bytes, *args: _P.args, **kwargs: _P.kwargs
+    ) -> _R:
+        self.hold(len(body) * JSON_WEIGHT)
+        return await work(len(body) * JSON_WEIGHT, read, body, *args, **kwargs)
+
     def _require_fit(self, size: int) -> None:
-        if size > self.limits.body:
+        if size > self.body_limit:
             raise TooLargeError(
-                f"the body is larger than the limit of {self.limits.body} bytes; send fewer rows at a time, "
+                f"the body is larger than the limit of {self.body_limit} bytes; send fewer rows at a time, "
                 "or raise --max-body-mb"
             )
         self._require_room(size)

@@ -9,7 +9,7 @@ from gateway.dispatch.catalog import Wanted
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.errors import BadRequestError, CallError, MethodNotAllowedError, NotFoundError, quote, quote_all
 from gateway.protocols import unary
-from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, work
+from gateway.protocols.exchange import JSON, Exchange, Reply, work
 from gateway.wire import mindspore, mindspore_json
 from gateway.wire.instances import Failure, Instance
 from gateway.wire.mindspore import Spec
@@ -60,6 +60,7 @@ class MindSporeGrpc(_MindSpore):
     name = "mindspore_grpc"
 
     async def handle(self, exchange: Exchange) -> Reply:
+        self._dispatcher.screen(exchange.headers.get(b"authorization", b""))
         message = await unary.receive(exchange)
         request = await work(len(message), mindspore.Request, message)
         exchange.echo = spec = request.spec
@@ -85,7 +86,7 @@ class MindSporeRest(_MindSpore):
         spec = _read_path((scope["raw_path"] + query).decode(errors="replace"))
         names = self._admit(exchange, spec)
         body = await exchange.body()
-        instances = await work(len(body) * JSON_WEIGHT, mindspore_json.decode_request, body, spec, names)
+        instances = await exchange.read_json(mindspore_json.decode_request, body, spec, names)
         del body
         return Reply(200, JSON, await self._run(exchange, spec, instances, mindspore_json.encode_reply))
 

@@ -85,7 +85,7 @@ class TfServing:
         context, items = examples
         if not element_count("examples", (len(items),), STRING):
             raise BadRequestError("the input is empty; send at least one example")
-        if (repeated := len(context) * len(items)) > exchange.limits.body:
+        if (repeated := len(context) * len(items)) > exchange.body_limit:
             raise TooLargeError("with its context in every example, the request is past the size limit; send fewer")
         # Protobuf reads one message after another as their merge.
         data = await work(repeated + 64 * len(items), pack_strings, (context + item for item in items))

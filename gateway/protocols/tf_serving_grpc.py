@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.errors import BadRequestError, CallError, UnimplementedError, quote
+from gateway.errors import BadRequestError, CallError, TooLargeError, UnimplementedError, quote
 from gateway.manifest import DEFAULT_SIGNATURE
 from gateway.protocols import unary
-from gateway.protocols.exchange import Exchange, Reply, work
+from gateway.protocols.exchange import LARGE, Exchange, Reply, work
 from gateway.protocols.tf_serving import Examples, TfServing
 from gateway.wire import tensor_proto, tf_serving
 from gateway.wire.generated import tf_serving_pb2 as pb
-from gateway.wire.tensor import size_of
-from gateway.wire.tf_serving import Spec, examples_of, parse
+from gateway.wire.tensor import check_names, size_of
+from gateway.wire.tf_serving import Spec, examples_of
 
 _CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 _SIGNATURES = "signature_def"
@@ -37,6 +40,7 @@ class TfServingGrpc(TfServing):
         if call is None:
             served = ", ".join(path.rpartition("/")[2] for path in self._calls)
             raise UnimplementedError(f"the call {quote(exchange.scope['path'])} is not served; use one of {served}")
+        self._dispatcher.screen(exchange.headers.get(b"authorization", b""))
         return unary.reply(await call(exchange))
 
     def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
@@ -47,13 +51,20 @@ class TfServingGrpc(TfServing):
         request = await work(len(message), tf_serving.Request, message)
         spec, output_filter = request.spec, request.output_filter
         self._admit(exchange, spec)
-        inputs = await work(len(message), request.inputs, exchange.limits.body)
+        inputs, limit = None, exchange.body_limit
+        if len(message) <= LARGE:
+            with contextlib.suppress(TooLargeError):
+                inputs = request.inputs(min(LARGE, limit))
+        if inputs is None:  # The message is large, or stands for something large.
+            if (size := request.least_size()) <= limit:
+                exchange.hold(size)
+            inputs = await asyncio.to_thread(request.inputs, limit)
         del message, request
         outputs = await self._predict(exchange, spec.signature, inputs, output_filter)
         return await work(size_of(outputs), tf_serving.encode_response, _resolved(exchange, spec), outputs)
 
     async def _receive_examples(self, exchange: Exchange) -> tuple[Spec, Examples]:
-        request = parse(pb.ExamplesRequest, await unary.receive(exchange))
+        request = await unary.receive_as(pb.ExamplesRequest, exchange)
         spec = Spec.of(request.model_spec)
         self._admit(exchange, spec)
         return spec, examples_of(request.input)
@@ -88,7 +99,8 @@ class TfServingGrpc(TfServing):
         return await work(256 * values.size, lambda: pb.RegressionResult(regressions=[{"value": v} for v in values]))
 
     async def _call_multi_inference(self, exchange: Exchange) -> bytes:
-        request = parse(pb.MultiInferenceRequest, await unary.receive(exchange))
+        request = await unary.receive_as(pb.MultiInferenceRequest, exchange)
+        check_names(len(request.tasks))
         if not request.tasks:
             raise BadRequestError("the request has no task; add one")
         name = self._admit(exchange, Spec.of(request.tasks[0].model_spec)).name
@@ -113,7 +125,7 @@ class TfServingGrpc(TfServing):
         return response.SerializeToString()
 
     async def _call_metadata(self, exchange: Exchange) -> bytes:
-        request = parse(pb.MetadataRequest, await unary.receive(exchange))
+        request = await unary.receive_as(pb.MetadataRequest, exchange, unary.QUERY_BYTES)
         service = self._admit(exchange, Spec.of(request.model_spec))
         if set(request.metadata_field) != {_SIGNATURES}:
             raise BadRequestError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
@@ -130,7 +142,7 @@ class TfServingGrpc(TfServing):
         return response.SerializeToString()
 
     async def _call_status(self, exchange: Exchange) -> bytes:
-        request = parse(pb.StatusRequest, await unary.receive(exchange))
+        request = await unary.receive_as(pb.StatusRequest, exchange, unary.QUERY_BYTES)
         response = pb.StatusResponse()
         for version in self._versions(exchange, Spec.of(request.model_spec)):
             response.model_version_status.add(version=version, state=pb.StatusResponse.AVAILABLE).status.SetInParent()

@@ -12,7 +12,7 @@ from gateway.dispatch.service import Service
 from gateway.errors import BadRequestError, CallError, quote
 from gateway.manifest import DEFAULT_SIGNATURE, TensorSpec
 from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, work
-from gateway.protocols.tf_serving import TfServing
+from gateway.protocols.tf_serving import Examples, TfServing
 from gateway.wire import compression, tensor_proto, tf_serving_json
 from gateway.wire.tensor import Tensor, size_of
 from gateway.wire.tf_serving import Spec
@@ -54,17 +54,12 @@ class TfServingRest(TfServing):
         return Reply(_STATUS.get(error.status, error.status), JSON, dumps({"error": text}))
 
     async def _answer_predict(self, exchange: Exchange) -> bytes:
-        body = await _body(exchange)
-        signature, inputs, by_row = await work(len(body) * JSON_WEIGHT, _read_predict, exchange.service, body)
-        del body
+        signature, inputs, by_row = await exchange.read_json(_read_predict, await _body(exchange), exchange.service)
         outputs = await self._predict(exchange, signature, inputs)
         return await work(size_of(outputs) * JSON_WEIGHT, tf_serving_json.encode_outputs, outputs, by_row=by_row)
 
     async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
-        body = await _body(exchange)
-        signature, request = await work(len(body) * JSON_WEIGHT, tf_serving_json.parse, body)
-        examples = await work(len(body) * JSON_WEIGHT, tf_serving_json.read_examples, request)
-        del body, request
+        signature, examples = await exchange.read_json(_read_examples, await _body(exchange))
         if action == ":regress":
             return dumps({"results": values_of(await self._regress(exchange, signature, examples))})
         labels, scores = await self._classify(exchange, signature, examples)
@@ -80,12 +75,15 @@ async def _body(exchange: Exchange) -> bytes:
     body = await exchange.body()
     if exchange.headers.get(b"content-encoding", b"").lower() != b"gzip":
         return body
-    body = await asyncio.to_thread(compression.unpack, "gzip", body, exchange.limits.body)
-    exchange.hold(len(body))
-    return body
+    return await asyncio.to_thread(compression.unpack, "gzip", body, exchange.body_limit)
 
 
-def _read_predict(service: Service, body: bytes) -> tuple[str, dict[str, Tensor], bool]:
+def _read_examples(body: bytes) -> tuple[str, Examples]:
+    signature, request = tf_serving_json.parse(body)
+    return signature, tf_serving_json.read_examples(request)
+
+
+def _read_predict(body: bytes, service: Service) -> tuple[str, dict[str, Tensor], bool]:
     signature, request = tf_serving_json.parse(body)
     specs = service.model(signature or DEFAULT_SIGNATURE).manifest.inputs
     inputs = tf_serving_json.read_inputs(request, {spec.name: (spec.dtype, spec.shape) for spec in specs})

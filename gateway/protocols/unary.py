@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import re
+from typing import TypeVar
 from urllib.parse import quote_from_bytes
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from gateway.errors import BadRequestError, CallError, UnimplementedError, UnknownSignatureError, quote
-from gateway.protocols.exchange import Exchange, Reply
+from gateway.protocols.exchange import Exchange, Reply, work
 from gateway.wire import compression
+from gateway.wire.tf_serving import parse
 
 CONTENT_TYPE = b"application/grpc"
+QUERY_BYTES = 1 << 16
+"""The limit for a call that carries only names."""
 
+_M = TypeVar("_M", bound=Message)
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -49,9 +55,15 @@ async def receive(exchange: Exchange) -> bytes:
     encoding = exchange.headers.get(b"grpc-encoding", b"")
     if encoding not in _CODECS:
         raise UnimplementedError(f"the compression {quote(encoding.decode('latin-1'))} is unknown; use gzip or deflate")
-    message = await asyncio.to_thread(compression.unpack, _CODECS[encoding], body[_PREFIX:], exchange.limits.body)
+    message = await asyncio.to_thread(compression.unpack, _CODECS[encoding], body[_PREFIX:], exchange.body_limit)
     exchange.hold(len(message))
     return message
+
+
+async def receive_as(kind: type[_M], exchange: Exchange, limit: int | None = None) -> _M:
+    exchange.body_limit = min(exchange.body_limit, limit or exchange.body_limit)
+    message = await receive(exchange)
+    return await work(len(message), parse, kind, message)
 
 
 def reply(message: bytes) -> Reply:

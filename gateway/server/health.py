@@ -9,7 +9,6 @@ from gateway.errors import CallError, UnavailableError
 from gateway.protocols import unary
 from gateway.protocols.exchange import Exchange, Reply
 from gateway.wire.generated.health_pb2 import HealthRequest, HealthResponse
-from gateway.wire.tf_serving import parse
 
 CHECK = "/grpc.health.v1.Health/Check"
 
@@ -33,7 +32,7 @@ class Health:
         self._is_ready = is_ready
 
     async def handle(self, exchange: Exchange) -> Reply:
-        name = parse(HealthRequest, await unary.receive(exchange)).service
+        name = (await unary.receive_as(HealthRequest, exchange, unary.QUERY_BYTES)).service
         try:
             serving = (name in _WHOLE_SERVER or self._catalog.find(Wanted(name))) and self._is_ready()
         except UnavailableError:

@@ -26,6 +26,7 @@ from gateway.wire.tensor import (
     DType,
     Tensor,
     cast_exactly,
+    check_names,
     element_count,
     pack_strings,
     unpack_strings,
@@ -87,6 +88,7 @@ def decode_request(body: bytes) -> Request:
 def _decode(body: bytes) -> Request:
     message = eas_pb2.PackedRequest.FromString(body)
     arrays = message.inputs
+    check_names(len(arrays), len(message.output_filter))
     inputs = {name: _decode_array(name, arrays[name]) for name in arrays}
     return Request(message.signature_name, inputs, tuple(message.output_filter[:]))
 

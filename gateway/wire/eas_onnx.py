@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from gateway.errors import BadRequestError, quote
 from gateway.wire.eas_frames import Request
 from gateway.wire.generated import eas_pb2
-from gateway.wire.tensor import DTYPES, Tensor, element_count
+from gateway.wire.tensor import DTYPES, Tensor, check_names, element_count
 
 _NAMES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"}
 _NAMES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
@@ -22,6 +22,7 @@ def decode_request(body: bytes, input_names: Sequence[str]) -> Request:
         tensors = eas_pb2.OnnxData.FromString(body).tensors
     except DecodeError:
         raise BadRequestError(f"the body ({len(body)} bytes) is not a valid OnnxRequest") from None
+    check_names(len(tensors))
     inputs: dict[str, Tensor] = {}
     for position, tensor in enumerate(tensors):
         name = tensor.name or (input_names[position] if position < len(input_names) else f"#{position}")

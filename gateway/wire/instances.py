@@ -48,22 +48,25 @@ def check_count(count: int) -> None:
 
 def checked(name: str, value: Value) -> Value:
     """Raises unless MindSpore Serving would take the value."""
-    kind, shape, data = value
-    expected = None
-    if kind in (STR, BYTES):
-        if shape not in ((), (1,)):
-            expected = f"one {kind} value of shape [] or [1], got shape {list(shape[:MAX_RANK])}"
-        elif kind == STR and data.decode(errors="ignore").encode() != data:
-            expected = "a string in UTF-8; send other data as bytes"
-    elif len(shape) > MAX_RANK:
-        expected = f"at most {MAX_RANK} axes, got {len(shape)}"
-    elif shape and min(shape) <= 0 and (min(shape) < 0 or 0 in shape[:-1] or math.prod(shape[:-1]) >= 2**31):
-        expected = f"sizes above 0, or 0 for the last axis only, got shape {list(shape)}"
-    elif (size := math.prod(shape) * DTYPES[kind].numpy.itemsize) != len(data):
-        expected = f"{size} bytes for {kind} {list(shape)}, got {len(data)}"
-    if expected:
+    if expected := fault_of(value):
         raise BadRequestError(f"Instances input value check failed, detail: input {quote(name)}: expected {expected}")
     return value
+
+
+def fault_of(value: Value) -> str | None:
+    """What was expected instead, if the value is malformed."""
+    kind, shape, data = value
+    if len(shape) > MAX_RANK:
+        return f"at most {MAX_RANK} axes, got {len(shape)}"
+    if kind in (STR, BYTES):
+        if shape not in ((), (1,)):
+            return f"one {kind} value of shape [] or [1], got shape {list(shape)}"
+        utf8 = kind == BYTES or data.decode(errors="ignore").encode() == data
+        return None if utf8 else "a string in UTF-8; send other data as bytes"
+    if shape and min(shape) <= 0 and (min(shape) < 0 or 0 in shape[:-1] or math.prod(shape[:-1]) >= 2**31):
+        return f"sizes above 0, or 0 for the last axis only, got shape {list(shape)}"
+    size = math.prod(shape) * DTYPES[kind].numpy.itemsize
+    return None if size == len(data) else f"{size} bytes for {kind} {list(shape)}, got {len(data)}"
 
 
 def pack(method: str, instances: Sequence[Instance]) -> Tensor:
@@ -84,21 +87,18 @@ def unpack(results: Tensor, names: Sequence[str]) -> list[Instance | Failure]:
     items, width = unpack_strings(results.data), results.shape[1]
     answers: list[Instance | Failure] = []
     for start in range(0, len(items), width):
-        described = _read_outputs(items[start])
-        if isinstance(described, Failure):
-            answers.append(described)
+        if items[start].startswith(b'{"code"'):
+            failure = json.loads(items[start])
+            answers.append(Failure(failure["code"], failure["error"]))
         else:
-            columns = zip(names, described, items[start + 1 : start + width], strict=False)
+            columns = zip(names, _read_outputs(items[start]), items[start + 1 : start + width], strict=False)
             answers.append({name: Value(kind, shape, data) for name, (kind, shape), data in columns})
     return answers
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_outputs(description: bytes) -> _Described | Failure:
-    value = json.loads(description)
-    if "error" in value:
-        return Failure(value["code"], value["error"])
-    return tuple((kind, tuple(shape)) for kind, shape in value["outputs"])
+def _read_outputs(description: bytes) -> _Described:
+    return tuple((kind, tuple(shape)) for kind, shape in json.loads(description)["outputs"])
 
 
 def common_failure(answers: Sequence[Instance | Failure]) -> Failure | None:

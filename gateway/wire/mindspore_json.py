@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
-from gateway.errors import BadRequestError, quote, quote_all
+from gateway.errors import BadRequestError, TooLargeError, quote, quote_all
 from gateway.wire import json_values
-from gateway.wire.instances import BYTES, STR, Failure, Instance, Value, check_count, checked, common_failure
+from gateway.wire.instances import BYTES, STR, Failure, Instance, Value, check_count, checked, common_failure, fault_of
 from gateway.wire.mindspore import TYPES, Spec, missing_input
-from gateway.wire.tensor import DTYPES
+from gateway.wire.tensor import DTYPES, MAX_RANK, check_names
 
+_MOST_EMPTY = 1 << 18
 _NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}
 _TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
 
 
 def decode_request(body: bytes, spec: Spec, names: Sequence[str]) -> list[Instance]:
-    request = json_values.parse(body, lenient=False)
+    request = json_values.parse(body.partition(b"\0")[0], lenient=False)  # Some C clients send the NUL too.
     try:
-        given = read_instances(request)
+        given = _read_instances(request, names)
     except BadRequestError as error:
         raise BadRequestError(f"Parser request failed, {error}") from None
     try:
-        return [{name: checked(name, instance[name]) for name in names} for instance in given]
+        instances = [{name: checked(name, instance[name]) for name in names} for instance in given]
     except KeyError as error:
         raise missing_input(error.args[0], spec) from None
+    # A value with no bytes can still have billions of rows, and a reply would spell each one out.
+    if sum([math.prod(shape[:-1]) for one in instances for _, shape, data in one.values() if not data]) > _MOST_EMPTY:
+        raise TooLargeError(f"expected at most {_MOST_EMPTY} empty rows in a request; send fewer")
+    return instances
 
 
-def read_instances(request: Any) -> list[Instance]:
-    """Every value is read, also one that the method does not take."""
+def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
+    """As in the original, a value that the method does not take must be well formed too."""
     listed = request.get("instances") if isinstance(request, dict) else None
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not all(isinstance(one, dict) and one and "" not in one for one in listed):
         raise BadRequestError('expected {"instances": [{"input name": value, ...}, ...]}, with no empty instance')
     check_count(len(listed))
-    return [{name: _read_value(name, value) for name, value in instance.items()} for instance in listed]
+    check_names(*map(len, listed))
+    return [{name: read_value(name, value, used=name in names) for name, value in one.items()} for one in listed]
 
 
-def _read_value(name: str, value: Any) -> Value:
+def read_value(name: str, value: Any, *, used: bool = True) -> Value:
     flat = json_values.flatten(name, value)
     if len(flat.kinds) != 1 or type(None) in flat.kinds:
         raise BadRequestError(
@@ -49,11 +56,21 @@ def _read_value(name: str, value: Any) -> Value:
         )
     (kind,) = flat.kinds
     if dtype := _NUMBER_TYPES.get(kind):
-        return Value(dtype.name, flat.shape, json_values.pack_numbers(name, flat.items, dtype))
-    item = _read_object(name, flat.items[0]) if kind is dict else Value(STR, (), flat.items[0].encode())
+        return Value(dtype.name, flat.shape, json_values.pack_numbers(name, flat.items, dtype) if used else b"")
+    first = flat.items[0]
+    item = _read_object(name, first) if kind is dict else Value(STR, (), first.encode())
     if len(flat.items) > 1 or (flat.shape and item.type not in (STR, BYTES)):
         raise BadRequestError(f"input {quote(name)}: a list can hold numbers, booleans, or one string or bytes value")
-    return item._replace(shape=flat.shape or item.shape)
+    if flat.shape:
+        # In a list, the original hands a `str` object's base64 on as it is, and servables may count on that.
+        return Value(item.type, flat.shape, first["b64"].encode() if kind is dict and item.type == STR else item.data)
+    if item.type in (STR, BYTES):
+        expected = None if math.prod(item.shape) == 1 else f"one {item.type} value, got shape {list(item.shape)}"
+    else:
+        expected = fault_of(item)
+    if expected:
+        raise BadRequestError(f"input {quote(name)}: expected {expected}")
+    return item
 
 
 def _read_object(name: str, value: dict[str, Any]) -> Value:
@@ -62,9 +79,9 @@ def _read_object(name: str, value: dict[str, Any]) -> Value:
         raise BadRequestError(f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}")
     if not isinstance(kind, str) or kind not in _TYPE_NAMES:
         raise BadRequestError(f"input {quote(name)}: expected type to be one of {', '.join(_TYPE_NAMES)}")
-    if not isinstance(shape, list) or not set(map(type, shape)) <= {int}:
-        raise BadRequestError(f"input {quote(name)}: expected shape to be a list of whole numbers")
-    return checked(name, Value(_TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"])))
+    if not isinstance(shape, list) or len(shape) > MAX_RANK or not set(map(type, shape)) <= {int}:
+        raise BadRequestError(f"input {quote(name)}: expected shape to be a list of up to {MAX_RANK} whole numbers")
+    return Value(_TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"]))
 
 
 def encode_reply(answers: Sequence[Instance | Failure]) -> bytes:

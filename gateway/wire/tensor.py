@@ -20,6 +20,7 @@ from gateway.errors import BadRequestError, quote
 Buffer = bytes | memoryview
 
 MAX_RANK = 32
+_MOST_NAMES = 10_000
 MOST_STRINGS = 1 << 21  # Unlike a number, each string costs Python's time.
 _MAX_ELEMENTS = 2**31 - 1
 _LENGTH = struct.Struct("<I")
@@ -88,6 +89,12 @@ def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None)
     if dtype is STRING and count > MOST_STRINGS:
         raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings")
     return count
+
+
+def check_names(*counts: int) -> None:
+    """Before a loop over a request's inputs, output names or tasks."""
+    if max(counts) > _MOST_NAMES:
+        raise BadRequestError(f"expected at most {_MOST_NAMES} inputs, outputs or tasks, got {max(counts)}")
 
 
 def size_of(tensors: Mapping[str, Tensor]) -> int:

@@ -85,6 +85,12 @@ def decode(name: str, message: tf_serving_pb2.PackedTensor, room: int) -> Tensor
     return Tensor(dtype, shape, data + last * missing if missing else data)
 
 
+def least_size(name: str, message: tf_serving_pb2.PackedTensor) -> int:
+    entry = BY_NUMBER.get(message.dtype)
+    width = entry.dtype.numpy.itemsize if entry and entry.dtype is not STRING else 4
+    return width * element_count(name, _shape(b"".join(message.tensor_shape)))
+
+
 def _shape(packed: bytes) -> tuple[int, ...]:
     message = tf_serving_pb2.TensorShape.FromString(packed)
     return (-1,) if message.unknown_rank else tuple([dim.size for dim in message.dim[:64]])

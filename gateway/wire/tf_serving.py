@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from gateway.errors import BadRequestError
 from gateway.wire import tensor_proto
 from gateway.wire.generated import tf_serving_pb2
-from gateway.wire.tensor import Buffer, Tensor
+from gateway.wire.tensor import Buffer, Tensor, check_names
 from gateway.wire.varints import prefix
 
 _M = TypeVar("_M", bound=Message)
@@ -59,8 +59,16 @@ class Request:
     def __init__(self, body: bytes) -> None:
         self._body = body
         self._message = message = parse(tf_serving_pb2.PackedRequest, body)
+        check_names(len(message.inputs), len(message.output_filter))
         self.spec = _read_spec(message.model_spec)
         self.output_filter = message.output_filter[:]
+
+    def least_size(self) -> int:
+        """What its inputs take at least, once they are filled in."""
+        try:
+            return sum(tensor_proto.least_size(name, tensor) for name, tensor in self._message.inputs.items())
+        except DecodeError:
+            raise _malformed(self._body) from None
 
     def inputs(self, limit: int) -> dict[str, Tensor]:
         """Refuses to make more than `limit` bytes."""

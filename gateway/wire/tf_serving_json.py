@@ -136,12 +136,15 @@ def values_of(array: NDArray[Any], *, base64: bool = False) -> Any:
     if not array.size:
         return array.tolist()
     if array.dtype == object:
-        items = [json_values.to_base64(item) if base64 else _text(item) for item in array.flat]
+        items = np.array([json_values.to_base64(item) if base64 else _text(item) for item in array.flat], object)
     elif array.dtype.kind == "f" and not np.isfinite(array).all():
-        items = [item if np.isfinite(item) else orjson.Fragment(json.dumps(float(item))) for item in array.flat]
+        values = np.ascontiguousarray(array).reshape(-1)
+        items = np.array(orjson.loads(dumps(values)), object)
+        for word, is_word in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
+            items[is_word(values)] = orjson.Fragment(word)
     else:
         return np.ascontiguousarray(array) if array.ndim else array[()]
-    return np.array(items, object).reshape(array.shape).tolist()
+    return items.reshape(array.shape).tolist()
 
 
 def _text(data: bytes) -> Any:

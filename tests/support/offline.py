@@ -122,7 +122,9 @@ class Gateway:
 
 @contextlib.asynccontextmanager
 async def gateway(folder, **changes):
-    settings = Settings([], LIMIT, 1, **{"service_tokens": {"guarded": ["secret"]}, **changes})
+    settings = Settings(
+        [], **{"max_body_bytes": LIMIT, "workers": 1, "service_tokens": {"guarded": ["secret"]}, **changes}
+    )
     settings.save(folder)
     link = Link()
     app = App(settings, link, folder)

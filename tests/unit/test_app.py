@@ -10,6 +10,7 @@ import pytest
 from gateway.errors import NotSentError, UnavailableError
 from gateway.server.settings import Settings
 from gateway.wire import mindspore, recording, tf_serving
+from gateway.wire.generated import tf_serving_pb2
 from gateway.wire.instances import Failure, Value
 from gateway.wire.tensor import DTYPES, from_array, to_array
 from tests.support import eas, offline
@@ -229,3 +230,58 @@ def test_a_recording_holds_answered_requests_without_credentials_and_stops_at_it
     }
     assert 1800 < path.stat().st_size <= 2000
     assert (path.stat().st_mode & 0o777, b"secret" in path.read_bytes()) == (0o600, False)
+
+
+def filled(shape):
+    """A few bytes that stand for a large tensor."""
+    tensor = {"dtype": 1, "tensor_shape": {"dim": [{"size": size} for size in shape]}}
+    return tf_serving_pb2.PredictRequest(model_spec={"name": "plain"}, inputs={"x": tensor}).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("path", "message", "text"),
+    [
+        (PREDICT, predict("plain") + b"\x1a\0" * 10_001, b"at most 10000"),
+        ("/tensorflow.serving.PredictionService/MultiInference", b"\n\0" * 10_001, b"at most 10000"),
+    ],
+    ids=["names", "tasks"],
+)
+def test_a_request_of_countless_names_is_refused_before_they_are_read(scenario, path, message, text):
+    assert text in scenario(lambda gateway: gateway.grpc(path, message)).headers[b"grpc-message"]
+
+
+def test_what_a_small_message_stands_for_needs_room_before_it_is_made(scenario, monkeypatch):
+    async def steps(gateway):
+        gate = asyncio.Event()
+        gateway.link.before_answer = lambda _: gate.wait()
+        first = asyncio.create_task(gateway.grpc(PREDICT, filled([200_000, 2])))
+        await until(lambda: asyncio.sleep(0, gateway.link.calls))
+        monkeypatch.setattr("asyncio.to_thread", None)
+        second = await gateway.grpc(PREDICT, filled([200_000, 2]))
+        monkeypatch.undo()
+        gate.set()
+        return [answer.headers[b"grpc-status"] for answer in (await first, second)]
+
+    assert scenario(steps, max_body_bytes=2 << 20, max_flight_bytes=3 << 20) == [b"0", b"14"]
+
+
+@pytest.mark.parametrize("path", [PREDICT, mindspore.PREDICT])
+def test_a_stranger_s_grpc_body_is_not_read_if_every_service_is_guarded(scenario, path):
+    answer = scenario(lambda gateway: gateway.send(path, [None], {b"content-type": b"application/grpc"}), tokens=["t"])
+    assert answer.headers[b"grpc-status"] == b"16"
+
+
+@pytest.mark.parametrize(
+    ("body", "reply"),
+    [
+        (b'{"value": 1}}\0junk', {"same": 1}),
+        (b'{"value": [{"b64": "YQ==", "type": "str"}]}}', {"same": ["YQ=="]}),
+        (b'{"value": [{"b64": "YQ==", "shape": [7]}]}}', {"same": [{"b64": "YQ=="}]}),
+        (b'{"value": 1, "a": 4294967298, "b": [["c"]], "d": {"b64": "/w==", "type": "str"}}}', {"same": 1}),
+        (b'{"value": 1, "extra": {"b64": "", "type": "int8", "shape": [0, 2]}}}', "Parser request failed"),
+        (b'{"value": {"b64": "", "type": "int8", "shape": [2147483647, 0]}}}', "expected at most 262144 empty rows"),
+    ],
+)
+def test_mindspore_s_rest_oddities_are_kept_and_bounded(scenario, body, reply):
+    answer = json.loads(scenario(lambda gateway: gateway.send("/model/servable:same", b'{"instances": ' + body)).body)
+    assert answer["error_msg"].startswith(reply) if isinstance(reply, str) else answer == {"instances": [reply]}

@@ -33,6 +33,9 @@ class Caller:
     left: bool = False
     trace: tuple = ()
 
+    def hold(self, size):
+        pass
+
     async def has_left(self):
         return self.left
 
