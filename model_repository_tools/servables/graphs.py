@@ -58,7 +58,8 @@ def bind(model: str, declared: Declared, signature: Signature, text: str, schedu
         )
     if sizes:
         ((size,),) = sizes
-        return Graph(model, inputs, outputs, size, padded=True), f"its batch is fixed at {size}; short ones are padded"
+        reason = f"its batch is fixed at {size}" + ("; short ones are padded" if size > 1 else "")
+        return Graph(model, inputs, outputs, size, padded=True), reason
     size, reason = _dynamic_size(signature, batched, scheduling)
     return Graph(model, inputs, outputs, size, padded=False), reason
 

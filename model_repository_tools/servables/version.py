@@ -109,7 +109,7 @@ def _make_inner(
         opened = dataclasses.replace(opened, parameters={**opened.parameters, **threads})
     write_model(dataclasses.replace(plan, report=report), opened, service, target)
     _share(path, opened.artifact)
-    return graph, report
+    return dataclasses.replace(graph, stateful=planned.stateful), report
 
 
 def _share(original: Path, artifact: Path) -> None:
@@ -144,6 +144,7 @@ def _plan_servable(
         inputs=(TensorSpec(rows.INPUT, STRING, (-1, -1)),),
         outputs=(TensorSpec(rows.OUTPUT, STRING, (-1, 1 + max(len(method.outputs) for method in methods))),),
         methods={method.name: Method(method.input_names, method.output_names) for method in methods},
+        stateful=any(graph.stateful for subgraphs in bound.values() for graph in subgraphs),
         requires=(service.distributed.model,) if service.distributed else (),
         policy=policy if scheduling.max_queue is None else dataclasses.replace(policy, max_queue=scheduling.max_queue),
     )
@@ -154,6 +155,8 @@ def _plan_servable(
     usual = _USUAL_ROWS if (scheduling.instances or 1) == 1 else 1
     size = scheduling.max_batch_size or max(usual // largest, 1) * largest
     reason = "instances are independent, so those of different requests go through the stages together"
+    if size == 1 and not scheduling.max_batch_size:
+        reason = "each worker takes one instance at a time, so that slow stages spread over the workers"
     if scheduling.batching is Mode.OFF:
         size, reason = 1, "the settings turn it off"
     notes = (*dict.fromkeys(definition.notes), *(f"it needs the Triton model {name}" for name in manifest.requires))

@@ -4,7 +4,8 @@ import json
 import shutil
 
 from tests.support import commands
-from tests.support.servables import RECORDED, SAMPLES, write_onnx, write_servable
+from tests.support.models import write_onnx
+from tests.support.servables import RECORDED, SAMPLES, write_servable
 
 CALLS = """
     model = register.declare_model("a.mindir", "MindIR"{})
@@ -31,9 +32,9 @@ def test_only_what_changed_is_built_again(tmp_path):
 
 
 def test_a_dynamic_batch_axis_is_used_unless_rows_affect_each_other(tmp_path):
-    for name, body in (("apart", "y = Mul(x, s)"), ("coupled", "m = ReduceMean<axes = [0]>(x) y = Sub(x, m)")):
+    for name, body in (("apart", "y = Mul(x, s)"), ("coupled", "m = Softmax<axis = 0>(x) y = Sub(x, m)")):
         write_servable(tmp_path / name, CALLS.format(", without_batch_dim_inputs=1", "x, s"))
-        write_onnx(tmp_path / name / "1/a.onnx", f"g (float[N, 2] x, float[2] s) => (float[N, 2] y) {{ {body} }}")
+        write_onnx(tmp_path / name / "1/a.onnx", f"(float[N, 2] x, float[2] s) => (float[N, 2] y) {{ {body} }}")
     (tmp_path / "fleet.yaml").write_text("services: [{source: apart}, {source: coupled, instances: 4}]")
     printed = commands.run("inspect", tmp_path / "fleet.yaml", SAMPLES / "mlp", "--json")
     apart, coupled, (stages, model) = (service["models"] for service in json.loads(printed)["services"])
@@ -62,7 +63,7 @@ def test_each_faulty_servable_gets_its_own_message_and_stops_no_other(tmp_path):
     }
     for name, (source, _) in sources.items():
         write_servable(tmp_path / name, source)
-        write_onnx(tmp_path / name / "1/a.onnx", "g (float[4, 2] x, float[2] s) => (float[4, 2] y) { y = Mul(x, s) }")
+        write_onnx(tmp_path / name / "1/a.onnx", "(float[4, 2] x, float[2] s) => (float[4, 2] y) { y = Mul(x, s) }")
     printed = commands.run("inspect", *(tmp_path / name for name in sources), RECORDED / "twins", status=1)
     for name, (_, message) in sources.items():
         assert message is None or f"{name}/servable_config.py, {message}" in printed

@@ -5,11 +5,12 @@ import onnxruntime
 import pytest
 
 from tests.support import commands
-from tests.support.servables import SAMPLES, Failed, call_triton, row, write_onnx, write_servable
+from tests.support.models import write_onnx
+from tests.support.servables import SAMPLES, Failed, call_triton, row, write_servable
 
 UNRULY = """
-    import os, sys, time
-    from helpers import shout
+    import multiprocessing, os, sys, time
+    from model import shout
 
     def act(how):
         if how == "sleep":
@@ -17,6 +18,9 @@ UNRULY = """
         if how == "read":
             print("标签")
             how = open(os.path.join(os.path.dirname(__file__), "标签.txt")).read()
+        if how == "pool":
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                how = pool.apply(os.path.basename, ["a/b"])
         if how == "exit":
             sys.exit(3)
         return None if how == "none" else (shout(how), os.getpid())
@@ -54,22 +58,22 @@ services:
 @pytest.fixture(scope="module")
 def port(tmp_path_factory):
     folder = tmp_path_factory.mktemp("servables") / "模型"
-    write_servable(folder / "unruly", UNRULY, {"../helpers.py": "shout = str.upper", "标签.txt": "é猫"})
+    write_servable(folder / "unruly", UNRULY, {"../model.py": "shout = str.upper", "标签.txt": "é猫"})
     write_servable(folder / "split", SPLIT)
     write_servable(folder / "lookup", LOOKUP)
     write_onnx(
         folder / "lookup/1/table.onnx",
-        "g (int64[N] i) => (float[N] v) <float[3] t = {10, 20, 30}> { v = Gather(t, i) }",
+        "(int64[N] i) => (float[N] v) <float[3] t = {10, 20, 30}> { v = Gather(t, i) }",
     )
     write_onnx(
         folder / "lookup/1/total.onnx",
-        "g (float[N] x, float k, string[1] s) => (float y, string[1] t)"
+        "(float[N] x, float k, string[1] s) => (float y, string[1] t)"
         "{ sum = ReduceSum<keepdims = 0>(x) y = Mul(sum, k) t = Identity(s) }",
     )
     (folder / "fleet.yaml").write_text(FLEET)
     samples = [SAMPLES / name for name in ("add", "mlp", "scale")]
     commands.run("build", folder / "fleet.yaml", *samples, "-o", folder / "repository")
-    (folder / "helpers.py").unlink()  # The repository must hold all that it needs.
+    (folder / "model.py").unlink()  # The repository must hold all that it needs.
     with commands.triton(folder / "repository") as running:
         yield running.port
 
@@ -132,6 +136,10 @@ def test_a_distributed_model_is_the_triton_model_that_the_settings_name(port):
 
 def test_a_stage_reads_and_prints_utf_8(port):
     assert call_triton(port, "unruly.1.servable", [row("run", "read")])[0][0] == "É猫"
+
+
+def test_a_stage_can_start_and_end_processes(port):
+    assert call_triton(port, "unruly.1.servable", [row("run", "pool")])[0][0] == "B"
 
 
 @pytest.mark.parametrize("how", ["exit", "none", "sleep"])

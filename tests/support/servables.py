@@ -26,14 +26,6 @@ def write_servable(folder, source, files=None):
     return folder
 
 
-def write_onnx(path, graph):
-    """`graph` is in ONNX's text syntax."""
-    import onnx.parser
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> {graph}'), path)
-
-
 def row(method, *values):
     layout, columns = [], []
     for value in values:

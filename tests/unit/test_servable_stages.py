@@ -1,10 +1,16 @@
 """The servable backend's worker, with a function in place of Triton."""
 
 import contextlib
+import dataclasses
+import math
+import signal
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from model_repository_tools.backends.servable import deadline
 from model_repository_tools.backends.servable.binding import Binding, Graph, Port
 from model_repository_tools.backends.servable.deadline import Deadline
 from model_repository_tools.backends.servable.loading import load
@@ -81,6 +87,7 @@ def test_a_stage_gets_text_as_str_and_all_else_as_writable_arrays(start):
         ("__import__('sys').exit(4)", "it called sys.exit(4)"),
         ("exec('raise KeyboardInterrupt(1)')", "1"),
         ("exec('raise ValueError(chr(0xD800))')", "\\ud800"),
+        ("exec('assert False')", "AssertionError"),
         ("None", "it returned None, and its outputs_count is 1"),
         ("(1, 2)", "it returned 2 values, and its outputs_count is 1"),
         ("(None,)", "None cannot be sent"),
@@ -149,9 +156,56 @@ def test_an_argument_that_is_passed_on_stays_shared(start):
 )
 def test_a_stage_that_never_returns_is_interrupted_and_the_worker_goes_on(start, body):
     call = start(one_stage(f"{body}\n    return x"), seconds=0.5)
-    late = Failed(1, "The instance was not done within the deadline of 500 ms")
-    assert call(row("m", 1), row("m", 2)) == [failed("it did not return within the deadline of 500 ms"), late]
+    assert call(row("m", 1)) == [failed("it did not return within the deadline of 500 ms")]
     assert call(row("m", 2)) == [[2]]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A stage's `time.sleep` moves the deadline's clock and rings its alarm, and takes no real time."""
+    now, alarm = 1.0, math.inf
+
+    def set_timer(_, seconds):
+        nonlocal alarm
+        alarm = now + (seconds or math.inf)
+
+    def sleep(seconds):
+        nonlocal now
+        end = now + seconds
+        while alarm <= end:
+            now = alarm
+            signal.raise_signal(signal.SIGALRM)
+        now = end
+
+    monkeypatch.setattr(signal, "setitimer", set_timer)
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(time, "sleep", sleep)
+
+
+STALLED = failed(
+    "it did not return within 45000 ms, and was interrupted so that other instances can meet the deadline of 60000 ms"
+)
+OVERDUE = failed("it did not return within the deadline of 60000 ms")
+LATE = Failed(1, "The instance was not done within the deadline of 60000 ms")
+EACH = ("return time.sleep(x) or x", "outputs_count=1")
+YIELDS = ("for (n,) in x: yield time.sleep(n) or n", "outputs_count=1, batch_size=3")
+LISTS = ("return [time.sleep(n) or n for (n,) in x]", "outputs_count=1, batch_size=2")
+
+
+@pytest.mark.parametrize(
+    ("stage", "seconds", "expected"),
+    [
+        (EACH, [1, 999, 2], [[1], STALLED, [2]]),
+        (YIELDS, [1, 999, 2, 3], [[1], STALLED, [2], [3]]),
+        (LISTS, [1, 999, 2], [STALLED, STALLED, [2]]),
+        (EACH, [59], [[59]]),
+        (LISTS, [29, 30], [[29], [30]]),
+        (EACH, [20, 20, 19], [[20], [20], [19]]),
+        (EACH, [999, 999, 1], [STALLED, OVERDUE, LATE]),
+    ],
+)
+def test_a_call_is_cut_short_only_where_that_spares_other_instances(clock, start, stage, seconds, expected):
+    assert start("import time\n" + one_stage(*stage))(*(row("m", n) for n in seconds)) == expected
 
 
 @pytest.mark.parametrize(
@@ -219,14 +273,16 @@ def test_an_output_with_other_rows_than_the_batch_is_never_handed_out(start):
     assert all("with_batch_dim=False" in one.text for one in call(*[row("m", np.ones(2, "f"))] * 2))
 
 
-def test_a_model_that_is_away_is_asked_once(start):
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_failed_run_is_not_repeated_on_a_model_that_is_away_or_changes_its_state(start, stateful):
     runs = []
 
     def infer(_, arrays):
         runs.append(arrays)
-        raise ModelError("away", unavailable=True)
+        raise ModelError("no", unavailable=not stateful)
 
-    assert start(MODEL, {"a.mindir": graph(4)}, infer)(*[row("m", np.ones(2, "f"))] * 4) == [Failed(1, "away")] * 4
+    call = start(MODEL, {"a.mindir": (dataclasses.replace(graph(4)[0], stateful=stateful),)}, infer)
+    assert call(*[row("m", np.ones(2, "f"))] * 4) == [Failed(1, "no")] * 4
     assert len(runs) == 1
 
 

@@ -42,6 +42,8 @@ class Graph:
     batch_size: int
     padded: bool
     """Whether it takes exactly `batch_size` instances."""
+    stateful: bool = False
+    """Whether a run changes it, and so must not be repeated."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Binding:
 
 def _graph(value: Mapping[str, Any]) -> Graph:
     inputs, outputs = (tuple(map(_port, value[role])) for role in ("inputs", "outputs"))
-    return Graph(value["model"], inputs, outputs, value["batch_size"], value["padded"])
+    return Graph(value["model"], inputs, outputs, value["batch_size"], value["padded"], value.get("stateful", False))
 
 
 def _port(value: Mapping[str, Any]) -> Port:

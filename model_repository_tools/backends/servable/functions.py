@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .deadline import Expired
+from .deadline import Deadline, Expired, Stalled
 from .values import FAILED, Blob, Failure, Outcome, Value, from_stage, serving_name, to_stage, type_name
 
 _Instances = Sequence[Sequence[Value]]
@@ -20,12 +20,15 @@ class Function:
     call: Callable[..., Any]
     outputs_count: int
     blame: Callable[[BaseException], Failure]
+    deadline: Deadline
 
     def run_each(self, instances: _Instances) -> Iterator[Outcome]:
         for values in instances:
             try:
                 given = [to_stage(value) if type(value) is Blob else value for value in values]
-                outcome: Outcome = self._outputs(self.call(*given), given)
+                outcome: Outcome = self._outputs(self.deadline.call(1, self.call, *given), given)
+            except Stalled as error:
+                outcome = self.blame(error)
             except Expired:
                 raise
             except BaseException as error:
@@ -46,17 +49,22 @@ class Function:
         outcomes: list[Outcome] = []
         half = len(batch) // 2
         again = [batch[:half], batch[half:]]
+        results = None
         try:
-            results = _results(self.call(tuple(batch)))
+            results = _results(self.deadline.call(len(batch), self.call, tuple(batch)))
             for number, given in enumerate(batch):
                 # A generator that works ahead may raise over a later instance, so this one gets a run of its own.
                 again = [[given], batch[number + 1 :]]
-                if (result := next(results, _END)) is _END:
+                if (result := self.deadline.call(1, next, results, _END)) is _END:
                     # One was left out, and the results after it would go to the wrong callers.
                     outcomes, again = [], [batch[:half], batch[half:]]
                     raise ValueError("it gave no result for this instance")
                 outcomes.append(self._checked(result, given))
             return outcomes, []
+        except Stalled as error:
+            # There is no time to try it twice, so all that this call worked on fails.
+            outcomes += [self.blame(error)] * (len(batch) if results is None else 1)
+            again = [batch[len(outcomes) :]]
         except Expired:
             raise
         except BaseException as error:

@@ -83,7 +83,7 @@ class BoundModel:
         try:
             return self._run_once(batch)
         except ModelError as error:
-            if len(batch) == 1 or error.unavailable:
+            if len(batch) == 1 or error.unavailable or self.graph.stateful:
                 return [error.failure] * len(batch)
         half = len(batch) // 2
         return self._run_apart_on_failure(batch[:half]) + self._run_apart_on_failure(batch[half:])

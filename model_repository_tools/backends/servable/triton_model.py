@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from ..runner import ENVELOPE_PARAMETER, MANIFEST_PARAMETER, LoadError
 from . import binding, loading, rows
 from .deadline import Deadline
-from .encoding import use_utf8
 from .models import ModelError
+from .process import make_ordinary
 from .worker import Worker
 
 _ABSENT = ("is not ready", "is not healthy", "unknown model", "Failed for execute the inference request")
@@ -25,7 +25,7 @@ class TritonPythonModel:
     """Triton makes one of these, in a process of its own, for each worker."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        use_utf8()
+        make_ordinary()
         config = json.loads(args["model_config"])
         parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
         manifest = json.loads(parameters[MANIFEST_PARAMETER])

@@ -58,6 +58,7 @@ class Worker:
                 answers[number] = rows.write_failure(failure, self._width)
             else:
                 groups.setdefault(name, {})[number] = values
+        self._deadline.instances = sum(map(len, groups.values()))
         try:
             with self._deadline:
                 for name, group in groups.items():
@@ -100,9 +101,8 @@ class Worker:
             return _Step(stage.inputs, self._models[stage.name][stage.subgraph].run, failed)
         if stage.kind == "builtin":
             return _Step(stage.inputs, argmax, failed)
-        function = Function(
-            definition.functions[stage.name], stage.outputs_count, functools.partial(self._blame, failed)
-        )
+        blame = functools.partial(self._blame, failed)
+        function = Function(definition.functions[stage.name], stage.outputs_count, blame, self._deadline)
         if stage.batch_size is None:
             return _Step(stage.inputs, function.run_each, failed)
         size = stage.batch_size or self._automatic_size(method, stage)
@@ -123,8 +123,8 @@ class Worker:
         try:
             text = f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
         except Exception:
-            text = type(error).__name__
-        return Failure(STAGE_FAILED, failed + text)
+            text = ""
+        return Failure(STAGE_FAILED, failed + (text or type(error).__name__))
 
     def _log(self, failed: str, error: BaseException) -> None:
         """Callers get the text, and the operator the line. Only once, or callers could fill the log."""

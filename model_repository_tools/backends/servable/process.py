@@ -1,4 +1,4 @@
-"""Triton starts Python in the C locale, whatever the environment says. Servables expect UTF-8, as anywhere else."""
+"""Undoes what sets Triton's Python process apart from the ordinary one that servables were written for."""
 
 from __future__ import annotations
 
@@ -6,12 +6,29 @@ import codecs
 import contextlib
 import io
 import locale
+import os
+import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 
-def use_utf8() -> None:
-    """For what `open` reads, what `print` writes, and the names of files."""
+def make_ordinary() -> None:
+    _use_utf8()
+    _free_the_name_model()
+    # Triton's process ignores SIGTERM. A child that inherited this could not be ended, as multiprocessing ends its own.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _free_the_name_model() -> None:
+    """Triton imports the backend as `model`, which is also what many servables call a module of their own."""
+    if entry := sys.modules.pop("model", None):
+        folder = Path(entry.__file__ or "").parent
+        sys.path[:] = [path for path in sys.path if Path(path) != folder]
+
+
+def _use_utf8() -> None:
+    """For `open`, `print` and the names of files. Triton starts Python in the C locale, whatever it is told."""
     for name in ("", "C.UTF-8"):
         if codecs.lookup(locale.getencoding()).name == "ascii":
             with contextlib.suppress(locale.Error):
