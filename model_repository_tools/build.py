@@ -176,7 +176,10 @@ def _fingerprint(settings: Service, export: Export, files: Mapping[str, Path], s
         _own_code(),
         repr(settings),
         str(export.version),
-        *(f"{name} {digest_files(path, [path])}" for name, path in files.items()),
+        *(
+            f"{name} {os.access(path, os.X_OK)} {path.is_dir() or digest_files(path, [path])}"
+            for name, path in files.items()
+        ),
         *(digest_files(path.parent, [path]) for path in others),
     )
     return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()

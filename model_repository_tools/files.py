@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,9 +23,17 @@ def list_files(root: Path) -> list[Path]:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Copies content only: a read-only source must not make a repository that cannot be replaced."""
+    """A read-only source must not make a repository that cannot be replaced, so its other permissions stay behind."""
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
+    keep_executable(source.stat().st_mode, target)
+
+
+def keep_executable(mode: int, target: Path) -> None:
+    """A servable may run a program that it holds."""
+    if mode & stat.S_IXUSR:
+        present = target.stat().st_mode
+        target.chmod(present | (present & 0o444) >> 2)  # For whoever may read it.
 
 
 def link_file(source: Path, target: Path) -> None:
@@ -33,7 +42,7 @@ def link_file(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
+        copy_file(source, target)
 
 
 def copy_tree(source: Path, target: Path) -> None:

@@ -26,11 +26,14 @@ def make_models(
 ) -> list[Report]:
     """What works from the copy works in Triton: a file that is missing there is missed here."""
     directory = scratch / DIRECTORY
-    for name, path in files.items():
-        copy_file(path, directory / name)
     original = servable_versions(export.path.parent).get(export.version)
     folder = directory / export.name / (original.name if original else str(export.version))
-    folder.mkdir(exist_ok=True)
+    empty = [folder, *(directory / name for name, path in files.items() if path.is_dir())]
+    for path in empty:
+        path.mkdir(parents=True, exist_ok=True)
+    for name, path in files.items():
+        if path.is_file():
+            copy_file(path, directory / name)
     definition = _describe(directory, export.name)
     for path in list_files(directory):
         if str(path.relative_to(directory)) not in files:
@@ -40,7 +43,10 @@ def make_models(
         if any(model.format == "mindir" for model in found):
             child = Child(_FOR_MINDSPORE)
             stack.callback(child.stop)
-        return child.call(version.make_models, service, export.version, definition, found, folder, target)
+        reports = child.call(version.make_models, service, export.version, definition, found, folder, target)
+    for path in empty:
+        (target / reports[0].name / "1" / path.relative_to(scratch)).mkdir(parents=True, exist_ok=True)
+    return reports
 
 
 def _describe(directory: Path, name: str) -> Definition:

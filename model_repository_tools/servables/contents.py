@@ -18,7 +18,7 @@ _NOT_CODE = ("pyvenv.cfg", "tritongate.json")  # These mark a virtual environmen
 
 
 def find_files(export: Export, limit: int) -> dict[str, Path]:
-    """The servable's files, and the modules beside its folder that it imports, by their path from that directory."""
+    """The servable's files and empty folders, and the modules beside it that it imports, by their path from there."""
     folder = export.path.parent
     files = {f"{export.name}/{path.relative_to(folder)}": path for path in _walk(folder, export.version)}
     unread, seen = list(files.values()), {export.name, folder.name}
@@ -43,6 +43,9 @@ def _walk(root: Path, version: int | None) -> Iterator[Path]:
                 continue
             if path.is_file() and (models or not path.name.lower().removesuffix(".data").endswith(MODEL_SUFFIXES)):
                 yield path
+            elif path.is_dir() and not any(path.iterdir()):
+                if path not in versions.values():
+                    yield path  # The code may write there.
             elif path.is_dir() and (real := os.path.realpath(path)) not in above:
                 foreign = any((path / name).exists() for name in _NOT_CODE)
                 if not foreign and (models or not is_saved_model(path)):
@@ -53,7 +56,7 @@ def _walk(root: Path, version: int | None) -> Iterator[Path]:
 
 def _imports(path: Path) -> set[str]:
     """The top-level modules that a file names, inside its functions too."""
-    if path.suffix != ".py":
+    if path.suffix != ".py" or path.is_dir():
         return set()
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from gateway.manifest import DEFAULT_SIGNATURE, TensorSpec
 from gateway.wire.tensor import STRING
-from model_repository_tools.backends.runner import Arrays, Runner
+from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.backends.servable.binding import Graph, Port
 from model_repository_tools.backends.servable.definition import Declared
 from model_repository_tools.batching.decision import decide
+from model_repository_tools.batching.trace import Trace
 from model_repository_tools.errors import UserError
 from model_repository_tools.formats.signature import Opened, Signature
 from model_repository_tools.sources.service import Distributed, Mode, Scheduling
@@ -88,13 +89,8 @@ def _dynamic_size(signature: Signature, batched: Sequence[TensorSpec], schedulin
         example, _ = find_synthesiser(signature)
         names = {spec.name for spec in batched}
         held = {name: array for name, array in (example.make(1) if example else {}).items() if name not in names}
-        trace = signature.trace
-        signature = dataclasses.replace(
-            signature,
-            inputs=tuple(batched),
-            runner=_Holding(signature.runner, held),
-            trace=lambda arrays: trace({**held, **arrays}),
-        )
+        holding = _Holding(signature, held)
+        signature = dataclasses.replace(signature, inputs=tuple(batched), runner=holding, trace=holding.trace)
     asked = scheduling.batching if scheduling.batching in (Mode.ON, Mode.OFF) else Mode.ASKED
     synthesiser = None if signature.state_changed else find_synthesiser(signature)[0]
     decision = decide(signature, dataclasses.replace(scheduling, batching=asked), synthesiser, [])
@@ -108,8 +104,13 @@ def _dynamic_size(signature: Signature, batched: Sequence[TensorSpec], schedulin
 class _Holding:
     """Keeps the inputs that have no batch axis the same, as they are within a run."""
 
-    runner: Runner
+    signature: Signature
     held: Arrays
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
-        return self.runner.run({**self.held, **inputs}, outputs)
+        return self.signature.runner.run({**self.held, **inputs}, outputs)
+
+    def trace(self, inputs: Arrays) -> Trace:
+        """To the graph check, the held inputs are constants."""
+        trace = self.signature.trace({**self.held, **inputs})
+        return dataclasses.replace(trace, inputs={name: one for name, one in trace.inputs.items() if name in inputs})

@@ -56,7 +56,6 @@ def make_models(
     plan = _plan_servable(manifest, definition, bound, service)
     opened = Opened("servable", "", directory, (), {binding.PARAMETER: Binding(definition.name, bound).dumps()})
     write_model(plan, opened, Service(service.name, ""), target)  # Stages run on the CPU, whatever the models use.
-    (target / plan.report.name / "1" / folder.relative_to(directory.parent)).mkdir(exist_ok=True)
     return [plan.report, *reports]
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from model_repository_tools.errors import UserError
+from model_repository_tools.files import keep_executable
 
 _MOST_FILES = 100_000
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04", b"PK\x05\x06")
@@ -82,7 +83,7 @@ def _unpack_zip(path: Path, folder: Path, allowance: Allowance) -> None:
             if member.filename.endswith(("/", "\\")):
                 target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.
             else:
-                _write(archive.open(member), target)
+                _write(archive.open(member), target, member.external_attr >> 16)
 
 
 def _unpack_tar(path: Path, folder: Path, allowance: Allowance) -> None:
@@ -98,13 +99,13 @@ def _unpack_tar(path: Path, folder: Path, allowance: Allowance) -> None:
                 target.mkdir(parents=True, exist_ok=True)
             elif member.isfile() and (content := archive.extractfile(member)):
                 allowance.spend(member.size)
-                _write(content, target)
+                _write(content, target, member.mode)
     for original, target in links:
         if not original.is_file():
             raise UserError(f"{target.name!r} is a link to no file in the archive; pack it with tar --dereference")
         if original != target:
             allowance.spend(original.stat().st_size)
-            _write(original.open("rb"), target)
+            _write(original.open("rb"), target, original.stat().st_mode)
 
 
 def _count(files: int) -> None:
@@ -112,7 +113,8 @@ def _count(files: int) -> None:
         raise UserError(f"it holds more than {_MOST_FILES} files; pack only the model")
 
 
-def _write(content: IO[bytes], target: Path) -> None:
+def _write(content: IO[bytes], target: Path, mode: int) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with content, target.open("wb") as file:
         shutil.copyfileobj(content, file, 1 << 20)
+    keep_executable(mode, target)

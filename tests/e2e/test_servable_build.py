@@ -1,6 +1,7 @@
 """`build` and `inspect` on servables."""
 
 import json
+import os
 import shutil
 
 from tests.support import commands
@@ -28,17 +29,22 @@ def test_only_what_changed_is_built_again(tmp_path):
     (folder / "labels.txt").write_text("new")
     commands.run(*build)
     assert (repository / "other.1.servable/1/servables/twins/labels.txt").read_text() == "new"
+    (folder / "labels.txt").chmod(0o500)
+    (folder / "logs").mkdir()
+    commands.run(*build)
+    assert os.access(repository / "other.1.servable/1/servables/twins/labels.txt", os.X_OK)
+    assert (repository / "other.1.servable/1/servables/twins/logs").is_dir()
     assert not list(folder.rglob("*.pyc"))
 
 
 def test_a_dynamic_batch_axis_is_used_unless_rows_affect_each_other(tmp_path):
     for name, body in (("apart", "y = Mul(x, s)"), ("coupled", "m = Softmax<axis = 0>(x) y = Sub(x, m)")):
-        write_servable(tmp_path / name, CALLS.format(", without_batch_dim_inputs=1", "x, s"))
-        write_onnx(tmp_path / name / "1/a.onnx", f"(float[N, 2] x, float[2] s) => (float[N, 2] y) {{ {body} }}")
+        write_servable(tmp_path / name, CALLS.format(", without_batch_dim_inputs=[0]", "s, x"))
+        write_onnx(tmp_path / name / "1/a.onnx", f"(float[2] s, float[N, 2] x) => (float[N, 2] y) {{ {body} }}")
     (tmp_path / "fleet.yaml").write_text("services: [{source: apart}, {source: coupled, instances: 4}]")
     printed = commands.run("inspect", tmp_path / "fleet.yaml", SAMPLES / "mlp", "--json")
     apart, coupled, (stages, model) = (service["models"] for service in json.loads(printed)["services"])
-    assert apart[1]["batching"]["reason"].startswith("a run takes up to 256 instances")
+    assert apart[1]["batching"]["reason"].startswith("a run takes up to 256 instances: nothing in the graph")
     assert coupled[1]["batching"]["reason"].startswith("each instance is one run: the probe failed")
     assert [one["batching"]["max_batch_size"] for one in (apart[0], coupled[0], stages)] == [256, 1, 64]
     assert stages["manifest"]["methods"]["@call_mlp.mindir_0"] == {"inputs": ["x0"], "outputs": ["y0"]}

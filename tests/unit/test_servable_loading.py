@@ -1,8 +1,10 @@
 """Importing a servable_config.py, and finding what must travel with it."""
 
 import importlib.util
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -215,3 +217,13 @@ def test_the_yaml_binds_a_distributed_model(tmp_path, keys, expected):
     (tmp_path / "fleet.yaml").write_text(f"services: [{{source: s, distributed: {{{keys}}}}}]")
     services, faults = read_arguments([str(tmp_path / "fleet.yaml")])
     assert expected in str(faults[0]) if isinstance(expected, str) else services[0].distributed == expected
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_keeps_a_servable_s_programs_and_empty_folders(tmp_path, kind):
+    folder = write_servable(tmp_path / "s", ECHO, {"tool": ""})
+    (folder / "tool").chmod(0o700)
+    (folder / "logs").mkdir()
+    (export,) = exports(tmp_path, Path(shutil.make_archive(tmp_path / "packed", kind, tmp_path, "s")))
+    files = find_files(export, 1 << 20)
+    assert [name for name, path in files.items() if os.access(path, os.X_OK)] == ["s/logs", "s/tool"]
