@@ -46,11 +46,33 @@ def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch
         (["--triton", "http://host:8001"], "HOST:PORT"),
         (["--warmup", "absent.bin"], "there is no file"),
         (["--config", "absent.yaml"], "absent.yaml: No such file"),
+        (["--tls-cert", __file__], "--tls-cert needs --tls-key"),
+        (["--tls-client-ca", __file__], "--tls-client-ca needs --tls-cert"),
+        (["--triton-ca", __file__], "--triton-ca needs --triton"),
+        (["--token-file", "absent"], "--token-file: there is no file /.*absent"),
+        (["--access-log", "absent/log"], "--access-log: there is no folder /.*absent"),
+        (["--record", "."], "is a folder"),
+        (["--record-rate", "5"], "a share above 0 and up to 1"),
+        (["--record-rate", "nan"], "a share above 0 and up to 1"),
     ],
 )
 def test_a_wrong_option_is_explained(flags, message):
     with pytest.raises(UserError, match=message):
         filled("serve", *flags)
+
+
+def test_paths_become_absolute_from_where_they_are_written(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.yaml").write_text("options: {record: calls.jsonl, record_rate: 0.5, triton_log: '-'}")
+    monkeypatch.chdir(tmp_path)
+    found = filled("serve", "--config", "sub/a.yaml", "--access-log", "access.log")
+    assert (found.record, found.access_log) == (f"{tmp_path}/sub/calls.jsonl", f"{tmp_path}/access.log")
+    assert (found.record_rate, found.triton_log) == (0.5, "-")
+
+
+def test_the_token_variable_holds_one_token_a_line(monkeypatch):
+    monkeypatch.setenv("TRITONGATE_TOKEN", "a,b\r\n\nm: c\n")
+    assert filled("serve").token == ("a,b", "m: c")
 
 
 def test_an_empty_token_variable_does_not_leave_the_services_open(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import ipaddress
 from pathlib import Path
 
 from model_repository_tools.errors import UserError, require_extra
@@ -24,6 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"there is no folder {repository}; make one with `tritongate build SOURCE -o REPOSITORY`")
     host, _ = ports.claim(arguments.host, [arguments.grpc_port, *filter(None, [arguments.http_port])])
     public = Ports(host, arguments.grpc_port, arguments.http_port)
+    if not ipaddress.ip_address(host).is_loopback:
+        console.warn(f"Triton checks no token, so let only the gateways reach its ports on {host}")
     with children.open_run() as own:
         log = log_file(arguments.triton_log, own)
         setup = Setup(found, own, log, bool(public.http), public if arguments.fixed else None)

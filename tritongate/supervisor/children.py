@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import secrets
 import signal
@@ -96,9 +97,24 @@ def open_run() -> Iterator[Run]:
     shared_memory = Path(f"/dev/shm/tritongate_{os.getpid()}_{secrets.token_hex(4)}_")
     with tempfile.TemporaryDirectory(prefix="tritongate-", dir=usual if fit else "/tmp") as folder:
         command = [sys.executable, "-I", "-S", janitor.__file__, folder, str(shared_memory)]
-        with spawn(command, {}, on_orphan=None, cwd="/", stdin=subprocess.PIPE, bufsize=0) as process:
+        with (
+            _locked(folder),
+            spawn(command, {}, on_orphan=None, cwd="/", stdin=subprocess.PIPE, bufsize=0) as process,
+        ):
             assert process.stdin
             yield Run(Path(folder), shared_memory, process.stdin)
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """systemd removes old files from /tmp, but not from a folder that is locked."""
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(lock)
 
 
 @contextlib.contextmanager

@@ -57,11 +57,14 @@ class Embedded(Keeper):
 
     async def _follow(self, changes: Changes, *, due: bool) -> None:
         while True:
-            if (await asyncio.to_thread(changes.settled) or due) and not is_being_written(self._repository):
-                held, found = self.held, await asyncio.to_thread(read_models, self._repository)
-                if not changes.moved_on():
-                    await self._update(found, held)
-            due = False
+            due = await asyncio.to_thread(changes.settled) or due
+            if due and not is_being_written(self._repository):
+                due, held, found = False, self.held, await asyncio.to_thread(read_models, self._repository)
+                try:
+                    if not await asyncio.to_thread(changes.moved_on):
+                        await self._update(found, held)
+                except* OSError as group:  # A full disk is no reason to restart Triton.
+                    console.error(f"the update failed ({group.exceptions[0]}); the next change starts another")
             await asyncio.sleep(vitals.LOOK_SECONDS)
 
     async def _update(self, found: Mapping[str, Model], held: frozenset[str]) -> None:

@@ -10,10 +10,12 @@ from pathlib import Path
 from gateway.manifest import model_prefix
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import Service
+from tritongate import console
 from tritongate.supervisor.changes import Changes, Stamp, stamp
 from tritongate.supervisor.embedded import Embedded
 
 _QUIET_SECONDS = 2.0
+_LOGS = (".log", "nohup.out")  # A folder that holds one would never be still.
 
 
 class Sources:
@@ -29,7 +31,13 @@ class Sources:
             if changes.settled():
                 before, prefix = embedded.held, model_prefix(service.name)
                 embedded.held = before | {prefix}
-                if not build(service):
+                try:
+                    built = build(service)
+                except Exception as error:  # Whatever a half-written source causes, serving must go on.
+                    console.error(f"{service.name}: the build failed ({error!r})")
+                    built = False
+                if not built:
+                    console.say(f"{service.name} stays as it was, until its source changes again")
                     embedded.held = before
                 elif not changes.moved_on():  # Otherwise it may have been built from half of a copy.
                     embedded.held = before - {prefix}
@@ -40,4 +48,4 @@ def _look(source: Path) -> Stamp:
         return stamp(source.parent)
     if source.suffix.lower() == ".onnx":  # Its weights may lie beside it, as model.onnx.data or model.data.
         return stamp(source, *source.parent.glob(f"{glob.escape(source.stem)}.*data*"))
-    return stamp(source)
+    return frozenset(entry for entry in stamp(source) if not entry[0].endswith(_LOGS))

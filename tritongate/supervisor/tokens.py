@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from gateway.server.settings import Settings
@@ -21,12 +21,13 @@ _QUOTED = re.compile(r"""(["'])(.+)\1""")
 class Tokens:
     def __init__(self, given: Sequence[str], services: Sequence[Service], files: Sequence[str]) -> None:
         self._fixed = [*map(_split, given), *((one.name, token) for one in services for token in one.tokens)]
+        self._names = {service.name for service in services}
         self.files = [Path(file) for file in files]
 
     def put_in(self, settings: Settings) -> Settings:
         """The settings with the tokens as they are now. What they guarded before stays guarded."""
         found: dict[str | None, list[str]] = {}
-        for name, token in (*self._fixed, *(entry for file in self.files for entry in _read(file))):
+        for name, token in (*self._fixed, *(entry for file in self.files for entry in _read(file, self._names))):
             found.setdefault(name, []).append(token)
         common = found.pop(None, [])
         # Taking away the last token must shut everybody out, not let everybody in.
@@ -50,15 +51,18 @@ def _split(entry: str) -> tuple[str | None, str]:
     return (named[1], named[2]) if named else (None, entry)
 
 
-def _read(file: Path) -> Iterator[tuple[str | None, str]]:
+def _read(file: Path, services: Collection[str]) -> Iterator[tuple[str | None, str]]:
     lines = [(number, line.strip()) for number, line in enumerate(read_text(file).split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
     if not lines:
         raise UserError(f"{file}: it holds no token; write one a line")
     for number, line in lines:
         name, token = _split(line)
-        if " " in token or not token.isprintable() or token.endswith(":"):
-            raise UserError(f"{file}, line {number}: expected TOKEN or NAME: TOKEN, with no space in the token")
+        glued = not name and any(token.startswith((f"{service}:", f"{service}=")) for service in services)
+        if glued or " " in token or not token.isprintable() or token.endswith(":"):
+            raise UserError(
+                f"{file}, line {number}: expected TOKEN or NAME: TOKEN, with a space after the colon and no other"
+            )
         yield name and _unquoted(name), _unquoted(token)
 
 

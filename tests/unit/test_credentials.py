@@ -1,0 +1,88 @@
+"""Token files and PEM files, as people save them."""
+
+import datetime
+
+import pytest
+import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+
+from gateway.server.settings import Settings
+from model_repository_tools.errors import UserError
+from model_repository_tools.sources.service import Service
+from tritongate.supervisor import certificates
+from tritongate.supervisor.tokens import Tokens
+
+BLANK = Settings(triton=[], max_body_bytes=1, workers=1)
+AUTHORITY = trustme.CA()
+IDENTITY = AUTHORITY.issue_cert("localhost")
+CERTIFICATE, KEY = IDENTITY.cert_chain_pems[0].bytes(), IDENTITY.private_key_pem.bytes()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_tokens_come_from_options_services_and_files(tmp_path, encoding):
+    text = '# rotated\r\n  YWJj== \r\n\r\nm: "b:c"\r\nmy model :\td\r\n'
+    (tmp_path / "tokens").write_bytes(text.encode(encoding))
+    found = Tokens(["a", "n: e"], [Service("m", "", tokens=("own",))], [tmp_path / "tokens"]).put_in(BLANK)
+    assert (found.tokens, found.service_tokens) == (
+        ["a", "YWJj=="],
+        {"n": ["e"], "m": ["own", "b:c"], "my model": ["d"]},
+    )
+
+
+@pytest.mark.parametrize("text", ["", "# secret", "m secret", "m:secret", "m=secret", "secret:", "m: a secret"])
+def test_an_unclear_token_file_is_refused_without_being_quoted(tmp_path, text):
+    (tmp_path / "tokens").write_text(text)
+    with pytest.raises(UserError, match=r"no token|line 1: expected") as caught:
+        Tokens([], [Service("m", "")], [tmp_path / "tokens"]).put_in(BLANK)
+    assert "secret" not in str(caught.value).removeprefix(str(tmp_path))
+
+
+def test_taking_away_the_last_common_token_opens_nothing(tmp_path):
+    file = tmp_path / "tokens"
+    tokens = Tokens([], [], [file])
+    file.write_text("old")
+    before = tokens.put_in(BLANK)
+    file.write_text("m: new")
+    assert set(tokens.put_in(before).tokens) - {"old"}
+
+
+def read_identity(folder, certificate, key):
+    (folder / "cert").write_bytes(certificate)
+    (folder / "key").write_bytes(key)
+    return certificates.read_identity(str(folder / "cert"), str(folder / "key"), folder)
+
+
+def test_one_untidy_file_may_hold_both_the_certificate_and_the_key(tmp_path, capsys):
+    both = (b"Bag Attributes: caf\xe9\n" + KEY + CERTIFICATE).replace(b"\n", b"\r\n")
+    assert read_identity(tmp_path, both, both) == (CERTIFICATE.decode(), KEY.decode())
+    assert not capsys.readouterr().err
+
+
+ENCRYPTED = serialization.load_pem_private_key(KEY, None).private_bytes(
+    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(b"word")
+)
+DER = x509.load_pem_x509_certificate(CERTIFICATE).public_bytes(serialization.Encoding.DER)
+BAD_PAIRS = {
+    "swapped": (KEY, CERTIFICATE, "cert: it holds no certificate in PEM form"),
+    "DER": (DER, KEY, "cert: it holds no certificate in PEM form"),
+    "no key": (CERTIFICATE, b"", "key: it holds no private key"),
+    "damaged": (CERTIFICATE[:100] + CERTIFICATE[200:], KEY, "a certificate in it is damaged"),
+    "damaged key": (CERTIFICATE, KEY[:60] + KEY[120:], "cannot be used"),
+    "encrypted": (CERTIFICATE, ENCRYPTED, "the key is encrypted"),
+    "another's": (CERTIFICATE, AUTHORITY.private_key_pem.bytes(), "is not the key of the first certificate"),
+    "issuer first": (AUTHORITY.cert_pem.bytes() + CERTIFICATE, KEY, "before its issuers"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_PAIRS)
+def test_a_bad_pair_is_explained(tmp_path, case):
+    certificate, key, message = BAD_PAIRS[case]
+    with pytest.raises(UserError, match=message):
+        read_identity(tmp_path, certificate, key)
+
+
+def test_an_expired_certificate_gets_a_warning(tmp_path, capsys):
+    expired = AUTHORITY.issue_cert("localhost", not_after=datetime.datetime(2001, 1, 1))
+    read_identity(tmp_path, expired.cert_chain_pems[0].bytes(), expired.private_key_pem.bytes())
+    assert "has expired" in capsys.readouterr().err

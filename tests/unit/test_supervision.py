@@ -1,0 +1,222 @@
+"""The supervisor's decisions: when files have settled, what is loaded in which order, and when to try again."""
+
+import asyncio
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import types
+
+import pytest
+
+from gateway.manifest import Manifest, Method
+from gateway.server.readiness import Marks, Readiness
+from model_repository_tools.backends import watchdog
+from model_repository_tools.sources.service import Service
+from model_repository_tools.writer import is_being_written, open_repository
+from tritongate.supervisor import changes, children, sources, updates
+from tritongate.supervisor.mirror import Mirror, read_models
+from tritongate.supervisor.models import Models
+from tritongate.supervisor.triton import LoadError
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    for module in (changes, children):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+def test_a_change_is_reported_once_and_only_when_the_writing_has_stopped(tmp_path, clock):
+    (tmp_path / "loop").symlink_to(tmp_path)
+    watched, reports = changes.Changes(lambda: changes.stamp(tmp_path), 2), []
+    for second in range(1, 9):
+        clock.now = second
+        if second <= 4:
+            (tmp_path / "model").write_text("x" * second)
+        reports += [second] * watched.settled()
+    assert reports == [6]
+
+
+def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clock):
+    embedded, held = types.SimpleNamespace(held=frozenset()), []
+    watched = sources.Sources([Service("m", str(tmp_path))])
+    outcomes = iter(["changes", "fails", "succeeds"])
+
+    def build(_):
+        outcome = next(outcomes)
+        if outcome != "succeeds":
+            (tmp_path / outcome).touch()
+        return outcome != "fails"
+
+    (tmp_path / "model").touch()
+    for _ in range(3):
+        for _ in range(2):
+            clock.now += 5
+            (tmp_path / "serve.log").write_text(str(clock.now))
+            watched.tend(embedded, build)
+        held.append(set(embedded.held))
+    assert held == [{"m."}, {"m."}, set()]
+
+
+def test_restarts_slow_down_and_start_afresh_after_a_quiet_minute(clock):
+    backoff = children.Backoff()
+    assert [backoff.next_delay() for _ in range(7)] == [0, 1, 2, 4, 8, 10, 10]
+    clock.now += 61
+    assert backoff.next_delay() == 0
+
+
+def test_a_build_shows_while_it_lasts(tmp_path):
+    with open_repository(tmp_path / "repository"):
+        assert is_being_written(tmp_path / "repository")
+    assert not is_being_written(tmp_path / "repository")
+
+
+def test_readiness_waits_for_every_worker_but_survives_the_death_of_one(tmp_path):
+    readiness = Readiness(tmp_path, 2)
+    readiness.report(True)
+    assert not readiness.all_ready()
+    (tmp_path / "1.ready").touch()
+    assert readiness.all_ready()
+    Marks(tmp_path, 2).forget(1)
+    assert readiness.all_ready()
+    (tmp_path / "2.waiting").touch()
+    assert not readiness.all_ready()
+
+
+class Bench:
+    """Stands in for Triton, and notes what it is told. A model whose file says "bad" does not load."""
+
+    def __init__(self, folder):
+        self.repository, self.corpses, self.calls = folder / "repository", 0, []
+        self.mirror = Mirror(folder)
+        self.models = Models(self.mirror)
+        self.updates = updates.Updates(self.mirror, self.models)
+
+    async def load(self, name, urgent=False):
+        content = (self.mirror.path / name / "1/model").read_text()
+        if content == "bad":
+            raise LoadError("it is bad")
+        self.calls.append(f"+{name}={content}")
+        return []
+
+    async def unload(self, name):
+        self.calls.append(f"-{name}")
+
+    def put(self, version, requires=(), **contents):
+        names = tuple(f"s.{version}.{name}" for name in contents)
+        for name, content in zip(names, contents.values(), strict=True):
+            methods = {"m": Method((), ())} if name.endswith("servable") else {}
+            manifest = Manifest("s", version, {}, None, names, (), (), methods=methods, requires=requires).dumps()
+            self.put_plain(
+                name, content, f'parameters {{key: "tritongate" value {{string_value: {json.dumps(manifest)}}}}}'
+            )
+
+    def put_plain(self, name, content, config=""):
+        (self.repository / name / "1").mkdir(parents=True, exist_ok=True)
+        (self.repository / name / "1/model").write_text(content)
+        (self.repository / name / "config.pbtxt").write_text(config)
+
+    def remove(self, pattern):
+        for folder in self.repository.glob(pattern):
+            shutil.rmtree(folder)
+
+    def update(self):
+        async def run():
+            await self.models.restore(self)
+            self.calls = []
+            found = read_models(self.repository)
+            failures = await self.updates.load(found, ())
+            await self.updates.retire(found, ())
+            return self.calls, failures
+
+        return asyncio.run(run())
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(updates, "_NOTICE_SECONDS", 0)
+    bench = Bench(tmp_path)
+    bench.put(1, servable="old", weights="old")
+    assert bench.update() == (["+s.1.weights=old", "+s.1.servable=old"], {})
+    return bench
+
+
+def test_a_servable_is_loaded_after_its_models_and_unloaded_before_them(bench):
+    bench.remove("s.1.*")
+    bench.put(2, servable="new", weights="new")
+    assert bench.update() == (["+s.2.weights=new", "+s.2.servable=new", "-s.1.servable", "-s.1.weights"], {})
+    assert bench.mirror.names() == {"s.2.weights", "s.2.servable"}
+
+
+def test_a_version_loads_as_a_whole_and_is_tried_again_only_once_it_changes(bench):
+    bench.remove("s.1.*")
+    bench.put(2, servable="bad", weights="new")
+    assert bench.update() == (["+s.2.weights=new", "-s.2.weights"], {"s.2.servable": "it is bad"})
+    assert bench.update() == ([], {})
+    (bench.repository / "s.2.servable/1/model").write_text("mended")
+    assert bench.update()[0] == ["+s.2.weights=new", "+s.2.servable=mended", "-s.1.servable", "-s.1.weights"]
+
+
+def test_a_version_that_is_changed_in_place_and_fails_gets_all_its_old_files_back(bench):
+    bench.put(1, servable="bad", weights="newer")
+    assert bench.update() == (["+s.1.weights=newer", "+s.1.weights=old"], {"s.1.servable": "it is bad"})
+    assert [path.read_text() for path in bench.mirror.path.glob("*/1/model")] == ["old", "old"]
+
+
+def test_half_of_a_version_is_not_loaded(bench):
+    bench.put(2, servable="new", weights="new")
+    bench.remove("s.[12].weights")
+    bench.remove("s.1.*")
+    calls, failures = bench.update()
+    assert calls == []
+    assert "also needs s.2.weights" in failures["s.2.servable"]
+
+
+def test_a_servable_waits_for_a_model_that_it_requires_and_keeps_it_loaded(bench):
+    bench.put(2, requires=("theirs",), servable="new")
+    assert "it calls theirs, which is not loaded" in bench.update()[1]["s.2.servable"]
+    bench.put_plain("theirs", "plan")
+    assert bench.update() == (["+theirs=plan", "+s.2.servable=new"], {})
+    bench.remove("theirs")
+    assert bench.update() == ([], {})
+
+
+def config(deadline_ms, warm_ups):
+    manifest = json.dumps({"policy": {"deadline_ms": deadline_ms}})
+    return {"parameters": {"tritongate": {"string_value": manifest}}, "model_warmup": warm_ups}
+
+
+def test_the_watchdog_allows_more_to_the_first_calls_and_leaves_other_models_alone():
+    assert watchdog._limits(config(4500, [{"count": 2}, {"count": 0}])) == [15, 915, 915, 915]
+    assert watchdog._limits(config(4500, [])) == [15, 60]
+    assert watchdog._limits({}) == [0]
+
+
+def test_the_watchdog_ends_a_python_loop_that_swallows_every_exception_but_not_an_idle_process():
+    script = f"""if True:
+        import time
+        from model_repository_tools.backends import watchdog
+        watchdog.GRACE_SECONDS = 0
+
+        class Model:
+            def initialize(self, args): pass
+            def execute(self, spin):
+                while spin:
+                    try: time.sleep(0.01)
+                    except BaseException: pass
+
+        model = watchdog.guarded(Model)()
+        model.initialize({{"model_config": {json.dumps(config(1000, [{}]))!r}}})
+        model.execute(False)
+        model.execute(False)
+        time.sleep(1.2)
+        print("idle", flush=True)
+        model.execute(True)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stdout) == (-signal.SIGVTALRM, "idle\n")
+    assert "in execute" in done.stderr
