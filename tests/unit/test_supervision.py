@@ -13,6 +13,7 @@ import pytest
 from gateway.manifest import Manifest, Method
 from gateway.server.readiness import Marks, Readiness
 from model_repository_tools.backends import watchdog
+from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
 from model_repository_tools.writer import is_being_written, open_repository
 from tritongate.supervisor import changes, children, sources, updates
@@ -98,6 +99,9 @@ class Bench:
 
     async def load(self, name, urgent=False):
         content = (self.mirror.path / name / "1/model").read_text()
+        await asyncio.sleep(0.02)
+        if content == "fatal":
+            raise UserError("Triton was killed by SIGSEGV")
         if content == "bad":
             raise LoadError("it is bad")
         self.calls.append(f"+{name}={content}")
@@ -129,7 +133,8 @@ class Bench:
             await self.models.restore(self)
             self.calls = []
             found = read_models(self.repository)
-            failures = await self.updates.load(found, ())
+            failures = {}
+            await self.updates.load(found, (), failures)
             await self.updates.retire(found, ())
             return self.calls, failures
 
@@ -165,6 +170,20 @@ def test_a_version_that_is_changed_in_place_and_fails_gets_all_its_old_files_bac
     bench.put(1, servable="bad", weights="newer")
     assert bench.update() == (["+s.1.weights=newer", "+s.1.weights=old"], {"s.1.servable": "it is bad"})
     assert [path.read_text() for path in bench.mirror.path.glob("*/1/model")] == ["old", "old"]
+
+
+def test_a_version_that_crashes_triton_is_given_up_and_the_others_load(bench):
+    bench.remove("s.1.*")
+    bench.put(2, weights="fatal")
+    bench.put_plain("theirs", "plan")
+    for _ in range(3):
+        with pytest.raises((ExceptionGroup, UserError)):
+            bench.update()
+    assert "Triton died 3 times" in bench.update()[1]["s.2.weights"]
+    assert bench.update() == ([], {})
+    assert bench.models.served.keys() == {"s.1.weights", "s.1.servable", "theirs"}
+    bench.put(2, weights="mended")
+    assert bench.update()[0][0] == "+s.2.weights=mended"
 
 
 def test_half_of_a_version_is_not_loaded(bench):

@@ -31,6 +31,7 @@ class Embedded(Keeper):
         self._mirror = Mirror(setup.run.folder)
         self._models = Models(self._mirror)
         self._updates = Updates(self._mirror, self._models)
+        self._failures: dict[str, str] = {}
         super().__init__(setup, self._mirror.path)
 
     async def _serve(self, process: triton.Triton, tasks: asyncio.TaskGroup) -> None:
@@ -49,10 +50,12 @@ class Embedded(Keeper):
         return stamp(self._repository), is_being_written(self._repository), self.held
 
     async def _load_first(self) -> FirstLoads:
+        self._retries += 1  # A load that crashes Triton is given up after some tries, so this comes to an end.
         while is_being_written(self._repository):
             await asyncio.sleep(vitals.LOOK_SECONDS)
         found = read_models(self._repository)
-        failures = await self._updates.load(found, ())
+        await self._updates.load(found, (), self._failures)
+        failures, self._failures = self._failures, {}
         return FirstLoads({name: model.manifest for name, model in self._models.served.items()}, failures, len(found))
 
     async def _follow(self, changes: Changes, *, due: bool) -> None:
@@ -72,7 +75,9 @@ class Embedded(Keeper):
             console.warn(f"{self._repository} is gone or empty; its models go on serving")
             return
         before = self._models.served
-        for name, cause in (await self._updates.load(found, held)).items():
+        await self._updates.load(found, held, self._failures)
+        failures, self._failures = self._failures, {}
+        for name, cause in failures.items():
             console.error(f"{name} did not load, so its service stays as it was: {cause}")
         for name, model in self._models.served.items():
             if before.get(name) != model:

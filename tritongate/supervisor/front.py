@@ -29,6 +29,8 @@ _HTTP = (
 _REFUSAL = "this Triton only answers inference and queries; to load or unload a model, change its repository\n"
 _TYPE = "type.googleapis.com/envoy.extensions"
 _MANY = 2**30
+# gRPC sends an error's text as a header. The other codec fails every call on the connection if one passes 64 KB.
+_HTTP2 = {"use_oghttp2_codec": True, "override_stream_error_on_invalid_http_message": True}
 
 
 @contextlib.contextmanager
@@ -72,6 +74,7 @@ def _listener(name: str, allowed: str, host: str, port: int) -> dict[str, Any]:
         "generate_request_id": False,
         "path_with_escaped_slashes_action": "REJECT_REQUEST",
         "http_protocol_options": {"accept_http_10": True, "default_host_for_http_10": "localhost"},
+        "http2_protocol_options": _HTTP2,
         "request_headers_timeout": "30s",
         "stream_idle_timeout": "0s",
         "route_config": {"virtual_hosts": [{"name": name, "domains": ["*"], "routes": routes}]},
@@ -88,8 +91,8 @@ def _listener(name: str, allowed: str, host: str, port: int) -> dict[str, Any]:
 def _cluster(name: str, socket: Path) -> dict[str, Any]:
     options = {
         "@type": f"{_TYPE}.upstreams.http.v3.HttpProtocolOptions",
-        "common_http_protocol_options": {"max_response_headers_kb": 8192},  # gRPC sends an error's text as one.
-        "explicit_http_config": {"http2_protocol_options" if name == "grpc" else "http_protocol_options": {}},
+        "common_http_protocol_options": {"max_response_headers_kb": 8192},
+        "explicit_http_config": {"http2_protocol_options": _HTTP2} if name == "grpc" else {"http_protocol_options": {}},
     }
     endpoint = {"endpoint": {"address": {"pipe": {"path": str(socket)}}}}
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), _MANY)

@@ -16,6 +16,8 @@ from model_repository_tools.errors import UserError
 from tritongate import console
 from tritongate.supervisor import children, triton, vitals
 
+_EARLY_RETRIES = 2  # A failing load has been seen to crash Triton, though not every time.
+
 
 @dataclass(frozen=True)
 class FirstLoads:
@@ -29,6 +31,7 @@ class Keeper(abc.ABC):
         self._setup = setup
         self._loaded_from = repository
         self._first: FirstLoads | None = None
+        self._retries = _EARLY_RETRIES
 
     @contextlib.contextmanager
     def running(self) -> Iterator[tuple[FirstLoads, children.Check]]:
@@ -57,8 +60,8 @@ class Keeper(abc.ABC):
                     await self._serve(process, tasks)
             except (UserError, ExceptionGroup) as raised:
                 error = _first_of(raised)
-                # A Triton that cannot start the first time never will.
-                if not self._first or not isinstance(error, UserError | OSError):
+                self._retries -= 1
+                if (not self._first and self._retries < 0) or not isinstance(error, UserError | OSError):
                     raise error from None
                 console.warn(f"{error}\nStarting Triton again")
             await asyncio.sleep(backoff.next_delay())

@@ -7,6 +7,7 @@ is unloaded last, and only if the service's newest release did load.
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ from tritongate.supervisor.triton import LoadError
 _Release = tuple[str, int]
 
 _ADD_TO_REPOSITORY = "put both in one repository, and run that with `tritongate triton`"
+_MOST_CRASHES = 3
 _NOTICE_SECONDS = 2.5  # Gateways read Triton's index each second.
 
 
@@ -30,22 +32,27 @@ class Updates:
         self._mirror = mirror
         self._models = models
         self._failed: dict[_Release, list[Stamp]] = {}
+        self._unfinished: collections.Counter[_Release] = collections.Counter()
+        """How often in a row Triton died while it loaded each release."""
 
-    async def load(self, found: Mapping[str, Model], held: Collection[str]) -> dict[str, str]:
-        """Load what is new or changed, and return why each model failed. `held` services are left as they are."""
+    async def load(self, found: Mapping[str, Model], held: Collection[str], failures: dict[str, str]) -> None:
+        """Load what is new or changed, but for the `held` services. Why a model failed goes into `failures` at once,
+        as Triton may die before the rest is done."""
         releases: dict[_Release, list[Model]] = {}
         for model in found.values():
             releases.setdefault(model.release, []).append(model)
         self._failed = {release: stamps for release, stamps in self._failed.items() if release in releases}
-        failures: dict[str, str] = {}
+        for release in self._unfinished.keys() - releases.keys():
+            del self._unfinished[release]
         for rank in range(3):
+            due = [one for one in releases.values() if _rank(one) == rank and self._is_due(one, held)]
+            suspects = [members for members in due if members[0].release in self._unfinished]
             async with asyncio.TaskGroup() as loads:
-                for release, members in releases.items():
-                    # A release that calls other models may have failed for the lack of one.
-                    due = rank or self._failed.get(release) != [member.stamp for member in members]
-                    if due and _rank(members) == rank and release[0] not in held:
+                for members in due:
+                    if members not in suspects:
                         loads.create_task(self._load_release(members, failures))
-        return failures
+            for members in suspects:  # One by one, so that another crash has one cause.
+                await self._load_release(members, failures)
 
     async def retire(self, found: Mapping[str, Model], held: Collection[str]) -> list[str]:
         """Unload what the repository no longer holds, and return the names."""
@@ -63,10 +70,18 @@ class Updates:
             self._mirror.remove(name)
         return sorted(stale)
 
+    def _is_due(self, members: Sequence[Model], held: Collection[str]) -> bool:
+        release = members[0].release
+        # One that calls other models may have failed for the lack of one, so it gets another try unchanged.
+        hopeful = _rank(members) > 0 and release not in self._unfinished
+        return release[0] not in held and (hopeful or self._failed.get(release) != [one.stamp for one in members])
+
     async def _load_release(self, members: Sequence[Model], failures: dict[str, str]) -> None:
         release, before = members[0].release, self._models.served
         changed = [one for one in members if one.name not in before or before[one.name].stamp != one.stamp]
         faults = _missing(members, before) if changed else {}
+        if changed and self._unfinished[release] >= _MOST_CRASHES and release not in self._failed:
+            faults = {changed[0].name: f"Triton died {_MOST_CRASHES} times while loading its version; see Triton's log"}
         with contextlib.ExitStack() as stack:
             drafts: dict[str, Path] = {}
             for model in () if faults else changed:
@@ -80,12 +95,13 @@ class Updates:
                     return
                 stack.callback(self._mirror.discard, draft)
                 drafts[model.name] = draft
-            faults = faults or await self._load_or_undo(changed, drafts, before)
+            if not faults:
+                self._unfinished[release] = 1 if self._failed.pop(release, None) else self._unfinished[release] + 1
+                faults = await self._load_or_undo(changed, drafts, before)
+                del self._unfinished[release]
         failures.update(faults)
         if faults:
             self._failed[release] = [member.stamp for member in members]
-        else:
-            self._failed.pop(release, None)
 
     async def _load_or_undo(
         self, changed: Sequence[Model], drafts: Mapping[str, Path], before: Mapping[str, Model]
