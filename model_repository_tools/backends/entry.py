@@ -9,4 +9,5 @@ _MODULE = "servable.triton_model" if _FOLDER.name == "servable" else "triton_mod
 
 sys.path.insert(0, str(_FOLDER))
 _guarded = importlib.import_module("tritongate_backends.watchdog").guarded
-TritonPythonModel = _guarded(importlib.import_module(f"tritongate_backends.{_MODULE}").TritonPythonModel)
+_rehearsed = importlib.import_module("tritongate_backends.rehearsal").rehearsed
+TritonPythonModel = _guarded(_rehearsed(importlib.import_module(f"tritongate_backends.{_MODULE}").TritonPythonModel))

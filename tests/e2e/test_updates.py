@@ -87,13 +87,17 @@ def test_triton_follows_a_rebuilt_repository_and_loses_no_request(apart):
 def test_a_version_that_does_not_load_leaves_the_old_one_serving_even_after_a_restart(apart):
     folder, triton, _, gateway = apart
     commands.run("build", folder / "m/3", "-o", folder / "spoilt")
-    (folder / "spoilt/m.3.serving_default/1/model.onnx").write_text("no model")
+    # It opens, but fails its warm-up.
+    models.write_onnx(
+        folder / "spoilt/m.3.serving_default/1/model.onnx",
+        "(float[n, 2] x) => (float[n, 2] y) <int64[2] size = {7, 2}> { y = Reshape(x, size) }",
+    )
     with traffic.steady(gateway.port, "m") as load:
         (folder / "repository/m.1.serving_default/config.pbtxt").write_text("no config")
         triton.wait_for_output("m.1.serving_default did not load")
         (folder / "repository").rename(folder / "earlier")
         (folder / "spoilt").rename(folder / "repository")
-        triton.wait_for_output("m.3.serving_default did not load")
+        triton.wait_for_output("m.3.serving_default did not load, so its service stays as it was: the warm-up sample")
         load.wait_for_factor(10)
         assert load.failures == []
         triton.processes("bin/tritonserver")[0].kill()
