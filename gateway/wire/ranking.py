@@ -62,6 +62,8 @@ def _columns(examples: Examples) -> tuple[Features, int]:
 def _entries(examples: Examples) -> list[bytes]:
     """For each example, the entries of its map of features."""
     columns, count = _columns(examples)
+    if not all(isinstance(name, str) for name in columns):
+        raise BadRequestError("expected text as each feature's name")
     packed = [_column(name, column) for name, column in columns.items()]
     return [b"".join(row) for row in zip(*packed, strict=True)] if packed else [b""] * count
 
@@ -96,17 +98,20 @@ def _flatten(name: str, column: Any) -> tuple[Tensor, list[int]]:
     """All the column's values, which decide its type together, and how many belong to each row."""
     if not isinstance(column, list | tuple) and (array := np.asarray(column)).dtype.kind != "O":
         return to_tensor(name, array), [array.size // max(len(array), 1)] * len(array)
-    rows = [_leaves(row) for row in column]
-    values = [value for row in rows for value in row]
-    if all(is_typed(row) for row, leaves in zip(column, rows, strict=True) if leaves) and values:
-        typed = np.concatenate([np.ravel(row) for row, leaves in zip(column, rows, strict=True) if leaves])
-        return to_tensor(name, typed), [len(row) for row in rows]
-    return to_tensor(name, values), [len(row) for row in rows]
+    rows = [_pieces(row) for row in column]
+    pieces = [piece for row in rows for piece in row]
+    lengths = [sum([len(piece) for piece in row]) for row in rows]
+    kinds = {piece.dtype.kind if isinstance(piece, np.ndarray) else "plain" for piece in pieces}
+    if "f" in kinds and kinds <= set("biuf"):  # Unlike plain floats, those in arrays are not rounded.
+        return to_tensor(name, np.concatenate(pieces)), lengths
+    plain = [piece.tolist() if isinstance(piece, np.ndarray) else piece for piece in pieces]
+    return to_tensor(name, [value for piece in plain for value in piece]), lengths
 
 
-def _leaves(row: Any) -> list[Any]:
+def _pieces(row: Any) -> list[Any]:
+    """Flat arrays that are not empty, and lists of one plain value."""
     if isinstance(row, list | tuple):
-        return [leaf for item in row for leaf in _leaves(item)]
+        return [piece for item in row for piece in _pieces(item)]
     if is_typed(row):
-        return list(np.ravel(row).tolist())
-    return [] if row is None else [row]
+        return [np.ravel(row)] if np.size(row) else []
+    return [] if row is None else [[row]]

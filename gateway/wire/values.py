@@ -57,6 +57,8 @@ def to_own_array(tensor: Tensor) -> NDArray[Any]:
 
 def _to_tensor(value: Any, dtype: DType | None, rounding: bool) -> Tensor:
     typed = is_typed(value)
+    if hasattr(item := _innermost(value), "filled") and np.any(item.mask):
+        raise ValueError("expected every value, got a masked array; fill it in first")
     first = _first(value)
     if dtype is STRING or (dtype is None and isinstance(first, str | bytes | bytearray | dict)):
         items = _rectangular(value, object)
@@ -75,8 +77,10 @@ def _to_tensor(value: Any, dtype: DType | None, rounding: bool) -> Tensor:
         if chosen not in DTYPES:
             raise ValueError(f"expected numbers, bools or strings, got {array.dtype.name}")
         dtype = DTYPES[chosen]
-    if array.dtype.kind in "OSU" or (not typed and dtype.numpy.kind != "f" and _may_be_rounded(array)):
-        return from_array(_one_by_one(_rectangular(value, object), dtype), dtype)
+    listed = isinstance(value, list | tuple)
+    if array.dtype.kind in "OSU" or (listed and (typed or dtype.numpy.kind != "f") and _may_be_rounded(array)):
+        exact = listed and typed and not rounding
+        return from_array(_one_by_one(_rectangular(value, object), dtype, rounding=not exact), dtype)
     # Not copied: a large input's one copy is the request's body.
     flat = np.ascontiguousarray(_cast(array, dtype, rounding or not typed)).reshape(-1)
     return Tensor(dtype, array.shape, flat.view(np.uint8).data)
@@ -90,8 +94,8 @@ def _first(value: Any) -> Any:
 
 
 def _rectangular(value: Any, dtype: type | None) -> NDArray[Any]:
-    if isinstance(value, bytearray | memoryview) and dtype is object:
-        value = bytes(value)
+    if dtype is object and isinstance(_innermost(value), bytearray | memoryview):
+        value = _frozen(value)
     try:
         array = np.asarray(value, dtype)
         if array.dtype.kind != "O" or not any(isinstance(item, list | tuple | np.ndarray) for item in array.flat):
@@ -99,6 +103,13 @@ def _rectangular(value: Any, dtype: type | None) -> NDArray[Any]:
     except ValueError:
         pass
     raise ValueError("expected a rectangular array, got lists of different lengths; pad them to one length")
+
+
+def _frozen(value: Any) -> Any:
+    """NumPy would read a buffer as a row of numbers."""
+    if isinstance(value, list | tuple):
+        return [_frozen(item) for item in value]
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
 
 
 def _plain_type(value: Any, array: NDArray[Any]) -> str:
@@ -112,7 +123,7 @@ def _plain_type(value: Any, array: NDArray[Any]) -> str:
 
 def _may_be_rounded(array: NDArray[Any]) -> bool:
     """NumPy makes doubles of a list that mixes large integers with floats, or with integers of the other sign."""
-    return array.dtype.kind == "f" and bool((np.abs(array) >= _WHOLE_IN_DOUBLE).any())
+    return array.dtype == np.float64 and bool((np.isfinite(array) & (np.abs(array) >= _WHOLE_IN_DOUBLE)).any())
 
 
 def as_bytes(item: Any) -> bytes:
@@ -130,14 +141,14 @@ def as_bytes(item: Any) -> bytes:
         raise ValueError(f"expected base64 text under 'b64', got {_show(item['b64'])}") from None
 
 
-def _one_by_one(items: NDArray[Any], dtype: DType) -> NDArray[Any]:
+def _one_by_one(items: NDArray[Any], dtype: DType, *, rounding: bool) -> NDArray[Any]:
     """The slow way, for what NumPy cannot hold in one numeric array: numbers in quotes, and very large integers."""
     converted = np.empty(items.size, dtype.numpy)
     for index, item in enumerate(items.flat):
         number = np.asarray(_parse(item) if isinstance(item, str) else item)
         if number.dtype.kind not in "biuf":
             raise ValueError(f"expected {dtype.name}, got {_show(item)}")
-        converted[index] = _cast(number, dtype, rounding=True)
+        converted[index] = _cast(number, dtype, rounding)
     return converted.reshape(items.shape)
 
 

@@ -29,6 +29,7 @@ from tritongate import client as api
 from tritongate.client import endpoints, http_link
 from tritongate.client.errors import tells_of_overload
 from tritongate.client.urls import Target, parse_url
+from tritongate.predict import showing
 
 X = {"x": np.array([[1, 2]], np.float32)}
 DROP, HANG = "drop", "hang"
@@ -273,6 +274,16 @@ def test_no_pause_outlasts_the_timeout(predict, monkeypatch):
 def test_an_idempotent_call_survives_a_broken_connection(predict):
     with eas_server(DROP, 502) as server:
         assert predict(server.url, idempotent=True)["x"].tolist() == [[1, 2]]
+
+
+def test_an_output_that_is_named_twice_is_asked_for_once():
+    body = Client("grpc://127.0.0.1:1/m", convert=False).encode(X, outputs=["b", "a", "b"])
+    assert tf_serving_pb2.PredictRequest.FromString(body).output_filter == ["b", "a"]
+
+
+def test_a_row_with_nan_has_no_largest_score():
+    assert "largest 4 at index 4" in showing.outputs({"y": np.arange(5.0)})
+    assert "largest" not in showing.outputs({"y": np.array([np.nan, 1, 2, 3, 4])})
 
 
 def test_a_silent_server_is_a_deadline_error(predict):

@@ -49,3 +49,14 @@ def test_a_list_may_be_empty(examples):
 def test_features_that_cannot_be_packed_as_they_are_are_refused(examples, context, cause):
     with pytest.raises(InputError, match=cause):
         pack_examples(examples, context)
+
+
+def test_rows_of_different_types_and_shapes_keep_their_values():
+    rows = [np.array([2**60 + 1]), [np.array([1], np.uint64), np.array([2, 3])]]
+    assert pack_list({"id": rows}) == pack_list({"id": [[2**60 + 1], [1, 2, 3]]})
+
+
+@pytest.mark.parametrize("examples", [{"a": [np.array([1]), np.array(["x"])]}, {1: [1]}])
+def test_a_mixture_or_a_number_for_a_name_is_an_input_error(examples):
+    with pytest.raises(InputError):
+        pack_list(examples)

@@ -123,6 +123,25 @@ def test_an_instance_in_json_is_read_as_by_the_rest_api():
     assert (from_json("x", {"b64": "/w=="}), from_json("x", [{"b64": "YQ==", "type": "str"}])) == (b"\xff", "a")
 
 
+@pytest.mark.parametrize("other", [np.float64(1), 1.0, np.uint64(1)])
+def test_a_large_integer_is_not_rounded_to_suit_its_neighbour_in_a_list(other):
+    large = 2**60 + 1
+    for value in ([np.int64(large), other], [np.array([large]), np.array([other])]):
+        assert convert(value, "int64").ravel().tolist() == [large, 1]
+        for dtype in ("float64", None):
+            with pytest.raises(BadRequestError, match="exactly"):
+                convert(value, dtype)
+
+
+def test_what_lies_under_a_mask_is_not_sent():
+    with pytest.raises(BadRequestError, match="masked"):
+        convert(np.ma.array([1.0, 2.0], mask=[False, True]))
+
+
+def test_buffers_in_a_list_are_strings():
+    assert convert([bytearray(b"ab"), memoryview(b"cd")], "string").tolist() == [b"ab", b"cd"]
+
+
 def test_a_base64_object_may_be_spelt_loosely():
     value = from_json("x", {"B64": "ADwAQA==", "Type": "FP16", "shape": ["2"]})
     np.testing.assert_array_equal(value, np.array([1, 2], np.float16), strict=True)

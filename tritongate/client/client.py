@@ -209,7 +209,7 @@ def _checked(timeout: float) -> float:
 
 
 def _names(outputs: Sequence[str]) -> list[str]:
-    return [outputs] if isinstance(outputs, str) else list(outputs)
+    return [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
 
 
 def _tensor_calls(target: Target, eas_body: str) -> Eas | TfServing | None:

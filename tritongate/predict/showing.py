@@ -31,7 +31,8 @@ def _output(name: str, value: Any) -> str:
         threshold=_MOST_VALUES,
         formatter={"object": _string},
     )
-    if value.dtype.kind == "f" and value.size >= _FEWEST_CLASSES and value.size == value.shape[-1]:
+    one_row = value.size >= _FEWEST_CLASSES and value.size == value.shape[-1]
+    if one_row and value.dtype.kind == "f" and not np.isnan(value).any():
         # One row of scores: what a person looks for first, and what the middle of a long row would hide.
         best = int(value.argmax())
         head += f", largest {value.flat[best]:.6g} at index {best}"
