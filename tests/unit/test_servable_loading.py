@@ -33,6 +33,9 @@ def define(tmp_path, source, files=None, name="s"):
     ("source", "line", "message"),
     [
         ("x = (", 3, "SyntaxError"),
+        ("from mindspore_serving import log", 3, "a servable can use only register"),
+        (METHOD + "return x + 1", 5, "only connects stages"),
+        (METHOD + "return x.shape", 5, "only connects stages"),
         ("import absent_package", 3, "install it in this environment"),
         ("import mindspore_serving.client", 3, "only register and distributed"),
         ("open('../labels.txt')", 3, "only the servable's own folder travels"),
@@ -227,3 +230,16 @@ def test_an_archive_keeps_a_servable_s_programs_and_empty_folders(tmp_path, kind
     (export,) = exports(tmp_path, Path(shutil.make_archive(tmp_path / "packed", kind, tmp_path, "s")))
     files = find_files(export, 1 << 20)
     assert [name for name, path in files.items() if os.access(path, os.X_OK)] == ["s/logs", "s/tool"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk"])
+def test_a_config_that_python_cannot_decode_is_to_be_saved_as_utf_8(tmp_path, encoding):
+    (write_servable(tmp_path / "s", "") / "servable_config.py").write_text("label = '中文'", encoding)
+    with pytest.raises(LoadError, match="save the file as UTF-8"), load(tmp_path, "s"):
+        pass
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("mindspore")), reason="MindSpore itself is installed")
+def test_a_name_that_only_mindspore_has_points_to_the_extra(tmp_path):
+    with pytest.raises(LoadError, match=r"'Tensor' from 'mindspore'; install Tritongate with its \[mindir\] extra"):
+        define(tmp_path, "from mindspore import Tensor")

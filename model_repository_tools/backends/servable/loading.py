@@ -74,8 +74,12 @@ def _explain(error: BaseException, registry: Registry) -> str:
     if isinstance(error, SyntaxError):
         frames.append(traceback.FrameSummary(error.filename or "", error.lineno or 1, ""))
         cause = f"{type(error).__name__}: {error.msg}"
-    elif isinstance(error, ModuleNotFoundError):
-        cause += f"; {substitutes.remedy(error.name or '')}"
+        if "null bytes" in cause or "(unicode error) 'utf-8'" in cause:
+            cause += "; save the file as UTF-8"
+    elif isinstance(error, ImportError) and (isinstance(error, ModuleNotFoundError) or substitutes.is_ours(error.name)):
+        cause = f"{cause.removesuffix(' (unknown location)')}; {substitutes.remedy(error.name or '')}"
+    elif isinstance(error, TypeError | AttributeError) and "'Placeholder'" in cause:
+        cause += "; a method's body only connects stages, so do this in a function and pass that to add_stage"
     elif isinstance(error, FileNotFoundError):
         cause += "; only the servable's own folder travels with it, so keep the file there and find it from __file__"
     elif isinstance(error, SystemExit):

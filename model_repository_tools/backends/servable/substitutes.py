@@ -45,6 +45,12 @@ def installed() -> Iterator[None]:
             sys.modules.pop(name, None)
 
 
+def is_ours(name: str | None) -> bool:
+    """Whether the imported module of this name is a substitute, which has only some of the original's names."""
+    loader = getattr(sys.modules.get(name or ""), "__loader__", None)
+    return isinstance(loader, _Finder) or (name or "").partition(".")[0] == "mindspore_serving"
+
+
 def remedy(missing: str) -> str:
     """What to do about a module that is not found."""
     package = missing.partition(".")[0]
