@@ -21,6 +21,16 @@ services:
     environment:
       TRITONGATE_DEVICE: cpu
       TMPDIR: /models # Downloads may not fit in memory.
+      # For s3:// and oss:// sources. Each is taken from your shell, if it is set there.
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
+      AWS_DEFAULT_REGION:
+      AWS_ENDPOINT_URL:
+      OSS_ACCESS_KEY_ID:
+      OSS_ACCESS_KEY_SECRET:
+      OSS_SESSION_TOKEN:
+      OSS_ENDPOINT:
     healthcheck: {disable: true}
     volumes:
       - {type: bind, source: "${SOURCES:?set it to the absolute path of the folder with your models}", target: /sources, read_only: true}

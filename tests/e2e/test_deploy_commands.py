@@ -145,7 +145,8 @@ def test_the_compose_services_build_serve_and_pass_their_health_checks(machine):
     server_image, front_image = deploy.Image.named(server["image"]), deploy.Image.named(front["image"])
 
     command = [*build["entrypoint"], *build["command"]]
-    machine.run(command, variables=build["environment"], cwd=machine.path(build["working_dir"]))
+    given = {name: value for name, value in build["environment"].items() if value is not None}
+    machine.run(command, variables=given, cwd=machine.path(build["working_dir"]))
     with machine.start_triton(server_image, server["command"] or ()) as triton:
         machine.probe_triton(server_image.healthcheck, triton)
         with machine.start_gateway(front_image, front["command"], front["environment"]):

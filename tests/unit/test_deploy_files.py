@@ -103,6 +103,13 @@ def test_compose_exposes_only_the_gateway_and_only_on_loopback():
     assert "deploy" not in services["triton"]
 
 
+def test_compose_gives_a_buckets_credentials_to_the_build_alone():
+    credentials = dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "OSS_ACCESS_KEY_SECRET"), "made-up")
+    services = deploy.compose("compose.yaml", **VARIABLES, **credentials)["services"]
+    assert credentials.items() <= services.pop("build")["environment"].items()
+    assert "made-up" not in str(services)
+
+
 def test_compose_with_gpus_builds_for_them_and_reserves_them():
     services = deploy.compose("compose.yaml", "compose.gpu.yaml", **VARIABLES)["services"]
     assert services["build"]["environment"]["TRITONGATE_DEVICE"] == "gpu"
