@@ -202,6 +202,26 @@ def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
     assert silences == [None] * 5 + [silence] and len(server.seen) < 16
 
 
+@pytest.mark.parametrize(("frail", "verdict"), [("old", "equal"), ("new", "inconclusive")])
+def test_a_side_that_answers_only_one_call_at_a_time_is_named_and_cannot_pass_as_the_new_one(frail, verdict):
+    def part(sample):
+        alone = threading.current_thread() is threading.main_thread() or not sample.values["x"]
+        return Y if alone else Failure(Kind.SILENT, "its process died")
+
+    sides = {"old": Side(), "new": Side()} | {frail: Side(part)}
+    schedule, findings = make_schedule(requests_of(*range(100)), 1, 4), Findings(TOLERANCE)
+    for call in call_both(list(sides.values()), schedule, lambda: None):
+        findings.add(*call)
+    found = report.as_json(findings, schedule, dict.fromkeys(sides, ""))
+    assert (found["verdict"], found[frail]["calls_alone"]) == (verdict, 99)
+    assert f"{frail.upper()} failed under load, so 99 of 100 calls went alone: its process died" in found["reason"]
+
+
+def test_a_pass_does_not_count_errors_as_answers():
+    found = findings_of((Y, Y), *[(Kind.REFUSED, Kind.REFUSED)] * 9)
+    assert found["reason"] == "both sides gave the same answers to 1 request, and only errors to 9 more"
+
+
 def test_a_folder_gives_its_request_files_in_order_and_says_what_it_left(tmp_path, capsys):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
@@ -261,6 +281,12 @@ def test_two_exports_are_compared_with_the_tolerances_given(tmp_path):
     found = compare("m.onnx", "near.onnx", "r.json")
     assert (found["verdict"], found["calls"], found["outputs"][0]["worst"]["index"]) == ("different", 1, [0, 1])
     assert compare("m.onnx", "near.onnx", "r.json", "--rtol", 0.01)["verdict"] == "equal"
+
+
+@pytest.mark.usefixtures("here")
+def test_a_side_that_is_compared_with_itself_gets_a_warning(capsys):
+    assert compare("m.onnx", "m.onnx", "r.json")["verdict"] == "equal"
+    assert "OLD and NEW are the same" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("here")

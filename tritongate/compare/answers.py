@@ -42,6 +42,8 @@ class Answer:
     """One, or for a servable one for each instance."""
     seconds: float | None = None
     """None if it was not measured."""
+    after: Failure | None = None
+    """Set if the call was made alone because of this failure under load."""
 
     @property
     def silence(self) -> Failure | None:

@@ -55,7 +55,8 @@ class _Caller:
             # Our own load may be why a call got no answer, so the rest of the turn goes one at a time.
             self._silence = None
             answers = [
-                self._call_remote(one) if answer.silence else answer for one, answer in zip(turn, answers, strict=True)
+                dataclasses.replace(self._call_remote(one), after=answer.silence) if answer.silence else answer
+                for one, answer in zip(turn, answers, strict=True)
             ]
         return answers
 

@@ -34,6 +34,8 @@ def compare(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> dict[str, Any]:
     texts = {"old": arguments.old, "new": arguments.new}
+    if arguments.old == arguments.new:
+        console.warn("OLD and NEW are the same, so this shows only whether its answers repeat")
     places = [sides.locate(name, text) for name, text in texts.items()]
     exports = [place for place in places if isinstance(place, Service)]
     eas_body = arguments.eas_body or next((export.policy.eas_body for export in exports), "tensorflow")

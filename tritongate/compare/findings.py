@@ -51,6 +51,10 @@ class Record:
     found: bool = False
     """Whether the service is known to exist."""
     seconds: list[float] = field(default_factory=list)
+    alone: int = 0
+    """How many calls were made one at a time, after one had got no answer under load."""
+    overload: str = ""
+    """Why the first of those got none."""
 
 
 class Findings:
@@ -72,6 +76,9 @@ class Findings:
             record.found |= not kinds <= {Kind.NOT_FOUND, *_UNCOMPARED}
             if None in kinds and answer.seconds is not None:
                 record.seconds.append(answer.seconds)
+            if answer.after:
+                record.alone += 1
+                record.overload = record.overload or answer.after.text
         count = max(len(old.parts), len(new.parts))
         verdicts = set()
         for index in range(count):
@@ -120,7 +127,20 @@ class Findings:
             return Verdict.DIFFERENT, self._what_differs()
         if obstacle := self._obstacle():
             return Verdict.INCONCLUSIVE, obstacle
-        return Verdict.EQUAL, f"both sides gave the same answers to {counted(len(self.agreeing), 'request')}"
+        return Verdict.EQUAL, self._what_agrees()
+
+    def _what_agrees(self) -> str:
+        answered = {request for output in self.outputs.values() for request in output.requests}
+        reason = f"both sides gave the same answers to {counted(len(answered), 'request')}"
+        if failed := len(self.agreeing - answered):
+            reason += f", and only errors to {failed} more"
+        return ". ".join([reason, *(self._overload(side) for side, record in self.sides.items() if record.alone)])
+
+    def _overload(self, side: str) -> str:
+        record = self.sides[side]
+        return (
+            f"{side.upper()} failed under load, so {record.alone} of {self.calls} calls went alone: {record.overload}"
+        )
 
     def _what_differs(self) -> str:
         names = sorted({name for (_, name), output in self.outputs.items() if output.differing})
@@ -144,6 +164,8 @@ class Findings:
             return "no request was answered by both sides; check that the requests fit the service, and --signature"
         if not any(output.values for output in self.outputs.values()):
             return "every output was empty; add requests whose answers hold values"
+        if self.sides["new"].alone > self.calls / 2:  # As when every batch ends its model's process.
+            return f"batching was hardly checked. {self._overload('new')}"
         return None
 
 

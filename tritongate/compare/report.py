@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.compare.findings import Errors, Findings, Output, Verdict, counted, outcome
+from tritongate.compare.findings import Errors, Findings, Output, Record, Verdict, counted, outcome
 from tritongate.compare.schedule import Schedule
 
 FORMAT = 1
@@ -29,10 +29,14 @@ def as_json(findings: Findings, schedule: Schedule, sides: Mapping[str, str]) ->
         "concurrency": schedule.concurrency,
         "rtol": findings.tolerance.rtol,
         "atol": findings.tolerance.atol,
-        **{name: {"side": side, "latency_ms": _latency(findings.sides[name].seconds)} for name, side in sides.items()},
+        **{name: _side(side, findings.sides[name]) for name, side in sides.items()},
         "outputs": [_output(*key, findings.outputs[key]) for key in sorted(findings.outputs)],
         "errors": [_errors(findings.errors[key]) for key in sorted(findings.errors)],
     }
+
+
+def _side(side: str, record: Record) -> dict[str, Any]:
+    return {"side": side, "latency_ms": _latency(record.seconds), "calls_alone": record.alone}
 
 
 def _latency(seconds: Sequence[float]) -> dict[str, float] | None:
