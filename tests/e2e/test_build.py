@@ -112,7 +112,8 @@ def test_a_repository_that_is_a_mount_point_is_staged_where_triton_does_not_look
     monkeypatch.setattr("model_repository_tools.writer._is_mounted", lambda _: True)
     with open_repository(repository) as writer:
         assert writer.stage().parent == repository / "m.1.serving_default"
-        assert answer(repository) == [[2, 4]]
+        left = shutil.copytree(repository, tmp_path / "left")  # As a killed build leaves it, with no lock to wait for.
+    assert answer(left) == [[2, 4]]
     (built,) = build([Service("m", str(models.times(tmp_path / "m.onnx", 3)))], repository, 1 << 20)
     assert built.changed
     assert (answer(repository), list(repository.rglob(".*"))) == ([[3, 6]], [])
