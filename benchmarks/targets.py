@@ -8,7 +8,6 @@ import struct
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import grpc
 import numpy as np
 import psutil
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from gateway.wire import mindspore, tf_serving, triton
 from gateway.wire.instances import Value
 from gateway.wire.tensor import DTYPES, STRING, Tensor, from_array, to_array
 from model_repository_tools.backends.runner import Arrays
-from tests.support import eas
+from tests.support import commands, eas
 
 TOKEN = "YmVuY2htYXJrLXRva2Vu=="
 Request = tuple[dict[str, str], bytes]
@@ -85,7 +84,7 @@ class _Grpc(Target):
         return headers, struct.pack(">BI", 0, len(message)) + message
 
     def send(self, request: Request) -> bytes:
-        with grpc.insecure_channel(f"127.0.0.1:{self.port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        with commands.open_channel(self.port) as channel:
             return channel.unary_unary(self.path)(request[1][5:], metadata=[("authorization", TOKEN)])
 
 

@@ -90,6 +90,10 @@ class Catalog:
                     _log.warning("Triton does not answer: %s", error)
                 self._reachable = False
                 self._read = {}
+            except Exception:
+                _log.exception("Triton's index could not be read")
+                self._reachable = False
+                await asyncio.sleep(_POLL_SECONDS)
             look.set()
             report(self.ready)
             await asyncio.sleep(_SHORTEST_POLL_SECONDS)

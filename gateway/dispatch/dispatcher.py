@@ -15,7 +15,7 @@ from gateway.dispatch.link import Link, may_repeat
 from gateway.dispatch.model import Model
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Caller, Metadata, Tensors
-from gateway.errors import BadRequestError, NotSentError, ServerError, UnavailableError, quote
+from gateway.errors import BadRequestError, CallError, NotSentError, ServerError, UnavailableError, quote
 from gateway.wire import instances, triton
 from gateway.wire.instances import Failure, Instance
 from gateway.wire.recording import Record
@@ -61,7 +61,12 @@ class Dispatcher:
 
     def admit(self, call: Call, wanted: Wanted, proof: Proof) -> Service:
         """Bind the call to its service, or raise if this caller may not use that now."""
-        service = self.catalog.find(wanted)
+        try:
+            service = self.catalog.find(wanted)
+        except CallError:
+            for highest in self.catalog.services.get(wanted.name, ())[:1]:
+                self.tokens.check(highest, proof)  # Which versions there are is for its callers to know.
+            raise
         call.bind(wanted, service)
         self.tokens.check(service, proof)
         if service.policy.rate_limit:

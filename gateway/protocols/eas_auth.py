@@ -75,7 +75,10 @@ class Credential:
 def _forms(content_type: bytes, path: bytes, query: bytes) -> tuple[tuple[bytes, bytes], ...]:
     """Each content type and resource that an SDK may have signed, the usual pair first."""
     tail = b"?" + query if query else b""
-    bare = path[max(path.find(_ROUTE), 0) :]  # No SDK signs a prefix in the endpoint, or Java's doubled slash.
+    start = max(path.find(_ROUTE), 0)
+    # No SDK signs a prefix in the endpoint, or Java's doubled slash. But a prefix that spells the route in escapes
+    # names the service, so it must have been signed.
+    bare = path if _ROUTE in unquote_to_bytes(path[: start + len(_ROUTE) - 1]) else path[start:]
     resources = (
         bare + tail,
         path + tail,

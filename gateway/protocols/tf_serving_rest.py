@@ -18,7 +18,7 @@ from gateway.wire.tensor import Tensor, size_of
 from gateway.wire.tf_serving import Spec
 from gateway.wire.tf_serving_json import dumps, values_of
 
-ROUTE = "/v1/"
+ROUTE = "/v1/models/"
 
 _PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"

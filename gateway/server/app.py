@@ -15,7 +15,7 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.link import Link
 from gateway.errors import CallError, DeadlineError, QueueFullError, ServerError
 from gateway.protocols import eas, mindspore, tf_serving_rest, unary
-from gateway.protocols.exchange import TEXT, Exchange, Front, Limits, Receive, Reply
+from gateway.protocols.exchange import LARGE, TEXT, Exchange, Front, Limits, Receive, Reply
 from gateway.protocols.tf_serving_grpc import TfServingGrpc
 from gateway.server import access_log, health, metrics, rotation
 from gateway.server.appender import Appender
@@ -30,6 +30,7 @@ Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 _log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 2
+_READING_SECONDS = 30
 
 
 class App:
@@ -91,7 +92,9 @@ class App:
             return self._grpc_routes.get(path, self._tf_serving_grpc)
         if path.startswith(tf_serving_rest.ROUTE):
             return self._tf_serving_rest
-        return self._mindspore_rest if mindspore.ROUTE in path else self._eas
+        if mindspore.ROUTE in path:
+            return self._mindspore_rest
+        return self._tf_serving_rest if path.startswith("/v1/") else self._eas
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, self._loop.time(), self._limits)
@@ -99,22 +102,38 @@ class App:
         route = self._status_routes.get(scope["path"])
         status, content_type, body, trailers = route() if route else await self._answer(exchange, headers)
         headers.append((b"content-type", content_type))
-        try:
-            if trailers:
-                await send({"type": "http.response.start", "status": status, "headers": headers, "trailers": True})
-                await send({"type": "http.response.body", "body": body})
-                await send({"type": "http.response.trailers", "headers": trailers})
-                return
+        if not trailers:
             headers.append((b"content-length", b"%d" % len(body)))
-            # A body that missed the deadline is not waited for again.
-            unread = not exchange.received and scope["method"] == "POST" and self._loop.time() < exchange.deadline
-            await send({"type": "http.response.start", "status": status, "headers": headers})
+        # A body that missed the deadline is not waited for again.
+        unread = (
+            not (exchange.received or trailers) and scope["method"] == "POST" and self._loop.time() < exchange.deadline
+        )
+        try:
+            await send(
+                {"type": "http.response.start", "status": status, "headers": headers, "trailers": bool(trailers)}
+            )
+            if len(body) > LARGE:
+                body = await self._send_most(body, send)
             await send({"type": "http.response.body", "body": body, "more_body": unread})
-            if unread:
+            if trailers:
+                await send({"type": "http.response.trailers", "headers": trailers})
+            elif unread:
                 await exchange.discard_body()
                 await send({"type": "http.response.body"})
         except OSError:
-            pass  # The caller left.
+            pass  # The caller left, or stopped reading.
+
+    async def _send_most(self, body: bytes, send: Send) -> bytes:
+        """Returns the last piece. A reply counts as in flight until its caller has read it."""
+        last = (len(body) - 1) // LARGE * LARGE
+        self._limits.held += len(body)
+        try:
+            for start in range(0, last, LARGE):
+                async with asyncio.timeout(_READING_SECONDS):
+                    await send({"type": "http.response.body", "body": body[start : start + LARGE], "more_body": True})
+        finally:
+            self._limits.held -= len(body)
+        return body[last:]
 
     async def _answer(self, exchange: Exchange, headers: list[tuple[bytes, bytes]]) -> Reply:
         """Nothing may escape from here: the listener would send a gRPC call's exception as a success."""

@@ -11,13 +11,13 @@ import orjson
 
 from gateway.errors import BadRequestError, TooLargeError, quote, quote_all
 from gateway.wire import json_values
+from gateway.wire.instance_values import TYPE_NAMES
 from gateway.wire.instances import BYTES, STR, Failure, Instance, Value, check_count, checked, common_failure, fault_of
-from gateway.wire.mindspore import TYPES, Spec, missing_input
+from gateway.wire.mindspore import Spec, missing_input
 from gateway.wire.tensor import DTYPES, MAX_RANK, check_names
 
 _MOST_EMPTY = 1 << 18
 _NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}
-_TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
 
 
 def decode_request(body: bytes, spec: Spec, names: Sequence[str]) -> list[Instance]:
@@ -44,10 +44,10 @@ def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
         raise BadRequestError('expected {"instances": [{"input name": value, ...}, ...]}, with no empty instance')
     check_count(len(listed))
     check_names(*map(len, listed))
-    return [{name: read_value(name, value, used=name in names) for name, value in one.items()} for one in listed]
+    return [{name: _read_value(name, value, used=name in names) for name, value in one.items()} for one in listed]
 
 
-def read_value(name: str, value: Any, *, used: bool = True) -> Value:
+def _read_value(name: str, value: Any, *, used: bool) -> Value:
     flat = json_values.flatten(name, value)
     if len(flat.kinds) != 1 or type(None) in flat.kinds:
         raise BadRequestError(
@@ -77,11 +77,11 @@ def _read_object(name: str, value: dict[str, Any]) -> Value:
     kind, shape = value.get("type", BYTES), value.get("shape", [])
     if "b64" not in value or not value.keys() <= {"b64", "type", "shape"}:
         raise BadRequestError(f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}")
-    if not isinstance(kind, str) or kind not in _TYPE_NAMES:
-        raise BadRequestError(f"input {quote(name)}: expected type to be one of {', '.join(_TYPE_NAMES)}")
+    if not isinstance(kind, str) or kind not in TYPE_NAMES:
+        raise BadRequestError(f"input {quote(name)}: expected type to be one of {', '.join(TYPE_NAMES)}")
     if not isinstance(shape, list) or len(shape) > MAX_RANK or not set(map(type, shape)) <= {int}:
         raise BadRequestError(f"input {quote(name)}: expected shape to be a list of up to {MAX_RANK} whole numbers")
-    return Value(_TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"]))
+    return Value(TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"]))
 
 
 def encode_reply(answers: Sequence[Instance | Failure]) -> bytes:

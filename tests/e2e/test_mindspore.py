@@ -56,7 +56,7 @@ def port(triton):
 
 
 def predict(port, message):
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+    with commands.open_channel(port) as channel:
         try:
             return "OK", mindspore_pb2.PredictReply.FromString(channel.unary_unary(PREDICT)(message, timeout=60))
         except grpc.RpcError as error:

@@ -30,7 +30,7 @@ from gateway.wire import tensor_proto
 from gateway.wire import tf_serving as codec
 from gateway.wire.tensor import to_array
 from tests.support import commands, corpus, eas, models
-from tests.support.tf_serving import arrays, channel, request, rest
+from tests.support.tf_serving import arrays, request, rest
 
 Code = grpc.StatusCode
 ROW = {"x": np.array([[1, 2]], np.float32)}
@@ -84,7 +84,7 @@ def port(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def opened(port):
-    with channel(port) as one:
+    with commands.open_channel(port) as one:
         yield one
 
 

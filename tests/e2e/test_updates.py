@@ -134,7 +134,7 @@ def test_after_sigterm_every_accepted_request_is_answered(tmp_path):
     def call_until_refused(number):
         over_grpc = number % 2
         call = traffic.over_grpc if over_grpc else traffic.over_eas
-        link = traffic.open_channel(server.port) if over_grpc else http.client.HTTPConnection("127.0.0.1", server.port)
+        link = commands.open_channel(server.port) if over_grpc else http.client.HTTPConnection("127.0.0.1", server.port)
         for turn in range(10_000):
             x = np.array([number, turn], np.float32)
             try:

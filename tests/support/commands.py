@@ -119,9 +119,14 @@ def triton(repository, *arguments, port=None):
         yield running
 
 
+def open_channel(port):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+    return grpc.insecure_channel(f"127.0.0.1:{port}", options)
+
+
 @contextlib.contextmanager
 def triton_stub(port):
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+    with open_channel(port) as channel:
         yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 from dataclasses import dataclass
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import numpy as np
 from tritonclient.grpc import model_config_pb2, service_pb2
@@ -100,7 +101,7 @@ class Gateway:
         """`body` may be a list of chunks. Trailers come back among the headers."""
         chunks = list(body) if isinstance(body, list) else [body]
         raw = path if isinstance(path, bytes) else path.encode()
-        scope = {"path": raw.decode(errors="replace"), "raw_path": raw, "query_string": query, "method": method}
+        scope = {"path": unquote(raw), "raw_path": raw, "query_string": query, "method": method}
         scope |= {"headers": list((headers or {}).items()), "server": ("127.0.0.1", 1), "client": ("127.0.0.1", 2)}
         answer = Answer(0, {}, b"")
 

@@ -1,21 +1,13 @@
 """TensorFlow Serving's clients as users write them: the official stubs, and plain REST."""
 
 import base64
-import contextlib
 import json
 
-import grpc
 import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from tests.support import corpus, eas
-
-
-@contextlib.contextmanager
-def channel(port):
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as opened:
-        yield opened
+from tests.support import commands, corpus, eas
 
 
 def request(name, inputs, signature="", outputs=(), **spec):
@@ -43,7 +35,7 @@ def rest(port, path, value=None, token=""):
 
 def check_case(port, name, case):
     """Over gRPC, as columns, and as rows if the case can be written so."""
-    with channel(port) as opened:
+    with commands.open_channel(port) as opened:
         stub = prediction_service_pb2_grpc.PredictionServiceStub(opened)
         corpus.assert_same(arrays(stub.Predict(request(name, case.inputs, case.signature))), case.outputs)
     columns = {key: _written(array) for key, array in case.inputs.items()}

@@ -53,10 +53,6 @@ def over_mindspore(connection, service, inputs):
     return np.array([instance["y"]], np.float32)
 
 
-def open_channel(port):
-    return grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
-
-
 class Traffic:
     def __init__(self):
         self.factors = []
@@ -89,7 +85,11 @@ def steady(port, service, calls=(over_eas, over_eas, over_grpc)):
     traffic, stop = Traffic(), threading.Event()
 
     def caller(call):
-        link = open_channel(port) if call is over_grpc else http.client.HTTPConnection("127.0.0.1", port, timeout=90)
+        link = (
+            commands.open_channel(port)
+            if call is over_grpc
+            else http.client.HTTPConnection("127.0.0.1", port, timeout=90)
+        )
         with contextlib.closing(link):
             while not stop.is_set():
                 traffic.send(call, link, service)

@@ -285,3 +285,37 @@ def test_a_stranger_s_grpc_body_is_not_read_if_every_service_is_guarded(scenario
 def test_mindspore_s_rest_oddities_are_kept_and_bounded(scenario, body, reply):
     answer = json.loads(scenario(lambda gateway: gateway.send("/model/servable:same", b'{"instances": ' + body)).body)
     assert answer["error_msg"].startswith(reply) if isinstance(reply, str) else answer == {"instances": [reply]}
+
+
+@pytest.mark.parametrize("prefix", ["/api/predict%2Fplain", "/%61pi/predict/plain/x"])
+def test_a_signature_for_one_service_does_not_open_another(scenario, prefix):
+    signed = {name.lower().encode(): value.encode() for name, value in eas.signed("t", "/api/predict/any", ROW).items()}
+    path = f"{prefix}/api/predict/any"
+    assert scenario(lambda gateway: gateway.send(path, ROW, signed), tokens=["t"]).status == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("/v1/models/guarded/versions/7", 401), ("/v1/models/plain/versions/7", 404), ("/v1/other", 400)],
+)
+def test_only_a_service_s_callers_learn_its_versions(scenario, path, status):
+    assert scenario(lambda gateway: gateway.send(path, method="GET")).status == status
+
+
+def test_a_mindspore_path_may_have_any_prefix(scenario):
+    answer = scenario(lambda gateway: gateway.send("/v1/model/servable:same", b'{"instances": {"value": 1}}'))
+    assert answer.body == b'{"instances":[{"same":1}]}'
+
+
+def test_the_catalog_outlives_a_look_that_fails_in_an_unforeseen_way(scenario):
+    async def steps(gateway):
+        async def ready(status):
+            return (await gateway.send("/readyz", method="GET")).status == status
+
+        gateway.link.index = None
+        await until(lambda: ready(503))
+        del gateway.link.index
+        await until(lambda: ready(200))
+        return (await gateway.send("/api/predict/plain", ROW)).status
+
+    assert scenario(steps) == 200
