@@ -67,7 +67,7 @@ class RemoteSide:
             (client.UnreachableError, Kind.SILENT, "check that the server runs, and the URL's scheme and port"),
             (client.OverloadedError, Kind.SILENT, "lower --concurrency, or raise the service's limits"),
             (client.DeadlineError, Kind.SILENT, "raise --timeout, or the service's deadline"),
-            (client.ClientError, Kind.SILENT, "try again once it is ready"),
+            (client.ClientError, Kind.SILENT, "if it was ready before, see its log for a crash"),
         )
         kind, advice = next((kind, advice) for cause, kind, advice in kinds if isinstance(error, cause))
         return Failure(kind, f"{error}; {advice}" if advice else str(error))
