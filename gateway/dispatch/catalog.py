@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class Catalog:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._read: dict[tuple[str, int], Model | None] = {}
-        self._read_at = 0.0
+        self._read_at = -math.inf
         self._complaints: set[str] = set()
         self._known: set[str] = set()
         self._settled = False
@@ -73,7 +74,8 @@ class Catalog:
         return (name in self._known and name not in served) or any(map(str.isdecimal, versions))
 
     async def catch_up(self) -> bool:
-        """Wait for a look at Triton that starts after now. Returns whether Triton answered."""
+        """Wait for a look at Triton and its configs that starts after now. Returns whether Triton answered."""
+        self._read_at = -math.inf
         self._look_now.set()
         await self._next_look.wait()
         return self._reachable
@@ -102,13 +104,12 @@ class Catalog:
 
     async def _refresh(self) -> None:
         """A model counts as ready if it is so on any replica: the link finds which."""
+        now = asyncio.get_running_loop().time()
+        if stale := now - self._read_at > _REREAD_SECONDS:
+            self._read_at = now
         entries = [(entry, replica) for replica, index in await self._link.index() for entry in index]
         ready = sorted((entry for entry in entries if entry[0].state == "READY"), key=lambda e: int(e[0].version))
         highest = {entry.name: (int(entry.version), replica) for entry, replica in ready}
-        now = asyncio.get_running_loop().time()
-        stale = now - self._read_at > _REREAD_SECONDS
-        if stale:
-            self._read_at = now
         read = {}
         for name, (version, replica) in highest.items():
             key = (name, version)

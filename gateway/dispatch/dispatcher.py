@@ -140,7 +140,7 @@ class Dispatcher:
 
     def _lane(self, model: Model) -> Lane:
         lane = self._lanes.get(model.name)
-        if lane is None:
+        if lane is None or lane.model.stamp != model.stamp:  # What waits in the old one was grouped by other rules.
             lane = self._lanes[model.name] = Lane(model, self._infer, 1, self._on_call)
         lane.model, lane.replicas = model, self._link.replicas
         return lane
@@ -149,6 +149,6 @@ class Dispatcher:
         self, model: Model, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], seconds: float, trace: Metadata
     ) -> Tensors:
         sent, envelope = layout.to_triton(model, inputs)
-        request = triton.encode_request(model.name, sent, outputs, envelope)
+        request = triton.encode_request(model.name, sent, outputs, envelope, model.stamp)
         response = await self._link.infer(model, request, seconds, trace)
         return layout.from_triton(model, triton.decode_response(response), outputs, envelope)

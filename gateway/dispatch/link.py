@@ -27,7 +27,13 @@ _BULK_BYTES = 256 << 10
 _QUERY_SECONDS = 5
 _LOOK_UP_SECONDS = 2
 _LONGEST_MESSAGE = 2000
-_NOT_SENT = ("Request for unknown model", "Server is stopping", "Server not ready", "failed to connect")
+_NOT_SENT = (
+    "Request for unknown model",
+    "Server is stopping",
+    "Server not ready",
+    "failed to connect",
+    "been replaced",
+)
 
 
 class Listing(NamedTuple):

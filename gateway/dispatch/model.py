@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +29,13 @@ class Model:
     """Whether a C++ backend runs it. Such a backend ignores the envelope."""
     lenient: bool = False
     """Whether its graph can be fed shapes other than those declared."""
+    stamp: str = ""
+    """Tells this config from another under the same name. backends/stamps.py is the other half."""
 
 
 def read_model(config: Any, version: int) -> Model:
-    if PARAMETER in config.parameters:
-        manifest = Manifest.loads(config.parameters[PARAMETER].string_value)
-    else:
-        manifest = _implied_manifest(config, version)
+    text = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
+    manifest = Manifest.loads(text) if text else _implied_manifest(config, version)
     native = config.runtime != "model.py"
     return Model(
         name=config.name,
@@ -47,6 +48,7 @@ def read_model(config: Any, version: int) -> Model:
         instances=sum(max(group.count, 1) * max(len(group.gpus), 1) for group in config.instance_group) or 1,
         native=native,
         lenient=not native and config.backend == "tensorflow",
+        stamp=f"{zlib.crc32(f'{config.max_batch_size} {text}'.encode()):08x}" if text else "",
     )
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -31,19 +30,12 @@ from gateway.wire.tensor import (
     pack_strings,
     unpack_strings,
 )
+from gateway.wire.tensor_proto import TensorType
 from gateway.wire.varints import prefix
-
-
-class _Type(NamedTuple):
-    number: int
-    label: str
-    dtype: DType
-    field: str
-
 
 # TensorFlow's own numbers and labels. EAS has no field for halves, which travel as ordinary floats.
 _TYPES = [
-    _Type(number, label, dtype, field.replace("half", "float"))
+    TensorType(number, label, dtype, field.replace("half", "float"))
     for number, label, dtype, field in tensor_proto.BY_NUMBER.values()
     if not field.startswith("uint")
 ]
@@ -118,7 +110,7 @@ def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
     return Tensor(dtype, shape, data)
 
 
-def _decode_floats(name: str, entry: _Type, runs: list[bytes]) -> tuple[int, bytes]:
+def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
     size = 4 if entry.field == "float_val" else 8
     for run in runs:
         if len(run) % size:
@@ -136,7 +128,7 @@ def _decode_floats(name: str, entry: _Type, runs: list[bytes]) -> tuple[int, byt
     return count, data
 
 
-def _decode_integers(name: str, entry: _Type, runs: list[bytes]) -> tuple[int, bytes]:
+def _decode_integers(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
     values = varints.decode_runs(runs)
     target = entry.dtype.numpy
     if entry.field != "int_val":
@@ -193,7 +185,7 @@ def _array_head(map_field: int, name: str, number: int, shape: tuple[int, ...], 
     return varints.map_entry_head(map_field, name, array, length)
 
 
-def _encode_values(name: str, tensor: Tensor, entry: _Type) -> Buffer:
+def _encode_values(name: str, tensor: Tensor, entry: TensorType) -> Buffer:
     dtype, _, data = tensor
     if dtype.numpy.kind == "f":
         return np.frombuffer(data, "<f2").astype("<f4").tobytes() if dtype is _FLOAT16 else data

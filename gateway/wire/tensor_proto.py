@@ -16,7 +16,7 @@ from gateway.wire.generated import tf_serving_pb2
 from gateway.wire.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, pack_strings, unpack_strings
 
 
-class _Type(NamedTuple):
+class TensorType(NamedTuple):
     number: int
     label: str
     dtype: DType
@@ -24,7 +24,7 @@ class _Type(NamedTuple):
 
 
 _TYPES = [
-    _Type(number, f"DT_{label}", DTYPES[name], f"{field}_val")
+    TensorType(number, f"DT_{label}", DTYPES[name], f"{field}_val")
     for number, label, name, field in (
         (1, "FLOAT", "float32", "float"),
         (2, "DOUBLE", "float64", "double"),
@@ -128,7 +128,7 @@ def _content_strings(name: str, content: bytes, count: int) -> list[bytes]:
     return [content[begin:end] for begin, end in zip([start, *stops], stops, strict=False)]
 
 
-def _typed(entry: _Type, runs: Sequence[bytes]) -> bytes:
+def _typed(entry: TensorType, runs: Sequence[bytes]) -> bytes:
     target = entry.dtype.numpy
     if entry.field in ("float_val", "double_val"):
         if any([len(run) % target.itemsize for run in runs]):  # noqa: C419 - a list is quicker for one run

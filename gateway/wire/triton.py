@@ -13,15 +13,18 @@ from gateway.wire.tensor import TRITON_DTYPES, Buffer, DType, Tensor
 from gateway.wire.varints import prefix
 
 ENVELOPE = "tritongate_shapes"
+_STAMP = "tritongate_stamp"
 _RAW_INPUT_CONTENTS = 7
 
 Envelope = Mapping[str, Any]
 
 
-def encode_request(model: str, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], envelope: Envelope) -> bytes:
+def encode_request(
+    model: str, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], envelope: Envelope, stamp: str = ""
+) -> bytes:
     """The values are appended to the serialized head, so they are copied once."""
     described = tuple([(name, dtype, shape) for name, (dtype, shape, _) in inputs.items()])
-    parts: list[Buffer] = [_head(model, described, outputs)]
+    parts: list[Buffer] = [_head(model, stamp, described, outputs)]
     if envelope:
         parameters = {ENVELOPE: service_pb2.InferParameter(string_param=json.dumps(envelope))}
         parts.append(service_pb2.ModelInferRequest(parameters=parameters).SerializeToString())
@@ -31,12 +34,16 @@ def encode_request(model: str, inputs: Mapping[str, Tensor], outputs: tuple[str,
 
 
 @functools.lru_cache(maxsize=1024)
-def _head(model: str, inputs: tuple[tuple[str, DType, tuple[int, ...]], ...], outputs: tuple[str, ...]) -> bytes:
+def _head(
+    model: str, stamp: str, inputs: tuple[tuple[str, DType, tuple[int, ...]], ...], outputs: tuple[str, ...]
+) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, dtype, shape in inputs:
         request.inputs.add(name=name, datatype=dtype.triton, shape=shape)
     for name in outputs:
         request.outputs.add(name=name)
+    if stamp:
+        request.parameters[_STAMP].string_param = stamp
     head: bytes = request.SerializeToString()
     return head
 

@@ -23,6 +23,10 @@ SERVABLE = """
 """.replace("np.float32", "lambda x: x.astype(np.float32)")
 
 
+CENTRED = """(float[n, 2] x) => (float[n, 2] y) <int64[1] axes = {0}, float k = {3}>
+    { mean = ReduceMean(x, axes) y = Mul(mean, k) }"""
+
+
 def test_serve_follows_its_sources_and_loses_no_request(tmp_path):
     source, staged = tmp_path / "m", tmp_path / "staged"
     models.times(source / "1/model.onnx", 2)
@@ -54,6 +58,8 @@ def test_serve_follows_its_sources_and_loses_no_request(tmp_path):
 
         models.times(source / "1/model.onnx", 5)
         load.wait_for_factor(5)
+        models.write_onnx(source / "1/model.onnx", CENTRED)  # Right only for a request that is not merged.
+        load.wait_for_factor(3)
         commands.wait_for(lambda: len(server.processes("/m.")) == 1)
     assert (set(load.factors), load.failures) == ({2, 3, 5}, [])
     assert (set(stages.factors), stages.failures) == ({2, 3}, [])

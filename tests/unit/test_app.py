@@ -154,11 +154,7 @@ def replace_version(gateway, error, **changes):
         ({}, UnavailableError, True, b"13", 1),
     ],
 )
-def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(
-    scenario, monkeypatch, spec, error, stateful, status, calls
-):
-    monkeypatch.setattr("gateway.dispatch.catalog._REREAD_SECONDS", 0)
-
+def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(scenario, spec, error, stateful, status, calls):
     async def steps(gateway):
         replace_version(gateway, error, stateful=stateful)
         await gateway.app.meet_triton()
