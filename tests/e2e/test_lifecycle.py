@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support import commands, corpus, eas
+from tests.support import commands, corpus, eas, servables
 from tests.support.leftovers import Footprint
 
 MLP = "onnx_mlp_dynamic"
@@ -19,6 +19,23 @@ def test_ctrl_c_leaves_no_process_and_no_file():
         assert (len(footprint.processes), bool(footprint.shared_memory), len(footprint.folders)) == (5, True, 1)
         assert server.interrupt() == 0
     assert (footprint.live_processes(), footprint.files_left()) == ([], [])
+
+
+def test_a_stop_does_not_wait_for_a_model_that_is_slow_to_exit(tmp_path):
+    source = """
+    import atexit, time
+    atexit.register(time.sleep, 600)
+
+    @register.register_method(output_names=["y"])
+    def same(x):
+        return register.add_stage(lambda x: x, x, outputs_count=1)
+    """
+    folder = servables.write_servable(tmp_path / "slow", source)
+    with commands.serve(folder, "--triton-log", tmp_path / "log") as server:
+        footprint = Footprint.of(server)
+        assert server.interrupt() == 0
+    commands.wait_for(lambda: not footprint.live_processes())
+    assert "Timeout 0" not in (tmp_path / "log").read_text()  # Triton's countdown while it waits for its models.
 
 
 @pytest.mark.parametrize("stage", ["child.serve", "triton_python_backend_stub"], ids=["building", "loading"])

@@ -63,6 +63,19 @@ def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clo
     assert held == [{"m."}, {"m."}, set()]
 
 
+@pytest.mark.parametrize("source", [".", "servable_config.py", "saved_model.pb"])
+def test_a_log_or_a_recording_inside_a_source_neither_starts_nor_holds_up_a_build(source, tmp_path, clock):
+    watched, built = sources.Sources([Service("m", str(tmp_path / source))], [None, str(tmp_path / "live.jsonl")]), []
+    for second in range(1, 20):
+        clock.now = second
+        for name in ("live.jsonl", "serve.log") if second > 4 or second == 1 else ():
+            (tmp_path / name).write_text("x" * second)
+        if second == 10:
+            (tmp_path / "model").touch()
+        watched.tend(types.SimpleNamespace(held=frozenset()), lambda _: built.append(clock.now))
+    assert built == [12]
+
+
 def test_restarts_slow_down_and_start_afresh_after_a_quiet_minute(clock):
     backoff = children.Backoff()
     assert [backoff.next_delay() for _ in range(7)] == [0, 1, 2, 4, 8, 10, 10]

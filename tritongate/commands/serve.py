@@ -82,7 +82,7 @@ def _serve_embedded(arguments: argparse.Namespace, services: Sequence[Service], 
     with contextlib.ExitStack() as last, _gateway(arguments, [f"unix:{socket}"], services, own) as gateway:
         services = _callable(services, gateway.access.settings)
         _warn_if_open(gateway, [service.name for service in services])
-        sources = Sources(services)
+        sources = Sources(services, [arguments.record, arguments.access_log, arguments.triton_log])
         built = building.build_all(services, repository, arguments, summary.show_decisions)
         if built:
             loads, check = last.enter_context(embedded.running())

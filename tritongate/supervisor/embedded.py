@@ -51,6 +51,8 @@ class Embedded(Keeper):
 
     async def _load_first(self) -> FirstLoads:
         self._retries += 1  # A load that crashes Triton is given up after some tries, so this comes to an end.
+        if is_being_written(self._repository):
+            console.say(f"Waiting for the build of {self._repository} to end")
         while is_being_written(self._repository):
             await asyncio.sleep(vitals.LOOK_SECONDS)
         found = read_models(self._repository)

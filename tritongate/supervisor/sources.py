@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import glob
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from gateway.manifest import model_prefix
@@ -21,9 +22,11 @@ _LOGS = (".log", "nohup.out")  # A folder that holds one would never be still.
 class Sources:
     """Make it before the first build, so that a change during that build counts too."""
 
-    def __init__(self, services: Sequence[Service]) -> None:
+    def __init__(self, services: Sequence[Service], own_files: Iterable[str | None] = ()) -> None:
+        """A change to one of `own_files`, such as a recording, is no change to the source in which it lies."""
+        look = functools.partial(_look, {os.path.abspath(file) for file in own_files if file})
         local = [service for service in services if service.location and not locations.is_url(service.location)]
-        self._watched = [(one, Changes(functools.partial(_look, Path(one.location)), _QUIET_SECONDS)) for one in local]
+        self._watched = [(one, Changes(functools.partial(look, Path(one.location)), _QUIET_SECONDS)) for one in local]
 
     def tend(self, embedded: Embedded, build: Callable[[Service], bool]) -> None:
         """`build` says whether it succeeded."""
@@ -43,9 +46,14 @@ class Sources:
                     embedded.held = before - {prefix}
 
 
-def _look(source: Path) -> Stamp:
+def _look(own_files: Collection[str], source: Path) -> Stamp:
+    found = _stamp(source)
+    return frozenset(one for one in found if not (one[0].endswith(_LOGS) or os.path.abspath(one[0]) in own_files))
+
+
+def _stamp(source: Path) -> Stamp:
     if source.name.startswith("saved_model.pb") or source.suffix == ".py":
         return stamp(source.parent)
     if source.suffix.lower() == ".onnx":  # Its weights may lie beside it, as model.onnx.data or model.data.
         return stamp(source, *source.parent.glob(f"{glob.escape(source.stem)}.*data*"))
-    return frozenset(entry for entry in stamp(source) if not entry[0].endswith(_LOGS))
+    return stamp(source)

@@ -22,6 +22,7 @@ from tritongate.supervisor.ports import bracketed
 from tritongate.supervisor.vitals import Vitals
 
 _EXIT_SECONDS = 10
+_FAREWELL_SECONDS = 1.5
 _LOAD_SECONDS = 900
 _LOADS_AT_ONCE = 4
 _ANSWER_SECONDS = 5
@@ -144,6 +145,15 @@ class Triton:
         found = vitals.children_of(parent)
         return {pid: Vitals(pid, parent) for pid, words in found if any(word.startswith(folder) for word in words)}
 
+    def dismiss(self) -> None:
+        """End it, once no caller is left. The models' processes get a moment for their exit handlers.
+
+        Its own way out takes 2 s at least, and then a second or more of CPU for each TensorFlow process.
+        """
+        self.child.process.terminate()
+        children.wait_until(lambda: not self.processes(), _FAREWELL_SECONDS)
+        self.child.process.kill()
+
     async def _answers(self, seconds: float, *, wait: bool = True) -> bool:
         try:
             await self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=seconds, wait_for_ready=wait)
@@ -177,7 +187,9 @@ async def running(setup: Setup, repository: Path) -> AsyncIterator[Triton]:
                     await triton.wait_until_live()
                     yield triton
                 finally:
-                    if triton.corpses:  # It would wait for them until its time is up.
+                    if not setup.ports:  # What stood in front of it has been drained.
+                        triton.dismiss()
+                    elif triton.corpses:  # It would wait for them until its time is up.
                         child.process.kill()
     finally:
         prefix = setup.run.shared_memory
