@@ -38,6 +38,7 @@ _PLAIN = set(
 _IMAGE_OPS = re.compile(
     r"Conv([23]D)?(BackpropInput(V2)?)?|DepthwiseConv2dNative|(Avg|Max)Pool(3D|V2)?|LRN"
     r"|Resize(Area|Bicubic|Bilinear|NearestNeighbor)"
+    r"|Conv2DWithBias|PadWithConv2D"  # On some CPUs oneDNN merges these pairs, whatever the session's config says.
 )
 _SIZING: dict[str, Axes] = {
     **dict.fromkeys(("Reshape", "Tile", "BroadcastTo", "Pad", "GatherNd", "SplitV", "TensorListStack"), (1,)),

@@ -40,7 +40,7 @@ ONNX_VISIBLE = {
     "random": "r = RandomUniformLike(x) y = Add(x, r)",
 }
 TENSORFLOW_INDEPENDENT = """lstm lstm_with_dropout cnn attention assertion_over_all_rows channels_reversed
-    scaled_by_the_length""".split()
+    scaled_by_the_length padded_convolution""".split()
 TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather".split()
 
 
@@ -61,6 +61,9 @@ def tensorflow_models():
     module = tf.Module()
     module.weights = [weight.value for layer in (lstm, dropping, cnn, attention) for weight in layer.variables]
 
+    def padded(x):
+        return tf.nn.conv2d(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), tf.ones((3, 3, 3, 2)), 1, "VALID")
+
     def checked(x):
         tf.debugging.assert_less(x, 1e12)
         return x + 1
@@ -68,6 +71,7 @@ def tensorflow_models():
     functions = {
         "fine_lstm": (lstm, sequences),
         "fine_cnn": (cnn, images),
+        "fine_padded_convolution": (padded, images),
         "fine_attention": (lambda x: attention(x, x), sequences),
         "fine_assertion_over_all_rows": (checked, rows),
         "coupled_branch": (lambda x: tf.cond(tf.reduce_max(x) > 1e12, lambda: -x, lambda: x), rows),
@@ -89,8 +93,9 @@ def tensorflow_models():
     return module, {name: signature(*entry) for name, entry in functions.items()}
 
 
-@pytest.fixture(scope="module")
-def decisions(tmp_path_factory):
+@pytest.fixture(scope="module", params=["0", "1"], ids=["plain", "oneDNN"])
+def decisions(request, tmp_path_factory):
+    """TensorFlow turns oneDNN on by the make of the CPU, and it changes the graph."""
     import tensorflow as tf
 
     folder = tmp_path_factory.mktemp("evidence")
@@ -113,7 +118,8 @@ def decisions(tmp_path_factory):
     services.append({"name": "turned_off", "source": "softmax_within_a_row.onnx", "batching": "off"})
     (folder / "fleet.yaml").write_text(yaml.safe_dump({"services": services}))
     found = {}
-    for service in json.loads(commands.run("inspect", folder / "fleet.yaml", "--json"))["services"]:
+    printed = commands.run("inspect", folder / "fleet.yaml", "--json", env={"TF_ENABLE_ONEDNN_OPTS": request.param})
+    for service in json.loads(printed)["services"]:
         for model in service["models"]:
             name = next(iter(model["manifest"]["signatures"])) if service["name"] == "tensorflow" else service["name"]
             found[name] = (model["batching"]["enabled"], model["batching"]["reason"])
