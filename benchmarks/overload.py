@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import itertools
 import statistics
 import tempfile
 import time
@@ -13,27 +15,64 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.memory import peak_mb
+from model_repository_tools.backends.runner import Arrays
 from tests.support import commands, eas, models
 
 _CALL_SECONDS = 0.05
 _FACTOR = 10
 _PEAK_SECONDS, _OVERLOAD_SECONDS = 5, 20
+_WAITING_CONFIG = """backend: "python"
+input { name: "x" data_type: TYPE_FP32 dims: -1 }
+output { name: "y" data_type: TYPE_FP32 dims: -1 }
+instance_group { kind: KIND_CPU }
+"""
+_WAITING_MODEL = f"""import time
+import triton_python_backend_utils as triton
+class TritonPythonModel:
+    def execute(self, requests):
+        time.sleep({_CALL_SECONDS})
+        return [triton.InferenceResponse([triton.Tensor("y", r.inputs()[0].as_numpy())]) for r in requests]
+"""
+_Serving = Iterator[tuple[commands.Running, Arrays]]
+"""The gateway, and the inputs that the model needs beside `x`."""
 
 
 def table() -> Iterator[str]:
-    yield "| Request | Peak answers/s | Offered/s | Answers/s | Of peak | Refusal p99 ms | Idle MB | Peak MB |"
-    yield "|---|--:|--:|--:|--:|--:|--:|--:|"
-    for name, values in (("One value", 1), ("600 KB", 150_000)):
-        with tempfile.TemporaryDirectory() as folder, commands.serve(models.slow(Path(folder, "slow.onnx"))) as server:
+    yield "| Model | Request | Peak answers/s | Offered/s | Answers/s | Of peak | Refusal p99 ms | Idle MB | Peak MB |"
+    yield "|---|---|--:|--:|--:|--:|--:|--:|--:|"
+    for (model, serve), (request, values) in itertools.product(
+        (("Waits, as for a GPU", _waiting), ("Computes on every core", _computing)),
+        (("One value", 1), ("600 KB", 150_000)),
+    ):
+        with tempfile.TemporaryDirectory() as folder, serve(Path(folder)) as (server, others):
             x = np.random.default_rng(0).random(values, np.float32)
-            body = eas.encode({"x": x, "steps": np.array(_steps(server))})
+            body = eas.encode({"x": x, **others})
             right = server.client().post("slow", body).body
             np.testing.assert_array_equal(eas.decode(right)["y"], x)
             (worker,), _ = servers.halves(server)
             idle = worker.memory_info().rss / 2**20
             peak, kept, refusal = asyncio.run(_measure(server.port, body, right))
             rates = f"{peak:.1f} | {peak * _FACTOR:.0f} | {kept:.1f} | {kept / peak:.0%}"
-            yield f"| {name} | {rates} | {refusal * 1e3:.0f} | {idle:.0f} | {peak_mb(worker.pid):.0f} |"
+            yield f"| {model} | {request} | {rates} | {refusal * 1e3:.0f} | {idle:.0f} | {peak_mb(worker.pid):.0f} |"
+
+
+@contextlib.contextmanager
+def _waiting(repository: Path) -> _Serving:
+    (repository / "slow/1").mkdir(parents=True)
+    (repository / "slow/config.pbtxt").write_text(_WAITING_CONFIG)
+    (repository / "slow/1/model.py").write_text(_WAITING_MODEL)
+    with (
+        commands.triton(repository, "--fixed") as triton,
+        commands.serve("--triton", f"127.0.0.1:{triton.port}") as server,
+    ):
+        yield server, {}
+
+
+@contextlib.contextmanager
+def _computing(folder: Path) -> _Serving:
+    """It is slowed by whatever CPU the load generator and the gateway take."""
+    with commands.serve(models.slow(folder / "slow.onnx")) as server:
+        yield server, {"steps": np.array(_steps(server))}
 
 
 def _steps(server: commands.Running) -> int:

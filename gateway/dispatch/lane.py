@@ -40,6 +40,7 @@ _QUIET_TURNS = 4  # Turns of the event loop that a request takes from the listen
 _QUICK_SECONDS = 0.05  # For a slower call, the gap before the next one does not matter.
 _HUNG_SECONDS = 60  # How long past the deadline a call keeps its place.
 _CHECK_CALLER_AFTER = 0.05  # Seconds of waiting after which it pays to ask whether the caller is still there.
+_CHECKS_PER_SECOND = 400  # Asking a whole full queue more often would take the CPU that the model needs.
 
 
 class Lane:
@@ -89,7 +90,7 @@ class Lane:
     async def _make_room(self) -> None:
         """Raise if the queue is full of callers who are still there."""
         now = self._loop.time()
-        if now - self._swept > 4 * _CHECK_CALLER_AFTER:
+        if now - self._swept > max(4 * _CHECK_CALLER_AFTER, self._waiting.requests / _CHECKS_PER_SECOND):
             self._swept = now
             await self._drop_leavers(self._waiting.parts())
         waiting, manifest = self._waiting.requests, self.model.manifest

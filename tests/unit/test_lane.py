@@ -32,11 +32,13 @@ class Caller:
     deadline: float = float("inf")
     left: bool = False
     trace: tuple = ()
+    asked: int = 0
 
     def hold(self, size):
         pass
 
     async def has_left(self):
+        self.asked += 1
         return self.left
 
 
@@ -245,6 +247,21 @@ def test_a_caller_that_left_gives_up_its_place():
             await gone
         rig.open.set()
         await asyncio.gather(*held, alive)
+
+    run(test())
+
+
+def test_a_long_full_queue_is_not_asked_again_at_every_refusal():
+    async def test():
+        rig, caller = Rig(policy=Policy(max_queue=4000)), Caller()
+        tasks = [*await rig.block(), *(rig.start(request(1), caller=caller) for _ in range(4000))]
+        for _ in range(2):
+            await asyncio.sleep(0.25)
+            with pytest.raises(QueueFullError):
+                await rig.start(request(2))
+        assert caller.asked <= 1
+        rig.open.set()
+        await asyncio.gather(*tasks)
 
     run(test())
 
