@@ -19,7 +19,6 @@ from gateway.wire.instances import Instance, Value
 from gateway.wire.tensor import DTYPES, Buffer, Tensor, to_array
 
 FORMAT = 1
-SUFFIX = ".jsonl"
 
 
 @dataclass(frozen=True)

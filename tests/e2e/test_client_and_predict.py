@@ -60,6 +60,7 @@ def test_the_url_chooses_the_version(url, path, factor):
     with Client(url("grpc", path), token=TOKEN) as client:
         assert client.predict([[1, 2]])["y"].tolist() == [[factor, 2 * factor]]
         assert client.describe().inputs == {"x": api.TensorInfo("float32", (-1, 2))}
+        assert asyncio.run(client.describe_async()) == client.describe()
         assert client.predict([])["y"].shape == (0, 2)
 
 

@@ -61,7 +61,10 @@ def _serve_remote(arguments: argparse.Namespace, services: Sequence[Service], ow
         if services:
             console.say(f"Of the services in {arguments.config}, only the tokens are used; the rest takes a build")
         if not children.wait_until(gateway.workers.ready, _PATIENCE_SECONDS, gateway.check):
-            console.warn("Triton does not answer, or has no model ready; check that --triton names its gRPC port")
+            console.warn(
+                "Triton does not answer, or has no model ready; check that --triton names its gRPC port, "
+                "and that both sides agree on TLS and its certificates"
+            )
             children.wait_until(gateway.workers.ready, check=gateway.check)
             console.say("Triton is ready")
         children.watch(gateway.check)
