@@ -1,33 +1,22 @@
 """A real transformer from Hugging Face."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 import pytest
-import requests
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from tests.support import commands, corpus
 
-URL = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
 
-
-@pytest.fixture
-def model(request):
-    path = request.config.cache.mkdir("models") / "all-MiniLM-L6-v2.onnx"
-    if not path.exists():
-        try:
-            response = requests.get(URL, timeout=float(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "30")))
-            response.raise_for_status()
-        except requests.RequestException as error:
-            pytest.skip(f"the model cannot be downloaded: {error}")
-        path.with_suffix(".part").write_bytes(response.content)
-        path.with_suffix(".part").rename(path)
-    return path
-
-
-def test_minilm_is_batched_and_gives_onnx_runtime_s_own_answers(model):
+def test_minilm_is_batched_and_gives_onnx_runtime_s_own_answers(tmp_path):
+    model = tmp_path / "minilm.onnx"
+    try:
+        model.symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except LocalEntryNotFoundError:
+        pytest.skip("the model cannot be downloaded")
     random, session = np.random.default_rng(0), onnxruntime.InferenceSession(model)
     cases = []
     for shape in [(1, 12), (3, 12), (2, 40), (40, 5)] * 4:
