@@ -16,7 +16,8 @@ from gateway.wire.varints import prefix
 
 _M = TypeVar("_M", bound=Message)
 _LONGEST_CACHED_SPEC = 512  # bytes
-_LARGEST_MESSAGE = 2**31 - 1
+_MOST_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
+_WIDEST = 8  # bytes in memory for one byte on the wire
 
 
 class Spec(NamedTuple):
@@ -77,7 +78,7 @@ class Request:
 
 def decode_response(body: bytes) -> tuple[Spec, dict[str, Tensor]]:
     message = parse(tf_serving_pb2.PackedResponse, body)
-    outputs = _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, _LARGEST_MESSAGE)
+    outputs = _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, _WIDEST * len(body) + _MOST_FILLED)
     return _read_spec(message.model_spec), outputs
 
 

@@ -1,0 +1,26 @@
+"""What the client makes of a PredictResponse whose tensors are shorter on the wire than in memory."""
+
+import numpy as np
+import pytest
+
+from gateway.errors import TooLargeError
+from gateway.wire import tf_serving
+from gateway.wire.generated import tf_serving_pb2
+from gateway.wire.tensor import DTYPES, from_array, to_array
+
+
+def test_values_that_were_left_out_are_filled_in_up_to_a_limit():
+    def sevens(count):
+        tensor = {"dtype": 3, "tensor_shape": {"dim": [{"size": count}]}, "int_val": [7]}
+        body = tf_serving_pb2.PredictResponse(outputs={"y": tensor}).SerializeToString()
+        return to_array(tf_serving.decode_response(body)[1]["y"])
+
+    assert sevens(3).tolist() == [7, 7, 7]
+    with pytest.raises(TooLargeError, match="unpacks to 400000000 bytes"):
+        sevens(100_000_000)
+
+
+def test_a_reply_that_spells_every_value_out_has_no_such_limit():
+    ones = np.ones(3_000_000, np.int64)  # One byte each on the wire.
+    body = tf_serving.encode_response(tf_serving.Spec("s"), {"y": from_array(ones, DTYPES["int64"])})
+    np.testing.assert_array_equal(to_array(tf_serving.decode_response(body)[1]["y"]), ones)
