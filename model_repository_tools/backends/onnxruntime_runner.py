@@ -42,8 +42,12 @@ class OnnxRunner:
             ) from error
         _require([name for name, _ in providers], self.session.get_providers())
         self._text_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == "tensor(string)"]
+        self._never_empty = runtime.never_empty
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+        for name in self._never_empty:
+            if not inputs[name].size:
+                raise InputRejectedError(f"input {name!r} is empty, which ONNX Runtime's LSTM and GRU cannot take")
         if self._text_inputs:
             inputs = {**inputs, **{name: _as_text(name, inputs[name]) for name in self._text_inputs}}
         try:

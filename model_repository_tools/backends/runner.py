@@ -15,6 +15,7 @@ Arrays = dict[str, NDArray[Any]]
 SIGNATURE_PARAMETER = "TF_SIGNATURE_DEF"
 TAGS_PARAMETER = "TF_GRAPH_TAG"
 PACKAGES_PARAMETER = "tritongate_packages"
+NEVER_EMPTY_PARAMETER = "tritongate_never_empty"
 MANIFEST_PARAMETER = "tritongate"
 THREADS_PARAMETERS = {"tensorflow": "TF_NUM_INTRA_THREADS", "onnxruntime": "intra_op_thread_count"}
 """By backend, as the native ones name it."""
@@ -41,6 +42,8 @@ class Runtime:
     packages: tuple[str, ...] = ()
     threads: int = 0
     """For one operation; 0 leaves it to the framework."""
+    never_empty: tuple[str, ...] = ()
+    """The inputs that make the framework end the process if they have no values."""
 
 
 class Runner(Protocol):

@@ -16,6 +16,7 @@ from .batch import Job, run_batch
 from .runner import (
     ENVELOPE_PARAMETER,
     MANIFEST_PARAMETER,
+    NEVER_EMPTY_PARAMETER,
     PACKAGES_PARAMETER,
     SIGNATURE_PARAMETER,
     TAGS_PARAMETER,
@@ -142,4 +143,5 @@ def _runtime(config: dict[str, Any], parameters: dict[str, str], args: dict[str,
         op_libraries=tuple(config.get("model_operations", {}).get("op_library_filename", [])),
         packages=tuple(filter(None, parameters.get(PACKAGES_PARAMETER, "").split(","))),
         threads=int(parameters.get(THREADS_PARAMETERS.get(config["backend"], ""), 0)),
+        never_empty=tuple(json.loads(parameters.get(NEVER_EMPTY_PARAMETER, "[]"))),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import onnx.inliner
 from gateway.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
 from gateway.wire.tensor import DTYPES, STRING
 from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
-from model_repository_tools.backends.runner import Runtime
+from model_repository_tools.backends.runner import NEVER_EMPTY_PARAMETER, Runtime
 from model_repository_tools.errors import UserError
 from model_repository_tools.formats import onnx_files
 from model_repository_tools.formats.onnx_trace import Tracer
@@ -48,7 +49,9 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
         _spec(value)
     tracer = Tracer(model, [spec.name for spec in inputs])
     light.write_bytes(model.SerializeToString())
-    runner = OnnxRunner(light, Runtime(op_libraries=service.op_libraries, packages=service.packages), _SETTINGS)
+    never_empty = tracer.inputs_of_recurrences()  # ONNX Runtime aborts on an empty batch or sequence there.
+    runtime = Runtime(op_libraries=service.op_libraries, packages=service.packages, never_empty=never_empty)
+    runner = OnnxRunner(light, runtime, _SETTINGS)
     # The native backend holds a config against the shapes that ONNX Runtime infers, not those in the file.
     inferred = {argument.name: argument.shape for argument in runner.session.get_outputs()}
     outputs = tuple(_spec(v, inferred[v.name], columns.get(v.name, ())) for v in declared_outputs)
@@ -66,7 +69,8 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
         native_limits=tuple(_native_limits(inputs)),
         notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
     )
-    return Opened("onnxruntime", "onnxruntime_onnx", artifact, (signature,))
+    parameters = {NEVER_EMPTY_PARAMETER: json.dumps(never_empty)} if never_empty else {}
+    return Opened("onnxruntime", "onnxruntime_onnx", artifact, (signature,), parameters)
 
 
 def _prepare(path: Path, artifact: Path, scratch: Path) -> tuple[Path, dict[str, tuple[str, ...]]]:

@@ -37,6 +37,16 @@ class Tracer:
             graph.node.append(helper.make_node("Shape", [name], [probe]))
             graph.output.append(helper.make_tensor_value_info(probe, onnx.TensorProto.INT64, None))
 
+    def inputs_of_recurrences(self) -> tuple[str, ...]:
+        """The inputs whose values become the sequence of an LSTM or GRU."""
+        graph = self._graph
+        sequences = {op.inputs[0] for op in graph.ops if op.type.endswith(("LSTM", "GRU"))}
+
+        def reads(op: Op) -> Sequence[str]:
+            return () if op.rule.kind is Kind.MEASURES else op.inputs
+
+        return tuple(name for name in graph.inputs if sequences and sequences & graph.downstream([name], reads))
+
     def trace(self, runner: Runner, inputs: Arrays) -> Trace:
         shapes = {self._probes[probe]: tuple(shape) for probe, shape in runner.run(inputs, list(self._probes)).items()}
         return Trace(self._graph.ops, self._graph.inputs, self._graph.results, shapes)

@@ -21,6 +21,9 @@ RECORDED_TOKEN = RECORDED["tf_float"]["token"]
 ECHO = """(float16[n] h, uint16[n] u, uint32[n] w, bool[n] b) => (float16[n] h2, uint16[n] u2, uint32[n] w2, bool[n] b2)
     { h2 = Identity(h) u2 = Identity(u) w2 = Identity(w) b2 = Identity(b) }"""
 MISDECLARED = "(float[n, 2] x) => (float[n] one, float none) { one = Relu(x) none = Abs(x) }"
+RECURRENT = """(float[n, t, 1] x, float[n, k] other) => (float[1, n, 1] y, float[n, k] same)
+    <float[1, 3, 1] w = {0, 0, 1}, float[1, 3, 1] r = {0, 0, 0}>
+    { steps = Transpose<perm = [1, 0, 2]>(x) all, y = GRU<hidden_size = 1>(steps, w, r) same = Identity(other) }"""
 BY_HAND = """backend: "onnxruntime" max_batch_size: 4 instance_group [{kind: KIND_CPU count: 1}]
     input [{name: "x" data_type: TYPE_FP32 dims: [2]}] output [{name: "y" data_type: TYPE_FP32 dims: [2]}]"""
 
@@ -32,11 +35,13 @@ def fleet(tmp_path_factory):
     models.write_onnx(folder / "echo.onnx", ECHO)
     models.write_onnx(folder / "square.onnx", "(float[2, 2] x) => (float[2, 2] y) { y = Identity(x) }")
     models.write_onnx(folder / "misdeclared.onnx", MISDECLARED)
+    models.write_onnx(folder / "recurrent.onnx", RECURRENT)
     models.slow(folder / "slow.onnx")
     services = [
         {"source": "double.onnx"},
         {"source": "echo.onnx"},
         {"source": "misdeclared.onnx"},
+        {"source": "recurrent.onnx"},
         {"name": "demo", "source": "square.onnx", "token": RECORDED_TOKEN},
         {"name": "limited", "source": "double.onnx", "rate_limit": 2},
         {"name": "delayed", "source": "double.onnx", "batch_delay_ms": 20_000, "max_batch_size": 6},
@@ -298,3 +303,12 @@ def test_metrics_add_up_over_the_workers_and_unknown_names_add_no_label(client):
         client.post("stranger", request)
     commands.wait_for(lambda: metric(client, "tritongate_requests_total", service="by_hand", status="400") == 20)
     assert "stranger" not in client.get("/metrics").text
+
+
+@pytest.mark.parametrize("shape", [(0, 1, 1), (1, 0, 1)], ids=["no rows", "no steps"])
+def test_an_empty_input_to_a_recurrent_op_is_refused_and_the_model_lives_on(client, shape):
+    other = np.ones((1, 0), np.float32)
+    response = client.post("recurrent", eas.encode({"x": np.ones(shape, np.float32), "other": other}))
+    assert (response.status, "input 'x' is empty" in response.text) == (400, True)
+    answer = client.predict("recurrent", {"x": np.ones((1, 1, 1), np.float32), "other": other})
+    assert (answer["y"].item(), answer["same"].shape) == (pytest.approx(np.tanh(1) / 2), (1, 0))
