@@ -33,6 +33,7 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
     # Some ops have only GPU kernels, so a build for a GPU uses one if there is one.
     device = 0 if gpu and tf.config.list_physical_devices("GPU") else None
     runtime = Runtime(device, op_libraries=service.op_libraries, packages=service.packages)
+    savedmodel_trace.allow_inlining(meta_graph.graph_def)
     model = SavedModel(artifact, meta_graph, runtime, savedmodel_trace.session_config())
     graph = Graph(meta_graph.graph_def)
     tags = sorted(meta_graph.meta_info_def.tags)

@@ -28,6 +28,12 @@ def session_config() -> Any:
     return config
 
 
+def allow_inlining(graph_def: Any) -> None:
+    """TensorFlow keeps a function whole if it may swap in a twin for another device, as for Keras 2's LSTM and GRU."""
+    for function in graph_def.library.function:
+        function.attr.pop("api_implements", None)
+
+
 def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     options = config_pb2.RunOptions(trace_level=config_pb2.RunOptions.SOFTWARE_TRACE, output_partition_graphs=True)
     metadata = config_pb2.RunMetadata()

@@ -40,7 +40,7 @@ ONNX_VISIBLE = {
     "random": "r = RandomUniformLike(x) y = Add(x, r)",
 }
 TENSORFLOW_INDEPENDENT = """lstm lstm_with_dropout cnn attention assertion_over_all_rows channels_reversed
-    scaled_by_the_length padded_convolution""".split()
+    scaled_by_the_length padded_convolution swappable_function""".split()
 TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather".split()
 
 
@@ -68,10 +68,13 @@ def tensorflow_models():
         tf.debugging.assert_less(x, 1e12)
         return x + 1
 
+    swappable = tf.function(lambda x: x * 2, experimental_attributes={"api_implements": "as_keras_2_marks_an_lstm"})
+
     functions = {
         "fine_lstm": (lstm, sequences),
         "fine_cnn": (cnn, images),
         "fine_padded_convolution": (padded, images),
+        "fine_swappable_function": (swappable, rows),
         "fine_attention": (lambda x: attention(x, x), sequences),
         "fine_assertion_over_all_rows": (checked, rows),
         "coupled_branch": (lambda x: tf.cond(tf.reduce_max(x) > 1e12, lambda: -x, lambda: x), rows),
