@@ -80,7 +80,7 @@ def _axes(op: str, node: Any, constant: Constant) -> Axes | None:
     if _IMAGE_OPS.fullmatch(op):
         return AXES_AFTER_FIRST
     if op.startswith("FusedBatchNorm"):
-        return ALL_AXES if node.attr["is_training"].b else ()
+        return _all_but_channels(node) if node.attr["is_training"].b else ()
     if op in ("Cumsum", "Cumprod", "ReverseV2", "Roll"):
         axes = constant(-1)
         return ALL_AXES if axes is None else axes
@@ -91,6 +91,11 @@ def _axes(op: str, node: Any, constant: Constant) -> Axes | None:
     if op == "ReverseSequence":
         return (node.attr["seq_dim"].i,)
     return (-2, -1) if op == "MatrixBandPart" else None
+
+
+def _all_but_channels(node: Any) -> Axes:
+    """Keras 2's layer normalization is a batch normalization in training, with the rows as its channels."""
+    return tuple(axis for axis, letter in enumerate(node.attr["data_format"].s.decode()) if letter != "C")
 
 
 def _reversed_axes(node: Any, strides: tuple[int, ...] | None) -> Axes:

@@ -40,8 +40,8 @@ ONNX_VISIBLE = {
     "random": "r = RandomUniformLike(x) y = Add(x, r)",
 }
 TENSORFLOW_INDEPENDENT = """lstm lstm_with_dropout cnn attention assertion_over_all_rows channels_reversed
-    scaled_by_the_length padded_convolution swappable_function""".split()
-TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather".split()
+    scaled_by_the_length padded_convolution swappable_function fused_layer_norm""".split()
+TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather batch_norm".split()
 
 
 def tensorflow_models():
@@ -68,6 +68,11 @@ def tensorflow_models():
         tf.debugging.assert_less(x, 1e12)
         return x + 1
 
+    def normalized(x, shape, layout):
+        folded = tf.reshape(x, shape)
+        ones = tf.ones(tf.shape(folded)[layout.index("C")][None])
+        return tf.reshape(tf.compat.v1.nn.fused_batch_norm(folded, ones, ones, data_format=layout)[0], [-1, 4])
+
     swappable = tf.function(lambda x: x * 2, experimental_attributes={"api_implements": "as_keras_2_marks_an_lstm"})
 
     functions = {
@@ -75,6 +80,8 @@ def tensorflow_models():
         "fine_cnn": (cnn, images),
         "fine_padded_convolution": (padded, images),
         "fine_swappable_function": (swappable, rows),
+        "fine_fused_layer_norm": (lambda x: normalized(x, [1, -1, 4, 1], "NCHW"), rows),
+        "coupled_batch_norm": (lambda x: tf.where(x > 1e12, normalized(x, [1, -1, 4, 1], "NHWC"), x), rows),
         "fine_attention": (lambda x: attention(x, x), sequences),
         "fine_assertion_over_all_rows": (checked, rows),
         "coupled_branch": (lambda x: tf.cond(tf.reduce_max(x) > 1e12, lambda: -x, lambda: x), rows),
