@@ -49,6 +49,9 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     # Between devices a tensor goes from a _Send to the _Recv that names it.
     sent = {node.attr["tensor_name"].s: sources[name] for name, node in nodes.items() if node.op.endswith("Send")}
     sources |= {name: sent[node.attr["tensor_name"].s] for name, node in nodes.items() if node.op.endswith("Recv")}
+    # A dataset reaches the ops that read it through an iterator, and so along no edge.
+    datasets = tuple(sources[name][0] for name, node in nodes.items() if node.op == "MakeIterator")
+    sources |= {name: sources[name] + datasets for name, node in nodes.items() if node.op.startswith("IteratorGetNext")}
     results = tuple(tensor for name, node in nodes.items() if node.op == "_Retval" for tensor in sources[name])
     outputs: dict[str, set[str]] = {name: set() for name in nodes}
     for tensors in sources.values():

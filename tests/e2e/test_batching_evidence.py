@@ -41,7 +41,7 @@ ONNX_VISIBLE = {
 }
 TENSORFLOW_INDEPENDENT = """lstm lstm_with_dropout cnn attention assertion_over_all_rows channels_reversed
     scaled_by_the_length padded_convolution swappable_function fused_layer_norm""".split()
-TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather batch_norm".split()
+TENSORFLOW_HIDDEN = "branch constants count sort reverse slice row_count gather batch_norm iterator".split()
 
 
 def tensorflow_models():
@@ -73,6 +73,10 @@ def tensorflow_models():
         ones = tf.ones(tf.shape(folded)[layout.index("C")][None])
         return tf.reshape(tf.compat.v1.nn.fused_batch_norm(folded, ones, ones, data_format=layout)[0], [-1, 4])
 
+    def iterated(x):
+        read = next(iter(tf.data.Dataset.from_tensors(x)))
+        return tf.where(read > 1e12, read - tf.reduce_mean(read, 0), read)
+
     swappable = tf.function(lambda x: x * 2, experimental_attributes={"api_implements": "as_keras_2_marks_an_lstm"})
 
     functions = {
@@ -93,6 +97,7 @@ def tensorflow_models():
         "coupled_row_count": (lambda x: tf.nn.relu(x - 1e12) / tf.cast(tf.shape(x)[0], tf.float32), rows),
         "coupled_gather": (lambda x: tf.where(x > 1e12, tf.gather(x, tf.range(tf.shape(x)[0]) // 2), x), rows),
         "coupled_count": (lambda x: x + tf.cast(tf.shape(tf.where(x > 1e12))[0], tf.float32), rows),
+        "coupled_iterator": (iterated, rows),
         "coupled_sort": (lambda x: tf.where(x > 1e12, tf.sort(x, axis=0), x), rows),
         "coupled_reverse": (lambda x: tf.where(x > 1e12, tf.reverse(x, [0]), x), rows),
     }
