@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .runner import Arrays, InputRejectedError, LoadError, Runtime, import_packa
 # ONNX Runtime reports a bad index or mismatched shapes under any of these.
 _REJECTIONS = (state.InvalidArgument, state.Fail, state.RuntimeException)
 _OUT_OF_MEMORY = ("Failed to allocate memory", "bad_alloc", "out of memory")
+_MISSING_LOCALE = re.compile(r"Failed to construct locale with name:([^:]+)")
 
 
 class OnnxRunner:
@@ -36,10 +38,7 @@ class OnnxRunner:
                 options.register_custom_ops_library(library)
             self.session = ort.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
         except Exception as error:
-            raise LoadError(
-                f"ONNX Runtime {ort.__version__} cannot load it: {error}. If it uses custom ops, name their "
-                "library under op_libraries; otherwise export it again with an opset that this version supports"
-            ) from error
+            raise LoadError(f"ONNX Runtime {ort.__version__} cannot load it: {_explained(error)}") from error
         _require([name for name, _ in providers], self.session.get_providers())
         self._text_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == "tensor(string)"]
         self._never_empty = runtime.never_empty
@@ -57,6 +56,18 @@ class OnnxRunner:
                 raise
             raise InputRejectedError(str(error)) from error
         return dict(zip(outputs, results, strict=True))
+
+
+def _explained(error: Exception) -> str:
+    if locale := _MISSING_LOCALE.search(str(error)):
+        return (
+            f"its StringNormalizer needs the locale {locale[1]}, which this machine lacks; install that wherever the "
+            "model is built or served (on Debian and Ubuntu: apt-get install locales-all)"
+        )
+    return (
+        f"{str(error).strip()}. If it uses custom ops, name their library under op_libraries; "
+        "otherwise export it again with an opset that this version supports"
+    )
 
 
 def _providers(runtime: Runtime) -> list[tuple[str, dict[str, Any]]]:

@@ -144,13 +144,17 @@ def test_a_trial_run_that_never_ends_fails_its_build():
 def test_every_failure_in_a_fleet_is_listed_and_the_rest_is_built(tmp_path):
     models.times(tmp_path / "good.onnx", 2)
     models.write_onnx(tmp_path / "list.onnx", "(float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x) }")
+    lowered = 'y = StringNormalizer<case_change_action = "LOWER", stopwords = ["a"], locale = "xx_XX">(x)'
+    models.write_onnx(tmp_path / "text.onnx", f"(string[n] x) => (string[m] y) {{ {lowered} }}")
     (tmp_path / "old.h5").touch()
     shutil.copy(corpus.export("onnx_external_data"), tmp_path / "bare.onnx")
-    entries = ", ".join(f"{{source: {name}}}" for name in ("old.h5", "list.onnx", "good.onnx", "bare.onnx", "''"))
+    sources = ("old.h5", "list.onnx", "good.onnx", "bare.onnx", "''", "text.onnx")
+    entries = ", ".join(f"{{source: {name}}}" for name in sources)
     (tmp_path / "fleet.yaml").write_text(f"services: [{entries}]")
     output = commands.run("build", tmp_path / "fleet.yaml", "-o", tmp_path / "repository", status=1)
-    for text in ("Keras file", "'y' is of type sequence_type", "model.onnx.data", "services[4].source", "4 of 5"):
+    for text in ("Keras file", "'y' is of type sequence_type", "model.onnx.data", "services[4].source", "5 of 6"):
         assert text in output
+    assert "needs the locale xx_XX, which this machine lacks; install" in output
     assert names(tmp_path / "repository") == ["good.1.serving_default"]
 
 
