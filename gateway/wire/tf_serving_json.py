@@ -35,6 +35,8 @@ def read_inputs(request: Mapping[str, Any], declared: Declared) -> dict[str, Ten
     if "inputs" in request:
         given = request["inputs"]
         values = {name: given[name] for name in declared if name in given} if _is_named(given) else None
+        if given and declared and values == {}:  # Other keys are passed over, but not if they are all there is.
+            raise BadRequestError(f"unknown input {quote_all(given)}: expected {quote_all(declared)}")
     else:
         given = request["instances"]
         if not isinstance(given, list) or not given:

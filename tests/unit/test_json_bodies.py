@@ -41,6 +41,11 @@ def test_one_input_may_be_named_or_not(body, expected):
     assert read(body, x="int32")["x"].tolist() == expected
 
 
+def test_a_misspelt_input_is_named():
+    with pytest.raises(BadRequestError, match="unknown input 'z': expected 'x'"):
+        read(b'{"inputs": {"z": 7}}', x="int32")
+
+
 def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
     assert read(b'{"inputs": []}', x="float32")["x"].shape == (0, 2)
 
