@@ -22,7 +22,7 @@ from tritongate.supervisor.ports import bracketed
 from tritongate.supervisor.vitals import Vitals
 
 _EXIT_SECONDS = 10
-_FAREWELL_SECONDS = 1.5
+_FAREWELL_SECONDS = 5
 _LOAD_SECONDS = 900
 _LOADS_AT_ONCE = 4
 _ANSWER_SECONDS = 5
@@ -146,12 +146,12 @@ class Triton:
         return {pid: Vitals(pid, parent) for pid, words in found if any(word.startswith(folder) for word in words)}
 
     def dismiss(self) -> None:
-        """End it, once no caller is left. The models' processes get a moment for their exit handlers.
+        """End it, once no caller is left. Only its own way out removes the folder that it made in /tmp.
 
-        Its own way out takes 2 s at least, and then a second or more of CPU for each TensorFlow process.
+        That takes 2 s at least, and a second or more of CPU for each TensorFlow process, so the wait is bounded.
         """
         self.child.process.terminate()
-        children.wait_until(lambda: not self.processes(), _FAREWELL_SECONDS)
+        children.wait_until(lambda: self.child.process.poll() is not None, _FAREWELL_SECONDS)
         self.child.process.kill()
 
     async def _answers(self, seconds: float, *, wait: bool = True) -> bool:
@@ -187,10 +187,10 @@ async def running(setup: Setup, repository: Path) -> AsyncIterator[Triton]:
                     await triton.wait_until_live()
                     yield triton
                 finally:
-                    if not setup.ports:  # What stood in front of it has been drained.
-                        triton.dismiss()
-                    elif triton.corpses:  # It would wait for them until its time is up.
+                    if triton.corpses:  # It would wait for them until its time is up.
                         child.process.kill()
+                    elif not setup.ports:  # What stood in front of it has been drained.
+                        triton.dismiss()
     finally:
         prefix = setup.run.shared_memory
         for leftover in (setup.grpc_socket, setup.http_socket, *prefix.parent.glob(f"{prefix.name}*")):
