@@ -6,9 +6,11 @@ op. Python's own loaders also rebuild collections and objects, which fails on so
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +55,8 @@ class SavedModel:
         checkpoint = path / "variables" / "variables"
         has_variables = any(node.op in ("VarHandleOp", "VariableV2", "Variable") for node in meta_graph.graph_def.node)
         if saver.restore_op_name and (has_variables or checkpoint.with_suffix(".index").exists()):
-            self.session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: str(checkpoint)})
+            with _plainly_named(checkpoint) as name:
+                self.session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: str(name)})
         if init := init_op(meta_graph):
             self.session.run(init, assets)
 
@@ -99,6 +102,18 @@ class SignatureRunner:
         options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
         made: Callable[..., list[Any]] = self._session._make_callable_from_options(options)
         return made
+
+
+@contextlib.contextmanager
+def _plainly_named(checkpoint: Path) -> Iterator[Path]:
+    """TensorFlow takes a checkpoint's path both as a pattern and as a name, so no escaping suits it."""
+    if not re.search(r"[*?[\\]", str(checkpoint)):
+        yield checkpoint
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, "variables")
+        link.symlink_to(checkpoint.parent.absolute())
+        yield link / checkpoint.name
 
 
 def _from_triton(array: NDArray[Any], dtype: Any) -> NDArray[Any]:

@@ -34,12 +34,12 @@ def answer(repository, service="m"):
         return gateway.client().predict(service, ROW)["y"].tolist()
 
 
-def test_two_builds_are_identical_wherever_the_source_lies(tmp_path):
+def test_two_builds_are_identical_wherever_source_and_repository_lie(tmp_path):
     samples = ("tf1_estimator_wide_deep", "tfr_ranking_dense", "onnx_sklearn_zipmap", "onnx_external_data")
     commands.run("build", *map(corpus.source, samples), "-o", tmp_path / "first")
     moved = [shutil.copytree(corpus.MODELS / name, tmp_path / "dépôt à part" / name) for name in samples[::-1]]
-    commands.run("build", *moved, "-o", tmp_path / "second")
-    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+    commands.run("build", *moved, "-o", tmp_path / "second [copy]")
+    assert contents(tmp_path / "first") == contents(tmp_path / "second [copy]")
 
 
 def test_a_rebuild_skips_what_is_unchanged_and_repairs_or_replaces_the_rest(tmp_path):
