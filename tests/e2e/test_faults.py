@@ -104,8 +104,9 @@ def test_a_killed_worker_is_replaced(server):
 
 
 def test_a_fixed_triton_is_started_again_when_a_model_process_dies(tmp_path):
-    commands.run("build", models.times(tmp_path / "m.onnx", 2), "-o", tmp_path / "repository")
-    with commands.triton(tmp_path / "repository", "--fixed") as triton:
+    repository = tmp_path / "today's models (new); $HOME"  # Triton hands a model's path to a shell.
+    commands.run("build", models.times(tmp_path / "m.onnx", 2), "-o", repository)
+    with commands.triton(repository, "--fixed") as triton:
         assert not triton.processes("_bin/envoy")
         with (
             commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway,

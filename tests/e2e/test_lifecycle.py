@@ -112,3 +112,10 @@ def test_a_gateway_waits_for_its_triton_and_notices_it_leave(tmp_path):
             corpus.assert_same(client.predict(MLP, CASE.inputs), CASE.outputs)
         assert client.post(MLP, eas.encode(CASE.inputs)).status == 503
         commands.wait_for(lambda: client.get("/readyz").status == 503)
+
+
+@pytest.mark.parametrize("flags", [[], ["--fixed"]], ids=["following", "fixed"])
+def test_a_models_folder_whose_name_a_shell_would_split_is_refused(flags, tmp_path):
+    (tmp_path / "my model/1").mkdir(parents=True)
+    printed = commands.run("triton", tmp_path, "--grpc-port", commands.free_port(), *flags, status=1)
+    assert "cannot run a folder named 'my model'; rename it" in printed

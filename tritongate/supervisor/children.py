@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -93,7 +94,8 @@ class Run:
 @contextlib.contextmanager
 def open_run() -> Iterator[Run]:
     usual = tempfile.gettempdir()
-    fit = len(usual) <= _LONGEST_TEMP_FOLDER and usual.isascii() and not set(usual) & set(" %?#,")
+    # The path goes into gRPC addresses, and unquoted into the shell command that starts a model's process.
+    fit = len(usual) <= _LONGEST_TEMP_FOLDER and re.fullmatch(r"[\w/.+-]+", usual, re.ASCII)
     shared_memory = Path(f"/dev/shm/tritongate_{os.getpid()}_{secrets.token_hex(4)}_")
     with tempfile.TemporaryDirectory(prefix="tritongate-", dir=usual if fit else "/tmp") as folder:
         command = [sys.executable, "-I", "-S", janitor.__file__, folder, str(shared_memory)]

@@ -14,7 +14,7 @@ from pathlib import Path
 from gateway.manifest import Manifest
 from model_repository_tools.errors import UserError
 from tritongate import console
-from tritongate.supervisor import children, triton, vitals
+from tritongate.supervisor import children, mirror, triton, vitals
 
 _EARLY_RETRIES = 2  # A failing load has been seen to crash Triton, though not every time.
 
@@ -78,6 +78,13 @@ class Keeper(abc.ABC):
 
 class Fixed(Keeper):
     """Triton on the user's ports. With no load API, only a restart can replace a model's process."""
+
+    def __init__(self, setup: triton.Setup, repository: Path) -> None:
+        for name in mirror.read_models(repository):
+            mirror.require_plain(name)
+        plain = setup.run.folder / "models"  # The user's path may hold what `require_plain` refuses.
+        plain.symlink_to(repository)
+        super().__init__(setup, plain)
 
     async def _serve(self, process: triton.Triton, tasks: asyncio.TaskGroup) -> None:
         states, running = await process.states(), process.processes().values()

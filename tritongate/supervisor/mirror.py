@@ -23,6 +23,7 @@ from model_repository_tools.writer import swap_in
 from tritongate.supervisor.changes import Stamp, stamp
 
 _OUR_NAME = re.compile(r"([\w-]+\.)([0-9]+)\..+", re.ASCII)
+_PLAIN_NAME = re.compile(r"[\w@%+=:,.-]+")
 _LINKED_BYTES = 1 << 20  # Smaller files are the ones that people edit in place, which a link would pass on.
 
 
@@ -56,6 +57,12 @@ def read_models(repository: Path) -> dict[str, Model]:
     return {folder.name: _read_model(folder) for folder in folders if folder.name != "lost+found"}
 
 
+def require_plain(name: str) -> None:
+    """Triton starts a model's process through a shell, and does not quote the model's path."""
+    if not _PLAIN_NAME.fullmatch(name):
+        raise UserError(f"Triton cannot run a folder named {name!r}; rename it with only letters, digits and _ . -")
+
+
 def _read_model(folder: Path) -> Model:
     found, config, manifest = stamp(folder), model_config_pb2.ModelConfig(), None
     try:
@@ -80,6 +87,7 @@ class Mirror:
 
     def draft(self, model: Model) -> Path | None:
         """A copy where Triton does not see it, or None if the model changed meanwhile."""
+        require_plain(model.name)
         draft = Path(tempfile.mkdtemp(dir=self._drafts), model.name)
         try:
             for name, inode, size, _ in sorted(model.stamp):
