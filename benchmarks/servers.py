@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,7 +70,10 @@ def start(workload: Workload, export: Path, *, rivals: bool = True) -> Iterator[
 
 def kill(running: commands.Running) -> None:
     """mosec can wait for ever on the requests that the load generator left behind."""
-    os.killpg(running.process.pid, signal.SIGKILL)
+    for process in family(running):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "resource_tracker" not in " ".join(process.cmdline()):  # It removes the others' files in /dev/shm.
+                process.kill()
     running.process.wait()
 
 
