@@ -145,15 +145,6 @@ class Triton:
         found = vitals.children_of(parent)
         return {pid: Vitals(pid, parent) for pid, words in found if any(word.startswith(folder) for word in words)}
 
-    def dismiss(self) -> None:
-        """End it, once no caller is left. Only its own way out removes the folder that it made in /tmp.
-
-        That takes 2 s at least, and a second or more of CPU for each TensorFlow process, so the wait is bounded.
-        """
-        self.child.process.terminate()
-        children.wait_until(lambda: self.child.process.poll() is not None, _FAREWELL_SECONDS)
-        self.child.process.kill()
-
     async def _answers(self, seconds: float, *, wait: bool = True) -> bool:
         try:
             await self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=seconds, wait_for_ready=wait)
@@ -179,8 +170,11 @@ async def running(setup: Setup, repository: Path) -> AsyncIterator[Triton]:
         "PATH": _before("PATH", Path(sys.executable).parent),
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", *setup.installation.libraries),
     }
+    # Without ports of its own it has no caller left when it is stopped. It still gets a moment, since only its own way
+    # out removes the folder that it made in /tmp; that takes 2 s, and a second or more for each TensorFlow process.
+    grace = _EXIT_SECONDS + 5 if setup.ports else _FAREWELL_SECONDS
     try:
-        with setup.run.child("Triton", _command(setup, repository), environment, setup.log, _EXIT_SECONDS + 5) as child:
+        with setup.run.child("Triton", _command(setup, repository), environment, setup.log, grace) as child:
             async with grpc.aio.insecure_channel(setup.grpc_address, _CHANNEL) as channel:
                 triton = Triton(child, channel, repository)
                 try:
@@ -189,8 +183,6 @@ async def running(setup: Setup, repository: Path) -> AsyncIterator[Triton]:
                 finally:
                     if triton.corpses:  # It would wait for them until its time is up.
                         child.process.kill()
-                    elif not setup.ports:  # What stood in front of it has been drained.
-                        triton.dismiss()
     finally:
         prefix = setup.run.shared_memory
         for leftover in (setup.grpc_socket, setup.http_socket, *prefix.parent.glob(f"{prefix.name}*")):
