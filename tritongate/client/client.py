@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from gateway.manifest import EAS_BODIES
 from gateway.wire.tensor import Tensor
 from gateway.wire.values import to_own_array
 from tritongate.client import errors
@@ -14,6 +15,7 @@ from tritongate.client import inputs as given
 from tritongate.client.description import Description
 from tritongate.client.endpoints import Call, Endpoints
 from tritongate.client.link import Credentials, File, Link
+from tritongate.client.outputs import pick
 from tritongate.client.steps import Steps, run, run_async
 from tritongate.client.urls import EAS, MINDSPORE, Target, Url, parse_url
 
@@ -54,7 +56,7 @@ class Client:
             raise ValueError("expected one or more URLs with the same protocol, service and version")
         if retries < 0:
             raise ValueError(f"expected 0 or more retries, got {retries}")
-        if eas_body not in ("tensorflow", "onnx"):
+        if eas_body not in EAS_BODIES:
             raise ValueError(f"expected tensorflow or onnx as eas_body, got {eas_body!r}")
         if private_key and not certificate:
             raise ValueError("a private key needs its certificate")
@@ -140,9 +142,7 @@ class Client:
             (answer,) = yield from self._predict_instances([values], signature, deadline)
             if isinstance(answer, errors.ClientError):
                 raise answer
-            if unknown := set(outputs).difference(answer):
-                raise errors.NotFoundError(f"there is no output {min(unknown)!r}; the method gives {list(answer)}")
-            return {name: answer[name] for name in outputs or answer}
+            return pick(answer, outputs, "method")
         try:
             call = yield from self._tensors_call(values, signature, outputs, deadline)
             tensors = yield from self._endpoints.call(call, deadline, idempotent=self._idempotent)

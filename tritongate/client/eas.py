@@ -13,6 +13,7 @@ from gateway.wire.tensor import Tensor
 from tritongate.client.description import Description, TensorInfo
 from tritongate.client.endpoints import Call
 from tritongate.client.errors import InputError, NotFoundError
+from tritongate.client.outputs import pick
 
 
 class Eas:
@@ -33,11 +34,7 @@ class Eas:
             tensors = eas_onnx.decode_response(reply) if self._onnx else eas.decode_response(reply)
             if not tensors:
                 raise ValueError("it holds no output")
-            if not (self._onnx and outputs):
-                return tensors
-            if unknown := set(outputs).difference(tensors):  # An ONNX body has no filter.
-                raise NotFoundError(f"there is no output {min(unknown)!r}; the service gives {list(tensors)}")
-            return {name: tensors[name] for name in outputs}
+            return pick(tensors, outputs, "service") if self._onnx else tensors
 
         return Call("", body, read)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from gateway.errors import quote_all
+from gateway.manifest import DEFAULT_SIGNATURE
 from gateway.wire import tensor_proto, tf_serving
 from gateway.wire.generated import tf_serving_pb2
 from gateway.wire.tensor import Tensor
@@ -14,7 +15,6 @@ from tritongate.client.errors import NotFoundError
 from tritongate.client.urls import Target
 
 _SERVICE = "/tensorflow.serving.PredictionService"
-_DEFAULT_SIGNATURE = "serving_default"
 
 
 class TfServing:
@@ -28,7 +28,7 @@ class TfServing:
         )
 
     def describe(self, signature: str) -> Call[Description]:
-        name = signature or _DEFAULT_SIGNATURE
+        name = signature or DEFAULT_SIGNATURE
 
         def read(reply: bytes) -> Description:
             signatures = tf_serving_pb2.MetadataResponse.FromString(reply).metadata["signature_def"].value.signature_def

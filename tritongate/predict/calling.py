@@ -18,6 +18,7 @@ from model_repository_tools.errors import UserError
 from model_repository_tools.samples import Sample, writing
 from tritongate import console
 from tritongate.client import Client, ClientError, UnauthorizedError, UnreachableError, inputs
+from tritongate.client.outputs import pick
 from tritongate.client.urls import MINDSPORE, parse_url
 from tritongate.commands import credentials
 from tritongate.predict import showing
@@ -101,9 +102,7 @@ def _send_instances(client: Client, request: Sample, as_json: bool) -> bool:
             listed.append({"error_msg": str(answer)})
             console.error(f"instance {number}: {_explain(client, answer)}")
             continue
-        if unknown := set(request.outputs).difference(answer):
-            raise UserError(f"there is no output {min(unknown)!r}; the method gives {list(answer)}")
-        outputs = {name: answer[name] for name in request.outputs or answer}
+        outputs = pick(answer, request.outputs, "method")
         if as_json:
             listed.append(_as_json(outputs))
         else:
