@@ -61,19 +61,23 @@ class Limits:
 
 class Exchange:
     __slots__ = (
-        *(
-            "_asking",
-            "_held",
-            "_limits",
-            "_patience",
-            "_receive",
-            "body_limit",
-            "deadline",
-            "echo",
-            "headers",
-            "outcome",
-        ),
-        *("received", "scope", "service", "size", "started", "trace", "wanted"),
+        "_asking",
+        "_held",
+        "_limits",
+        "_patience",
+        "_receive",
+        "body_limit",
+        "deadline",
+        "echo",
+        "headers",
+        "outcome",
+        "received",
+        "scope",
+        "service",
+        "size",
+        "started",
+        "trace",
+        "wanted",
     )
     wanted: Wanted
     service: Service

@@ -1,7 +1,7 @@
 """A servable's instances, and how they travel to Triton: one row of strings each.
 
 The first string is a JSON description of the values, and each of the others is one value's bytes.
-docs/repository.md specifies it; model_repository_tools/backends/servable is the other end.
+docs/servables.md specifies it; model_repository_tools/backends/servable is the other end.
 """
 
 from __future__ import annotations

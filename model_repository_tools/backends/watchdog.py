@@ -16,6 +16,8 @@ import sys
 import time
 from typing import Any
 
+from .runner import MANIFEST_PARAMETER
+
 GRACE_SECONDS = 10
 
 # A first call may compile kernels or build an engine.
@@ -65,7 +67,7 @@ def guarded(model_class: Any) -> Any:
 def _limits(config: dict[str, Any]) -> list[int]:
     """The usual limit in seconds, then those of the first calls."""
     try:
-        deadline_ms = json.loads(config["parameters"]["tritongate"]["string_value"])["policy"]["deadline_ms"]
+        deadline_ms = json.loads(config["parameters"][MANIFEST_PARAMETER]["string_value"])["policy"]["deadline_ms"]
         usual = math.ceil(deadline_ms / 1000) + GRACE_SECONDS
     except (KeyError, TypeError, ValueError):
         return [0]

@@ -9,8 +9,7 @@ from typing import Any
 from gateway.errors import CallError
 from gateway.manifest import TensorSpec
 from gateway.wire.instance_values import from_json
-from gateway.wire.tensor import to_array
-from gateway.wire.values import is_typed, to_tensor
+from gateway.wire.values import is_typed, to_own_array, to_tensor
 from model_repository_tools.backends.runner import Arrays
 
 
@@ -53,7 +52,7 @@ class Sample:
 
 def _array(spec: TensorSpec, value: Any) -> Any:
     try:
-        array = to_array(to_tensor(spec.name, value, spec.dtype, rounding=True)).copy()
+        array = to_own_array(to_tensor(spec.name, value, spec.dtype, rounding=True))
     except CallError as error:
         raise ValueError(str(error)) from None
     if not spec.fits(array.shape):

@@ -74,7 +74,7 @@ def _settings(arguments: argparse.Namespace, tritons: Sequence[str], folder: Pat
         max_body_bytes=arguments.max_body_mb << 20,
         workers=arguments.workers,
         clients_verified=bool(arguments.tls_client_ca),
-        triton_tls=bool(arguments.triton_tls or authorities or certificate),
+        triton_tls=arguments.triton_tls,
         triton_ca=authorities,
         triton_cert=certificate,
         triton_key=key,
