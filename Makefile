@@ -2,7 +2,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PORT ?= 8080
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Igateway/wire/generated=proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Itritongate_core/wire/generated=proto
 
 # The first Python that the embedded Triton has a backend for. Override it with `make PYTHON=...`.
 PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
@@ -46,7 +46,7 @@ lint: install
 	$(BIN)/mypy deploy/triton_health.py deploy/helm/eas_values.py
 	$(BIN)/lint-imports --no-cache
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" proto/*.proto \
-		&& diff -r -x __init__.py -x __pycache__ "$$fresh/gateway/wire/generated" gateway/wire/generated \
+		&& diff -r -x __init__.py -x __pycache__ "$$fresh/tritongate_core/wire/generated" tritongate_core/wire/generated \
 		|| { echo "The generated code does not match proto/; run: make proto"; exit 1; }
 
 format: install

@@ -10,7 +10,7 @@ import numpy as np
 from tritonclient.grpc import InferInput
 from tritonclient.grpc.aio import InferenceServerClient
 
-from gateway.wire.generated import eas_pb2
+from tritongate_core.wire.generated import eas_pb2
 
 _TYPES = {1: ("FP32", np.float32, "float_val"), 7: ("BYTES", object, "string_val"), 9: ("INT64", np.int64, "int64_val")}
 

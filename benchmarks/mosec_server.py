@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mosec import Server, Worker
 
-from gateway.wire import eas
-from gateway.wire.tensor import DTYPES, from_array, to_array
 from model_repository_tools.backends.batch import run_merged
 from model_repository_tools.backends.runner import Arrays, Runner, Runtime
+from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.wire.eas import tf_body
 
 
 def open_runner(path: Path) -> Runner:
@@ -30,13 +30,13 @@ class Inference(Worker):
         self._runner = open_runner(Path(os.environ["BENCH_EXPORT"]))
 
     def deserialize(self, data: bytes) -> Arrays:
-        return {name: to_array(tensor) for name, tensor in eas.decode_request(data).inputs.items()}
+        return {name: to_array(tensor) for name, tensor in tf_body.decode_request(data).inputs.items()}
 
     def forward(self, data: list[Arrays]) -> list[Arrays]:
         return run_merged(self._runner, data, ["y"])
 
     def serialize(self, data: Arrays) -> bytes:
-        return eas.encode_response({"y": from_array(data["y"], DTYPES["float32"])})
+        return tf_body.encode_response({"y": from_array(data["y"], DTYPES["float32"])})
 
 
 if __name__ == "__main__":

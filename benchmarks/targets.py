@@ -12,11 +12,13 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from gateway.wire import mindspore, tf_serving, triton
-from gateway.wire.instances import Value
-from gateway.wire.tensor import DTYPES, STRING, Tensor, from_array, to_array
 from model_repository_tools.backends.runner import Arrays
 from tests.support import commands, eas
+from tritongate_core.tensor import DTYPES, STRING, Tensor, from_array, to_array
+from tritongate_core.wire import triton
+from tritongate_core.wire.mindspore import grpc_codec as mindspore
+from tritongate_core.wire.mindspore.instances import Value
+from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 TOKEN = "YmVuY2htYXJrLXRva2Vu=="
 Request = tuple[dict[str, str], bytes]

@@ -9,6 +9,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY gateway gateway
 COPY model_repository_tools model_repository_tools
+COPY tritongate_core tritongate_core
 COPY tritongate tritongate
 # constraints.txt pins the versions.
 # hadolint ignore=DL3013

@@ -15,6 +15,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY gateway gateway
 COPY model_repository_tools model_repository_tools
+COPY tritongate_core tritongate_core
 COPY tritongate tritongate
 # constraints.txt pins the versions, and with them NumPy 1: under NumPy 2, a Python backend may return empty outputs.
 # hadolint ignore=DL3013

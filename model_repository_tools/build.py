@@ -13,19 +13,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import gateway.manifest
-from model_repository_tools import version
-from model_repository_tools.child import Child
-from model_repository_tools.errors import UserError
-from model_repository_tools.files import digest_files, list_files
-from model_repository_tools.report import Report
-from model_repository_tools.servables import build as servables
-from model_repository_tools.servables.contents import find_files
+import tritongate_core.manifest
+from model_repository_tools.formats.child import Child
+from model_repository_tools.planning.report import Report
+from model_repository_tools.repository import version
+from model_repository_tools.repository.writer import Writer, open_repository
+from model_repository_tools.servable_build import build as servables
+from model_repository_tools.servable_build.contents import find_files
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.exports import Export, find_exports
 from model_repository_tools.sources.service import Service, Versions
-from model_repository_tools.writer import Writer, open_repository
+from tritongate_core.errors import UserError
+from tritongate_core.files import digest_files, list_files
 
 _BATCHING_FILES = ("assets.extra/batching_params.pbtxt", "batching_params.pbtxt")
 _LARGE_EXPORT = 64 << 20  # bytes
@@ -189,4 +189,4 @@ def _fingerprint(settings: Service, export: Export, files: Mapping[str, Path], s
 def _own_code() -> str:
     """Another release may decide differently, so it builds again."""
     here = Path(__file__).parent
-    return digest_files(here, [*sorted(here.rglob("*.py")), Path(gateway.manifest.__file__)])
+    return digest_files(here, [*sorted(here.rglob("*.py")), Path(tritongate_core.manifest.__file__)])

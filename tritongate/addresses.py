@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from gateway.manifest import Manifest
 from gateway.server.settings import Settings
 from tritongate.supervisor import tokens
+from tritongate_core.manifest import Manifest
 
 
 def summary(url: str, manifests: Iterable[Manifest], settings: Settings) -> str:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from model_repository_tools.build import Built, build
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import tf_serving_config
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.service import Service, Versions
 from tritongate import console
+from tritongate_core.errors import UserError
 
 
 def read_services(arguments: argparse.Namespace) -> tuple[list[Service], int]:

@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from model_repository_tools.errors import UserError, require_extra
 from tritongate import __version__, console, options
 from tritongate.supervisor import stopping
+from tritongate_core.errors import UserError, require_extra
 
 _SOURCE = (
     "a SavedModel, a folder of versions, an .onnx file, an archive or URL of one, "

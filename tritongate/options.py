@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.section import TRUTH
+from tritongate_core.errors import UserError
 
 _BUILDERS = ("serve", "build", "inspect")
 

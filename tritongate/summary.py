@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gateway.manifest import Manifest
 from model_repository_tools.build import Built
-from model_repository_tools.report import Report
+from model_repository_tools.planning.report import Report
 from tritongate import console
+from tritongate_core.manifest import Manifest
 
 
 def show_decisions(built: Built) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import eas_json, locations
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Mode, Service
 from tritongate import console
+from tritongate_core.errors import UserError
 
 
 def values(service: Service, keys: Section) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import digits
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.wire.generated.eas_pb2 import PredictRequest, PredictResponse
+from tritongate_core.wire.generated.eas_pb2 import PredictRequest, PredictResponse
 
 DT_FLOAT = 1
 

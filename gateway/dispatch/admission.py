@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from gateway.dispatch.service import Service
-from gateway.errors import RateLimitError, UnauthorizedError, quote
-from gateway.manifest import model_prefix
+from tritongate_core.errors import RateLimitError, UnauthorizedError, quote
+from tritongate_core.manifest import model_prefix
 
 Proof = Callable[[bytes], bool]
 """Says, in constant time, whether the caller showed that it holds this token."""

@@ -13,8 +13,8 @@ from gateway.dispatch.link import Link
 from gateway.dispatch.model import Model, read_model
 from gateway.dispatch.replicas import Connection
 from gateway.dispatch.service import Service, assemble
-from gateway.errors import BadRequestError, NotFoundError, UnavailableError, quote
-from gateway.manifest import ManifestError, model_prefix
+from tritongate_core.errors import BadRequestError, NotFoundError, UnavailableError, quote
+from tritongate_core.manifest import ManifestError, model_prefix
 
 _log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gateway.dispatch.layout import AsGiven
 from gateway.dispatch.model import Model
-from gateway.errors import BadRequestError, quote, quote_all
-from gateway.manifest import TensorSpec
-from gateway.wire.tensor import DType, Tensor, cast_exactly
+from tritongate_core.errors import BadRequestError, quote, quote_all
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import DType, Tensor, cast_exactly
 
 
 class Leeway(NamedTuple):

@@ -15,11 +15,12 @@ from gateway.dispatch.link import Link, may_repeat
 from gateway.dispatch.model import Model
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Caller, Metadata, Tensors
-from gateway.errors import BadRequestError, CallError, NotSentError, ServerError, UnavailableError, quote
-from gateway.wire import instances, triton
-from gateway.wire.instances import Failure, Instance
-from gateway.wire.recording import Record
-from gateway.wire.tensor import Tensor, size_of
+from tritongate_core.errors import BadRequestError, CallError, NotSentError, ServerError, UnavailableError, quote
+from tritongate_core.request_files.recording import Record
+from tritongate_core.tensor import Tensor, size_of
+from tritongate_core.wire import triton
+from tritongate_core.wire.mindspore import instances
+from tritongate_core.wire.mindspore.instances import Failure, Instance
 
 _CATCH_UPS = 2
 

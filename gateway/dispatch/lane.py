@@ -18,7 +18,7 @@ from itertools import compress
 from gateway.dispatch.layout import rows_of
 from gateway.dispatch.model import Model
 from gateway.dispatch.waiting import Caller, Metadata, Part, Tensors, Waiting
-from gateway.errors import (
+from tritongate_core.errors import (
     AbandonedError,
     BadRequestError,
     DeadlineError,
@@ -27,7 +27,7 @@ from gateway.errors import (
     TooLargeError,
     quote,
 )
-from gateway.wire.tensor import Tensor, join_rows, size_of, split_rows
+from tritongate_core.tensor import Tensor, join_rows, size_of, split_rows
 
 Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float, Metadata], Awaitable[Tensors]]
 """One call to Triton: model, inputs, outputs wanted, seconds allowed, trace context."""

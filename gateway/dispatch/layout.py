@@ -16,10 +16,10 @@ import struct
 from collections.abc import Mapping
 
 from gateway.dispatch.model import Model
-from gateway.errors import BadRequestError, ServerError, TooLargeError, quote
-from gateway.manifest import TensorSpec
-from gateway.wire.tensor import STRING, Buffer, DType, Tensor
-from gateway.wire.triton import Envelope
+from tritongate_core.errors import BadRequestError, ServerError, TooLargeError, quote
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import STRING, Buffer, DType, Tensor
+from tritongate_core.wire.triton import Envelope
 
 _MOST_PADDING = 64 << 20  # bytes
 

@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2
 from gateway.dispatch.model import Model
 from gateway.dispatch.replicas import Connection, Replicas, look_up
 from gateway.dispatch.waiting import Metadata
-from gateway.errors import (
+from tritongate_core.errors import (
     BadRequestError,
     CallError,
     DeadlineError,

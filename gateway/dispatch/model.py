@@ -8,8 +8,8 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from gateway.manifest import DEFAULT_SIGNATURE, PARAMETER, PREDICT_METHOD, Manifest, ManifestError, TensorSpec
-from gateway.wire.tensor import TRITON_DTYPES
+from tritongate_core.manifest import DEFAULT_SIGNATURE, PARAMETER, PREDICT_METHOD, Manifest, ManifestError, TensorSpec
+from tritongate_core.tensor import TRITON_DTYPES
 
 
 @dataclass(frozen=True, slots=True)

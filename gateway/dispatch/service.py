@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gateway.dispatch.model import Model
-from gateway.errors import BadRequestError, UnknownSignatureError, quote, quote_all
-from gateway.manifest import Policy
+from tritongate_core.errors import BadRequestError, UnknownSignatureError, quote, quote_all
+from tritongate_core.manifest import Policy
 
 
 @dataclass(frozen=True, slots=True)

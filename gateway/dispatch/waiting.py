@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from gateway.wire.tensor import Tensor, size_of
+from tritongate_core.tensor import Tensor, size_of
 
 Tensors = dict[str, Tensor]
 Metadata = tuple[tuple[str, str], ...]

@@ -5,22 +5,23 @@ from __future__ import annotations
 import json
 from urllib.parse import parse_qsl, urlsplit
 
-from gateway import errors
 from gateway.dispatch.catalog import Wanted
 from gateway.dispatch.checks import Leeway
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.service import Service
-from gateway.errors import BadRequestError, CallError, MethodNotAllowedError, quote
-from gateway.manifest import TensorSpec
 from gateway.protocols.eas_auth import Credential
 from gateway.protocols.exchange import BINARY, JSON, LARGE, TEXT, Exchange, Reply, work
-from gateway.wire import compression, eas, eas_onnx
-from gateway.wire.eas_frames import Request
-from gateway.wire.tensor import size_of
+from tritongate_core import errors
+from tritongate_core.errors import BadRequestError, CallError, MethodNotAllowedError, quote
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import size_of
+from tritongate_core.wire import compression
+from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.eas.frames import Request
 
 PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
-_LEEWAY = Leeway(eas.STAND_INS)
+_LEEWAY = Leeway(tf_body.STAND_INS)
 _BODIES = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
 _HASH_WEIGHT = 4  # Hashing a body takes about this many times as long as reading it.
 
@@ -55,7 +56,7 @@ class Eas:
         del body
         signature, inputs, output_filter = request
         outputs = await self._dispatcher.predict(exchange, signature, inputs, output_filter, _LEEWAY)
-        encode = eas_onnx.encode_response if service.policy.eas_body == "onnx" else eas.encode_response
+        encode = onnx_body.encode_response if service.policy.eas_body == "onnx" else tf_body.encode_response
         return Reply(200, BINARY, await work(size_of(outputs), encode, outputs))
 
     def _discover(self, exchange: Exchange) -> Reply:
@@ -87,9 +88,9 @@ def _read(service: Service, credential: Credential, body: bytes, limit: int) -> 
             return None
         if policy.eas_body == "onnx":
             model = service.model("")
-            request = eas_onnx.decode_request(body, list(model.inputs))
+            request = onnx_body.decode_request(body, list(model.inputs))
         else:
-            request = eas.decode_request(body)
+            request = tf_body.decode_request(body)
             model = service.model(request.signature)
         if not request.inputs and not all(spec.optional for spec in model.inputs.values()):
             raise BadRequestError(f"the body holds no inputs: expected {errors.quote_all(model.inputs)}")
@@ -104,7 +105,7 @@ def _describe(service: Service, signature: str) -> Reply:
     def tensor(spec: TensorSpec) -> dict[str, object]:
         # Clients need a list; for unknown rank, [-1] makes them send the values flat rather than fail.
         shape = [-1] if spec.shape is None else spec.shape
-        return {"name": spec.name, "shape": shape, "type": eas.type_label(spec.dtype)}
+        return {"name": spec.name, "shape": shape, "type": tf_body.type_label(spec.dtype)}
 
     model = service.model(signature)
     description = {

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from gateway.dispatch.admission import is_token
-from gateway.errors import UnauthorizedError
+from tritongate_core.errors import UnauthorizedError
 
 _SIGNED = b"EAS "
 _ROUTE = b"/api/predict/"

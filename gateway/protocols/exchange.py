@@ -13,7 +13,7 @@ from gateway.dispatch.admission import is_token
 from gateway.dispatch.catalog import Wanted
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Metadata
-from gateway.errors import AbandonedError, CallError, QueueFullError, TooLargeError
+from tritongate_core.errors import AbandonedError, CallError, QueueFullError, TooLargeError
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 _P = ParamSpec("_P")

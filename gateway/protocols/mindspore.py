@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 from gateway.dispatch.catalog import Wanted
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.errors import BadRequestError, CallError, MethodNotAllowedError, NotFoundError, quote, quote_all
 from gateway.protocols import unary
 from gateway.protocols.exchange import JSON, Exchange, Reply, work
-from gateway.wire import mindspore, mindspore_json
-from gateway.wire.instances import Failure, Instance
-from gateway.wire.mindspore import Spec
+from tritongate_core.errors import BadRequestError, CallError, MethodNotAllowedError, NotFoundError, quote, quote_all
+from tritongate_core.wire.mindspore import grpc_codec, rest_codec
+from tritongate_core.wire.mindspore.grpc_codec import Spec
+from tritongate_core.wire.mindspore.instances import Failure, Instance
 
 ROUTE = "/model/"
 
@@ -62,17 +62,17 @@ class MindSporeGrpc(_MindSpore):
     async def handle(self, exchange: Exchange) -> Reply:
         self._dispatcher.screen(exchange.headers.get(b"authorization", b""))
         message = await unary.receive(exchange)
-        request = await work(len(message), mindspore.Request, message)
+        request = await work(len(message), grpc_codec.Request, message)
         exchange.echo = spec = request.spec
         instances = await work(len(message) * 16, request.instances, self._admit(exchange, spec))
         del message, request
-        return unary.reply(await self._run(exchange, spec, instances, lambda a: mindspore.encode_reply(spec, a)))
+        return unary.reply(await self._run(exchange, spec, instances, lambda a: grpc_codec.encode_reply(spec, a)))
 
     def refusal(self, exchange: Exchange, error: CallError) -> Reply:
         """The gRPC status is OK whatever the application makes of a request, once that has been let in."""
         if exchange.echo is None or error.status == 401:
             return unary.refusal(error)
-        return unary.reply(mindspore.encode_reply(exchange.echo, [_failure(error)]))
+        return unary.reply(grpc_codec.encode_reply(exchange.echo, [_failure(error)]))
 
 
 class MindSporeRest(_MindSpore):
@@ -86,13 +86,13 @@ class MindSporeRest(_MindSpore):
         spec = _read_path((scope["raw_path"] + query).decode(errors="replace"))
         names = self._admit(exchange, spec)
         body = await exchange.body()
-        instances = await exchange.read_json(mindspore_json.decode_request, body, spec, names)
+        instances = await exchange.read_json(rest_codec.decode_request, body, spec, names)
         del body
-        return Reply(200, JSON, await self._run(exchange, spec, instances, mindspore_json.encode_reply))
+        return Reply(200, JSON, await self._run(exchange, spec, instances, rest_codec.encode_reply))
 
     def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
         """The original answers 200 to everything. It has no tokens."""
-        return Reply(401 if error.status == 401 else 200, JSON, mindspore_json.encode_reply([_failure(error)]))
+        return Reply(401 if error.status == 401 else 200, JSON, rest_codec.encode_reply([_failure(error)]))
 
 
 def _failure(error: CallError) -> Failure:

@@ -13,11 +13,11 @@ from gateway.dispatch.checks import Leeway
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Tensors
-from gateway.errors import BadRequestError, TooLargeError, UnknownSignatureError, quote, quote_all
-from gateway.manifest import DEFAULT_SIGNATURE
 from gateway.protocols.exchange import Exchange, work
-from gateway.wire.tensor import DTYPES, STRING, DType, Tensor, element_count, pack_strings, to_array
-from gateway.wire.tf_serving import Spec
+from tritongate_core.errors import BadRequestError, TooLargeError, UnknownSignatureError, quote, quote_all
+from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count, pack_strings, to_array
+from tritongate_core.wire.tf_serving.grpc_codec import Spec
 
 Examples = tuple[bytes, Sequence[bytes]]
 """A context, and serialized tf.Examples."""

@@ -6,15 +6,16 @@ import asyncio
 import contextlib
 
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.errors import BadRequestError, CallError, TooLargeError, UnimplementedError, quote
-from gateway.manifest import DEFAULT_SIGNATURE
 from gateway.protocols import unary
 from gateway.protocols.exchange import LARGE, Exchange, Reply, work
 from gateway.protocols.tf_serving import Examples, TfServing
-from gateway.wire import tensor_proto, tf_serving
-from gateway.wire.generated import tf_serving_pb2 as pb
-from gateway.wire.tensor import check_names, size_of
-from gateway.wire.tf_serving import Spec, examples_of
+from tritongate_core.errors import BadRequestError, CallError, TooLargeError, UnimplementedError, quote
+from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.tensor import check_names, size_of
+from tritongate_core.wire import tensor_proto
+from tritongate_core.wire.generated import tf_serving_pb2 as pb
+from tritongate_core.wire.tf_serving import grpc_codec
+from tritongate_core.wire.tf_serving.grpc_codec import Spec, examples_of
 
 _CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 _SIGNATURES = "signature_def"
@@ -48,7 +49,7 @@ class TfServingGrpc(TfServing):
 
     async def _call_predict(self, exchange: Exchange) -> bytes:
         message = await unary.receive(exchange)
-        request = await work(len(message), tf_serving.Request, message)
+        request = await work(len(message), grpc_codec.Request, message)
         spec, output_filter = request.spec, request.output_filter
         self._admit(exchange, spec)
         inputs, limit = None, exchange.body_limit
@@ -61,7 +62,7 @@ class TfServingGrpc(TfServing):
             inputs = await asyncio.to_thread(request.inputs, limit)
         del message, request
         outputs = await self._predict(exchange, spec.signature, inputs, output_filter)
-        return await work(size_of(outputs), tf_serving.encode_response, _resolved(exchange, spec), outputs)
+        return await work(size_of(outputs), grpc_codec.encode_response, _resolved(exchange, spec), outputs)
 
     async def _receive_examples(self, exchange: Exchange) -> tuple[Spec, Examples]:
         request = await unary.receive_as(pb.ExamplesRequest, exchange)

@@ -9,14 +9,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from gateway.dispatch.service import Service
-from gateway.errors import BadRequestError, CallError, quote
-from gateway.manifest import DEFAULT_SIGNATURE, TensorSpec
 from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, work
 from gateway.protocols.tf_serving import Examples, TfServing
-from gateway.wire import compression, tensor_proto, tf_serving_json
-from gateway.wire.tensor import Tensor, size_of
-from gateway.wire.tf_serving import Spec
-from gateway.wire.tf_serving_json import dumps, values_of
+from tritongate_core.errors import BadRequestError, CallError, quote
+from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
+from tritongate_core.tensor import Tensor, size_of
+from tritongate_core.wire import compression, tensor_proto
+from tritongate_core.wire.tf_serving import rest_codec
+from tritongate_core.wire.tf_serving.grpc_codec import Spec
+from tritongate_core.wire.tf_serving.rest_codec import dumps, values_of
 
 ROUTE = "/v1/models/"
 
@@ -56,7 +57,7 @@ class TfServingRest(TfServing):
     async def _answer_predict(self, exchange: Exchange) -> bytes:
         signature, inputs, by_row = await exchange.read_json(_read_predict, await _body(exchange), exchange.service)
         outputs = await self._predict(exchange, signature, inputs)
-        return await work(size_of(outputs) * JSON_WEIGHT, tf_serving_json.encode_outputs, outputs, by_row=by_row)
+        return await work(size_of(outputs) * JSON_WEIGHT, rest_codec.encode_outputs, outputs, by_row=by_row)
 
     async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
         signature, examples = await exchange.read_json(_read_examples, await _body(exchange))
@@ -79,14 +80,14 @@ async def _body(exchange: Exchange) -> bytes:
 
 
 def _read_examples(body: bytes) -> tuple[str, Examples]:
-    signature, request = tf_serving_json.parse(body)
-    return signature, tf_serving_json.read_examples(request)
+    signature, request = rest_codec.parse(body)
+    return signature, rest_codec.read_examples(request)
 
 
 def _read_predict(body: bytes, service: Service) -> tuple[str, dict[str, Tensor], bool]:
-    signature, request = tf_serving_json.parse(body)
+    signature, request = rest_codec.parse(body)
     specs = service.model(signature or DEFAULT_SIGNATURE).manifest.inputs
-    inputs = tf_serving_json.read_inputs(request, {spec.name: (spec.dtype, spec.shape) for spec in specs})
+    inputs = rest_codec.read_inputs(request, {spec.name: (spec.dtype, spec.shape) for spec in specs})
     return signature, inputs, "instances" in request
 
 

@@ -10,10 +10,10 @@ from urllib.parse import quote_from_bytes
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from gateway.errors import BadRequestError, CallError, UnimplementedError, UnknownSignatureError, quote
 from gateway.protocols.exchange import Exchange, Reply, work
-from gateway.wire import compression
-from gateway.wire.tf_serving import parse
+from tritongate_core.errors import BadRequestError, CallError, UnimplementedError, UnknownSignatureError, quote
+from tritongate_core.wire import compression
+from tritongate_core.wire.tf_serving.grpc_codec import parse
 
 CONTENT_TYPE = b"application/grpc"
 QUERY_BYTES = 1 << 16

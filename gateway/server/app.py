@@ -13,7 +13,6 @@ from typing import Any
 from gateway.dispatch.admission import RateLimiter
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.link import Link
-from gateway.errors import CallError, DeadlineError, QueueFullError, ServerError
 from gateway.protocols import eas, mindspore, tf_serving_rest, unary
 from gateway.protocols.exchange import LARGE, TEXT, Exchange, Front, Limits, Receive, Reply
 from gateway.protocols.tf_serving_grpc import TfServingGrpc
@@ -23,7 +22,8 @@ from gateway.server.deadlines import Deadlines
 from gateway.server.readiness import Readiness
 from gateway.server.recorder import Recorder
 from gateway.server.settings import Settings
-from gateway.wire.mindspore import PREDICT as MINDSPORE_PREDICT
+from tritongate_core.errors import CallError, DeadlineError, QueueFullError, ServerError
+from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDICT
 
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 

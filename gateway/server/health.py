@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gateway.dispatch.catalog import Catalog, Wanted
-from gateway.errors import CallError, UnavailableError
 from gateway.protocols import unary
 from gateway.protocols.exchange import Exchange, Reply
-from gateway.wire.generated.health_pb2 import HealthRequest, HealthResponse
+from tritongate_core.errors import CallError, UnavailableError
+from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 
 CHECK = "/grpc.health.v1.Health/Check"
 

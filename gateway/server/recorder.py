@@ -5,8 +5,8 @@ from __future__ import annotations
 import random
 
 from gateway.server.appender import Appender
-from gateway.wire import recording
-from gateway.wire.recording import Record
+from tritongate_core.request_files import recording
+from tritongate_core.request_files.recording import Record
 
 _LARGEST_REQUEST = 8 << 20  # bytes
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gateway.manifest import TensorSpec
 from model_repository_tools.backends.runner import Arrays, Runner
-from model_repository_tools.batching.trace import Trace
-from model_repository_tools.child import time_limit
+from model_repository_tools.formats.child import time_limit
+from model_repository_tools.formats.trace import Trace
+from tritongate_core.manifest import TensorSpec
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from model_repository_tools.errors import UserError
-from model_repository_tools.files import keep_executable
+from tritongate_core.errors import UserError
+from tritongate_core.files import keep_executable
 
 _MOST_FILES = 100_000
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04", b"PK\x05\x06")

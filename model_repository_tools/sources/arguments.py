@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import eas_json, fleet, locations, tf_serving_config
 from model_repository_tools.sources.service import Service
+from tritongate_core.errors import UserError
 
 _NAMED = re.compile(r"([^/:=]+)=(.*)", re.DOTALL)
 _BAD_IN_NAME = re.compile(r"[/:?#]|^\.*$")

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.archives import Allowance, inside
+from tritongate_core.errors import UserError
 
 _TIMEOUT_SECONDS = 60
 

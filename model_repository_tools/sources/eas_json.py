@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gateway.manifest import DECOMPRESSORS, Policy
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, Service
-from model_repository_tools.sources.text import read_json
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import DECOMPRESSORS, Policy
+from tritongate_core.text import read_json
 
 # EAS's own defaults, which the service's clients are used to.
 _DEADLINE_MS = 5000

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_repository_tools.backends.servable.definition import CONFIG_FILE
-from model_repository_tools.errors import UserError
+from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from model_repository_tools.sources import archives
 from model_repository_tools.sources.service import Service
+from tritongate_core.errors import UserError
 
 MODEL_SUFFIXES = (".mindir", ".onnx", ".savedmodel", ".om", ".ms")
 """Of the files that a servable may declare."""

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gateway.manifest import DECOMPRESSORS, EAS_BODIES
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import (
@@ -21,6 +19,8 @@ from model_repository_tools.sources.service import (
     Versions,
 )
 from model_repository_tools.sources.yaml_text import read_yaml
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import DECOMPRESSORS, EAS_BODIES
 
 FORMAT = 1
 SUFFIXES = (".yaml", ".yml")

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gateway.manifest import Policy
+from tritongate_core.manifest import Policy
 
 DEVICES = ("cpu", "gpu")
 LARGEST_BATCH = 1 << 16

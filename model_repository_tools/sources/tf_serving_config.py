@@ -8,11 +8,11 @@ from typing import TypeVar
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from gateway.wire.generated import tf_serving_files_pb2 as files
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, Service, Versions
-from model_repository_tools.sources.text import read_text
+from tritongate_core.errors import UserError
+from tritongate_core.text import read_text
+from tritongate_core.wire.generated import tf_serving_files_pb2 as files
 
 _M = TypeVar("_M", bound=Message)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from model_repository_tools.errors import UserError
-from model_repository_tools.sources.text import read_text
+from tritongate_core.errors import UserError
+from tritongate_core.text import read_text
 
 
 class _Loader(yaml.SafeLoader):

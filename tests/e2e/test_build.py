@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from model_repository_tools.build import build
-from model_repository_tools.child import Child
-from model_repository_tools.errors import UserError
+from model_repository_tools.formats.child import Child
+from model_repository_tools.repository.writer import open_repository
 from model_repository_tools.sources.service import Service
-from model_repository_tools.writer import open_repository
 from tests.support import commands, corpus, eas, models, native_rules
+from tritongate_core.errors import UserError
 
 ROW = {"x": np.array([[1, 2]], np.float32)}
 
@@ -109,7 +109,7 @@ def test_a_killed_build_leaves_the_previous_repository_as_it_was(tmp_path):
 def test_a_repository_that_is_a_mount_point_is_staged_where_triton_does_not_look(tmp_path, monkeypatch):
     repository = tmp_path / "repository"
     commands.run("build", models.times(tmp_path / "m.onnx", 2), "-o", repository)
-    monkeypatch.setattr("model_repository_tools.writer._is_mounted", lambda _: True)
+    monkeypatch.setattr("model_repository_tools.repository.writer._is_mounted", lambda _: True)
     with open_repository(repository) as writer:
         assert writer.stage().parent == repository / "m.1.serving_default"
         left = shutil.copytree(repository, tmp_path / "left")  # As a killed build leaves it, with no lock to wait for.
@@ -138,7 +138,7 @@ def test_a_crash_in_the_child_fails_only_that_call():
 def test_a_trial_run_that_never_ends_fails_its_build():
     child = Child()
     with pytest.raises(UserError, match="did not end within"):
-        child.call(exec, "import model_repository_tools.child as c, time\nwith c.time_limit(1): time.sleep(60)")
+        child.call(exec, "import model_repository_tools.formats.child as c, time\nwith c.time_limit(1): time.sleep(60)")
 
 
 def test_every_failure_in_a_fleet_is_listed_and_the_rest_is_built(tmp_path):

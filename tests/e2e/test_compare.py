@@ -12,9 +12,9 @@ import onnx
 import pytest
 import yaml
 
-from gateway.wire.generated import eas_pb2
 from tests.support import commands, corpus, eas, models, servables
 from tests.support.comparing import compare, differing, save_cases
+from tritongate_core.wire.generated import eas_pb2
 
 MLP = "onnx_mlp_dynamic"
 MEAN = "tf2_batch_mean"

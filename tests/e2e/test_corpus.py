@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from model_repository_tools.child import Child
+from model_repository_tools.formats.child import Child
 from tests.support import commands, comparing, corpus, native_rules, tf_serving
 from tritongate.compare import sides
 

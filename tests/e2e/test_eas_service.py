@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import yaml
 
-from gateway.wire.generated import eas_pb2
 from tests.support import commands, corpus, eas, models
 from tests.support.metrics import has_merged, metric
 from tests.support.packing import PACKERS
+from tritongate_core.wire.generated import eas_pb2
 
 IDS = "onnx_sequence_ids"
 ROW = {"x": np.array([[1, 2]], np.float32)}

@@ -80,7 +80,7 @@ def test_each_extra_serves_or_names_the_one_that_is_missing(clone, tmp_path):
 
 @pytest.mark.parametrize("order", [1, -1], ids=["gateway first", "gateway last"])
 def test_the_gateway_shares_a_process_with_tensorflow_and_its_serving_api(order):
-    ours = "import gateway.server.worker, gateway.wire.generated.tf_serving_files_pb2"
+    ours = "import gateway.server.worker, tritongate_core.wire.generated.tf_serving_files_pb2"
     theirs = "import tensorflow, tensorflow_serving.apis.prediction_log_pb2, tensorflow_serving.apis.predict_pb2"
-    check = "assert gateway.wire.eas.decode_request(b'\\n\\x01s').signature == 's'"
+    check = "assert tritongate_core.wire.eas.tf_body.decode_request(b'\\n\\x01s').signature == 's'"
     sh(sys.executable, "-c", "; ".join([*[ours, theirs][::order], check]), cwd=corpus.ROOT)

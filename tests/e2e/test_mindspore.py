@@ -12,10 +12,10 @@ import trustme
 import yaml
 from tritonclient.grpc import service_pb2
 
-from gateway.wire.generated import mindspore_pb2
-from gateway.wire.mindspore import PREDICT
 from tests.support import commands, eas, mindspore_client, servables
 from tests.support.mindspore_client import call
+from tritongate_core.wire.generated import mindspore_pb2
+from tritongate_core.wire.mindspore.grpc_codec import PREDICT
 
 CASES = {case["id"]: case for case in json.loads((servables.RECORDED.parent / "cases.json").read_text())}
 # For the original's defects: the right answer, or None for a clear error.

@@ -9,10 +9,10 @@ import sys
 import numpy as np
 import pytest
 
-from model_repository_tools.samples import TF_SERVING_FILE
 from tests.support import commands, corpus
 from tritongate import Client
 from tritongate.client import BadRequestError, Sparse, pack_examples, pack_list
+from tritongate_core.request_files import TF_SERVING_FILE
 
 RAW, ELWC = "custom_predict_method", "tensorflow/serving/predict"
 WORDS = ["red", "blue", "shoes", "boots", "suede", "größe"]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import yaml
 
-from gateway.wire.generated import eas_pb2
 from tests.support import commands, corpus, eas, native_rules
+from tritongate_core.wire.generated import eas_pb2
 
 X = {"x": np.array([[1, 2]], np.float32)}
 

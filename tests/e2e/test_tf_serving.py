@@ -25,12 +25,12 @@ from tensorflow_serving.apis import (
     regression_pb2,
 )
 
-from gateway.errors import BadRequestError
-from gateway.wire import tensor_proto
-from gateway.wire import tf_serving as codec
-from gateway.wire.tensor import to_array
 from tests.support import commands, corpus, eas, models
 from tests.support.tf_serving import arrays, request, rest
+from tritongate_core.errors import BadRequestError
+from tritongate_core.tensor import to_array
+from tritongate_core.wire import tensor_proto
+from tritongate_core.wire.tf_serving import grpc_codec as codec
 
 Code = grpc.StatusCode
 ROW = {"x": np.array([[1, 2]], np.float32)}

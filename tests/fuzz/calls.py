@@ -9,12 +9,13 @@ import logging
 
 import numpy as np
 
-from gateway.wire import mindspore, tf_serving
-from gateway.wire.generated import eas_pb2, tf_serving_pb2
-from gateway.wire.instances import Value
-from gateway.wire.tensor import DTYPES, STRING, from_array
 from tests.support import eas, offline
 from tests.support.packing import PACKERS
+from tritongate_core.tensor import DTYPES, STRING, from_array
+from tritongate_core.wire.generated import eas_pb2, tf_serving_pb2
+from tritongate_core.wire.mindspore import grpc_codec as mindspore
+from tritongate_core.wire.mindspore.instances import Value
+from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 ROW = {"x": np.ones((1, 2), np.float32)}
 PREDICTION = "/tensorflow.serving.PredictionService/"

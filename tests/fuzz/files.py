@@ -9,21 +9,22 @@ import zipfile
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from gateway.errors import CallError
-from gateway.manifest import Manifest, ManifestError
 from gateway.server.settings import Settings
-from gateway.wire import eas, eas_onnx, mindspore, recording, tf_serving
-from gateway.wire.instances import Failure, Value
-from gateway.wire.tensor import DTYPES, STRING, from_array
-from model_repository_tools.errors import UserError
-from model_repository_tools.samples import read_samples, tf_records
-from model_repository_tools.samples.writing import encode_file
 from model_repository_tools.sources import archives
 from model_repository_tools.sources.arguments import read_arguments
 from tests.support import offline
 from tests.support.models import spec
 from tritongate.client.urls import parse_url
 from tritongate.supervisor.tokens import Tokens
+from tritongate_core.errors import CallError, UserError
+from tritongate_core.manifest import Manifest, ManifestError
+from tritongate_core.request_files import read_samples, recording, tf_records
+from tritongate_core.request_files.writing import encode_file
+from tritongate_core.tensor import DTYPES, STRING, from_array
+from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.mindspore import grpc_codec as mindspore
+from tritongate_core.wire.mindspore.instances import Failure, Value
+from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 NAMES = ["request-files", "settings-files", "archives", "messages"]
 
@@ -113,8 +114,8 @@ def targets(folder):
     ]
     messages = [
         (lambda data: Manifest.loads(data.decode("latin-1")), offline.MANIFESTS[-1].dumps().encode()),
-        (eas.decode_response, eas.encode_response(_TENSORS)),
-        (eas_onnx.decode_response, eas_onnx.encode_response({"x": _TENSORS["x"]})),
+        (tf_body.decode_response, tf_body.encode_response(_TENSORS)),
+        (onnx_body.decode_response, onnx_body.encode_response({"x": _TENSORS["x"]})),
         (tf_serving.decode_response, tf_serving.encode_response(tf_serving.Spec("s"), _TENSORS)),
         (mindspore.decode_reply, mindspore.encode_reply(mindspore.Spec("s", "m"), [_INSTANCE, Failure(3, "no")])),
     ]

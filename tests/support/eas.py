@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gateway.wire.generated import eas_pb2
+from tritongate_core.wire.generated import eas_pb2
 
 TYPES = {
     "float32": (1, "float_val"),

@@ -3,8 +3,8 @@
 import onnx
 
 from gateway.dispatch.model import Model
-from gateway.manifest import Manifest, Policy, TensorSpec
-from gateway.wire.tensor import DTYPES
+from tritongate_core.manifest import Manifest, Policy, TensorSpec
+from tritongate_core.tensor import DTYPES
 
 
 def write_onnx(path, graph):

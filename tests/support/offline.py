@@ -11,11 +11,11 @@ import numpy as np
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from gateway.dispatch.link import Listing
-from gateway.manifest import DECOMPRESSORS, PARAMETER, Manifest, Method, Policy
 from gateway.server.app import App
 from gateway.server.settings import Settings
-from gateway.wire.tensor import DTYPES, pack_strings, unpack_strings
 from tests.support.models import spec
+from tritongate_core.manifest import DECOMPRESSORS, PARAMETER, Manifest, Method, Policy
+from tritongate_core.tensor import DTYPES, pack_strings, unpack_strings
 
 LIMIT = 1 << 16
 

@@ -10,9 +10,9 @@ import time
 import grpc
 import numpy as np
 
-from gateway.wire import tf_serving
-from gateway.wire.tensor import DTYPES, from_array, to_array
 from tests.support import commands, eas
+from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 PREDICT = "/tensorflow.serving.PredictionService/Predict"
 UNAVAILABLE = {503, grpc.StatusCode.UNAVAILABLE}

@@ -7,13 +7,15 @@ import json
 import numpy as np
 import pytest
 
-from gateway.errors import NotSentError, UnavailableError
 from gateway.server.settings import Settings
-from gateway.wire import mindspore, recording, tf_serving
-from gateway.wire.generated import tf_serving_pb2
-from gateway.wire.instances import Failure, Value
-from gateway.wire.tensor import DTYPES, from_array, to_array
 from tests.support import eas, offline
+from tritongate_core.errors import NotSentError, UnavailableError
+from tritongate_core.request_files import recording
+from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.mindspore import grpc_codec as mindspore
+from tritongate_core.wire.mindspore.instances import Failure, Value
+from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 X = np.array([[1, 2]], np.float32)
 ROW = eas.encode({"x": X})

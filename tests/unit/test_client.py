@@ -21,7 +21,6 @@ import pytest
 import trustme
 
 import gateway
-from gateway.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
 from tests.support import eas
 from tests.support.commands import free_port
 from tritongate import Client
@@ -30,6 +29,7 @@ from tritongate.client import endpoints, http_link
 from tritongate.client.errors import tells_of_overload
 from tritongate.client.urls import Target, parse_url
 from tritongate.predict import showing
+from tritongate_core.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
 
 X = {"x": np.array([[1, 2]], np.float32)}
 DROP, HANG = "drop", "hang"

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from model_repository_tools.errors import UserError
 from tritongate import cli, console, options
 from tritongate.supervisor import installation
+from tritongate_core.errors import UserError
 
 
 @pytest.fixture(autouse=True)

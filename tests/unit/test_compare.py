@@ -9,8 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_repository_tools.errors import UserError
-from model_repository_tools.samples import Sample
 from tests.support import commands, models, servables
 from tests.support.comparing import compare
 from tritongate.compare import report
@@ -20,6 +18,8 @@ from tritongate.compare.differences import Tolerance, find_difference
 from tritongate.compare.findings import Findings
 from tritongate.compare.requests import Request, read_requests
 from tritongate.compare.schedule import make_schedule
+from tritongate_core.errors import UserError
+from tritongate_core.request_files import Sample
 
 TOLERANCE = Tolerance(rtol=1e-4, atol=1e-5)
 NAN, INF = math.nan, math.inf

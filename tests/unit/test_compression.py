@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.errors import BadRequestError, TooLargeError
-from gateway.manifest import DECOMPRESSORS
-from gateway.wire.compression import unpack
 from tests.support import corpus
 from tests.support.packing import PACKERS
+from tritongate_core.errors import BadRequestError, TooLargeError
+from tritongate_core.manifest import DECOMPRESSORS
+from tritongate_core.wire.compression import unpack
 
 each_packer = pytest.mark.parametrize(("codec", "pack"), PACKERS.values(), ids=PACKERS)
 BODY = b"\x12" + bytes(range(256)) * 40

@@ -8,10 +8,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
 from gateway.server.settings import Settings
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
 from tritongate.supervisor import certificates
 from tritongate.supervisor.tokens import Tokens
+from tritongate_core.errors import UserError
 
 BLANK = Settings(triton=[], max_body_bytes=1, workers=1)
 AUTHORITY = trustme.CA()

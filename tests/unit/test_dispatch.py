@@ -6,16 +6,16 @@ import grpc
 import numpy as np
 import pytest
 
-from gateway import errors
 from gateway.dispatch import layout
 from gateway.dispatch.admission import RateLimiter, Tokens
 from gateway.dispatch.checks import Leeway, check_inputs, check_outputs
 from gateway.dispatch.link import translate
 from gateway.dispatch.service import assemble
-from gateway.manifest import Policy
-from gateway.wire.eas import STAND_INS
-from gateway.wire.tensor import DTYPES, from_array, to_array
 from tests.support.models import model, spec
+from tritongate_core import errors
+from tritongate_core.manifest import Policy
+from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.wire.eas.tf_body import STAND_INS
 
 X, Y = spec("x", "float32", [-1, 2]), spec("y", "float32", [-1])
 

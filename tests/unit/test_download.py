@@ -6,8 +6,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.download import fetch
+from tritongate_core.errors import UserError
 
 OBJECTS = {
     "m/1/saved_model.pb": b"graph",

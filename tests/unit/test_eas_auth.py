@@ -3,9 +3,9 @@ import hashlib
 
 import pytest
 
-from gateway.errors import UnauthorizedError
 from gateway.protocols.eas_auth import Credential
 from tests.support import corpus, eas
+from tritongate_core.errors import UnauthorizedError
 
 TOKEN = "dG9rZW4=="
 PATH = "/api/predict/demo"

@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from gateway.errors import BadRequestError
-from gateway.wire import eas, eas_onnx, varints
-from gateway.wire.generated import eas_pb2
-from gateway.wire.tensor import DTYPES, STRING, Tensor, from_array, to_array
 from tests.support import corpus
 from tests.support import eas as plain
+from tritongate_core.errors import BadRequestError
+from tritongate_core.tensor import DTYPES, STRING, Tensor, from_array, to_array
+from tritongate_core.wire import varints
+from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.generated import eas_pb2
 
 NUMBERS = {"float_val": 3, "double_val": 4, "int_val": 5, "string_val": 6, "int64_val": 7, "bool_val": 8}
 shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
@@ -43,7 +44,7 @@ def assert_identical(actual, expected):
 
 
 def decoded(body):
-    return {name: to_array(tensor) for name, tensor in eas.decode_request(body).inputs.items()}
+    return {name: to_array(tensor) for name, tensor in tf_body.decode_request(body).inputs.items()}
 
 
 def ordinary(body):
@@ -84,16 +85,16 @@ def test_packed_unpacked_and_split_fields_read_as_protobuf_reads_them(inputs, da
 @given(named_arrays)
 def test_protobuf_reads_a_response_back(outputs):
     tensors = {name: from_array(array, DTYPES.get(array.dtype.name, STRING)) for name, array in outputs.items()}
-    assert_identical(plain.decode(eas.encode_response(tensors)), outputs)
+    assert_identical(plain.decode(tf_body.encode_response(tensors)), outputs)
 
 
 @given(st.dictionaries(st.sampled_from("ab"), arrays.arrays("float32", shapes), min_size=1), st.data())
 def test_a_changed_byte_is_never_hidden_by_a_remembered_frame(inputs, data):
     body = bytearray(plain.encode(inputs, "sig", ["out"]))
-    eas.decode_request(bytes(body))
+    tf_body.decode_request(bytes(body))
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
     try:
-        request = eas.decode_request(bytes(body))
+        request = tf_body.decode_request(bytes(body))
     except BadRequestError:
         return
     message = eas_pb2.PredictRequest.FromString(bytes(body))
@@ -108,8 +109,8 @@ def test_a_changed_byte_is_never_hidden_by_a_remembered_frame(inputs, data):
 
 def test_a_request_like_an_earlier_one_is_read_without_a_copy():
     first, second = (plain.encode({"x": np.full((2, 9), value, np.float32)}) for value in (1, 2))
-    eas.decode_request(first)
-    tensor = eas.decode_request(second).inputs["x"]
+    tf_body.decode_request(first)
+    tensor = tf_body.decode_request(second).inputs["x"]
     assert tensor.data.obj is second
     assert to_array(tensor).tolist() == [[2] * 9] * 2
 
@@ -158,14 +159,14 @@ def request_with(**fields):
 )
 def test_a_malformed_tensor_is_explained(body, message):
     with pytest.raises(BadRequestError, match=message):
-        eas.decode_request(body)
+        tf_body.decode_request(body)
 
 
 def test_unsigned_outputs_travel_as_int64_unless_a_value_would_change():
     fits = from_array(np.array([2**32 - 1], np.uint32), DTYPES["uint32"])
-    assert plain.decode(eas.encode_response({"y": fits}))["y"].tolist() == [2**32 - 1]
+    assert plain.decode(tf_body.encode_response({"y": fits}))["y"].tolist() == [2**32 - 1]
     with pytest.raises(BadRequestError, match="'y' holds uint64 values above"):
-        eas.encode_response({"y": from_array(np.array([2**63], np.uint64), DTYPES["uint64"])})
+        tf_body.encode_response({"y": from_array(np.array([2**63], np.uint64), DTYPES["uint64"])})
 
 
 def recorded(body_format):
@@ -178,12 +179,12 @@ def test_a_recorded_tensorflow_request_holds_what_it_should(request_):
     body, expect = base64.b64decode(request_["body_base64"]), request_["expect"]
     if not expect["well_formed"]:
         with pytest.raises(BadRequestError, match=r"input 'x': expected .*, got "):
-            eas.decode_request(body)
+            tf_body.decode_request(body)
         return
-    request = eas.decode_request(body)
+    request = tf_body.decode_request(body)
     assert (request.signature, list(request.output_filter)) == (expect["signature_name"], expect["output_filter"])
     assert {
-        name: (eas.type_label(tensor.dtype), list(tensor.shape), to_array(tensor).ravel().tolist())
+        name: (tf_body.type_label(tensor.dtype), list(tensor.shape), to_array(tensor).ravel().tolist())
         for name, tensor in request.inputs.items()
     } == {
         name: (
@@ -198,19 +199,19 @@ def test_a_recorded_tensorflow_request_holds_what_it_should(request_):
 @recorded("onnx")
 def test_a_recorded_onnx_request_holds_what_it_should_and_is_written_back_the_same(request_):
     body = base64.b64decode(request_["body_base64"])
-    tensors = eas_onnx.decode_request(body, []).inputs
+    tensors = onnx_body.decode_request(body, []).inputs
     assert [(name, t.dtype.name, list(t.shape), to_array(t).ravel().tolist()) for name, t in tensors.items()] == [
         (t["name"], t["numpy_dtype"], t["dims"], t["values"]) for t in request_["expect"]["tensors"]
     ]
-    assert eas_onnx.encode_response(tensors) == body
+    assert onnx_body.encode_response(tensors) == body
 
 
 def test_an_onnx_tensor_without_a_name_is_the_input_at_its_position():
-    body = eas_onnx.encode_response({"": Tensor(DTYPES["uint8"], (1,), b"\x07")})
-    assert list(eas_onnx.decode_request(body, ["first", "second"]).inputs) == ["first"]
+    body = onnx_body.encode_response({"": Tensor(DTYPES["uint8"], (1,), b"\x07")})
+    assert list(onnx_body.decode_request(body, ["first", "second"]).inputs) == ["first"]
 
 
 def test_an_onnx_tensor_with_too_few_bytes_is_explained():
-    body = eas_onnx.encode_response({"x": Tensor(DTYPES["int32"], (2,), bytes(4))})
+    body = onnx_body.encode_response({"x": Tensor(DTYPES["int32"], (2,), bytes(4))})
     with pytest.raises(BadRequestError, match=r"'x': expected 8 bytes for int32 of shape \[2\], got 4"):
-        eas_onnx.decode_request(body, [])
+        onnx_body.decode_request(body, [])

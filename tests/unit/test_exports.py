@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.exports import find_exports
 from model_repository_tools.sources.service import Service, Versions
+from tritongate_core.errors import UserError
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from gateway.errors import BadRequestError
-from gateway.wire import tf_serving_json
-from gateway.wire.generated import tf_serving_pb2
-from gateway.wire.tensor import DTYPES, STRING, from_array, to_array
+from tritongate_core.errors import BadRequestError
+from tritongate_core.tensor import DTYPES, STRING, from_array, to_array
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.tf_serving import rest_codec as tf_serving_json
 
 
 def read(body, **dtypes):

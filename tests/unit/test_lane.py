@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.dispatch.lane import Lane
-from gateway.errors import (
+from tests.support.models import model, spec
+from tritongate_core.errors import (
     AbandonedError,
     BadRequestError,
     DeadlineError,
@@ -18,9 +19,8 @@ from gateway.errors import (
     TooLargeError,
     UnavailableError,
 )
-from gateway.manifest import Policy
-from gateway.wire.tensor import DTYPES, STRING, from_array, to_array
-from tests.support.models import model, spec
+from tritongate_core.manifest import Policy
+from tritongate_core.tensor import DTYPES, STRING, from_array, to_array
 
 INPUTS = [spec("x", "int64", [-1, -1]), spec("text", "string", [-1])]
 OUTPUTS = [spec("twice", "int64", [-1, -1]), spec("loud", "string", [-1])]

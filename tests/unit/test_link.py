@@ -9,8 +9,8 @@ import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.dispatch.link import Link
-from gateway.errors import UnavailableError
 from tests.support.models import model
+from tritongate_core.errors import UnavailableError
 
 MODEL = model([], [])
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from gateway.manifest import Manifest, ManifestError, Policy, model_name
 from tests.support.models import spec
+from tritongate_core.manifest import Manifest, ManifestError, Policy, model_name
 
 # As format 1 is stored in users' repositories. Never edit this: every later release must read it.
 FORMAT_1 = """{"format":1,"service":"iris","version":3,"labels":["stable"],

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gateway.wire.generated.tf_serving_pb2 import Example, ExampleList
 from tritongate.client import InputError, pack_examples, pack_list
+from tritongate_core.wire.generated.tf_serving_pb2 import Example, ExampleList
 
 
 def features(serialized):

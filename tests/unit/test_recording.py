@@ -1,9 +1,9 @@
 import pytest
 
-from gateway.errors import BadRequestError
-from gateway.wire import recording
-from gateway.wire.instances import Value
-from gateway.wire.tensor import to_array
+from tritongate_core.errors import BadRequestError
+from tritongate_core.request_files import recording
+from tritongate_core.tensor import to_array
+from tritongate_core.wire.mindspore.instances import Value
 
 # As format 1 is stored in users' recordings. Never edit this: every later release must read it.
 FORMAT_1 = [

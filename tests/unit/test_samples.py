@@ -6,16 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.manifest import Policy
-from gateway.wire import recording
-from gateway.wire.generated import tf_serving_pb2
-from gateway.wire.instance_values import to_value
-from gateway.wire.values import to_tensor
-from model_repository_tools.errors import UserError
-from model_repository_tools.samples import TF_SERVING_FILE, read_samples, read_warmup, tf_records, writing
 from tests.support import corpus, eas
 from tests.support.models import spec
 from tritongate.predict.requests import read_requests
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import Policy
+from tritongate_core.request_files import TF_SERVING_FILE, read_samples, read_warmup, recording, tf_records, writing
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.mindspore.instance_values import to_value
+from tritongate_core.wire.values import to_tensor
 
 SPECS = [spec("x", "float32", [-1, 2]), spec("s", "string", [-1])]
 ARRAYS = {"x": np.array([[0.1, 2], [3, np.inf]], np.float32), "s": np.array([b"a b", b"\xff\0"], object)}

@@ -10,13 +10,13 @@ import pytest
 
 from model_repository_tools.backends.runner import LoadError
 from model_repository_tools.backends.servable.loading import load
-from model_repository_tools.errors import UserError
-from model_repository_tools.servables.contents import find_files
-from model_repository_tools.servables.declared import find_model
+from model_repository_tools.servable_build.contents import find_files
+from model_repository_tools.servable_build.declared import find_model
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.exports import find_exports
 from model_repository_tools.sources.service import Distributed, Service, Versions
 from tests.support.servables import write_servable
+from tritongate_core.errors import UserError
 
 METHOD = "@register.register_method('y')\ndef m(x):\n    "
 ECHO = METHOD + "return x\n"

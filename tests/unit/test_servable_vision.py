@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 
-from model_repository_tools.backends.servable import substitutes, vision
+from model_repository_tools.backends.servable.mindspore_api import substitutes, vision
 from tests.support.servables import SAMPLES
 
 RECORDED = dict(np.load(SAMPLES / "vision.npz"))

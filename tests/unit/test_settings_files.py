@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from gateway.manifest import Policy
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.service import Mode, Scheduling, Service, Versions
+from tritongate_core.manifest import Policy
 
 EAS = """{
   "name": "ranker",

@@ -10,16 +10,16 @@ import types
 
 import pytest
 
-from gateway.manifest import Manifest, Method
 from gateway.server.readiness import Marks, Readiness
 from model_repository_tools.backends import watchdog
-from model_repository_tools.errors import UserError
+from model_repository_tools.repository.writer import is_being_written, open_repository
 from model_repository_tools.sources.service import Service
-from model_repository_tools.writer import is_being_written, open_repository
 from tritongate.supervisor import changes, children, sources, updates
 from tritongate.supervisor.mirror import Mirror, read_models
 from tritongate.supervisor.models import Models
 from tritongate.supervisor.triton import LoadError
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import Manifest, Method
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from gateway.errors import TooLargeError
-from gateway.wire import tf_serving
-from gateway.wire.generated import tf_serving_pb2
-from gateway.wire.tensor import DTYPES, from_array, to_array
+from tritongate_core.errors import TooLargeError
+from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 
 def test_values_that_were_left_out_are_filled_in_up_to_a_limit():

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from gateway.errors import BadRequestError
-from gateway.wire.instance_values import from_json, from_value, to_value
-from gateway.wire.tensor import DTYPES, to_array
-from gateway.wire.values import to_tensor
 from tritongate.client import InputError, Sparse
+from tritongate_core.errors import BadRequestError
+from tritongate_core.tensor import DTYPES, to_array
+from tritongate_core.wire.mindspore.instance_values import from_json, from_value, to_value
+from tritongate_core.wire.values import to_tensor
 
 NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 

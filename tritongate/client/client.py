@@ -7,9 +7,6 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from gateway.manifest import EAS_BODIES
-from gateway.wire.tensor import Tensor
-from gateway.wire.values import to_own_array
 from tritongate.client import errors
 from tritongate.client import inputs as given
 from tritongate.client.description import Description
@@ -18,6 +15,9 @@ from tritongate.client.link import Credentials, File, Link
 from tritongate.client.outputs import pick
 from tritongate.client.steps import Steps, run, run_async
 from tritongate.client.urls import EAS, MINDSPORE, Target, Url, parse_url
+from tritongate_core.manifest import EAS_BODIES
+from tritongate_core.tensor import Tensor
+from tritongate_core.wire.values import to_own_array
 
 if TYPE_CHECKING:
     from tritongate.client.eas import Eas

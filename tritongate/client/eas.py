@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
-from gateway.wire import eas, eas_onnx
-from gateway.wire.eas_frames import Request
-from gateway.wire.tensor import Tensor
 from tritongate.client.description import Description, TensorInfo
 from tritongate.client.endpoints import Call
 from tritongate.client.errors import InputError, NotFoundError
 from tritongate.client.outputs import pick
+from tritongate_core.tensor import Tensor
+from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.eas.frames import Request
 
 
 class Eas:
@@ -24,14 +24,14 @@ class Eas:
         if self._onnx and signature:
             raise InputError("an ONNX body cannot name a signature; leave it out")
         if self._onnx:
-            body = eas_onnx.encode_request(inputs)
+            body = onnx_body.encode_request(inputs)
         else:
-            body = eas.encode_request(Request(signature, inputs, tuple(outputs)))
+            body = tf_body.encode_request(Request(signature, inputs, tuple(outputs)))
         if not body:
             raise InputError("the request is empty, which asks EAS for a description; give inputs, or a signature")
 
         def read(reply: bytes) -> dict[str, Tensor]:
-            tensors = eas_onnx.decode_response(reply) if self._onnx else eas.decode_response(reply)
+            tensors = onnx_body.decode_response(reply) if self._onnx else tf_body.decode_response(reply)
             if not tensors:
                 raise ValueError("it holds no output")
             return pick(tensors, outputs, "service") if self._onnx else tensors
@@ -54,7 +54,7 @@ class Eas:
 
 def _infos(tensors: Sequence[Mapping[str, Any]]) -> dict[str, TensorInfo]:
     def info(label: str, shape: Sequence[int] | None) -> TensorInfo:
-        dtype = eas.labelled_type(label)
+        dtype = tf_body.labelled_type(label)
         return TensorInfo(dtype.name if dtype else str(label), None if shape is None else tuple(map(int, shape)))
 
     return {tensor["name"]: info(tensor["type"], tensor.get("shape")) for tensor in tensors}

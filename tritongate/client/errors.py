@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from gateway.errors import CallError
+from tritongate_core.errors import CallError
 
 
 class ClientError(Exception):

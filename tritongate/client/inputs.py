@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gateway.errors import CallError, quote_all
-from gateway.wire.tensor import DTYPES, STRING, Tensor
-from gateway.wire.values import is_b64, is_typed, to_tensor
 from tritongate.client.description import Description, TensorInfo
 from tritongate.client.errors import InputError, writing
+from tritongate_core.errors import CallError, quote_all
+from tritongate_core.tensor import DTYPES, STRING, Tensor
+from tritongate_core.wire.values import is_b64, is_typed, to_tensor
 
 UNNAMED = ""
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gateway.wire import mindspore
-from gateway.wire.instance_values import from_value, to_value
-from gateway.wire.instances import Failure
 from tritongate.client import errors
 from tritongate.client.endpoints import Call
 from tritongate.client.urls import Target
+from tritongate_core.wire.mindspore import grpc_codec
+from tritongate_core.wire.mindspore.instance_values import from_value, to_value
+from tritongate_core.wire.mindspore.instances import Failure
 
 _GENERAL, _INVALID_INPUT, _STAGE_FAILED, _WORKER_LOST, _NO_WORKER = range(1, 6)
 
@@ -25,7 +25,7 @@ def predict(
     values = [{name: to_value(name, value) for name, value in instance.items()} for instance in instances]
 
     def read(reply: bytes) -> list[dict[str, Any] | errors.ClientError]:
-        answers = mindspore.decode_reply(reply)
+        answers = grpc_codec.decode_reply(reply)
         if isinstance(answers, Failure):
             error = _error(answers, whole=True)
             if isinstance(error, errors.NotFoundError | errors.UnavailableError | errors.OverloadedError):
@@ -40,8 +40,8 @@ def predict(
             for answer in answers
         ]
 
-    spec = mindspore.Spec(target.service, method or target.method, target.version or 0)
-    return Call(mindspore.PREDICT, mindspore.encode_request(spec, values), read)
+    spec = grpc_codec.Spec(target.service, method or target.method, target.version or 0)
+    return Call(grpc_codec.PREDICT, grpc_codec.encode_request(spec, values), read)
 
 
 def _error(failure: Failure, *, whole: bool) -> errors.ClientError:

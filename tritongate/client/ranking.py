@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gateway.wire import ranking
 from tritongate.client.errors import writing
+from tritongate_core.wire.tf_serving import ranking
 
 
 def pack_list(

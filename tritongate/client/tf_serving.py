@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gateway.errors import quote_all
-from gateway.manifest import DEFAULT_SIGNATURE
-from gateway.wire import tensor_proto, tf_serving
-from gateway.wire.generated import tf_serving_pb2
-from gateway.wire.tensor import Tensor
 from tritongate.client.description import Description, TensorInfo
 from tritongate.client.endpoints import Call
 from tritongate.client.errors import NotFoundError
 from tritongate.client.urls import Target
+from tritongate_core.errors import quote_all
+from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.tensor import Tensor
+from tritongate_core.wire import tensor_proto
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.tf_serving import grpc_codec
 
 _SERVICE = "/tensorflow.serving.PredictionService"
 
 
 class TfServing:
     def __init__(self, target: Target) -> None:
-        self._spec = tf_serving.Spec(target.service, "", target.version, target.label)
+        self._spec = grpc_codec.Spec(target.service, "", target.version, target.label)
 
     def predict(self, signature: str, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Call[dict[str, Tensor]]:
-        body = tf_serving.encode_request(self._spec._replace(signature=signature), inputs, outputs)
+        body = grpc_codec.encode_request(self._spec._replace(signature=signature), inputs, outputs)
         return Call(
-            f"{_SERVICE}/Predict", body, lambda reply: dict(sorted(tf_serving.decode_response(reply)[1].items()))
+            f"{_SERVICE}/Predict", body, lambda reply: dict(sorted(grpc_codec.decode_response(reply)[1].items()))
         )
 
     def describe(self, signature: str) -> Call[Description]:

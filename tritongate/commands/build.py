@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from model_repository_tools.errors import UserError
 from tritongate import building, console, summary
+from tritongate_core.errors import UserError
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from gateway.manifest import EAS_BODIES
 from tritongate.commands import credentials
+from tritongate_core.manifest import EAS_BODIES
 
 _N = TypeVar("_N", int, float)
 _FORMS = """OLD and NEW:

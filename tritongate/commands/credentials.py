@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from model_repository_tools.errors import UserError
-from model_repository_tools.sources.text import read_text
+from tritongate_core.errors import UserError
+from tritongate_core.text import read_text
 
 _FILES = {
     "ca": "the authority that signed the server's certificate, as PEM",

@@ -14,7 +14,6 @@ from typing import NoReturn
 
 from gateway.server.settings import Settings
 from model_repository_tools.build import Built
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
 from tritongate import addresses, building, console, summary
 from tritongate.supervisor import children, installation, ports, status, tokens
@@ -24,6 +23,7 @@ from tritongate.supervisor.keeper import FirstLoads
 from tritongate.supervisor.sources import Sources
 from tritongate.supervisor.triton import Setup, log_file
 from tritongate.supervisor.workers import Workers, allow_many_connections
+from tritongate_core.errors import UserError
 
 _PATIENCE_SECONDS = 5
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -7,12 +7,12 @@ import functools
 import ipaddress
 from pathlib import Path
 
-from model_repository_tools.errors import UserError, require_extra
 from tritongate import console
 from tritongate.supervisor import children, installation, ports
 from tritongate.supervisor.embedded import Embedded
 from tritongate.supervisor.keeper import Fixed
 from tritongate.supervisor.triton import Ports, Setup, log_file
+from tritongate_core.errors import UserError, require_extra
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from model_repository_tools.samples import Sample
+from tritongate_core.request_files import Sample
 
 
 class Kind(enum.Enum):

@@ -9,7 +9,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import Service
 from tritongate import console
@@ -19,6 +18,7 @@ from tritongate.compare.differences import Tolerance
 from tritongate.compare.findings import Findings, Verdict
 from tritongate.compare.requests import read_requests
 from tritongate.compare.schedule import make_schedule
+from tritongate_core.errors import UserError
 
 
 def compare(arguments: argparse.Namespace) -> int:

@@ -11,16 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gateway.errors import quote, quote_all
-from gateway.wire.eas import STAND_INS
-from gateway.wire.tensor import to_array
-from gateway.wire.values import as_bytes
-from model_repository_tools import plan, version
 from model_repository_tools.backends.runner import Arrays, InputRejectedError
-from model_repository_tools.child import Child
-from model_repository_tools.errors import UserError
+from model_repository_tools.formats.child import Child
 from model_repository_tools.formats.signature import Signature
-from model_repository_tools.samples import Sample
+from model_repository_tools.planning import plan
+from model_repository_tools.repository import version
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.exports import Export, find_exports
@@ -29,6 +24,11 @@ from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
 from tritongate.compare.answers import Answer, Failure, Kind
 from tritongate.compare.requests import named_values
+from tritongate_core.errors import UserError, quote, quote_all
+from tritongate_core.request_files import Sample
+from tritongate_core.tensor import to_array
+from tritongate_core.wire.eas.tf_body import STAND_INS
+from tritongate_core.wire.values import as_bytes
 
 _LARGEST_SOURCE = 16 << 30  # bytes, as for a build by default
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from model_repository_tools.samples import Sample
 from tritongate import client
 from tritongate.client.urls import MINDSPORE, Target
 from tritongate.compare.answers import Answer, Failure, Kind, Outputs
 from tritongate.compare.requests import named_values
+from tritongate_core.request_files import Sample
 
 
 class RemoteSide:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gateway.manifest import Policy
-from model_repository_tools.errors import UserError
-from model_repository_tools.samples import Sample, read_samples
-from model_repository_tools.samples.reading import format_of
 from tritongate import console
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import Policy
+from tritongate_core.request_files import Sample, read_samples
+from tritongate_core.request_files.reading import format_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from gateway.errors import CallError
-from gateway.wire.tensor import Tensor, to_array
-from gateway.wire.values import is_typed, to_tensor
 from tritongate.compare.requests import Request
+from tritongate_core.errors import CallError
+from tritongate_core.tensor import Tensor, to_array
+from tritongate_core.wire.values import is_typed, to_tensor
 
 _CALLS_PER_THREAD = 16
 

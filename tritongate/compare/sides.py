@@ -8,9 +8,7 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from gateway.manifest import DEFAULT_SIGNATURE
-from model_repository_tools.child import Child
-from model_repository_tools.errors import UserError, require_extra
+from model_repository_tools.formats.child import Child
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import Service
 from tritongate.client import Client
@@ -18,6 +16,8 @@ from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, Target, parse_url
 from tritongate.commands import credentials
 from tritongate.compare.answers import Side
 from tritongate.compare.remote import RemoteSide
+from tritongate_core.errors import UserError, require_extra
+from tritongate_core.manifest import DEFAULT_SIGNATURE
 
 _RETRIES = 4  # Some seconds in all, which outlasts a rate limit's window.
 

@@ -12,10 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.wire.instance_values import to_value
-from gateway.wire.recording import Record
-from model_repository_tools.errors import UserError
-from model_repository_tools.samples import Sample, writing
 from tritongate import console
 from tritongate.client import Client, ClientError, UnauthorizedError, UnreachableError, inputs
 from tritongate.client.outputs import pick
@@ -23,6 +19,10 @@ from tritongate.client.urls import MINDSPORE, parse_url
 from tritongate.commands import credentials
 from tritongate.predict import showing
 from tritongate.predict.requests import files_of, read_requests
+from tritongate_core.errors import UserError
+from tritongate_core.request_files import Sample, writing
+from tritongate_core.request_files.recording import Record
+from tritongate_core.wire.mindspore.instance_values import to_value
 
 _STATUS_NAMES = {"eas": "HTTP", "tf_serving": "gRPC", "mindspore": "code"}
 

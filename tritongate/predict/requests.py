@@ -10,13 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.errors import CallError
-from gateway.manifest import Policy
-from model_repository_tools.errors import UserError
-from model_repository_tools.samples import Sample, read_samples
-from model_repository_tools.samples.json_requests import from_json
-from model_repository_tools.samples.reading import JSON, LARGEST, NUMPY, format_of, read_bytes
-from model_repository_tools.sources.text import read_json
+from tritongate_core.errors import CallError, UserError
+from tritongate_core.manifest import Policy
+from tritongate_core.request_files import Sample, read_samples
+from tritongate_core.request_files.json_requests import from_json
+from tritongate_core.request_files.reading import JSON, LARGEST, NUMPY, format_of, read_bytes
+from tritongate_core.text import read_json
 
 
 def read_requests(arguments: Sequence[str], service: str, eas_body: str) -> list[Sample]:

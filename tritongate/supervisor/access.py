@@ -8,12 +8,12 @@ from pathlib import Path
 
 from gateway.server import listener
 from gateway.server.settings import Settings
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
 from tritongate import console
 from tritongate.supervisor import certificates
 from tritongate.supervisor.changes import Changes, stamp
 from tritongate.supervisor.tokens import Tokens
+from tritongate_core.errors import UserError
 
 _QUIET_SECONDS = 0.5
 

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from model_repository_tools.errors import UserError
-from model_repository_tools.sources.text import read_text
 from tritongate import console
+from tritongate_core.errors import UserError
+from tritongate_core.text import read_text
 
 _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----\n[ -~\n]*?-----END \1-----")
 _OUT_OF_DATE = {9: "is not valid yet", 10: "has expired"}  # By OpenSSL's verification codes.

@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn
 
-from model_repository_tools.errors import UserError
-from model_repository_tools.processes import describe_exit, spawn
 from tritongate.supervisor import janitor, stopping
+from tritongate_core.errors import UserError
+from tritongate_core.processes import describe_exit, spawn
 
 Check = Callable[[], None]
 """Raises if something that runs in the background has failed for good."""

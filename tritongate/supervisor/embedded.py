@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from model_repository_tools.writer import is_being_written
+from model_repository_tools.repository.writer import is_being_written
 from tritongate import console
 from tritongate.supervisor import children, triton, vitals
 from tritongate.supervisor.changes import Changes, stamp

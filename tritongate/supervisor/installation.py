@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from model_repository_tools.errors import UserError, require_extra
+from tritongate_core.errors import UserError, require_extra
 
 _OLDEST_GLIBC = (2, 35)
 _ELSEWHERE = "run Triton elsewhere and use `tritongate serve --triton HOST:PORT`"

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.manifest import Manifest
-from model_repository_tools.errors import UserError
 from tritongate import console
 from tritongate.supervisor import children, mirror, triton, vitals
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import Manifest
 
 _EARLY_RETRIES = 2  # A failing load has been seen to crash Triton, though not every time.
 

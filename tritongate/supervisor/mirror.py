@@ -16,11 +16,11 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from gateway.manifest import PARAMETER, Manifest, ManifestError
-from model_repository_tools.errors import UserError
-from model_repository_tools.files import copy_file, link_file
-from model_repository_tools.writer import swap_in
+from model_repository_tools.repository.writer import swap_in
 from tritongate.supervisor.changes import Stamp, stamp
+from tritongate_core.errors import UserError
+from tritongate_core.files import copy_file, link_file
+from tritongate_core.manifest import PARAMETER, Manifest, ManifestError
 
 _OUR_NAME = re.compile(r"([\w-]+\.)([0-9]+)\..+", re.ASCII)
 _PLAIN_NAME = re.compile(r"[\w@%+=:,.-]+")

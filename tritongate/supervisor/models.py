@@ -7,12 +7,12 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gateway.manifest import Policy
-from model_repository_tools.errors import UserError
 from tritongate import console
 from tritongate.supervisor import children, vitals
 from tritongate.supervisor.mirror import Mirror, Model
 from tritongate.supervisor.triton import LoadError, Triton
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import Policy
 
 _MOST_CORPSES = 100
 _FINISH_SECONDS = 15

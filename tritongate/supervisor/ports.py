@@ -6,7 +6,7 @@ import contextlib
 import socket
 from collections.abc import Sequence
 
-from model_repository_tools.errors import UserError
+from tritongate_core.errors import UserError
 
 
 def claim(host: str, ports: Sequence[int]) -> tuple[str, list[int]]:

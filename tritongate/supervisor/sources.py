@@ -8,12 +8,12 @@ import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from gateway.manifest import model_prefix
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import Service
 from tritongate import console
 from tritongate.supervisor.changes import Changes, Stamp, stamp
 from tritongate.supervisor.embedded import Embedded
+from tritongate_core.manifest import model_prefix
 
 _QUIET_SECONDS = 2.0
 _LOGS = (".log", "nohup.out")  # A folder that holds one would never be still.

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from gateway.server.settings import Settings
-from model_repository_tools.errors import UserError
 from model_repository_tools.sources.service import Service
-from model_repository_tools.sources.text import read_text
 from tritongate import console
+from tritongate_core.errors import UserError
+from tritongate_core.text import read_text
 
 _NAMED = re.compile(r"([^:]+?)\s*:\s+(\S+)")  # A service's name holds no colon.
 _QUOTED = re.compile(r"""(["'])(.+)\1""")

@@ -15,11 +15,11 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from model_repository_tools.backends.install import install
-from model_repository_tools.errors import UserError
 from tritongate.supervisor import children, vitals
 from tritongate.supervisor.installation import Installation
 from tritongate.supervisor.ports import bracketed
 from tritongate.supervisor.vitals import Vitals
+from tritongate_core.errors import UserError
 
 _EXIT_SECONDS = 10
 _FAREWELL_SECONDS = 5

@@ -13,12 +13,12 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from model_repository_tools.errors import UserError
 from tritongate import console
 from tritongate.supervisor.changes import Stamp
 from tritongate.supervisor.mirror import Mirror, Model
 from tritongate.supervisor.models import Models
 from tritongate.supervisor.triton import LoadError
+from tritongate_core.errors import UserError
 
 _Release = tuple[str, int]
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 
 from gateway.server import listener
 from gateway.server.readiness import Marks
-from model_repository_tools.errors import UserError
 from tritongate import console
 from tritongate.supervisor import children, envoys, vitals
 from tritongate.supervisor.access import Access
+from tritongate_core.errors import UserError
 
 _EXIT_SECONDS = 5
 

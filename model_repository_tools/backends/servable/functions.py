@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .deadline import Deadline, Expired, Stalled
-from .values import FAILED, Blob, Failure, Outcome, Value, from_stage, serving_name, to_stage, type_name
+from .mindspore_api.values import FAILED, Blob, Failure, Outcome, Value, from_stage, serving_name, to_stage, type_name
 
 _Instances = Sequence[Sequence[Value]]
 _END = object()

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..runner import LoadError
-from . import register, substitutes
 from .deadline import Expired
-from .definition import CONFIG_FILE, Definition
-from .register import Registry
+from .mindspore_api import register, substitutes
+from .mindspore_api.definition import CONFIG_FILE, Definition
+from .mindspore_api.register import Registry
 
 
 @contextlib.contextmanager

@@ -10,7 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .binding import Graph, Port
-from .values import DTYPES, FAILED, INVALID_INPUT, NAMES, Blob, Failure, Outcome, Value, serving_name, type_name
+from .mindspore_api.values import (
+    DTYPES,
+    FAILED,
+    INVALID_INPUT,
+    NAMES,
+    Blob,
+    Failure,
+    Outcome,
+    Value,
+    serving_name,
+    type_name,
+)
 
 _Arrays = list[NDArray[Any]]
 _TEXT = ("str", "bytes")

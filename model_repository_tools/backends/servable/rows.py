@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .values import DTYPES, NAMES, Blob, Failure, Value
+from .mindspore_api.values import DTYPES, NAMES, Blob, Failure, Value
 
 INPUT, OUTPUT = "instances", "results"
 _LONGEST_ERROR = 8000  # characters

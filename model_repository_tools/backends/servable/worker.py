@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from . import rows
 from .binding import Binding
 from .deadline import Deadline, Expired
-from .definition import Method, Stage, model_method
 from .functions import Function, argmax
+from .mindspore_api.definition import Method, Stage, model_method
+from .mindspore_api.register import Registry
+from .mindspore_api.values import FAILED, INVALID_INPUT, STAGE_FAILED, Failure, Outcome, Value
 from .models import BoundModel, Infer
-from .register import Registry
-from .values import FAILED, INVALID_INPUT, STAGE_FAILED, Failure, Outcome, Value
 
 _Instances = Sequence[Sequence[Value]]
 

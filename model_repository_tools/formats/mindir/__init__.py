@@ -1,0 +1,1 @@
+"""MindIR files, which only a servable can declare."""

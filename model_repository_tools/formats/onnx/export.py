@@ -1,0 +1,107 @@
+"""An ONNX model. It has one signature, which we call `serving_default`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+
+from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
+from model_repository_tools.backends.runner import NEVER_EMPTY_PARAMETER, Runtime
+from model_repository_tools.formats.onnx import files
+from model_repository_tools.formats.onnx.tracer import Tracer
+from model_repository_tools.formats.signature import Opened, Signature
+from model_repository_tools.sources.service import Service
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
+from tritongate_core.tensor import DTYPES, STRING
+
+_ONNX_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
+_DTYPES = {
+    onnx.TensorProto.DataType.Value(_ONNX_NAMES.get(name, name.upper())): dtype
+    for name, dtype in DTYPES.items()
+    if not name.startswith(("q", "bfloat"))
+}
+# Packing would make a second copy of the weights, to speed up the few runs of a build.
+_SETTINGS = {"session.disable_prepacking": "1"}
+
+
+def open_export(path: Path, service: Service, folder: Path) -> Opened:
+    if service.mixed_precision and not service.tensorrt:
+        raise UserError("an ONNX model gets mixed precision only through TensorRT; add --tensorrt")
+    if service.signatures and DEFAULT_SIGNATURE not in service.signatures:
+        raise UserError(f"an ONNX model has only the signature {DEFAULT_SIGNATURE}; name no signature")
+    artifact = folder / "model.onnx"
+    light, columns = _prepare(path, artifact, folder / "light")
+    model = files.read(light)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)  # So that a trace sees inside them.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    weights |= {tensor.values.name for tensor in model.graph.sparse_initializer}
+    declared_inputs = [value for value in model.graph.input if value.name not in weights]
+    inputs = tuple(_spec(value) for value in declared_inputs)
+    declared_outputs = list({value.name: value for value in model.graph.output}.values())
+    for value in declared_outputs:
+        _spec(value)
+    tracer = Tracer(model, [spec.name for spec in inputs])
+    light.write_bytes(model.SerializeToString())
+    never_empty = tracer.inputs_of_recurrences()  # ONNX Runtime aborts on an empty batch or sequence there.
+    runtime = Runtime(op_libraries=service.op_libraries, packages=service.packages, never_empty=never_empty)
+    runner = OnnxRunner(light, runtime, _SETTINGS)
+    # The native backend holds a config against the shapes that ONNX Runtime infers, not those in the file.
+    inferred = {argument.name: argument.shape for argument in runner.session.get_outputs()}
+    outputs = tuple(_spec(v, inferred[v.name], columns.get(v.name, ())) for v in declared_outputs)
+    first_axes = {dim.dim_param for value in declared_inputs for dim in value.type.tensor_type.shape.dim[:1]}
+    # Before IR version 4, every initializer had to be listed. Since then, listing one offers it to be overridden.
+    fixed = [value.name for value in model.graph.input if value.name in weights and model.ir_version >= 4]
+    signature = Signature(
+        name=DEFAULT_SIGNATURE,
+        method=PREDICT_METHOD,
+        inputs=inputs,
+        outputs=outputs,
+        runner=runner,
+        trace=lambda arrays: tracer.trace(runner, arrays),
+        rows_declared_equal=len(first_axes) == 1 and "" not in first_axes,
+        native_limits=tuple(_native_limits(inputs)),
+        notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
+    )
+    parameters = {NEVER_EMPTY_PARAMETER: json.dumps(never_empty)} if never_empty else {}
+    return Opened("onnxruntime", "onnxruntime_onnx", artifact, (signature,), parameters)
+
+
+def _prepare(path: Path, artifact: Path, scratch: Path) -> tuple[Path, dict[str, tuple[str, ...]]]:
+    """The whole model is in memory only during this call."""
+    model = files.read(path)
+    columns = files.cut_zipmaps(model)
+    copied = files.copy(path, model, artifact, changed=bool(columns))
+    return files.save_light(model, copied.parent, scratch), columns
+
+
+def _spec(value: onnx.ValueInfoProto, inferred: Sequence[Any] = (), columns: tuple[str, ...] = ()) -> TensorSpec:
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in _DTYPES:
+        kind = (
+            onnx.TensorProto.DataType.Name(tensor.elem_type)
+            if tensor.elem_type
+            else value.type.WhichOneof("value") or "undeclared"
+        )
+        raise UserError(
+            f"{value.name!r} is of type {kind}, which Triton cannot carry; export the model with a plain tensor there"
+        )
+    sizes = inferred or [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
+    shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in sizes)
+    return TensorSpec(
+        value.name, _DTYPES[tensor.elem_type], shape if shape or tensor.HasField("shape") else None, False, columns
+    )
+
+
+def _native_limits(inputs: Sequence[TensorSpec]) -> Iterator[str]:
+    for spec in inputs:
+        if spec.dtype is STRING:
+            yield f"input {spec.name!r} is a string, which it cuts at the first NUL byte"
+            if spec.shape == ():
+                yield f"input {spec.name!r} is a string scalar, which it would feed as [1]"

@@ -1,0 +1,107 @@
+"""An ONNX model's files: reading them, and copying them into the form that Triton loads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper
+
+from model_repository_tools.sources.archives import inside
+from tritongate_core.errors import UserError
+from tritongate_core.files import copy_file, link_file
+
+_LARGE_TENSOR = 1 << 16  # bytes
+
+
+def read(path: Path) -> onnx.ModelProto:
+    """Weights in other files stay there."""
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output:
+        raise UserError("it is damaged or not an ONNX model (a Git LFS pointer, perhaps); copy or export it again")
+    return model
+
+
+def data_files(model: onnx.ModelProto) -> list[str]:
+    """The files that hold its weights, relative to the model."""
+    entries = (entry for tensor in _tensors(model) for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
+def copy(path: Path, model: onnx.ModelProto, artifact: Path, *, changed: bool) -> Path:
+    """Write `artifact`: one file or, with external data, a folder. Returns the model's file."""
+    files = data_files(model)
+    target = artifact / "model.onnx" if files else artifact
+    for name in files:
+        if not inside(path.parent, name).is_file():
+            raise UserError(f"its weights are in {name!r}, which is missing; put that file beside {path.name}")
+        copy_file(inside(path.parent, name), inside(artifact, name))
+    if changed:
+        target.write_bytes(model.SerializeToString(deterministic=True))
+    else:
+        copy_file(path, target)
+    return target
+
+
+def cut_zipmaps(model: onnx.ModelProto) -> dict[str, tuple[str, ...]]:
+    """Make each ZipMap output the dense tensor that goes into it. Returns each one's column labels."""
+    columns = {}
+    producers = {name: node for node in model.graph.node for name in node.output}
+    for output in model.graph.output:
+        node = producers.get(output.name)
+        while node is not None and node.op_type == "Identity":
+            node = producers.get(node.input[0])
+        if node is not None and node.op_type == "ZipMap":
+            labels = [label for a in node.attribute for label in (*map(bytes.decode, a.strings), *map(str, a.ints))]
+            columns[output.name] = tuple(labels)
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
+            output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, [None, len(labels)]))
+    if columns:
+        _drop_map_types(model.graph)
+    return columns
+
+
+def _drop_map_types(graph: onnx.GraphProto) -> None:
+    for index in reversed(range(len(graph.value_info))):
+        if not graph.value_info[index].type.HasField("tensor_type"):
+            del graph.value_info[index]
+
+
+def save_light(model: onnx.ModelProto, beside: Path, folder: Path) -> Path:
+    """Save the model with all its large weights in other files, which ONNX Runtime maps instead of copying."""
+    folder.mkdir()
+    for name in data_files(model):
+        link_file(inside(beside, name), inside(folder, name))
+    with (folder / "tritongate.weights").open("wb") as file:
+        for tensor in _tensors(model):
+            data = tensor.raw_data
+            if len(data) > _LARGE_TENSOR:
+                offset = file.seek(-file.tell() % 4096, os.SEEK_CUR)
+                place = {"location": Path(file.name).name, "offset": offset, "length": file.write(data)}
+                tensor.ClearField("raw_data")
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, value in place.items():
+                    tensor.external_data.add(key=key, value=str(value))
+    path = folder / "tritongate.onnx"
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    graphs = [model.graph]
+    nodes = [node for function in model.functions for node in function.node]
+    while graphs or nodes:
+        if graphs:
+            graph = graphs.pop()
+            yield from graph.initializer
+            nodes += graph.node
+        else:
+            for attribute in nodes.pop().attribute:
+                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+                graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs

@@ -1,0 +1,76 @@
+"""Traces an ONNX graph by asking for the shape of every tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from model_repository_tools.backends.runner import Arrays, Runner
+from model_repository_tools.formats.onnx.rules import rule
+from model_repository_tools.formats.trace import Kind, Op, Trace
+
+
+class Tracer:
+    def __init__(self, model: onnx.ModelProto, inputs: Sequence[str]) -> None:
+        """Adds outputs to `model`, which must then be the one that is run."""
+        graph = model.graph
+        opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        constants: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant":
+                constants[node.output[0]] = helper.get_attribute_value(node.attribute[0])
+        ops = [_op(node, opset, constants) for node in graph.node]
+        self._graph = Trace(ops, {name: name for name in inputs}, tuple(output.name for output in graph.output), {})
+        # What an op that we do not know puts out may not be a tensor, and so may have no shape.
+        unknown = [name for op in ops if op.rule.kind is Kind.UNKNOWN for name in op.outputs]
+        opaque = self._graph.downstream(unknown, lambda op: op.inputs if op.rule.kind is Kind.CARRIER else ())
+        tensors = [*inputs, *(name for op in ops for name in op.outputs if name not in opaque)]
+        self._probes = {f"tritongate/shape/{name}": name for name in tensors}
+        if not opset:
+            model.opset_import.add(domain="", version=13)
+        for probe, name in self._probes.items():
+            graph.node.append(helper.make_node("Shape", [name], [probe]))
+            graph.output.append(helper.make_tensor_value_info(probe, onnx.TensorProto.INT64, None))
+
+    def inputs_of_recurrences(self) -> tuple[str, ...]:
+        """The inputs whose values become the sequence of an LSTM or GRU."""
+        graph = self._graph
+        sequences = {op.inputs[0] for op in graph.ops if op.type.endswith(("LSTM", "GRU"))}
+
+        def reads(op: Op) -> Sequence[str]:
+            return () if op.rule.kind is Kind.MEASURES else op.inputs
+
+        return tuple(name for name in graph.inputs if sequences and sequences & graph.downstream([name], reads))
+
+    def trace(self, runner: Runner, inputs: Arrays) -> Trace:
+        shapes = {self._probes[probe]: tuple(shape) for probe, shape in runner.run(inputs, list(self._probes)).items()}
+        return Trace(self._graph.ops, self._graph.inputs, self._graph.results, shapes)
+
+
+def _op(node: onnx.NodeProto, opset: int, constants: Mapping[str, Any]) -> Op:
+    constant = functools.partial(_constant, node, constants)
+    return Op(node.op_type, _sources(node), tuple(filter(None, node.output)), rule(node, opset, constant))
+
+
+def _constant(node: onnx.NodeProto, constants: Mapping[str, Any], place: int) -> tuple[int, ...] | None:
+    if place >= len(node.input) or not node.input[place]:
+        return ()
+    value = constants.get(node.input[place])
+    if isinstance(value, onnx.TensorProto):
+        value = None if value.external_data else numpy_helper.to_array(value)
+    return None if value is None else tuple(np.ravel(value).tolist())
+
+
+def _sources(node: onnx.NodeProto) -> tuple[str, ...]:
+    """A node's inputs, and whatever its subgraphs read from outside."""
+    names = list(node.input)
+    for attribute in node.attribute:
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            names += [name for inner in graph.node for name in _sources(inner)]
+            names += [output.name for output in graph.output]
+    return tuple(names)

@@ -1,0 +1,1 @@
+"""Writes planned models into a Triton model repository."""

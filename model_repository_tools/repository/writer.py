@@ -1,0 +1,185 @@
+"""Changes a repository without ever leaving it unloadable.
+
+A model is written in full somewhere else and then swapped in by one rename. A model is ours only if it holds
+our record under its own name; no other folder is touched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from model_repository_tools.planning.report import Report
+from tritongate_core.errors import UserError
+from tritongate_core.files import digest_files, list_files
+from tritongate_core.manifest import ManifestError, model_prefix
+
+RECORD = "tritongate.json"
+_FORMAT = 1
+_STAGING = ".tritongate-staging"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class _Record:
+    fingerprint: str
+    contents: str
+    report: Report
+
+
+class Writer:
+    def __init__(self, repository: Path, staging: Path) -> None:
+        self._repository = repository
+        self._staging = staging
+
+    def stage(self) -> Path:
+        """An empty folder, on the repository's file system, to write one service's models into."""
+        _remove(self._staging)
+        self._staging = _staging_folder(self._repository)
+        self._staging.mkdir()
+        return self._staging
+
+    def unchanged(self, service: str, fingerprint: str) -> list[Report] | None:
+        """The models of an earlier build with this fingerprint, if all are still as it left them."""
+        records = {name: record for name, record in self._records(service).items() if record.fingerprint == fingerprint}
+        names = next((record.report.manifest.models for record in records.values()), ())
+        if names and all(
+            name in records and records[name].contents == _contents(self._repository / name) for name in names
+        ):
+            return [records[name].report for name in names]
+        return None
+
+    def commit(self, service: str, built: Sequence[tuple[str, Report]], kept: Sequence[Report]) -> list[str]:
+        """Move the staged models, each given with its fingerprint, into the repository. Then remove the service's
+        models that are neither built nor kept, and return their names."""
+        ours = self._records(service)
+        for fingerprint, report in built:
+            if report.name not in ours and os.path.lexists(self._repository / report.name):
+                raise UserError(
+                    f"{self._repository / report.name} is in the way, and this release did not build it; move it"
+                )
+            folder = self._staging / report.name
+            record = {"format": _FORMAT, "fingerprint": fingerprint, "contents": _contents(folder), **report.as_json()}
+            (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
+        if self._staging.parent.parent == self._repository:
+            self._staging = self._staging.rename(self._repository / _STAGING)  # Its host may be about to move.
+        # New models first, so that no manifest in the repository names a model that is not there yet.
+        for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
+            swap_in(self._staging / report.name, self._repository / report.name)
+        stale = sorted(set(ours) - {report.name for _, report in built} - {report.name for report in kept})
+        for name in stale:
+            (self._repository / name).rename(self._staging / name)
+        self.clean()
+        return stale
+
+    def clean(self) -> None:
+        _remove(self._staging)
+
+    def _records(self, service: str) -> dict[str, _Record]:
+        folders = sorted(self._repository.glob(f"{model_prefix(service)}*"))
+        return {folder.name: record for folder in folders if (record := _read_record(folder))}
+
+
+@contextlib.contextmanager
+def open_repository(path: Path) -> Iterator[Writer]:
+    repository = path.resolve()
+    try:
+        repository.mkdir(parents=True, exist_ok=True)
+        lock = os.open(repository, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"{path} cannot be used as a repository ({error.strerror}); name another folder") from None
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, lock)
+        while not _take(lock, fcntl.LOCK_EX):
+            if is_being_written(repository):
+                raise UserError(f"another build is writing to {path}; wait for it to end")
+            time.sleep(0.01)  # A server that follows the repository was only looking.
+        for leftover in (_beside(repository), repository / _STAGING, *repository.glob(f"*/{_STAGING}")):
+            _remove(leftover)
+        writer = Writer(repository, repository / _STAGING)
+        stack.callback(writer.clean)
+        yield writer
+
+
+def is_being_written(repository: Path) -> bool:
+    """Whether a build holds the repository."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        lock = os.open(repository, os.O_RDONLY)
+        stack.callback(os.close, lock)
+        return not _take(lock, fcntl.LOCK_SH)
+    return False
+
+
+def _take(lock: int, kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _beside(repository: Path) -> Path:
+    return repository.parent / f".{repository.name}{_STAGING}"
+
+
+def _staging_folder(repository: Path) -> Path:
+    """Triton takes every folder in a repository for a model, hidden ones too, so a killed build must leave none."""
+    if os.access(repository.parent, os.W_OK) and not _is_mounted(repository):
+        return _beside(repository)
+    # Inside a model's folder, Triton passes over anything that is not a version.
+    host = next((folder for folder in sorted(repository.iterdir()) if _read_record(folder)), repository)
+    return host / _STAGING
+
+
+def _is_mounted(repository: Path) -> bool:
+    """A rename cannot cross a mount, even a bind mount within one file system, which only a rename reveals."""
+    try:
+        os.rename(repository / f"{_STAGING}-absent", repository.parent / f"{_STAGING}-absent")
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def _read_record(folder: Path) -> _Record | None:
+    try:
+        value = json.loads((folder / RECORD).read_text())
+        if value["format"] == _FORMAT and value["model"] == folder.name and not folder.is_symlink():
+            return _Record(value["fingerprint"], value["contents"], Report.from_json(value))
+    except (OSError, ValueError, KeyError, TypeError, ManifestError):
+        pass
+    return None
+
+
+def _contents(folder: Path) -> str:
+    """Changes if a file of the model was edited, cut short or removed."""
+    files = (
+        file
+        for file in list_files(folder)
+        if file != folder / RECORD and _STAGING not in file.relative_to(folder).parts
+    )
+    return digest_files(folder, files)
+
+
+def swap_in(staged: Path, target: Path) -> None:
+    """If `target` exists, the two change places."""
+    if not target.exists():
+        staged.rename(target)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange is None or exchange(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) != 0:
+        # Some file systems, NFS among them, cannot exchange. The model is then absent between two renames.
+        replaced = target.rename(staged.with_name(f"{staged.name}.replaced"))
+        staged.rename(target)
+        replaced.rename(staged)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)

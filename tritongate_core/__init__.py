@@ -1,0 +1,1 @@
+"""What the gateway, the build and the command line share. It starts no server and imports no framework."""

@@ -1,0 +1,119 @@
+"""Why a call failed: one type per cause. Each protocol maps them to its own codes in one table."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable
+from itertools import islice
+from typing import ClassVar
+
+
+class CallError(Exception):
+    """Its message goes to the caller, and names the cause and the remedy."""
+
+    status: ClassVar[int]
+    """EAS's code for the cause. It stands for the cause in metrics and logs, and in each protocol's table."""
+
+
+class BadRequestError(CallError):
+    """The caller's mistake: sending it again cannot help."""
+
+    status = 400
+
+
+class UnknownSignatureError(BadRequestError):
+    """The service has no such signature."""
+
+
+class UnauthorizedError(CallError):
+    """The token is missing or wrong."""
+
+    status = 401
+
+
+class NotFoundError(CallError):
+    """No such service, version or route."""
+
+    status = 404
+
+
+class MethodNotAllowedError(CallError):
+    """The route exists, but not for this HTTP method."""
+
+    status = 405
+
+
+class DeadlineError(CallError):
+    """Receiving, queueing and computing took longer than the service or the caller allows."""
+
+    status = 408
+
+
+class TooLargeError(CallError):
+    """The request is past a size limit."""
+
+    status = 413
+
+
+class RateLimitError(CallError):
+    """The service's requests per second are used up."""
+
+    status = 429
+
+
+class QueueFullError(CallError):
+    """Too many requests, or too many bytes, are waiting."""
+
+    status = 450
+
+
+class AbandonedError(CallError):
+    """The caller left before the answer."""
+
+    status = 499
+
+
+class ServerError(CallError):
+    """A fault on our side."""
+
+    status = 500
+
+
+class UnimplementedError(CallError):
+    """The protocol has this, and we do not."""
+
+    status = 501
+
+
+class UnavailableError(CallError):
+    """Triton, or the model, is not ready."""
+
+    status = 503
+
+
+class NotSentError(UnavailableError):
+    """Triton is away or lacks the model, so the call never reached the model."""
+
+
+def quote(text: str) -> str:
+    """A caller's text, made safe and short enough for a message."""
+    return repr(text if len(text) <= 200 else text[:200] + "...")
+
+
+def quote_all(texts: Iterable[str]) -> str:
+    shown = [quote(text) for text in islice(texts, 41)]
+    return ", ".join(shown if len(shown) <= 40 else [*shown[:40], "..."]) or "none"
+
+
+class UserError(Exception):
+    """Shown without a traceback. The message names the cause and the remedy."""
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise unless the modules that an optional part needs are installed."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserError(
+                f"{purpose} needs {module}, which is not installed; install Tritongate with its [{extra}] extra, "
+                f"as in: pip install '.[{extra}]'"
+            )

@@ -1,0 +1,184 @@
+"""What a Triton model says about the service that it belongs to.
+
+The manifest is one JSON value in the config's `parameters`, and a stored format: docs/repository.md specifies
+it. A reader passes over keys that it does not know, so a new key needs a new format number only if ignoring
+it would be unsafe.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tritongate_core.tensor import DTYPES, DType
+
+PARAMETER = "tritongate"
+FORMAT = 1
+DEFAULT_SIGNATURE = "serving_default"
+PREDICT_METHOD = "tensorflow/serving/predict"
+EAS_BODIES = ("tensorflow", "onnx")
+DECOMPRESSORS = ("gzip", "zlib", "zstd", "lz4", "snappy")
+
+
+class ManifestError(Exception):
+    """The manifest cannot be read."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """A tensor as clients know it. An axis of -1 has any size; a shape of None has any rank."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...] | None
+    optional: bool = False
+    columns: tuple[str, ...] = ()
+    tensor: str = field(default="", compare=False)
+    """Its name inside a TensorFlow graph, which TensorFlow Serving's metadata shows."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name} {'of any shape' if self.shape is None else list(self.shape)}"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        if len(self.shape) != len(shape):
+            return False
+        for wanted, size in zip(self.shape, shape):  # noqa: B905, SIM110 - this runs for every input of every call
+            if wanted != size and wanted != -1:
+                return False
+        return True
+
+    def as_json(self) -> dict[str, Any]:
+        extras = {"optional": self.optional, "columns": list(self.columns), "tensor": self.tensor}
+        shape = None if self.shape is None else list(self.shape)
+        return {"name": self.name, "dtype": self.dtype.name, "shape": shape} | {k: v for k, v in extras.items() if v}
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """How a service treats its callers."""
+
+    token_required: bool = False
+    deadline_ms: int = 60_000
+    max_queue: int = 1024
+    rate_limit: int = 0
+    decompressor: str | None = None
+    eas_body: str = "tensorflow"
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """A servable's method. Its values may be of any type and shape, so only their names are known."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    service: str
+    version: int
+    signatures: Mapping[str, str]
+    """The signatures that this model serves, all aliases of each other, with their method names."""
+    default_signature: str | None
+    models: tuple[str, ...]
+    """Every Triton model of this version. The version takes traffic once all are ready."""
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    labels: tuple[str, ...] = ()
+    stateful: bool = False
+    policy: Policy = field(default_factory=Policy)
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    """What a servable's model serves instead of signatures."""
+    internal: bool = False
+    """Only a servable's stages may call it."""
+    requires: tuple[str, ...] = ()
+    """Triton models that we did not build, and that a servable calls. They too must be ready, and are internal."""
+
+    def dumps(self) -> str:
+        methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}
+        extras = {"methods": methods, "internal": self.internal, "requires": self.requires}
+        return json.dumps(
+            {
+                "format": FORMAT,
+                "service": self.service,
+                "version": self.version,
+                "labels": self.labels,
+                "signatures": self.signatures,
+                "default_signature": self.default_signature,
+                "models": self.models,
+                "inputs": [spec.as_json() for spec in self.inputs],
+                "outputs": [spec.as_json() for spec in self.outputs],
+                "stateful": self.stateful,
+                "policy": dataclasses.asdict(self.policy),
+                **{key: value for key, value in extras.items() if value},
+            },
+            separators=(",", ":"),
+        )
+
+    @staticmethod
+    def loads(text: str) -> Manifest:
+        try:
+            value = json.loads(text)
+            if value["format"] != FORMAT:
+                raise ManifestError(
+                    f"its manifest has format {value['format']!r}, and this release reads format {FORMAT}; "
+                    "upgrade Tritongate"
+                )
+            return Manifest(
+                service=str(value["service"]),
+                version=int(value["version"]),
+                signatures=dict(value["signatures"]),
+                default_signature=value["default_signature"],
+                models=tuple(map(str, value["models"])),
+                inputs=tuple(map(_read_spec, value["inputs"])),
+                outputs=tuple(map(_read_spec, value["outputs"])),
+                labels=tuple(value["labels"]),
+                stateful=bool(value["stateful"]),
+                policy=_read_policy(value["policy"]),
+                methods={
+                    name: Method(tuple(method["inputs"]), tuple(method["outputs"]))
+                    for name, method in dict(value.get("methods", {})).items()
+                },
+                internal=bool(value.get("internal")),
+                requires=tuple(map(str, value.get("requires", ()))),
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise ManifestError(f"its manifest is damaged ({error!r}); build the repository again") from error
+
+
+def _read_spec(value: dict[str, Any]) -> TensorSpec:
+    shape = None if value["shape"] is None else tuple(map(int, value["shape"]))
+    optional, columns = bool(value.get("optional")), tuple(value.get("columns", ()))
+    return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, value.get("tensor", ""))
+
+
+def _read_policy(value: dict[str, Any]) -> Policy:
+    if value["eas_body"] not in EAS_BODIES or value["decompressor"] not in (None, *DECOMPRESSORS):
+        raise ValueError("unknown eas_body or decompressor")
+    numbers = (int(value[key]) for key in ("deadline_ms", "max_queue", "rate_limit"))
+    deadline_ms, max_queue, rate_limit = numbers
+    return Policy(
+        bool(value["token_required"]), deadline_ms, max_queue, rate_limit, value["decompressor"], value["eas_body"]
+    )
+
+
+def model_name(service: str, version: int, signature: str) -> str:
+    return f"{model_prefix(service)}{version}.{_slug(signature)}"
+
+
+def model_prefix(service: str) -> str:
+    """What the names of all of a service's Triton models start with."""
+    return f"{_slug(service)}."
+
+
+def _slug(name: str) -> str:
+    """Safe as a folder and in a URL. A name that had to change gets a hash, so two never collide."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

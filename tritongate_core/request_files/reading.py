@@ -1,0 +1,182 @@
+"""A file's name decides how it is read."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import hashlib
+import json
+import pickle
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tritongate_core.errors import CallError, UserError, quote_all, require_extra
+from tritongate_core.manifest import Policy
+from tritongate_core.request_files import recording
+from tritongate_core.request_files.json_requests import from_json
+from tritongate_core.request_files.sample import Sample
+from tritongate_core.request_files.tf_serving_logs import TF_SERVING_FILE, read_logs
+from tritongate_core.tensor import to_array
+from tritongate_core.text import read_json, read_text
+from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.mindspore.instance_values import from_value
+
+LARGEST = 256 << 20  # bytes
+JSON, LINES, NUMPY, TF_RECORDS, EAS_BODY = "JSON", "JSON lines", "NumPy", "TFRecord", "EAS"
+_FORMATS = {".json": JSON, ".jsonl": LINES, ".ndjson": LINES, ".npy": NUMPY, ".npz": NUMPY, ".bin": EAS_BODY}
+_FORMATS |= {".tfrecord": TF_RECORDS, ".tfrecords": TF_RECORDS, ".pb": EAS_BODY}
+_MOST_PER_SIGNATURE = 32
+_PLAIN_POLICY = Policy()
+
+
+def format_of(path: Path) -> str | None:
+    return TF_RECORDS if path.name == TF_SERVING_FILE else _FORMATS.get(path.suffix.lower())
+
+
+def read_samples(
+    path: Path, policy: Policy = _PLAIN_POLICY, input_names: Sequence[str] = (), *, service: str = ""
+) -> list[Sample]:
+    """Every request in the file. Raises UserError.
+
+    A file with a name of no known kind is an EAS body, of the form that `policy` says. Of a recording that holds
+    several services, only the requests to `service` are taken.
+    """
+    with _explained(path):
+        return list(_read(path, policy, input_names, service, whole=True))
+
+
+def read_warmup(path: Path, policy: Policy, input_names: Sequence[str], service: str) -> list[Sample]:
+    """A few different requests for each signature. Of a long recording, only the start is read."""
+    chosen: dict[bytes, Sample] = {}
+    counts: Counter[str] = Counter()
+    with _explained(path):
+        for sample in _read(path, policy, input_names, service, whole=False):
+            if counts[sample.signature] < _MOST_PER_SIGNATURE:
+                # The probe learns nothing from a request that is sent over and over, such as a health check.
+                key = hashlib.sha256(pickle.dumps((sample.signature, sample.values, sample.rows))).digest()
+                counts[sample.signature] += key not in chosen
+                chosen.setdefault(key, sample)
+    return list(chosen.values())
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    """The caller names the file, as the user knows it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).removeprefix(str(path)).lstrip(":, ")) from None
+    except (OSError, CallError) as error:
+        raise UserError(getattr(error, "strerror", None) or str(error)) from None
+    except Exception as error:  # Each library has errors of its own for a damaged file.
+        raise UserError(f"it is damaged, or not what its name says ({type(error).__name__})") from None
+
+
+def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, *, whole: bool) -> Iterator[Sample]:
+    kind = format_of(path)
+    if kind in (JSON, LINES, None) and _is_recording(path):
+        yield from _from_recording(path, service, whole)
+    elif kind == JSON:
+        yield from _from_json_file(path)
+    elif kind == LINES:
+        yield from _from_lines(read_text(path, LARGEST))
+    elif kind == NUMPY:
+        yield _from_numpy(path)
+    elif kind == TF_RECORDS:
+        yield from read_logs(read_bytes(path), LARGEST)
+    elif path.suffix.lower() == ".txt":
+        raise UserError("it holds string requests, which only a custom processor understands")
+    else:
+        yield _from_eas(read_bytes(path), policy, input_names)
+
+
+def read_bytes(path: Path) -> bytes:
+    _check_size(path.stat().st_size)
+    with path.open("rb") as file:
+        data = file.read(LARGEST + 1)  # A pipe has no size.
+    _check_size(len(data))
+    return data
+
+
+def _check_size(size: int) -> None:
+    if size > LARGEST:
+        raise UserError(f"it holds more than the limit of {LARGEST >> 20} MB; split it")
+
+
+def _is_recording(path: Path) -> bool:
+    """`serve --record` takes any file name. No EAS body starts like JSON."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = b"".join(file.read(256).removeprefix(codecs.BOM_UTF8).split())
+    return start.startswith(b'{"format":') and b',"service":' in start
+
+
+def _from_recording(path: Path, service: str, whole: bool) -> Iterator[Sample]:
+    """A recording of one service suits a service of any name, as after a renaming."""
+    if whole:
+        _check_size(path.stat().st_size)
+    with path.open("rb") as file:
+        records = list(recording.decode(file.readlines(LARGEST)))
+    services = sorted({record.service for record in records})
+    if service and service not in services and len(services) > 1:
+        raise UserError(f"it holds no request to {service!r}, only to {quote_all(services)}")
+    for record in records:
+        if record.service == service or service not in services:
+            values = {name: to_array(tensor) for name, tensor in record.inputs.items()}
+            rows = [{name: from_value(value) for name, value in one.items()} for one in record.instances]
+            yield Sample(record.signature, values, tuple(record.output_filter), record.service, rows)
+
+
+def _from_json_file(path: Path) -> list[Sample]:
+    try:
+        return from_json(read_json(path, LARGEST))
+    except UserError as error:
+        if "(Extra data)" not in str(error):
+            raise
+        with contextlib.suppress(UserError):  # JSON lines are often saved under this name too.
+            return list(_from_lines(read_text(path, LARGEST)))
+        raise
+
+
+def _from_lines(text: str) -> Iterator[Sample]:
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                yield from from_json(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise UserError(f"line {number}, column {error.colno}: not valid JSON ({error.msg}); correct it") from None
+        except (UserError, CallError) as error:
+            raise UserError(f"line {number}: {error}") from None
+
+
+def _from_numpy(path: Path) -> Sample:
+    _check_size(path.stat().st_size)
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return Sample("", {"": loaded})
+        with loaded:
+            _check_size(sum(entry.file_size for entry in loaded.zip.infolist()))
+            values = dict(loaded)
+    except ValueError as error:
+        if "Object arrays" in str(error):
+            raise UserError("it holds Python objects, which are unsafe to load; save strings with dtype=str") from None
+        raise
+    return Sample("", {"": values["arr_0"]} if list(values) == ["arr_0"] else values)  # What np.savez(f, x) calls it.
+
+
+def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample:
+    if policy.decompressor:
+        require_extra("build", "a compressed request", "cramjam")
+        from tritongate_core.wire import compression
+
+        body = compression.unpack(policy.decompressor, body, LARGEST)
+    request = onnx_body.decode_request(body, input_names) if policy.eas_body == "onnx" else tf_body.decode_request(body)
+    values = {name: to_array(tensor) for name, tensor in request.inputs.items()}
+    if not values and not request.signature:
+        raise UserError("it holds no request; a file that is not .json, .jsonl, .npy or .npz must be an EAS body")
+    return Sample(request.signature, {"": values["#0"]} if list(values) == ["#0"] else values, request.output_filter)

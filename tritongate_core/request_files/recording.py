@@ -1,0 +1,87 @@
+"""A recording: requests as the gateway understood them, one JSON object a line.
+
+It is a stored format, which docs/compare.md specifies. Each line carries the format's number, so that workers can
+append to one file and recordings can be joined with `cat`. It holds no header of any request, and so no credential.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tritongate_core.errors import BadRequestError
+from tritongate_core.tensor import DTYPES, Buffer, Tensor, to_array
+from tritongate_core.wire.mindspore import instances
+from tritongate_core.wire.mindspore.instances import Instance, Value
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    service: str
+    version: int
+    signature: str
+    """For a servable, the method."""
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    output_filter: Sequence[str] = ()
+    instances: Sequence[Instance] = ()
+    """What a servable's request has instead of inputs."""
+
+
+def encode(record: Record) -> bytes:
+    def entry(kind: str, shape: tuple[int, ...], data: Buffer) -> dict[str, Any]:
+        return {"dtype": kind, "shape": shape, "b64": base64.b64encode(data).decode()}
+
+    line = {"format": FORMAT, "service": record.service, "version": record.version, "signature": record.signature}
+    if record.instances:
+        line["instances"] = [{name: entry(*value) for name, value in one.items()} for one in record.instances]
+    else:
+        line["inputs"] = {name: entry(dtype.name, shape, data) for name, (dtype, shape, data) in record.inputs.items()}
+        line["output_filter"] = record.output_filter
+    return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(lines: Iterable[bytes]) -> Iterator[Record]:
+    """Takes lines with their endings. A last one that was cut short, as by a gateway still writing, is left out."""
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield _record(json.loads(line), number)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, struct.error):
+            if line.endswith(b"\n") or number == 1:
+                raise BadRequestError(f"line {number} is not a recorded request; remove it") from None
+
+
+def _record(line: Any, number: int) -> Record:
+    if line["format"] != FORMAT:
+        raise BadRequestError(
+            f"line {number} has format {line['format']!r}, and this release reads format {FORMAT}; upgrade Tritongate"
+        )
+    inputs = {name: _tensor(_value(entry)) for name, entry in line.get("inputs", {}).items()}
+    return Record(
+        service=str(line["service"]),
+        version=int(line["version"]),
+        signature=str(line["signature"]),
+        inputs=inputs,
+        output_filter=tuple(map(str, line.get("output_filter", ()))),
+        instances=[
+            {name: instances.checked(name, _value(entry)) for name, entry in instance.items()}
+            for instance in line.get("instances", ())
+        ],
+    )
+
+
+def _value(entry: Any) -> Value:
+    return Value(entry["dtype"], tuple(map(int, entry["shape"])), base64.b64decode(entry["b64"], validate=True))
+
+
+def _tensor(value: Value) -> Tensor:
+    tensor = Tensor(DTYPES[value.type], value.shape, value.data)
+    if to_array(tensor).shape != value.shape:
+        raise ValueError
+    return tensor

@@ -1,0 +1,60 @@
+"""One request, as a file gave it. Its types may be open until the service is known."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from model_repository_tools.backends.runner import Arrays
+from tritongate_core.errors import CallError
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.wire.mindspore.instance_values import from_json
+from tritongate_core.wire.values import is_typed, to_own_array, to_tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    signature: str
+    """Or a servable's method. Empty if it is for any signature that it fits."""
+    values: Mapping[str, Any]
+    """Arrays or plain lists, by input name; the name is empty if the file gives none."""
+    outputs: tuple[str, ...] = ()
+    """The output filter."""
+    service: str = ""
+    """Empty unless it comes from a recording."""
+    rows: Sequence[Mapping[str, Any]] = ()
+    """Its instances, if the file lists any."""
+
+    def arrays(self, specs: Sequence[TensorSpec]) -> Arrays:
+        """For a build's trial runs, so floats may be rounded. Raises ValueError if the values do not fit."""
+        values = dict(self.values)
+        if "" in values and len(specs) == 1:
+            values[specs[0].name] = values.pop("")
+        names = [spec.name for spec in specs if spec.name in values or not spec.optional]
+        if set(names) != set(values):
+            raise ValueError(f"it has the inputs {sorted(values)}, and the signature takes {names}")
+        return {spec.name: _array(spec, values[spec.name]) for spec in specs if spec.name in values}
+
+    def instances(self) -> list[dict[str, Any]]:
+        """As a servable takes it: arrays, str and bytes. Raises ValueError."""
+        rows = self.rows or [self.values]
+        if any("" in row for row in rows):
+            raise ValueError("a servable takes its inputs by name, and this request names none; name each input")
+        try:
+            return [
+                {name: value if is_typed(value) else from_json(name, value) for name, value in row.items()}
+                for row in rows
+            ]
+        except CallError as error:
+            raise ValueError(str(error)) from None
+
+
+def _array(spec: TensorSpec, value: Any) -> Any:
+    try:
+        array = to_own_array(to_tensor(spec.name, value, spec.dtype, rounding=True))
+    except CallError as error:
+        raise ValueError(str(error)) from None
+    if not spec.fits(array.shape):
+        raise ValueError(f"input {spec.name!r} has shape {list(array.shape)}, and the signature takes {spec}")
+    return array

@@ -1,0 +1,63 @@
+"""Writes requests as a file that `reading` reads back."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tritongate_core.errors import CallError, UserError
+from tritongate_core.request_files import recording
+from tritongate_core.request_files.reading import EAS_BODY, JSON, LINES, TF_RECORDS, format_of
+from tritongate_core.request_files.recording import Record
+from tritongate_core.request_files.tf_serving_logs import TF_SERVING_FILE, write_log
+from tritongate_core.tensor import to_array
+from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.eas.frames import Request
+
+
+def check_name(path: Path, requests: int, *, servable: bool) -> None:
+    """Raises UserError unless a file of this name can hold the requests."""
+    kind = format_of(path)
+    if servable and kind != LINES:
+        raise UserError("a servable's requests are saved as a recording; end the name with .jsonl")
+    if kind not in (EAS_BODY, JSON, LINES, TF_RECORDS):
+        raise UserError(
+            f"its name gives no format; end it with .bin, .json, .jsonl or .tfrecord, or use {TF_SERVING_FILE}"
+        )
+    if requests > 1 and kind in (EAS_BODY, JSON):
+        raise UserError(f"such a file holds one request, and there are {requests}; end the name with .jsonl")
+
+
+def encode_file(path: Path, records: Sequence[Record], eas_body: str) -> bytes:
+    """Raises UserError."""
+    kind, first = format_of(path), records[0]
+    if kind in (LINES, TF_RECORDS):
+        return b"".join(map(recording.encode if kind == LINES else write_log, records))
+    if kind == JSON:
+        inputs = {name: as_json(to_array(tensor)) for name, tensor in first.inputs.items()}
+        return json.dumps({"signature_name": first.signature, "inputs": inputs}).encode() + b"\n"
+    try:
+        if eas_body == "onnx":
+            return onnx_body.encode_request(first.inputs)
+        return tf_body.encode_request(Request(first.signature, first.inputs, tuple(first.output_filter)))
+    except CallError as error:
+        raise UserError(f"{error}; end the name with .jsonl") from None
+
+
+def as_json(value: Any) -> Any:
+    """Lists and plain values. Bytes are text if they read as such, else `{"b64": ...}`."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind == "f" and value.dtype.itemsize < 8:
+            value = value.astype(str).astype(np.float64)  # The shortest digits that give the same value back.
+        return as_json(value.tolist()) if value.dtype.kind == "O" else value.tolist()
+    if isinstance(value, list):
+        return [as_json(item) for item in value]
+    if isinstance(value, bytes):
+        text = value.decode(errors="surrogateescape")
+        return text if text.replace("\n", "").isprintable() else {"b64": base64.b64encode(value).decode()}
+    return value

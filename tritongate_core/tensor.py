@@ -1,0 +1,175 @@
+"""Tensors as the gateway holds them: a type, a shape, and the bytes in Triton's own layout.
+
+Numbers are little-endian and row-major. Each string is a 4-byte length and then its bytes. So joining
+tensors along axis 0 is joining their bytes, and a number is never looked at on its way through.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritongate_core.errors import BadRequestError, quote
+
+Buffer = bytes | memoryview
+
+MAX_RANK = 32
+_MOST_NAMES = 10_000
+MOST_STRINGS = 1 << 21  # Unlike a number, each string costs Python's time.
+_MAX_ELEMENTS = 2**31 - 1
+_LENGTH = struct.Struct("<I")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DType:
+    """An element type: its name in a manifest, and how its values travel to Triton."""
+
+    name: str
+    triton: str
+    numpy: np.dtype[Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_named, (self.name,)  # Types are compared by identity, so a copy must not be made.
+
+
+DTYPES = {
+    name: DType(name, triton, np.dtype(numpy))
+    for name, triton, numpy in (
+        ("bool", "BOOL", "?"),
+        ("int8", "INT8", "i1"),
+        ("int16", "INT16", "<i2"),
+        ("int32", "INT32", "<i4"),
+        ("int64", "INT64", "<i8"),
+        ("uint8", "UINT8", "u1"),
+        ("uint16", "UINT16", "<u2"),
+        ("uint32", "UINT32", "<u4"),
+        ("uint64", "UINT64", "<u8"),
+        ("float16", "FP16", "<f2"),
+        ("float32", "FP32", "<f4"),
+        ("float64", "FP64", "<f8"),
+        ("string", "BYTES", "O"),
+        # Triton lacks these, so each travels as a type that holds all its values.
+        ("bfloat16", "FP32", "<f4"),
+        ("qint8", "INT8", "i1"),
+        ("qint16", "INT16", "<i2"),
+        ("qint32", "INT32", "<i4"),
+        ("quint8", "UINT8", "u1"),
+        ("quint16", "UINT16", "<u2"),
+    )
+}
+TRITON_DTYPES = {dtype.triton: dtype for dtype in reversed(DTYPES.values())}
+STRING = DTYPES["string"]
+
+
+def dtype_named(name: str) -> DType:
+    return DTYPES[name]
+
+
+class Tensor(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    data: Buffer
+
+
+def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None) -> int:
+    """The number of values that a caller's shape stands for."""
+    if len(shape) > MAX_RANK:
+        raise BadRequestError(f"input {quote(name)}: expected at most {MAX_RANK} axes, got {len(shape)}")
+    if shape and min(shape) < 0:
+        raise BadRequestError(f"input {quote(name)}: expected the real size of each axis, got shape {list(shape)}")
+    count = math.prod(shape)
+    if (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
+        raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of 2^31-1 elements")
+    if dtype is STRING and count > MOST_STRINGS:
+        raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings")
+    return count
+
+
+def check_names(*counts: int) -> None:
+    """Before a loop over a request's inputs, output names or tasks."""
+    if max(counts) > _MOST_NAMES:
+        raise BadRequestError(f"expected at most {_MOST_NAMES} inputs, outputs or tasks, got {max(counts)}")
+
+
+def size_of(tensors: Mapping[str, Tensor]) -> int:
+    size = 0
+    for tensor in tensors.values():  # This runs for every request, and is twice as quick as a comprehension.
+        size += len(tensor.data)
+    return size
+
+
+def pack_strings(items: Iterable[bytes]) -> bytes:
+    pack = _LENGTH.pack
+    return b"".join([pack(len(item)) + item for item in items])
+
+
+def unpack_strings(data: Buffer) -> list[bytes]:
+    data = bytes(data)
+    items = []
+    end = 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        items.append(data[start:end])
+    return items
+
+
+def join_rows(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenate along axis 0. The other axes must agree."""
+    dtype, shape, _ = tensors[0]
+    rows = sum([tensor.shape[0] for tensor in tensors])
+    return Tensor(dtype, (rows, *shape[1:]), b"".join([tensor.data for tensor in tensors]))
+
+
+def split_rows(tensor: Tensor, counts: Iterable[int]) -> list[Tensor]:
+    """Cut consecutive runs of rows off axis 0."""
+    dtype, shape, data = tensor
+    rest = shape[1:]
+    width = math.prod(rest)
+    parts = []
+    start = 0
+    if dtype is STRING:
+        items = unpack_strings(data)
+        for count in counts:
+            parts.append(Tensor(dtype, (count, *rest), pack_strings(items[start : start + count * width])))
+            start += count * width
+    else:
+        view = memoryview(data)
+        width *= dtype.numpy.itemsize
+        for count in counts:
+            parts.append(Tensor(dtype, (count, *rest), view[start : start + count * width]))
+            start += count * width
+    return parts
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    if tensor.dtype is STRING:
+        return np.array(unpack_strings(tensor.data), dtype=object).reshape(tensor.shape)
+    return np.frombuffer(tensor.data, tensor.dtype.numpy).reshape(tensor.shape)
+
+
+def from_array(array: NDArray[Any], dtype: DType) -> Tensor:
+    """Wrap an array that already holds `dtype`'s values."""
+    data = pack_strings(array.flat) if dtype is STRING else array.astype(dtype.numpy, copy=False).tobytes()
+    return Tensor(dtype, array.shape, data)
+
+
+def cast_exactly(tensor: Tensor, dtype: DType) -> Tensor | None:
+    """The same numbers as another type, or None if any of them would change."""
+    values = to_array(tensor)
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype.numpy)
+    if dtype.name == "bfloat16":
+        exact = not (cast.view("<u4") & 0xFFFF).any()
+    elif values.dtype.kind == "f":
+        exact = np.array_equal(cast, values, equal_nan=True)
+    else:
+        limits = np.iinfo(dtype.numpy)
+        exact = not values.size or (limits.min <= int(values.min()) and int(values.max()) <= limits.max)
+    return from_array(cast, dtype) if exact else None

@@ -1,0 +1,1 @@
+"""The bodies of PAI-EAS requests and replies."""

@@ -1,0 +1,200 @@
+"""The body of EAS's TensorFlow processor: PredictRequest and PredictResponse, as a server and as a client.
+
+A packed `repeated float` is, on the wire, the raw array. So a request is parsed with a schema that leaves
+packed runs as bytes. Protobuf also allows unpacked values, which that schema cannot see: such a request is
+parsed the ordinary way, written out again packed, and then takes the same path.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.tensor import (
+    DTYPES,
+    STRING,
+    Buffer,
+    DType,
+    Tensor,
+    cast_exactly,
+    check_names,
+    element_count,
+    pack_strings,
+    unpack_strings,
+)
+from tritongate_core.wire import tensor_proto, varints
+from tritongate_core.wire.eas import frames
+from tritongate_core.wire.eas.frames import Request
+from tritongate_core.wire.generated import eas_pb2
+from tritongate_core.wire.tensor_proto import TensorType
+from tritongate_core.wire.varints import prefix
+
+# TensorFlow's own numbers and labels. EAS has no field for halves, which travel as ordinary floats.
+_TYPES = [
+    TensorType(number, label, dtype, field.replace("half", "float"))
+    for number, label, dtype, field in tensor_proto.BY_NUMBER.values()
+    if not field.startswith("uint")
+]
+_BY_NUMBER = {entry.number: entry for entry in _TYPES}
+# EAS's enum has no unsigned 32 or 64-bit type; int64 stands in for both.
+_BY_DTYPE = {entry.dtype: entry for entry in _TYPES} | {DTYPES[name]: _BY_NUMBER[9] for name in ("uint32", "uint64")}
+_FIELD_NUMBERS = {field.name: field.number for field in eas_pb2.ArrayProto.DESCRIPTOR.fields}
+_FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64"]
+
+# What a client may send for a type that it has no way to send, provided that no value changes.
+STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
+
+
+class _UnpackedValuesError(Exception):
+    """A tensor holds fields that the packed schema did not read."""
+
+
+def type_label(dtype: DType) -> str:
+    return _BY_DTYPE[dtype].label
+
+
+def labelled_type(label: str) -> DType | None:
+    return next((entry.dtype for entry in _TYPES if entry.label == label), None)
+
+
+def decode_request(body: bytes) -> Request:
+    if request := frames.recall(body):
+        return request
+    try:
+        try:
+            request = _decode(body)
+        except _UnpackedValuesError:
+            ordinary = eas_pb2.PredictRequest.FromString(body)
+            ordinary.DiscardUnknownFields()
+            return _decode(ordinary.SerializeToString())
+    except DecodeError:
+        raise BadRequestError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
+    frames.learn(body, request)
+    return request
+
+
+def _decode(body: bytes) -> Request:
+    message = eas_pb2.PackedRequest.FromString(body)
+    arrays = message.inputs
+    check_names(len(arrays), len(message.output_filter))
+    inputs = {name: _decode_array(name, arrays[name]) for name in arrays}
+    return Request(message.signature_name, inputs, tuple(message.output_filter[:]))
+
+
+def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
+    entry = _BY_NUMBER.get(array.dtype)
+    if entry is None:
+        raise BadRequestError(f"input {quote(name)}: expected a number, bool or string dtype, got dtype {array.dtype}")
+    _, label, dtype, field = entry
+    shape = tuple(array.array_shape.dim[:])
+    expected = element_count(name, shape, dtype)
+    runs = getattr(array, field)
+    if len(UnknownFieldSet(array)):
+        raise _UnpackedValuesError
+    if dtype is STRING:
+        count, data = len(runs), pack_strings(runs[:]) if len(runs) == expected else b""
+    elif field == "float_val" or field == "double_val":
+        count, data = _decode_floats(name, entry, runs[:])
+    else:
+        count, data = _decode_integers(name, entry, runs[:])
+    if count != expected:
+        hint = " (the Python SDK drops these values: send DT_FLOAT)" if dtype in STAND_INS and not count else ""
+        raise BadRequestError(
+            f"input {quote(name)}: expected {expected} values in {field} for {label} of shape {list(shape)}, "
+            f"got {count}{hint}"
+        )
+    return Tensor(dtype, shape, data)
+
+
+def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
+    size = 4 if entry.field == "float_val" else 8
+    for run in runs:
+        if len(run) % size:
+            raise DecodeError
+    data = b"".join(runs)
+    count = len(data) // size
+    if entry.dtype is _FLOAT16:
+        # The caller asked for half, so rounding is meant; turning a number into infinity is not.
+        values = np.frombuffer(data, "<f4")
+        with np.errstate(all="ignore"):
+            halves = values.astype("<f2")
+        if (lost := values[np.isinf(halves) & np.isfinite(values)]).size:
+            raise BadRequestError(f"input {quote(name)}: expected DT_HALF values within 65504, got {lost[0]}")
+        data = halves.tobytes()
+    return count, data
+
+
+def _decode_integers(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
+    values = varints.decode_runs(runs)
+    target = entry.dtype.numpy
+    if entry.field != "int_val":
+        return len(values), values.astype(target, copy=False).tobytes()
+    int32 = values.astype(np.int32)  # Protobuf keeps the low 32 bits of an int32 field.
+    cast = int32.astype(target, copy=False)
+    if cast is not int32 and (lost := int32[cast != int32]).size:
+        limits = np.iinfo(target)
+        raise BadRequestError(
+            f"input {quote(name)}: expected {entry.label} values from {limits.min} to {limits.max}, got {lost[0]}"
+        )
+    return len(cast), cast.tobytes()
+
+
+def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
+    parts: list[Buffer] = []
+    for name, tensor in outputs.items():
+        entry = _BY_DTYPE[tensor.dtype]
+        values = _encode_values(name, tensor, entry)
+        parts += (_array_head(1, name, entry.number, tensor.shape, len(values)), values)
+    return b"".join(parts)
+
+
+def encode_request(request: Request) -> bytes:
+    parts: list[Buffer] = [eas_pb2.PredictRequest(signature_name=request.signature).SerializeToString()]
+    for name, tensor in request.inputs.items():
+        entry = _BY_DTYPE[tensor.dtype]
+        if tensor.dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
+            raise BadRequestError(f"input {quote(name)} holds values above 2^63-1, which EAS cannot carry")
+        values = _encode_values(name, tensor, entry)
+        parts += (_array_head(2, name, entry.number, tensor.shape, len(values)), values)
+    parts.append(eas_pb2.PredictRequest(output_filter=request.output_filter).SerializeToString())
+    return b"".join(parts)
+
+
+def decode_response(body: bytes) -> dict[str, Tensor]:
+    """Each tensor is parsed and written out again by protobuf, which leaves its values as one packed run."""
+    try:
+        arrays = eas_pb2.PredictResponse.FromString(body)
+        arrays.DiscardUnknownFields()
+        packed = {name: array.SerializeToString() for name, array in sorted(arrays.outputs.items())}
+        return {name: _decode_array(name, eas_pb2.PackedArray.FromString(data)) for name, data in packed.items()}
+    except DecodeError:
+        raise BadRequestError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_head(map_field: int, name: str, number: int, shape: tuple[int, ...], length: int) -> bytes:
+    """Everything in a map entry that precedes the values. `array_shape` is there for a scalar too."""
+    array = eas_pb2.ArrayProto(dtype=number, array_shape=eas_pb2.ArrayShape(dim=shape)).SerializeToString()
+    field = _BY_NUMBER[number].field
+    if length and field != "string_val":
+        array += prefix(_FIELD_NUMBERS[field], length)
+    return varints.map_entry_head(map_field, name, array, length)
+
+
+def _encode_values(name: str, tensor: Tensor, entry: TensorType) -> Buffer:
+    dtype, _, data = tensor
+    if dtype.numpy.kind == "f":
+        return np.frombuffer(data, "<f2").astype("<f4").tobytes() if dtype is _FLOAT16 else data
+    if dtype is STRING:
+        return eas_pb2.ArrayProto(string_val=unpack_strings(data)).SerializeToString()
+    if dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
+        raise BadRequestError(
+            f"output {quote(name)} holds {dtype.name} values above 2^63-1, which EAS cannot carry; "
+            "leave it out with output_filter"
+        )
+    return varints.encode(np.frombuffer(data, dtype.numpy))

@@ -1,0 +1,77 @@
+"""JSON bodies, and nested lists in them, with no Python loop over numbers."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import json
+import struct
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.tensor import MAX_RANK, DType
+
+_KINDS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
+_FORMATS = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
+
+
+def parse(body: bytes, *, lenient: bool) -> Any:
+    """`lenient` allows NaN and Infinity, strings that are not UTF-8, and text after the value."""
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        cause = f"{error.msg} at line {error.lineno}, column {error.colno}"
+    if lenient:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.JSONDecoder().raw_decode(body.decode(errors="surrogateescape").lstrip())[0]
+    raise BadRequestError(f"the body is not valid JSON: {cause}")
+
+
+class Flat(NamedTuple):
+    shape: tuple[int, ...]
+    items: list[Any]
+    kinds: set[type]
+
+    def spelt(self) -> str:
+        """Its kinds, for a message."""
+        return " and ".join(sorted(_KINDS.get(kind, "null") for kind in self.kinds))
+
+
+def flatten(name: str, value: Any) -> Flat:
+    shape: list[int] = []
+    items = [value]
+    while list in (kinds := set(map(type, items))):
+        if len(kinds) > 1 or len(set(map(len, items))) > 1:
+            raise BadRequestError(f"input {quote(name)}: expected lists of one length along axis {len(shape)}")
+        if len(shape) == MAX_RANK:
+            raise BadRequestError(f"input {quote(name)}: expected at most {MAX_RANK} axes")
+        shape.append(len(items[0]))
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    return Flat(tuple(shape), items, kinds)
+
+
+def pack_numbers(name: str, items: list[Any], dtype: DType) -> bytes:
+    """A float is rounded, as JSON's decimals must be. An integer that does not fit is refused."""
+    try:
+        if dtype.numpy.kind != "f":
+            return struct.pack(f"<{len(items)}{_FORMATS[dtype.numpy.str[1:]]}", *items)
+        with np.errstate(over="ignore"):
+            return np.frombuffer(struct.pack(f"<{len(items)}d", *items)).astype(dtype.numpy).tobytes()
+    except (struct.error, OverflowError):
+        raise BadRequestError(f"input {quote(name)}: expected {dtype.name} values, got one out of its range") from None
+
+
+def from_base64(name: str, text: Any) -> bytes:
+    if isinstance(text, str) and len(text) % 4 == 0:
+        with contextlib.suppress(ValueError):
+            return binascii.a2b_base64(text, strict_mode=True)
+    raise BadRequestError(f"input {quote(name)}: expected b64 to be padded base64 in the standard alphabet")
+
+
+def to_base64(data: bytes) -> dict[str, str]:
+    return {"b64": binascii.b2a_base64(data, newline=False).decode()}

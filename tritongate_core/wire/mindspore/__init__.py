@@ -1,0 +1,1 @@
+"""MindSpore Serving's gRPC messages and REST bodies."""

@@ -1,0 +1,138 @@
+"""MindSpore Serving's gRPC call, in both directions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.wire.generated import mindspore_pb2
+from tritongate_core.wire.mindspore.instances import (
+    BYTES,
+    STR,
+    Failure,
+    Instance,
+    Value,
+    check_count,
+    checked,
+    common_failure,
+)
+
+PREDICT = "/mindspore.serving.proto.MSService/Predict"
+
+_NAMES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64".split()
+TYPES = dict(enumerate([*_NAMES, STR, BYTES], 1))
+_NUMBERS = {name: number for number, name in TYPES.items()}
+_NO_SHARED_MEMORY = (
+    "shared-memory tensors are not supported; send the values in the request, and read them in the reply"
+)
+
+
+class Spec(NamedTuple):
+    name: str
+    method: str
+    version: int = 0
+    """0 means the highest."""
+
+
+class Request:
+    """A PredictRequest. Only the inputs that a method takes are looked at."""
+
+    __slots__ = ("_message", "spec")
+
+    def __init__(self, body: bytes) -> None:
+        try:
+            self._message = mindspore_pb2.PredictRequest.FromString(body)
+        except DecodeError:
+            raise BadRequestError(f"the message ({len(body)} bytes) is not a valid PredictRequest") from None
+        spec = self._message.servable_spec
+        self.spec = Spec(spec.name, spec.method_name, spec.version_number)
+
+    def instances(self, names: Sequence[str]) -> list[Instance]:
+        messages = self._message.instances
+        check_count(len(messages))
+        instances = []
+        for message in messages[:]:
+            if message.output_buffers:
+                raise BadRequestError(_NO_SHARED_MEMORY)
+            items, instance = message.items, {}
+            for name in names:
+                if name not in items:
+                    raise missing_input(name, self.spec)
+                instance[name] = checked(name, _read(name, items[name]))
+            instances.append(instance)
+        return instances
+
+
+def missing_input(name: str, spec: Spec) -> BadRequestError:
+    return BadRequestError(f"Cannot find input {name} in instance input , servable {spec.name}, method {spec.method}")
+
+
+def _read(name: str, tensor: mindspore_pb2.Tensor) -> Value:
+    kind = TYPES.get(tensor.dtype)
+    if kind is None:
+        raise BadRequestError(f"input {quote(name)}: expected a number, bool, string or bytes, got type {tensor.dtype}")
+    if tensor.HasField("shm_data"):
+        raise BadRequestError(f"input {quote(name)}: {_NO_SHARED_MEMORY}")
+    shape = tuple(tensor.shape.dims[:])
+    if kind not in (STR, BYTES):
+        return Value(kind, shape, tensor.data)
+    if len(tensor.bytes_val) != 1:
+        raise BadRequestError(f"input {quote(name)}: expected one value in bytes_val, got {len(tensor.bytes_val)}")
+    return Value(kind, shape, tensor.bytes_val[0])
+
+
+def _write(message: mindspore_pb2.Instance, instance: Mapping[str, Value]) -> None:
+    for name, (kind, shape, data) in instance.items():
+        tensor = message.items[name]
+        tensor.dtype = _NUMBERS[kind]
+        tensor.shape.SetInParent()
+        if shape:
+            tensor.shape.dims.extend(shape)
+        if kind in (STR, BYTES):
+            tensor.bytes_val.append(data)
+        else:
+            tensor.data = data
+
+
+def _name(message: mindspore_pb2.ServableSpec, spec: Spec) -> None:
+    message.name, message.method_name, message.version_number = spec
+
+
+def encode_reply(spec: Spec, answers: Sequence[Instance | Failure]) -> bytes:
+    """A refused request is one Failure."""
+    reply = mindspore_pb2.PredictReply()
+    _name(reply.servable_spec, spec)
+    failures = [answer for answer in answers if isinstance(answer, Failure)]
+    if failures and common_failure(answers):
+        failures = failures[:1]
+    else:
+        for answer in answers:
+            _write(reply.instances.add(), {} if isinstance(answer, Failure) else answer)
+        failures = failures and [answer if isinstance(answer, Failure) else Failure(0, "") for answer in answers]
+    for code, text in failures:
+        reply.error_msg.add(error_code=code, error_msg=text.encode(errors="replace"))
+    return reply.SerializeToString()
+
+
+def encode_request(spec: Spec, instances: Sequence[Mapping[str, Value]]) -> bytes:
+    request = mindspore_pb2.PredictRequest()
+    _name(request.servable_spec, spec)
+    for instance in instances:
+        _write(request.instances.add(), instance)
+    return request.SerializeToString()
+
+
+def decode_reply(body: bytes) -> list[Instance | Failure] | Failure:
+    """One Failure if the request was refused, or if all its instances failed alike. Raises DecodeError."""
+    reply = mindspore_pb2.PredictReply.FromString(body)
+    failures = [Failure(error.error_code, error.error_msg.decode(errors="replace")) for error in reply.error_msg]
+    if failures and not reply.instances:
+        return failures[0]
+    failed = {index: failure for index, failure in enumerate(failures) if failure.code}
+    return [
+        failed.get(index) or {name: _read(name, tensor) for name, tensor in instance.items.items()}
+        for index, instance in enumerate(reply.instances)
+    ]

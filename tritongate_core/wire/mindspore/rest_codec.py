@@ -1,0 +1,119 @@
+"""MindSpore Serving's REST bodies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tritongate_core.errors import BadRequestError, TooLargeError, quote, quote_all
+from tritongate_core.tensor import DTYPES, MAX_RANK, check_names
+from tritongate_core.wire import json_values
+from tritongate_core.wire.mindspore.grpc_codec import Spec, missing_input
+from tritongate_core.wire.mindspore.instance_values import TYPE_NAMES
+from tritongate_core.wire.mindspore.instances import (
+    BYTES,
+    STR,
+    Failure,
+    Instance,
+    Value,
+    check_count,
+    checked,
+    common_failure,
+    fault_of,
+)
+
+_MOST_EMPTY = 1 << 18
+_NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}
+
+
+def decode_request(body: bytes, spec: Spec, names: Sequence[str]) -> list[Instance]:
+    request = json_values.parse(body.partition(b"\0")[0], lenient=False)  # Some C clients send the NUL too.
+    try:
+        given = _read_instances(request, names)
+    except BadRequestError as error:
+        raise BadRequestError(f"Parser request failed, {error}") from None
+    try:
+        instances = [{name: checked(name, instance[name]) for name in names} for instance in given]
+    except KeyError as error:
+        raise missing_input(error.args[0], spec) from None
+    # A value with no bytes can still have billions of rows, and a reply would spell each one out.
+    if sum([math.prod(shape[:-1]) for one in instances for _, shape, data in one.values() if not data]) > _MOST_EMPTY:
+        raise TooLargeError(f"expected at most {_MOST_EMPTY} empty rows in a request; send fewer")
+    return instances
+
+
+def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
+    """As in the original, a value that the method does not take must be well formed too."""
+    listed = request.get("instances") if isinstance(request, dict) else None
+    listed = [listed] if isinstance(listed, dict) else listed
+    if not isinstance(listed, list) or not all(isinstance(one, dict) and one and "" not in one for one in listed):
+        raise BadRequestError('expected {"instances": [{"input name": value, ...}, ...]}, with no empty instance')
+    check_count(len(listed))
+    check_names(*map(len, listed))
+    return [{name: _read_value(name, value, used=name in names) for name, value in one.items()} for one in listed]
+
+
+def _read_value(name: str, value: Any, *, used: bool) -> Value:
+    flat = json_values.flatten(name, value)
+    if len(flat.kinds) != 1 or type(None) in flat.kinds:
+        raise BadRequestError(
+            f"input {quote(name)}: expected values of one kind, got {flat.spelt() or 'none'}; write floats as 1.0, "
+            'or send {"b64": ..., "type": ..., "shape": ...}'
+        )
+    (kind,) = flat.kinds
+    if dtype := _NUMBER_TYPES.get(kind):
+        return Value(dtype.name, flat.shape, json_values.pack_numbers(name, flat.items, dtype) if used else b"")
+    first = flat.items[0]
+    item = _read_object(name, first) if kind is dict else Value(STR, (), first.encode())
+    if len(flat.items) > 1 or (flat.shape and item.type not in (STR, BYTES)):
+        raise BadRequestError(f"input {quote(name)}: a list can hold numbers, booleans, or one string or bytes value")
+    if flat.shape:
+        # In a list, the original hands a `str` object's base64 on as it is, and servables may count on that.
+        return Value(item.type, flat.shape, first["b64"].encode() if kind is dict and item.type == STR else item.data)
+    if item.type in (STR, BYTES):
+        expected = None if math.prod(item.shape) == 1 else f"one {item.type} value, got shape {list(item.shape)}"
+    else:
+        expected = fault_of(item)
+    if expected:
+        raise BadRequestError(f"input {quote(name)}: expected {expected}")
+    return item
+
+
+def _read_object(name: str, value: dict[str, Any]) -> Value:
+    kind, shape = value.get("type", BYTES), value.get("shape", [])
+    if "b64" not in value or not value.keys() <= {"b64", "type", "shape"}:
+        raise BadRequestError(f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}")
+    if not isinstance(kind, str) or kind not in TYPE_NAMES:
+        raise BadRequestError(f"input {quote(name)}: expected type to be one of {', '.join(TYPE_NAMES)}")
+    if not isinstance(shape, list) or len(shape) > MAX_RANK or not set(map(type, shape)) <= {int}:
+        raise BadRequestError(f"input {quote(name)}: expected shape to be a list of up to {MAX_RANK} whole numbers")
+    return Value(TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"]))
+
+
+def encode_reply(answers: Sequence[Instance | Failure]) -> bytes:
+    """A refused request is one Failure."""
+    failure = common_failure(answers)
+    reply = _written(failure) if failure else {"instances": [_written(answer) for answer in answers]}
+    return orjson.dumps(reply, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _written(answer: Instance | Failure) -> dict[str, Any]:
+    if isinstance(answer, Failure):
+        return {"error_msg": answer.text.encode(errors="replace").decode()}
+    return {name: _write_value(value) for name, value in answer.items()}
+
+
+def _write_value(value: Value) -> Any:
+    kind, shape, data = value
+    if kind in (STR, BYTES):
+        item = data.decode(errors="replace") if kind == STR else json_values.to_base64(data)
+        return [item] if shape else item
+    array = np.frombuffer(data, DTYPES[kind].numpy).reshape(shape)
+    if not shape or not array.size:
+        return array.tolist()
+    # As the original does, floats are widened before they are printed, and NaN and the infinities become null.
+    return array.astype(np.float64) if array.dtype.kind == "f" else array

@@ -1,0 +1,172 @@
+"""TensorFlow's TensorProto, with its own decoding rules and no Python loop over numbers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tritongate_core.errors import BadRequestError, TooLargeError, quote
+from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, pack_strings, unpack_strings
+from tritongate_core.wire import varints
+from tritongate_core.wire.generated import tf_serving_pb2
+
+
+class TensorType(NamedTuple):
+    number: int
+    label: str
+    dtype: DType
+    field: str
+
+
+_TYPES = [
+    TensorType(number, f"DT_{label}", DTYPES[name], f"{field}_val")
+    for number, label, name, field in (
+        (1, "FLOAT", "float32", "float"),
+        (2, "DOUBLE", "float64", "double"),
+        (3, "INT32", "int32", "int"),
+        (4, "UINT8", "uint8", "int"),
+        (5, "INT16", "int16", "int"),
+        (6, "INT8", "int8", "int"),
+        (7, "STRING", "string", "string"),
+        (9, "INT64", "int64", "int64"),
+        (10, "BOOL", "bool", "bool"),
+        (11, "QINT8", "qint8", "int"),
+        (12, "QUINT8", "quint8", "int"),
+        (13, "QINT32", "qint32", "int"),
+        (14, "BFLOAT16", "bfloat16", "half"),
+        (15, "QINT16", "qint16", "int"),
+        (16, "QUINT16", "quint16", "int"),
+        (17, "UINT16", "uint16", "int"),
+        (19, "HALF", "float16", "half"),
+        (22, "UINT32", "uint32", "uint32"),
+        (23, "UINT64", "uint64", "uint64"),
+    )
+]
+BY_NUMBER = {entry.number: entry for entry in _TYPES}
+BY_DTYPE = {entry.dtype: entry for entry in _TYPES}
+_FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorProto.DESCRIPTOR.fields}
+_BFLOAT16 = DTYPES["bfloat16"]
+_LONGEST_CACHED_SHAPE = 256  # bytes
+
+
+class UnpackedValuesError(Exception):
+    """The tensor holds fields that PackedTensor does not read. Write it again through TensorProto, which packs them."""
+
+
+def decode(name: str, message: tf_serving_pb2.PackedTensor, room: int) -> Tensor:
+    """A few bytes can stand for a huge tensor, so nothing is made that would take more than `room` bytes."""
+    entry = BY_NUMBER.get(message.dtype)
+    if entry is None:
+        raise _unreadable(name, f"a number, bool or string dtype, got dtype {message.dtype}")
+    if len(UnknownFieldSet(message)):
+        raise UnpackedValuesError
+    dtype = entry.dtype
+    packed_shape = b"".join(message.tensor_shape[:])
+    shape = (_cached_shape if len(packed_shape) < _LONGEST_CACHED_SHAPE else _shape)(packed_shape)
+    count = element_count(name, shape, dtype)
+    if not count:
+        return Tensor(dtype, shape, b"")
+    content, runs = message.tensor_content, getattr(message, entry.field)
+    if dtype is STRING:
+        items = _content_strings(name, content, count) if content else runs[:count] or [b""]
+        last, missing = pack_strings(items[-1:]), count - len(items)
+        data = pack_strings(items)
+    else:
+        size = dtype.numpy.itemsize
+        _require_room(name, count * size, room)
+        data = _content_numbers(name, content, count, dtype) if content else _typed(entry, runs[:])[: count * size]
+        last, missing = data[-size:] or bytes(size), count - len(data) // size
+    _require_room(name, len(data) + len(last) * missing, room)
+    return Tensor(dtype, shape, data + last * missing if missing else data)
+
+
+def least_size(name: str, message: tf_serving_pb2.PackedTensor) -> int:
+    entry = BY_NUMBER.get(message.dtype)
+    width = entry.dtype.numpy.itemsize if entry and entry.dtype is not STRING else 4
+    return width * element_count(name, _shape(b"".join(message.tensor_shape)))
+
+
+def _shape(packed: bytes) -> tuple[int, ...]:
+    message = tf_serving_pb2.TensorShape.FromString(packed)
+    return (-1,) if message.unknown_rank else tuple([dim.size for dim in message.dim[:64]])
+
+
+_cached_shape = functools.lru_cache(maxsize=1024)(_shape)
+
+
+def _unreadable(name: str, expected: str) -> BadRequestError:
+    return BadRequestError(f"tensor parsing error: input {quote(name)}: expected {expected}")
+
+
+def _require_room(name: str, size: int, room: int) -> None:
+    if size > room:
+        raise TooLargeError(f"input {quote(name)} unpacks to {size} bytes, past the limit; send fewer rows at a time")
+
+
+def _content_numbers(name: str, content: bytes, count: int, dtype: DType) -> bytes:
+    expected = count * (2 if dtype is _BFLOAT16 else dtype.numpy.itemsize)
+    if len(content) != expected:
+        raise _unreadable(name, f"{expected} bytes in tensor_content, got {len(content)}")
+    if dtype is _BFLOAT16:
+        return bytes(np.frombuffer(content, "<u2").astype("<u4") << 16)
+    return np.frombuffer(content, "u1").astype(bool).tobytes() if dtype.name == "bool" else content
+
+
+def _content_strings(name: str, content: bytes, count: int) -> list[bytes]:
+    """All the lengths come first, as varints, and then all the bytes."""
+    ends = np.flatnonzero(np.frombuffer(content, np.uint8)[: 5 * count] < 0x80)
+    start = int(ends[count - 1]) + 1 if len(ends) >= count else 0
+    lengths = varints.decode(content[:start])
+    if not start or not 0 <= lengths.min() <= lengths.max() <= len(content) or lengths.sum() != len(content) - start:
+        raise _unreadable(name, f"the lengths and bytes of {count} strings in tensor_content")
+    stops = (np.cumsum(lengths) + start).tolist()
+    return [content[begin:end] for begin, end in zip([start, *stops], stops, strict=False)]
+
+
+def _typed(entry: TensorType, runs: Sequence[bytes]) -> bytes:
+    target = entry.dtype.numpy
+    if entry.field in ("float_val", "double_val"):
+        if any([len(run) % target.itemsize for run in runs]):  # noqa: C419 - a list is quicker for one run
+            raise DecodeError
+        return b"".join(runs)
+    values = varints.decode_runs(runs)
+    if entry.field != "half_val":
+        return bytes(values.astype(target, copy=False).data)  # TensorFlow too narrows without a check.
+    return bytes(values.astype("<u4") << 16 if entry.dtype is _BFLOAT16 else values.astype("<u2"))
+
+
+def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple[bytes, Buffer]:
+    """One entry of the map in `field`, as a head and the values.
+
+    Many clients read a reply's typed fields directly. A request may use tensor_content, which is cheaper.
+    """
+    dtype, shape, data = tensor
+    entry = BY_DTYPE[dtype]
+    values_field = _FIELD_NUMBERS[entry.field]
+    if dtype is STRING:
+        data, values_field = tf_serving_pb2.TensorProto(string_val=unpack_strings(data)).SerializeToString(), 0
+    elif dtype is _BFLOAT16:
+        data = varints.encode(np.frombuffer(data, "<u4") >> 16)
+    elif not typed:
+        values_field = _FIELD_NUMBERS["tensor_content"]
+    elif entry.field not in ("float_val", "double_val"):
+        data = varints.encode(np.frombuffer(data, "<u2" if entry.field == "half_val" else dtype.numpy))
+    return _entry_head(field, name, entry.number, shape, values_field, len(data)), data
+
+
+def shape_message(shape: Sequence[int] | None) -> tf_serving_pb2.TensorShape:
+    dims = [tf_serving_pb2.TensorShape.Dim(size=size) for size in shape or ()]
+    return tf_serving_pb2.TensorShape(dim=dims, unknown_rank=shape is None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry_head(field: int, name: str, number: int, shape: tuple[int, ...], values_field: int, length: int) -> bytes:
+    head = tf_serving_pb2.TensorProto(dtype=number, tensor_shape=shape_message(shape)).SerializeToString()
+    if length and values_field:
+        head += varints.prefix(values_field, length)
+    return varints.map_entry_head(field, name, head, length)

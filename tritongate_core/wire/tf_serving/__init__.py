@@ -1,0 +1,1 @@
+"""TensorFlow Serving's gRPC messages and REST bodies."""

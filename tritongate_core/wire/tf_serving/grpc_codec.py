@@ -1,0 +1,141 @@
+"""TensorFlow Serving's Predict call, in both directions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tritongate_core.errors import BadRequestError
+from tritongate_core.tensor import Buffer, Tensor, check_names
+from tritongate_core.wire import tensor_proto
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.varints import prefix
+
+_M = TypeVar("_M", bound=Message)
+_LONGEST_CACHED_SPEC = 512  # bytes
+_MOST_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
+_WIDEST = 8  # bytes in memory for one byte on the wire
+
+
+class Spec(NamedTuple):
+    """Which service, version and signature a call is for."""
+
+    name: str
+    signature: str = ""
+    version: int | None = None
+    label: str | None = None
+
+    @staticmethod
+    def of(message: tf_serving_pb2.ModelSpec) -> Spec:
+        version = message.version.value if message.HasField("version") else None
+        label = message.version_label if message.HasField("version_label") else None
+        return Spec(message.name, message.signature_name, version, label)
+
+    def as_message(self) -> tf_serving_pb2.ModelSpec:
+        message = tf_serving_pb2.ModelSpec(name=self.name, signature_name=self.signature, version_label=self.label)
+        if self.version is not None:
+            message.version.value = self.version
+        return message
+
+
+def parse(kind: type[_M], body: bytes) -> _M:
+    try:
+        return kind.FromString(body)
+    except DecodeError:
+        raise _malformed(body) from None
+
+
+def _malformed(body: bytes) -> BadRequestError:
+    return BadRequestError(f"the message ({len(body)} bytes) is not valid protobuf for this call")
+
+
+class Request:
+    """A PredictRequest. Its tensors are decoded only on demand, once the caller has been admitted."""
+
+    __slots__ = ("_body", "_message", "output_filter", "spec")
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+        self._message = message = parse(tf_serving_pb2.PackedRequest, body)
+        check_names(len(message.inputs), len(message.output_filter))
+        self.spec = _read_spec(message.model_spec)
+        self.output_filter = message.output_filter[:]
+
+    def least_size(self) -> int:
+        """What its inputs take at least, once they are filled in."""
+        try:
+            return sum(tensor_proto.least_size(name, tensor) for name, tensor in self._message.inputs.items())
+        except DecodeError:
+            raise _malformed(self._body) from None
+
+    def inputs(self, limit: int) -> dict[str, Tensor]:
+        """Refuses to make more than `limit` bytes."""
+        return _tensors(self._body, self._message, "inputs", tf_serving_pb2.PredictRequest, limit)
+
+
+def decode_response(body: bytes) -> tuple[Spec, dict[str, Tensor]]:
+    message = parse(tf_serving_pb2.PackedResponse, body)
+    outputs = _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, _WIDEST * len(body) + _MOST_FILLED)
+    return _read_spec(message.model_spec), outputs
+
+
+def _read_spec(pieces: Sequence[bytes]) -> Spec:
+    packed = b"".join(pieces[:])
+    return (_cached_spec if len(packed) < _LONGEST_CACHED_SPEC else _spec)(packed)
+
+
+def _spec(packed: bytes) -> Spec:
+    return Spec.of(parse(tf_serving_pb2.ModelSpec, packed))
+
+
+_cached_spec = functools.lru_cache(maxsize=1024)(_spec)
+
+
+def _tensors(body: bytes, message: Message, field: str, ordinary: type[Message], limit: int) -> dict[str, Tensor]:
+    try:
+        try:
+            return _decode_all(getattr(message, field), limit)
+        except tensor_proto.UnpackedValuesError:
+            repacked = ordinary.FromString(body)
+            repacked.DiscardUnknownFields()
+            return _decode_all(getattr(message.FromString(repacked.SerializeToString()), field), limit)
+    except DecodeError:
+        raise _malformed(body) from None
+
+
+def _decode_all(messages: Any, room: int) -> dict[str, Tensor]:
+    tensors = {}
+    for name in messages:
+        tensors[name] = tensor = tensor_proto.decode(name, messages[name], room)
+        room -= len(tensor.data)
+    return tensors
+
+
+def encode_request(spec: Spec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:
+    parts: list[Buffer] = [_spec_field(1, spec)]
+    for name, tensor in inputs.items():
+        parts += tensor_proto.encode_entry(2, name, tensor, typed=False)
+    return b"".join([*parts, tf_serving_pb2.PredictRequest(output_filter=output_filter).SerializeToString()])
+
+
+def encode_response(spec: Spec, outputs: Mapping[str, Tensor]) -> bytes:
+    parts: list[Buffer] = []
+    for name, tensor in outputs.items():
+        parts += tensor_proto.encode_entry(1, name, tensor, typed=True)
+    return b"".join([*parts, _spec_field(2, spec)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec_field(field: int, spec: Spec) -> bytes:
+    packed = spec.as_message().SerializeToString()
+    return prefix(field, len(packed)) + packed
+
+
+def examples_of(message: tf_serving_pb2.Input) -> tuple[bytes, Sequence[bytes]]:
+    """The context, and the serialized tf.Examples that each follow it in what the graph is fed."""
+    if message.HasField("example_list_with_context"):
+        return message.example_list_with_context.context, message.example_list_with_context.examples
+    return b"", message.example_list.examples

@@ -1,0 +1,56 @@
+"""Tensors to Triton's ModelInferRequest, and its ModelInferResponse back to tensors."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tritonclient.grpc import service_pb2
+
+from tritongate_core.tensor import TRITON_DTYPES, Buffer, DType, Tensor
+from tritongate_core.wire.varints import prefix
+
+ENVELOPE = "tritongate_shapes"
+_STAMP = "tritongate_stamp"
+_RAW_INPUT_CONTENTS = 7
+
+Envelope = Mapping[str, Any]
+
+
+def encode_request(
+    model: str, inputs: Mapping[str, Tensor], outputs: tuple[str, ...], envelope: Envelope, stamp: str = ""
+) -> bytes:
+    """The values are appended to the serialized head, so they are copied once."""
+    described = tuple([(name, dtype, shape) for name, (dtype, shape, _) in inputs.items()])
+    parts: list[Buffer] = [_head(model, stamp, described, outputs)]
+    if envelope:
+        parameters = {ENVELOPE: service_pb2.InferParameter(string_param=json.dumps(envelope))}
+        parts.append(service_pb2.ModelInferRequest(parameters=parameters).SerializeToString())
+    for tensor in inputs.values():
+        parts += (prefix(_RAW_INPUT_CONTENTS, len(tensor.data)), tensor.data)
+    return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _head(
+    model: str, stamp: str, inputs: tuple[tuple[str, DType, tuple[int, ...]], ...], outputs: tuple[str, ...]
+) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, dtype, shape in inputs:
+        request.inputs.add(name=name, datatype=dtype.triton, shape=shape)
+    for name in outputs:
+        request.outputs.add(name=name)
+    if stamp:
+        request.parameters[_STAMP].string_param = stamp
+    head: bytes = request.SerializeToString()
+    return head
+
+
+def decode_response(body: bytes) -> dict[str, Tensor]:
+    response = service_pb2.ModelInferResponse.FromString(body)
+    return {
+        output.name: Tensor(TRITON_DTYPES[output.datatype], tuple(output.shape[:]), data)
+        for output, data in zip(response.outputs[:], response.raw_output_contents[:], strict=True)
+    }
