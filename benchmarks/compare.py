@@ -16,7 +16,7 @@ from benchmarks.load import Figures, measure
 from benchmarks.mosec_server import open_runner
 from benchmarks.targets import Target
 from benchmarks.workloads import Workload
-from model_repository_tools.backends.runner import Arrays
+from tritongate_core.tensor import Arrays
 
 CLIENTS = (1, 64)
 Results = dict[tuple[str, int, str], Figures]

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.targets import Request, Target
-from model_repository_tools.backends.runner import Arrays
+from tritongate_core.tensor import Arrays
 
 _CHECK_SECONDS = 0.25
 _WRK_SCRIPT = """

@@ -8,8 +8,8 @@ from pathlib import Path
 from mosec import Server, Worker
 
 from model_repository_tools.backends.batch import run_merged
-from model_repository_tools.backends.runner import Arrays, Runner, Runtime
-from tritongate_core.tensor import DTYPES, from_array, to_array
+from model_repository_tools.backends.runner import Runner, Runtime
+from tritongate_core.tensor import DTYPES, Arrays, from_array, to_array
 from tritongate_core.wire.eas import tf_body
 
 

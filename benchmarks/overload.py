@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.memory import peak_mb
-from model_repository_tools.backends.runner import Arrays
 from tests.support import commands, eas, models
+from tritongate_core.tensor import Arrays
 
 _CALL_SECONDS = 0.05
 _FACTOR = 10

@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks import compare, servers
 from benchmarks.mosec_server import open_runner
 from benchmarks.targets import TOKEN, MindSporeGrpc, MindSporeRest
-from model_repository_tools.backends.runner import Arrays
 from tests.support import commands, environments
 from tests.support.servables import SAMPLES
+from tritongate_core.tensor import Arrays
 from tritongate_core.wire.mindspore.grpc_codec import PREDICT
 
 _NAME, _ORIGINAL, _OURS = "mlp classify", "MindSpore Serving", "Tritongate"

@@ -12,9 +12,8 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.runner import Arrays
 from tests.support import commands, eas
-from tritongate_core.tensor import DTYPES, STRING, Tensor, from_array, to_array
+from tritongate_core.tensor import DTYPES, STRING, Arrays, Tensor, from_array, to_array
 from tritongate_core.wire import triton
 from tritongate_core.wire.mindspore import grpc_codec as mindspore
 from tritongate_core.wire.mindspore.instances import Value

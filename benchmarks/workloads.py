@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from model_repository_tools.backends.runner import Arrays
+from tritongate_core.tensor import Arrays
 
 _FEATURES = 10  # of each kind
 

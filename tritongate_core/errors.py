@@ -1,4 +1,4 @@
-"""Why a call failed: one type per cause. Each protocol maps them to its own codes in one table."""
+"""Our errors. A CallError goes to a client, in its protocol's own code; a UserError goes to the command line."""
 
 from __future__ import annotations
 
@@ -6,6 +6,12 @@ import importlib.util
 from collections.abc import Iterable
 from itertools import islice
 from typing import ClassVar
+
+CAUSE_HEADER = "tritongate-cause"
+"""The response header, or gRPC trailer, in which the gateway gives a failed call's `status`.
+
+gRPC and MindSpore Serving use one code for several causes. With this, our client need not read the message.
+"""
 
 
 class CallError(Exception):

@@ -17,7 +17,6 @@ from typing import Any
 
 from tritongate_core.tensor import DTYPES, DType
 
-PARAMETER = "tritongate"
 FORMAT = 1
 DEFAULT_SIGNATURE = "serving_default"
 PREDICT_METHOD = "tensorflow/serving/predict"

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from tritongate_core.errors import BadRequestError, quote
 
 Buffer = bytes | memoryview
+Arrays = dict[str, NDArray[Any]]
 
 MAX_RANK = 32
 _MOST_NAMES = 10_000

@@ -8,7 +8,8 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from tritongate_core.manifest import DEFAULT_SIGNATURE, PARAMETER, PREDICT_METHOD, Manifest, ManifestError, TensorSpec
+from tritongate_core.contract import parameters as keys
+from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, ManifestError, TensorSpec
 from tritongate_core.tensor import TRITON_DTYPES
 
 
@@ -34,7 +35,7 @@ class Model:
 
 
 def read_model(config: Any, version: int) -> Model:
-    text = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
+    text = config.parameters[keys.MANIFEST].string_value if keys.MANIFEST in config.parameters else ""
     manifest = Manifest.loads(text) if text else _implied_manifest(config, version)
     native = config.runtime != "model.py"
     return Model(

@@ -1,5 +1,6 @@
-"""The code that runs inside Triton: Python-based `tensorflow`, `onnxruntime`, `mindir` and `servable` backends.
+"""The code that runs inside Triton: a Python-based backend for each model format, and one for servables.
 
-This package is copied into Triton's backend directory under another name, on hosts that may not have
-Tritongate installed. So it uses relative imports only, and needs nothing but NumPy and the framework.
+`install` copies this package into Triton's backend directory under another name, with `tritongate_core` beside it, on
+hosts that may not have Tritongate installed. So it imports its own modules by relative name, and needs nothing but
+NumPy and the framework. `triton_model` is where Triton calls in.
 """

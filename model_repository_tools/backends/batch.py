@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .runner import Arrays, Runner
+from tritongate_core.tensor import Arrays
+
+from .runner import Runner
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Job:
     inputs: Arrays
     outputs: tuple[str, ...]
     mergeable: bool
+    undeclared_shapes: bool = False
+    """Whether the inputs differ from their declared shapes, so that the outputs may too."""
 
 
 def run_batch(runner: Runner, jobs: Sequence[Job]) -> list[Arrays | Exception]:

@@ -10,7 +10,13 @@ import mindspore
 import numpy as np
 from numpy.typing import NDArray
 
-from .runner import Arrays, LoadError, Runtime, import_packages
+from tritongate_core.tensor import Arrays
+
+from .runner import LoadError, Runtime, import_packages
+
+
+def load(path: Path, runtime: Runtime, _parameters: Mapping[str, str]) -> MindirRunner:
+    return MindirRunner(path, runtime)
 
 
 class MindirRunner:

@@ -12,12 +12,20 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from .runner import Arrays, InputRejectedError, LoadError, Runtime, import_packages
+from tritongate_core.model_formats import ONNX
+from tritongate_core.tensor import Arrays
+
+from .runner import InputRejectedError, LoadError, Runtime, import_packages
 
 # ONNX Runtime reports a bad index or mismatched shapes under any of these.
 _REJECTIONS = (state.InvalidArgument, state.Fail, state.RuntimeException)
 _OUT_OF_MEMORY = ("Failed to allocate memory", "bad_alloc", "out of memory")
 _MISSING_LOCALE = re.compile(r"Failed to construct locale with name:([^:]+)")
+
+
+def load(path: Path, runtime: Runtime, _parameters: Mapping[str, str]) -> OnnxRunner:
+    """A model with external data is a folder."""
+    return OnnxRunner(path / ONNX.filename if path.is_dir() else path, runtime)
 
 
 class OnnxRunner:
@@ -30,7 +38,7 @@ class OnnxRunner:
         # Threads that spin between calls take the cores that Triton and the gateway need.
         for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
             options.add_session_config_entry(key, value)
-        # onnxruntime-extensions and its like say where their library is instead of registering it.
+        # onnxruntime-extensions and similar packages give the path of their library instead of registering it.
         packaged = [m.get_library_path() for m in import_packages(runtime.packages) if hasattr(m, "get_library_path")]
         providers = _providers(runtime)
         try:
@@ -83,7 +91,7 @@ def _providers(runtime: Runtime) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _require(wanted: Sequence[str], present: Sequence[str]) -> None:
-    """ONNX Runtime moves to the CPU with no more than a warning; that must be an error."""
+    """ONNX Runtime falls back to the CPU with only a warning. For us that is an error."""
     for provider in wanted:
         if provider not in present:
             raise LoadError(

@@ -1,26 +1,16 @@
-"""What a backend asks of a framework."""
+"""What a backend asks of a framework. Each `<backend>_runner` module has a `load` function that fits `Loader`."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-Arrays = dict[str, NDArray[Any]]
-
-# Keys of config.pbtxt's `parameters`. The first two are the native TensorFlow backend's own.
-SIGNATURE_PARAMETER = "TF_SIGNATURE_DEF"
-TAGS_PARAMETER = "TF_GRAPH_TAG"
-PACKAGES_PARAMETER = "tritongate_packages"
-NEVER_EMPTY_PARAMETER = "tritongate_never_empty"
-MANIFEST_PARAMETER = "tritongate"
-THREADS_PARAMETERS = {"tensorflow": "TF_NUM_INTRA_THREADS", "onnxruntime": "intra_op_thread_count"}
-"""By backend, as the native ones name it."""
-ENVELOPE_PARAMETER = "tritongate_shapes"
-"""Of a request."""
+from tritongate_core.tensor import Arrays
 
 
 class LoadError(Exception):
@@ -41,7 +31,7 @@ class Runtime:
     op_libraries: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
     threads: int = 0
-    """For one operation; 0 leaves it to the framework."""
+    """The threads of one operation; 0 leaves it to the framework."""
     never_empty: tuple[str, ...] = ()
     """The inputs that make the framework end the process if they have no values."""
 
@@ -51,6 +41,10 @@ class Runner(Protocol):
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
         """Compute `outputs` in one framework call. Raises InputRejectedError for a caller's mistake."""
+
+
+Loader = Callable[[Path, Runtime, Mapping[str, str]], Runner]
+"""Loads the export at a path. The mapping is the config's `parameters`. Raises LoadError."""
 
 
 def import_packages(packages: Iterable[str]) -> list[Any]:

@@ -20,11 +20,20 @@ from numpy.typing import NDArray
 from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from tensorflow.python.saved_model import loader_impl
 
-from .runner import Arrays, InputRejectedError, LoadError, Runtime, import_packages
-from .tensorflow_graph import all_nodes, endpoints, init_op, missing_ops
+from tritongate_core.contract import parameters as keys
+from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.tensor import Arrays
+
+from .runner import InputRejectedError, LoadError, Runtime, import_packages
+from .tensorflow_graph import all_nodes, endpoints, init_op, missing_ops, read_meta_graph
 
 _SERVER_FAULTS = (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnavailableError)
 _NODE_MARKS = re.compile(r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*", re.DOTALL)
+
+
+def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> SignatureRunner:
+    meta_graph = read_meta_graph(path, parameters.get(keys.TAGS, "serve").split(","))
+    return SavedModel(path, meta_graph, runtime).runner(parameters.get(keys.SIGNATURE, DEFAULT_SIGNATURE))
 
 
 class SavedModel:
@@ -55,7 +64,7 @@ class SavedModel:
         checkpoint = path / "variables" / "variables"
         has_variables = any(node.op in ("VarHandleOp", "VariableV2", "Variable") for node in meta_graph.graph_def.node)
         if saver.restore_op_name and (has_variables or checkpoint.with_suffix(".index").exists()):
-            with _plainly_named(checkpoint) as name:
+            with _without_glob_characters(checkpoint) as name:
                 self.session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: str(name)})
         if init := init_op(meta_graph):
             self.session.run(init, assets)
@@ -105,8 +114,8 @@ class SignatureRunner:
 
 
 @contextlib.contextmanager
-def _plainly_named(checkpoint: Path) -> Iterator[Path]:
-    """TensorFlow takes a checkpoint's path both as a pattern and as a name, so no escaping suits it."""
+def _without_glob_characters(checkpoint: Path) -> Iterator[Path]:
+    """TensorFlow reads a checkpoint's path both as a glob and as a literal name, so it cannot be escaped."""
     if not re.search(r"[*?[\\]", str(checkpoint)):
         yield checkpoint
         return

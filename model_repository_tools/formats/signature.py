@@ -9,10 +9,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.runner import Arrays, Runner
+from model_repository_tools.backends.runner import Runner
 from model_repository_tools.formats.child import time_limit
 from model_repository_tools.formats.trace import Trace
 from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import Arrays
 
 
 @dataclass(frozen=True)

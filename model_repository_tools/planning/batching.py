@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning.coupling import TRACED_ROWS, find_coupling
 from model_repository_tools.planning.probe import ProbeFailedError, probe, sample_pools, take_rows
 from model_repository_tools.planning.synthesis import Synthesiser
 from model_repository_tools.sources.service import Mode, Scheduling
+from tritongate_core.tensor import Arrays
 
 _BATCH_BYTES = 8 << 20
 _FEWEST_ROWS, _MOST_ROWS = 8, 256

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning import warmup
 from model_repository_tools.planning.batching import decide
@@ -17,6 +16,7 @@ from model_repository_tools.sources.service import Scheduling, Service
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, TensorSpec, model_name
 from tritongate_core.request_files import Sample
+from tritongate_core.tensor import Arrays
 from tritongate_core.wire.eas import onnx_body
 
 

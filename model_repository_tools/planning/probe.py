@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_repository_tools.backends.batch import row_count, run_merged
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning.synthesis import Recipe, Synthesiser
+from tritongate_core.tensor import Arrays
 
 _ROW_COUNTS = (1, 3, 1, 2)
 _MAGNITUDES = (0.0, 1e-3, 10.0, 1e3, 1e6, float("nan"))

@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.formats.signature import Signature
 from tritongate_core.manifest import TensorSpec
-from tritongate_core.tensor import STRING
+from tritongate_core.tensor import STRING, Arrays
 
 _LENGTHS = (8, 1, 3, 32, 224)
 _INTEGERS = ("bits", "sizes", "ones")

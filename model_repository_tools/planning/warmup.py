@@ -6,10 +6,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning.probe import sample_pools, take_rows
 from model_repository_tools.planning.synthesis import Synthesiser
+from tritongate_core.tensor import Arrays
 
 _MOST_SAMPLES = 4
 

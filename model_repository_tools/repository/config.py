@@ -7,11 +7,11 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
-from model_repository_tools.backends.runner import PACKAGES_PARAMETER, SIGNATURE_PARAMETER
 from model_repository_tools.formats.signature import Opened
 from model_repository_tools.planning.plan import Plan
 from model_repository_tools.sources.service import Service
-from tritongate_core.manifest import PARAMETER, TensorSpec
+from tritongate_core.contract import parameters as keys
+from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, from_array
 
 _HEADER = "# Written by `tritongate build`, which overwrites any change. Put settings in the YAML instead.\n"
@@ -35,11 +35,11 @@ def model_files(plan: Plan, opened: Opened, service: Service) -> dict[str, bytes
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.max_queue_delay_microseconds = plan.scheduling.batch_delay_us or 0
     _place(config, plan, service)
-    parameters = {**opened.parameters, PARAMETER: report.manifest.dumps()}
+    parameters = {**opened.parameters, keys.MANIFEST: report.manifest.dumps()}
     if opened.backend == "tensorflow":
-        parameters[SIGNATURE_PARAMETER] = plan.signature
+        parameters[keys.SIGNATURE] = plan.signature
     if service.packages:
-        parameters[PACKAGES_PARAMETER] = ",".join(service.packages)
+        parameters[keys.PACKAGES] = ",".join(service.packages)
     for key, value in parameters.items():
         config.parameters[key].string_value = value
     if service.op_libraries:

@@ -10,7 +10,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.backends.servable.binding import Graph, Port
 from model_repository_tools.backends.servable.mindspore_api.definition import Declared
 from model_repository_tools.formats.signature import Opened, Signature
@@ -20,7 +19,7 @@ from model_repository_tools.planning.synthesis import find_synthesiser
 from model_repository_tools.sources.service import Distributed, Mode, Scheduling
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
-from tritongate_core.tensor import STRING
+from tritongate_core.tensor import STRING, Arrays
 
 
 def choose_signature(opened: Opened) -> Signature:

@@ -7,8 +7,7 @@ import filecmp
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from model_repository_tools.backends.runner import THREADS_PARAMETERS
-from model_repository_tools.backends.servable import binding, rows
+from model_repository_tools.backends.servable import rows
 from model_repository_tools.backends.servable.binding import Binding, Graph
 from model_repository_tools.backends.servable.mindspore_api.definition import Definition, model_method
 from model_repository_tools.formats.signature import Opened
@@ -18,9 +17,11 @@ from model_repository_tools.repository.version import open_export, write_model
 from model_repository_tools.servable_build import graphs
 from model_repository_tools.servable_build.declared import Found
 from model_repository_tools.sources.service import Mode, Scheduling, Service
+from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import link_file, list_files
 from tritongate_core.manifest import Manifest, Method, TensorSpec, model_name
+from tritongate_core.model_formats import BY_BACKEND
 from tritongate_core.tensor import STRING
 
 _USUAL_ROWS = 64
@@ -54,7 +55,7 @@ def make_models(
         reports.append(report)
     _check_counts(definition, bound)
     plan = _plan_servable(manifest, definition, bound, service)
-    opened = Opened("servable", "", directory, (), {binding.PARAMETER: Binding(definition.name, bound).dumps()})
+    opened = Opened("servable", "", directory, (), {keys.BINDING: Binding(definition.name, bound).dumps()})
     write_model(plan, opened, Service(service.name, ""), target)  # Stages run on the CPU, whatever the models use.
     return [plan.report, *reports]
 
@@ -103,8 +104,8 @@ def _make_inner(
     report = dataclasses.replace(
         plan.report, name=name, manifest=manifest, batching=batching, notes=(*notes, *plan.report.notes)
     )
-    if declared.threads and opened.backend in THREADS_PARAMETERS:
-        threads = {THREADS_PARAMETERS[opened.backend]: str(declared.threads)}
+    if declared.threads and BY_BACKEND[opened.backend].threads_parameter:
+        threads = {BY_BACKEND[opened.backend].threads_parameter: str(declared.threads)}
         opened = dataclasses.replace(opened, parameters={**opened.parameters, **threads})
     write_model(dataclasses.replace(plan, report=report), opened, service, target)
     _share(path, opened.artifact)

@@ -10,7 +10,15 @@ from tests.support import commands, corpus, eas_sdk
 from tests.support.leftovers import Footprint
 
 MNIST = "tf1_mnist_softmax"
-PACKAGED = ("pyproject.toml", "README.md", "LICENSE", "gateway", "model_repository_tools", "tritongate")
+PACKAGED = (
+    "pyproject.toml",
+    "README.md",
+    "LICENSE",
+    "gateway",
+    "tritongate_core",
+    "model_repository_tools",
+    "tritongate",
+)
 
 
 def sh(*command, cwd):

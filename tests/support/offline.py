@@ -14,7 +14,8 @@ from gateway.dispatch.link import Listing
 from gateway.server.app import App
 from gateway.server.settings import Settings
 from tests.support.models import spec
-from tritongate_core.manifest import DECOMPRESSORS, PARAMETER, Manifest, Method, Policy
+from tritongate_core.contract import parameters as keys
+from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy
 from tritongate_core.tensor import DTYPES, pack_strings, unpack_strings
 
 LIMIT = 1 << 16
@@ -62,7 +63,7 @@ class Link:
     async def config(self, _replica, name):
         found = self.manifests[name]
         config = model_config_pb2.ModelConfig(name=name, backend="tensorflow", runtime="model.py")
-        config.parameters[PARAMETER].string_value = found.dumps()
+        config.parameters[keys.MANIFEST].string_value = found.dumps()
         if found.inputs[0].shape:
             config.max_batch_size = 4096
             config.dynamic_batching.SetInParent()

@@ -3,15 +3,11 @@
 import asyncio
 import json
 import shutil
-import signal
-import subprocess
-import sys
 import types
 
 import pytest
 
 from gateway.server.readiness import Marks, Readiness
-from model_repository_tools.backends import watchdog
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from model_repository_tools.sources.service import Service
 from tritongate.supervisor import changes, children, sources, updates
@@ -215,40 +211,3 @@ def test_a_servable_waits_for_a_model_that_it_requires_and_keeps_it_loaded(bench
     assert bench.update() == (["+theirs=plan", "+s.2.servable=new"], {})
     bench.remove("theirs")
     assert bench.update() == ([], {})
-
-
-def config(deadline_ms, warm_ups):
-    manifest = json.dumps({"policy": {"deadline_ms": deadline_ms}})
-    return {"parameters": {"tritongate": {"string_value": manifest}}, "model_warmup": warm_ups}
-
-
-def test_the_watchdog_allows_more_to_the_first_calls_and_leaves_other_models_alone():
-    assert watchdog._limits(config(4500, [{"count": 2}, {"count": 0}])) == [15, 915, 915, 915]
-    assert watchdog._limits(config(4500, [])) == [15, 60]
-    assert watchdog._limits({}) == [0]
-
-
-def test_the_watchdog_ends_a_python_loop_that_swallows_every_exception_but_not_an_idle_process():
-    script = f"""if True:
-        import time
-        from model_repository_tools.backends import watchdog
-        watchdog.GRACE_SECONDS = 0
-
-        class Model:
-            def initialize(self, args): pass
-            def execute(self, spin):
-                while spin:
-                    try: time.sleep(0.01)
-                    except BaseException: pass
-
-        model = watchdog.guarded(Model)()
-        model.initialize({{"model_config": {json.dumps(config(1000, [{}]))!r}}})
-        model.execute(False)
-        model.execute(False)
-        time.sleep(1.2)
-        print("idle", flush=True)
-        model.execute(True)
-    """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
-    assert (done.returncode, done.stdout) == (-signal.SIGVTALRM, "idle\n")
-    assert "in execute" in done.stderr

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from model_repository_tools.backends.runner import Arrays, InputRejectedError
+from model_repository_tools.backends.runner import InputRejectedError
 from model_repository_tools.formats.child import Child
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning import plan
@@ -26,7 +26,7 @@ from tritongate.compare.answers import Answer, Failure, Kind
 from tritongate.compare.requests import named_values
 from tritongate_core.errors import UserError, quote, quote_all
 from tritongate_core.request_files import Sample
-from tritongate_core.tensor import to_array
+from tritongate_core.tensor import Arrays, to_array
 from tritongate_core.wire.eas.tf_body import STAND_INS
 from tritongate_core.wire.values import as_bytes
 

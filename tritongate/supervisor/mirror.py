@@ -18,9 +18,10 @@ from tritonclient.grpc import model_config_pb2
 
 from model_repository_tools.repository.writer import swap_in
 from tritongate.supervisor.changes import Stamp, stamp
+from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, link_file
-from tritongate_core.manifest import PARAMETER, Manifest, ManifestError
+from tritongate_core.manifest import Manifest, ManifestError
 
 _OUR_NAME = re.compile(r"([\w-]+\.)([0-9]+)\..+", re.ASCII)
 _PLAIN_NAME = re.compile(r"[\w@%+=:,.-]+")
@@ -67,7 +68,7 @@ def _read_model(folder: Path) -> Model:
     found, config, manifest = stamp(folder), model_config_pb2.ModelConfig(), None
     try:
         text_format.Parse((folder / "config.pbtxt").read_text(errors="replace"), config, allow_unknown_field=True)
-        manifest = Manifest.loads(config.parameters[PARAMETER].string_value)
+        manifest = Manifest.loads(config.parameters[keys.MANIFEST].string_value)
     except (OSError, text_format.ParseError, ManifestError):
         pass  # Triton or the gateway says what is wrong with it.
     ensemble = config.HasField("ensemble_scheduling")

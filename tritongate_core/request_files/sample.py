@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from model_repository_tools.backends.runner import Arrays
 from tritongate_core.errors import CallError
 from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import Arrays
 from tritongate_core.wire.mindspore.instance_values import from_json
 from tritongate_core.wire.values import is_typed, to_own_array, to_tensor
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from ..runner import LoadError
 
-PARAMETER = "tritongate_servable"
 FORMAT = 1
 DIRECTORY = "servables"
 """In the Triton model's version folder. It holds the servable's folder and the modules beside that."""

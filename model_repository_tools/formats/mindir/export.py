@@ -11,14 +11,14 @@ from google.protobuf.message import DecodeError
 from mindspore.train import mind_ir_pb2
 
 from model_repository_tools.backends.mindir_runner import MindirRunner
-from model_repository_tools.backends.runner import Arrays, Runtime
+from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.formats.child import time_limit
 from model_repository_tools.formats.signature import Opened, Signature
 from model_repository_tools.sources.service import Service
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
-from tritongate_core.tensor import DTYPES, STRING, DType
+from tritongate_core.tensor import DTYPES, STRING, Arrays, DType
 
 _SPELLINGS = {"float": "float32", "double": "float64"}
 _WRITING_OPS = ("Assign", "Scatter", "InplaceUpdate")

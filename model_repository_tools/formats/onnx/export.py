@@ -11,11 +11,12 @@ import onnx
 import onnx.inliner
 
 from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
-from model_repository_tools.backends.runner import NEVER_EMPTY_PARAMETER, Runtime
+from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.formats.onnx import files
 from model_repository_tools.formats.onnx.tracer import Tracer
 from model_repository_tools.formats.signature import Opened, Signature
 from model_repository_tools.sources.service import Service
+from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
 from tritongate_core.tensor import DTYPES, STRING
@@ -69,7 +70,7 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
         native_limits=tuple(_native_limits(inputs)),
         notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
     )
-    parameters = {NEVER_EMPTY_PARAMETER: json.dumps(never_empty)} if never_empty else {}
+    parameters = {keys.NEVER_EMPTY: json.dumps(never_empty)} if never_empty else {}
     return Opened("onnxruntime", "onnxruntime_onnx", artifact, (signature,), parameters)
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from model_repository_tools.backends.runner import Arrays, Runner
+from model_repository_tools.backends.runner import Runner
 from model_repository_tools.formats.onnx.rules import rule
 from model_repository_tools.formats.trace import Kind, Op, Trace
+from tritongate_core.tensor import Arrays
 
 
 class Tracer:

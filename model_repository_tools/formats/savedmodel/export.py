@@ -9,13 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from model_repository_tools.backends.runner import TAGS_PARAMETER, Runtime
+from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta_graph
 from model_repository_tools.backends.tensorflow_runner import SavedModel
 from model_repository_tools.formats.savedmodel import tracer
 from model_repository_tools.formats.savedmodel.graph import Graph
 from model_repository_tools.formats.signature import Opened, Signature
 from model_repository_tools.sources.service import Service
+from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_tree
 from tritongate_core.manifest import PREDICT_METHOD, TensorSpec
@@ -38,7 +39,7 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
     graph = Graph(meta_graph.graph_def)
     tags = sorted(meta_graph.meta_info_def.tags)
     signatures = tuple(_signature(name, meta_graph.signature_def[name], model, graph, tags) for name in names)
-    return Opened("tensorflow", "tensorflow_savedmodel", artifact, signatures, {TAGS_PARAMETER: ",".join(tags)})
+    return Opened("tensorflow", "tensorflow_savedmodel", artifact, signatures, {keys.TAGS: ",".join(tags)})
 
 
 def _chosen(meta_graph: Any, service: Service) -> list[str]:

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
-from model_repository_tools.backends.runner import Arrays
 from model_repository_tools.backends.tensorflow_runner import SignatureRunner
 from model_repository_tools.formats.savedmodel.graph import node_name
 from model_repository_tools.formats.savedmodel.rules import rule
 from model_repository_tools.formats.trace import ALL_AXES, Kind, Op, Rule, Trace
+from tritongate_core.tensor import Arrays
 
 _ONEDNN_PREFIX = re.compile(r"^_Mkl(Native)?")
 

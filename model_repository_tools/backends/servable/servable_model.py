@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 
-from ..runner import ENVELOPE_PARAMETER, MANIFEST_PARAMETER, LoadError
+from tritongate_core.contract import parameters
+
+from ..deployment import Deployment
+from ..runner import LoadError
 from . import binding, loading, rows
 from .deadline import Deadline
 from .models import ModelError
@@ -21,27 +23,26 @@ from .worker import Worker
 _ABSENT = ("is not ready", "is not healthy", "unknown model", "Failed for execute the inference request")
 
 
-class TritonPythonModel:
-    """Triton makes one of these, in a process of its own, for each worker."""
+class ServableModel:
+    """One of the servable's workers."""
 
-    def initialize(self, args: dict[str, str]) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         make_ordinary()
-        config = json.loads(args["model_config"])
-        parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
-        manifest = json.loads(parameters[MANIFEST_PARAMETER])
-        bound = binding.Binding.loads(parameters[binding.PARAMETER])
-        directory = Path(args["model_repository"], args["model_version"], binding.DIRECTORY)
+        manifest = deployment.manifest
+        if manifest is None:
+            raise LoadError("its config has no manifest; build the servable with `tritongate build`")
+        bound = binding.Binding.loads(deployment.parameters[parameters.BINDING])
+        directory = deployment.version_folder / binding.DIRECTORY
         self._loaded = contextlib.ExitStack()  # Never closed: stages may import more at any time.
         registry = self._loaded.enter_context(loading.load(directory, bound.name))
-        built = {name: method for name, method in manifest["methods"].items() if not name.startswith("@")}
-        found = {
-            name: {"inputs": list(method.input_names), "outputs": list(method.output_names)}
-            for name, method in registry.definition.methods.items()
-        }
+        built = {name: (m.inputs, m.outputs) for name, m in manifest.methods.items() if not name.startswith("@")}
+        found = {name: (m.input_names, m.output_names) for name, m in registry.definition.methods.items()}
         if found != built or set(registry.definition.models) != set(bound.models):
             raise LoadError("the servable declares other methods or models than when it was built; build it again here")
-        self._deadline = Deadline(manifest["policy"]["deadline_ms"] / 1000)
-        self._worker = Worker(registry, bound, self._infer, self._deadline, int(config["output"][0]["dims"][0]))
+        self._deadline = Deadline(manifest.policy.deadline_ms / 1000)
+        self._worker = Worker(
+            registry, bound, self._infer, self._deadline, int(deployment.config["output"][0]["dims"][0])
+        )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
@@ -65,7 +66,7 @@ class TritonPythonModel:
             if unranked := port.type is not None and port.shape is None:
                 shapes[port.name] = array.shape
             tensors.append(triton.Tensor(port.name, array.reshape(-1) if unranked or not array.ndim else array))
-        envelope = {"parameters": {ENVELOPE_PARAMETER: json.dumps(shapes)}} if shapes else {}
+        envelope = {"parameters": {parameters.ENVELOPE: json.dumps(shapes)}} if shapes else {}
         request = triton.InferenceRequest(
             model_name=graph.model,
             inputs=tensors,

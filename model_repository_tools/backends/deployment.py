@@ -1,0 +1,64 @@
+"""What Triton tells a model instance as it starts: the config, the model's folder and the device."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tritongate_core.contract import parameters as keys
+from tritongate_core.manifest import Manifest, ManifestError
+from tritongate_core.model_formats import BY_BACKEND
+
+from .runner import Loader, LoadError, Runner, Runtime
+
+
+@dataclass(frozen=True)
+class Deployment:
+    config: Mapping[str, Any]
+    """Triton's ModelConfig, as JSON."""
+    parameters: Mapping[str, str]
+    manifest: Manifest | None
+    """None for a model that we did not build."""
+    version_folder: Path
+    gpu: int | None
+
+    @staticmethod
+    def from_triton(args: Mapping[str, str]) -> Deployment:
+        """`args` is what Triton passes to `initialize`."""
+        config = json.loads(args["model_config"])
+        parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+        try:
+            manifest = Manifest.loads(parameters[keys.MANIFEST]) if parameters.get(keys.MANIFEST) else None
+        except ManifestError as error:
+            raise LoadError(str(error)) from None
+        gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+        return Deployment(config, parameters, manifest, Path(args["model_repository"], args["model_version"]), gpu)
+
+    @property
+    def stamp(self) -> str:
+        return keys.stamp(self.config["max_batch_size"], self.parameters.get(keys.MANIFEST, ""))
+
+    def load(self) -> Runner:
+        """Load the export with its framework. Only that framework is imported."""
+        model_format = BY_BACKEND[self.config["backend"]]
+        load: Loader = importlib.import_module(f".{model_format.backend}_runner", __package__).load
+        path = self.version_folder / (self.config.get("default_model_filename") or model_format.filename)
+        return load(path, self._runtime(model_format.threads_parameter), self.parameters)
+
+    def _runtime(self, threads_parameter: str) -> Runtime:
+        listed = self.config.get("optimization", {}).get("execution_accelerators", {})
+        accelerators = {one["name"]: one.get("parameters", {}) for one in listed.get("gpu_execution_accelerator", [])}
+        half = accelerators.get("tensorrt", {}).get("precision_mode") == "FP16"
+        return Runtime(
+            gpu=self.gpu,
+            tensorrt="tensorrt" in accelerators,
+            mixed_precision=half or "auto_mixed_precision" in accelerators,
+            op_libraries=tuple(self.config.get("model_operations", {}).get("op_library_filename", [])),
+            packages=tuple(filter(None, self.parameters.get(keys.PACKAGES, "").split(","))),
+            threads=int(self.parameters.get(threads_parameter, 0)),
+            never_empty=tuple(json.loads(self.parameters.get(keys.NEVER_EMPTY, "[]"))),
+        )

@@ -1,0 +1,72 @@
+"""Runs one signature of a graph for Triton requests that carry named tensors."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import triton_python_backend_utils as triton
+
+from tritongate_core.contract import parameters, shapes
+from tritongate_core.tensor import Arrays
+
+from .batch import Job, run_batch
+from .deployment import Deployment
+from .runner import InputRejectedError
+
+
+class GraphModel:
+    def __init__(self, deployment: Deployment) -> None:
+        config, manifest = deployment.config, deployment.manifest
+        self._runner = deployment.load()
+        self._batched = config["max_batch_size"] > 0
+        self._outputs = tuple(sorted(output["name"] for output in config["output"]))
+        self._reshaped_outputs = {out["name"] for out in config["output"] if out.get("reshape") == {"shape": []}}
+        # Triton has no rank 0: a scalar travels as [1], and only the manifest says which tensors those are.
+        self._scalar_inputs = {spec.name for spec in manifest.inputs if spec.shape == ()} if manifest else set()
+        self._scalar_outputs = {spec.name for spec in manifest.outputs if spec.shape == ()} if manifest else set()
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        jobs = [self._read(request) for request in requests]
+        results = iter(run_batch(self._runner, [job for job in jobs if isinstance(job, Job)]))
+        return [self._respond(job, next(results)) if isinstance(job, Job) else error_response(job) for job in jobs]
+
+    def _read(self, request: Any) -> Job | Exception:
+        try:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            for name in self._scalar_inputs.intersection(inputs):
+                inputs[name] = inputs[name].reshape(())
+            given = request.parameters()
+            envelope = json.loads(json.loads(given)[parameters.ENVELOPE]) if parameters.ENVELOPE in given else {}
+            for name, entry in envelope.items():
+                inputs[name] = shapes.restore_input(inputs[name], entry)
+        except Exception as error:
+            return InputRejectedError(f"{parameters.ENVELOPE} does not fit the inputs: {error}")
+        outputs = tuple(sorted(request.requested_output_names())) or self._outputs
+        return Job(inputs, outputs, self._batched and not envelope, undeclared_shapes=shapes.carries_values(envelope))
+
+    def _respond(self, job: Job, result: Arrays | Exception) -> Any:
+        if isinstance(result, Exception):
+            return error_response(result)
+        try:
+            return triton.InferenceResponse(
+                [
+                    triton.Tensor(
+                        name, shapes.prefix_shape(array) if job.undeclared_shapes else self._shaped(name, array)
+                    )
+                    for name, array in result.items()
+                ]
+            )
+        except Exception as error:
+            return error_response(error)
+
+    def _shaped(self, name: str, array: Any) -> Any:
+        if name in self._reshaped_outputs and array.ndim != 1:  # Triton would label it [N, 1] without checking.
+            raise ValueError(f"output {name!r} is declared with rank 1, but has shape {list(array.shape)}")
+        return array.reshape(1) if name in self._scalar_outputs and not array.ndim else array
+
+
+def error_response(error: Exception) -> Any:
+    code = triton.TritonError.INVALID_ARG if isinstance(error, InputRejectedError) else triton.TritonError.INTERNAL
+    text = (str(error) or type(error).__name__).encode(errors="replace").decode()
+    return triton.InferenceResponse(error=triton.TritonError(text, code))

@@ -1,0 +1,34 @@
+import signal
+import subprocess
+import sys
+
+from model_repository_tools.backends.watchdog import time_limits
+
+
+def test_the_watchdog_allows_more_to_the_first_calls_and_leaves_other_models_alone():
+    assert time_limits(4500, [{"count": 2}, {"count": 0}]) == [15, 915, 915, 915]
+    assert time_limits(4500, []) == [15, 60]
+    assert time_limits(None, []) == [0]
+
+
+def test_the_watchdog_ends_a_python_loop_that_swallows_every_exception_but_not_an_idle_process():
+    script = """if True:
+        import time
+        from model_repository_tools.backends.watchdog import Watchdog
+
+        def execute(spin):
+            with watchdog.timing():
+                while spin:
+                    try: time.sleep(0.01)
+                    except BaseException: pass
+
+        watchdog = Watchdog([1, 901])
+        execute(False)
+        execute(False)
+        time.sleep(1.2)
+        print("idle", flush=True)
+        execute(True)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stdout) == (-signal.SIGVTALRM, "idle\n")
+    assert "in execute" in done.stderr
