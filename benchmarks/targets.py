@@ -102,7 +102,7 @@ class TritonGrpc(_Grpc):
 
 class TfServingGrpc(_Grpc):
     def encode(self, inputs: Arrays) -> Request:
-        return self.frame(tf_serving.encode_request(tf_serving.Spec("bench"), _tensors(inputs)))
+        return self.frame(tf_serving.encode_request(tf_serving.ModelSpec("bench"), _tensors(inputs)))
 
     def decode(self, reply: bytes) -> NDArray[Any]:
         return to_array(tf_serving.decode_response(reply)[1]["y"])
@@ -111,7 +111,7 @@ class TfServingGrpc(_Grpc):
 class MindSporeGrpc(_Grpc):
     def encode(self, inputs: Arrays) -> Request:
         instance = {name: Value(array.dtype.name, array.shape, array.tobytes()) for name, array in inputs.items()}
-        return self.frame(mindspore.encode_request(mindspore.Spec("mlp", "classify"), [instance]))
+        return self.frame(mindspore.encode_request(mindspore.ServableSpec("mlp", "classify"), [instance]))
 
     def decode(self, reply: bytes) -> NDArray[Any]:
         (instance,) = mindspore.decode_reply(reply)

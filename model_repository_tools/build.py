@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tritongate_core.manifest
-from model_repository_tools.formats.child import Child
-from model_repository_tools.planning.report import Report
+from model_repository_tools.formats.child import FrameworkProcess
+from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.repository import version
 from model_repository_tools.repository.writer import Writer, open_repository
 from model_repository_tools.servable_build import build as servables
@@ -23,7 +23,7 @@ from model_repository_tools.servable_build.contents import find_files
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.exports import Export, find_exports
-from model_repository_tools.sources.service import Service, Versions
+from model_repository_tools.sources.service import ServiceConfig, Versions
 from tritongate_core.errors import UserError
 from tritongate_core.files import digest_files, list_files
 
@@ -32,22 +32,24 @@ _LARGE_EXPORT = 64 << 20  # bytes
 
 
 @dataclass(frozen=True)
-class Built:
-    service: Service
-    reports: Sequence[Report]
+class BuiltService:
+    service: ServiceConfig
+    reports: Sequence[ModelReport]
     changed: bool
     notes: Sequence[str]
 
 
-def build(services: Sequence[Service], repository: Path, size_limit: int) -> Iterator[Built | UserError]:
+def build(services: Sequence[ServiceConfig], repository: Path, size_limit: int) -> Iterator[BuiltService | UserError]:
     """Yield each service's outcome as it is known. One that fails leaves its earlier models as they were."""
-    child = Child()
+    child = FrameworkProcess()
     with open_repository(repository) as writer:
         try:
             for service in services:
                 try:
                     with tempfile.TemporaryDirectory(prefix="tritongate-") as downloads:
-                        outcome: Built | UserError = _build_service(service, writer, child, Path(downloads), size_limit)
+                        outcome: BuiltService | UserError = _build_service(
+                            service, writer, child, Path(downloads), size_limit
+                        )
                 except (UserError, OSError) as error:
                     remedy = "; check the files' permissions and the free space" if isinstance(error, OSError) else ""
                     outcome = UserError(f"{service.name} ({locations.shown(service.location)}): {error}{remedy}")
@@ -56,7 +58,9 @@ def build(services: Sequence[Service], repository: Path, size_limit: int) -> Ite
             child.stop()
 
 
-def _build_service(service: Service, writer: Writer, child: Child, downloads: Path, limit: int) -> Built:
+def _build_service(
+    service: ServiceConfig, writer: Writer, child: FrameworkProcess, downloads: Path, limit: int
+) -> BuiltService:
     if not service.location:
         raise UserError("it has no source; set one")
     if service.device != "gpu" and (service.tensorrt or service.mixed_precision):
@@ -70,8 +74,8 @@ def _build_service(service: Service, writer: Writer, child: Child, downloads: Pa
         notes.append("the warm-up file is not used: a servable's models are warmed with synthesised inputs")
     sample_file = None if servable else _fetch_sample(service, downloads / "sample", limit, notes)
     staging = writer.stage()
-    built: list[tuple[str, Report]] = []
-    kept: list[Report] = []
+    built: list[tuple[str, ModelReport]] = []
+    kept: list[ModelReport] = []
     faults = []
     for export in exports:
         try:
@@ -98,10 +102,10 @@ def _build_service(service: Service, writer: Writer, child: Child, downloads: Pa
     _check_named(service, reports)
     removed = writer.commit(service.name, built, kept)
     notes += [f"removed {name}, which these settings no longer ask for" for name in removed]
-    return Built(service, reports, bool(built or removed), [*service.notes, *notes])
+    return BuiltService(service, reports, bool(built or removed), [*service.notes, *notes])
 
 
-def _check_named(service: Service, reports: Sequence[Report]) -> None:
+def _check_named(service: ServiceConfig, reports: Sequence[ModelReport]) -> None:
     """Versions may differ, so it is enough that one has each signature that the settings name."""
     present = sorted({name for report in reports for name in report.manifest.signatures})
     for name in (*service.signatures, *filter(None, [service.default_signature]), *service.signature_scheduling):
@@ -111,7 +115,7 @@ def _check_named(service: Service, reports: Sequence[Report]) -> None:
 
 
 @contextlib.contextmanager
-def _workspace(child: Child, staging: Path, *, alone: bool) -> Iterator[Path]:
+def _workspace(child: FrameworkProcess, staging: Path, *, alone: bool) -> Iterator[Path]:
     """An empty scratch folder and, if `alone`, a child that serves nothing else."""
     scratch = staging / ".scratch"
     scratch.mkdir()
@@ -125,7 +129,7 @@ def _workspace(child: Child, staging: Path, *, alone: bool) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
-def _fetch_sample(service: Service, folder: Path, limit: int, notes: list[str]) -> Path | None:
+def _fetch_sample(service: ServiceConfig, folder: Path, limit: int, notes: list[str]) -> Path | None:
     if service.warmup is None:
         return None
     try:
@@ -138,7 +142,7 @@ def _fetch_sample(service: Service, folder: Path, limit: int, notes: list[str]) 
     return path
 
 
-def _for_child(service: Service, export: Export) -> Service:
+def _for_child(service: ServiceConfig, export: Export) -> ServiceConfig:
     """Only what shapes this version's models: no token, and nothing about where the export came from."""
     scheduling = service.scheduling
     if found := next((export.path / name for name in _BATCHING_FILES if (export.path / name).is_file()), None):
@@ -158,7 +162,7 @@ def _for_child(service: Service, export: Export) -> Service:
     )
 
 
-def _files_of(export: Export, child: Child, limit: int) -> dict[str, Path]:
+def _files_of(export: Export, child: FrameworkProcess, limit: int) -> dict[str, Path]:
     """By a name that does not depend on where the export lies."""
     if export.format == "servable":
         return find_files(export, limit)
@@ -170,7 +174,7 @@ def _files_of(export: Export, child: Child, limit: int) -> dict[str, Path]:
     return {os.path.relpath(path, export.path): path for path in paths}
 
 
-def _fingerprint(settings: Service, export: Export, files: Mapping[str, Path], sample: Path | None) -> str:
+def _fingerprint(settings: ServiceConfig, export: Export, files: Mapping[str, Path], sample: Path | None) -> str:
     others = [*([sample] if sample else []), *(path for path in map(Path, settings.op_libraries) if path.is_file())]
     parts = (
         _own_code(),

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from gateway.server.settings import Settings
+from gateway.server.settings import WorkerSettings
 from tritongate.supervisor import tokens
 from tritongate_core.manifest import Manifest
 
 
-def summary(url: str, manifests: Iterable[Manifest], settings: Settings) -> str:
+def summary(url: str, manifests: Iterable[Manifest], settings: WorkerSettings) -> str:
     ordered = sorted((one for one in manifests if not one.internal), key=lambda one: (one.service, one.version))
     newest = {manifest.service: manifest for manifest in ordered}
     lines = []

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from model_repository_tools.build import Built
-from model_repository_tools.planning.report import Report
+from model_repository_tools.build import BuiltService
+from model_repository_tools.planning.report import ModelReport
 from tritongate import console
 from tritongate_core.manifest import Manifest
 
 
-def show_decisions(built: Built) -> None:
+def show_decisions(built: BuiltService) -> None:
     _show(built, tensors=False, suffix="" if built.changed else " (unchanged)")
 
 
-def show_everything(built: Built) -> None:
+def show_everything(built: BuiltService) -> None:
     _show(built, tensors=True, suffix="")
 
 
-def _show(built: Built, *, tensors: bool, suffix: str) -> None:
+def _show(built: BuiltService, *, tensors: bool, suffix: str) -> None:
     lines = [f"{built.service.name}{suffix}", *(f"  note: {note}" for note in built.notes)]
     for report in built.reports:
         manifest = report.manifest
@@ -38,7 +38,7 @@ def _role(manifest: Manifest) -> str:
     return f"signature {', '.join(names)}"
 
 
-def _tensor_rows(report: Report) -> Iterator[tuple[str, str]]:
+def _tensor_rows(report: ModelReport) -> Iterator[tuple[str, str]]:
     manifest = report.manifest
     if manifest.methods:
         for name, method in manifest.methods.items():
@@ -50,7 +50,7 @@ def _tensor_rows(report: Report) -> Iterator[tuple[str, str]]:
             yield role, f"{spec.name:<{width}}  {spec}{', optional' if spec.optional else ''}"
 
 
-def _decision_rows(report: Report) -> Sequence[tuple[str, str]]:
+def _decision_rows(report: ModelReport) -> Sequence[tuple[str, str]]:
     state = f"on, up to {report.max_batch_size} rows" if report.max_batch_size else "off"
     return [
         ("batching", report.batching if report.manifest.internal else f"{state}: {report.batching}"),

@@ -21,23 +21,23 @@ class CallError(Exception):
     """EAS's code for the cause. It stands for the cause in metrics and logs, and in each protocol's table."""
 
 
-class BadRequestError(CallError):
+class InvalidArgumentError(CallError):
     """The caller's mistake: sending it again cannot help."""
 
     status = 400
 
 
-class UnknownSignatureError(BadRequestError):
+class UnknownSignatureError(InvalidArgumentError):
     """The service has no such signature."""
 
 
-class UnauthorizedError(CallError):
+class UnauthenticatedError(CallError):
     """The token is missing or wrong."""
 
     status = 401
 
 
-class NotFoundError(CallError):
+class NotServedError(CallError):
     """No such service, version or route."""
 
     status = 404
@@ -49,7 +49,7 @@ class MethodNotAllowedError(CallError):
     status = 405
 
 
-class DeadlineError(CallError):
+class DeadlineExceededError(CallError):
     """Receiving, queueing and computing took longer than the service or the caller allows."""
 
     status = 408
@@ -79,7 +79,7 @@ class AbandonedError(CallError):
     status = 499
 
 
-class ServerError(CallError):
+class InternalError(CallError):
     """A fault on our side."""
 
     status = 500
@@ -91,13 +91,13 @@ class UnimplementedError(CallError):
     status = 501
 
 
-class UnavailableError(CallError):
+class NotReadyError(CallError):
     """Triton, or the model, is not ready."""
 
     status = 503
 
 
-class NotSentError(UnavailableError):
+class NotSentError(NotReadyError):
     """Triton is away or lacks the model, so the call never reached the model."""
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.errors import InvalidArgumentError, quote
 
 Buffer = bytes | memoryview
 Arrays = dict[str, NDArray[Any]]
@@ -81,21 +81,23 @@ class Tensor(NamedTuple):
 def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None) -> int:
     """The number of values that a caller's shape stands for."""
     if len(shape) > MAX_RANK:
-        raise BadRequestError(f"input {quote(name)}: expected at most {MAX_RANK} axes, got {len(shape)}")
+        raise InvalidArgumentError(f"input {quote(name)}: expected at most {MAX_RANK} axes, got {len(shape)}")
     if shape and min(shape) < 0:
-        raise BadRequestError(f"input {quote(name)}: expected the real size of each axis, got shape {list(shape)}")
+        raise InvalidArgumentError(f"input {quote(name)}: expected the real size of each axis, got shape {list(shape)}")
     count = math.prod(shape)
     if (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
-        raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of 2^31-1 elements")
+        raise InvalidArgumentError(f"input {quote(name)}: shape {list(shape)} is past the limit of 2^31-1 elements")
     if dtype is STRING and count > MOST_STRINGS:
-        raise BadRequestError(f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings"
+        )
     return count
 
 
 def check_names(*counts: int) -> None:
     """Before a loop over a request's inputs, output names or tasks."""
     if max(counts) > _MOST_NAMES:
-        raise BadRequestError(f"expected at most {_MOST_NAMES} inputs, outputs or tasks, got {max(counts)}")
+        raise InvalidArgumentError(f"expected at most {_MOST_NAMES} inputs, outputs or tasks, got {max(counts)}")
 
 
 def size_of(tensors: Mapping[str, Tensor]) -> int:

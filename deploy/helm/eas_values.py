@@ -13,12 +13,12 @@ import yaml
 
 from model_repository_tools.sources import eas_json, locations
 from model_repository_tools.sources.section import Section
-from model_repository_tools.sources.service import Mode, Service
+from model_repository_tools.sources.service import Mode, ServiceConfig
 from tritongate import console
 from tritongate_core.errors import UserError
 
 
-def values(service: Service, keys: Section) -> dict[str, Any]:
+def values(service: ServiceConfig, keys: Section) -> dict[str, Any]:
     """Only settings that we know are copied: the file's other keys may hold credentials."""
     found: dict[str, Any] = {"services": [_entry(service)], "triton": _triton(service, keys)}
     if service.policy.token_required:
@@ -26,7 +26,7 @@ def values(service: Service, keys: Section) -> dict[str, Any]:
     return found
 
 
-def _entry(service: Service) -> dict[str, Any]:
+def _entry(service: ServiceConfig) -> dict[str, Any]:
     policy, scheduling = service.policy, service.scheduling
     if scheduling.batching is Mode.ASKED:
         console.warn("the build will batch only what it finds safe; to force it, add `batching: on` to the service")
@@ -62,7 +62,7 @@ def _location(key: str, location: str) -> str:
     return location
 
 
-def _triton(service: Service, keys: Section) -> dict[str, Any]:
+def _triton(service: ServiceConfig, keys: Section) -> dict[str, Any]:
     replicas = keys.integer("metadata.instance", 0)
     cores = keys.integer("metadata.cpu", 0)
     megabytes = keys.integer("metadata.memory", 0)
@@ -83,7 +83,7 @@ def _triton(service: Service, keys: Section) -> dict[str, Any]:
     return {key: value for key, value in triton.items() if value is not None}
 
 
-def _hand_over_token(service: Service, secret: str, file: Path | None) -> None:
+def _hand_over_token(service: ServiceConfig, secret: str, file: Path | None) -> None:
     if file and service.tokens:
         try:
             with open(file, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as tokens:

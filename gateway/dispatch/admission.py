@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from gateway.dispatch.service import Service
-from tritongate_core.errors import RateLimitError, UnauthorizedError, quote
+from tritongate_core.errors import RateLimitError, UnauthenticatedError, quote
 from tritongate_core.manifest import model_prefix
 
 Proof = Callable[[bytes], bool]
@@ -38,7 +38,7 @@ class Tokens:
         if self._waived or authorization in self._all or not self._all:
             return
         if self._common or (services and all(name in self._by_service for name in services)):
-            raise UnauthorizedError("the token is missing or wrong")
+            raise UnauthenticatedError("the token is missing or wrong")
 
     def check(self, service: Service, proof: Proof) -> None:
         """Raise unless the caller may use the service."""
@@ -49,9 +49,9 @@ class Tokens:
             if proof(token):
                 return
         if tokens:
-            raise UnauthorizedError(f"the token for service {quote(service.name)} is missing or wrong")
+            raise UnauthenticatedError(f"the token for service {quote(service.name)} is missing or wrong")
         if service.policy.token_required:
-            raise UnauthorizedError(
+            raise UnauthenticatedError(
                 f"service {quote(service.name)} requires a token, and this gateway has none for it; "
                 "start the gateway with --token"
             )

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gateway.dispatch.link import Link
-from gateway.dispatch.model import Model, read_model
+from gateway.dispatch.model import TritonModel, read_model
 from gateway.dispatch.replicas import Connection
 from gateway.dispatch.service import Service, assemble
-from tritongate_core.errors import BadRequestError, NotFoundError, UnavailableError, quote
+from tritongate_core.errors import InvalidArgumentError, NotReadyError, NotServedError, quote
 from tritongate_core.manifest import ManifestError, model_prefix
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _SHORTEST_POLL_SECONDS = 0.05
 _REREAD_SECONDS = 5.0
 
 
-class Wanted(NamedTuple):
+class ServiceRef(NamedTuple):
     """A service as a caller names it. With no version and no label, that is its highest version."""
 
     name: str
@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
 class Catalog:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._read: dict[tuple[str, int], Model | None] = {}
+        self._read: dict[tuple[str, int], TritonModel | None] = {}
         self._read_at = -math.inf
         self._complaints: set[str] = set()
         self._known: set[str] = set()
@@ -49,22 +49,22 @@ class Catalog:
     def ready(self) -> bool:
         return self._reachable and self._settled and bool(self.services)
 
-    def find(self, wanted: Wanted) -> Service:
+    def find(self, wanted: ServiceRef) -> Service:
         name, version, label = wanted
         versions = self.services.get(name)
         if versions is None:
             if not self._reachable or self._expected(name):
-                raise UnavailableError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
-            raise NotFoundError(f"there is no service {quote(name)}; check the name")
+                raise NotReadyError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
+            raise NotServedError(f"there is no service {quote(name)}; check the name")
         if version is None and label is None:
             return versions[0]
         for service in versions:
             if service.version == version or label in service.labels:
                 return service
         if label is not None:
-            raise BadRequestError(f"service {quote(name)} has no version labelled {quote(label)}; check the label")
+            raise InvalidArgumentError(f"service {quote(name)} has no version labelled {quote(label)}; check the label")
         served = ", ".join(str(service.version) for service in versions[:20])
-        raise NotFoundError(f"service {quote(name)} has no version {version}; it serves {served}")
+        raise NotServedError(f"service {quote(name)} has no version {version}; it serves {served}")
 
     def _expected(self, name: str) -> bool:
         """Whether Triton knows a model that would belong to this service. It shows no config until it is ready."""
@@ -87,7 +87,7 @@ class Catalog:
             self._look_now.clear()
             try:
                 await self._refresh()
-            except UnavailableError as error:
+            except NotReadyError as error:
                 if self._reachable:
                     _log.warning("Triton does not answer: %s", error)
                 self._reachable = False
@@ -120,10 +120,10 @@ class Catalog:
         self._settled = self._settled or not any(entry.state == "LOADING" for entry, _ in entries)
         self._reachable = True
 
-    async def _read_model(self, replica: Connection, name: str, version: int) -> Model | None:
+    async def _read_model(self, replica: Connection, name: str, version: int) -> TritonModel | None:
         try:
             return read_model(await self._link.config(replica, name), version)
-        except UnavailableError:  # It, or its replica, has gone since the index was made. The next look will tell.
+        except NotReadyError:  # It, or its replica, has gone since the index was made. The next look will tell.
             return self._read.get((name, version))
         except ManifestError as error:
             if name not in self._complaints:

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gateway.dispatch.layout import AsGiven
-from gateway.dispatch.model import Model
-from tritongate_core.errors import BadRequestError, quote, quote_all
+from gateway.dispatch.model import TritonModel
+from tritongate_core.errors import InvalidArgumentError, quote, quote_all
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import DType, Tensor, cast_exactly
 
 
-class Leeway(NamedTuple):
+class InputTolerance(NamedTuple):
     """How far a protocol's requests may stray from the signature."""
 
     stand_ins: Mapping[DType, DType] = {}
@@ -21,7 +21,7 @@ class Leeway(NamedTuple):
     """Whether it is for the graph to object to a shape, where the backend allows that."""
 
 
-def check_inputs(model: Model, inputs: Mapping[str, Tensor], leeway: Leeway) -> dict[str, Tensor]:
+def check_inputs(model: TritonModel, inputs: Mapping[str, Tensor], leeway: InputTolerance) -> dict[str, Tensor]:
     """Return the inputs in the signature's order."""
     checked: dict[str, Tensor] = {}
     for name, spec in model.inputs.items():
@@ -29,7 +29,7 @@ def check_inputs(model: Model, inputs: Mapping[str, Tensor], leeway: Leeway) -> 
         if tensor is None:
             if spec.optional:
                 continue
-            raise BadRequestError(f"input {quote(name)} is missing: expected {spec}, got only {quote_all(inputs)}")
+            raise InvalidArgumentError(f"input {quote(name)} is missing: expected {spec}, got only {quote_all(inputs)}")
         if tensor.dtype is not spec.dtype:
             tensor = _convert(spec, tensor, leeway.stand_ins)
         if not spec.fits(tensor.shape):
@@ -39,17 +39,17 @@ def check_inputs(model: Model, inputs: Mapping[str, Tensor], leeway: Leeway) -> 
         checked[name] = tensor
     if len(checked) != len(inputs):
         unknown = quote_all(name for name in inputs if name not in checked)
-        raise BadRequestError(f"unknown input {unknown}: expected only {quote_all(model.inputs)}")
+        raise InvalidArgumentError(f"unknown input {unknown}: expected only {quote_all(model.inputs)}")
     return checked
 
 
-def check_outputs(model: Model, names: Sequence[str]) -> tuple[str, ...]:
+def check_outputs(model: TritonModel, names: Sequence[str]) -> tuple[str, ...]:
     """Return the outputs asked for, once each and in the signature's order; empty if that is all of them."""
     if not names:
         return ()
     wanted = set(names)
     if unknown := wanted.difference(model.outputs):
-        raise BadRequestError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(model.outputs)}")
+        raise InvalidArgumentError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(model.outputs)}")
     return () if len(wanted) == len(model.outputs) else tuple([name for name in model.outputs if name in wanted])
 
 
@@ -58,12 +58,14 @@ def _convert(spec: TensorSpec, tensor: Tensor, stand_ins: Mapping[DType, DType])
         raise mismatch(spec, tensor)
     converted = cast_exactly(tensor, spec.dtype)
     if converted is None:
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"input {quote(spec.name)}: expected {spec.dtype.name}, got {tensor.dtype.name} values that it cannot "
             f"hold exactly; convert them to {spec.dtype.name} before sending"
         )
     return converted
 
 
-def mismatch(spec: TensorSpec, tensor: Tensor) -> BadRequestError:
-    return BadRequestError(f"input {quote(spec.name)}: expected {spec}, got {tensor.dtype.name} {list(tensor.shape)}")
+def mismatch(spec: TensorSpec, tensor: Tensor) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"input {quote(spec.name)}: expected {spec}, got {tensor.dtype.name} {list(tensor.shape)}"
+    )

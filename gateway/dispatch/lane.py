@@ -16,20 +16,20 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import compress
 
 from gateway.dispatch.layout import rows_of
-from gateway.dispatch.model import Model
+from gateway.dispatch.model import TritonModel
 from gateway.dispatch.waiting import Caller, Metadata, Part, Tensors, Waiting
 from tritongate_core.errors import (
     AbandonedError,
-    BadRequestError,
-    DeadlineError,
+    DeadlineExceededError,
+    InternalError,
+    InvalidArgumentError,
     QueueFullError,
-    ServerError,
     TooLargeError,
     quote,
 )
 from tritongate_core.tensor import Tensor, join_rows, size_of, split_rows
 
-Infer = Callable[[Model, Mapping[str, Tensor], tuple[str, ...], float, Metadata], Awaitable[Tensors]]
+Infer = Callable[[TritonModel, Mapping[str, Tensor], tuple[str, ...], float, Metadata], Awaitable[Tensors]]
 """One call to Triton: model, inputs, outputs wanted, seconds allowed, trace context."""
 
 _MOST_PARTS = 1 << 13
@@ -44,7 +44,9 @@ _CHECKS_PER_SECOND = 400  # Asking a whole full queue more often would take the 
 
 
 class Lane:
-    def __init__(self, model: Model, infer: Infer, replicas: int, on_call: Callable[[Model, int], None]) -> None:
+    def __init__(
+        self, model: TritonModel, infer: Infer, replicas: int, on_call: Callable[[TritonModel, int], None]
+    ) -> None:
         self.model = model
         self._infer = infer
         self.replicas = replicas
@@ -182,7 +184,7 @@ class Lane:
         await self._drop_leavers(parts)
         now = self._loop.time()
         if expired := [part for part in parts if part.caller.deadline <= now]:
-            _fail(expired, DeadlineError("the request waited in the queue past the service's deadline"))
+            _fail(expired, DeadlineExceededError("the request waited in the queue past the service's deadline"))
         parts = [part for part in parts if not part.answer.done()]
         if not parts:
             return
@@ -190,7 +192,7 @@ class Lane:
         try:
             answers = await self._call(parts)
         except Exception as error:
-            if len(parts) == 1 or not isinstance(error, BadRequestError | ServerError):
+            if len(parts) == 1 or not isinstance(error, InvalidArgumentError | InternalError):
                 _fail(parts, error)
                 return
         else:
@@ -231,7 +233,7 @@ def _fail(parts: Sequence[Part], error: Exception) -> None:
 def _require_rows(outputs: Tensors, rows: int) -> None:
     for name, tensor in outputs.items():
         if tensor.shape[:1] != (rows,):
-            raise ServerError(
+            raise InternalError(
                 f"output {quote(name)} has shape {list(tensor.shape)} for {rows} rows, so this signature cannot be "
                 "batched; build it with batching off"
             )
@@ -242,7 +244,7 @@ def _rejoin(answers: Sequence[Tensors], counts: Sequence[int]) -> Tensors:
         _require_rows(answer, count)
     for name, first in answers[0].items():
         if any(answer[name].shape[1:] != first.shape[1:] for answer in answers):
-            raise ServerError(
+            raise InternalError(
                 f"the width of output {quote(name)} depends on the rows sent, so this signature cannot be batched; "
                 "build it with batching off"
             )

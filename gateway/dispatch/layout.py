@@ -15,8 +15,8 @@ import math
 import struct
 from collections.abc import Mapping
 
-from gateway.dispatch.model import Model
-from tritongate_core.errors import BadRequestError, ServerError, TooLargeError, quote
+from gateway.dispatch.model import TritonModel
+from tritongate_core.errors import InternalError, InvalidArgumentError, TooLargeError, quote
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, Buffer, DType, Tensor
 from tritongate_core.wire.triton import Envelope
@@ -43,7 +43,7 @@ def rows_of(inputs: Mapping[str, Tensor]) -> int:
     return rows
 
 
-def to_triton(model: Model, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Envelope]:
+def to_triton(model: TritonModel, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Envelope]:
     """Return the tensors to send, and the envelope: true shapes that our backends restore."""
     if type(inputs) is AsGiven:
         return to_triton(model, {name: _zeros(model.inputs[name]) for name in inputs})[0], {
@@ -66,7 +66,7 @@ def to_triton(model: Model, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Ten
             if declared is None:
                 shapes[name] = tensor.shape
                 if model.native:
-                    raise BadRequestError(
+                    raise InvalidArgumentError(
                         f"input {quote(name)}: expected rank 1, got shape {list(tensor.shape)}; Triton's native "
                         "backend cannot vary a tensor's rank, so serve this model with Tritongate's backends"
                     )
@@ -82,11 +82,11 @@ def _zero_bytes(dtype: DType, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * (4 if dtype is STRING else dtype.numpy.itemsize)
 
 
-def _pad(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _pad(model: TritonModel, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     rows = max((tensor.shape[0] for tensor in inputs.values()), default=0)
     if rows and (model.native or rows > model.max_rows or model.name == model.manifest.service):
         counts = ", ".join(f"{tensor.shape[0]} for {quote(name)}" for name, tensor in inputs.items())
-        raise BadRequestError(f"expected the same number of rows in every input of a batched model, got {counts}")
+        raise InvalidArgumentError(f"expected the same number of rows in every input of a batched model, got {counts}")
     rows = max(rows, 1)
     padded = {}
     for name, (dtype, shape, data) in inputs.items():
@@ -98,7 +98,7 @@ def _pad(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def from_triton(
-    model: Model, received: Mapping[str, Tensor], names: tuple[str, ...], envelope: Envelope
+    model: TritonModel, received: Mapping[str, Tensor], names: tuple[str, ...], envelope: Envelope
 ) -> dict[str, Tensor]:
     """Return the outputs asked for, in the signature's order, as the client knows them."""
     as_given = no_rows = False
@@ -110,7 +110,9 @@ def from_triton(
     for name in names or model.outputs:
         spec, tensor = model.outputs[name], received.get(name)
         if tensor is None or tensor.dtype.triton != spec.dtype.triton:
-            raise ServerError(f"Triton did not return output {quote(name)} as {spec.dtype.name}; build the model again")
+            raise InternalError(
+                f"Triton did not return output {quote(name)} as {spec.dtype.name}; build the model again"
+            )
         _, shape, data = tensor
         if as_given:
             shape, data = _unwrap(tensor)

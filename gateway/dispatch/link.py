@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import grpc
 from tritonclient.grpc import service_pb2
 
-from gateway.dispatch.model import Model
+from gateway.dispatch.model import TritonModel
 from gateway.dispatch.replicas import Connection, Replicas, look_up
 from gateway.dispatch.waiting import Metadata
 from tritongate_core.errors import (
-    BadRequestError,
     CallError,
-    DeadlineError,
+    DeadlineExceededError,
+    InternalError,
+    InvalidArgumentError,
+    NotReadyError,
     NotSentError,
     QueueFullError,
-    ServerError,
-    UnavailableError,
 )
 
 _BULK_BYTES = 256 << 10
@@ -55,7 +55,7 @@ class Link:
         self._retired: list[Replicas] = []
         self._look_up_at = 0.0
 
-    async def infer(self, model: Model, request: bytes, timeout: float, metadata: Metadata) -> bytes:
+    async def infer(self, model: TritonModel, request: bytes, timeout: float, metadata: Metadata) -> bytes:
         """A call that finds its replica gone, or without the model, goes to each of the others in turn."""
         replicas = self._current
         assert replicas is not None  # Or no model would be known.
@@ -91,7 +91,7 @@ class Link:
             if not isinstance(answer, BaseException)
         ]
         if not listings:
-            raise UnavailableError(str(answers[0]))
+            raise NotReadyError(str(answers[0]))
         self.replicas = len(listings)
         return listings
 
@@ -107,7 +107,7 @@ class Link:
             self._addresses |= {n: a for n, a in zip(self._addresses, found, strict=True) if isinstance(a, list)}
         names = {address: name for name, addresses in self._addresses.items() for address in addresses}
         if not names:
-            raise UnavailableError(f"{', '.join(self._addresses)} has no address")
+            raise NotReadyError(f"{', '.join(self._addresses)} has no address")
         if self._current is None or self._current.names != names:
             self._retired += filter(None, [self._current])
             self._current = Replicas(names, self._credentials)
@@ -124,28 +124,28 @@ async def _query(method: Any, request: Any) -> Any:
     try:
         return await method(request, timeout=_QUERY_SECONDS)
     except grpc.aio.AioRpcError as error:
-        raise UnavailableError(error.details()) from None
+        raise NotReadyError(error.details()) from None
 
 
-def may_repeat(model: Model, error: CallError) -> bool:
+def may_repeat(model: TritonModel, error: CallError) -> bool:
     """A graph that changes its own state must never get a call twice."""
-    return isinstance(error, NotSentError if model.manifest.stateful else UnavailableError)
+    return isinstance(error, NotSentError if model.manifest.stateful else NotReadyError)
 
 
 def translate(code: grpc.StatusCode, details: str, *, native: bool) -> CallError:
     """`native` says that the model runs on one of Triton's C++ backends."""
     text = details if len(details) <= _LONGEST_MESSAGE else details[:_LONGEST_MESSAGE] + "..."
     if code is grpc.StatusCode.INVALID_ARGUMENT:
-        return BadRequestError(f"the model refused the request: {text}")
+        return InvalidArgumentError(f"the model refused the request: {text}")
     if code is grpc.StatusCode.DEADLINE_EXCEEDED or "Request timeout expired" in details:
-        return DeadlineError("the model did not answer within the service's deadline")
+        return DeadlineExceededError("the model did not answer within the service's deadline")
     if "Exceeds maximum queue size" in details:
         return QueueFullError("Triton's queue for this model is full; try again later")
     gone = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.CANCELLED)
     if code in gone or "is not healthy" in details:
-        kind = NotSentError if any(sign in details for sign in _NOT_SENT) else UnavailableError
+        kind = NotSentError if any(sign in details for sign in _NOT_SENT) else NotReadyError
         return kind("Triton or the model is not ready; try again later")
     if code is grpc.StatusCode.INTERNAL and native:
         # The native backends report bad values as INTERNAL. EAS answers 400 whenever its processor raises.
-        return BadRequestError(f"the model refused the request: {text}")
-    return ServerError(f"Triton failed the call ({code.name}): {text}")
+        return InvalidArgumentError(f"the model refused the request: {text}")
+    return InternalError(f"Triton failed the call ({code.name}): {text}")

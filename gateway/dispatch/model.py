@@ -14,7 +14,7 @@ from tritongate_core.tensor import TRITON_DTYPES
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class TritonModel:
     name: str
     manifest: Manifest
     inputs: dict[str, TensorSpec]
@@ -34,11 +34,11 @@ class Model:
     """Tells this config from another under the same name. backends/stamps.py is the other half."""
 
 
-def read_model(config: Any, version: int) -> Model:
+def read_model(config: Any, version: int) -> TritonModel:
     text = config.parameters[keys.MANIFEST].string_value if keys.MANIFEST in config.parameters else ""
     manifest = Manifest.loads(text) if text else _implied_manifest(config, version)
     native = config.runtime != "model.py"
-    return Model(
+    return TritonModel(
         name=config.name,
         manifest=manifest,
         inputs={spec.name: spec for spec in manifest.inputs},

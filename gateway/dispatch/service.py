@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gateway.dispatch.model import Model
-from tritongate_core.errors import BadRequestError, UnknownSignatureError, quote, quote_all
+from gateway.dispatch.model import TritonModel
+from tritongate_core.errors import InvalidArgumentError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import Policy
 
 
@@ -19,24 +19,26 @@ class Service:
     labels: tuple[str, ...]
     policy: Policy
     default_signature: str | None
-    signatures: Mapping[str, Model]
-    methods: Mapping[str, Model]
+    signatures: Mapping[str, TritonModel]
+    methods: Mapping[str, TritonModel]
     """What a servable has instead of signatures."""
 
-    def model(self, signature: str) -> Model:
+    def model(self, signature: str) -> TritonModel:
         """The model behind a signature; an empty name means the default one."""
         found = self.signatures.get(signature or self.default_signature or "")
         if found is not None:
             return found
         if self.methods:
-            raise BadRequestError(f"service {quote(self.name)} is a MindSpore servable; use a MindSpore Serving client")
+            raise InvalidArgumentError(
+                f"service {quote(self.name)} is a MindSpore servable; use a MindSpore Serving client"
+            )
         cause = f"has no signature {quote(signature)}" if signature else "has no default signature"
         raise UnknownSignatureError(
             f"service {quote(self.name)} {cause}; set signature_name to one of {quote_all(self.signatures)}"
         )
 
 
-def assemble(models: Mapping[str, Model]) -> dict[str, list[Service]]:
+def assemble(models: Mapping[str, TritonModel]) -> dict[str, list[Service]]:
     """By name, the versions whose models are all ready, highest first."""
     required = {name for model in models.values() for name in model.manifest.requires}
     built: dict[str, dict[int, Service]] = {}

@@ -5,23 +5,23 @@ from __future__ import annotations
 import json
 from urllib.parse import parse_qsl, urlsplit
 
-from gateway.dispatch.catalog import Wanted
-from gateway.dispatch.checks import Leeway
+from gateway.dispatch.catalog import ServiceRef
+from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.service import Service
 from gateway.protocols.eas_auth import Credential
 from gateway.protocols.exchange import BINARY, JSON, LARGE, TEXT, Exchange, Reply, work
 from tritongate_core import errors
-from tritongate_core.errors import BadRequestError, CallError, MethodNotAllowedError, quote
+from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import size_of
 from tritongate_core.wire import compression
 from tritongate_core.wire.eas import onnx_body, tf_body
-from tritongate_core.wire.eas.frames import Request
+from tritongate_core.wire.eas.frames import EasRequest
 
 PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
-_LEEWAY = Leeway(tf_body.STAND_INS)
+_LEEWAY = InputTolerance(tf_body.STAND_INS)
 _BODIES = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
 _HASH_WEIGHT = 4  # Hashing a body takes about this many times as long as reading it.
 
@@ -45,7 +45,7 @@ class Eas:
         if scope["method"] not in ("POST", "GET"):
             raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
         credential = Credential(scope, exchange.headers)
-        service = self._dispatcher.admit(exchange, Wanted(rest.partition("/")[0]), credential.proves)
+        service = self._dispatcher.admit(exchange, ServiceRef(rest.partition("/")[0]), credential.proves)
         body = await exchange.body() if scope["method"] == "POST" else b""
         weight = LARGE if service.policy.decompressor else _HASH_WEIGHT if credential.signed else 1
         request = await work(len(body) * weight, _read, service, credential, body, exchange.body_limit)
@@ -64,19 +64,19 @@ class Eas:
         path = exchange.scope["path"]
         name = next((path.partition(route)[2] for route in _DISCOVERY if route in path), None)
         if name is None:
-            raise errors.NotFoundError(f"there is no route {quote(path)}; predict at {PREDICT}<service>")
-        self._dispatcher.catalog.find(Wanted(name.partition("/")[0]))
+            raise errors.NotServedError(f"there is no route {quote(path)}; predict at {PREDICT}<service>")
+        self._dispatcher.catalog.find(ServiceRef(name.partition("/")[0]))
         if exchange.scope["method"] != "GET":
             raise MethodNotAllowedError("use GET for discovery")
         try:
             host = urlsplit("//" + exchange.headers.get(b"host", b"").decode())
             item = {"ip": host.hostname or exchange.scope["server"][0], "port": host.port or 80, "weight": 100}
         except ValueError:
-            raise BadRequestError("the Host header is not a host and port") from None
+            raise InvalidArgumentError("the Host header is not a host and port") from None
         return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
-def _read(service: Service, credential: Credential, body: bytes, limit: int) -> Request | None:
+def _read(service: Service, credential: Credential, body: bytes, limit: int) -> EasRequest | None:
     """None for an empty request, which asks for the description."""
     policy = service.policy
     if credential.signed:
@@ -93,11 +93,11 @@ def _read(service: Service, credential: Credential, body: bytes, limit: int) -> 
             request = tf_body.decode_request(body)
             model = service.model(request.signature)
         if not request.inputs and not all(spec.optional for spec in model.inputs.values()):
-            raise BadRequestError(f"the body holds no inputs: expected {errors.quote_all(model.inputs)}")
-    except BadRequestError as error:
+            raise InvalidArgumentError(f"the body holds no inputs: expected {errors.quote_all(model.inputs)}")
+    except InvalidArgumentError as error:
         # Nothing marks a body's format, so a Torch or string request shows up as any of these mistakes.
         packing = f", plain or packed with {policy.decompressor}" if policy.decompressor else ", not compressed"
-        raise BadRequestError(f"{error}. This service takes {_BODIES[policy.eas_body]}{packing}") from None
+        raise InvalidArgumentError(f"{error}. This service takes {_BODIES[policy.eas_body]}{packing}") from None
     return request
 
 

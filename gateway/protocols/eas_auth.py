@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from gateway.dispatch.admission import is_token
-from tritongate_core.errors import UnauthorizedError
+from tritongate_core.errors import UnauthenticatedError
 
 _SIGNED = b"EAS "
 _ROUTE = b"/api/predict/"
@@ -68,7 +68,7 @@ class Credential:
         # Java drops the MD5's leading zeros.
         claimed = self._headers.get(b"content-md5", b"").lower().rjust(32, b"0")
         if not hmac.compare_digest(claimed, md5.hexdigest().encode()):
-            raise UnauthorizedError("the body does not match the signed Content-MD5; sign the bytes that are sent")
+            raise UnauthenticatedError("the body does not match the signed Content-MD5; sign the bytes that are sent")
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from gateway.dispatch.admission import is_token
-from gateway.dispatch.catalog import Wanted
+from gateway.dispatch.catalog import ServiceRef
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Metadata
 from tritongate_core.errors import AbandonedError, CallError, QueueFullError, TooLargeError
@@ -79,7 +79,7 @@ class Exchange:
         "trace",
         "wanted",
     )
-    wanted: Wanted
+    wanted: ServiceRef
     service: Service
     """Set by `bind`."""
 
@@ -103,7 +103,7 @@ class Exchange:
         self._held = 0
         self._patience = float("inf")
 
-    def bind(self, wanted: Wanted, service: Service) -> None:
+    def bind(self, wanted: ServiceRef, service: Service) -> None:
         self.wanted, self.service = wanted, service
         self.deadline = self.started + min(service.policy.deadline_ms / 1000, self._patience)
 

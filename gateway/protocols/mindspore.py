@@ -5,14 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from gateway.dispatch.catalog import Wanted
+from gateway.dispatch.catalog import ServiceRef
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols import unary
 from gateway.protocols.exchange import JSON, Exchange, Reply, work
-from tritongate_core.errors import BadRequestError, CallError, MethodNotAllowedError, NotFoundError, quote, quote_all
+from tritongate_core.contract.rows import Failure
+from tritongate_core.errors import (
+    CallError,
+    InvalidArgumentError,
+    MethodNotAllowedError,
+    NotServedError,
+    quote,
+    quote_all,
+)
 from tritongate_core.wire.mindspore import grpc_codec, rest_codec
-from tritongate_core.wire.mindspore.grpc_codec import Spec
-from tritongate_core.wire.mindspore.instances import Failure, Instance
+from tritongate_core.wire.mindspore.grpc_codec import ServableSpec
+from tritongate_core.wire.mindspore.instances import Instance
 
 ROUTE = "/model/"
 
@@ -30,21 +38,21 @@ class _MindSpore:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
-    def _admit(self, exchange: Exchange, spec: Spec) -> Sequence[str]:
+    def _admit(self, exchange: Exchange, spec: ServableSpec) -> Sequence[str]:
         """Returns the names of the method's inputs."""
         try:
-            service = self._dispatcher.admit(exchange, Wanted(spec.name, spec.version or None), exchange.shows)
-        except NotFoundError:
-            raise NotFoundError(f"{_named(spec)}, servable is not available") from None
+            service = self._dispatcher.admit(exchange, ServiceRef(spec.name, spec.version or None), exchange.shows)
+        except NotServedError:
+            raise NotServedError(f"{_named(spec)}, servable is not available") from None
         model = service.methods.get(spec.method)
         if model is None:
             methods = [name for name in service.methods if not name.startswith("@")]
             hint = f"use one of {quote_all(methods)}" if methods else "it takes EAS and TensorFlow Serving calls"
-            raise NotFoundError(f"{_named(spec)}, method is not available; {hint}")
+            raise NotServedError(f"{_named(spec)}, method is not available; {hint}")
         return model.manifest.methods[spec.method].inputs
 
     async def _run(
-        self, exchange: Exchange, spec: Spec, instances: Sequence[Instance], encode: Callable[[Answers], bytes]
+        self, exchange: Exchange, spec: ServableSpec, instances: Sequence[Instance], encode: Callable[[Answers], bytes]
     ) -> bytes:
         answers = await self._dispatcher.run_method(exchange, spec.method, instances)
         size = 0
@@ -62,7 +70,7 @@ class MindSporeGrpc(_MindSpore):
     async def handle(self, exchange: Exchange) -> Reply:
         self._dispatcher.screen(exchange.headers.get(b"authorization", b""))
         message = await unary.receive(exchange)
-        request = await work(len(message), grpc_codec.Request, message)
+        request = await work(len(message), grpc_codec.MindSporeRequest, message)
         exchange.echo = spec = request.spec
         instances = await work(len(message) * 16, request.instances, self._admit(exchange, spec))
         del message, request
@@ -99,22 +107,24 @@ def _failure(error: CallError) -> Failure:
     return Failure(_CODES.get(error.status, 1), str(error))
 
 
-def _named(spec: Spec) -> str:
+def _named(spec: ServableSpec) -> str:
     """As the original words it, odd spacing included."""
     version = f" version({spec.version}) " if spec.version else ""
     return f"Request servable({spec.name[:200]}) method({spec.method[:200]}) {version}"
 
 
-def _read_path(path: str) -> Spec:
+def _read_path(path: str) -> ServableSpec:
     """The original searches the path instead of routing it, and decodes nothing. A query is part of the method."""
     target, _, method = path.partition(":")
     before, _, rest = target.partition(ROUTE)
     name, _, after = rest.partition("/")
     if not name or not method:
-        raise BadRequestError(f"expected the path /model/NAME[/version/N]:METHOD, got {quote(path)}")
+        raise InvalidArgumentError(f"expected the path /model/NAME[/version/N]:METHOD, got {quote(path)}")
     version = 0
     if given := _VERSION.search(f"{before}/{after}") if before or after else None:
         if not (number := _NUMBER.match(given[1] or "")):
-            raise BadRequestError(f"expected the path's version to be a number from 0 up, got {quote(given[1] or '')}")
+            raise InvalidArgumentError(
+                f"expected the path's version to be a number from 0 up, got {quote(given[1] or '')}"
+            )
         version = int(number[1])
-    return Spec(name, method, version)
+    return ServableSpec(name, method, version)

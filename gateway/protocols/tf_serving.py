@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.dispatch.catalog import Wanted
-from gateway.dispatch.checks import Leeway
+from gateway.dispatch.catalog import ServiceRef
+from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.service import Service
 from gateway.dispatch.waiting import Tensors
 from gateway.protocols.exchange import Exchange, work
-from tritongate_core.errors import BadRequestError, TooLargeError, UnknownSignatureError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, TooLargeError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count, pack_strings, to_array
-from tritongate_core.wire.tf_serving.grpc_codec import Spec
+from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec
 
 Examples = tuple[bytes, Sequence[bytes]]
 """A context, and serialized tf.Examples."""
 
-_LEEWAY = Leeway(any_shape=True)
+_LEEWAY = InputTolerance(any_shape=True)
 _FLOAT32 = DTYPES["float32"]
 _CLASSIFY_OUTPUTS = {"classes": STRING, "scores": _FLOAT32}
 
@@ -31,12 +31,12 @@ class TfServing:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
-    def _admit(self, exchange: Exchange, spec: Spec) -> Service:
+    def _admit(self, exchange: Exchange, spec: ModelSpec) -> Service:
         if not spec.name:
-            raise BadRequestError("the request names no model; set model_spec.name")
-        return self._dispatcher.admit(exchange, Wanted(spec.name, spec.version, spec.label), exchange.shows)
+            raise InvalidArgumentError("the request names no model; set model_spec.name")
+        return self._dispatcher.admit(exchange, ServiceRef(spec.name, spec.version, spec.label), exchange.shows)
 
-    def _versions(self, exchange: Exchange, spec: Spec) -> list[int]:
+    def _versions(self, exchange: Exchange, spec: ModelSpec) -> list[int]:
         """The versions that a status call reports. The original passes over a label here."""
         service = self._admit(exchange, spec._replace(label=None))
         served = self._dispatcher.catalog.services[service.name] if spec.version is None else [service]
@@ -46,7 +46,7 @@ class TfServing:
         self, exchange: Exchange, signature: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
     ) -> Tensors:
         if len(outputs) > 1 and len(set(outputs)) < len(outputs):
-            raise BadRequestError("output_filter names an output twice; name each once")
+            raise InvalidArgumentError("output_filter names an output twice; name each once")
         return await self._dispatcher.predict(exchange, signature or DEFAULT_SIGNATURE, inputs, outputs, _LEEWAY)
 
     async def _classify(
@@ -57,13 +57,17 @@ class TfServing:
         shape, *others = {array.shape for array in outputs.values()}
         if others or len(shape) != 2 or shape[0] != len(examples[1]):
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in outputs.items())
-            raise BadRequestError(f"Classify needs outputs of shape [examples, classes], got {shapes}; use Predict")
+            raise InvalidArgumentError(
+                f"Classify needs outputs of shape [examples, classes], got {shapes}; use Predict"
+            )
         return outputs.get("classes", np.full(shape, b"", object)), outputs.get("scores", np.zeros(shape, np.float32))
 
     async def _regress(self, exchange: Exchange, signature: str, examples: Examples) -> NDArray[np.float32]:
         (values,) = (await self._run_examples(exchange, signature, examples, "Regress", {"outputs": _FLOAT32})).values()
         if values.shape not in ((len(examples[1]),), (len(examples[1]), 1)):
-            raise BadRequestError(f"Regress needs one value for each example, got {list(values.shape)}; use Predict")
+            raise InvalidArgumentError(
+                f"Regress needs one value for each example, got {list(values.shape)}; use Predict"
+            )
         return values.reshape(-1)
 
     async def _run_examples(
@@ -73,18 +77,18 @@ class TfServing:
         try:
             model = exchange.service.model(signature)
         except UnknownSignatureError as error:  # Only Predict has a code of its own for this.
-            raise BadRequestError(str(error)) from None
+            raise InvalidArgumentError(str(error)) from None
         names = [name for name in known if name in model.outputs]
         typed = all(model.outputs[name].dtype is known[name] for name in names)
         if list(model.inputs) != ["inputs"] or not names or not typed or len(model.outputs) > len(known):
             wanted = " or ".join(f"{dtype.name} {name!r}" for name, dtype in known.items())
-            raise BadRequestError(
+            raise InvalidArgumentError(
                 f"{call} needs a signature from 'inputs' to {wanted}, and {quote(signature)} goes from "
                 f"{quote_all(model.inputs)} to {quote_all(model.outputs)}; use Predict, or another signature"
             )
         context, items = examples
         if not element_count("examples", (len(items),), STRING):
-            raise BadRequestError("the input is empty; send at least one example")
+            raise InvalidArgumentError("the input is empty; send at least one example")
         if (repeated := len(context) * len(items)) > exchange.body_limit:
             raise TooLargeError("with its context in every example, the request is past the size limit; send fewer")
         # Protobuf reads one message after another as their merge.

@@ -9,13 +9,13 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols import unary
 from gateway.protocols.exchange import LARGE, Exchange, Reply, work
 from gateway.protocols.tf_serving import Examples, TfServing
-from tritongate_core.errors import BadRequestError, CallError, TooLargeError, UnimplementedError, quote
+from tritongate_core.errors import CallError, InvalidArgumentError, TooLargeError, UnimplementedError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import check_names, size_of
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2 as pb
 from tritongate_core.wire.tf_serving import grpc_codec
-from tritongate_core.wire.tf_serving.grpc_codec import Spec, examples_of
+from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec, examples_of
 
 _CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 _SIGNATURES = "signature_def"
@@ -49,7 +49,7 @@ class TfServingGrpc(TfServing):
 
     async def _call_predict(self, exchange: Exchange) -> bytes:
         message = await unary.receive(exchange)
-        request = await work(len(message), grpc_codec.Request, message)
+        request = await work(len(message), grpc_codec.TfServingRequest, message)
         spec, output_filter = request.spec, request.output_filter
         self._admit(exchange, spec)
         inputs, limit = None, exchange.body_limit
@@ -64,9 +64,9 @@ class TfServingGrpc(TfServing):
         outputs = await self._predict(exchange, spec.signature, inputs, output_filter)
         return await work(size_of(outputs), grpc_codec.encode_response, _resolved(exchange, spec), outputs)
 
-    async def _receive_examples(self, exchange: Exchange) -> tuple[Spec, Examples]:
+    async def _receive_examples(self, exchange: Exchange) -> tuple[ModelSpec, Examples]:
         request = await unary.receive_as(pb.ExamplesRequest, exchange)
-        spec = Spec.of(request.model_spec)
+        spec = ModelSpec.of(request.model_spec)
         self._admit(exchange, spec)
         return spec, examples_of(request.input)
 
@@ -82,7 +82,7 @@ class TfServingGrpc(TfServing):
         resolved = _resolved(exchange, spec).as_message()
         return pb.RegressionResponse(result=result, model_spec=resolved).SerializeToString()
 
-    async def _classification(self, exchange: Exchange, spec: Spec, examples: Examples) -> pb.ClassificationResult:
+    async def _classification(self, exchange: Exchange, spec: ModelSpec, examples: Examples) -> pb.ClassificationResult:
         labels, scores = await self._classify(exchange, spec.signature, examples)
 
         def write() -> pb.ClassificationResult:
@@ -95,7 +95,7 @@ class TfServingGrpc(TfServing):
 
         return await work(256 * scores.size, write)
 
-    async def _regression(self, exchange: Exchange, spec: Spec, examples: Examples) -> pb.RegressionResult:
+    async def _regression(self, exchange: Exchange, spec: ModelSpec, examples: Examples) -> pb.RegressionResult:
         values = await self._regress(exchange, spec.signature, examples)
         return await work(256 * values.size, lambda: pb.RegressionResult(regressions=[{"value": v} for v in values]))
 
@@ -103,13 +103,15 @@ class TfServingGrpc(TfServing):
         request = await unary.receive_as(pb.MultiInferenceRequest, exchange)
         check_names(len(request.tasks))
         if not request.tasks:
-            raise BadRequestError("the request has no task; add one")
-        name = self._admit(exchange, Spec.of(request.tasks[0].model_spec)).name
+            raise InvalidArgumentError("the request has no task; add one")
+        name = self._admit(exchange, ModelSpec.of(request.tasks[0].model_spec)).name
         tasks: dict[str, str] = {}
         for task in request.tasks:
             signature = task.model_spec.signature_name or DEFAULT_SIGNATURE
             if task.model_spec.name != name or signature in tasks:
-                raise BadRequestError("expected every task to name the same model, and each a signature of its own")
+                raise InvalidArgumentError(
+                    "expected every task to name the same model, and each a signature of its own"
+                )
             if task.method_name not in (_CLASSIFY, _REGRESS):
                 raise UnimplementedError(
                     f"expected method_name {_CLASSIFY} or {_REGRESS}, got {quote(task.method_name)}"
@@ -117,7 +119,7 @@ class TfServingGrpc(TfServing):
             tasks[signature] = task.method_name
         response, examples = pb.MultiInferenceResponse(), examples_of(request.input)
         for signature, method in tasks.items():
-            spec, result = Spec(name, signature), response.results.add()
+            spec, result = ModelSpec(name, signature), response.results.add()
             if method == _CLASSIFY:
                 result.classification_result.CopyFrom(await self._classification(exchange, spec, examples))
             else:
@@ -127,10 +129,10 @@ class TfServingGrpc(TfServing):
 
     async def _call_metadata(self, exchange: Exchange) -> bytes:
         request = await unary.receive_as(pb.MetadataRequest, exchange, unary.QUERY_BYTES)
-        service = self._admit(exchange, Spec.of(request.model_spec))
+        service = self._admit(exchange, ModelSpec.of(request.model_spec))
         if set(request.metadata_field) != {_SIGNATURES}:
-            raise BadRequestError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
-        response = pb.MetadataResponse(model_spec=Spec(service.name, version=service.version).as_message())
+            raise InvalidArgumentError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
+        response = pb.MetadataResponse(model_spec=ModelSpec(service.name, version=service.version).as_message())
         packed = response.metadata[_SIGNATURES]
         packed.type_url = _SIGNATURES_TYPE
         for name, model in service.signatures.items():
@@ -145,10 +147,10 @@ class TfServingGrpc(TfServing):
     async def _call_status(self, exchange: Exchange) -> bytes:
         request = await unary.receive_as(pb.StatusRequest, exchange, unary.QUERY_BYTES)
         response = pb.StatusResponse()
-        for version in self._versions(exchange, Spec.of(request.model_spec)):
+        for version in self._versions(exchange, ModelSpec.of(request.model_spec)):
             response.model_version_status.add(version=version, state=pb.StatusResponse.AVAILABLE).status.SetInParent()
         return response.SerializeToString()
 
 
-def _resolved(exchange: Exchange, spec: Spec) -> Spec:
-    return Spec(spec.name, spec.signature or DEFAULT_SIGNATURE, exchange.service.version)
+def _resolved(exchange: Exchange, spec: ModelSpec) -> ModelSpec:
+    return ModelSpec(spec.name, spec.signature or DEFAULT_SIGNATURE, exchange.service.version)

@@ -11,12 +11,12 @@ from urllib.parse import unquote
 from gateway.dispatch.service import Service
 from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, work
 from gateway.protocols.tf_serving import Examples, TfServing
-from tritongate_core.errors import BadRequestError, CallError, quote
+from tritongate_core.errors import CallError, InvalidArgumentError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
 from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire import compression, tensor_proto
 from tritongate_core.wire.tf_serving import rest_codec
-from tritongate_core.wire.tf_serving.grpc_codec import Spec
+from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec
 from tritongate_core.wire.tf_serving.rest_codec import dumps, values_of
 
 ROUTE = "/v1/models/"
@@ -35,12 +35,12 @@ class TfServingRest(TfServing):
         method, path = exchange.scope["method"], exchange.scope["raw_path"].decode(errors="replace")
         found = _PATH.fullmatch(path)
         if not found or method != ("POST" if found[4].startswith(":") else "GET"):
-            raise BadRequestError(
+            raise InvalidArgumentError(
                 f"Malformed request: {method} {quote(path)}; expected POST /v1/models/NAME:predict, :classify or "
                 ":regress, or GET /v1/models/NAME or /v1/models/NAME/metadata"
             )
         name, version, label, action = found.groups()
-        spec = Spec(unquote(name), "", int(version) if version else None, unquote(label) if label else None)
+        spec = ModelSpec(unquote(name), "", int(version) if version else None, unquote(label) if label else None)
         if not action:
             return Reply(200, JSON, dumps(_status(self._versions(exchange, spec))))
         service = self._admit(exchange, spec)

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from gateway.protocols.exchange import Exchange, Reply, work
-from tritongate_core.errors import BadRequestError, CallError, UnimplementedError, UnknownSignatureError, quote
+from tritongate_core.errors import CallError, InvalidArgumentError, UnimplementedError, UnknownSignatureError, quote
 from tritongate_core.wire import compression
 from tritongate_core.wire.tf_serving.grpc_codec import parse
 
@@ -49,7 +49,7 @@ async def receive(exchange: Exchange) -> bytes:
         exchange.limit_wait(int(timeout[1]) * _UNITS[timeout[2]])
     body = await exchange.body(_PREFIX)
     if int.from_bytes(body[1:_PREFIX]) != len(body) - _PREFIX:
-        raise BadRequestError("expected the body to be exactly one gRPC message")
+        raise InvalidArgumentError("expected the body to be exactly one gRPC message")
     if not body[0]:
         return body[_PREFIX:]
     encoding = exchange.headers.get(b"grpc-encoding", b"")

@@ -21,8 +21,8 @@ from gateway.server.appender import Appender
 from gateway.server.deadlines import Deadlines
 from gateway.server.readiness import Readiness
 from gateway.server.recorder import Recorder
-from gateway.server.settings import Settings
-from tritongate_core.errors import CallError, DeadlineError, QueueFullError, ServerError
+from gateway.server.settings import WorkerSettings
+from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
 from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDICT
 
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
@@ -36,7 +36,7 @@ _READING_SECONDS = 30
 class App:
     """Must be made on the event loop that serves it."""
 
-    def __init__(self, settings: Settings, link: Link, folder: Path) -> None:
+    def __init__(self, settings: WorkerSettings, link: Link, folder: Path) -> None:
         self._loop = asyncio.get_running_loop()
         self._limits = Limits(settings.max_body_bytes, settings.max_flight_bytes)
         self._most_requests = settings.max_flight_requests
@@ -164,11 +164,11 @@ class App:
             return error
         if not isinstance(error, asyncio.CancelledError):
             _log.error("A request to %r failed", exchange.scope["path"][:200], exc_info=error)
-            return ServerError("the gateway failed; its log has the details")
+            return InternalError("the gateway failed; its log has the details")
         if not self._deadlines.release(exchange):
             raise error
         allowed = round((exchange.deadline - exchange.started) * 1000)
-        return DeadlineError(f"no answer within the deadline of {allowed} ms")
+        return DeadlineExceededError(f"no answer within the deadline of {allowed} ms")
 
     def _health(self) -> Reply:
         return Reply(200, TEXT, b"ok\n")

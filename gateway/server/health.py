@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gateway.dispatch.catalog import Catalog, Wanted
+from gateway.dispatch.catalog import Catalog, ServiceRef
 from gateway.protocols import unary
 from gateway.protocols.exchange import Exchange, Reply
-from tritongate_core.errors import CallError, UnavailableError
+from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 
 CHECK = "/grpc.health.v1.Health/Check"
@@ -34,8 +34,8 @@ class Health:
     async def handle(self, exchange: Exchange) -> Reply:
         name = (await unary.receive_as(HealthRequest, exchange, unary.QUERY_BYTES)).service
         try:
-            serving = (name in _WHOLE_SERVER or self._catalog.find(Wanted(name))) and self._is_ready()
-        except UnavailableError:
+            serving = (name in _WHOLE_SERVER or self._catalog.find(ServiceRef(name))) and self._is_ready()
+        except NotReadyError:
             serving = False
         status = HealthResponse.SERVING if serving else HealthResponse.NOT_SERVING
         return unary.reply(HealthResponse(status=status).SerializeToString())

@@ -16,7 +16,7 @@ from envoy import get_envoy_path
 from pyvoy import PyvoyServer
 from pyvoy._server import get_envoy_environ
 
-from gateway.server.settings import FOLDER_VARIABLE, Settings
+from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 
 MAX_CONNECTIONS = 16384
 
@@ -34,7 +34,9 @@ _UTF8_PATH = (
 )
 
 
-def command(host: str, ports: Sequence[int], admin_socket: Path, settings: Settings, tls: Path | None) -> list[str]:
+def command(
+    host: str, ports: Sequence[int], admin_socket: Path, settings: WorkerSettings, tls: Path | None
+) -> list[str]:
     """`tls` is the folder that `save_tls` was given, or None to serve plain text."""
     return [
         str(get_envoy_path()),
@@ -64,7 +66,7 @@ def save_tls(folder: Path, chain: str, key: str, client_authorities: str) -> Non
         draft.replace(draft.with_suffix(".json"))  # Envoy watches for just such a rename.
 
 
-def _config(host: str, ports: Sequence[int], admin: Path, settings: Settings, tls: Path | None) -> dict[str, Any]:
+def _config(host: str, ports: Sequence[int], admin: Path, settings: WorkerSettings, tls: Path | None) -> dict[str, Any]:
     server = PyvoyServer("gateway.server.worker:app", address=host, port=ports[0], lifespan=True)
     config: dict[str, Any] = server.get_envoy_config()
     config["admin"] = {"address": {"pipe": {"path": str(admin)}}, "ignore_global_conn_limit": True}

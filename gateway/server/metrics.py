@@ -21,7 +21,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from gateway.dispatch.model import Model
+from gateway.dispatch.model import TritonModel
 from gateway.dispatch.service import Service
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -48,7 +48,7 @@ class Metrics:
         labels = (service.name, service.version, protocol, status) if service else ("", "", protocol, status)
         _observe(self._requests, labels, _SECONDS, seconds)
 
-    def count_call(self, model: Model, requests: int) -> None:
+    def count_call(self, model: TritonModel, requests: int) -> None:
         _observe(self._calls, (model.manifest.service, model.manifest.version), _REQUESTS, requests)
 
     async def keep_saving(self, queued: Callable[[], _Queues]) -> None:

@@ -6,7 +6,7 @@ import random
 
 from gateway.server.appender import Appender
 from tritongate_core.request_files import recording
-from tritongate_core.request_files.recording import Record
+from tritongate_core.request_files.recording import RecordedRequest
 
 _LARGEST_REQUEST = 8 << 20  # bytes
 
@@ -16,7 +16,7 @@ class Recorder:
         self._file = file
         self._rate = rate
 
-    def offer(self, record: Record) -> None:
+    def offer(self, record: RecordedRequest) -> None:
         if self._file.full or random.random() >= self._rate:
             return
         values = [*record.inputs.values(), *(value for instance in record.instances for value in instance.values())]

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from gateway.dispatch.admission import Tokens
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.server.settings import Settings
+from gateway.server.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 
 
-def tokens_of(settings: Settings) -> Tokens:
+def tokens_of(settings: WorkerSettings) -> Tokens:
     return Tokens(settings.tokens, settings.service_tokens, waived=settings.clients_verified)
 
 
 class Rotation:
-    def __init__(self, settings: Settings, folder: Path, dispatcher: Dispatcher) -> None:
+    def __init__(self, settings: WorkerSettings, folder: Path, dispatcher: Dispatcher) -> None:
         self._settings = settings
         self._folder = folder
         self._dispatcher = dispatcher
@@ -32,7 +32,7 @@ class Rotation:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             with contextlib.suppress(OSError, ValueError):
-                if (saved := Settings.load(self._folder)) != self._settings:
+                if (saved := WorkerSettings.load(self._folder)) != self._settings:
                     self._settings, self._dispatcher.tokens = saved, tokens_of(saved)
             if self._dispatcher.catalog.ready:
                 self._check_names()

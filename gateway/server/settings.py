@@ -12,7 +12,7 @@ FOLDER_VARIABLE = "_TRITONGATE_RUN_FOLDER"
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     """Passed in a file in a private folder, because a command line or an environment would show the tokens."""
 
     triton: list[str]
@@ -42,5 +42,5 @@ class Settings:
         draft.replace(folder / "settings.json")
 
     @staticmethod
-    def load(folder: Path) -> Settings:
-        return Settings(**json.loads((folder / "settings.json").read_text()))
+    def load(folder: Path) -> WorkerSettings:
+        return WorkerSettings(**json.loads((folder / "settings.json").read_text()))

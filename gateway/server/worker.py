@@ -15,7 +15,7 @@ import grpc
 from gateway.dispatch.link import Link
 from gateway.protocols.exchange import Receive
 from gateway.server.app import App, Send
-from gateway.server.settings import FOLDER_VARIABLE, Settings
+from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 
 
 class Worker:
@@ -32,7 +32,7 @@ class Worker:
         logging.basicConfig(format="tritongate: %(message)s")
         asyncio.get_running_loop().set_exception_handler(_report)
         folder = Path(os.environ[FOLDER_VARIABLE])
-        settings = Settings.load(folder)
+        settings = WorkerSettings.load(folder)
         link = Link(settings.triton, _credentials(settings))
         self._app = App(settings, link, folder)
         chores = asyncio.create_task(self._app.run_chores())
@@ -49,7 +49,7 @@ class Worker:
         await send({"type": "lifespan.shutdown.complete"})
 
 
-def _credentials(settings: Settings) -> Any:
+def _credentials(settings: WorkerSettings) -> Any:
     files = (settings.triton_ca, settings.triton_key, settings.triton_cert)
     if not settings.triton_tls and not any(files):
         return None

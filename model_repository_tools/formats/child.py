@@ -27,7 +27,7 @@ class ChildDiedError(UserError):
         self.how = how
 
 
-class Child:
+class FrameworkProcess:
     """Starts on the first call and serves the later ones, because importing TensorFlow takes seconds."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:

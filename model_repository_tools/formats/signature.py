@@ -48,7 +48,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedExport:
     """An export, copied into the form that Triton loads, and opened from there."""
 
     backend: str

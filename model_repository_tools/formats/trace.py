@@ -13,7 +13,7 @@ ALL_AXES = slice(None)
 AXES_AFTER_FIRST = slice(1, None)
 
 
-class Kind(enum.Enum):
+class OpKind(enum.Enum):
     COMPUTES = enum.auto()
     CARRIER = enum.auto()
     """Hands a value on unchanged."""
@@ -27,7 +27,7 @@ class Kind(enum.Enum):
 class Rule(NamedTuple):
     """How an op treats its inputs."""
 
-    kind: Kind
+    kind: OpKind
     axes: Axes = ()
     """The axes of its first input along which it mixes values; or, if it measures, those that it measures."""
     sizing: Axes = ()

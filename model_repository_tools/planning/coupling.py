@@ -13,10 +13,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from model_repository_tools.formats.trace import Kind, Op, Trace, places
+from model_repository_tools.formats.trace import Op, OpKind, Trace, places
 
 TRACED_ROWS = (3, 5)
-_BLIND = (Kind.MEASURES, Kind.MIMICS)
+_BLIND = (OpKind.MEASURES, OpKind.MIMICS)
 
 
 def find_coupling(few: Trace, many: Trace) -> str | None:
@@ -46,9 +46,9 @@ def _mixing_ops(few: Trace, many: Trace) -> Iterator[tuple[int, str, str]]:
     suspects = few.needed() & dependent
     for op in few.ops:
         outputs = suspects.intersection(op.outputs)
-        if not outputs or op.rule.kind is Kind.CARRIER or outputs.issubset(few.inputs.values()):
+        if not outputs or op.rule.kind is OpKind.CARRIER or outputs.issubset(few.inputs.values()):
             continue
-        if op.rule.kind is Kind.UNKNOWN:
+        if op.rule.kind is OpKind.UNKNOWN:
             yield 2, op.type, "is an op whose effect on rows is not known"
         elif any((axes := _row_axes(few, many, tensor)) is not None and len(axes) != 1 for tensor in outputs):
             had_them = any(_row_axes(few, many, tensor) for tensor in suspects.intersection(op.inputs))
@@ -64,7 +64,7 @@ def _row_count_tensors(few: Trace, many: Trace) -> set[str]:
     # For each measurement that includes the rows: which of its sizes vary.
     varying: dict[str, Sequence[bool]] = {}
     for op in few.ops:
-        if op.rule.kind is Kind.MEASURES:
+        if op.rule.kind is OpKind.MEASURES:
             before, after = (trace.shapes.get(op.inputs[0], ()) for trace in (few, many))
             differs = [before[axis : axis + 1] != after[axis : axis + 1] for axis in places(op.rule.axes, len(before))]
             varying |= dict.fromkeys(op.outputs if any(differs) else (), differs)

@@ -10,9 +10,9 @@ from itertools import permutations
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning import warmup
 from model_repository_tools.planning.batching import decide
-from model_repository_tools.planning.report import Report
+from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.planning.synthesis import find_synthesiser
-from model_repository_tools.sources.service import Scheduling, Service
+from model_repository_tools.sources.service import Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, TensorSpec, model_name
 from tritongate_core.request_files import Sample
@@ -24,7 +24,7 @@ from tritongate_core.wire.eas import onnx_body
 class Plan:
     """One Triton model."""
 
-    report: Report
+    report: ModelReport
     signature: str
     scheduling: Scheduling
     warmups: Sequence[warmup.Warmup]
@@ -39,7 +39,7 @@ class Samples:
     notes: tuple[str, ...] = ()
 
 
-def plan_version(service: Service, version: int, signatures: Sequence[Signature], samples: Samples) -> list[Plan]:
+def plan_version(service: ServiceConfig, version: int, signatures: Sequence[Signature], samples: Samples) -> list[Plan]:
     groups = _alias_groups(service, signatures)
     _check_shared_state([group[0] for group in groups])
     default = default_signature(service, signatures)
@@ -75,14 +75,19 @@ def plan_version(service: Service, version: int, signatures: Sequence[Signature]
     return plans
 
 
-def default_signature(service: Service, signatures: Sequence[Signature]) -> str | None:
+def default_signature(service: ServiceConfig, signatures: Sequence[Signature]) -> str | None:
     """The one that the settings name, if this version has it."""
     configured = any(signature.name == service.default_signature for signature in signatures)
     return service.default_signature if configured else _default_signature(_alias_groups(service, signatures))
 
 
 def _plan_model(
-    name: str, manifest: Manifest, signature: Signature, scheduling: Scheduling, service: Service, samples: Samples
+    name: str,
+    manifest: Manifest,
+    signature: Signature,
+    scheduling: Scheduling,
+    service: ServiceConfig,
+    samples: Samples,
 ) -> Plan:
     _check_body(manifest)
     notes = [*(samples.notes if name == manifest.models[0] else ()), *signature.notes]
@@ -109,7 +114,7 @@ def _plan_model(
     notes += [f"the columns of {spec.name!r} are {', '.join(spec.columns)}" for spec in unranked if spec.columns]
     limits = (*signature.native_limits, *_common_native_limits((*signature.inputs, *unranked), service))
     manifest = dataclasses.replace(manifest, outputs=ranked if decision.max_batch_size else unranked)
-    report = Report(name, manifest, decision.max_batch_size, decision.reason, source, limits, tuple(notes))
+    report = ModelReport(name, manifest, decision.max_batch_size, decision.reason, source, limits, tuple(notes))
     return Plan(report, signature.name, scheduling, warmups)
 
 
@@ -117,11 +122,11 @@ def _lacks_rank(spec: TensorSpec, rank: int) -> bool:
     return spec.shape is None or len(spec.shape) != rank
 
 
-def _scheduling(service: Service, signature: Signature) -> Scheduling:
+def _scheduling(service: ServiceConfig, signature: Signature) -> Scheduling:
     return service.signature_scheduling.get(signature.name, Scheduling()).over(service.scheduling)
 
 
-def _alias_groups(service: Service, signatures: Sequence[Signature]) -> list[list[Signature]]:
+def _alias_groups(service: ServiceConfig, signatures: Sequence[Signature]) -> list[list[Signature]]:
     """The first signature of a group names its model."""
     groups: dict[object, list[Signature]] = {}
     for signature in sorted(signatures, key=lambda s: (s.name != DEFAULT_SIGNATURE, s.name)):
@@ -178,7 +183,7 @@ def _try_samples(signature: Signature, samples: Sequence[Sample]) -> tuple[list[
     return accepted, refusals
 
 
-def _common_native_limits(specs: Sequence[TensorSpec], service: Service) -> Iterator[str]:
+def _common_native_limits(specs: Sequence[TensorSpec], service: ServiceConfig) -> Iterator[str]:
     for spec in specs:
         if spec.shape is None:
             yield f"{spec.name!r} has no declared rank, or a wrong one, which it cannot serve in general"

@@ -10,7 +10,7 @@ from tritongate_core.manifest import Manifest
 
 
 @dataclass(frozen=True)
-class Report:
+class ModelReport:
     name: str
     manifest: Manifest
     max_batch_size: int
@@ -36,8 +36,8 @@ class Report:
         }
 
     @staticmethod
-    def from_json(value: dict[str, Any]) -> Report:
-        return Report(
+    def from_json(value: dict[str, Any]) -> ModelReport:
+        return ModelReport(
             name=value["model"],
             manifest=Manifest.loads(json.dumps(value["manifest"])),
             max_batch_size=value["batching"]["max_batch_size"],

@@ -7,9 +7,9 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
-from model_repository_tools.formats.signature import Opened
+from model_repository_tools.formats.signature import OpenedExport
 from model_repository_tools.planning.plan import Plan
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, from_array
@@ -17,7 +17,7 @@ from tritongate_core.tensor import STRING, from_array
 _HEADER = "# Written by `tritongate build`, which overwrites any change. Put settings in the YAML instead.\n"
 
 
-def model_files(plan: Plan, opened: Opened, service: Service) -> dict[str, bytes]:
+def model_files(plan: Plan, opened: OpenedExport, service: ServiceConfig) -> dict[str, bytes]:
     """Every file of the Triton model but the export itself, by its path in the model's folder."""
     report = plan.report
     config = triton.ModelConfig(
@@ -62,7 +62,7 @@ def _describe(tensor: Any, spec: TensorSpec, *, batched: bool) -> None:
         tensor.reshape.SetInParent()
 
 
-def _place(config: Any, plan: Plan, service: Service) -> None:
+def _place(config: Any, plan: Plan, service: ServiceConfig) -> None:
     group = config.instance_group.add(count=plan.scheduling.instances or 1, kind=triton.ModelInstanceGroup.KIND_CPU)
     if service.device != "gpu":
         return

@@ -6,12 +6,12 @@ import importlib
 from pathlib import Path
 
 from model_repository_tools.backends.runner import LoadError
-from model_repository_tools.formats.signature import Opened
+from model_repository_tools.formats.signature import OpenedExport
 from model_repository_tools.planning.plan import Plan, Samples, plan_version
-from model_repository_tools.planning.report import Report
+from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.repository.config import model_files
 from model_repository_tools.sources.exports import Export
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.files import link_tree
 from tritongate_core.request_files import TF_SERVING_FILE, read_warmup
@@ -24,8 +24,8 @@ _FRAMEWORKS = {
 
 
 def make_models(
-    service: Service, export: Export, sample_file: Path | None, scratch: Path, target: Path
-) -> list[Report]:
+    service: ServiceConfig, export: Export, sample_file: Path | None, scratch: Path, target: Path
+) -> list[ModelReport]:
     """Write each model's folder into `target`. `scratch` is an empty folder on the same file system."""
     opened = open_export(export.format, export.path, service, scratch)
     plans = plan_version(service, export.version, opened.signatures, _samples(service, opened, sample_file))
@@ -38,17 +38,17 @@ def require_framework(kind: str) -> None:
     require_extra(*_FRAMEWORKS[kind])
 
 
-def open_export(kind: str, path: Path, service: Service, scratch: Path) -> Opened:
+def open_export(kind: str, path: Path, service: ServiceConfig, scratch: Path) -> OpenedExport:
     require_framework(kind)
     module = importlib.import_module(f"model_repository_tools.formats.{kind}.export")
     try:
-        opened: Opened = module.open_export(path, service, scratch)
+        opened: OpenedExport = module.open_export(path, service, scratch)
     except LoadError as error:
         raise UserError(str(error).replace(f"{scratch}/", "")) from None
     return opened
 
 
-def write_model(plan: Plan, opened: Opened, service: Service, target: Path) -> None:
+def write_model(plan: Plan, opened: OpenedExport, service: ServiceConfig, target: Path) -> None:
     folder = target / plan.report.name
     link_tree(opened.artifact, folder / "1" / opened.artifact.name)
     for name, content in model_files(plan, opened, service).items():
@@ -56,7 +56,7 @@ def write_model(plan: Plan, opened: Opened, service: Service, target: Path) -> N
         (folder / name).write_bytes(content)
 
 
-def _samples(service: Service, opened: Opened, sample_file: Path | None) -> Samples:
+def _samples(service: ServiceConfig, opened: OpenedExport, sample_file: Path | None) -> Samples:
     """The user's file if it can be read, else the one in the SavedModel."""
     candidates = {sample_file.name: sample_file} if sample_file else {}
     if (bundled := opened.artifact / "assets.extra" / TF_SERVING_FILE).is_file():

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_repository_tools.planning.report import Report
+from model_repository_tools.planning.report import ModelReport
 from tritongate_core.errors import UserError
 from tritongate_core.files import digest_files, list_files
 from tritongate_core.manifest import ManifestError, model_prefix
@@ -32,7 +32,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class _Record:
     fingerprint: str
     contents: str
-    report: Report
+    report: ModelReport
 
 
 class Writer:
@@ -47,7 +47,7 @@ class Writer:
         self._staging.mkdir()
         return self._staging
 
-    def unchanged(self, service: str, fingerprint: str) -> list[Report] | None:
+    def unchanged(self, service: str, fingerprint: str) -> list[ModelReport] | None:
         """The models of an earlier build with this fingerprint, if all are still as it left them."""
         records = {name: record for name, record in self._records(service).items() if record.fingerprint == fingerprint}
         names = next((record.report.manifest.models for record in records.values()), ())
@@ -57,7 +57,7 @@ class Writer:
             return [records[name].report for name in names]
         return None
 
-    def commit(self, service: str, built: Sequence[tuple[str, Report]], kept: Sequence[Report]) -> list[str]:
+    def commit(self, service: str, built: Sequence[tuple[str, ModelReport]], kept: Sequence[ModelReport]) -> list[str]:
         """Move the staged models, each given with its fingerprint, into the repository. Then remove the service's
         models that are neither built nor kept, and return their names."""
         ours = self._records(service)
@@ -152,7 +152,7 @@ def _read_record(folder: Path) -> _Record | None:
     try:
         value = json.loads((folder / RECORD).read_text())
         if value["format"] == _FORMAT and value["model"] == folder.name and not folder.is_symlink():
-            return _Record(value["fingerprint"], value["contents"], Report.from_json(value))
+            return _Record(value["fingerprint"], value["contents"], ModelReport.from_json(value))
     except (OSError, ValueError, KeyError, TypeError, ManifestError):
         pass
     return None

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from model_repository_tools.backends.servable.binding import DIRECTORY
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE, Definition
-from model_repository_tools.formats.child import Child, ChildDiedError
-from model_repository_tools.planning.report import Report
+from model_repository_tools.formats.child import ChildDiedError, FrameworkProcess
+from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.servable_build import description, version
 from model_repository_tools.servable_build.declared import find_models
 from model_repository_tools.sources.exports import Export, servable_versions
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, list_files
 
@@ -22,8 +22,13 @@ _FOR_MINDSPORE = {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
 
 
 def make_models(
-    child: Child, service: Service, export: Export, files: Mapping[str, Path], scratch: Path, target: Path
-) -> list[Report]:
+    child: FrameworkProcess,
+    service: ServiceConfig,
+    export: Export,
+    files: Mapping[str, Path],
+    scratch: Path,
+    target: Path,
+) -> list[ModelReport]:
     """What works from the copy works in Triton: a file that is missing there is missed here."""
     directory = scratch / DIRECTORY
     original = servable_versions(export.path.parent).get(export.version)
@@ -41,7 +46,7 @@ def make_models(
     found = find_models(folder, definition)
     with contextlib.ExitStack() as stack:
         if any(model.format == "mindir" for model in found):
-            child = Child(_FOR_MINDSPORE)
+            child = FrameworkProcess(_FOR_MINDSPORE)
             stack.callback(child.stop)
         reports = child.call(version.make_models, service, export.version, definition, found, folder, target)
     for path in empty:
@@ -50,7 +55,7 @@ def make_models(
 
 
 def _describe(directory: Path, name: str) -> Definition:
-    importer = Child()
+    importer = FrameworkProcess()
     try:
         return importer.call(description.describe, directory, name)
     except ChildDiedError as error:

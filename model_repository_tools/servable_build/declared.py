@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_repository_tools.backends.servable.mindspore_api.definition import Declared, Definition
+from model_repository_tools.backends.servable.mindspore_api.definition import DeclaredModel, Definition
 from model_repository_tools.sources.exports import MODEL_SUFFIXES, is_saved_model
 from tritongate_core.errors import UserError
 
@@ -16,7 +16,7 @@ from tritongate_core.errors import UserError
 class Found:
     """One subgraph of a declared model."""
 
-    declared: Declared
+    declared: DeclaredModel
     file: str
     path: Path
     format: str

@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.servable.binding import Graph, Port
-from model_repository_tools.backends.servable.mindspore_api.definition import Declared
-from model_repository_tools.formats.signature import Opened, Signature
+from model_repository_tools.backends.servable.binding import BoundGraph, Port
+from model_repository_tools.backends.servable.mindspore_api.definition import DeclaredModel
+from model_repository_tools.formats.signature import OpenedExport, Signature
 from model_repository_tools.formats.trace import Trace
 from model_repository_tools.planning.batching import decide
 from model_repository_tools.planning.synthesis import find_synthesiser
@@ -22,7 +22,7 @@ from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
 from tritongate_core.tensor import STRING, Arrays
 
 
-def choose_signature(opened: Opened) -> Signature:
+def choose_signature(opened: OpenedExport) -> Signature:
     """With its tensors in the order by which stages reach them."""
     signatures = {signature.name: signature for signature in opened.signatures}
     if len(signatures) > 1 and DEFAULT_SIGNATURE not in signatures:
@@ -40,13 +40,15 @@ def _natural(spec: TensorSpec) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", spec.name)]
 
 
-def bind(model: str, declared: Declared, signature: Signature, text: str, scheduling: Scheduling) -> tuple[Graph, str]:
+def bind(
+    model: str, declared: DeclaredModel, signature: Signature, text: str, scheduling: Scheduling
+) -> tuple[BoundGraph, str]:
     """Return the graph, and how it is batched. `text` is the type that its string tensors have."""
     stacked = _stacked(declared, len(signature.inputs))
     inputs = tuple(_port(spec, text, stacked=one) for spec, one in zip(signature.inputs, stacked, strict=True))
     outputs = tuple(_port(spec, text, stacked=any(stacked)) for spec in signature.outputs)
     if not any(stacked):
-        return Graph(model, inputs, outputs, 1, padded=False), "each instance is one run, as it has no batch axis"
+        return BoundGraph(model, inputs, outputs, 1, padded=False), "each instance is one run, as it has no batch axis"
     batched = [spec for spec, one in zip(signature.inputs, stacked, strict=True) if one]
     firsts = [(spec, spec.shape[:1]) for spec in (*batched, *signature.outputs) if spec.shape is not None]
     sizes = {first for _, first in firsts} - {(-1,)}
@@ -59,19 +61,19 @@ def bind(model: str, declared: Declared, signature: Signature, text: str, schedu
     if sizes:
         ((size,),) = sizes
         reason = f"its batch is fixed at {size}" + ("; short ones are padded" if size > 1 else "")
-        return Graph(model, inputs, outputs, size, padded=True), reason
+        return BoundGraph(model, inputs, outputs, size, padded=True), reason
     size, reason = _dynamic_size(signature, batched, scheduling)
-    return Graph(model, inputs, outputs, size, padded=False), reason
+    return BoundGraph(model, inputs, outputs, size, padded=False), reason
 
 
-def bind_distributed(declared: Declared, target: Distributed) -> Graph:
+def bind_distributed(declared: DeclaredModel, target: Distributed) -> BoundGraph:
     stacked = _stacked(declared, len(target.inputs))
     inputs = tuple(Port(name, stacked=one) for name, one in zip(target.inputs, stacked, strict=True))
     outputs = tuple(Port(name, stacked=any(stacked)) for name in target.outputs)
-    return Graph(target.model, inputs, outputs, target.batch_size if any(stacked) else 1, target.padded)
+    return BoundGraph(target.model, inputs, outputs, target.batch_size if any(stacked) else 1, target.padded)
 
 
-def _stacked(declared: Declared, inputs: int) -> list[bool]:
+def _stacked(declared: DeclaredModel, inputs: int) -> list[bool]:
     if beyond := [index for index in declared.shared_inputs if index >= inputs]:
         raise UserError(f"without_batch_dim_inputs has {beyond[0]}, but its last input is {inputs - 1}")
     return [declared.with_batch_dim and index not in declared.shared_inputs for index in range(inputs)]

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from model_repository_tools.backends.servable import rows
-from model_repository_tools.backends.servable.binding import Binding, Graph
+from model_repository_tools.backends.servable.binding import Binding, BoundGraph
 from model_repository_tools.backends.servable.mindspore_api.definition import Definition, model_method
-from model_repository_tools.formats.signature import Opened
+from model_repository_tools.formats.signature import OpenedExport
 from model_repository_tools.planning.plan import Plan, Samples, plan_version
-from model_repository_tools.planning.report import Report
+from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.repository.version import open_export, write_model
 from model_repository_tools.servable_build import graphs
 from model_repository_tools.servable_build.declared import Found
-from model_repository_tools.sources.service import Mode, Scheduling, Service
+from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import link_file, list_files
@@ -28,8 +28,8 @@ _USUAL_ROWS = 64
 
 
 def make_models(
-    service: Service, version: int, definition: Definition, found: Sequence[Found], folder: Path, target: Path
-) -> list[Report]:
+    service: ServiceConfig, version: int, definition: Definition, found: Sequence[Found], folder: Path, target: Path
+) -> list[ModelReport]:
     """`folder` is the version's own, in a copy of the servable whose directory is in a scratch folder."""
     directory = folder.parent.parent
     inner = [f"model{number}_{Path(model.file).stem}" for number, model in enumerate(found)]
@@ -55,12 +55,14 @@ def make_models(
         reports.append(report)
     _check_counts(definition, bound)
     plan = _plan_servable(manifest, definition, bound, service)
-    opened = Opened("servable", "", directory, (), {keys.BINDING: Binding(definition.name, bound).dumps()})
-    write_model(plan, opened, Service(service.name, ""), target)  # Stages run on the CPU, whatever the models use.
+    opened = OpenedExport("servable", "", directory, (), {keys.BINDING: Binding(definition.name, bound).dumps()})
+    write_model(
+        plan, opened, ServiceConfig(service.name, ""), target
+    )  # Stages run on the CPU, whatever the models use.
     return [plan.report, *reports]
 
 
-def _bind_distributed(service: Service, definition: Definition) -> dict[str, tuple[Graph, ...]]:
+def _bind_distributed(service: ServiceConfig, definition: Definition) -> dict[str, tuple[BoundGraph, ...]]:
     declared = next((model for model in definition.models.values() if not model.files), None)
     if declared is None:
         if service.distributed:
@@ -76,8 +78,8 @@ def _bind_distributed(service: Service, definition: Definition) -> dict[str, tup
 
 
 def _make_inner(
-    name: str, base: Manifest, model: Found, service: Service, folder: Path, target: Path
-) -> tuple[Graph, Report]:
+    name: str, base: Manifest, model: Found, service: ServiceConfig, folder: Path, target: Path
+) -> tuple[BoundGraph, ModelReport]:
     declared, file, path, kind = model.declared, model.file, model.path, model.format
     scratch = folder.parents[2] / name
     scratch.mkdir()
@@ -122,7 +124,7 @@ def _share(original: Path, artifact: Path) -> None:
             link_file(copy, file)
 
 
-def _check_counts(definition: Definition, bound: Mapping[str, Sequence[Graph]]) -> None:
+def _check_counts(definition: Definition, bound: Mapping[str, Sequence[BoundGraph]]) -> None:
     for stage in (stage for method in definition.methods.values() for stage in method.stages if stage.kind == "model"):
         graph = bound[stage.name][0]
         if (len(stage.inputs), stage.outputs_count) != (len(graph.inputs), len(graph.outputs)):
@@ -133,7 +135,7 @@ def _check_counts(definition: Definition, bound: Mapping[str, Sequence[Graph]]) 
 
 
 def _plan_servable(
-    base: Manifest, definition: Definition, bound: Mapping[str, Sequence[Graph]], service: Service
+    base: Manifest, definition: Definition, bound: Mapping[str, Sequence[BoundGraph]], service: ServiceConfig
 ) -> Plan:
     methods = list(definition.methods.values())
     for key, subgraphs in bound.items():
@@ -161,4 +163,4 @@ def _plan_servable(
         size, reason = 1, "the settings turn it off"
     notes = (*dict.fromkeys(definition.notes), *(f"it needs the Triton model {name}" for name in manifest.requires))
     warmup = "none: a build runs no stage function"
-    return Plan(Report(manifest.models[0], manifest, size, reason, warmup, (), notes), "", scheduling, ())
+    return Plan(ModelReport(manifest.models[0], manifest, size, reason, warmup, (), notes), "", scheduling, ())

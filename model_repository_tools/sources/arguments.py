@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from model_repository_tools.sources import eas_json, fleet, locations, tf_serving_config
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 
 _NAMED = re.compile(r"([^/:=]+)=(.*)", re.DOTALL)
@@ -18,9 +18,9 @@ _BAD_IN_NAME = re.compile(r"[/:?#]|^\.*$")
 _LONGEST_NAME = 200
 
 
-def read_arguments(arguments: Sequence[str], config: str | None = None) -> tuple[list[Service], list[UserError]]:
+def read_arguments(arguments: Sequence[str], config: str | None = None) -> tuple[list[ServiceConfig], list[UserError]]:
     """Return the services that could be read, and every fault found. `config` is a YAML file by any name."""
-    services: dict[str, Service] = {}
+    services: dict[str, ServiceConfig] = {}
     faults = []
     configured = fleet.read_services(Path(locations.resolve(config, Path.cwd())), _read_source) if config else []
     for found in chain(configured, *map(_read_argument, arguments)):
@@ -49,7 +49,7 @@ def _split(argument: str) -> tuple[str | None, str]:
     return (named[1], named[2]) if named else (None, argument)
 
 
-def _read_argument(argument: str) -> list[Service | UserError]:
+def _read_argument(argument: str) -> list[ServiceConfig | UserError]:
     name, location = _split(argument)
     if not location:
         return [UserError(f"{argument!r} names no source; write NAME=SOURCE")]
@@ -59,10 +59,10 @@ def _read_argument(argument: str) -> list[Service | UserError]:
         return [error]
 
 
-def _read_source(location: str, name: str | None) -> list[Service | UserError]:
+def _read_source(location: str, name: str | None) -> list[ServiceConfig | UserError]:
     path = Path(location)
     suffix = "" if locations.is_url(location) or os.path.isdir(path) else path.suffix.lower()
-    found: list[Service | UserError]
+    found: list[ServiceConfig | UserError]
     if suffix == ".json":
         found = [eas_json.read_service(path)]
     elif suffix in fleet.SUFFIXES:
@@ -70,13 +70,13 @@ def _read_source(location: str, name: str | None) -> list[Service | UserError]:
     elif suffix in (".config", ".conf", ".cfg"):
         found = tf_serving_config.read_services(path)
     else:
-        found = [Service(locations.default_name(location), location)]
+        found = [ServiceConfig(locations.default_name(location), location)]
     if name and len(found) > 1:
         raise UserError(f"{location}: it lists {len(found)} services, which cannot all be named {name!r}")
-    return [dataclasses.replace(one, name=name) if name and isinstance(one, Service) else one for one in found]
+    return [dataclasses.replace(one, name=name) if name and isinstance(one, ServiceConfig) else one for one in found]
 
 
-def _name_fault(service: Service, others: dict[str, Service]) -> str | None:
+def _name_fault(service: ServiceConfig, others: dict[str, ServiceConfig]) -> str | None:
     name = service.name
     if _BAD_IN_NAME.search(name) or not name.isprintable() or len(name) > _LONGEST_NAME:
         return f"{name[:_LONGEST_NAME]!r} cannot be a service's name, which must fit in one part of a URL's path"

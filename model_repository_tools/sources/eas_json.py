@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from model_repository_tools.sources.section import Section
-from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, Service
+from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, Policy
 from tritongate_core.text import read_json
@@ -22,7 +22,7 @@ def open_keys(path: Path) -> Section:
     return Section(_flatten(read_json(path), path), path)
 
 
-def read_service(path: Path) -> Service:
+def read_service(path: Path) -> ServiceConfig:
     keys = open_keys(path)
     name, inner_name = keys.text("name"), keys.text("metadata.name")
     if name and inner_name and name != inner_name:
@@ -41,7 +41,7 @@ def read_service(path: Path) -> Service:
         decompressor=keys.choice("metadata.rpc.decompressor", DECOMPRESSORS),
         eas_body="onnx" if processor.startswith("onnx") else "tensorflow",
     )
-    return Service(
+    return ServiceConfig(
         name=name,
         location=location,
         entry=keys.text("model_entry"),

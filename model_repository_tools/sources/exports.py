@@ -7,7 +7,7 @@ from pathlib import Path
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from model_repository_tools.sources import archives
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 
 MODEL_SUFFIXES = (".mindir", ".onnx", ".savedmodel", ".om", ".ms")
@@ -39,7 +39,7 @@ class Export:
         return "savedmodel" if self.path.is_dir() else "servable" if self.path.name == CONFIG_FILE else "onnx"
 
 
-def find_exports(service: Service, path: Path, scratch: Path, limit: int) -> tuple[list[Export], list[str]]:
+def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) -> tuple[list[Export], list[str]]:
     """Return the versions that the service asks for, oldest first, and notes for the user."""
     if not path.exists():
         raise UserError("there is no such file or folder; check the path")
@@ -87,7 +87,7 @@ def _is_version(path: Path) -> bool:
     return path.name.isascii() and path.name.isdecimal() and int(path.name) > 0 and path.is_dir()
 
 
-def _choose(service: Service, present: list[int]) -> list[int]:
+def _choose(service: ServiceConfig, present: list[int]) -> list[int]:
     wanted = {*service.versions.named, *service.labels.values()}
     if missing := wanted.difference(present):
         raise UserError(f"it has no version {min(missing)}; choose among {', '.join(map(str, present))}")

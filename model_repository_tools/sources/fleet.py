@@ -15,7 +15,7 @@ from model_repository_tools.sources.service import (
     Distributed,
     Mode,
     Scheduling,
-    Service,
+    ServiceConfig,
     Versions,
 )
 from model_repository_tools.sources.yaml_text import read_yaml
@@ -27,7 +27,7 @@ SUFFIXES = (".yaml", ".yml")
 _LARGEST_VERSION = 2**63 - 1
 _T = TypeVar("_T")
 
-ReadSource = Callable[[str, str | None], list[Service | UserError]]
+ReadSource = Callable[[str, str | None], list[ServiceConfig | UserError]]
 """Reads the services at a location, under the name given if there is one."""
 
 
@@ -42,13 +42,13 @@ def open_fleet(path: Path) -> Section:
     return top
 
 
-def read_services(path: Path, read_source: ReadSource) -> list[Service | UserError]:
+def read_services(path: Path, read_source: ReadSource) -> list[ServiceConfig | UserError]:
     """A faulty entry takes its place in the list as an error, so that all faults are seen at once."""
     top = open_fleet(path)
     entries = top.raw("services") or []
     if not isinstance(entries, list):
         raise top.error("services", "expected a list, each entry starting with '- name:'")
-    found: list[Service | UserError] = []
+    found: list[ServiceConfig | UserError] = []
     for index, entry in enumerate(entries):
         try:
             found += _read_entry(top.child(f"services[{index}]", entry), read_source)
@@ -57,9 +57,9 @@ def read_services(path: Path, read_source: ReadSource) -> list[Service | UserErr
     return found
 
 
-def _read_entry(keys: Section, read_source: ReadSource) -> list[Service | UserError]:
+def _read_entry(keys: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
     location, name = keys.location("source"), keys.text("name")
-    bare = _refine(Service(name or "", ""), keys)  # Finds the entry's own faults before its source's.
+    bare = _refine(ServiceConfig(name or "", ""), keys)  # Finds the entry's own faults before its source's.
     keys.refuse_unasked()
     if location is None and name and bare.tokens:
         return [bare]  # Enough for a gateway alone.
@@ -67,10 +67,10 @@ def _read_entry(keys: Section, read_source: ReadSource) -> list[Service | UserEr
         raise keys.error("source", "missing; set it to the model's folder, file or URL")
     if location.lower().endswith(SUFFIXES):
         raise keys.error("source", "one YAML file cannot include another; name both on the command line")
-    return [_refine(base, keys) if isinstance(base, Service) else base for base in read_source(location, name)]
+    return [_refine(base, keys) if isinstance(base, ServiceConfig) else base for base in read_source(location, name)]
 
 
-def _refine(base: Service, keys: Section) -> Service:
+def _refine(base: ServiceConfig, keys: Section) -> ServiceConfig:
     """What the entry says goes over what its source, such as an EAS service JSON, says."""
     if keys.has("token") and not (keys.texts("token") and all(keys.texts("token"))):
         raise keys.error("token", "it is empty; give one, or remove the key to serve without")

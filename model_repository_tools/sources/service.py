@@ -57,7 +57,7 @@ class Distributed:
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceConfig:
     name: str
     location: str
     """A local path or a URL."""

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, Service, Versions
+from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, ServiceConfig, Versions
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 from tritongate_core.wire.generated import tf_serving_files_pb2 as files
@@ -17,19 +17,19 @@ from tritongate_core.wire.generated import tf_serving_files_pb2 as files
 _M = TypeVar("_M", bound=Message)
 
 
-def read_services(path: Path) -> list[Service | UserError]:
+def read_services(path: Path) -> list[ServiceConfig | UserError]:
     models = _parse(path, files.ModelServerConfig()).model_config_list.config
     if not models:
         raise UserError(f"{path}: it lists no model; expected model_config_list {{ config {{ name, base_path }} }}")
     return [_service(path, index, model) for index, model in enumerate(models, 1)]
 
 
-def _service(path: Path, index: int, model: files.ModelConfig) -> Service | UserError:
+def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig | UserError:
     if not model.name or not model.base_path:
         return UserError(f"{path}, config {index}: it needs both name and base_path")
     policy = model.model_version_policy
     latest = {"all": None, "specific": 0}.get(policy.WhichOneof("choice") or "", policy.latest.num_versions or 1)
-    return Service(
+    return ServiceConfig(
         name=model.name,
         location=locations.resolve(model.base_path, path.parent),
         versions=Versions(latest, tuple(policy.specific.versions)),

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from model_repository_tools.build import build
-from model_repository_tools.formats.child import Child
+from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.repository.writer import open_repository
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tests.support import commands, corpus, eas, models, native_rules
 from tritongate_core.errors import UserError
 
@@ -114,7 +114,7 @@ def test_a_repository_that_is_a_mount_point_is_staged_where_triton_does_not_look
         assert writer.stage().parent == repository / "m.1.serving_default"
         left = shutil.copytree(repository, tmp_path / "left")  # As a killed build leaves it, with no lock to wait for.
     assert answer(left) == [[2, 4]]
-    (built,) = build([Service("m", str(models.times(tmp_path / "m.onnx", 3)))], repository, 1 << 20)
+    (built,) = build([ServiceConfig("m", str(models.times(tmp_path / "m.onnx", 3)))], repository, 1 << 20)
     assert built.changed
     assert (answer(repository), list(repository.rglob(".*"))) == ([[3, 6]], [])
 
@@ -126,7 +126,7 @@ def test_two_builds_cannot_write_at_once(tmp_path):
 
 
 def test_a_crash_in_the_child_fails_only_that_call():
-    child = Child()
+    child = FrameworkProcess()
     try:
         with pytest.raises(UserError, match="killed by SIGSEGV"):
             child.call(signal.raise_signal, signal.SIGSEGV)
@@ -136,7 +136,7 @@ def test_a_crash_in_the_child_fails_only_that_call():
 
 
 def test_a_trial_run_that_never_ends_fails_its_build():
-    child = Child()
+    child = FrameworkProcess()
     with pytest.raises(UserError, match="did not end within"):
         child.call(exec, "import model_repository_tools.formats.child as c, time\nwith c.time_limit(1): time.sleep(60)")
 

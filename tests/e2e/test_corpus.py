@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from model_repository_tools.formats.child import Child
+from model_repository_tools.formats.child import FrameworkProcess
 from tests.support import commands, comparing, corpus, native_rules, tf_serving
 from tritongate.compare import sides
 
@@ -33,7 +33,7 @@ def records(repository):
 @pytest.fixture(scope="module")
 def framework():
     """One process opens every export in turn. `compare` starts its own, and TensorFlow takes seconds to import."""
-    child = Child()
+    child = FrameworkProcess()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sides, "Child", lambda: SimpleNamespace(call=child.call, stop=lambda: None))
         yield

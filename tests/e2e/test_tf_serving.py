@@ -27,7 +27,7 @@ from tensorflow_serving.apis import (
 
 from tests.support import commands, corpus, eas, models
 from tests.support.tf_serving import arrays, request, rest
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import to_array
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.tf_serving import grpc_codec as codec
@@ -314,16 +314,16 @@ def tensor_protos(draw):
 
 @given(tensor_protos())
 def test_a_tensor_proto_means_what_tensorflow_s_runtime_takes_it_to_mean(proto):
-    decode = codec.Request(request("s", {"x": proto}).SerializeToString()).inputs
+    decode = codec.TfServingRequest(request("s", {"x": proto}).SerializeToString()).inputs
     try:
         expected = np.asarray(tf.io.parse_tensor(proto.SerializeToString(), proto.dtype).numpy(), order="C")
     except tf.errors.InvalidArgumentError:
-        with pytest.raises(BadRequestError):
+        with pytest.raises(InvalidArgumentError):
             decode(1 << 20)
         return
     tensor = decode(1 << 20)["x"]
     if proto.dtype == tf.string.as_datatype_enum and not tensor.shape:  # NumPy would drop trailing NULs.
         expected = np.array(tf.io.parse_tensor(proto.SerializeToString(), tf.string).numpy(), object)
     assert to_array(tensor).tolist() == expected.astype(tensor.dtype.numpy).tolist()
-    reply = predict_pb2.PredictResponse.FromString(codec.encode_response(codec.Spec("s"), {"x": tensor}))
+    reply = predict_pb2.PredictResponse.FromString(codec.encode_response(codec.ModelSpec("s"), {"x": tensor}))
     assert tf.make_ndarray(reply.outputs["x"]).tolist() == expected.tolist()

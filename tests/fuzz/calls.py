@@ -23,7 +23,7 @@ GRPC = {b"content-type": b"application/grpc"}
 
 
 def _predict(service, name, array, dtype, **spec):
-    return tf_serving.encode_request(tf_serving.Spec(service, **spec), {name: from_array(array, dtype)}, ["y"])
+    return tf_serving.encode_request(tf_serving.ModelSpec(service, **spec), {name: from_array(array, dtype)}, ["y"])
 
 
 def _json(**value):
@@ -81,7 +81,9 @@ def _bodies():
         "/tensorflow.serving.ModelService/GetModelStatus": [b"\n\x05\n\x03any"],
         "/grpc.health.v1.Health/Check": [b"\n\x03any"],
         mindspore.PREDICT: [
-            mindspore.encode_request(mindspore.Spec("servable", "same", 1), [{"value": value} for value in values])
+            mindspore.encode_request(
+                mindspore.ServableSpec("servable", "same", 1), [{"value": value} for value in values]
+            )
         ],
     }
 

@@ -9,13 +9,14 @@ import zipfile
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from gateway.server.settings import Settings
+from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources import archives
 from model_repository_tools.sources.arguments import read_arguments
 from tests.support import offline
 from tests.support.models import spec
 from tritongate.client.urls import parse_url
 from tritongate.supervisor.tokens import Tokens
+from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, UserError
 from tritongate_core.manifest import Manifest, ManifestError
 from tritongate_core.request_files import read_samples, recording, tf_records
@@ -23,7 +24,7 @@ from tritongate_core.request_files.writing import encode_file
 from tritongate_core.tensor import DTYPES, STRING, from_array
 from tritongate_core.wire.eas import onnx_body, tf_body
 from tritongate_core.wire.mindspore import grpc_codec as mindspore
-from tritongate_core.wire.mindspore.instances import Failure, Value
+from tritongate_core.wire.mindspore.instances import Value
 from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 NAMES = ["request-files", "settings-files", "archives", "messages"]
@@ -31,7 +32,7 @@ NAMES = ["request-files", "settings-files", "archives", "messages"]
 _TENSORS = {"x": from_array(np.ones((1, 2)), DTYPES["int32"]), "t": from_array(np.array([b"a"], object), STRING)}
 _SPECS = [spec("x", "int32", [-1, 2]), spec("t", "string", [-1])]
 _INSTANCE = {"v": Value("float32", (1,), bytes(4)), "s": Value("str", (), b"a")}
-_RECORD = recording.Record("s", 1, "serving_default", _TENSORS)
+_RECORD = recording.RecordedRequest("s", 1, "serving_default", _TENSORS)
 _YAML = b"""format: 1
 services:
   - {name: a, source: m.onnx, token: [x, y], versions: [1, latest], labels: {stable: 1}, batch_delay_ms: "1.5"}
@@ -110,14 +111,20 @@ def targets(folder):
         (through("s.yaml", _read_settings), _YAML),
         (through("s.json", _read_settings), json.dumps(_EAS_JSON).encode()),
         (through("s.config", _read_settings), _MODELS_CONFIG),
-        (through("tokens", lambda path: Tokens([], [], [path]).put_in(Settings([], 1, 1))), b'# c\nall\na: "own"\n'),
+        (
+            through("tokens", lambda path: Tokens([], [], [path]).put_in(WorkerSettings([], 1, 1))),
+            b'# c\nall\na: "own"\n',
+        ),
     ]
     messages = [
         (lambda data: Manifest.loads(data.decode("latin-1")), offline.MANIFESTS[-1].dumps().encode()),
         (tf_body.decode_response, tf_body.encode_response(_TENSORS)),
         (onnx_body.decode_response, onnx_body.encode_response({"x": _TENSORS["x"]})),
-        (tf_serving.decode_response, tf_serving.encode_response(tf_serving.Spec("s"), _TENSORS)),
-        (mindspore.decode_reply, mindspore.encode_reply(mindspore.Spec("s", "m"), [_INSTANCE, Failure(3, "no")])),
+        (tf_serving.decode_response, tf_serving.encode_response(tf_serving.ModelSpec("s"), _TENSORS)),
+        (
+            mindspore.decode_reply,
+            mindspore.encode_reply(mindspore.ServableSpec("s", "m"), [_INSTANCE, Failure(3, "no")]),
+        ),
     ]
     urls = (b"http://a:1/api/predict/s", b"grpc://[::1]:1/s/versions/2", b"mindspore://a:1/s:m")
     messages += [(lambda data: _parse_url(data.decode("latin-1")), url) for url in urls]

@@ -2,7 +2,7 @@
 
 import onnx
 
-from gateway.dispatch.model import Model
+from gateway.dispatch.model import TritonModel
 from tritongate_core.manifest import Manifest, Policy, TensorSpec
 from tritongate_core.tensor import DTYPES
 
@@ -53,4 +53,4 @@ def model(inputs, outputs, *, service="s", version=1, signature="serving_default
     )
     max_rows = config.get("max_rows", 0)
     settings = {"max_rows": max_rows, "merges": max_rows > 0, "waits": False, "instances": 1, "native": False} | config
-    return Model(name, manifest, {s.name: s for s in inputs}, {s.name: s for s in outputs}, **settings)
+    return TritonModel(name, manifest, {s.name: s for s in inputs}, {s.name: s for s in outputs}, **settings)

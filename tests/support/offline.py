@@ -12,7 +12,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from gateway.dispatch.link import Listing
 from gateway.server.app import App
-from gateway.server.settings import Settings
+from gateway.server.settings import WorkerSettings
 from tests.support.models import spec
 from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy
@@ -124,7 +124,7 @@ class Gateway:
 
 @contextlib.asynccontextmanager
 async def gateway(folder, **changes):
-    settings = Settings(
+    settings = WorkerSettings(
         [], **{"max_body_bytes": LIMIT, "workers": 1, "service_tokens": {"guarded": ["secret"]}, **changes}
     )
     settings.save(folder)

@@ -24,7 +24,7 @@ class RefusedError(Exception):
 
 def over_grpc(channel, service, inputs, **options):
     tensors = {name: from_array(array, DTYPES[array.dtype.name]) for name, array in inputs.items()}
-    request = tf_serving.encode_request(tf_serving.Spec(service), tensors)
+    request = tf_serving.encode_request(tf_serving.ModelSpec(service), tensors)
     try:
         reply = channel.unary_unary(PREDICT)(request, timeout=90, **options)
     except grpc.RpcError as error:

@@ -7,14 +7,15 @@ import json
 import numpy as np
 import pytest
 
-from gateway.server.settings import Settings
+from gateway.server.settings import WorkerSettings
 from tests.support import eas, offline
-from tritongate_core.errors import NotSentError, UnavailableError
+from tritongate_core.contract.rows import Failure
+from tritongate_core.errors import NotReadyError, NotSentError
 from tritongate_core.request_files import recording
 from tritongate_core.tensor import DTYPES, from_array, to_array
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.mindspore import grpc_codec as mindspore
-from tritongate_core.wire.mindspore.instances import Failure, Value
+from tritongate_core.wire.mindspore.instances import Value
 from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 X = np.array([[1, 2]], np.float32)
@@ -37,11 +38,11 @@ def scenario(tmp_path):
 
 
 def predict(name, **spec):
-    return tf_serving.encode_request(tf_serving.Spec(name, **spec), {"x": from_array(X, DTYPES["float32"])})
+    return tf_serving.encode_request(tf_serving.ModelSpec(name, **spec), {"x": from_array(X, DTYPES["float32"])})
 
 
 def method(name="servable"):
-    return mindspore.encode_request(mindspore.Spec(name, "same"), [INSTANCE])
+    return mindspore.encode_request(mindspore.ServableSpec(name, "same"), [INSTANCE])
 
 
 async def until(condition):
@@ -125,7 +126,7 @@ def test_saved_tokens_replace_the_old_ones(scenario, tmp_path):
         async def takes(token):
             return (await gateway.send("/api/predict/guarded", ROW, {b"authorization": token})).status == 200
 
-        dataclasses.replace(Settings.load(tmp_path), service_tokens={"guarded": ["new"]}).save(tmp_path)
+        dataclasses.replace(WorkerSettings.load(tmp_path), service_tokens={"guarded": ["new"]}).save(tmp_path)
         await until(lambda: takes(b"new"))
         return await takes(b"secret")
 
@@ -149,11 +150,11 @@ def replace_version(gateway, error, **changes):
 @pytest.mark.parametrize(
     ("spec", "error", "stateful", "status", "calls"),
     [
-        ({}, UnavailableError, False, b"0", 2),
+        ({}, NotReadyError, False, b"0", 2),
         ({"label": "stable"}, NotSentError, False, b"0", 2),
         ({"version": 1}, NotSentError, False, b"5", 1),
         ({}, NotSentError, True, b"0", 2),
-        ({}, UnavailableError, True, b"13", 1),
+        ({}, NotReadyError, True, b"13", 1),
     ],
 )
 def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(scenario, spec, error, stateful, status, calls):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import corpus
 from tests.support.packing import PACKERS
-from tritongate_core.errors import BadRequestError, TooLargeError
+from tritongate_core.errors import InvalidArgumentError, TooLargeError
 from tritongate_core.manifest import DECOMPRESSORS
 from tritongate_core.wire.compression import unpack
 
@@ -38,7 +38,7 @@ def test_a_plain_body_passes_through(codec):
 @pytest.mark.parametrize("name", ["gzip", "zlib", "zstd", "lz4 frame"])
 def test_a_body_that_is_cut_short_is_refused(name):
     codec, pack = PACKERS[name]
-    with pytest.raises(BadRequestError, match=f"not valid {codec}"):
+    with pytest.raises(InvalidArgumentError, match=f"not valid {codec}"):
         unpack(codec, pack(BODY)[:-20], 1 << 20)
 
 
@@ -47,5 +47,5 @@ def test_a_body_that_is_cut_short_is_refused(name):
 def test_a_damaged_body_is_never_our_fault(codec, pack, data):
     body = bytearray(pack(BODY))
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
-    with contextlib.suppress(BadRequestError, TooLargeError):
+    with contextlib.suppress(InvalidArgumentError, TooLargeError):
         assert len(unpack(codec, bytes(body), 20_000)) <= 20_000

@@ -7,13 +7,13 @@ import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
-from gateway.server.settings import Settings
-from model_repository_tools.sources.service import Service
+from gateway.server.settings import WorkerSettings
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor import certificates
 from tritongate.supervisor.tokens import Tokens
 from tritongate_core.errors import UserError
 
-BLANK = Settings(triton=[], max_body_bytes=1, workers=1)
+BLANK = WorkerSettings(triton=[], max_body_bytes=1, workers=1)
 AUTHORITY = trustme.CA()
 IDENTITY = AUTHORITY.issue_cert("localhost")
 CERTIFICATE, KEY = IDENTITY.cert_chain_pems[0].bytes(), IDENTITY.private_key_pem.bytes()
@@ -23,7 +23,7 @@ CERTIFICATE, KEY = IDENTITY.cert_chain_pems[0].bytes(), IDENTITY.private_key_pem
 def test_tokens_come_from_options_services_and_files(tmp_path, encoding):
     text = '# rotated\r\n  YWJj== \r\n\r\nm: "b:c"\r\nmy model :\td\r\n'
     (tmp_path / "tokens").write_bytes(text.encode(encoding))
-    found = Tokens(["a", "n: e"], [Service("m", "", tokens=("own",))], [tmp_path / "tokens"]).put_in(BLANK)
+    found = Tokens(["a", "n: e"], [ServiceConfig("m", "", tokens=("own",))], [tmp_path / "tokens"]).put_in(BLANK)
     assert (found.tokens, found.service_tokens) == (
         ["a", "YWJj=="],
         {"n": ["e"], "m": ["own", "b:c"], "my model": ["d"]},
@@ -34,7 +34,7 @@ def test_tokens_come_from_options_services_and_files(tmp_path, encoding):
 def test_an_unclear_token_file_is_refused_without_being_quoted(tmp_path, text):
     (tmp_path / "tokens").write_text(text)
     with pytest.raises(UserError, match=r"no token|line 1: expected") as caught:
-        Tokens([], [Service("m", "")], [tmp_path / "tokens"]).put_in(BLANK)
+        Tokens([], [ServiceConfig("m", "")], [tmp_path / "tokens"]).put_in(BLANK)
     assert "secret" not in str(caught.value).removeprefix(str(tmp_path))
 
 

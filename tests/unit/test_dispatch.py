@@ -8,7 +8,7 @@ import pytest
 
 from gateway.dispatch import layout
 from gateway.dispatch.admission import RateLimiter, Tokens
-from gateway.dispatch.checks import Leeway, check_inputs, check_outputs
+from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs
 from gateway.dispatch.link import translate
 from gateway.dispatch.service import assemble
 from tests.support.models import model, spec
@@ -34,8 +34,8 @@ def tensor(values, dtype="float32"):
     ],
 )
 def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, message):
-    with pytest.raises(errors.BadRequestError) as caught:
-        check_inputs(model([X], [Y]), inputs, Leeway(STAND_INS))
+    with pytest.raises(errors.InvalidArgumentError) as caught:
+        check_inputs(model([X], [Y]), inputs, InputTolerance(STAND_INS))
     assert str(caught.value) == message
 
 
@@ -50,16 +50,16 @@ def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, mes
 )
 def test_a_stand_in_type_is_accepted_only_if_no_value_changes(wanted, sent, exact, inexact):
     taker = model([spec("x", wanted, [1])], [Y])
-    converted = check_inputs(taker, {"x": tensor([exact], sent)}, Leeway(STAND_INS))["x"]
+    converted = check_inputs(taker, {"x": tensor([exact], sent)}, InputTolerance(STAND_INS))["x"]
     assert (converted.dtype.name, to_array(converted).tolist()) == (wanted, [exact])
-    with pytest.raises(errors.BadRequestError, match="exactly"):
-        check_inputs(taker, {"x": tensor([inexact], sent)}, Leeway(STAND_INS))
+    with pytest.raises(errors.InvalidArgumentError, match="exactly"):
+        check_inputs(taker, {"x": tensor([inexact], sent)}, InputTolerance(STAND_INS))
 
 
 def test_an_output_filter_is_made_canonical_and_an_unknown_name_refused():
     three = model([X], [spec(name, "float32", [-1]) for name in "abc"])
     assert (check_outputs(three, ["c", "a", "c"]), check_outputs(three, ["b", "c", "a"])) == (("a", "c"), ())
-    with pytest.raises(errors.BadRequestError, match="unknown output 'd': expected 'a', 'b', 'c'"):
+    with pytest.raises(errors.InvalidArgumentError, match="unknown output 'd': expected 'a', 'b', 'c'"):
         check_outputs(three, ["d"])
 
 
@@ -82,7 +82,7 @@ def test_only_what_triton_cannot_express_travels_in_the_envelope(declared, max_r
 
 
 def test_a_native_backend_is_never_sent_a_flattened_tensor():
-    with pytest.raises(errors.BadRequestError, match="native"):
+    with pytest.raises(errors.InvalidArgumentError, match="native"):
         layout.to_triton(model([spec("x", "float32", None)], [Y], native=True), {"x": tensor([[1]])})
 
 
@@ -118,13 +118,13 @@ def test_a_service_takes_its_own_tokens_and_the_common_ones():
     service, tokens = services(model([X], [Y]))["s"], Tokens(["common"], {"s": ["own"], "t": ["foreign"]})
     tokens.check(service, b"own".__eq__)
     tokens.check(service, b"common".__eq__)
-    with pytest.raises(errors.UnauthorizedError):
+    with pytest.raises(errors.UnauthenticatedError):
         tokens.check(service, b"foreign".__eq__)
 
 
 def test_a_gateway_that_lacks_a_required_token_refuses_everyone():
     service = services(model([X], [Y], policy=Policy(token_required=True)))["s"]
-    with pytest.raises(errors.UnauthorizedError, match="--token"):
+    with pytest.raises(errors.UnauthenticatedError, match="--token"):
         Tokens([], {}).check(service, lambda _: True)
 
 
@@ -148,12 +148,12 @@ def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
 @pytest.mark.parametrize(
     ("code", "details", "native", "error"),
     [
-        ("INVALID_ARGUMENT", "bad image", False, errors.BadRequestError),
-        ("INTERNAL", "onnx runtime error 2", True, errors.BadRequestError),
-        ("INTERNAL", "out of memory", False, errors.ServerError),
-        ("INTERNAL", "Stub process 'm_0' is not healthy.", False, errors.UnavailableError),
+        ("INVALID_ARGUMENT", "bad image", False, errors.InvalidArgumentError),
+        ("INTERNAL", "onnx runtime error 2", True, errors.InvalidArgumentError),
+        ("INTERNAL", "out of memory", False, errors.InternalError),
+        ("INTERNAL", "Stub process 'm_0' is not healthy.", False, errors.NotReadyError),
         ("UNAVAILABLE", "Exceeds maximum queue size", True, errors.QueueFullError),
-        ("UNAVAILABLE", "Request timeout expired", True, errors.DeadlineError),
+        ("UNAVAILABLE", "Request timeout expired", True, errors.DeadlineExceededError),
         ("NOT_FOUND", "Request for unknown model: 'm' has no available versions", True, errors.NotSentError),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.protocols.eas_auth import Credential
 from tests.support import corpus, eas
-from tritongate_core.errors import UnauthorizedError
+from tritongate_core.errors import UnauthenticatedError
 
 TOKEN = "dG9rZW4=="
 PATH = "/api/predict/demo"
@@ -58,7 +58,7 @@ def test_java_s_short_md5_is_accepted():
 def test_a_signature_covers_every_byte_of_the_body(size):
     shown = credential(PATH, eas.signed(TOKEN, PATH, bytes(size)))
     shown.check_body(bytes(size))
-    with pytest.raises(UnauthorizedError, match="Content-MD5"):
+    with pytest.raises(UnauthenticatedError, match="Content-MD5"):
         shown.check_body(bytes(size - 1) + b"\x01")
 
 

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from tests.support import corpus
 from tests.support import eas as plain
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import DTYPES, STRING, Tensor, from_array, to_array
 from tritongate_core.wire import varints
 from tritongate_core.wire.eas import onnx_body, tf_body
@@ -95,7 +95,7 @@ def test_a_changed_byte_is_never_hidden_by_a_remembered_frame(inputs, data):
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
     try:
         request = tf_body.decode_request(bytes(body))
-    except BadRequestError:
+    except InvalidArgumentError:
         return
     message = eas_pb2.PredictRequest.FromString(bytes(body))
     assert (request.signature, list(request.output_filter)) == (message.signature_name, message.output_filter)
@@ -158,14 +158,14 @@ def request_with(**fields):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_malformed_tensor_is_explained(body, message):
-    with pytest.raises(BadRequestError, match=message):
+    with pytest.raises(InvalidArgumentError, match=message):
         tf_body.decode_request(body)
 
 
 def test_unsigned_outputs_travel_as_int64_unless_a_value_would_change():
     fits = from_array(np.array([2**32 - 1], np.uint32), DTYPES["uint32"])
     assert plain.decode(tf_body.encode_response({"y": fits}))["y"].tolist() == [2**32 - 1]
-    with pytest.raises(BadRequestError, match="'y' holds uint64 values above"):
+    with pytest.raises(InvalidArgumentError, match="'y' holds uint64 values above"):
         tf_body.encode_response({"y": from_array(np.array([2**63], np.uint64), DTYPES["uint64"])})
 
 
@@ -178,7 +178,7 @@ def recorded(body_format):
 def test_a_recorded_tensorflow_request_holds_what_it_should(request_):
     body, expect = base64.b64decode(request_["body_base64"]), request_["expect"]
     if not expect["well_formed"]:
-        with pytest.raises(BadRequestError, match=r"input 'x': expected .*, got "):
+        with pytest.raises(InvalidArgumentError, match=r"input 'x': expected .*, got "):
             tf_body.decode_request(body)
         return
     request = tf_body.decode_request(body)
@@ -213,5 +213,5 @@ def test_an_onnx_tensor_without_a_name_is_the_input_at_its_position():
 
 def test_an_onnx_tensor_with_too_few_bytes_is_explained():
     body = onnx_body.encode_response({"x": Tensor(DTYPES["int32"], (2,), bytes(4))})
-    with pytest.raises(BadRequestError, match=r"'x': expected 8 bytes for int32 of shape \[2\], got 4"):
+    with pytest.raises(InvalidArgumentError, match=r"'x': expected 8 bytes for int32 of shape \[2\], got 4"):
         onnx_body.decode_request(body, [])

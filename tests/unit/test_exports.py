@@ -8,14 +8,14 @@ import zipfile
 import pytest
 
 from model_repository_tools.sources.exports import find_exports
-from model_repository_tools.sources.service import Service, Versions
+from model_repository_tools.sources.service import ServiceConfig, Versions
 from tritongate_core.errors import UserError
 
 
 @pytest.fixture
 def find(tmp_path):
     def find(path, limit=1 << 20, **settings):
-        exports, _ = find_exports(Service("s", str(path), **settings), path, tmp_path / "scratch", limit)
+        exports, _ = find_exports(ServiceConfig("s", str(path), **settings), path, tmp_path / "scratch", limit)
         return {export.version: str(export.path.relative_to(tmp_path)) for export in exports}
 
     return find

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import DTYPES, STRING, from_array, to_array
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.tf_serving import rest_codec as tf_serving_json
@@ -42,7 +42,7 @@ def test_one_input_may_be_named_or_not(body, expected):
 
 
 def test_a_misspelt_input_is_named():
-    with pytest.raises(BadRequestError, match="unknown input 'z': expected 'x'"):
+    with pytest.raises(InvalidArgumentError, match="unknown input 'z': expected 'x'"):
         read(b'{"inputs": {"z": 7}}', x="int32")
 
 
@@ -69,13 +69,13 @@ def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
     ids=lambda value: value[:30],
 )
 def test_a_value_of_the_wrong_kind_or_shape_is_refused(dtype, value, message):
-    with pytest.raises(BadRequestError, match=message):
+    with pytest.raises(InvalidArgumentError, match=message):
         read(b'{"inputs": %b}' % value.encode(), x=dtype)
 
 
 @pytest.mark.parametrize("body", [b'{"instances": [1]}', b'{"instances": [{"a": 1, "b": 1}, {"a": 1}]}'])
 def test_several_inputs_must_all_be_named_in_every_instance(body):
-    with pytest.raises(BadRequestError, match="'a', 'b'"):
+    with pytest.raises(InvalidArgumentError, match="'a', 'b'"):
         read(body, a="int32", b="int32")
 
 
@@ -88,7 +88,7 @@ def test_only_an_output_named_bytes_is_base64_and_others_keep_their_bytes():
 @pytest.mark.parametrize("shape", [(), (3,)])
 def test_rows_need_a_common_first_axis(shape):
     outputs = {name: from_array(np.zeros(s), DTYPES["float64"]) for name, s in (("a", (2,)), ("b", shape))}
-    with pytest.raises(BadRequestError, match="send 'inputs'"):
+    with pytest.raises(InvalidArgumentError, match="send 'inputs'"):
         tf_serving_json.encode_outputs(outputs, by_row=True)
     assert list(json.loads(tf_serving_json.encode_outputs(outputs, by_row=False))["outputs"]) == ["a", "b"]
 
@@ -98,5 +98,5 @@ def test_a_feature_s_kind_follows_its_spelling():
     feature = tf_serving_pb2.Example.FromString(packed).features.feature
     found = (feature["i"].int64_list.value, feature["f"].float_list.value, feature["s"].bytes_list.value)
     assert found == ([1, 1], [1.0], [b"a", b"b"])
-    with pytest.raises(BadRequestError, match="one kind"):
+    with pytest.raises(InvalidArgumentError, match="one kind"):
         tf_serving_json.read_examples({"examples": [{"mixed": [1, 2.5]}]})

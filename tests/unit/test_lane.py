@@ -12,12 +12,12 @@ from gateway.dispatch.lane import Lane
 from tests.support.models import model, spec
 from tritongate_core.errors import (
     AbandonedError,
-    BadRequestError,
-    DeadlineError,
+    DeadlineExceededError,
+    InternalError,
+    InvalidArgumentError,
+    NotReadyError,
     QueueFullError,
-    ServerError,
     TooLargeError,
-    UnavailableError,
 )
 from tritongate_core.manifest import Policy
 from tritongate_core.tensor import DTYPES, STRING, from_array, to_array
@@ -70,7 +70,7 @@ class Rig:
         for _ in range(len(self.calls) * 7 % 5):  # So that calls end out of order.
             await asyncio.sleep(0)
         if (arrays["x"] == POISON).any():
-            raise BadRequestError("poison")
+            raise InvalidArgumentError("poison")
         return tensors(
             {name: array for name, array in self._function(**arrays).items() if name in outputs or not outputs}
         )
@@ -128,7 +128,7 @@ def test_merging_and_splitting_give_each_caller_its_own_answer(plan, max_rows, i
                 started.append((arrays, arrival["outputs"], task))
         for arrays, outputs, task in started:
             if (arrays["x"] == POISON).any():
-                with pytest.raises(BadRequestError):
+                with pytest.raises(InvalidArgumentError):
                     await task
                 continue
             expected = {name: array for name, array in compute(**arrays).items() if name in outputs or not outputs}
@@ -219,7 +219,7 @@ def test_a_queue_of_zero_still_serves_whoever_finds_the_model_free():
 
 
 @pytest.mark.parametrize(
-    ("caller", "error"), [(Caller(deadline=0), DeadlineError), (Caller(left=True), AbandonedError)]
+    ("caller", "error"), [(Caller(deadline=0), DeadlineExceededError), (Caller(left=True), AbandonedError)]
 )
 def test_an_expired_or_abandoned_request_is_not_sent_on(caller, error):
     async def test():
@@ -293,12 +293,12 @@ def test_a_model_without_dynamic_batching_is_not_given_part_of_a_request():
 
 def test_a_merged_call_is_not_tried_again_when_triton_is_away():
     def away(**_):
-        raise UnavailableError("away")
+        raise NotReadyError("away")
 
     async def test():
         rig = Rig(away)
         results = await asyncio.gather(*(rig.start(request(tag)) for tag in range(4)), return_exceptions=True)
-        assert ([type(result) for result in results], rig.rows_sent) == ([UnavailableError] * 4, [4])
+        assert ([type(result) for result in results], rig.rows_sent) == ([NotReadyError] * 4, [4])
 
     run(test())
 
@@ -308,7 +308,7 @@ def test_outputs_that_do_not_follow_the_rows_are_never_cut_or_joined():
         rig = Rig(lambda x, text: {"twice": x.sum(axis=0, keepdims=True)})
         answers = await asyncio.gather(*(rig.start(request(tag)) for tag in range(4)))
         assert [to_array(answer["twice"]).item() for answer in answers] == [0, 1000, 2000, 3000]
-        with pytest.raises(ServerError, match="cannot be batched"):
+        with pytest.raises(InternalError, match="cannot be batched"):
             await rig.start(request(1, rows=9))
 
     run(test())

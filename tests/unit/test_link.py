@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.dispatch.link import Link
 from tests.support.models import model
-from tritongate_core.errors import UnavailableError
+from tritongate_core.errors import NotReadyError
 
 MODEL = model([], [])
 
@@ -77,7 +77,7 @@ def test_calls_spread_and_go_round_a_replica_that_lacks_the_model_or_is_gone():
         assert await answerers(link, (("traceparent", "t"),)) == {third.address}
         assert (third.metadata["traceparent"], len(await link.index()), link.replicas) == ("t", 2, 2)
         third.has_model = False
-        with pytest.raises(UnavailableError):
+        with pytest.raises(NotReadyError):
             await link.infer(MODEL, b"", 30, ())
 
     run(steps)
@@ -95,7 +95,7 @@ def test_a_name_is_looked_up_again_and_keeps_its_addresses_if_that_fails(monkeyp
     monkeypatch.setattr("gateway.dispatch.link._LOOK_UP_SECONDS", 0)
 
     async def steps(stack):
-        with pytest.raises(UnavailableError, match="tritons:1 has no address"):
+        with pytest.raises(NotReadyError, match="tritons:1 has no address"):
             await linked(stack, ["tritons:1"])
         old, new = [await Replica().start(stack) for _ in range(2)]
         found[:] = [old.address]
@@ -118,7 +118,7 @@ def test_tls_holds_the_certificate_to_the_name_that_was_given():
         replica = await Replica().start(stack, grpc.ssl_server_credentials([pair]))
         named = replica.address.replace("127.0.0.1", "localhost")
         assert await answerers(await linked(stack, [named], trust)) == {replica.address}
-        with pytest.raises(UnavailableError):
+        with pytest.raises(NotReadyError):
             await linked(stack, [replica.address], trust)
 
     run(steps)

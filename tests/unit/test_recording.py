@@ -1,6 +1,6 @@
 import pytest
 
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.request_files import recording
 from tritongate_core.tensor import to_array
 from tritongate_core.wire.mindspore.instances import Value
@@ -32,5 +32,5 @@ def test_a_last_line_that_is_still_being_written_is_left_out():
     [(b'"format":1', b'"format":2', "line 2 has format 2.*upgrade"), (b"[1,2]", b"[1,3]", "line 2 is not a recorded")],
 )
 def test_a_line_that_cannot_be_read_is_named(old, new, message):
-    with pytest.raises(BadRequestError, match=message):
+    with pytest.raises(InvalidArgumentError, match=message):
         list(recording.decode([FORMAT_1[0], FORMAT_1[0].replace(old, new)]))

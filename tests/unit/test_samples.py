@@ -22,7 +22,9 @@ BUNDLED = corpus.export("keras2_mlp_warmup") / "assets.extra" / TF_SERVING_FILE
 
 
 def record(service, arrays=ARRAYS, signature="sig"):
-    return recording.Record(service, 1, signature, {name: to_tensor(name, array) for name, array in arrays.items()})
+    return recording.RecordedRequest(
+        service, 1, signature, {name: to_tensor(name, array) for name, array in arrays.items()}
+    )
 
 
 def write(path, content):
@@ -106,7 +108,7 @@ def test_a_compressed_eas_body_is_read(tmp_path):
 
 
 def test_a_recording_gives_each_service_its_own_requests(tmp_path):
-    servable = recording.Record("c", 1, "method", instances=[{"x": to_value("x", b"\xff")}])
+    servable = recording.RecordedRequest("c", 1, "method", instances=[{"x": to_value("x", b"\xff")}])
     path = write(tmp_path / "traffic.log", b"".join(map(recording.encode, [record("a"), servable, record("a")])))
     assert [sample.service for sample in read_samples(path)] == ["a", "c", "a"]
     assert [sample.service for sample in read_samples(path, service="a")] == ["a", "a"]

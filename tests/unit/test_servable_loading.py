@@ -14,7 +14,7 @@ from model_repository_tools.servable_build.contents import find_files
 from model_repository_tools.servable_build.declared import find_model
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.exports import find_exports
-from model_repository_tools.sources.service import Distributed, Service, Versions
+from model_repository_tools.sources.service import Distributed, ServiceConfig, Versions
 from tests.support.servables import write_servable
 from tritongate_core.errors import UserError
 
@@ -138,7 +138,7 @@ def test_a_config_saved_on_windows_is_read(tmp_path):
 
 
 def exports(tmp_path, path, **settings):
-    return find_exports(Service("named", str(path), **settings), path, tmp_path / "unpacked", 1 << 20)[0]
+    return find_exports(ServiceConfig("named", str(path), **settings), path, tmp_path / "unpacked", 1 << 20)[0]
 
 
 def test_versions_are_the_positive_numbered_folders_or_else_1(tmp_path):

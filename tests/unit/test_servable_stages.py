@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from model_repository_tools.backends.servable import deadline
-from model_repository_tools.backends.servable.binding import Binding, Graph, Port
+from model_repository_tools.backends.servable.binding import Binding, BoundGraph, Port
 from model_repository_tools.backends.servable.deadline import Deadline
 from model_repository_tools.backends.servable.loading import load
 from model_repository_tools.backends.servable.models import ModelError
-from model_repository_tools.backends.servable.worker import Worker
+from model_repository_tools.backends.servable.worker import StagePipeline
 from tests.support.servables import Failed, result, row, write_servable
 
 # The worker takes SIGALRM for itself.
@@ -36,7 +36,7 @@ def failed(text, stage=1):
 
 
 def graph(batch_size, shape=(2,), *, padded=True, kind="float32"):
-    return (Graph("inner", (Port("x", kind, shape, True),), (Port("y", kind, shape, True),), batch_size, padded),)
+    return (BoundGraph("inner", (Port("x", kind, shape, True),), (Port("y", kind, shape, True),), batch_size, padded),)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def start(tmp_path):
         write_servable(tmp_path / "s", source)
         registry = stack.enter_context(load(tmp_path, "s"))
         binding = Binding.loads(Binding("s", models or {}).dumps())
-        worker = Worker(registry, binding, infer or (lambda _, arrays: arrays), Deadline(seconds), 3)
+        worker = StagePipeline(registry, binding, infer or (lambda _, arrays: arrays), Deadline(seconds), 3)
         return lambda *rows: [result(columns) for columns in worker.answer(rows)]
 
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from model_repository_tools.sources.arguments import read_arguments
-from model_repository_tools.sources.service import Mode, Scheduling, Service, Versions
+from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Versions
 from tritongate_core.manifest import Policy
 
 EAS = """{
@@ -80,7 +80,7 @@ def only(outcome):
 
 
 def test_an_eas_service_json_is_read(read, tmp_path):
-    assert only(read("service.json", EAS)) == Service(
+    assert only(read("service.json", EAS)) == ServiceConfig(
         name="ranker",
         location=str(tmp_path / "modèle un/export"),
         device="gpu",
@@ -91,7 +91,7 @@ def test_an_eas_service_json_is_read(read, tmp_path):
 
 
 def test_format_1_of_the_yaml_opens_whole(read, tmp_path):
-    assert only(read("fleet.yaml", YAML)) == Service(
+    assert only(read("fleet.yaml", YAML)) == ServiceConfig(
         name="ranker",
         location=str(tmp_path / "modèle un/export"),
         entry="inner",
@@ -219,4 +219,4 @@ def test_batching_parameters_ask_for_batching(read, tmp_path):
     ],
 )
 def test_an_argument_gives_a_name_and_a_location(argument, name, location):
-    assert only(read_arguments([argument])) == Service(name, location)
+    assert only(read_arguments([argument])) == ServiceConfig(name, location)

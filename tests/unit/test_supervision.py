@@ -9,7 +9,7 @@ import pytest
 
 from gateway.server.readiness import Marks, Readiness
 from model_repository_tools.repository.writer import is_being_written, open_repository
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor import changes, children, sources, updates
 from tritongate.supervisor.mirror import Mirror, read_models
 from tritongate.supervisor.models import Models
@@ -40,7 +40,7 @@ def test_a_change_is_reported_once_and_only_when_the_writing_has_stopped(tmp_pat
 
 def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clock):
     embedded, held = types.SimpleNamespace(held=frozenset()), []
-    watched = sources.Sources([Service("m", str(tmp_path))])
+    watched = sources.Sources([ServiceConfig("m", str(tmp_path))])
     outcomes = iter(["changes", "fails", "succeeds"])
 
     def build(_):
@@ -61,7 +61,10 @@ def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clo
 
 @pytest.mark.parametrize("source", [".", "servable_config.py", "saved_model.pb"])
 def test_a_log_or_a_recording_inside_a_source_neither_starts_nor_holds_up_a_build(source, tmp_path, clock):
-    watched, built = sources.Sources([Service("m", str(tmp_path / source))], [None, str(tmp_path / "live.jsonl")]), []
+    watched, built = (
+        sources.Sources([ServiceConfig("m", str(tmp_path / source))], [None, str(tmp_path / "live.jsonl")]),
+        [],
+    )
     for second in range(1, 20):
         clock.now = second
         for name in ("live.jsonl", "serve.log") if second > 4 or second == 1 else ():

@@ -22,5 +22,5 @@ def test_values_that_were_left_out_are_filled_in_up_to_a_limit():
 
 def test_a_reply_that_spells_every_value_out_has_no_such_limit():
     ones = np.ones(3_000_000, np.int64)  # One byte each on the wire.
-    body = tf_serving.encode_response(tf_serving.Spec("s"), {"y": from_array(ones, DTYPES["int64"])})
+    body = tf_serving.encode_response(tf_serving.ModelSpec("s"), {"y": from_array(ones, DTYPES["int64"])})
     np.testing.assert_array_equal(to_array(tf_serving.decode_response(body)[1]["y"]), ones)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tritongate.client import InputError, Sparse
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import DTYPES, to_array
 from tritongate_core.wire.mindspore.instance_values import from_json, from_value, to_value
 from tritongate_core.wire.values import to_tensor
@@ -26,7 +26,7 @@ def test_an_array_is_converted_if_and_only_if_its_value_survives(array, target):
     if cast == value or (cast != cast and value != value):
         np.testing.assert_array_equal(convert(array, target), np.array([cast], target), strict=True)
     else:
-        with pytest.raises(BadRequestError, match="cannot hold"):
+        with pytest.raises(InvalidArgumentError, match="cannot hold"):
             convert(array, target)
 
 
@@ -85,7 +85,7 @@ def test_values_take_the_wanted_type(value, dtype, expected):
     ],
 )
 def test_a_value_that_would_change_is_refused(value, dtype, cause):
-    with pytest.raises(BadRequestError, match=f"input 'x': .*{cause}"):
+    with pytest.raises(InvalidArgumentError, match=f"input 'x': .*{cause}"):
         convert(value, dtype)
 
 
@@ -112,7 +112,7 @@ def test_an_instance_is_typed_as_mindspore_serving_types_it(value, kind, shape):
 
 @pytest.mark.parametrize("value", [[2**31], ["a", "b"], None, {"a": 1}])
 def test_what_an_instance_cannot_hold_is_refused(value):
-    with pytest.raises(BadRequestError, match="input 'x'"):
+    with pytest.raises(InvalidArgumentError, match="input 'x'"):
         to_value("x", value)
 
 
@@ -129,12 +129,12 @@ def test_a_large_integer_is_not_rounded_to_suit_its_neighbour_in_a_list(other):
     for value in ([np.int64(large), other], [np.array([large]), np.array([other])]):
         assert convert(value, "int64").ravel().tolist() == [large, 1]
         for dtype in ("float64", None):
-            with pytest.raises(BadRequestError, match="exactly"):
+            with pytest.raises(InvalidArgumentError, match="exactly"):
                 convert(value, dtype)
 
 
 def test_what_lies_under_a_mask_is_not_sent():
-    with pytest.raises(BadRequestError, match="masked"):
+    with pytest.raises(InvalidArgumentError, match="masked"):
         convert(np.ma.array([1.0, 2.0], mask=[False, True]))
 
 
@@ -151,7 +151,7 @@ def test_a_base64_object_may_be_spelt_loosely():
     "more", [{"dtype": "int8"}, {"type": "int8", "shape": [1.5]}, {"type": "int8", "shape": "11"}, {"type": "half"}]
 )
 def test_nothing_in_a_base64_object_is_passed_over(more):
-    with pytest.raises(BadRequestError, match="input 'x'"):
+    with pytest.raises(InvalidArgumentError, match="input 'x'"):
         from_json("x", {"b64": "YQ==", **more})
 
 

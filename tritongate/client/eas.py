@@ -13,7 +13,7 @@ from tritongate.client.errors import InputError, NotFoundError
 from tritongate.client.outputs import pick
 from tritongate_core.tensor import Tensor
 from tritongate_core.wire.eas import onnx_body, tf_body
-from tritongate_core.wire.eas.frames import Request
+from tritongate_core.wire.eas.frames import EasRequest
 
 
 class Eas:
@@ -26,7 +26,7 @@ class Eas:
         if self._onnx:
             body = onnx_body.encode_request(inputs)
         else:
-            body = tf_body.encode_request(Request(signature, inputs, tuple(outputs)))
+            body = tf_body.encode_request(EasRequest(signature, inputs, tuple(outputs)))
         if not body:
             raise InputError("the request is empty, which asks EAS for a description; give inputs, or a signature")
 

@@ -8,9 +8,9 @@ from typing import Any
 from tritongate.client import errors
 from tritongate.client.endpoints import Call
 from tritongate.client.urls import Target
+from tritongate_core.contract.rows import Failure
 from tritongate_core.wire.mindspore import grpc_codec
 from tritongate_core.wire.mindspore.instance_values import from_value, to_value
-from tritongate_core.wire.mindspore.instances import Failure
 
 _GENERAL, _INVALID_INPUT, _STAGE_FAILED, _WORKER_LOST, _NO_WORKER = range(1, 6)
 
@@ -40,7 +40,7 @@ def predict(
             for answer in answers
         ]
 
-    spec = grpc_codec.Spec(target.service, method or target.method, target.version or 0)
+    spec = grpc_codec.ServableSpec(target.service, method or target.method, target.version or 0)
     return Call(grpc_codec.PREDICT, grpc_codec.encode_request(spec, values), read)
 
 

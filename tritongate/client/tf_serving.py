@@ -20,7 +20,7 @@ _SERVICE = "/tensorflow.serving.PredictionService"
 
 class TfServing:
     def __init__(self, target: Target) -> None:
-        self._spec = grpc_codec.Spec(target.service, "", target.version, target.label)
+        self._spec = grpc_codec.ModelSpec(target.service, "", target.version, target.label)
 
     def predict(self, signature: str, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Call[dict[str, Tensor]]:
         body = grpc_codec.encode_request(self._spec._replace(signature=signature), inputs, outputs)

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from model_repository_tools.build import Built
+from model_repository_tools.build import BuiltService
 from tritongate import building, console, summary
 
 
@@ -23,5 +23,5 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if len(built) == len(services) + faults else 1
 
 
-def _as_json(built: Built) -> dict[str, Any]:
+def _as_json(built: BuiltService) -> dict[str, Any]:
     return {"name": built.service.name, "notes": built.notes, "models": [report.as_json() for report in built.reports]}

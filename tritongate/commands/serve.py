@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from gateway.server.settings import Settings
-from model_repository_tools.build import Built
-from model_repository_tools.sources.service import Service
+from gateway.server.settings import WorkerSettings
+from model_repository_tools.build import BuiltService
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate import addresses, building, console, summary
 from tritongate.supervisor import children, installation, ports, status, tokens
 from tritongate.supervisor.access import Access
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         return (_serve_remote if arguments.triton else _serve_embedded)(arguments, services, own)
 
 
-def _serve_remote(arguments: argparse.Namespace, services: Sequence[Service], own: children.Run) -> NoReturn:
+def _serve_remote(arguments: argparse.Namespace, services: Sequence[ServiceConfig], own: children.Run) -> NoReturn:
     with _gateway(arguments, arguments.triton, services, own) as gateway:
         _warn_if_open(gateway, [""])  # Triton may hold any service.
         console.say(f"Serving the models of Triton at {', '.join(arguments.triton)} on {gateway.url}")
@@ -70,14 +70,14 @@ def _serve_remote(arguments: argparse.Namespace, services: Sequence[Service], ow
         children.watch(gateway.check)
 
 
-def _serve_embedded(arguments: argparse.Namespace, services: Sequence[Service], own: children.Run) -> NoReturn:
+def _serve_embedded(arguments: argparse.Namespace, services: Sequence[ServiceConfig], own: children.Run) -> NoReturn:
     building.require_sources(services, 0)
     setup = Setup(installation.find(), own, log_file(arguments.triton_log, own))
     repository, socket = own.folder / "repository", own.folder / "triton"
     embedded = Embedded(setup, repository, functools.partial(_linked, socket, setup.grpc_socket))
     tempfile.tempdir = str(own.folder)  # So that a killed build's downloads are removed too.
 
-    def build_again(service: Service) -> bool:
+    def build_again(service: ServiceConfig) -> bool:
         return bool(building.build_all([service], repository, arguments, _show_if_changed))
 
     # The workers start before the build, so that a taken port fails at once and /healthz answers meanwhile.
@@ -102,7 +102,7 @@ def _serve_embedded(arguments: argparse.Namespace, services: Sequence[Service], 
 
 @contextlib.contextmanager
 def _gateway(
-    arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[Service], own: children.Run
+    arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[ServiceConfig], own: children.Run
 ) -> Iterator[_Gateway]:
     host, claimed = ports.claim(arguments.host, [*arguments.port, *filter(None, [arguments.status_port])])
     access = Access(arguments, tritons, services, own.folder)
@@ -132,7 +132,7 @@ def _warn_if_open(gateway: _Gateway, names: Sequence[str]) -> None:
         )
 
 
-def _callable(services: Sequence[Service], settings: Settings) -> list[Service]:
+def _callable(services: Sequence[ServiceConfig], settings: WorkerSettings) -> list[ServiceConfig]:
     """Leave out the services that nobody could call."""
     usable = []
     for service in services:
@@ -143,12 +143,12 @@ def _callable(services: Sequence[Service], settings: Settings) -> list[Service]:
     return usable
 
 
-def _show_if_changed(built: Built) -> None:
+def _show_if_changed(built: BuiltService) -> None:
     if built.changed:
         summary.show_decisions(built)
 
 
-def _loaded(built: Sequence[Built], loads: FirstLoads) -> list[Built]:
+def _loaded(built: Sequence[BuiltService], loads: FirstLoads) -> list[BuiltService]:
     """The services that have a version whose models all loaded."""
     failures = dict(loads.failures)
     for one in built:

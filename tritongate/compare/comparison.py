@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate import console
 from tritongate.compare import report, sides
 from tritongate.compare.calling import call_both
@@ -37,7 +37,7 @@ def _run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.old == arguments.new:
         console.warn("OLD and NEW are the same, so this shows only whether its answers repeat")
     places = [sides.locate(name, text) for name, text in texts.items()]
-    exports = [place for place in places if isinstance(place, Service)]
+    exports = [place for place in places if isinstance(place, ServiceConfig)]
     eas_body = arguments.eas_body or next((export.policy.eas_body for export in exports), "tensorflow")
     services = [sides.service_name(place) for place in places]
     requests = read_requests(arguments.requests, services, eas_body, arguments.signature)

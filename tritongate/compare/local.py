@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from model_repository_tools.backends.runner import InputRejectedError
-from model_repository_tools.formats.child import Child
+from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.signature import Signature
 from model_repository_tools.planning import plan
 from model_repository_tools.repository import version
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.exports import Export, find_exports
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
 from tritongate.compare.answers import Answer, Failure, Kind
@@ -39,7 +39,7 @@ _signatures: dict[str, Signature] = {}
 class LocalSide:
     remote = False
 
-    def __init__(self, child: Child, service: Service) -> None:
+    def __init__(self, child: FrameworkProcess, service: ServiceConfig) -> None:
         self._child = child
         self._location = locations.shown(service.location)
 
@@ -51,7 +51,7 @@ class LocalSide:
 
 
 @contextlib.contextmanager
-def open_local(service: Service, child: Child) -> Iterator[LocalSide]:
+def open_local(service: ServiceConfig, child: FrameworkProcess) -> Iterator[LocalSide]:
     """Opens the newest version that the service asks for, on the CPU and at full precision."""
     settings = dataclasses.replace(service, device="cpu", tensorrt=False, mixed_precision=False, tokens=())
     with tempfile.TemporaryDirectory(prefix="tritongate-") as name:
@@ -68,7 +68,7 @@ def open_local(service: Service, child: Child) -> Iterator[LocalSide]:
         yield LocalSide(child, service)
 
 
-def _open(service: Service, export: Export, folder: Path) -> None:
+def _open(service: ServiceConfig, export: Export, folder: Path) -> None:
     signatures = version.open_export(export.format, export.path, service, folder).signatures
     _signatures.clear()
     _signatures.update({signature.name: signature for signature in signatures})

@@ -8,9 +8,9 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from model_repository_tools.formats.child import Child
+from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, Target, parse_url
 from tritongate.commands import credentials
@@ -21,7 +21,7 @@ from tritongate_core.manifest import DEFAULT_SIGNATURE
 
 _RETRIES = 4  # Some seconds in all, which outlasts a rate limit's window.
 
-Place = Target | Service
+Place = Target | ServiceConfig
 
 
 def locate(name: str, text: str) -> Place:
@@ -46,18 +46,18 @@ def locate(name: str, text: str) -> Place:
 
 
 def service_name(place: Place) -> str:
-    return place.name if isinstance(place, Service) else place.service
+    return place.name if isinstance(place, ServiceConfig) else place.service
 
 
 @contextlib.contextmanager
 def open_side(name: str, place: Place, other: Place, arguments: argparse.Namespace, eas_body: str) -> Iterator[Side]:
     other_protocol = other.protocol if isinstance(other, Target) else None
-    if isinstance(place, Service):
+    if isinstance(place, ServiceConfig):
         from tritongate.compare.local import open_local
 
         if other_protocol == TF_SERVING:  # There, a request that names no signature means this one.
             place = dataclasses.replace(place, default_signature=DEFAULT_SIGNATURE)
-        child = Child()
+        child = FrameworkProcess()
         try:
             with open_local(place, child) as side:
                 yield side

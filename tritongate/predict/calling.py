@@ -21,7 +21,7 @@ from tritongate.predict import showing
 from tritongate.predict.requests import files_of, read_requests
 from tritongate_core.errors import UserError
 from tritongate_core.request_files import Sample, writing
-from tritongate_core.request_files.recording import Record
+from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.wire.mindspore.instance_values import to_value
 
 _STATUS_NAMES = {"eas": "HTTP", "tf_serving": "gRPC", "mindspore": "code"}
@@ -124,20 +124,20 @@ def _as_json(outputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: writing.as_json(value) for name, value in outputs.items()}
 
 
-def _record(client: Client, request: Sample) -> Record:
+def _record(client: Client, request: Sample) -> RecordedRequest:
     """The request as it was sent. Which version answered is not known, and matters to no reader."""
     if client.protocol == MINDSPORE:
         instances = [{name: to_value(name, value) for name, value in one.items()} for one in _instances(request)]
-        return Record(client.service, 0, request.signature, instances=instances)
+        return RecordedRequest(client.service, 0, request.signature, instances=instances)
     description = None
     with contextlib.suppress(ClientError):
         description = client.describe(request.signature)
     tensors = inputs.to_tensors(request.values, description, convert=True)
     signature = description.signature if description else request.signature
-    return Record(client.service, 0, signature, tensors, request.outputs)
+    return RecordedRequest(client.service, 0, signature, tensors, request.outputs)
 
 
-def _save(path: Path, records: Sequence[Record], eas_body: str) -> None:
+def _save(path: Path, records: Sequence[RecordedRequest], eas_body: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     with _saving(path):
         content = writing.encode_file(path, records, eas_body)

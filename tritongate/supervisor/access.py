@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.server import listener
-from gateway.server.settings import Settings
-from model_repository_tools.sources.service import Service
+from gateway.server.settings import WorkerSettings
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate import console
 from tritongate.supervisor import certificates
 from tritongate.supervisor.changes import Changes, stamp
@@ -22,7 +22,7 @@ class Access:
     """Checks the files and saves into the private folder when it is made, and again on `tend`."""
 
     def __init__(
-        self, arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[Service], folder: Path
+        self, arguments: argparse.Namespace, tritons: Sequence[str], services: Sequence[ServiceConfig], folder: Path
     ) -> None:
         self._folder = folder
         self._tokens = Tokens(arguments.token, services, arguments.token_file)
@@ -58,7 +58,7 @@ class Access:
             listener.save_tls(self._folder, chain, key, "".join(map(certificates.read_authorities, authorities)))
 
 
-def _settings(arguments: argparse.Namespace, tritons: Sequence[str], folder: Path) -> Settings:
+def _settings(arguments: argparse.Namespace, tritons: Sequence[str], folder: Path) -> WorkerSettings:
     def clean_copy(name: str, text: str) -> str:
         (folder / name).write_text(text)
         return str(folder / name)
@@ -69,7 +69,7 @@ def _settings(arguments: argparse.Namespace, tritons: Sequence[str], folder: Pat
     if arguments.triton_cert:
         identity = certificates.read_identity(arguments.triton_cert, arguments.triton_key, folder)
         certificate, key = map(clean_copy, ("triton-cert.pem", "triton-key.pem"), identity)
-    return Settings(
+    return WorkerSettings(
         triton=list(tritons),
         max_body_bytes=arguments.max_body_mb << 20,
         workers=arguments.workers,

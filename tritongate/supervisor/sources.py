@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.service import Service
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate import console
 from tritongate.supervisor.changes import Changes, Stamp, stamp
 from tritongate.supervisor.embedded import Embedded
@@ -22,13 +22,13 @@ _LOGS = (".log", "nohup.out")  # A folder that holds one would never be still.
 class Sources:
     """Make it before the first build, so that a change during that build counts too."""
 
-    def __init__(self, services: Sequence[Service], own_files: Iterable[str | None] = ()) -> None:
+    def __init__(self, services: Sequence[ServiceConfig], own_files: Iterable[str | None] = ()) -> None:
         """A change to one of `own_files`, such as a recording, is no change to the source in which it lies."""
         look = functools.partial(_look, {os.path.abspath(file) for file in own_files if file})
         local = [service for service in services if service.location and not locations.is_url(service.location)]
         self._watched = [(one, Changes(functools.partial(look, Path(one.location)), _QUIET_SECONDS)) for one in local]
 
-    def tend(self, embedded: Embedded, build: Callable[[Service], bool]) -> None:
+    def tend(self, embedded: Embedded, build: Callable[[ServiceConfig], bool]) -> None:
         """`build` says whether it succeeded."""
         for service, changes in self._watched:
             if changes.settled():

@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from gateway.server.settings import Settings
-from model_repository_tools.sources.service import Service
+from gateway.server.settings import WorkerSettings
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate import console
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
@@ -19,12 +19,12 @@ _QUOTED = re.compile(r"""(["'])(.+)\1""")
 
 
 class Tokens:
-    def __init__(self, given: Sequence[str], services: Sequence[Service], files: Sequence[str]) -> None:
+    def __init__(self, given: Sequence[str], services: Sequence[ServiceConfig], files: Sequence[str]) -> None:
         self._fixed = [*map(_split, given), *((one.name, token) for one in services for token in one.tokens)]
         self._names = {service.name for service in services}
         self.files = [Path(file) for file in files]
 
-    def put_in(self, settings: Settings) -> Settings:
+    def put_in(self, settings: WorkerSettings) -> WorkerSettings:
         """The settings with the tokens as they are now. What they guarded before stays guarded."""
         found: dict[str | None, list[str]] = {}
         for name, token in (*self._fixed, *(entry for file in self.files for entry in _read(file, self._names))):
@@ -41,7 +41,7 @@ class Tokens:
         return dataclasses.replace(settings, tokens=common, service_tokens={str(n): own for n, own in found.items()})
 
 
-def guards(settings: Settings, service: str) -> bool:
+def guards(settings: WorkerSettings, service: str) -> bool:
     """Whether callers of the service must show something, and can."""
     return bool(settings.clients_verified or settings.tokens or service in settings.service_tokens)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import DTYPES, Buffer, Tensor, to_array
 from tritongate_core.wire.mindspore import instances
 from tritongate_core.wire.mindspore.instances import Instance, Value
@@ -22,7 +22,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordedRequest:
     service: str
     version: int
     signature: str
@@ -33,7 +33,7 @@ class Record:
     """What a servable's request has instead of inputs."""
 
 
-def encode(record: Record) -> bytes:
+def encode(record: RecordedRequest) -> bytes:
     def entry(kind: str, shape: tuple[int, ...], data: Buffer) -> dict[str, Any]:
         return {"dtype": kind, "shape": shape, "b64": base64.b64encode(data).decode()}
 
@@ -46,7 +46,7 @@ def encode(record: Record) -> bytes:
     return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
 
-def decode(lines: Iterable[bytes]) -> Iterator[Record]:
+def decode(lines: Iterable[bytes]) -> Iterator[RecordedRequest]:
     """Takes lines with their endings. A last one that was cut short, as by a gateway still writing, is left out."""
     for number, line in enumerate(lines, 1):
         try:
@@ -54,16 +54,16 @@ def decode(lines: Iterable[bytes]) -> Iterator[Record]:
                 yield _record(json.loads(line), number)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, struct.error):
             if line.endswith(b"\n") or number == 1:
-                raise BadRequestError(f"line {number} is not a recorded request; remove it") from None
+                raise InvalidArgumentError(f"line {number} is not a recorded request; remove it") from None
 
 
-def _record(line: Any, number: int) -> Record:
+def _record(line: Any, number: int) -> RecordedRequest:
     if line["format"] != FORMAT:
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"line {number} has format {line['format']!r}, and this release reads format {FORMAT}; upgrade Tritongate"
         )
     inputs = {name: _tensor(_value(entry)) for name, entry in line.get("inputs", {}).items()}
-    return Record(
+    return RecordedRequest(
         service=str(line["service"]),
         version=int(line["version"]),
         signature=str(line["signature"]),

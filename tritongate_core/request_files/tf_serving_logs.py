@@ -8,7 +8,7 @@ import numpy as np
 
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import tf_records
-from tritongate_core.request_files.recording import Record
+from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.request_files.sample import Sample
 from tritongate_core.tensor import to_array
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -26,7 +26,7 @@ def read_logs(data: bytes, limit: int) -> Iterator[Sample]:
             continue
         body = getattr(log, kind).request
         if kind == "predict_log":
-            request = grpc_codec.Request(body)
+            request = grpc_codec.TfServingRequest(body)
             values = {name: to_array(tensor) for name, tensor in request.inputs(limit).items()}
             yield Sample(request.spec.signature or DEFAULT_SIGNATURE, values, tuple(request.output_filter))
         elif kind == "multi_inference_log":
@@ -43,7 +43,7 @@ def _of_examples(spec: tf_serving_pb2.ModelSpec, given: tf_serving_pb2.Input) ->
     return Sample(spec.signature_name or DEFAULT_SIGNATURE, {"inputs": values})
 
 
-def write_log(record: Record) -> bytes:
-    spec = grpc_codec.Spec(record.service, record.signature)
+def write_log(record: RecordedRequest) -> bytes:
+    spec = grpc_codec.ModelSpec(record.service, record.signature)
     request = grpc_codec.encode_request(spec, record.inputs, record.output_filter)
     return tf_records.frame(PredictionLog(predict_log=PredictionLog.Log(request=request)).SerializeToString())

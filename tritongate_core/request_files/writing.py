@@ -13,11 +13,11 @@ import numpy as np
 from tritongate_core.errors import CallError, UserError
 from tritongate_core.request_files import recording
 from tritongate_core.request_files.reading import EAS_BODY, JSON, LINES, TF_RECORDS, format_of
-from tritongate_core.request_files.recording import Record
+from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.request_files.tf_serving_logs import TF_SERVING_FILE, write_log
 from tritongate_core.tensor import to_array
 from tritongate_core.wire.eas import onnx_body, tf_body
-from tritongate_core.wire.eas.frames import Request
+from tritongate_core.wire.eas.frames import EasRequest
 
 
 def check_name(path: Path, requests: int, *, servable: bool) -> None:
@@ -33,7 +33,7 @@ def check_name(path: Path, requests: int, *, servable: bool) -> None:
         raise UserError(f"such a file holds one request, and there are {requests}; end the name with .jsonl")
 
 
-def encode_file(path: Path, records: Sequence[Record], eas_body: str) -> bytes:
+def encode_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -> bytes:
     """Raises UserError."""
     kind, first = format_of(path), records[0]
     if kind in (LINES, TF_RECORDS):
@@ -44,7 +44,7 @@ def encode_file(path: Path, records: Sequence[Record], eas_body: str) -> bytes:
     try:
         if eas_body == "onnx":
             return onnx_body.encode_request(first.inputs)
-        return tf_body.encode_request(Request(first.signature, first.inputs, tuple(first.output_filter)))
+        return tf_body.encode_request(EasRequest(first.signature, first.inputs, tuple(first.output_filter)))
     except CallError as error:
         raise UserError(f"{error}; end the name with .jsonl") from None
 

@@ -14,7 +14,7 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from tritongate_core.errors import BadRequestError, TooLargeError
+from tritongate_core.errors import InvalidArgumentError, TooLargeError
 
 _LZ4_FRAME = b"\x04\x22\x4d\x18"
 _REQUEST_TAGS = (b"\x0a", b"\x12", b"\x1a")
@@ -27,7 +27,7 @@ def unpack(codec: str, body: bytes, limit: int) -> bytes:
     try:
         unpacked = _CODECS[codec](body, limit)
     except (zlib.error, cramjam.DecompressionError) as error:
-        raise BadRequestError(f"the body is not valid {codec} data ({error})") from None
+        raise InvalidArgumentError(f"the body is not valid {codec} data ({error})") from None
     if unpacked is None or len(unpacked) > limit:
         raise TooLargeError(f"the body unpacks to more than the limit of {limit} bytes; send fewer rows at a time")
     return unpacked

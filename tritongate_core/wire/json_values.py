@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import MAX_RANK, DType
 
 _KINDS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
@@ -29,7 +29,7 @@ def parse(body: bytes, *, lenient: bool) -> Any:
     if lenient:
         with contextlib.suppress(ValueError, RecursionError):
             return json.JSONDecoder().raw_decode(body.decode(errors="surrogateescape").lstrip())[0]
-    raise BadRequestError(f"the body is not valid JSON: {cause}")
+    raise InvalidArgumentError(f"the body is not valid JSON: {cause}")
 
 
 class Flat(NamedTuple):
@@ -47,9 +47,9 @@ def flatten(name: str, value: Any) -> Flat:
     items = [value]
     while list in (kinds := set(map(type, items))):
         if len(kinds) > 1 or len(set(map(len, items))) > 1:
-            raise BadRequestError(f"input {quote(name)}: expected lists of one length along axis {len(shape)}")
+            raise InvalidArgumentError(f"input {quote(name)}: expected lists of one length along axis {len(shape)}")
         if len(shape) == MAX_RANK:
-            raise BadRequestError(f"input {quote(name)}: expected at most {MAX_RANK} axes")
+            raise InvalidArgumentError(f"input {quote(name)}: expected at most {MAX_RANK} axes")
         shape.append(len(items[0]))
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
     return Flat(tuple(shape), items, kinds)
@@ -63,14 +63,16 @@ def pack_numbers(name: str, items: list[Any], dtype: DType) -> bytes:
         with np.errstate(over="ignore"):
             return np.frombuffer(struct.pack(f"<{len(items)}d", *items)).astype(dtype.numpy).tobytes()
     except (struct.error, OverflowError):
-        raise BadRequestError(f"input {quote(name)}: expected {dtype.name} values, got one out of its range") from None
+        raise InvalidArgumentError(
+            f"input {quote(name)}: expected {dtype.name} values, got one out of its range"
+        ) from None
 
 
 def from_base64(name: str, text: Any) -> bytes:
     if isinstance(text, str) and len(text) % 4 == 0:
         with contextlib.suppress(ValueError):
             return binascii.a2b_base64(text, strict_mode=True)
-    raise BadRequestError(f"input {quote(name)}: expected b64 to be padded base64 in the standard alphabet")
+    raise InvalidArgumentError(f"input {quote(name)}: expected b64 to be padded base64 in the standard alphabet")
 
 
 def to_base64(data: bytes) -> dict[str, str]:

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tritongate_core.errors import BadRequestError, TooLargeError, quote
+from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote
 from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, pack_strings, unpack_strings
 from tritongate_core.wire import varints
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -99,8 +99,8 @@ def _shape(packed: bytes) -> tuple[int, ...]:
 _cached_shape = functools.lru_cache(maxsize=1024)(_shape)
 
 
-def _unreadable(name: str, expected: str) -> BadRequestError:
-    return BadRequestError(f"tensor parsing error: input {quote(name)}: expected {expected}")
+def _unreadable(name: str, expected: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"tensor parsing error: input {quote(name)}: expected {expected}")
 
 
 def _require_room(name: str, size: int, room: int) -> None:

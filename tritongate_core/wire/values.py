@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, DType, Tensor, from_array, to_array
 
 _PLAIN_TYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32"}
@@ -42,12 +42,12 @@ def is_b64(value: Any) -> bool:
 def to_tensor(name: str, value: Any, dtype: DType | None = None, *, rounding: bool = False) -> Tensor:
     """Without `dtype`, an array keeps its type and plain values are float32, int64, bool or strings.
 
-    `rounding` lets an array of floats be rounded as plain floats are. Raises BadRequestError.
+    `rounding` lets an array of floats be rounded as plain floats are. Raises InvalidArgumentError.
     """
     try:
         return _to_tensor(value, dtype, rounding)
     except ValueError as error:
-        raise BadRequestError(f"input {quote(name)}: {error}") from None
+        raise InvalidArgumentError(f"input {quote(name)}: {error}") from None
 
 
 def to_own_array(tensor: Tensor) -> NDArray[Any]:

@@ -32,7 +32,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Graph:
+class BoundGraph:
     """A declared model, or one subgraph of it."""
 
     model: str
@@ -48,7 +48,7 @@ class Graph:
 @dataclass(frozen=True)
 class Binding:
     name: str
-    models: Mapping[str, tuple[Graph, ...]]
+    models: Mapping[str, tuple[BoundGraph, ...]]
 
     def dumps(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
@@ -61,9 +61,11 @@ class Binding:
         return Binding(value["name"], {key: tuple(map(_graph, graphs)) for key, graphs in value["models"].items()})
 
 
-def _graph(value: Mapping[str, Any]) -> Graph:
+def _graph(value: Mapping[str, Any]) -> BoundGraph:
     inputs, outputs = (tuple(map(_port, value[role])) for role in ("inputs", "outputs"))
-    return Graph(value["model"], inputs, outputs, value["batch_size"], value["padded"], value.get("stateful", False))
+    return BoundGraph(
+        value["model"], inputs, outputs, value["batch_size"], value["padded"], value.get("stateful", False)
+    )
 
 
 def _port(value: Mapping[str, Any]) -> Port:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .binding import Graph, Port
+from .binding import BoundGraph, Port
 from .mindspore_api.values import (
     DTYPES,
     FAILED,
@@ -36,12 +36,12 @@ class ModelError(Exception):
         """Whether other inputs would fail as well."""
 
 
-Infer = Callable[[Graph, _Arrays], _Arrays]
+Infer = Callable[[BoundGraph, _Arrays], _Arrays]
 """One run of a Triton model, by position. Raises ModelError."""
 
 
 class BoundModel:
-    def __init__(self, graph: Graph, infer: Infer) -> None:
+    def __init__(self, graph: BoundGraph, infer: Infer) -> None:
         self.graph = graph
         self._infer = infer
         self._dtypes = [DTYPES.get(port.type or "") for port in graph.inputs]

@@ -18,7 +18,7 @@ from . import binding, loading, rows
 from .deadline import Deadline
 from .models import ModelError
 from .process import make_ordinary
-from .worker import Worker
+from .worker import StagePipeline
 
 _ABSENT = ("is not ready", "is not healthy", "unknown model", "Failed for execute the inference request")
 
@@ -40,7 +40,7 @@ class ServableModel:
         if found != built or set(registry.definition.models) != set(bound.models):
             raise LoadError("the servable declares other methods or models than when it was built; build it again here")
         self._deadline = Deadline(manifest.policy.deadline_ms / 1000)
-        self._worker = Worker(
+        self._worker = StagePipeline(
             registry, bound, self._infer, self._deadline, int(deployment.config["output"][0]["dims"][0])
         )
 
@@ -59,7 +59,7 @@ class ServableModel:
             start += len(table)
         return responses
 
-    def _infer(self, graph: binding.Graph, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    def _infer(self, graph: binding.BoundGraph, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
         """gateway/dispatch/layout.py has the rules by which scalars and unknown ranks travel."""
         tensors, shapes = [], {}
         for port, array in zip(graph.inputs, arrays, strict=True):

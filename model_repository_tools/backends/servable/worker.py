@@ -12,7 +12,7 @@ from . import rows
 from .binding import Binding
 from .deadline import Deadline, Expired
 from .functions import Function, argmax
-from .mindspore_api.definition import Method, Stage, model_method
+from .mindspore_api.definition import MethodDefinition, Stage, model_method
 from .mindspore_api.register import Registry
 from .mindspore_api.values import FAILED, INVALID_INPUT, STAGE_FAILED, Failure, Outcome, Value
 from .models import BoundModel, Infer
@@ -28,7 +28,7 @@ class _Step:
     """How the text of a failure here begins."""
 
 
-class Worker:
+class StagePipeline:
     def __init__(self, registry: Registry, binding: Binding, infer: Infer, deadline: Deadline, width: int) -> None:
         self._registry = registry
         self._deadline = deadline
@@ -69,7 +69,7 @@ class Worker:
             answers = dict.fromkeys(range(len(instances)), late) | answers
         return [answers[number] for number in range(len(instances))]
 
-    def _run(self, method: Method, live: dict[int, list[Value]], answers: dict[int, list[bytes]]) -> None:
+    def _run(self, method: MethodDefinition, live: dict[int, list[Value]], answers: dict[int, list[bytes]]) -> None:
         for step in self._steps[method.name]:
             numbers, done = list(live), 0
             instances = [[values[index] for index in step.inputs] for values in live.values()]
@@ -93,7 +93,7 @@ class Worker:
     def _in_time(self) -> str:
         return f"within the deadline of {self._deadline.seconds * 1000:.0f} ms"
 
-    def _step(self, method: Method, stage: Stage, number: int) -> _Step:
+    def _step(self, method: MethodDefinition, stage: Stage, number: int) -> _Step:
         definition = self._registry.definition
         what = f"Model '{stage.name}'" if stage.kind == "model" else f"Function '{definition.name}.{stage.name}'"
         failed = f"Call {what} Failed, method: '{method.name}', stage index(begin with 1): {number}, error msg: "
@@ -108,7 +108,7 @@ class Worker:
         size = stage.batch_size or self._automatic_size(method, stage)
         return _Step(stage.inputs, functools.partial(function.run_batches, size), failed)
 
-    def _automatic_size(self, method: Method, stage: Stage) -> int:
+    def _automatic_size(self, method: MethodDefinition, stage: Stage) -> int:
         sizes = [self._models[other.name][0].graph.batch_size for other in method.stages if other.kind == "model"]
         from_inputs = all(index < len(method.input_names) for index in stage.inputs)
         return (min if from_inputs else max)(sizes or [1])

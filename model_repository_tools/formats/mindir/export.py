@@ -13,8 +13,8 @@ from mindspore.train import mind_ir_pb2
 from model_repository_tools.backends.mindir_runner import MindirRunner
 from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.formats.child import time_limit
-from model_repository_tools.formats.signature import Opened, Signature
-from model_repository_tools.sources.service import Service
+from model_repository_tools.formats.signature import OpenedExport, Signature
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
@@ -24,7 +24,7 @@ _SPELLINGS = {"float": "float32", "double": "float64"}
 _WRITING_OPS = ("Assign", "Scatter", "InplaceUpdate")
 
 
-def open_export(path: Path, service: Service, folder: Path) -> Opened:
+def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
     if service.device == "gpu":
         raise UserError("a MindIR file runs only on the CPU here; convert it to ONNX, or build with --device cpu")
     model = _read(path)
@@ -47,7 +47,7 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
     ops = {node.op_type.rpartition("::")[2] for graph in (model.graph, *model.functions) for node in graph.node}
     state = frozenset(op for op in ops if op.startswith(_WRITING_OPS))
     signature = Signature(DEFAULT_SIGNATURE, PREDICT_METHOD, inputs, outputs, runner, _no_trace, state_changed=state)
-    return Opened("mindir", "", artifact, (signature,))
+    return OpenedExport("mindir", "", artifact, (signature,))
 
 
 def _read(path: Path) -> Any:

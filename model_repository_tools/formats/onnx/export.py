@@ -14,8 +14,8 @@ from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
 from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.formats.onnx import files
 from model_repository_tools.formats.onnx.tracer import Tracer
-from model_repository_tools.formats.signature import Opened, Signature
-from model_repository_tools.sources.service import Service
+from model_repository_tools.formats.signature import OpenedExport, Signature
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
@@ -31,7 +31,7 @@ _DTYPES = {
 _SETTINGS = {"session.disable_prepacking": "1"}
 
 
-def open_export(path: Path, service: Service, folder: Path) -> Opened:
+def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
     if service.mixed_precision and not service.tensorrt:
         raise UserError("an ONNX model gets mixed precision only through TensorRT; add --tensorrt")
     if service.signatures and DEFAULT_SIGNATURE not in service.signatures:
@@ -71,7 +71,7 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
         notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
     )
     parameters = {keys.NEVER_EMPTY: json.dumps(never_empty)} if never_empty else {}
-    return Opened("onnxruntime", "onnxruntime_onnx", artifact, (signature,), parameters)
+    return OpenedExport("onnxruntime", "onnxruntime_onnx", artifact, (signature,), parameters)
 
 
 def _prepare(path: Path, artifact: Path, scratch: Path) -> tuple[Path, dict[str, tuple[str, ...]]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, Kind, Rule
+from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, OpKind, Rule
 
 Constant = Callable[[int], tuple[int, ...] | None]
 """The values of the node's input at this place, if it is a constant; () if it is left out."""
@@ -47,18 +47,18 @@ _SIZING: dict[str, Axes] = {
 def rule(node: onnx.NodeProto, opset: int, constant: Constant) -> Rule:
     op = node.op_type if node.domain in _DOMAINS else ""
     if op in ("Shape", "Size"):
-        return Rule(Kind.MEASURES, slice(_attribute(node, "start", None), _attribute(node, "end", None)))
+        return Rule(OpKind.MEASURES, slice(_attribute(node, "start", None), _attribute(node, "end", None)))
     if op == "Identity":
-        return Rule(Kind.CARRIER)
+        return Rule(OpKind.CARRIER)
     if op in ("Gather", "GatherElements"):
-        return Rule(Kind.COMPUTES, (_attribute(node, "axis", 0),), picks=constant(1))
+        return Rule(OpKind.COMPUTES, (_attribute(node, "axis", 0),), picks=constant(1))
     if op == "Slice":
         starts, ends, axes, steps = map(constant, range(1, 5))
         if steps is None or min(steps, default=1) < 0:  # It may reverse.
-            return Rule(Kind.COMPUTES, axes or ALL_AXES, _SIZING[op])
-        return Rule(Kind.COMPUTES, (), _SIZING[op], slice(starts[0], ends[0]) if starts and ends else None)
+            return Rule(OpKind.COMPUTES, axes or ALL_AXES, _SIZING[op])
+        return Rule(OpKind.COMPUTES, (), _SIZING[op], slice(starts[0], ends[0]) if starts and ends else None)
     mixed = _axes(op, node, opset, constant)
-    return Rule(Kind.UNKNOWN) if mixed is None else Rule(Kind.COMPUTES, mixed, _SIZING.get(op, ()))
+    return Rule(OpKind.UNKNOWN) if mixed is None else Rule(OpKind.COMPUTES, mixed, _SIZING.get(op, ()))
 
 
 def _attribute(node: onnx.NodeProto, name: str, default: int | None) -> Any:

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from model_repository_tools.backends.runner import Runner
 from model_repository_tools.formats.onnx.rules import rule
-from model_repository_tools.formats.trace import Kind, Op, Trace
+from model_repository_tools.formats.trace import Op, OpKind, Trace
 from tritongate_core.tensor import Arrays
 
 
@@ -28,8 +28,8 @@ class Tracer:
         ops = [_op(node, opset, constants) for node in graph.node]
         self._graph = Trace(ops, {name: name for name in inputs}, tuple(output.name for output in graph.output), {})
         # What an op that we do not know puts out may not be a tensor, and so may have no shape.
-        unknown = [name for op in ops if op.rule.kind is Kind.UNKNOWN for name in op.outputs]
-        opaque = self._graph.downstream(unknown, lambda op: op.inputs if op.rule.kind is Kind.CARRIER else ())
+        unknown = [name for op in ops if op.rule.kind is OpKind.UNKNOWN for name in op.outputs]
+        opaque = self._graph.downstream(unknown, lambda op: op.inputs if op.rule.kind is OpKind.CARRIER else ())
         tensors = [*inputs, *(name for op in ops for name in op.outputs if name not in opaque)]
         self._probes = {f"tritongate/shape/{name}": name for name in tensors}
         if not opset:
@@ -44,7 +44,7 @@ class Tracer:
         sequences = {op.inputs[0] for op in graph.ops if op.type.endswith(("LSTM", "GRU"))}
 
         def reads(op: Op) -> Sequence[str]:
-            return () if op.rule.kind is Kind.MEASURES else op.inputs
+            return () if op.rule.kind is OpKind.MEASURES else op.inputs
 
         return tuple(name for name in graph.inputs if sequences and sequences & graph.downstream([name], reads))
 

@@ -14,8 +14,8 @@ from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta
 from model_repository_tools.backends.tensorflow_runner import SavedModel
 from model_repository_tools.formats.savedmodel import tracer
 from model_repository_tools.formats.savedmodel.graph import Graph
-from model_repository_tools.formats.signature import Opened, Signature
-from model_repository_tools.sources.service import Service
+from model_repository_tools.formats.signature import OpenedExport, Signature
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_tree
@@ -25,7 +25,7 @@ from tritongate_core.tensor import DTYPES, TRITON_DTYPES
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
-def open_export(path: Path, service: Service, folder: Path) -> Opened:
+def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
     gpu = service.device == "gpu"
     meta_graph = read_meta_graph(path, service.tags, gpu=gpu)
     names = _chosen(meta_graph, service)
@@ -39,10 +39,10 @@ def open_export(path: Path, service: Service, folder: Path) -> Opened:
     graph = Graph(meta_graph.graph_def)
     tags = sorted(meta_graph.meta_info_def.tags)
     signatures = tuple(_signature(name, meta_graph.signature_def[name], model, graph, tags) for name in names)
-    return Opened("tensorflow", "tensorflow_savedmodel", artifact, signatures, {keys.TAGS: ",".join(tags)})
+    return OpenedExport("tensorflow", "tensorflow_savedmodel", artifact, signatures, {keys.TAGS: ",".join(tags)})
 
 
-def _chosen(meta_graph: Any, service: Service) -> list[str]:
+def _chosen(meta_graph: Any, service: ServiceConfig) -> list[str]:
     present = sorted(name for name in meta_graph.signature_def if not name.startswith("__saved_model_"))
     if not present:
         raise UserError("it has no signature; export it with tf.saved_model.save(model, path, signatures=...)")

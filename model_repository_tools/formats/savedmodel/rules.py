@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, Kind, Rule
+from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, OpKind, Rule
 
 Constant = Callable[[int], tuple[int, ...] | None]
 """The values of the node's input at this place, if it is a constant."""
@@ -53,22 +53,22 @@ _SIZING: dict[str, Axes] = {
 def rule(op: str, node: Any, constant: Constant) -> Rule:
     sizing = _SIZING.get(op, ())
     if op in ("Shape", "Size"):
-        return Rule(Kind.MEASURES, ALL_AXES)
+        return Rule(OpKind.MEASURES, ALL_AXES)
     if op in ("Rank", "ZerosLike", "OnesLike"):
-        return Rule(Kind.MIMICS)
+        return Rule(OpKind.MIMICS)
     if _CARRIERS.fullmatch(op) or op.endswith("Recv"):
-        return Rule(Kind.CARRIER, sizing=sizing)
+        return Rule(OpKind.CARRIER, sizing=sizing)
     if op in ("Gather", "GatherV2"):
         axis = constant(2) if op == "GatherV2" else (0,)
-        return Rule(Kind.COMPUTES, ALL_AXES if axis is None else axis, picks=constant(1))
+        return Rule(OpKind.COMPUTES, ALL_AXES if axis is None else axis, picks=constant(1))
     if op == "StridedSlice":
-        return Rule(Kind.COMPUTES, _reversed_axes(node, constant(3)), sizing, _strided_picks(node, constant))
+        return Rule(OpKind.COMPUTES, _reversed_axes(node, constant(3)), sizing, _strided_picks(node, constant))
     if op == "Slice":
         begin, size = constant(1), constant(2)
         picks = slice(begin[0], None if size[0] < 0 else begin[0] + size[0]) if begin and size else None
-        return Rule(Kind.COMPUTES, (), sizing, picks)
+        return Rule(OpKind.COMPUTES, (), sizing, picks)
     axes = _axes(op, node, constant)
-    return Rule(Kind.UNKNOWN, sizing=sizing) if axes is None else Rule(Kind.COMPUTES, axes, sizing)
+    return Rule(OpKind.UNKNOWN, sizing=sizing) if axes is None else Rule(OpKind.COMPUTES, axes, sizing)
 
 
 def _axes(op: str, node: Any, constant: Constant) -> Axes | None:

@@ -13,7 +13,7 @@ from tensorflow.core.protobuf import config_pb2
 from model_repository_tools.backends.tensorflow_runner import SignatureRunner
 from model_repository_tools.formats.savedmodel.graph import node_name
 from model_repository_tools.formats.savedmodel.rules import rule
-from model_repository_tools.formats.trace import ALL_AXES, Kind, Op, Rule, Trace
+from model_repository_tools.formats.trace import ALL_AXES, Op, OpKind, Rule, Trace
 from tritongate_core.tensor import Arrays
 
 _ONEDNN_PREFIX = re.compile(r"^_Mkl(Native)?")
@@ -83,9 +83,9 @@ def _ops(node: Any, inputs: tuple[str, ...], outputs: set[str], nodes: Mapping[s
     for output in outputs:  # These are several ops in one.
         place = int(output.rpartition(":")[2])
         if op == "Unpack":
-            yield Op(op, inputs, (output,), Rule(Kind.COMPUTES, picks=(place,)), conditions)
+            yield Op(op, inputs, (output,), Rule(OpKind.COMPUTES, picks=(place,)), conditions)
         else:
-            each = Rule(Kind.MEASURES, ALL_AXES) if op == "ShapeN" else Rule(Kind.CARRIER)
+            each = Rule(OpKind.MEASURES, ALL_AXES) if op == "ShapeN" else Rule(OpKind.CARRIER)
             yield Op(op, (inputs[place],), (output,), each, conditions)
 
 

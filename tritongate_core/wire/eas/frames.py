@@ -17,7 +17,7 @@ _LARGEST_FRAME = 2048  # bytes outside the values
 _VARINT, _DELIMITED = 0, 2
 
 
-class Request(NamedTuple):
+class EasRequest(NamedTuple):
     signature: str
     inputs: Mapping[str, Tensor]
     output_filter: tuple[str, ...]
@@ -34,7 +34,7 @@ class _Frame(NamedTuple):
 _frames: dict[int, _Frame] = {}  # by the body's length
 
 
-def recall(body: bytes) -> Request | None:
+def recall(body: bytes) -> EasRequest | None:
     frame = _frames.get(len(body))
     if frame is None:
         return None
@@ -46,10 +46,10 @@ def recall(body: bytes) -> Request | None:
     inputs = {}
     for name, dtype, shape, span in tensors:
         inputs[name] = Tensor(dtype, shape, view[span])
-    return Request(signature, inputs, output_filter)
+    return EasRequest(signature, inputs, output_filter)
 
 
-def learn(body: bytes, request: Request) -> None:
+def learn(body: bytes, request: EasRequest) -> None:
     """`request` is what protobuf made of `body`. Only a plainly written request of floats is remembered."""
     inputs = request.inputs
     if any(tensor.dtype not in _VALUE_FIELDS for tensor in inputs.values()):

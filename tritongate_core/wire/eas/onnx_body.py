@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, Tensor, check_names, element_count
-from tritongate_core.wire.eas.frames import Request
+from tritongate_core.wire.eas.frames import EasRequest
 from tritongate_core.wire.generated import eas_pb2
 
 _NAMES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"}
@@ -16,29 +16,29 @@ _NAMES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
 NUMBERS = {DTYPES[name]: number for number, name in _NAMES.items()}
 
 
-def decode_request(body: bytes, input_names: Sequence[str]) -> Request:
+def decode_request(body: bytes, input_names: Sequence[str]) -> EasRequest:
     """A tensor without a name is the input at its position."""
     try:
         tensors = eas_pb2.OnnxData.FromString(body).tensors
     except DecodeError:
-        raise BadRequestError(f"the body ({len(body)} bytes) is not a valid OnnxRequest") from None
+        raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid OnnxRequest") from None
     check_names(len(tensors))
     inputs: dict[str, Tensor] = {}
     for position, tensor in enumerate(tensors):
         name = tensor.name or (input_names[position] if position < len(input_names) else f"#{position}")
         if name in inputs:
-            raise BadRequestError(f"input {quote(name)}: expected once, got it twice")
+            raise InvalidArgumentError(f"input {quote(name)}: expected once, got it twice")
         if tensor.data_type not in _NAMES:
-            raise BadRequestError(f"input {quote(name)}: expected a numeric data_type, got {tensor.data_type}")
+            raise InvalidArgumentError(f"input {quote(name)}: expected a numeric data_type, got {tensor.data_type}")
         dtype, shape, data = DTYPES[_NAMES[tensor.data_type]], tuple(tensor.dims), tensor.raw_data
         expected = element_count(name, shape) * dtype.numpy.itemsize
         if len(data) != expected:
-            raise BadRequestError(
+            raise InvalidArgumentError(
                 f"input {quote(name)}: expected {expected} bytes for {dtype.name} of shape {list(shape)}, "
                 f"got {len(data)}"
             )
         inputs[name] = Tensor(dtype, shape, data)
-    return Request("", inputs, ())
+    return EasRequest("", inputs, ())
 
 
 def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
@@ -46,7 +46,7 @@ def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
     message = eas_pb2.OnnxData()
     for name, (dtype, shape, data) in outputs.items():
         if dtype not in NUMBERS:
-            raise BadRequestError(
+            raise InvalidArgumentError(
                 f"output {quote(name)} is {dtype.name}, which an ONNX body cannot carry; "
                 "build the service with eas_body: tensorflow"
             )
@@ -57,7 +57,7 @@ def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
 def encode_request(inputs: Mapping[str, Tensor]) -> bytes:
     for name, tensor in inputs.items():
         if tensor.dtype not in NUMBERS:
-            raise BadRequestError(f"input {quote(name)} is {tensor.dtype.name}, which an ONNX body cannot carry")
+            raise InvalidArgumentError(f"input {quote(name)} is {tensor.dtype.name}, which an ONNX body cannot carry")
     return encode_response(inputs)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import (
     DTYPES,
     STRING,
@@ -29,7 +29,7 @@ from tritongate_core.tensor import (
 )
 from tritongate_core.wire import tensor_proto, varints
 from tritongate_core.wire.eas import frames
-from tritongate_core.wire.eas.frames import Request
+from tritongate_core.wire.eas.frames import EasRequest
 from tritongate_core.wire.generated import eas_pb2
 from tritongate_core.wire.tensor_proto import TensorType
 from tritongate_core.wire.varints import prefix
@@ -62,7 +62,7 @@ def labelled_type(label: str) -> DType | None:
     return next((entry.dtype for entry in _TYPES if entry.label == label), None)
 
 
-def decode_request(body: bytes) -> Request:
+def decode_request(body: bytes) -> EasRequest:
     if request := frames.recall(body):
         return request
     try:
@@ -73,23 +73,25 @@ def decode_request(body: bytes) -> Request:
             ordinary.DiscardUnknownFields()
             return _decode(ordinary.SerializeToString())
     except DecodeError:
-        raise BadRequestError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
+        raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
     frames.learn(body, request)
     return request
 
 
-def _decode(body: bytes) -> Request:
+def _decode(body: bytes) -> EasRequest:
     message = eas_pb2.PackedRequest.FromString(body)
     arrays = message.inputs
     check_names(len(arrays), len(message.output_filter))
     inputs = {name: _decode_array(name, arrays[name]) for name in arrays}
-    return Request(message.signature_name, inputs, tuple(message.output_filter[:]))
+    return EasRequest(message.signature_name, inputs, tuple(message.output_filter[:]))
 
 
 def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
     entry = _BY_NUMBER.get(array.dtype)
     if entry is None:
-        raise BadRequestError(f"input {quote(name)}: expected a number, bool or string dtype, got dtype {array.dtype}")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: expected a number, bool or string dtype, got dtype {array.dtype}"
+        )
     _, label, dtype, field = entry
     shape = tuple(array.array_shape.dim[:])
     expected = element_count(name, shape, dtype)
@@ -104,7 +106,7 @@ def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
         count, data = _decode_integers(name, entry, runs[:])
     if count != expected:
         hint = " (the Python SDK drops these values: send DT_FLOAT)" if dtype in STAND_INS and not count else ""
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"input {quote(name)}: expected {expected} values in {field} for {label} of shape {list(shape)}, "
             f"got {count}{hint}"
         )
@@ -124,7 +126,7 @@ def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int
         with np.errstate(all="ignore"):
             halves = values.astype("<f2")
         if (lost := values[np.isinf(halves) & np.isfinite(values)]).size:
-            raise BadRequestError(f"input {quote(name)}: expected DT_HALF values within 65504, got {lost[0]}")
+            raise InvalidArgumentError(f"input {quote(name)}: expected DT_HALF values within 65504, got {lost[0]}")
         data = halves.tobytes()
     return count, data
 
@@ -138,7 +140,7 @@ def _decode_integers(name: str, entry: TensorType, runs: list[bytes]) -> tuple[i
     cast = int32.astype(target, copy=False)
     if cast is not int32 and (lost := int32[cast != int32]).size:
         limits = np.iinfo(target)
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"input {quote(name)}: expected {entry.label} values from {limits.min} to {limits.max}, got {lost[0]}"
         )
     return len(cast), cast.tobytes()
@@ -153,12 +155,12 @@ def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
     return b"".join(parts)
 
 
-def encode_request(request: Request) -> bytes:
+def encode_request(request: EasRequest) -> bytes:
     parts: list[Buffer] = [eas_pb2.PredictRequest(signature_name=request.signature).SerializeToString()]
     for name, tensor in request.inputs.items():
         entry = _BY_DTYPE[tensor.dtype]
         if tensor.dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
-            raise BadRequestError(f"input {quote(name)} holds values above 2^63-1, which EAS cannot carry")
+            raise InvalidArgumentError(f"input {quote(name)} holds values above 2^63-1, which EAS cannot carry")
         values = _encode_values(name, tensor, entry)
         parts += (_array_head(2, name, entry.number, tensor.shape, len(values)), values)
     parts.append(eas_pb2.PredictRequest(output_filter=request.output_filter).SerializeToString())
@@ -173,7 +175,7 @@ def decode_response(body: bytes) -> dict[str, Tensor]:
         packed = {name: array.SerializeToString() for name, array in sorted(arrays.outputs.items())}
         return {name: _decode_array(name, eas_pb2.PackedArray.FromString(data)) for name, data in packed.items()}
     except DecodeError:
-        raise BadRequestError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
+        raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -193,7 +195,7 @@ def _encode_values(name: str, tensor: Tensor, entry: TensorType) -> Buffer:
     if dtype is STRING:
         return eas_pb2.ArrayProto(string_val=unpack_strings(data)).SerializeToString()
     if dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"output {quote(name)} holds {dtype.name} values above 2^63-1, which EAS cannot carry; "
             "leave it out with output_filter"
         )

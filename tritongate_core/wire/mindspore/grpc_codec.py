@@ -7,18 +7,10 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.contract.rows import BYTES, STR, Failure
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.wire.generated import mindspore_pb2
-from tritongate_core.wire.mindspore.instances import (
-    BYTES,
-    STR,
-    Failure,
-    Instance,
-    Value,
-    check_count,
-    checked,
-    common_failure,
-)
+from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, checked, common_failure
 
 PREDICT = "/mindspore.serving.proto.MSService/Predict"
 
@@ -30,14 +22,14 @@ _NO_SHARED_MEMORY = (
 )
 
 
-class Spec(NamedTuple):
+class ServableSpec(NamedTuple):
     name: str
     method: str
     version: int = 0
     """0 means the highest."""
 
 
-class Request:
+class MindSporeRequest:
     """A PredictRequest. Only the inputs that a method takes are looked at."""
 
     __slots__ = ("_message", "spec")
@@ -46,9 +38,9 @@ class Request:
         try:
             self._message = mindspore_pb2.PredictRequest.FromString(body)
         except DecodeError:
-            raise BadRequestError(f"the message ({len(body)} bytes) is not a valid PredictRequest") from None
+            raise InvalidArgumentError(f"the message ({len(body)} bytes) is not a valid PredictRequest") from None
         spec = self._message.servable_spec
-        self.spec = Spec(spec.name, spec.method_name, spec.version_number)
+        self.spec = ServableSpec(spec.name, spec.method_name, spec.version_number)
 
     def instances(self, names: Sequence[str]) -> list[Instance]:
         messages = self._message.instances
@@ -56,7 +48,7 @@ class Request:
         instances = []
         for message in messages[:]:
             if message.output_buffers:
-                raise BadRequestError(_NO_SHARED_MEMORY)
+                raise InvalidArgumentError(_NO_SHARED_MEMORY)
             items, instance = message.items, {}
             for name in names:
                 if name not in items:
@@ -66,21 +58,25 @@ class Request:
         return instances
 
 
-def missing_input(name: str, spec: Spec) -> BadRequestError:
-    return BadRequestError(f"Cannot find input {name} in instance input , servable {spec.name}, method {spec.method}")
+def missing_input(name: str, spec: ServableSpec) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"Cannot find input {name} in instance input , servable {spec.name}, method {spec.method}"
+    )
 
 
 def _read(name: str, tensor: mindspore_pb2.Tensor) -> Value:
     kind = TYPES.get(tensor.dtype)
     if kind is None:
-        raise BadRequestError(f"input {quote(name)}: expected a number, bool, string or bytes, got type {tensor.dtype}")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: expected a number, bool, string or bytes, got type {tensor.dtype}"
+        )
     if tensor.HasField("shm_data"):
-        raise BadRequestError(f"input {quote(name)}: {_NO_SHARED_MEMORY}")
+        raise InvalidArgumentError(f"input {quote(name)}: {_NO_SHARED_MEMORY}")
     shape = tuple(tensor.shape.dims[:])
     if kind not in (STR, BYTES):
         return Value(kind, shape, tensor.data)
     if len(tensor.bytes_val) != 1:
-        raise BadRequestError(f"input {quote(name)}: expected one value in bytes_val, got {len(tensor.bytes_val)}")
+        raise InvalidArgumentError(f"input {quote(name)}: expected one value in bytes_val, got {len(tensor.bytes_val)}")
     return Value(kind, shape, tensor.bytes_val[0])
 
 
@@ -97,11 +93,11 @@ def _write(message: mindspore_pb2.Instance, instance: Mapping[str, Value]) -> No
             tensor.data = data
 
 
-def _name(message: mindspore_pb2.ServableSpec, spec: Spec) -> None:
+def _name(message: mindspore_pb2.ServableSpec, spec: ServableSpec) -> None:
     message.name, message.method_name, message.version_number = spec
 
 
-def encode_reply(spec: Spec, answers: Sequence[Instance | Failure]) -> bytes:
+def encode_reply(spec: ServableSpec, answers: Sequence[Instance | Failure]) -> bytes:
     """A refused request is one Failure."""
     reply = mindspore_pb2.PredictReply()
     _name(reply.servable_spec, spec)
@@ -117,7 +113,7 @@ def encode_reply(spec: Spec, answers: Sequence[Instance | Failure]) -> bytes:
     return reply.SerializeToString()
 
 
-def encode_request(spec: Spec, instances: Sequence[Mapping[str, Value]]) -> bytes:
+def encode_request(spec: ServableSpec, instances: Sequence[Mapping[str, Value]]) -> bytes:
     request = mindspore_pb2.PredictRequest()
     _name(request.servable_spec, spec)
     for instance in instances:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.contract.rows import BYTES, STR
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array
 from tritongate_core.wire.mindspore.grpc_codec import TYPES
-from tritongate_core.wire.mindspore.instances import BYTES, STR, Value, checked
+from tritongate_core.wire.mindspore.instances import Value, checked
 from tritongate_core.wire.values import as_bytes, is_typed, to_own_array, to_tensor
 
 TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
@@ -21,7 +22,7 @@ TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bit
 
 
 def to_value(name: str, value: Any) -> Value:
-    """Raises BadRequestError."""
+    """Raises InvalidArgumentError."""
     if isinstance(value, str | bytes | bytearray | memoryview):
         return Value(STR if isinstance(value, str) else BYTES, (1,), bytes(to_tensor(name, value, STRING).data[4:]))
     if isinstance(value, np.generic):
@@ -33,7 +34,7 @@ def to_value(name: str, value: Any) -> Value:
     if tensor.dtype is STRING and tensor.shape in ((), (1,)):
         return to_value(name, np.asarray(value, object).flat[0])
     if tensor.dtype.name not in TYPES.values():
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"input {quote(name)}: expected numbers, or one string or bytes value, got {tensor.dtype.name} "
             f"{list(tensor.shape)}; send an instance for each"
         )
@@ -42,7 +43,9 @@ def to_value(name: str, value: Any) -> Value:
 
 def _as_rest(name: str, value: Any) -> Tensor:
     if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
-        raise BadRequestError(f"input {quote(name)}: expected an array, a list, a number, text or bytes, got a dict")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: expected an array, a list, a number, text or bytes, got a dict"
+        )
     tensor = to_tensor(name, value)
     plain_integers = tensor.dtype.numpy.kind in "iu" and not is_typed(value)
     return to_tensor(name, value, DTYPES["int32"]) if plain_integers else tensor
@@ -57,7 +60,7 @@ def from_value(value: Value) -> Any:
 
 
 def from_json(name: str, value: Any) -> Any:
-    """An input in a file that a person wrote: typed as by mindspore_json, less strictly. Raises BadRequestError."""
+    """An input in a file that a person wrote: typed as by REST, less strictly. Raises InvalidArgumentError."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
         value = value[0]
     if isinstance(value, dict):
@@ -74,7 +77,7 @@ def _from_object(name: str, value: dict[str, Any]) -> Any:
             return from_value(checked(name, Value(kind, tuple(int(str(size)) for size in shape), as_bytes(given))))
     except (KeyError, ValueError, AttributeError):
         pass
-    raise BadRequestError(
+    raise InvalidArgumentError(
         f"input {quote(name)}: expected an object with base64 under 'b64', perhaps a 'type' such as float32 and a "
         "'shape' of whole numbers, and nothing else"
     )

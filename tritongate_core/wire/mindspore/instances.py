@@ -1,25 +1,17 @@
-"""A servable's instances, and how they travel to Triton: one row of strings each.
-
-The first string is a JSON description of the values, and each of the others is one value's bytes.
-docs/servables.md specifies it; model_repository_tools/backends/servable is the other end.
-"""
+"""A servable's instances, and the tensor of rows in which they travel to Triton and back."""
 
 from __future__ import annotations
 
-import functools
-import json
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tritongate_core.errors import BadRequestError, TooLargeError, quote
+from tritongate_core.contract import rows
+from tritongate_core.contract.rows import BYTES, STR, Failure
+from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote
 from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, Tensor, pack_strings, unpack_strings
 
-INPUT, OUTPUT = "instances", "results"
 MOST_INSTANCES = 1 << 16
-STR, BYTES = "str", "bytes"
-
-_Described = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class Value(NamedTuple):
@@ -29,19 +21,12 @@ class Value(NamedTuple):
     data: bytes
 
 
-class Failure(NamedTuple):
-    """Why one instance, or a whole request, has no answer. The code is MindSpore Serving's."""
-
-    code: int
-    text: str
-
-
 Instance = dict[str, Value]
 
 
 def check_count(count: int) -> None:
     if not count:
-        raise BadRequestError("the request has no instance; send at least one")
+        raise InvalidArgumentError("the request has no instance; send at least one")
     if count > MOST_INSTANCES:
         raise TooLargeError(f"expected at most {MOST_INSTANCES} instances, got {count}; send fewer at a time")
 
@@ -49,7 +34,9 @@ def check_count(count: int) -> None:
 def checked(name: str, value: Value) -> Value:
     """Raises unless MindSpore Serving would take the value."""
     if expected := fault_of(value):
-        raise BadRequestError(f"Instances input value check failed, detail: input {quote(name)}: expected {expected}")
+        raise InvalidArgumentError(
+            f"Instances input value check failed, detail: input {quote(name)}: expected {expected}"
+        )
     return value
 
 
@@ -73,32 +60,22 @@ def pack(method: str, instances: Sequence[Instance]) -> Tensor:
     """Every instance holds the method's inputs, in order, and nothing else."""
     items: list[bytes] = []
     for instance in instances:
-        items.append(_describe(method, tuple([value[:2] for value in instance.values()])))
+        items.append(rows.encode_instance_header(method, tuple([value[:2] for value in instance.values()])))
         items += [value.data for value in instance.values()]
     return Tensor(STRING, (len(instances), len(items) // len(instances)), pack_strings(items))
-
-
-@functools.lru_cache(maxsize=1024)
-def _describe(method: str, inputs: _Described) -> bytes:
-    return json.dumps({"method": method, "inputs": inputs}).encode()
 
 
 def unpack(results: Tensor, names: Sequence[str]) -> list[Instance | Failure]:
     items, width = unpack_strings(results.data), results.shape[1]
     answers: list[Instance | Failure] = []
     for start in range(0, len(items), width):
-        if items[start].startswith(b'{"code"'):
-            failure = json.loads(items[start])
-            answers.append(Failure(failure["code"], failure["error"]))
+        header = rows.decode_result_header(items[start])
+        if isinstance(header, Failure):
+            answers.append(header)
         else:
-            columns = zip(names, _read_outputs(items[start]), items[start + 1 : start + width], strict=False)
+            columns = zip(names, header, items[start + 1 : start + width], strict=False)
             answers.append({name: Value(kind, shape, data) for name, (kind, shape), data in columns})
     return answers
-
-
-@functools.lru_cache(maxsize=1024)
-def _read_outputs(description: bytes) -> _Described:
-    return tuple((kind, tuple(shape)) for kind, shape in json.loads(description)["outputs"])
 
 
 def common_failure(answers: Sequence[Instance | Failure]) -> Failure | None:

@@ -9,33 +9,24 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tritongate_core.errors import BadRequestError, TooLargeError, quote, quote_all
+from tritongate_core.contract.rows import BYTES, STR, Failure
+from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote, quote_all
 from tritongate_core.tensor import DTYPES, MAX_RANK, check_names
 from tritongate_core.wire import json_values
-from tritongate_core.wire.mindspore.grpc_codec import Spec, missing_input
+from tritongate_core.wire.mindspore.grpc_codec import ServableSpec, missing_input
 from tritongate_core.wire.mindspore.instance_values import TYPE_NAMES
-from tritongate_core.wire.mindspore.instances import (
-    BYTES,
-    STR,
-    Failure,
-    Instance,
-    Value,
-    check_count,
-    checked,
-    common_failure,
-    fault_of,
-)
+from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, checked, common_failure, fault_of
 
 _MOST_EMPTY = 1 << 18
 _NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}
 
 
-def decode_request(body: bytes, spec: Spec, names: Sequence[str]) -> list[Instance]:
+def decode_request(body: bytes, spec: ServableSpec, names: Sequence[str]) -> list[Instance]:
     request = json_values.parse(body.partition(b"\0")[0], lenient=False)  # Some C clients send the NUL too.
     try:
         given = _read_instances(request, names)
-    except BadRequestError as error:
-        raise BadRequestError(f"Parser request failed, {error}") from None
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"Parser request failed, {error}") from None
     try:
         instances = [{name: checked(name, instance[name]) for name in names} for instance in given]
     except KeyError as error:
@@ -51,7 +42,7 @@ def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
     listed = request.get("instances") if isinstance(request, dict) else None
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not all(isinstance(one, dict) and one and "" not in one for one in listed):
-        raise BadRequestError('expected {"instances": [{"input name": value, ...}, ...]}, with no empty instance')
+        raise InvalidArgumentError('expected {"instances": [{"input name": value, ...}, ...]}, with no empty instance')
     check_count(len(listed))
     check_names(*map(len, listed))
     return [{name: _read_value(name, value, used=name in names) for name, value in one.items()} for one in listed]
@@ -60,7 +51,7 @@ def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
 def _read_value(name: str, value: Any, *, used: bool) -> Value:
     flat = json_values.flatten(name, value)
     if len(flat.kinds) != 1 or type(None) in flat.kinds:
-        raise BadRequestError(
+        raise InvalidArgumentError(
             f"input {quote(name)}: expected values of one kind, got {flat.spelt() or 'none'}; write floats as 1.0, "
             'or send {"b64": ..., "type": ..., "shape": ...}'
         )
@@ -70,7 +61,9 @@ def _read_value(name: str, value: Any, *, used: bool) -> Value:
     first = flat.items[0]
     item = _read_object(name, first) if kind is dict else Value(STR, (), first.encode())
     if len(flat.items) > 1 or (flat.shape and item.type not in (STR, BYTES)):
-        raise BadRequestError(f"input {quote(name)}: a list can hold numbers, booleans, or one string or bytes value")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: a list can hold numbers, booleans, or one string or bytes value"
+        )
     if flat.shape:
         # In a list, the original hands a `str` object's base64 on as it is, and servables may count on that.
         return Value(item.type, flat.shape, first["b64"].encode() if kind is dict and item.type == STR else item.data)
@@ -79,18 +72,22 @@ def _read_value(name: str, value: Any, *, used: bool) -> Value:
     else:
         expected = fault_of(item)
     if expected:
-        raise BadRequestError(f"input {quote(name)}: expected {expected}")
+        raise InvalidArgumentError(f"input {quote(name)}: expected {expected}")
     return item
 
 
 def _read_object(name: str, value: dict[str, Any]) -> Value:
     kind, shape = value.get("type", BYTES), value.get("shape", [])
     if "b64" not in value or not value.keys() <= {"b64", "type", "shape"}:
-        raise BadRequestError(f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}"
+        )
     if not isinstance(kind, str) or kind not in TYPE_NAMES:
-        raise BadRequestError(f"input {quote(name)}: expected type to be one of {', '.join(TYPE_NAMES)}")
+        raise InvalidArgumentError(f"input {quote(name)}: expected type to be one of {', '.join(TYPE_NAMES)}")
     if not isinstance(shape, list) or len(shape) > MAX_RANK or not set(map(type, shape)) <= {int}:
-        raise BadRequestError(f"input {quote(name)}: expected shape to be a list of up to {MAX_RANK} whole numbers")
+        raise InvalidArgumentError(
+            f"input {quote(name)}: expected shape to be a list of up to {MAX_RANK} whole numbers"
+        )
     return Value(TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"]))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from tritongate_core.errors import BadRequestError
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import Buffer, Tensor, check_names
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -20,7 +20,7 @@ _MOST_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in wit
 _WIDEST = 8  # bytes in memory for one byte on the wire
 
 
-class Spec(NamedTuple):
+class ModelSpec(NamedTuple):
     """Which service, version and signature a call is for."""
 
     name: str
@@ -29,10 +29,10 @@ class Spec(NamedTuple):
     label: str | None = None
 
     @staticmethod
-    def of(message: tf_serving_pb2.ModelSpec) -> Spec:
+    def of(message: tf_serving_pb2.ModelSpec) -> ModelSpec:
         version = message.version.value if message.HasField("version") else None
         label = message.version_label if message.HasField("version_label") else None
-        return Spec(message.name, message.signature_name, version, label)
+        return ModelSpec(message.name, message.signature_name, version, label)
 
     def as_message(self) -> tf_serving_pb2.ModelSpec:
         message = tf_serving_pb2.ModelSpec(name=self.name, signature_name=self.signature, version_label=self.label)
@@ -48,11 +48,11 @@ def parse(kind: type[_M], body: bytes) -> _M:
         raise _malformed(body) from None
 
 
-def _malformed(body: bytes) -> BadRequestError:
-    return BadRequestError(f"the message ({len(body)} bytes) is not valid protobuf for this call")
+def _malformed(body: bytes) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the message ({len(body)} bytes) is not valid protobuf for this call")
 
 
-class Request:
+class TfServingRequest:
     """A PredictRequest. Its tensors are decoded only on demand, once the caller has been admitted."""
 
     __slots__ = ("_body", "_message", "output_filter", "spec")
@@ -76,19 +76,19 @@ class Request:
         return _tensors(self._body, self._message, "inputs", tf_serving_pb2.PredictRequest, limit)
 
 
-def decode_response(body: bytes) -> tuple[Spec, dict[str, Tensor]]:
+def decode_response(body: bytes) -> tuple[ModelSpec, dict[str, Tensor]]:
     message = parse(tf_serving_pb2.PackedResponse, body)
     outputs = _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, _WIDEST * len(body) + _MOST_FILLED)
     return _read_spec(message.model_spec), outputs
 
 
-def _read_spec(pieces: Sequence[bytes]) -> Spec:
+def _read_spec(pieces: Sequence[bytes]) -> ModelSpec:
     packed = b"".join(pieces[:])
     return (_cached_spec if len(packed) < _LONGEST_CACHED_SPEC else _spec)(packed)
 
 
-def _spec(packed: bytes) -> Spec:
-    return Spec.of(parse(tf_serving_pb2.ModelSpec, packed))
+def _spec(packed: bytes) -> ModelSpec:
+    return ModelSpec.of(parse(tf_serving_pb2.ModelSpec, packed))
 
 
 _cached_spec = functools.lru_cache(maxsize=1024)(_spec)
@@ -114,14 +114,14 @@ def _decode_all(messages: Any, room: int) -> dict[str, Tensor]:
     return tensors
 
 
-def encode_request(spec: Spec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:
+def encode_request(spec: ModelSpec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:
     parts: list[Buffer] = [_spec_field(1, spec)]
     for name, tensor in inputs.items():
         parts += tensor_proto.encode_entry(2, name, tensor, typed=False)
     return b"".join([*parts, tf_serving_pb2.PredictRequest(output_filter=output_filter).SerializeToString()])
 
 
-def encode_response(spec: Spec, outputs: Mapping[str, Tensor]) -> bytes:
+def encode_response(spec: ModelSpec, outputs: Mapping[str, Tensor]) -> bytes:
     parts: list[Buffer] = []
     for name, tensor in outputs.items():
         parts += tensor_proto.encode_entry(1, name, tensor, typed=True)
@@ -129,7 +129,7 @@ def encode_response(spec: Spec, outputs: Mapping[str, Tensor]) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec_field(field: int, spec: Spec) -> bytes:
+def _spec_field(field: int, spec: ModelSpec) -> bytes:
     packed = spec.as_message().SerializeToString()
     return prefix(field, len(packed)) + packed
 

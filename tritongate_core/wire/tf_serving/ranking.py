@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tritongate_core.errors import BadRequestError, quote
+from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array, unpack_strings
 from tritongate_core.wire import varints
 from tritongate_core.wire.values import is_typed, to_tensor
@@ -35,7 +35,9 @@ def pack_list(examples: Examples, context: Features) -> bytes:
 def pack_examples(examples: Examples, context: Features) -> list[bytes]:
     """Each example also holds the context's features."""
     if both := set(context).intersection(_columns(examples)[0]):
-        raise BadRequestError(f"feature {quote(min(both))} is in both the context and the examples; keep it in one")
+        raise InvalidArgumentError(
+            f"feature {quote(min(both))} is in both the context and the examples; keep it in one"
+        )
     (shared,) = _entries([context])
     return [_field(1, entries + shared) for entries in _entries(examples)]
 
@@ -47,15 +49,17 @@ def _field(number: int, data: bytes) -> bytes:
 def _columns(examples: Examples) -> tuple[Features, int]:
     if not isinstance(examples, Mapping):
         if not isinstance(examples, Sequence) or not all(isinstance(example, Mapping) for example in examples):
-            raise BadRequestError("expected the examples as columns by name, or as a list of features by name")
+            raise InvalidArgumentError("expected the examples as columns by name, or as a list of features by name")
         names = dict.fromkeys(name for example in examples for name in example)
         return {name: [example.get(name) for example in examples] for name in names}, len(examples)
     for name, column in examples.items():
         if not (isinstance(column, list | tuple) or np.ndim(column)):
-            raise BadRequestError(f"feature {quote(name)}: expected a row per example; put a lone value in the context")
+            raise InvalidArgumentError(
+                f"feature {quote(name)}: expected a row per example; put a lone value in the context"
+            )
     counts = {name: len(column) for name, column in examples.items()}
     if len(set(counts.values())) > 1:
-        raise BadRequestError(f"expected a row per example in every feature, got these numbers of rows: {counts}")
+        raise InvalidArgumentError(f"expected a row per example in every feature, got these numbers of rows: {counts}")
     return examples, max(counts.values(), default=0)
 
 
@@ -63,7 +67,7 @@ def _entries(examples: Examples) -> list[bytes]:
     """For each example, the entries of its map of features."""
     columns, count = _columns(examples)
     if not all(isinstance(name, str) for name in columns):
-        raise BadRequestError("expected text as each feature's name")
+        raise InvalidArgumentError("expected text as each feature's name")
     packed = [_column(name, column) for name, column in columns.items()]
     return [b"".join(row) for row in zip(*packed, strict=True)] if packed else [b""] * count
 

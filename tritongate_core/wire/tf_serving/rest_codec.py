@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tritongate_core.errors import BadRequestError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, quote, quote_all
 from tritongate_core.tensor import STRING, DType, Tensor, element_count, pack_strings, to_array
 from tritongate_core.wire import json_values
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -25,26 +25,26 @@ def parse(body: bytes) -> tuple[str, dict[str, Any]]:
     """The signature's name, and the request."""
     request = json_values.parse(body, lenient=True)
     if not isinstance(request, dict) or not isinstance(signature := request.get("signature_name", ""), str):
-        raise BadRequestError("expected a JSON object, with signature_name as a string if it has one")
+        raise InvalidArgumentError("expected a JSON object, with signature_name as a string if it has one")
     return signature, request
 
 
 def read_inputs(request: Mapping[str, Any], declared: Declared) -> dict[str, Tensor]:
     if ("instances" in request) == ("inputs" in request):
-        raise BadRequestError("expected exactly one of the keys 'instances' and 'inputs'")
+        raise InvalidArgumentError("expected exactly one of the keys 'instances' and 'inputs'")
     if "inputs" in request:
         given = request["inputs"]
         values = {name: given[name] for name in declared if name in given} if _is_named(given) else None
         if given and declared and values == {}:  # Other keys are passed over, but not if they are all there is.
-            raise BadRequestError(f"unknown input {quote_all(given)}: expected {quote_all(declared)}")
+            raise InvalidArgumentError(f"unknown input {quote_all(given)}: expected {quote_all(declared)}")
     else:
         given = request["instances"]
         if not isinstance(given, list) or not given:
-            raise BadRequestError("expected 'instances' to be a list that is not empty")
+            raise InvalidArgumentError("expected 'instances' to be a list that is not empty")
         values = _columns(given, declared) if _is_named(given[0]) else None
     if values is None:
         if len(declared) != 1:
-            raise BadRequestError(f"expected the inputs by name, in an object: {quote_all(declared)}")
+            raise InvalidArgumentError(f"expected the inputs by name, in an object: {quote_all(declared)}")
         values = dict.fromkeys(declared, given)
     return {name: _tensor(name, value, *declared[name]) for name, value in values.items()}
 
@@ -60,14 +60,14 @@ def _is_base64(value: dict[str, Any]) -> bool:
 def _columns(rows: list[Any], declared: Declared) -> dict[str, list[Any]]:
     names = rows[0].keys()
     if not names <= declared.keys() or not all(isinstance(row, dict) and row.keys() == names for row in rows):
-        raise BadRequestError(f"expected every instance to be an object with the keys {quote_all(declared)}")
+        raise InvalidArgumentError(f"expected every instance to be an object with the keys {quote_all(declared)}")
     return {name: [row[name] for row in rows] for name in names}
 
 
 def _tensor(name: str, value: Any, dtype: DType, declared: tuple[int, ...] | None) -> Tensor:
     flat = json_values.flatten(name, value)
     if not flat.kinds <= _KINDS[dtype.numpy.kind]:
-        raise BadRequestError(f"input {quote(name)}: expected {dtype.name} values, got {flat.spelt()}")
+        raise InvalidArgumentError(f"input {quote(name)}: expected {dtype.name} values, got {flat.spelt()}")
     if not element_count(name, flat.shape, dtype):  # JSON cannot show the axes after an empty one.
         return Tensor(dtype, (*flat.shape, *(max(size, 0) for size in (declared or ())[len(flat.shape) :])), b"")
     if dtype is STRING:
@@ -78,20 +78,24 @@ def _tensor(name: str, value: Any, dtype: DType, declared: tuple[int, ...] | Non
 def _string(name: str, item: str | dict[str, Any]) -> bytes:
     if isinstance(item, dict):
         if not _is_base64(item):
-            raise BadRequestError(f'input {quote(name)}: expected a string or {{"b64": "..."}}, got another object')
+            raise InvalidArgumentError(
+                f'input {quote(name)}: expected a string or {{"b64": "..."}}, got another object'
+            )
         # The original also takes base64 without its padding.
         return json_values.from_base64(name, item["b64"] + "=" * (-len(item["b64"]) % 4))
     try:
         return item.encode(errors="surrogateescape")
     except UnicodeEncodeError:
-        raise BadRequestError(f"input {quote(name)}: a string holds half of a surrogate pair; send it as b64") from None
+        raise InvalidArgumentError(
+            f"input {quote(name)}: a string holds half of a surrogate pair; send it as b64"
+        ) from None
 
 
 def read_examples(request: Mapping[str, Any]) -> tuple[bytes, list[bytes]]:
     """The context and the examples of a classify or regress request, each as a serialized tf.Example."""
     examples = request.get("examples")
     if not isinstance(examples, list):
-        raise BadRequestError("expected 'examples' to be a list of objects")
+        raise InvalidArgumentError("expected 'examples' to be a list of objects")
     element_count("examples", (len(examples),), STRING)
     return _example(request.get("context", {})), [_example(features) for features in examples]
 
@@ -99,12 +103,12 @@ def read_examples(request: Mapping[str, Any]) -> tuple[bytes, list[bytes]]:
 def _example(features: Any) -> bytes:
     """A feature's kind follows its spelling: 1 and true are int64, 1.0 is a float."""
     if not isinstance(features, dict):
-        raise BadRequestError("expected the context and each example to be an object of features")
+        raise InvalidArgumentError("expected the context and each example to be an object of features")
     example = tf_serving_pb2.Example()
     for name, value in features.items():
         flat = json_values.flatten(name, value)
         if len(flat.shape) > 1:
-            raise BadRequestError(f"feature {quote(name)}: expected a value or a flat list")
+            raise InvalidArgumentError(f"feature {quote(name)}: expected a value or a flat list")
         try:
             feature = example.features.feature[name]
             if flat.kinds == {float}:
@@ -114,9 +118,11 @@ def _example(features: Any) -> bytes:
             elif flat.items and flat.kinds <= {str, dict}:
                 feature.bytes_list.value.extend([_string(name, item) for item in flat.items])
             elif flat.items:
-                raise BadRequestError(f"feature {quote(name)}: expected values of one kind, got {flat.spelt()}")
+                raise InvalidArgumentError(f"feature {quote(name)}: expected values of one kind, got {flat.spelt()}")
         except ValueError:
-            raise BadRequestError(f"feature {quote(name)}: expected a UTF-8 name, and integers within int64") from None
+            raise InvalidArgumentError(
+                f"feature {quote(name)}: expected a UTF-8 name, and integers within int64"
+            ) from None
     return example.SerializeToString()
 
 
@@ -124,7 +130,9 @@ def encode_outputs(outputs: Mapping[str, Tensor], *, by_row: bool) -> bytes:
     values = {name: values_of(to_array(tensor), base64=name.endswith("_bytes")) for name, tensor in outputs.items()}
     if by_row and (len(counts := {tensor.shape[:1] for tensor in outputs.values()}) > 1 or () in counts):
         shapes = ", ".join(f"{quote(name)} {list(tensor.shape)}" for name, tensor in outputs.items())
-        raise BadRequestError(f"the outputs have no common first axis ({shapes}); send 'inputs' instead of 'instances'")
+        raise InvalidArgumentError(
+            f"the outputs have no common first axis ({shapes}); send 'inputs' instead of 'instances'"
+        )
     reply: Any = values
     if len(values) == 1:
         (reply,) = values.values()

@@ -11,7 +11,7 @@ ARGMAX = "argmax_cpp"
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredModel:
     """A model. A distributed one has no file."""
 
     key: str
@@ -40,7 +40,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodDefinition:
     name: str
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
@@ -51,15 +51,15 @@ class Method:
 @dataclass
 class Definition:
     name: str
-    models: dict[str, Declared] = field(default_factory=dict)
-    methods: dict[str, Method] = field(default_factory=dict)
+    models: dict[str, DeclaredModel] = field(default_factory=dict)
+    methods: dict[str, MethodDefinition] = field(default_factory=dict)
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def model_method(key: str, subgraph: int, inputs: int, outputs: int) -> Method:
+def model_method(key: str, subgraph: int, inputs: int, outputs: int) -> MethodDefinition:
     """The method by which clients call a declared model directly."""
-    return Method(
+    return MethodDefinition(
         name=f"@call_{key}_{subgraph}",
         input_names=tuple(f"x{index}" for index in range(inputs)),
         output_names=tuple(f"y{index}" for index in range(outputs)),

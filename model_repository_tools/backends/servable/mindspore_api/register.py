@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from . import arguments
 from .contexts import AclOptions, Context, GpuOptions
-from .definition import ARGMAX, Declared, Definition, Method, Stage
+from .definition import ARGMAX, DeclaredModel, Definition, MethodDefinition, Stage
 from .values import Failure, Outcome, Value, from_stage, to_stage
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -169,7 +169,7 @@ def _declare(key: str, files: tuple[str, ...], with_batch_dim: Any, shared: Any,
     # MindSpore Serving takes a bare 0 for "none", and servables that run today depend on what it does.
     places = arguments.distinct("without_batch_dim_inputs", shared, arguments.number) if shared else ()
     batched = arguments.flag("with_batch_dim", with_batch_dim)
-    models[key] = Declared(key, files, batched, places if batched else (), threads, registry.here())
+    models[key] = DeclaredModel(key, files, batched, places if batched else (), threads, registry.here())
     return Model(key)
 
 
@@ -200,7 +200,9 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
             raise RuntimeError(f"method {name} mixes add_stage with {draft.legacy_steps[0]}; use add_stage throughout")
         if draft.legacy_steps and "call_servable" not in draft.legacy_steps:
             raise RuntimeError(f"method {name} has {draft.legacy_steps[0]} but no call_servable; use add_stage")
-        registry.definition.methods[name] = Method(name, tuple(parameters), names, tuple(draft.stages), outputs)
+        registry.definition.methods[name] = MethodDefinition(
+            name, tuple(parameters), names, tuple(draft.stages), outputs
+        )
         return function
 
     return register
