@@ -8,8 +8,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tritongate import __version__, console, options
-from tritongate.supervisor import stopping
+from tritongate import __version__
+from tritongate.commands import console, options
+from tritongate.supervisor.process import stopping
 from tritongate_core.errors import UserError, require_extra
 
 _SOURCE = (

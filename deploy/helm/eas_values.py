@@ -14,7 +14,7 @@ import yaml
 from model_repository_tools.sources import eas_json, locations
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Mode, ServiceConfig
-from tritongate import console
+from tritongate.commands import console
 from tritongate_core.errors import UserError
 
 

@@ -18,7 +18,7 @@ import trustme
 
 from tests.support import commands, deploy, eas, models
 from tests.support.comparing import compare
-from tritongate.supervisor import installation
+from tritongate.supervisor.triton import installation
 
 _X = np.array([[1, 2]], np.float32)
 

@@ -15,7 +15,7 @@ from model_repository_tools.sources.arguments import read_arguments
 from tests.support import offline
 from tests.support.models import spec
 from tritongate.client.urls import parse_url
-from tritongate.supervisor.tokens import Tokens
+from tritongate.supervisor.gateway.tokens import Tokens
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, UserError
 from tritongate_core.manifest import Manifest, ManifestError

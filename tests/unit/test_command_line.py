@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from tritongate import cli, console, options
-from tritongate.supervisor import installation
+from tritongate import cli
+from tritongate.commands import console, options
+from tritongate.supervisor.triton import installation
 from tritongate_core.errors import UserError
 
 

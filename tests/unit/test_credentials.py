@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives import serialization
 
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.supervisor import certificates
-from tritongate.supervisor.tokens import Tokens
+from tritongate.supervisor.gateway import certificates
+from tritongate.supervisor.gateway.tokens import Tokens
 from tritongate_core.errors import UserError
 
 BLANK = WorkerSettings(triton=[], max_body_bytes=1, workers=1)

@@ -10,10 +10,11 @@ import pytest
 from gateway.server.readiness import Marks, Readiness
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.supervisor import changes, children, sources, updates
-from tritongate.supervisor.mirror import Mirror, read_models
-from tritongate.supervisor.models import Models
-from tritongate.supervisor.triton import LoadError
+from tritongate.supervisor.process import changes, children
+from tritongate.supervisor.triton import sources, updates
+from tritongate.supervisor.triton.mirror import Mirror, read_models
+from tritongate.supervisor.triton.models import Models
+from tritongate.supervisor.triton.server import LoadError
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Manifest, Method
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tritongate import building, console, summary
+from tritongate.commands import building, console, summary
 from tritongate_core.errors import UserError
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from model_repository_tools.build import BuiltService
-from tritongate import building, console, summary
+from tritongate.commands import building, console, summary
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -15,14 +15,16 @@ from typing import NoReturn
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.build import BuiltService
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate import addresses, building, console, summary
-from tritongate.supervisor import children, installation, ports, status, tokens
-from tritongate.supervisor.access import Access
-from tritongate.supervisor.embedded import Embedded
-from tritongate.supervisor.keeper import FirstLoads
-from tritongate.supervisor.sources import Sources
-from tritongate.supervisor.triton import Setup, log_file
-from tritongate.supervisor.workers import Workers, allow_many_connections
+from tritongate.commands import addresses, building, console, summary
+from tritongate.supervisor.gateway import status, tokens
+from tritongate.supervisor.gateway.access import Access
+from tritongate.supervisor.gateway.workers import Workers, allow_many_connections
+from tritongate.supervisor.process import children, ports
+from tritongate.supervisor.triton import installation
+from tritongate.supervisor.triton.embedded import Embedded
+from tritongate.supervisor.triton.keeper import FirstLoads
+from tritongate.supervisor.triton.server import Setup, log_file
+from tritongate.supervisor.triton.sources import Sources
 from tritongate_core.errors import UserError
 
 _PATIENCE_SECONDS = 5

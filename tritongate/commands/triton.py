@@ -7,18 +7,19 @@ import functools
 import ipaddress
 from pathlib import Path
 
-from tritongate import console
-from tritongate.supervisor import children, installation, ports
-from tritongate.supervisor.embedded import Embedded
-from tritongate.supervisor.keeper import Fixed
-from tritongate.supervisor.triton import Ports, Setup, log_file
+from tritongate.commands import console
+from tritongate.supervisor.process import children, ports
+from tritongate.supervisor.triton import installation
+from tritongate.supervisor.triton.embedded import Embedded
+from tritongate.supervisor.triton.keeper import Fixed
+from tritongate.supervisor.triton.server import Ports, Setup, log_file
 from tritongate_core.errors import UserError, require_extra
 
 
 def run(arguments: argparse.Namespace) -> int:
     found = installation.find()
     require_extra("triton", "`tritongate triton`", "envoy")
-    from tritongate.supervisor import front
+    from tritongate.supervisor.triton import front
 
     repository = Path(arguments.repository).absolute()
     if not repository.is_dir():

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate import console
+from tritongate.commands import console
 from tritongate.compare import report, sides
 from tritongate.compare.calling import call_both
 from tritongate.compare.differences import Tolerance

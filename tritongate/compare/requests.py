@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tritongate import console
+from tritongate.commands import console
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples

@@ -12,11 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tritongate import console
 from tritongate.client import Client, ClientError, UnauthorizedError, UnreachableError, inputs
 from tritongate.client.outputs import pick
 from tritongate.client.urls import MINDSPORE, parse_url
-from tritongate.commands import credentials
+from tritongate.commands import console, credentials
 from tritongate.predict import showing
 from tritongate.predict.requests import files_of, read_requests
 from tritongate_core.errors import UserError

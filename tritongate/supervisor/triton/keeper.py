@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tritongate import console
-from tritongate.supervisor import children, mirror, triton, vitals
+from tritongate.commands import console
+from tritongate.supervisor.process import children, vitals
+from tritongate.supervisor.triton import mirror, server
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Manifest
 
@@ -27,7 +28,7 @@ class FirstLoads:
 
 
 class Keeper(abc.ABC):
-    def __init__(self, setup: triton.Setup, repository: Path) -> None:
+    def __init__(self, setup: server.Setup, repository: Path) -> None:
         self._setup = setup
         self._loaded_from = repository
         self._first: FirstLoads | None = None
@@ -55,7 +56,7 @@ class Keeper(abc.ABC):
         backoff = children.Backoff()
         while True:
             try:
-                async with triton.running(self._setup, self._loaded_from) as process, asyncio.TaskGroup() as tasks:
+                async with server.running(self._setup, self._loaded_from) as process, asyncio.TaskGroup() as tasks:
                     tasks.create_task(process.watch())
                     await self._serve(process, tasks)
             except (UserError, ExceptionGroup) as raised:
@@ -72,21 +73,21 @@ class Keeper(abc.ABC):
         self._first = self._first or loads
 
     @abc.abstractmethod
-    async def _serve(self, process: triton.Triton, tasks: asyncio.TaskGroup) -> None:
+    async def _serve(self, process: server.Triton, tasks: asyncio.TaskGroup) -> None:
         """Tend one process of Triton, and `_report` once its loads have settled. Raising has it started again."""
 
 
 class Fixed(Keeper):
     """Triton on the user's ports. With no load API, only a restart can replace a model's process."""
 
-    def __init__(self, setup: triton.Setup, repository: Path) -> None:
+    def __init__(self, setup: server.Setup, repository: Path) -> None:
         for name in mirror.read_models(repository):
             mirror.require_plain(name)
         plain = setup.run.folder / "models"  # The user's path may hold what `require_plain` refuses.
         plain.symlink_to(repository)
         super().__init__(setup, plain)
 
-    async def _serve(self, process: triton.Triton, tasks: asyncio.TaskGroup) -> None:
+    async def _serve(self, process: server.Triton, tasks: asyncio.TaskGroup) -> None:
         states, running = await process.states(), process.processes().values()
         failures = {name: cause for name, cause in states.items() if cause}
         self._report(FirstLoads(dict.fromkeys(states.keys() - failures.keys()), failures, len(states)))

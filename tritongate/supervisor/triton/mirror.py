@@ -17,7 +17,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from model_repository_tools.repository.writer import swap_in
-from tritongate.supervisor.changes import Stamp, stamp
+from tritongate.supervisor.process.changes import Stamp, stamp
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, link_file

@@ -7,10 +7,10 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tritongate import console
-from tritongate.supervisor import children, vitals
-from tritongate.supervisor.mirror import Mirror, Model
-from tritongate.supervisor.triton import LoadError, Triton
+from tritongate.commands import console
+from tritongate.supervisor.process import children, vitals
+from tritongate.supervisor.triton.mirror import Mirror, Model
+from tritongate.supervisor.triton.server import LoadError, Triton
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from gateway.server import listener
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate import console
-from tritongate.supervisor import certificates
-from tritongate.supervisor.changes import Changes, stamp
-from tritongate.supervisor.tokens import Tokens
+from tritongate.commands import console
+from tritongate.supervisor.gateway import certificates
+from tritongate.supervisor.gateway.tokens import Tokens
+from tritongate.supervisor.process.changes import Changes, stamp
 from tritongate_core.errors import UserError
 
 _QUIET_SECONDS = 0.5

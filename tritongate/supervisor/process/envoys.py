@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tritongate.supervisor import children, stopping
+from tritongate.supervisor.process import children, stopping
 
 _DRAIN_SECONDS = 30
 _QUIET_SECONDS = 1.0

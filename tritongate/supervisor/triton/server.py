@@ -15,10 +15,10 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from model_repository_tools.backends.install import install
-from tritongate.supervisor import children, vitals
-from tritongate.supervisor.installation import Installation
-from tritongate.supervisor.ports import bracketed
-from tritongate.supervisor.vitals import Vitals
+from tritongate.supervisor.process import children, vitals
+from tritongate.supervisor.process.ports import bracketed
+from tritongate.supervisor.process.vitals import Vitals
+from tritongate.supervisor.triton.installation import Installation
 from tritongate_core.errors import UserError
 
 _EXIT_SECONDS = 10

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 from gateway.server.settings import WorkerSettings
-from tritongate.supervisor import tokens
+from tritongate.supervisor.gateway import tokens
 from tritongate_core.manifest import Manifest
 
 

@@ -13,11 +13,11 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from tritongate import console
-from tritongate.supervisor.changes import Stamp
-from tritongate.supervisor.mirror import Mirror, Model
-from tritongate.supervisor.models import Models
-from tritongate.supervisor.triton import LoadError
+from tritongate.commands import console
+from tritongate.supervisor.process.changes import Stamp
+from tritongate.supervisor.triton.mirror import Mirror, Model
+from tritongate.supervisor.triton.models import Models
+from tritongate.supervisor.triton.server import LoadError
 from tritongate_core.errors import UserError
 
 _Release = tuple[str, int]

@@ -11,7 +11,7 @@ from model_repository_tools.build import BuiltService, build
 from model_repository_tools.sources import tf_serving_config
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.service import ServiceConfig, Versions
-from tritongate import console
+from tritongate.commands import console
 from tritongate_core.errors import UserError
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from model_repository_tools.repository.writer import is_being_written
-from tritongate import console
-from tritongate.supervisor import children, triton, vitals
-from tritongate.supervisor.changes import Changes, stamp
-from tritongate.supervisor.keeper import FirstLoads, Keeper
-from tritongate.supervisor.mirror import Mirror, Model, read_models
-from tritongate.supervisor.models import Models
-from tritongate.supervisor.updates import Updates
+from tritongate.commands import console
+from tritongate.supervisor.process import children, vitals
+from tritongate.supervisor.process.changes import Changes, stamp
+from tritongate.supervisor.triton import server
+from tritongate.supervisor.triton.keeper import FirstLoads, Keeper
+from tritongate.supervisor.triton.mirror import Mirror, Model, read_models
+from tritongate.supervisor.triton.models import Models
+from tritongate.supervisor.triton.updates import Updates
 
 Door = Callable[[], contextlib.AbstractContextManager[children.Check]]
 """Lets callers reach Triton. It opens only once the loads have settled, so that none sees an older version first."""
@@ -23,7 +24,7 @@ _QUIET_SECONDS = 1.0
 
 
 class Embedded(Keeper):
-    def __init__(self, setup: triton.Setup, repository: Path, door: Door) -> None:
+    def __init__(self, setup: server.Setup, repository: Path, door: Door) -> None:
         self.held: frozenset[str] = frozenset()
         """The prefixes of services whose models in the repository must not be taken up yet."""
         self._repository = repository
@@ -34,7 +35,7 @@ class Embedded(Keeper):
         self._failures: dict[str, str] = {}
         super().__init__(setup, self._mirror.path)
 
-    async def _serve(self, process: triton.Triton, tasks: asyncio.TaskGroup) -> None:
+    async def _serve(self, process: server.Triton, tasks: asyncio.TaskGroup) -> None:
         await self._models.restore(process)
         tasks.create_task(self._models.heal())
         changes = Changes(self._look, _QUIET_SECONDS)

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from gateway.server import listener
 from gateway.server.readiness import Marks
-from tritongate import console
-from tritongate.supervisor import children, envoys, vitals
-from tritongate.supervisor.access import Access
+from tritongate.commands import console
+from tritongate.supervisor.gateway.access import Access
+from tritongate.supervisor.process import children, envoys, vitals
 from tritongate_core.errors import UserError
 
 _EXIT_SECONDS = 5

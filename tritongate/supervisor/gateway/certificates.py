@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from tritongate import console
+from tritongate.commands import console
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn
 
-from tritongate.supervisor import janitor, stopping
+from tritongate.supervisor.process import janitor, stopping
 from tritongate_core.errors import UserError
 from tritongate_core.processes import describe_exit, spawn
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from model_repository_tools.build import BuiltService
 from model_repository_tools.planning.report import ModelReport
-from tritongate import console
+from tritongate.commands import console
 from tritongate_core.manifest import Manifest
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate import console
-from tritongate.supervisor.changes import Changes, Stamp, stamp
-from tritongate.supervisor.embedded import Embedded
+from tritongate.commands import console
+from tritongate.supervisor.process.changes import Changes, Stamp, stamp
+from tritongate.supervisor.triton.embedded import Embedded
 from tritongate_core.manifest import model_prefix
 
 _QUIET_SECONDS = 2.0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate import console
+from tritongate.commands import console
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 

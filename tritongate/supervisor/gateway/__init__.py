@@ -1,0 +1,1 @@
+"""Runs the gateway's workers, with their tokens and certificates."""

@@ -1,0 +1,1 @@
+"""Runs the embedded Triton, and keeps its models loaded and current."""
