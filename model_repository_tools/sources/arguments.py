@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
 from model_repository_tools.sources import eas_json, fleet, locations, tf_serving_config
+from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 
@@ -18,12 +20,19 @@ _BAD_IN_NAME = re.compile(r"[/:?#]|^\.*$")
 _LONGEST_NAME = 200
 
 
-def read_arguments(arguments: Sequence[str], config: str | None = None) -> tuple[list[ServiceConfig], list[UserError]]:
-    """Return the services that could be read, and every fault found. `config` is a YAML file by any name."""
+def read_arguments(
+    arguments: Sequence[str], config: str | None = None, *, opened: Mapping[Path, Section] | None = None
+) -> tuple[list[ServiceConfig], list[UserError]]:
+    """Return the services that could be read, and every error found.
+
+    `config` is a YAML file, whatever its suffix. `opened` holds the results of `fleet.open_fleet` that the caller
+    already has, by absolute path, so that those files are not parsed again.
+    """
+    opened = opened or {}
     services: dict[str, ServiceConfig] = {}
     faults = []
-    configured = fleet.read_services(Path(locations.resolve(config, Path.cwd())), _read_source) if config else []
-    for found in chain(configured, *map(_read_argument, arguments)):
+    configured = _read_fleet(Path(locations.resolve(config, Path.cwd())), opened) if config else []
+    for found in chain(configured, *(_read_argument(argument, opened) for argument in arguments)):
         if isinstance(found, UserError):
             faults.append(found)
         elif fault := _name_fault(found, services):
@@ -49,24 +58,29 @@ def _split(argument: str) -> tuple[str | None, str]:
     return (named[1], named[2]) if named else (None, argument)
 
 
-def _read_argument(argument: str) -> list[ServiceConfig | UserError]:
+def _read_argument(argument: str, opened: Mapping[Path, Section]) -> list[ServiceConfig | UserError]:
     name, location = _split(argument)
     if not location:
         return [UserError(f"{argument!r} names no source; write NAME=SOURCE")]
     try:
-        return _read_source(locations.resolve(location, Path.cwd()), name)
+        return _read_source(locations.resolve(location, Path.cwd()), name, opened)
     except UserError as error:
         return [error]
 
 
-def _read_source(location: str, name: str | None) -> list[ServiceConfig | UserError]:
+def _read_fleet(path: Path, opened: Mapping[Path, Section]) -> list[ServiceConfig | UserError]:
+    top = opened.get(path) or fleet.open_fleet(path)
+    return fleet.read_services(top, functools.partial(_read_source, opened=opened))
+
+
+def _read_source(location: str, name: str | None, opened: Mapping[Path, Section]) -> list[ServiceConfig | UserError]:
     path = Path(location)
     suffix = "" if locations.is_url(location) or os.path.isdir(path) else path.suffix.lower()
     found: list[ServiceConfig | UserError]
     if suffix == ".json":
         found = [eas_json.read_service(path)]
     elif suffix in fleet.SUFFIXES:
-        found = fleet.read_services(path, _read_source)
+        found = _read_fleet(path, opened)
     elif suffix in (".config", ".conf", ".cfg"):
         found = tf_serving_config.read_services(path)
     else:

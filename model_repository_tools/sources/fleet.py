@@ -42,9 +42,8 @@ def open_fleet(path: Path) -> Section:
     return top
 
 
-def read_services(path: Path, read_source: ReadSource) -> list[ServiceConfig | UserError]:
+def read_services(top: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
     """A faulty entry takes its place in the list as an error, so that all faults are seen at once."""
-    top = open_fleet(path)
     entries = top.raw("services") or []
     if not isinstance(entries, list):
         raise top.error("services", "expected a list, each entry starting with '- name:'")

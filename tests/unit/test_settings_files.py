@@ -6,6 +6,7 @@ import json
 import pytest
 
 from model_repository_tools.sources.arguments import read_arguments
+from model_repository_tools.sources.fleet import open_fleet
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Versions
 from tritongate_core.manifest import Policy
 
@@ -220,3 +221,14 @@ def test_batching_parameters_ask_for_batching(read, tmp_path):
 )
 def test_an_argument_gives_a_name_and_a_location(argument, name, location):
     assert only(read_arguments([argument])) == ServiceConfig(name, location)
+
+
+@pytest.mark.parametrize("as_config", [False, True])
+def test_a_fleet_file_that_is_already_open_is_not_read_again(tmp_path, as_config):
+    path = tmp_path / "fleet.yaml"
+    path.write_text("services: [{name: first, source: m}]")
+    opened = {path: open_fleet(path)}
+    path.write_text("services: [{name: second, source: m}]")
+    arguments, config = ([], str(path)) if as_config else ([str(path)], None)
+    services, errors = read_arguments(arguments, config, opened=opened)
+    assert ([service.name for service in services], errors) == (["first"], [])
