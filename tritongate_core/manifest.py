@@ -1,7 +1,7 @@
 """What a Triton model says about the service that it belongs to.
 
 The manifest is one JSON value in the config's `parameters`, and a stored format: docs/repository.md specifies
-it. A reader passes over keys that it does not know, so a new key needs a new format number only if ignoring
+it. A reader ignores keys that it does not know, so a new key needs a new format number only if ignoring
 it would be unsafe.
 """
 
@@ -73,7 +73,7 @@ class Policy:
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """A servable's method. Its values may be of any type and shape, so only their names are known."""
+    """A servable's method. Its values may have any type and shape, so only their names are known."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -178,6 +178,6 @@ def model_prefix(service: str) -> str:
 
 
 def _slug(name: str) -> str:
-    """Safe as a folder and in a URL. A name that had to change gets a hash, so two never collide."""
+    """Safe as a folder and in a URL. A name that had to change gets a hash, so that two never collide."""
     safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
     return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

@@ -1,7 +1,7 @@
 """Tensors as the gateway holds them: a type, a shape, and the bytes in Triton's own layout.
 
 Numbers are little-endian and row-major. Each string is a 4-byte length and then its bytes. So joining
-tensors along axis 0 is joining their bytes, and a number is never looked at on its way through.
+tensors along axis 0 is joining their bytes, and the gateway never reads the numbers themselves.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ Buffer = bytes | memoryview
 Arrays = dict[str, NDArray[Any]]
 
 MAX_RANK = 32
-_MOST_NAMES = 10_000
-MOST_STRINGS = 1 << 21  # Unlike a number, each string costs Python's time.
+_MAX_NAMES = 10_000
+MAX_STRINGS = 1 << 21  # Lower than the limit for numbers, because each string becomes a Python object.
 _MAX_ELEMENTS = 2**31 - 1
 _LENGTH = struct.Struct("<I")
 
@@ -87,17 +87,17 @@ def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None)
     count = math.prod(shape)
     if (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
         raise InvalidArgumentError(f"input {quote(name)}: shape {list(shape)} is past the limit of 2^31-1 elements")
-    if dtype is STRING and count > MOST_STRINGS:
+    if dtype is STRING and count > MAX_STRINGS:
         raise InvalidArgumentError(
-            f"input {quote(name)}: shape {list(shape)} is past the limit of {MOST_STRINGS} strings"
+            f"input {quote(name)}: shape {list(shape)} is past the limit of {MAX_STRINGS} strings"
         )
     return count
 
 
 def check_names(*counts: int) -> None:
-    """Before a loop over a request's inputs, output names or tasks."""
-    if max(counts) > _MOST_NAMES:
-        raise InvalidArgumentError(f"expected at most {_MOST_NAMES} inputs, outputs or tasks, got {max(counts)}")
+    """Refuse a request with too many inputs, output names or tasks, before anything loops over them."""
+    if max(counts) > _MAX_NAMES:
+        raise InvalidArgumentError(f"expected at most {_MAX_NAMES} inputs, outputs or tasks, got {max(counts)}")
 
 
 def size_of(tensors: Mapping[str, Tensor]) -> int:

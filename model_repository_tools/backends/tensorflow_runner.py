@@ -28,7 +28,7 @@ from .runner import InputRejectedError, LoadError, Runtime, import_packages
 from .tensorflow_graph import all_nodes, endpoints, init_op, missing_ops, read_meta_graph
 
 _SERVER_FAULTS = (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnavailableError)
-_NODE_MARKS = re.compile(r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*", re.DOTALL)
+_NODE_TAGS = re.compile(r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*", re.DOTALL)
 
 
 def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> SignatureRunner:
@@ -99,7 +99,7 @@ class SignatureRunner:
             except tf.errors.OpError as error:
                 raise InputRejectedError(_message(error)) from error
             except UnicodeDecodeError as error:  # TensorFlow's message quoted a binary input.
-                raise InputRejectedError(_NODE_MARKS.sub("", error.object.decode(errors="replace"))) from error
+                raise InputRejectedError(_NODE_TAGS.sub("", error.object.decode(errors="replace"))) from error
         return {name: _to_triton(values[tensor]) for name, tensor in zip(outputs, tensors, strict=True)}
 
     def feeds(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def _to_triton(value: Any) -> NDArray[Any]:
 
 
 def _message(error: Exception) -> str:
-    return _NODE_MARKS.sub("", getattr(error, "message", str(error)).split("\n\nOriginal stack trace")[0]).strip()
+    return _NODE_TAGS.sub("", getattr(error, "message", str(error)).split("\n\nOriginal stack trace")[0]).strip()
 
 
 def _register_ops(graph_def: Any, runtime: Runtime) -> None:

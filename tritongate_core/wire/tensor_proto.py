@@ -51,15 +51,15 @@ BY_NUMBER = {entry.number: entry for entry in _TYPES}
 BY_DTYPE = {entry.dtype: entry for entry in _TYPES}
 _FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorProto.DESCRIPTOR.fields}
 _BFLOAT16 = DTYPES["bfloat16"]
-_LONGEST_CACHED_SHAPE = 256  # bytes
+_MAX_CACHED_SHAPE = 256  # bytes
 
 
 class UnpackedValuesError(Exception):
     """The tensor holds fields that PackedTensor does not read. Write it again through TensorProto, which packs them."""
 
 
-def decode(name: str, message: tf_serving_pb2.PackedTensor, room: int) -> Tensor:
-    """A few bytes can stand for a huge tensor, so nothing is made that would take more than `room` bytes."""
+def decode(name: str, message: tf_serving_pb2.PackedTensor, max_bytes: int) -> Tensor:
+    """TensorFlow repeats the last value to fill a shape, so a tiny message can expand hugely. `max_bytes` bounds it."""
     entry = BY_NUMBER.get(message.dtype)
     if entry is None:
         raise _unreadable(name, f"a number, bool or string dtype, got dtype {message.dtype}")
@@ -67,7 +67,7 @@ def decode(name: str, message: tf_serving_pb2.PackedTensor, room: int) -> Tensor
         raise UnpackedValuesError
     dtype = entry.dtype
     packed_shape = b"".join(message.tensor_shape[:])
-    shape = (_cached_shape if len(packed_shape) < _LONGEST_CACHED_SHAPE else _shape)(packed_shape)
+    shape = (_cached_shape if len(packed_shape) < _MAX_CACHED_SHAPE else _shape)(packed_shape)
     count = element_count(name, shape, dtype)
     if not count:
         return Tensor(dtype, shape, b"")
@@ -78,10 +78,10 @@ def decode(name: str, message: tf_serving_pb2.PackedTensor, room: int) -> Tensor
         data = pack_strings(items)
     else:
         size = dtype.numpy.itemsize
-        _require_room(name, count * size, room)
+        _check_size(name, count * size, max_bytes)
         data = _content_numbers(name, content, count, dtype) if content else _typed(entry, runs[:])[: count * size]
         last, missing = data[-size:] or bytes(size), count - len(data) // size
-    _require_room(name, len(data) + len(last) * missing, room)
+    _check_size(name, len(data) + len(last) * missing, max_bytes)
     return Tensor(dtype, shape, data + last * missing if missing else data)
 
 
@@ -103,8 +103,8 @@ def _unreadable(name: str, expected: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"tensor parsing error: input {quote(name)}: expected {expected}")
 
 
-def _require_room(name: str, size: int, room: int) -> None:
-    if size > room:
+def _check_size(name: str, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
         raise TooLargeError(f"input {quote(name)} unpacks to {size} bytes, past the limit; send fewer rows at a time")
 
 
@@ -136,7 +136,7 @@ def _typed(entry: TensorType, runs: Sequence[bytes]) -> bytes:
         return b"".join(runs)
     values = varints.decode_runs(runs)
     if entry.field != "half_val":
-        return bytes(values.astype(target, copy=False).data)  # TensorFlow too narrows without a check.
+        return bytes(values.astype(target, copy=False).data)  # TensorFlow also narrows without a check.
     return bytes(values.astype("<u4") << 16 if entry.dtype is _BFLOAT16 else values.astype("<u2"))
 
 

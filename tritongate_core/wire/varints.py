@@ -18,7 +18,7 @@ from tritongate_core.wire.generated.eas_pb2 import Integers
 
 _SHORT = 1024
 _BLOCK = 1 << 16
-_LONGEST = 10  # bytes in a varint
+_MAX_VARINT_BYTES = 10
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,7 +70,7 @@ def _decode_block(stream: NDArray[np.uint8]) -> tuple[NDArray[np.int64], int]:
     """Decode the whole varints at the start of `stream`; also return the bytes that they take."""
     ends = np.flatnonzero(stream < 0x80)
     lengths = np.diff(ends, prepend=-1)
-    if not len(ends) or lengths.max() > _LONGEST:
+    if not len(ends) or lengths.max() > _MAX_VARINT_BYTES:
         raise DecodeError("a varint does not end")
     # The last byte is the most significant; shift in the others from there backwards.
     values = stream[ends].astype(np.int64)

@@ -46,7 +46,7 @@ _BY_DTYPE = {entry.dtype: entry for entry in _TYPES} | {DTYPES[name]: _BY_NUMBER
 _FIELD_NUMBERS = {field.name: field.number for field in eas_pb2.ArrayProto.DESCRIPTOR.fields}
 _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64"]
 
-# What a client may send for a type that it has no way to send, provided that no value changes.
+# The SDKs cannot send these types, so each may come as another, provided that no value changes.
 STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
 
 
@@ -63,7 +63,7 @@ def labelled_type(label: str) -> DType | None:
 
 
 def decode_request(body: bytes) -> EasRequest:
-    if request := frames.recall(body):
+    if request := frames.decode_if_known(body):
         return request
     try:
         try:
@@ -74,7 +74,7 @@ def decode_request(body: bytes) -> EasRequest:
             return _decode(ordinary.SerializeToString())
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
-    frames.learn(body, request)
+    frames.remember(body, request)
     return request
 
 
@@ -121,7 +121,7 @@ def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int
     data = b"".join(runs)
     count = len(data) // size
     if entry.dtype is _FLOAT16:
-        # The caller asked for half, so rounding is meant; turning a number into infinity is not.
+        # The caller asked for half precision, so rounding is intended. Overflow to infinity is not.
         values = np.frombuffer(data, "<f4")
         with np.errstate(all="ignore"):
             halves = values.astype("<f2")

@@ -15,9 +15,9 @@ from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.varints import prefix
 
 _M = TypeVar("_M", bound=Message)
-_LONGEST_CACHED_SPEC = 512  # bytes
-_MOST_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
-_WIDEST = 8  # bytes in memory for one byte on the wire
+_MAX_CACHED_SPEC = 512  # bytes
+_MAX_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
+_MAX_EXPANSION = 8  # bytes in memory for one byte on the wire
 
 
 class ModelSpec(NamedTuple):
@@ -65,7 +65,7 @@ class TfServingRequest:
         self.output_filter = message.output_filter[:]
 
     def least_size(self) -> int:
-        """What its inputs take at least, once they are filled in."""
+        """A lower bound on the bytes of its inputs, once they are expanded to their shapes."""
         try:
             return sum(tensor_proto.least_size(name, tensor) for name, tensor in self._message.inputs.items())
         except DecodeError:
@@ -78,13 +78,15 @@ class TfServingRequest:
 
 def decode_response(body: bytes) -> tuple[ModelSpec, dict[str, Tensor]]:
     message = parse(tf_serving_pb2.PackedResponse, body)
-    outputs = _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, _WIDEST * len(body) + _MOST_FILLED)
+    outputs = _tensors(
+        body, message, "outputs", tf_serving_pb2.PredictResponse, _MAX_EXPANSION * len(body) + _MAX_FILLED
+    )
     return _read_spec(message.model_spec), outputs
 
 
 def _read_spec(pieces: Sequence[bytes]) -> ModelSpec:
     packed = b"".join(pieces[:])
-    return (_cached_spec if len(packed) < _LONGEST_CACHED_SPEC else _spec)(packed)
+    return (_cached_spec if len(packed) < _MAX_CACHED_SPEC else _spec)(packed)
 
 
 def _spec(packed: bytes) -> ModelSpec:
@@ -106,11 +108,11 @@ def _tensors(body: bytes, message: Message, field: str, ordinary: type[Message],
         raise _malformed(body) from None
 
 
-def _decode_all(messages: Any, room: int) -> dict[str, Tensor]:
+def _decode_all(messages: Any, max_bytes: int) -> dict[str, Tensor]:
     tensors = {}
     for name in messages:
-        tensors[name] = tensor = tensor_proto.decode(name, messages[name], room)
-        room -= len(tensor.data)
+        tensors[name] = tensor = tensor_proto.decode(name, messages[name], max_bytes)
+        max_bytes -= len(tensor.data)
     return tensors
 
 
@@ -135,7 +137,7 @@ def _spec_field(field: int, spec: ModelSpec) -> bytes:
 
 
 def examples_of(message: tf_serving_pb2.Input) -> tuple[bytes, Sequence[bytes]]:
-    """The context, and the serialized tf.Examples that each follow it in what the graph is fed."""
+    """The context and the serialized tf.Examples. The graph is fed each example with the context before it."""
     if message.HasField("example_list_with_context"):
         return message.example_list_with_context.context, message.example_list_with_context.examples
     return b"", message.example_list.examples
