@@ -15,7 +15,7 @@ from model_repository_tools.backends.servable.binding import Binding, BoundGraph
 from model_repository_tools.backends.servable.deadline import Deadline
 from model_repository_tools.backends.servable.loading import load
 from model_repository_tools.backends.servable.models import ModelError
-from model_repository_tools.backends.servable.worker import StagePipeline
+from model_repository_tools.backends.servable.pipeline import StagePipeline
 from tests.support.servables import Failed, result, row, write_servable
 
 # The worker takes SIGALRM for itself.

@@ -15,7 +15,7 @@ from ..runner import LoadError
 
 FORMAT = 1
 DIRECTORY = "servables"
-"""In the Triton model's version folder. It holds the servable's folder and the modules beside that."""
+"""A folder in the Triton model's version folder. It holds the servable, and the sibling modules that it imports."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,16 @@ class Port:
 
     name: str
     type: str | None = None
-    """As in a row. None, with no shape, for a model that we did not build: Triton then does the checking."""
+    """The type's name, as in a row's header. None for a model that we did not build: Triton then checks the input."""
     shape: tuple[int, ...] | None = None
-    """Of one instance's value, so without the batch axis. -1 is any size, and None any rank."""
+    """The shape for one instance, so without the batch axis. -1 is any size, and None is any rank."""
     stacked: bool = False
-    """Whether the model has a batch axis here."""
+    """Whether the tensor has a batch axis, along which instances are stacked."""
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...] | None:
+        """The shape including the batch axis."""
+        return (-1, *self.shape) if self.stacked and self.shape is not None else self.shape
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,9 @@ class BoundGraph:
     outputs: tuple[Port, ...]
     batch_size: int
     padded: bool
-    """Whether it takes exactly `batch_size` instances."""
+    """Whether it takes exactly `batch_size` instances, so that a short batch must be padded."""
     stateful: bool = False
-    """Whether a run changes it, and so must not be repeated."""
+    """Whether a run changes the model's state, so that a failed run must not be retried."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,15 @@ class Binding:
         value = json.loads(text)
         if value["format"] != FORMAT:
             raise LoadError(f"it has format {value['format']!r}, and this backend reads {FORMAT}; upgrade the backend")
-        return Binding(value["name"], {key: tuple(map(_graph, graphs)) for key, graphs in value["models"].items()})
+        return Binding(value["name"], {key: tuple(map(_read_graph, graphs)) for key, graphs in value["models"].items()})
 
 
-def _graph(value: Mapping[str, Any]) -> BoundGraph:
-    inputs, outputs = (tuple(map(_port, value[role])) for role in ("inputs", "outputs"))
-    return BoundGraph(
-        value["model"], inputs, outputs, value["batch_size"], value["padded"], value.get("stateful", False)
-    )
+def _read_graph(fields: Mapping[str, Any]) -> BoundGraph:
+    inputs, outputs = (tuple(map(_read_port, fields[role])) for role in ("inputs", "outputs"))
+    stateful = fields.get("stateful", False)
+    return BoundGraph(fields["model"], inputs, outputs, fields["batch_size"], fields["padded"], stateful)
 
 
-def _port(value: Mapping[str, Any]) -> Port:
-    return Port(
-        value["name"], value["type"], None if value["shape"] is None else tuple(value["shape"]), value["stacked"]
-    )
+def _read_port(fields: Mapping[str, Any]) -> Port:
+    shape = None if fields["shape"] is None else tuple(fields["shape"])
+    return Port(fields["name"], fields["type"], shape, fields["stacked"])

@@ -1,4 +1,4 @@
-"""Imports a servable_config.py as MindSpore Serving does. That changes the whole process, so it serves one servable."""
+"""Imports a servable_config.py as MindSpore Serving does. This changes global state: load one servable per process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..runner import LoadError
-from .deadline import Expired
+from .deadline import BatchTimeout
 from .mindspore_api import register, substitutes
 from .mindspore_api.definition import CONFIG_FILE, Definition
 from .mindspore_api.register import Registry
@@ -21,10 +21,10 @@ from .mindspore_api.register import Registry
 
 @contextlib.contextmanager
 def load(directory: Path, name: str) -> Iterator[Registry]:
-    """`directory` holds the folder `name`. Raises LoadError."""
+    """Import the servable in `directory / name`. Raises LoadError."""
     directory = directory.resolve()
     registry = Registry(Definition(name), directory)
-    with _surroundings(registry), substitutes.installed():
+    with _import_environment(registry), substitutes.installed():
         try:
             _import(directory, name)
         except BaseException as error:
@@ -36,23 +36,24 @@ def load(directory: Path, name: str) -> Iterator[Registry]:
 
 
 @contextlib.contextmanager
-def _surroundings(registry: Registry) -> Iterator[None]:
+def _import_environment(registry: Registry) -> Iterator[None]:
+    """Set the import path and working directory that a servable expects. Afterwards, unload its modules."""
     directory = registry.directory
     before = sys.path[:], sys.dont_write_bytecode
     sys.path += [str(directory), str(directory / registry.definition.name)]
-    sys.dont_write_bytecode = True  # A repository must stay as it was built.
+    sys.dont_write_bytecode = True  # Write no __pycache__ into the model repository.
     os.environ.setdefault("SERVING_DEVICE_ID", "0")
     register.registries.append(registry)
     try:
-        with contextlib.chdir(directory):  # Start scripts are usually run from there.
+        with contextlib.chdir(directory):  # MindSpore Serving's start script is usually run from there.
             yield
     finally:
         register.registries.pop()
         sys.path[:], sys.dont_write_bytecode = before
         for name, module in list(sys.modules.items()):
             spec = getattr(module, "__dict__", {}).get("__spec__")
-            places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
-            if any(place.startswith(f"{directory}{os.sep}") for place in places):
+            paths = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+            if any(path.startswith(f"{directory}{os.sep}") for path in paths):
                 del sys.modules[name]
 
 
@@ -60,7 +61,7 @@ def _import(directory: Path, name: str) -> None:
     folder = directory / name
     found = None if "." in name or name in sys.modules else importlib.util.find_spec(name)
     if found is None or str(folder) not in (found.submodule_search_locations or ()):
-        # The name belongs to an installed package, or cannot be a package's.
+        # The folder's name is taken by an installed package, or is not a valid package name.
         name = "tritongate_servable"
         spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = [str(folder)]
@@ -69,6 +70,7 @@ def _import(directory: Path, name: str) -> None:
 
 
 def _explain(error: BaseException, registry: Registry) -> str:
+    """The message for a failed import: the user's file and line, the cause, and the remedy if we know one."""
     frames = list(traceback.extract_tb(error.__traceback__))
     cause = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
@@ -76,7 +78,7 @@ def _explain(error: BaseException, registry: Registry) -> str:
         cause = f"{type(error).__name__}: {error.msg}"
         if "null bytes" in cause or "(unicode error) 'utf-8'" in cause:
             cause += "; save the file as UTF-8"
-    elif isinstance(error, ImportError) and (isinstance(error, ModuleNotFoundError) or substitutes.is_ours(error.name)):
+    elif isinstance(error, ImportError) and substitutes.is_missing(error):
         cause = f"{cause.removesuffix(' (unknown location)')}; {substitutes.remedy(error.name or '')}"
     elif isinstance(error, TypeError | AttributeError) and "'Placeholder'" in cause:
         cause += "; a method's body only connects stages, so do this in a function and pass that to add_stage"
@@ -84,7 +86,7 @@ def _explain(error: BaseException, registry: Registry) -> str:
         cause += "; only the servable's own folder travels with it, so keep the file there and find it from __file__"
     elif isinstance(error, SystemExit):
         cause = f"it calls sys.exit({error.code!r}) when it is imported"
-    elif isinstance(error, Expired):
+    elif isinstance(error, BatchTimeout):
         cause = "the import does not end; move work that waits or loops into a stage"
-    place = registry.place(frames) or f"{registry.definition.name}/{CONFIG_FILE}"
-    return f"{place}: {cause}".replace(f"{registry.directory}{os.sep}", "")
+    location = registry.user_location(frames) or f"{registry.definition.name}/{CONFIG_FILE}"
+    return f"{location}: {cause}".replace(f"{registry.directory}{os.sep}", "")

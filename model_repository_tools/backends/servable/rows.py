@@ -1,74 +1,50 @@
-"""Reads and writes the rows of `instances` and `results`, which docs/servables.md specifies."""
+"""Converts between an instance's values and its row in Triton's tensor. `contract.rows` defines the format."""
 
 from __future__ import annotations
 
-import functools
-import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from .mindspore_api.values import DTYPES, NAMES, Blob, Failure, Value
+from tritongate_core.contract import rows as contract
+from tritongate_core.contract.rows import BYTES, INPUT, OUTPUT, STR, Failure
 
-INPUT, OUTPUT = "instances", "results"
-_LONGEST_ERROR = 8000  # characters
+from .mindspore_api.values import NUMPY_TYPES, TYPE_NAMES, Blob, Outcome, Value
 
-_Layout = tuple[tuple[Any, tuple[int, ...]], ...]
+__all__ = ["INPUT", "OUTPUT"]
 
 
-def read(row: Sequence[bytes]) -> tuple[str, list[Value]]:
-    """Return the method and its inputs. Raises ValueError."""
-    method, layout = _read_header(row[0])
+def decode_instance(row: Sequence[bytes]) -> tuple[str, list[Value]]:
+    """Return the method's name and its inputs. Raises ValueError for a malformed row."""
+    method, layout = contract.decode_instance_header(row[0])
     if len(row) <= len(layout):
         raise ValueError(f"it describes {len(layout)} inputs, and holds {len(row) - 1}")
     values: list[Value] = []
     for column, (kind, shape) in enumerate(layout, 1):
         data = row[column]
-        if type(kind) is not str:
-            values.append(np.frombuffer(bytearray(data), kind).reshape(shape))  # A copy, since stages may write.
-        elif kind == "str":
-            data.decode()
+        if kind in NUMPY_TYPES:  # Copied into a bytearray, because a stage may write to its arguments.
+            values.append(np.frombuffer(bytearray(data), NUMPY_TYPES[kind]).reshape(shape))
+        elif kind == BYTES:
+            values.append(Blob(kind, shape, bytearray(data)))
+        elif kind == STR:
+            data.decode()  # Reject invalid UTF-8 here, as the caller's mistake.
             values.append(Blob(kind, shape, data))
         else:
-            values.append(Blob(kind, shape, bytearray(data)))
+            raise ValueError(f"its first column is not as specified (there is no type {kind!r:.80})")
     return method, values
 
 
-@functools.lru_cache(maxsize=1024)
-def _read_header(header: bytes) -> tuple[str, _Layout]:
-    try:
-        fields = json.loads(header)
-        layout = tuple(
-            (name if name in ("str", "bytes") else DTYPES[name], tuple(map(int, shape)))
-            for name, shape in fields["inputs"]
-        )
-        if any(size < 0 for _, shape in layout for size in shape):
-            raise ValueError("a shape is negative")
-        return str(fields["method"]), layout
-    except (KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"its first column is not as specified ({error!r})") from None
-
-
-def write(values: Sequence[Value], width: int) -> list[bytes]:
+def encode_outcome(outcome: Outcome, width: int) -> list[bytes]:
     row = [b""] * width
+    if isinstance(outcome, Failure):
+        return [contract.encode_failure_header(outcome), *row[1:]]
     layout = []
-    for column, value in enumerate(values, 1):
+    for column, value in enumerate(outcome, 1):
         if isinstance(value, Blob):
             layout.append((value.type, value.shape))
             row[column] = bytes(value.data)
         else:
-            layout.append((NAMES[value.dtype], value.shape))
+            layout.append((TYPE_NAMES[value.dtype], value.shape))
             row[column] = value.tobytes()
-    row[0] = _write_header(tuple(layout))
+    row[0] = contract.encode_result_header(tuple(layout))
     return row
-
-
-@functools.lru_cache(maxsize=1024)
-def _write_header(layout: _Layout) -> bytes:
-    return json.dumps({"outputs": layout}).encode()
-
-
-def write_failure(failure: Failure, width: int) -> list[bytes]:
-    text = failure.text[:_LONGEST_ERROR].encode(errors="backslashreplace").decode()
-    return [json.dumps({"code": failure.code, "error": text}).encode(), *[b""] * (width - 1)]

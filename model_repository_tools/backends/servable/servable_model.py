@@ -1,87 +1,140 @@
-"""Triton's side of the servable backend: requests in, replies out, and calls to the declared models."""
+"""Adapts a servable to Triton's Python backend: its process, its requests, and its calls to the declared models."""
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import functools
+import io
 import json
+import locale
+import os
+import re
+import signal
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 
-from tritongate_core.contract import parameters
+from tritongate_core.contract import parameters, rows, shapes
 
 from ..deployment import Deployment
 from ..runner import LoadError
-from . import binding, loading, rows
+from . import binding, loading
 from .deadline import Deadline
 from .models import ModelError
-from .process import make_ordinary
-from .worker import StagePipeline
+from .pipeline import StagePipeline
 
-_ABSENT = ("is not ready", "is not healthy", "unknown model", "Failed for execute the inference request")
+# Triton's texts for a model that is not loaded, or whose process has died. The error code is always INTERNAL, so the
+# text is all we have. It must match as a whole, because a model's own error can quote a caller's input.
+_MODEL_UNAVAILABLE = re.compile(
+    r"(Model \S+ - Error when running inference: )?"
+    r"(Failed for execute the inference request\. Model '[^']*' is not ready\.|Request for unknown model ?: .*)"
+    r"|(Failed to process the request\(s\) for model (instance )?'[^']*', message: )?"
+    r"Stub process ('[^']*' )?is not healthy\."
+)
 
 
 class ServableModel:
     """One of the servable's workers."""
 
     def __init__(self, deployment: Deployment) -> None:
-        make_ordinary()
+        _normalize_process()
         manifest = deployment.manifest
         if manifest is None:
             raise LoadError("its config has no manifest; build the servable with `tritongate build`")
         bound = binding.Binding.loads(deployment.parameters[parameters.BINDING])
         directory = deployment.version_folder / binding.DIRECTORY
-        self._loaded = contextlib.ExitStack()  # Never closed: stages may import more at any time.
+        self._loaded = contextlib.ExitStack()  # Never closed: a stage may import modules at any time.
         registry = self._loaded.enter_context(loading.load(directory, bound.name))
         built = {name: (m.inputs, m.outputs) for name, m in manifest.methods.items() if not name.startswith("@")}
         found = {name: (m.input_names, m.output_names) for name, m in registry.definition.methods.items()}
         if found != built or set(registry.definition.models) != set(bound.models):
             raise LoadError("the servable declares other methods or models than when it was built; build it again here")
-        self._deadline = Deadline(manifest.policy.deadline_ms / 1000)
-        self._worker = StagePipeline(
-            registry, bound, self._infer, self._deadline, int(deployment.config["output"][0]["dims"][0])
-        )
+        deadline = Deadline(manifest.policy.deadline_ms / 1000)
+        result_width = int(deployment.config["output"][0]["dims"][0])
+        self._pipeline = StagePipeline(registry, bound, functools.partial(infer, deadline), deadline, result_width)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
             tables = [request.inputs()[0].as_numpy().tolist() for request in requests]
-            answers = np.array(self._worker.answer([row for table in tables for row in table]), object)
+            answers = np.array(self._pipeline.answer([row for table in tables for row in table]), object)
         except BaseException as error:  # Triton can crash if `execute` raises.
             text = f"the servable's worker failed: {error!a}"
             return [triton.InferenceResponse(error=triton.TritonError(text)) for _ in requests]
         responses, start = [], 0
         for table in tables:
-            responses.append(
-                triton.InferenceResponse([triton.Tensor(rows.OUTPUT, answers[start : start + len(table)])])
-            )
+            results = triton.Tensor(rows.OUTPUT, answers[start : start + len(table)])
+            responses.append(triton.InferenceResponse([results]))
             start += len(table)
         return responses
 
-    def _infer(self, graph: binding.BoundGraph, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
-        """gateway/dispatch/layout.py has the rules by which scalars and unknown ranks travel."""
-        tensors, shapes = [], {}
-        for port, array in zip(graph.inputs, arrays, strict=True):
-            if unranked := port.type is not None and port.shape is None:
-                shapes[port.name] = array.shape
-            tensors.append(triton.Tensor(port.name, array.reshape(-1) if unranked or not array.ndim else array))
-        envelope = {"parameters": {parameters.ENVELOPE: json.dumps(shapes)}} if shapes else {}
-        request = triton.InferenceRequest(
-            model_name=graph.model,
-            inputs=tensors,
-            requested_output_names=[port.name for port in graph.outputs],
-            preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
-            **envelope,
-        )
-        with self._deadline.deferred():
-            response = request.exec()
-        if response.has_error():
-            text = response.error().message()  # Its code is always INTERNAL.
-            raise ModelError(f"Model {graph.model} failed: {text}", unavailable=any(sign in text for sign in _ABSENT))
-        # Copies, since the originals lie in memory that Triton takes back.
-        outputs = {tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()}
-        return [
-            outputs[port.name].reshape(()) if port.shape == () and not port.stacked else outputs[port.name]
-            for port in graph.outputs
-        ]
+
+def infer(deadline: Deadline, graph: binding.BoundGraph, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Call a declared model. Triton does not batch it: `models` has already made the batch."""
+    tensors, envelope = [], {}
+    for port, array in zip(graph.inputs, arrays, strict=True):
+        # A model that we did not build reads no envelope, so it gets the array's own shape.
+        declared = port.tensor_shape if port.type else array.shape
+        if declared is None:
+            envelope[port.name] = array.shape
+        sent = array.reshape(shapes.sent_shape(declared, array.shape, batched=False))
+        tensors.append(triton.Tensor(port.name, sent))
+    options = {"parameters": {parameters.ENVELOPE: json.dumps(envelope)}} if envelope else {}
+    request = triton.InferenceRequest(
+        model_name=graph.model,
+        inputs=tensors,
+        requested_output_names=[port.name for port in graph.outputs],
+        preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
+        **options,
+    )
+    with deadline.deferred():
+        response = request.exec()
+    if response.has_error():
+        text = response.error().message()
+        unavailable = _MODEL_UNAVAILABLE.fullmatch(text) is not None
+        raise ModelError(f"Model {graph.model} failed: {text}", unavailable=unavailable)
+    # Copied, because Triton frees the response's shared memory.
+    outputs = {tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()}
+    received = [(port, outputs[port.name]) for port in graph.outputs]
+    return [y.reshape(shapes.received_shape(port.tensor_shape, y.shape, batched=False)) for port, y in received]
+
+
+def _normalize_process() -> None:
+    """Undo the ways in which Triton's Python process differs from the ordinary one that servables expect."""
+    _use_utf8()
+    _free_module_name_model()
+    # Triton's process ignores SIGTERM. If children inherited that, multiprocessing could not terminate its workers.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _free_module_name_model() -> None:
+    """Triton imports the backend as `model`, which is also what many servables call a module of their own."""
+    if entry := sys.modules.pop("model", None):
+        folder = Path(entry.__file__ or "").parent
+        sys.path[:] = [path for path in sys.path if Path(path) != folder]
+
+
+def _use_utf8() -> None:
+    """Use UTF-8 for `open`, `print` and file names. Triton always starts Python in the C locale."""
+    for name in ("", "C.UTF-8"):
+        if codecs.lookup(locale.getencoding()).name == "ascii":
+            with contextlib.suppress(locale.Error):
+                locale.setlocale(locale.LC_CTYPE, name)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    if sys.getfilesystemencoding() == "ascii":
+        # The file system encoding cannot change after start-up, but its error handler can be replaced.
+        handler = sys.getfilesystemencodeerrors()
+        original = codecs.lookup_error(handler)
+
+        def as_utf8(error: Any) -> tuple[str | bytes, int]:
+            if isinstance(error, UnicodeEncodeError) and error.encoding == "ascii":
+                return error.object[error.start : error.end].encode("utf-8", handler), error.end
+            return original(error)
+
+        codecs.register_error(handler, as_utf8)

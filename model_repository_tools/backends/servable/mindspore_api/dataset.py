@@ -1,23 +1,32 @@
-"""What the standard servables use of `mindspore.dataset`: a generator, mapped and read in order, on one thread."""
+"""The parts of `mindspore.dataset` that MindSpore's sample servables use. Rows are read in order, on one thread."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .transforms import Compose
-
-__all__ = ["GeneratorDataset"]
-
 _Columns = str | Sequence[str] | None
 _Row = dict[str, NDArray[Any]]
 
 
-class Tensor:
+class Compose:
+    def __init__(self, transforms: Iterable[Callable[..., Any]]) -> None:
+        self.transforms = list(transforms)
+
+    def __call__(self, *values: Any) -> Any:
+        for transform in self.transforms:
+            result = transform(*values)
+            values = result if isinstance(result, tuple) else (result,)
+        return values[0] if len(values) == 1 else values
+
+
+class DatasetTensor:
+    """Takes the place of `mindspore.Tensor` in the rows that an iterator yields."""
+
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
         self.shape = array.shape
@@ -28,7 +37,7 @@ class Tensor:
 
 class GeneratorDataset:
     def __init__(self, source: Any, column_names: _Columns, *, shuffle: bool | None = None, **tuning: Any) -> None:
-        _refuse_all_but_tuning("GeneratorDataset", {"shuffle": shuffle or None, **tuning})
+        _reject_unsupported_options("GeneratorDataset", {"shuffle": shuffle or None, **tuning})
         self._source = source
         self._columns = _names(column_names)
         self._maps: tuple[Callable[[_Row], _Row], ...] = ()
@@ -36,16 +45,16 @@ class GeneratorDataset:
     def map(
         self, operations: Any, input_columns: _Columns = None, output_columns: _Columns = None, **tuning: Any
     ) -> GeneratorDataset:
-        _refuse_all_but_tuning("map", tuning)
+        _reject_unsupported_options("map", tuning)
         operation = Compose(operations if isinstance(operations, list | tuple) else [operations])
 
         def apply(row: _Row) -> _Row:
             inputs = _names(input_columns) or list(row)[:1]
             outputs = _names(output_columns) or inputs
-            made = _row(outputs, operation(*(row[name] for name in inputs)))
+            produced = _row(outputs, operation(*(row[name] for name in inputs)))
             if len(outputs) != len(inputs):
-                return made | {name: value for name, value in row.items() if name not in inputs}
-            renamed = dict(zip(inputs, made.items(), strict=True))
+                return produced | {name: value for name, value in row.items() if name not in inputs}
+            renamed = dict(zip(inputs, produced.items(), strict=True))
             return dict(renamed.get(name, (name, value)) for name, value in row.items())
 
         mapped = copy.copy(self)
@@ -57,7 +66,7 @@ class GeneratorDataset:
             row = _row(self._columns, item)
             for apply in self._maps:
                 row = apply(row)
-            yield {name: array if output_numpy else Tensor(array) for name, array in row.items()}
+            yield {name: array if output_numpy else DatasetTensor(array) for name, array in row.items()}
 
     def create_tuple_iterator(
         self, columns: _Columns = None, num_epochs: int = -1, output_numpy: bool = False
@@ -83,7 +92,8 @@ def _row(columns: Sequence[str], item: Any) -> _Row:
     return dict(zip(columns, map(np.asarray, values), strict=True))
 
 
-def _refuse_all_but_tuning(caller: str, options: dict[str, Any]) -> None:
+def _reject_unsupported_options(caller: str, options: dict[str, Any]) -> None:
+    """Options that only affect speed are ignored. Any other would change the result."""
     for name, value in options.items():
         if value is not None and name not in ("num_parallel_workers", "python_multiprocessing", "max_rowsize"):
             raise RuntimeError(f"{name} in {caller} needs MindSpore itself; install Tritongate's [mindir] extra")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 CONFIG_FILE = "servable_config.py"
 ARGMAX = "argmax_cpp"
@@ -12,14 +12,14 @@ ARGMAX = "argmax_cpp"
 
 @dataclass(frozen=True)
 class DeclaredModel:
-    """A model. A distributed one has no file."""
+    """A model from `declare_model`, or a distributed model."""
 
     key: str
     files: tuple[str, ...]
-    """One for each subgraph."""
+    """One file for each subgraph. A distributed model has none."""
     with_batch_dim: bool
     shared_inputs: tuple[int, ...]
-    """The inputs that have no batch axis."""
+    """The indexes of the inputs that have no batch axis."""
     threads: int | None
     place: str
     """The file and line that declared it."""
@@ -27,12 +27,11 @@ class DeclaredModel:
 
 @dataclass(frozen=True)
 class Stage:
-    kind: str
-    """`model`, `function` or `builtin`."""
+    kind: Literal["model", "function", "builtin"]
     name: str
     """The model's key, or the function's name."""
     inputs: tuple[int, ...]
-    """An instance is a list of values: the method's inputs, then each stage's outputs. These are places in it."""
+    """Indexes into an instance's list of values, which holds the method's inputs and then each stage's outputs."""
     outputs_count: int
     batch_size: int | None = None
     subgraph: int = 0

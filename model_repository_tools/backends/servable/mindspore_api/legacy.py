@@ -1,4 +1,4 @@
-"""The calls from before MindSpore Serving 1.5. They state no output count, so it is read from the method's source."""
+"""The API from before MindSpore Serving 1.5. Its calls take no output count, so that is read from the source code."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .contexts import AclOptions, GpuOptions
-from .register import Model, Placeholder, add_stage, current, current_draft, declare_model
+from .arguments import AclOptions, GpuOptions
+from .register import Model, Placeholder, add_stage, current_method, current_registry, declare_model
 
 _ORDER = ("call_preprocess", "call_servable", "call_postprocess")
 
@@ -25,41 +25,41 @@ def declare_servable(
 
 
 def call_preprocess(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _step("call_preprocess", preprocess_fun, args)
+    return _add_legacy_stage("call_preprocess", preprocess_fun, args)
 
 
 def call_preprocess_pipeline(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _step("call_preprocess_pipeline", preprocess_fun, args)
+    return _add_legacy_stage("call_preprocess_pipeline", preprocess_fun, args)
 
 
 def call_postprocess(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _step("call_postprocess", postprocess_fun, args)
+    return _add_legacy_stage("call_postprocess", postprocess_fun, args)
 
 
 def call_postprocess_pipeline(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _step("call_postprocess_pipeline", postprocess_fun, args)
+    return _add_legacy_stage("call_postprocess_pipeline", postprocess_fun, args)
 
 
 def call_servable(*args: Placeholder) -> Any:
-    keys = list(current().definition.models)
+    keys = list(current_registry().definition.models)
     if len(keys) != 1:
         raise RuntimeError(f"call_servable needs exactly one model declared above it, not {len(keys)}; use add_stage")
-    return _step("call_servable", Model(keys[0]), args)
+    return _add_legacy_stage("call_servable", Model(keys[0]), args)
 
 
-def _step(name: str, stage: Any, args: Sequence[Placeholder]) -> Any:
-    draft, step = current_draft(name), name.removesuffix("_pipeline")
-    if draft.legacy_steps and _ORDER.index(step) <= _ORDER.index(draft.legacy_steps[-1]):
+def _add_legacy_stage(name: str, stage: Any, args: Sequence[Placeholder]) -> Any:
+    method, step = current_method(name), name.removesuffix("_pipeline")
+    if method.legacy_steps and _ORDER.index(step) <= _ORDER.index(method.legacy_steps[-1]):
         raise RuntimeError(
-            f"{name} cannot follow {draft.legacy_steps[-1]}; the order is {', '.join(_ORDER)}, each once"
+            f"{name} cannot follow {method.legacy_steps[-1]}; the order is {', '.join(_ORDER)}, each once"
         )
-    draft.legacy_steps.append(step)
-    count = _assigned(draft.function, name)
+    method.legacy_steps.append(step)
+    count = _count_outputs(method.function, name)
     return add_stage(stage, *args, outputs_count=count, batch_size=None if step == name else 0)
 
 
-def _assigned(function: Callable[..., Any], name: str) -> int:
-    """How many names the function's body assigns the result of the call `name` to."""
+def _count_outputs(function: Callable[..., Any], name: str) -> int:
+    """Count the targets in the function's statement `a, b = name(...)`."""
     definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     for statement in getattr(definition, "body", ()):
         match statement:

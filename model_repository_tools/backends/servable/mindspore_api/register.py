@@ -1,4 +1,4 @@
-"""`mindspore_serving.server.register`. A method's body runs once, on placeholders, and so records its stages."""
+"""`mindspore_serving.server.register`. A method's body runs only once, on placeholders, to record its stages."""
 
 from __future__ import annotations
 
@@ -10,41 +10,46 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tritongate_core.contract.rows import Failure
+from tritongate_core.model_formats import FORMATS
+
 from . import arguments
-from .contexts import AclOptions, Context, GpuOptions
+from .arguments import AclOptions, Context, GpuOptions
 from .definition import ARGMAX, DeclaredModel, Definition, MethodDefinition, Stage
-from .values import Failure, Outcome, Value, from_stage, to_stage
+from .values import Instances, Outcome, from_stage, to_stage
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_FORMATS = ("mindir", "mindir_lite", "mindir_opt", "om", "onnx", "savedmodel")
+_MINDSPORE_ONLY_FORMATS = ("mindir_lite", "mindir_opt", "om")
+"""These can be declared, but the build must find an export in one of our formats beside the file."""
+_FORMAT_NAMES = sorted([*(model_format.name for model_format in FORMATS), *_MINDSPORE_ONLY_FORMATS])
 
-CallModel = Callable[[str, int, Sequence[Sequence[Value]]], Sequence[Outcome]]
+CallModel = Callable[[str, int, Instances], Sequence[Outcome]]
 """Runs instances on a model, given by its key and subgraph."""
 
 
 @dataclass(eq=False)
-class Draft:
-    """The method whose body is running."""
+class MethodBuilder:
+    """Collects the stages of the method whose body is running."""
 
     function: Callable[..., Any]
-    values: int = 0
+    value_count: int = 0
     stages: list[Stage] = field(default_factory=list)
     legacy_steps: list[str] = field(default_factory=list)
 
     def placeholders(self, count: int) -> tuple[Placeholder, ...]:
-        self.values += count
-        return tuple(Placeholder(self, index) for index in range(self.values - count, self.values))
+        self.value_count += count
+        return tuple(Placeholder(self, index) for index in range(self.value_count - count, self.value_count))
 
-    def places(self, what: str, items: Sequence[Any]) -> tuple[int, ...]:
+    def indexes(self, what: str, items: Sequence[Any]) -> tuple[int, ...]:
         for item in items:
             wanted = "one of the method's inputs, or what add_stage returned in it"
-            arguments.expect(isinstance(item, Placeholder) and item.draft is self, what, wanted, item)
+            arguments.expect(isinstance(item, Placeholder) and item.builder is self, what, wanted, item)
         return tuple(item.index for item in items)
 
 
 @dataclass(frozen=True, repr=False)
 class Placeholder:
-    draft: Draft
+    builder: MethodBuilder
     index: int
 
     def __repr__(self) -> str:
@@ -57,43 +62,43 @@ class Registry:
 
     definition: Definition
     directory: Path
-    draft: Draft | None = None
-    uses: dict[tuple[str, str], Stage] = field(default_factory=dict)
-    """The first stage that used each model or function."""
+    method_builder: MethodBuilder | None = None
+    first_uses: dict[tuple[str, str], Stage] = field(default_factory=dict)
+    """The first stage that used each model or function. Later ones must agree with it."""
     call_model: CallModel | None = None
     closed: bool = False
 
-    def place(self, frames: Sequence[traceback.FrameSummary]) -> str:
-        """The innermost of the frames that is the user's own code."""
+    def user_location(self, frames: Sequence[traceback.FrameSummary]) -> str:
+        """The file and line of the innermost frame in the user's own code, or an empty string."""
         for frame in reversed(frames):
             if frame.filename.startswith(f"{self.directory}{os.sep}"):
                 return f"{os.path.relpath(frame.filename, self.directory)}, line {frame.lineno}"
         return ""
 
-    def here(self) -> str:
-        return self.place(traceback.extract_stack())
+    def caller_location(self) -> str:
+        return self.user_location(traceback.extract_stack())
 
 
 registries: list[Registry] = []
 
 
-def current() -> Registry:
+def current_registry() -> Registry:
     if not registries or registries[-1].closed:
         raise RuntimeError("models, methods and stages can only be declared while servable_config.py is imported")
     return registries[-1]
 
 
-def current_draft(caller: str) -> Draft:
-    draft = current().draft
-    if draft is None:
+def current_method(caller: str) -> MethodBuilder:
+    builder = current_registry().method_builder
+    if builder is None:
         raise RuntimeError(f"{caller} can only be called in a function under @register_method")
-    return draft
+    return builder
 
 
 class Model:
     def __init__(self, model_key: str) -> None:
         self.model_key = model_key
-        self._registry = current()
+        self._registry = current_registry()
 
     def call(self, *args: Any, subgraph: int = 0) -> Any:
         """`call(a, b)` runs one instance, and `call([[a, b], ...])` several."""
@@ -132,15 +137,15 @@ def declare_model(
 ) -> Model:
     files = arguments.distinct("model_file", model_file, arguments.text)
     arguments.expect(files, "model_file", "a file's name, or a list of them", model_file)
-    arguments.choice("model_format", arguments.text("model_format", model_format).lower(), _FORMATS)
+    arguments.choice("model_format", arguments.text("model_format", model_format).lower(), _FORMAT_NAMES)
     if context is not None:
         arguments.expect(isinstance(context, Context), "context", "a Context", context)
     elif options is not None:
         arguments.expect(isinstance(options, GpuOptions | AclOptions), "options", "GpuOptions or AclOptions", options)
     if config_file is not None:
         arguments.text("config_file", config_file)
-        current().definition.notes.append(f"config_file {config_file!r} tunes MindSpore Lite, and is passed over")
-    for other in current().definition.models.values():
+        current_registry().definition.notes.append(f"config_file {config_file!r} tunes MindSpore Lite, and is ignored")
+    for other in current_registry().definition.models.values():
         if repeated := set(files).intersection(other.files):
             raise RuntimeError(f"{min(repeated)} was declared already, at {other.place}; use that Model again")
     threads = context.thread_num if context else None
@@ -158,18 +163,18 @@ def declare_distributed(
     arguments.number("rank_size", rank_size, 1)
     arguments.number("stage_size", stage_size, 1)
     arguments.flag("enable_pipeline_infer", enable_pipeline_infer)
-    return _declare(current().definition.name, (), with_batch_dim, without_batch_dim_inputs, None)
+    return _declare(current_registry().definition.name, (), with_batch_dim, without_batch_dim_inputs, None)
 
 
-def _declare(key: str, files: tuple[str, ...], with_batch_dim: Any, shared: Any, threads: int | None) -> Model:
-    registry = current()
+def _declare(key: str, files: tuple[str, ...], with_batch_dim: Any, unbatched: Any, threads: int | None) -> Model:
+    registry = current_registry()
     models = registry.definition.models
     if models and not (files and all(model.files for model in models.values())):
         raise RuntimeError("a distributed model must be the servable's only model; move the others to a new servable")
-    # MindSpore Serving takes a bare 0 for "none", and servables that run today depend on what it does.
-    places = arguments.distinct("without_batch_dim_inputs", shared, arguments.number) if shared else ()
+    # MindSpore Serving treats a bare 0 as "none" rather than as input 0, and existing servables rely on that.
+    indexes = arguments.distinct("without_batch_dim_inputs", unbatched, arguments.number) if unbatched else ()
     batched = arguments.flag("with_batch_dim", with_batch_dim)
-    models[key] = DeclaredModel(key, files, batched, places if batched else (), threads, registry.here())
+    models[key] = DeclaredModel(key, files, batched, indexes if batched else (), threads, registry.caller_location())
     return Model(key)
 
 
@@ -177,7 +182,7 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
     names = arguments.distinct("output_names", output_names, arguments.text)
 
     def register(function: _F) -> _F:
-        registry, name = current(), function.__name__
+        registry, name = current_registry(), function.__name__
         if name in registry.definition.methods:
             raise RuntimeError(f"there is a method {name} already; rename one")
         parameters = inspect.signature(function).parameters
@@ -187,21 +192,22 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
                     f"method {name} has the {parameter.kind.description} parameter {parameter.name}; "
                     "give it one plain parameter for each input"
                 )
-        draft = registry.draft = Draft(function)
+        builder = registry.method_builder = MethodBuilder(function)
         try:
-            returned = function(*draft.placeholders(len(parameters)))
+            returned = function(*builder.placeholders(len(parameters)))
         finally:
-            registry.draft = None
+            registry.method_builder = None
         items = returned if isinstance(returned, list | tuple) else [returned]
-        outputs = draft.places(f"what method {name} returns", items)
+        outputs = builder.indexes(f"what method {name} returns", items)
         if len(outputs) != len(names):
             raise RuntimeError(f"method {name} returns {len(outputs)} values, but output_names has {len(names)}")
-        if draft.legacy_steps and len(draft.legacy_steps) != len(draft.stages):
-            raise RuntimeError(f"method {name} mixes add_stage with {draft.legacy_steps[0]}; use add_stage throughout")
-        if draft.legacy_steps and "call_servable" not in draft.legacy_steps:
-            raise RuntimeError(f"method {name} has {draft.legacy_steps[0]} but no call_servable; use add_stage")
+        legacy = builder.legacy_steps
+        if legacy and len(legacy) != len(builder.stages):
+            raise RuntimeError(f"method {name} mixes add_stage with {legacy[0]}; use add_stage throughout")
+        if legacy and "call_servable" not in legacy:
+            raise RuntimeError(f"method {name} has {legacy[0]} but no call_servable; use add_stage")
         registry.definition.methods[name] = MethodDefinition(
-            name, tuple(parameters), names, tuple(draft.stages), outputs
+            name, tuple(parameters), names, tuple(builder.stages), outputs
         )
         return function
 
@@ -211,31 +217,31 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
 def add_stage(
     stage: Any, *args: Placeholder, outputs_count: int, batch_size: int | None = None, tag: str | None = None
 ) -> Any:
-    registry, draft = current(), current_draft("add_stage")
+    registry, builder = current_registry(), current_method("add_stage")
     if tag is not None:
         arguments.text("tag", tag)
-    inputs = draft.places("each input of a stage", args)
+    inputs = builder.indexes("each input of a stage", args)
     arguments.number("outputs_count", outputs_count)
     if isinstance(stage, Model):
-        added = Stage("model", stage.model_key, inputs, outputs_count, place=registry.here())
+        added = Stage("model", stage.model_key, inputs, outputs_count, place=registry.caller_location())
     elif inspect.isfunction(stage):
-        added = Stage("function", stage.__name__, inputs, outputs_count, batch_size, place=registry.here())
-        _keep_function(registry.definition, added, stage)
+        added = Stage("function", stage.__name__, inputs, outputs_count, batch_size, place=registry.caller_location())
+        _register_function(registry.definition, added, stage)
     else:
         wanted = f"a plain function, a Model from declare_model, or {ARGMAX!r}"
         arguments.expect(isinstance(stage, str) and stage == ARGMAX, "a stage", wanted, stage)
         if (len(inputs), outputs_count) != (1, 1):
             raise RuntimeError(f"{ARGMAX} takes one input and has one output")
         added = Stage("builtin", ARGMAX, inputs, 1)
-    first = registry.uses.setdefault((added.kind, added.name), added)
-    if _outline(first) != _outline(added):
-        raise RuntimeError(f"{added.name} has {_outline(added)} here, but {_outline(first)} at {first.place}")
-    draft.stages.append(added)
-    outputs = draft.placeholders(outputs_count)
+    first = registry.first_uses.setdefault((added.kind, added.name), added)
+    if _arity(first) != _arity(added):
+        raise RuntimeError(f"{added.name} has {_arity(added)} here, but {_arity(first)} at {first.place}")
+    builder.stages.append(added)
+    outputs = builder.placeholders(outputs_count)
     return outputs[0] if outputs_count == 1 else outputs
 
 
-def _keep_function(definition: Definition, stage: Stage, function: Callable[..., Any]) -> None:
+def _register_function(definition: Definition, stage: Stage, function: Callable[..., Any]) -> None:
     if stage.batch_size is not None:
         arguments.number("batch_size", stage.batch_size)
     elif (count := len(inspect.signature(function).parameters)) != len(stage.inputs):
@@ -248,6 +254,6 @@ def _keep_function(definition: Definition, stage: Stage, function: Callable[...,
     definition.functions[stage.name] = function
 
 
-def _outline(stage: Stage) -> str:
+def _arity(stage: Stage) -> str:
     batched = "" if stage.batch_size is None else ", with batch_size"
     return f"{len(stage.inputs)} inputs and {stage.outputs_count} outputs{batched}"

@@ -1,4 +1,4 @@
-"""The modules that servables import and that are not installed, or no longer exist."""
+"""Makes our imitations importable under MindSpore's module names, while a servable is loaded."""
 
 from __future__ import annotations
 
@@ -14,41 +14,44 @@ from typing import Any
 
 import numpy as np
 
-from . import contexts, legacy, register
+from . import arguments, legacy, register
 
 _SERVER, _DATASET = "mindspore_serving.server", "mindspore.dataset"
+_VISION = ("vision", "HWC2CHW CenterCrop Decode Inter Normalize Rescale Resize")
 _ON_DEMAND = {
-    # The file of ours whose `__all__` each offers. They are imported late, because OpenCV may be absent.
+    # For each module, the file of ours that implements it and the names that it offers. These are imported only when
+    # a servable asks for them, because OpenCV may not be installed.
     "mindspore": None,
-    _DATASET: "dataset",
-    f"{_DATASET}.transforms": "transforms",
-    f"{_DATASET}.transforms.c_transforms": "transforms",
-    f"{_DATASET}.vision": "vision",
-    f"{_DATASET}.vision.c_transforms": "vision",
-    f"{_DATASET}.vision.utils": "vision",
+    _DATASET: ("dataset", "GeneratorDataset"),
+    f"{_DATASET}.transforms": ("dataset", "Compose"),
+    f"{_DATASET}.transforms.c_transforms": ("dataset", "Compose"),
+    f"{_DATASET}.vision": _VISION,
+    f"{_DATASET}.vision.c_transforms": _VISION,
+    f"{_DATASET}.vision.utils": _VISION,
 }
 _EXTRAS = {"cv2": "vision", "PIL": "vision", "mindspore": "mindir"}
 
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
-    _restore_old_names()
+    _restore_removed_aliases()
     finder = _Finder()
     serving = _serving_modules()
-    sys.modules.update(serving)  # Over an installed mindspore_serving too, whose API would record nothing for us.
-    sys.meta_path.append(finder)  # Last, so that a real MindSpore provides what it has.
+    sys.modules.update(serving)  # Overrides an installed mindspore_serving, which would record nothing for us.
+    sys.meta_path.append(finder)  # Last, so that an installed MindSpore takes precedence.
     try:
         yield
     finally:
         sys.meta_path.remove(finder)
-        for name in (*serving, *finder.made):
+        for name in (*serving, *finder.created):
             sys.modules.pop(name, None)
 
 
-def is_ours(name: str | None) -> bool:
-    """Whether the imported module of this name is a substitute, which has only some of the original's names."""
-    loader = getattr(sys.modules.get(name or ""), "__loader__", None)
-    return isinstance(loader, _Finder) or (name or "").partition(".")[0] == "mindspore_serving"
+def is_missing(error: ImportError) -> bool:
+    """Whether the module was not found, or is a substitute, which has only some of the original's names."""
+    name = error.name or ""
+    substituted = isinstance(getattr(sys.modules.get(name), "__loader__", None), _Finder)
+    return isinstance(error, ModuleNotFoundError) or substituted or name.partition(".")[0] == "mindspore_serving"
 
 
 def remedy(missing: str) -> str:
@@ -61,15 +64,16 @@ def remedy(missing: str) -> str:
     return "install it in this environment, or put it in the servable's folder"
 
 
-def _serving_modules() -> dict[str, ModuleType]:
-    def taken(module: ModuleType, names: str) -> dict[str, Any]:
-        return {name: getattr(module, name) for name in names.split()}
+def _members(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
 
+
+def _serving_modules() -> dict[str, ModuleType]:
     api = {
-        **taken(register, "declare_model Model register_method add_stage"),
-        **taken(contexts, "Context CPUDeviceInfo GPUDeviceInfo AscendDeviceInfo GpuOptions AclOptions"),
-        **taken(legacy, "declare_servable call_servable call_preprocess call_postprocess"),
-        **taken(legacy, "call_preprocess_pipeline call_postprocess_pipeline"),
+        **_members(register, "declare_model Model register_method add_stage"),
+        **_members(arguments, "Context CPUDeviceInfo GPUDeviceInfo AscendDeviceInfo GpuOptions AclOptions"),
+        **_members(legacy, "declare_servable call_servable call_preprocess call_postprocess"),
+        **_members(legacy, "call_preprocess_pipeline call_postprocess_pipeline"),
     }
     contents: dict[str, Mapping[str, Any]] = {
         "mindspore_serving": {},
@@ -89,30 +93,30 @@ def _serving_modules() -> dict[str, ModuleType]:
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self) -> None:
-        self.made: list[str] = []
+        self.created: list[str] = []
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> Any:
         return importlib.machinery.ModuleSpec(fullname, self, is_package=True) if fullname in _ON_DEMAND else None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        self.made.append(name)
-        if own := _ON_DEMAND[name]:
-            source = importlib.import_module(f".{own}", __package__)
-            vars(module).update({member: getattr(source, member) for member in source.__all__})
+        self.created.append(name)
+        if source := _ON_DEMAND[name]:
+            file, names = source
+            vars(module).update(_members(importlib.import_module(f".{file}", __package__), names))
 
         def missing(member: str) -> Any:
             if f"{name}.{member}" in _ON_DEMAND:
                 return importlib.import_module(f"{name}.{member}")
             parent = name.rpartition(".")[0]
-            if parent and parent not in self.made and not member.startswith("_"):
-                return getattr(sys.modules[parent], member)  # A current MindSpore keeps its operators there.
+            if parent and parent not in self.created and not member.startswith("_"):
+                return getattr(sys.modules[parent], member)  # Recent MindSpore has the operators in the parent.
             raise AttributeError(f"{name}.{member} needs MindSpore itself; {remedy(name)}")
 
         vars(module)["__getattr__"] = missing
 
 
-def _restore_old_names() -> None:
+def _restore_removed_aliases() -> None:
     """MindSpore Serving runs only on old Pythons, so servables use names that NumPy and Pillow have since dropped."""
     for builtin in (bool, int, float, object, str):
         vars(np).setdefault(builtin.__name__, builtin)

@@ -8,45 +8,40 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FAILED, INVALID_INPUT, STAGE_FAILED = 1, 2, 3
-"""MindSpore Serving's error codes."""
+from tritongate_core.contract.rows import BYTES, STR, Failure
 
-_NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-NAMES = {np.dtype(name): name for name in _NUMBERS.split()}
-DTYPES = {name: dtype for dtype, name in NAMES.items()}
+_NUMERIC_TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+TYPE_NAMES = {np.dtype(name): name for name in _NUMERIC_TYPES.split()}
+NUMPY_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 class Blob(NamedTuple):
-    """One string, or one run of bytes."""
+    """A value that is not numeric: one string, or one byte string."""
 
     type: str
-    """`str` or `bytes`."""
+    """STR or BYTES."""
     shape: tuple[int, ...]
     data: bytes | bytearray
 
 
-class Failure(NamedTuple):
-    code: int
-    text: str
-
-
 Value = NDArray[Any] | Blob
+Instances = Sequence[Sequence[Value]]
 Outcome = list[Value] | Failure
-"""What one step makes of one instance."""
+"""The result of one stage for one instance."""
 
 
 def to_stage(value: Value) -> Any:
     if not isinstance(value, Blob):
         return value
-    return value.data.decode() if value.type == "str" else np.frombuffer(value.data, np.uint8)
+    return value.data.decode() if value.type == STR else np.frombuffer(value.data, np.uint8)
 
 
-def from_stage(item: Any, given: Sequence[Any]) -> Value:
-    """Raises ValueError for what cannot be sent. `given` holds the arguments that the function had."""
-    if type(item) is np.ndarray and item.dtype in NAMES:
-        # An argument that is passed on stays shared, as in MindSpore Serving. Anything else may be a buffer that
-        # the function fills again for the next instance, who is another caller.
-        for argument in given:
+def from_stage(item: Any, arguments: Sequence[Any]) -> Value:
+    """Convert what a stage function returned for `arguments`. Raises ValueError if no client could receive it."""
+    if type(item) is np.ndarray and item.dtype in TYPE_NAMES:
+        # A returned argument, or a view of one, is not copied, as in MindSpore Serving. Any other array is: it may be
+        # a buffer that the function reuses for the next instance, which can belong to another caller.
+        for argument in arguments:
             if type(argument) is np.ndarray and np.may_share_memory(item, argument) and item.flags.carray:
                 return item
         return item.copy()
@@ -55,23 +50,23 @@ def from_stage(item: Any, given: Sequence[Any]) -> Value:
             raise ValueError("an integer beyond int64 cannot be sent")
         return np.array(item, np.int64)
     if isinstance(item, str):
-        return Blob("str", (), item.encode())
+        return Blob(STR, (), item.encode())
     if isinstance(item, bytes):
-        return Blob("bytes", (), bytearray(item))
+        return Blob(BYTES, (), bytearray(item))
     if callable(getattr(item, "asnumpy", None)):
         item = item.asnumpy()
     array = np.asarray(item)
     native = array.dtype.newbyteorder("=")
-    if native not in NAMES:
+    if native not in TYPE_NAMES:
         what = "None" if item is None else f"a {type(item).__name__} of NumPy type {array.dtype}"
         raise ValueError(f"{what} cannot be sent; use a number, a bool, a str, bytes, or an array of numbers")
     return array.astype(native, order="C")
 
 
 def type_name(value: Value) -> str:
-    return value.type if isinstance(value, Blob) else NAMES[value.dtype]
+    return value.type if isinstance(value, Blob) else TYPE_NAMES[value.dtype]
 
 
-def serving_name(name: str) -> str:
+def mindspore_name(name: str) -> str:
     """A type as MindSpore Serving's messages spell it."""
-    return f"kMSI_{'String' if name == 'str' else name.capitalize()}"
+    return f"kMSI_{'String' if name == STR else name.capitalize()}"

@@ -1,4 +1,4 @@
-"""The common operators of `mindspore.dataset.vision.c_transforms`, on OpenCV, which the originals use too."""
+"""The common operators of `mindspore.dataset.vision.c_transforms`, built on OpenCV like the originals."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Any
 import cv2  # type: ignore[import-not-found, unused-ignore]
 import numpy as np
 from numpy.typing import NDArray
-
-__all__ = ["HWC2CHW", "CenterCrop", "Decode", "Inter", "Normalize", "Rescale", "Resize"]
 
 _Image = NDArray[Any]
 _INTERPOLATIONS = {0: cv2.INTER_NEAREST, 2: cv2.INTER_LINEAR, 3: cv2.INTER_CUBIC, 4: cv2.INTER_AREA}
@@ -39,7 +37,7 @@ class Decode:
 
 
 class Resize:
-    """To (height, width), or by the shorter side if `size` is one number."""
+    """`size` is (height, width), or one number: the new length of the shorter side."""
 
     def __init__(self, size: int | Sequence[int], interpolation: int = Inter.LINEAR) -> None:
         if interpolation not in _INTERPOLATIONS:
@@ -48,13 +46,13 @@ class Resize:
         self.interpolation = interpolation
 
     def __call__(self, image: _Image) -> _Image:
-        image = _checked("Resize", image)
+        image = _as_image("Resize", image)
         sides = image.shape[:2]
         height, width = self.size if len(self.size) == 2 else (side * self.size[0] // min(sides) for side in sides)
         if height > 1000 * sides[0] or width > 1000 * sides[1] or height * width > 1 << 28:
             raise RuntimeError(f"Resize: {list(sides)} cannot be enlarged to {[height, width]}; send another image")
         resized = cv2.resize(image, (width, height), interpolation=_INTERPOLATIONS[self.interpolation])
-        return np.asarray(resized).reshape((height, width, *image.shape[2:]))  # OpenCV drops a lone channel.
+        return np.asarray(resized).reshape((height, width, *image.shape[2:]))  # OpenCV drops a channel axis of size 1.
 
 
 class CenterCrop:
@@ -64,10 +62,10 @@ class CenterCrop:
         self.size = (_sizes("CenterCrop", size) * 2)[:2]
 
     def __call__(self, image: _Image) -> _Image:
-        image = _checked("CenterCrop", image)
-        lacking = [max(wanted - side, 0) for wanted, side in zip(self.size, image.shape, strict=False)]
-        if any(lacking):
-            image = np.pad(image, [(gap - gap // 2, gap // 2) for gap in (*lacking, 0)][: image.ndim])
+        image = _as_image("CenterCrop", image)
+        padding = [max(wanted - side, 0) for wanted, side in zip(self.size, image.shape, strict=False)]
+        if any(padding):
+            image = np.pad(image, [(gap - gap // 2, gap // 2) for gap in (*padding, 0)][: image.ndim])
         height, width = self.size
         top, left = (image.shape[0] - height) // 2, (image.shape[1] - width) // 2
         return image[top : top + height, left : left + width].copy()
@@ -88,7 +86,7 @@ class Normalize:
             raise ValueError("Normalize takes two lists of one length, and each std must be above 0")
 
     def __call__(self, image: _Image) -> _Image:
-        image = _checked("Normalize", image)
+        image = _as_image("Normalize", image)
         channels = 1 if image.ndim == 2 else image.shape[2 if self.is_hwc else 0]
         if len(self.mean) not in (1, channels):
             raise RuntimeError(f"Normalize: the image has {channels} channels, and mean has {len(self.mean)}")
@@ -98,19 +96,19 @@ class Normalize:
 
 class HWC2CHW:
     def __call__(self, image: _Image) -> _Image:
-        image = _checked("HWC2CHW", image)
+        image = _as_image("HWC2CHW", image)
         return image if image.ndim == 2 else np.ascontiguousarray(image.transpose(2, 0, 1))
 
 
 def _sizes(operator: str, size: int | Sequence[int]) -> tuple[int, ...]:
     sizes = tuple(size) if isinstance(size, list | tuple) else (size,)
-    whole = tuple(int(one) for one in sizes if isinstance(one, int | np.integer) and one > 0)
-    if len(whole) != len(sizes) or len(sizes) not in (1, 2):
+    valid = tuple(int(one) for one in sizes if isinstance(one, int | np.integer) and one > 0)
+    if len(valid) != len(sizes) or len(sizes) not in (1, 2):
         raise ValueError(f"{operator} takes a size above 0, or a height and a width, not {size!r}")
-    return whole
+    return valid
 
 
-def _checked(operator: str, image: _Image) -> _Image:
+def _as_image(operator: str, image: _Image) -> _Image:
     image = np.asarray(image)
     if image.ndim not in (2, 3) or not image.size:
         raise RuntimeError(f"{operator} takes an image of shape [H, W] or [H, W, C], not {list(image.shape)}")
