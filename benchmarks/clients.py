@@ -1,4 +1,4 @@
-"""Our client beside the official ones."""
+"""Compares our client with the official ones."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +56,7 @@ print(statistics.median(timeit.repeat(build, number=1, repeat=51)))
 
 
 def _python(python: object, script: str) -> tuple[float, float]:
-    """The seconds that it took, and the number that it printed."""
+    """Run a script. Return the seconds that it took, and the last number that it printed."""
     started = time.perf_counter()
     done = subprocess.run([str(python), "-I", "-c", script], capture_output=True, text=True, check=True)
     return time.perf_counter() - started, float(done.stdout.split()[-1])
@@ -87,7 +87,7 @@ def ranking() -> Iterator[str]:
     f0 = np.random.default_rng(0).random((100, 1), np.float32)
     with commands.serve(f"ranker={corpus.export('tfr_ranking_dense')}") as server:
         client = Client(f"grpc://127.0.0.1:{server.port}/ranker")
-        calls = {
+        calls: dict[str, Callable[[], object]] = {
             "Raw tensors": lambda: client.predict(
                 {"f0": f0[None], "no_context": np.zeros((1, 1), np.float32)}, signature="custom_predict_method"
             ),

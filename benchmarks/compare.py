@@ -13,18 +13,17 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.load import Figures, measure
-from benchmarks.mosec_server import open_runner
 from benchmarks.targets import Target
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, open_runner
 from tritongate_core.tensor import Arrays
 
 CLIENTS = (1, 64)
 Results = dict[tuple[str, int, str], Figures]
-"""By workload, clients and server."""
+"""Keyed by workload, number of clients and server."""
 
 
 def cases(workload: Workload, export: Path) -> list[tuple[Arrays, Arrays]]:
-    """Requests, with the framework's own answers."""
+    """Requests, with the answers that the framework gives for them."""
     runner, random = open_runner(export), np.random.default_rng(0)
     return [(inputs, runner.run(inputs, ["y"])) for inputs in (workload.request(random) for _ in range(5))]
 

@@ -47,7 +47,7 @@ class Figures:
 
 
 def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int, seconds: int) -> Figures:
-    """Every reply must succeed. Meanwhile other inputs are sent beside the load, and their values compared."""
+    """Load the server with the first case; no request may fail. Meanwhile, check its answers to the other cases."""
     (request, expected), *checks = [(target.encode(inputs), outputs["y"]) for inputs, outputs in cases]
     reply = target.send(request)
     np.testing.assert_allclose(target.decode(reply), expected, rtol=1e-4, atol=1e-5)
@@ -57,9 +57,11 @@ def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int
         cpu = _cpu_seconds(target)
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as generator:
             turn = 0
-            while time.sleep(_CHECK_SECONDS) or generator.poll() is None:
+            time.sleep(_CHECK_SECONDS)
+            while generator.poll() is None:
                 check, expected = checks[(turn := turn + 1) % len(checks)]
                 np.testing.assert_allclose(target.decode(target.send(check)), expected, rtol=1e-4, atol=1e-5)
+                time.sleep(_CHECK_SECONDS)
             output = generator.communicate()[0]
         cpu = _cpu_seconds(target) - cpu
         if target.grpc:
@@ -73,17 +75,17 @@ def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int
 
 
 def memory_mb(target: Target) -> float:
-    return sum(process.memory_info().rss for process in target.front) / 2**20
+    return sum(process.memory_info().rss for process in target.processes) / 2**20
 
 
 def _cpu_seconds(target: Target) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in (*target.front, *target.behind))
+    return sum(sum(process.cpu_times()[:2]) for process in (*target.processes, *target.upstream_processes))
 
 
 def _command(target: Target, request: Request, clients: int, seconds: int, folder: Path) -> list[str]:
     headers, body = request
     (folder / "body").write_bytes(body)
-    (folder / "script.lua").write_text(_WRK_SCRIPT + _WRK_COMPARISON * target.hides_errors)
+    (folder / "script.lua").write_text(_WRK_SCRIPT + _WRK_COMPARISON * target.errors_have_status_200)
     common = ["-t1", f"-c{clients}", *(f"-H{name}: {value}" for name, value in headers.items())]
     url = f"http://127.0.0.1:{target.port}{target.path}"
     if target.grpc:
@@ -93,7 +95,7 @@ def _command(target: Target, request: Request, clients: int, seconds: int, folde
 
 def _read_h2load(output: str, log: Path, seconds: int, reply_size: int, clients: int) -> tuple[float, ...]:
     _, statuses, durations = np.loadtxt(log, ndmin=2).T
-    # A gRPC error is a 200 with no message, or with another, so count the bytes as well.
+    # A gRPC error also has HTTP status 200, but not the expected message, so check the byte count too.
     (received,) = re.findall(r"\((\d+)\) data", output)
     replies = int(received) // reply_size
     failures = max((statuses != 200).sum(), len(statuses) - replies, replies - len(statuses) - clients)

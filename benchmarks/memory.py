@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks import servers, workloads
 from benchmarks.compare import cases
 from benchmarks.load import measure, memory_mb
+from benchmarks.targets import Request, Target
 from tests.support import commands
 
 
@@ -26,7 +27,7 @@ def large_requests() -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder:
             export = workloads.IMAGE.export(Path(folder))
             inputs, outputs = cases(workloads.IMAGE, export)[0]
-            with servers.start(workloads.IMAGE, export, rivals=False) as targets:
+            with servers.start(workloads.IMAGE, export, baselines=False) as targets:
                 target = targets[servers.SIGNED]
                 small, large = target.encode(inputs), target.encode({"x": inputs["x"].repeat(rows, axis=0)})
                 target.send(small)
@@ -36,7 +37,7 @@ def large_requests() -> Iterator[str]:
                     reply, taken = _timed(target, large)
                     np.testing.assert_allclose(target.decode(reply), outputs["y"].repeat(rows, 0), rtol=1e-4, atol=1e-5)
                     times.append(taken)
-                peak = peak_mb(target.front[0].pid) - idle
+                peak = peak_mb(target.processes[0].pid) - idle
                 with concurrent.futures.ThreadPoolExecutor(1) as pool:
                     busy = pool.submit(lambda: [target.send(large) for _ in range(3)])  # noqa: B023
                     slowest = 0.0
@@ -52,7 +53,7 @@ def many_requests() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         export = workloads.MLP.export(Path(folder))
         checked = cases(workloads.MLP, export)
-        with servers.start(workloads.MLP, export, rivals=False) as targets:
+        with servers.start(workloads.MLP, export, baselines=False) as targets:
             sent = 0.0
             for mark in (100_000, 500_000, 1_000_000):
                 while sent < mark:
@@ -78,13 +79,13 @@ def large_builds() -> Iterator[str]:
         yield f"| {name} | {time.monotonic() - started:.0f} | {peak:,.0f} |"
 
 
-def _timed(target: servers.Target, request: tuple[dict[str, str], bytes]) -> tuple[bytes, float]:
+def _timed(target: Target, request: Request) -> tuple[bytes, float]:
     started = time.perf_counter()
     return target.send(request), (time.perf_counter() - started) * 1e3
 
 
 def peak_mb(pid: int, *, children: bool = False) -> float:
-    """The kernel's own high-water mark, which no sampling can miss."""
+    """Peak resident memory, from the kernel's VmHWM. Sampling could miss a peak, and psutil does not report it."""
     try:
         own = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
         others = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() if children else []

@@ -7,24 +7,13 @@ from pathlib import Path
 
 from mosec import Server, Worker
 
+from benchmarks.workloads import open_runner
 from model_repository_tools.backends.batch import run_merged
-from model_repository_tools.backends.runner import Runner, Runtime
 from tritongate_core.tensor import DTYPES, Arrays, from_array, to_array
 from tritongate_core.wire.eas import tf_body
 
 
-def open_runner(path: Path) -> Runner:
-    if path.is_file():
-        from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
-
-        return OnnxRunner(path, Runtime())
-    from model_repository_tools.backends.tensorflow_graph import read_meta_graph
-    from model_repository_tools.backends.tensorflow_runner import SavedModel
-
-    return SavedModel(path, read_meta_graph(path), Runtime()).runner("serving_default")
-
-
-class Inference(Worker):
+class Inference(Worker):  # type: ignore[misc]  # mosec is an optional extra, so mypy does not read it.
     def __init__(self) -> None:
         super().__init__()
         self._runner = open_runner(Path(os.environ["BENCH_EXPORT"]))

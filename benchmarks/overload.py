@@ -1,4 +1,4 @@
-"""Open-loop load at ten times what a model of 50 ms a call can take, with default settings."""
+"""Open-loop load at ten times the capacity of a model that takes 50 ms per call, with default settings."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ def table() -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder, serve(Path(folder)) as (server, others):
             x = np.random.default_rng(0).random(values, np.float32)
             body = eas.encode({"x": x, **others})
-            right = server.client().post("slow", body).body
-            np.testing.assert_array_equal(eas.decode(right)["y"], x)
-            (worker,), _ = servers.halves(server)
+            expected = server.client().post("slow", body).body
+            np.testing.assert_array_equal(eas.decode(expected)["y"], x)
+            (worker,), _ = servers.worker_and_rest(server)
             idle = worker.memory_info().rss / 2**20
-            peak, kept, refusal = asyncio.run(_measure(server.port, body, right))
-            rates = f"{peak:.1f} | {peak * _FACTOR:.0f} | {kept:.1f} | {kept / peak:.0%}"
+            peak, sustained, refusal = asyncio.run(_measure(server.port, body, expected))
+            rates = f"{peak:.1f} | {peak * _FACTOR:.0f} | {sustained:.1f} | {sustained / peak:.0%}"
             yield f"| {model} | {request} | {rates} | {refusal * 1e3:.0f} | {idle:.0f} | {peak_mb(worker.pid):.0f} |"
 
 
@@ -70,7 +70,7 @@ def _waiting(repository: Path) -> _Serving:
 
 @contextlib.contextmanager
 def _computing(folder: Path) -> _Serving:
-    """It is slowed by whatever CPU the load generator and the gateway take."""
+    """This model competes with the load generator and the gateway for the CPU."""
     with commands.serve(models.slow(folder / "slow.onnx")) as server:
         yield server, {"steps": np.array(_steps(server))}
 
@@ -84,8 +84,8 @@ def _steps(server: commands.Running) -> int:
     return round(200 * _CALL_SECONDS / statistics.median(seconds() for _ in range(9)))
 
 
-async def _measure(port: int, body: bytes, right: bytes) -> tuple[float, float, float]:
-    """Answers a second from four patient callers; the same under overload; and the p99 of a refusal's time."""
+async def _measure(port: int, body: bytes, expected: bytes) -> tuple[float, float, float]:
+    """Return the throughput with four closed-loop clients, the throughput under overload, and a 450's p99 latency."""
     answers: list[float] = []
     refusals: list[float] = []
 
@@ -99,7 +99,7 @@ async def _measure(port: int, body: bytes, right: bytes) -> tuple[float, float, 
             status = int((await reader.readuntil(b"\r\n\r\n")).split()[1])
             if status == 450:
                 refusals.append(time.perf_counter() - started)
-            elif status == 200 and await reader.readexactly(len(right)) == right:
+            elif status == 200 and await reader.readexactly(len(expected)) == expected:
                 answers.append(time.perf_counter())
             else:
                 raise RuntimeError(f"a wrong answer, with status {status}")
@@ -120,7 +120,7 @@ async def _measure(port: int, body: bytes, right: bytes) -> tuple[float, float, 
         for number in range(int(peak * _FACTOR * _OVERLOAD_SECONDS)):
             await asyncio.sleep(start + number / (peak * _FACTOR) - time.perf_counter())
             calls.append(group.create_task(call()))
-        kept = len(answers) / (time.perf_counter() - start)
+        sustained = len(answers) / (time.perf_counter() - start)
         for task in calls:
             task.cancel()
-    return peak, kept, float(np.percentile(refusals, 99))
+    return peak, sustained, float(np.percentile(refusals, 99))

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from benchmarks import compare, servers
-from benchmarks.mosec_server import open_runner
 from benchmarks.targets import TOKEN, MindSporeGrpc, MindSporeRest
 from tests.support import commands, environments
 from tests.support.servables import SAMPLES
@@ -42,10 +42,10 @@ def run(rounds: int, seconds: int) -> compare.Results:
         original, grpc_port, rest_port = stack.enter_context(_original(Path(folder)))
         ours = stack.enter_context(commands.serve(SAMPLES / "mlp", "--token", TOKEN))
         targets = [
-            MindSporeGrpc(f"{_ORIGINAL}, gRPC", grpc_port, PREDICT, servers.family(original), []),
-            MindSporeGrpc(f"{_OURS}, gRPC", ours.port, PREDICT, *servers.halves(ours)),
-            MindSporeRest(f"{_ORIGINAL}, REST", rest_port, "/model/mlp:classify", servers.family(original), []),
-            MindSporeRest(f"{_OURS}, REST", ours.port, "/model/mlp:classify", *servers.halves(ours)),
+            MindSporeGrpc(f"{_ORIGINAL}, gRPC", grpc_port, PREDICT, servers.process_tree(original), []),
+            MindSporeGrpc(f"{_OURS}, gRPC", ours.port, PREDICT, *servers.worker_and_rest(ours)),
+            MindSporeRest(f"{_ORIGINAL}, REST", rest_port, "/model/mlp:classify", servers.process_tree(original), []),
+            MindSporeRest(f"{_OURS}, REST", ours.port, "/model/mlp:classify", *servers.worker_and_rest(ours)),
         ]
         return compare.interleave(_NAME, targets, _cases(), rounds, seconds)
 
@@ -60,7 +60,7 @@ def ratios(results: compare.Results) -> Iterator[str]:
 
 def _cases() -> list[tuple[Arrays, Arrays]]:
     images = np.random.default_rng(0).integers(256, size=(32, 784)).astype(np.float32)
-    session = open_runner(SAMPLES / "mlp/1/mlp.onnx").session
+    session = onnxruntime.InferenceSession(SAMPLES / "mlp/1/mlp.onnx")
     (scores,) = session.run(None, {session.get_inputs()[0].name: images / np.float32(255)})
     return [({"x": image}, {"y": row.argmax()}) for image, row in zip(images, scores, strict=True)]
 

@@ -28,13 +28,12 @@ class Target:
     name: str
     port: int
     path: str
-    front: list[psutil.Process]
-    """The processes whose memory is reported."""
-    behind: list[psutil.Process]
-    """Other processes whose CPU time counts too."""
+    processes: list[psutil.Process]
+    """The server's own processes, whose memory and CPU time are reported."""
+    upstream_processes: list[psutil.Process]
+    """The processes that it calls, such as Triton's. Only their CPU time counts."""
     grpc: ClassVar[bool] = False
-    hides_errors: ClassVar[bool] = False
-    """Whether a refusal also has the status 200."""
+    errors_have_status_200: ClassVar[bool] = False
 
     def encode(self, inputs: Arrays) -> Request:
         raise NotImplementedError
@@ -46,7 +45,7 @@ class Target:
         response = eas.Client(self.port).request("POST", self.path, request[1], request[0])
         if response.status != http.client.OK:
             raise RuntimeError(f"{self.name} answered {response.status}: {response.body[:200]!r}")
-        return response.body
+        return bytes(response.body)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class EasTarget(Target):
         return eas.signed(TOKEN, self.path, body) if self.signs else {"Authorization": TOKEN}, body
 
     def decode(self, reply: bytes) -> NDArray[Any]:
-        return eas.decode(reply)["y"]
+        return np.asarray(eas.decode(reply)["y"])
 
 
 class TritonHttp(Target):
@@ -86,7 +85,7 @@ class _Grpc(Target):
 
     def send(self, request: Request) -> bytes:
         with commands.open_channel(self.port) as channel:
-            return channel.unary_unary(self.path)(request[1][5:], metadata=[("authorization", TOKEN)])
+            return bytes(channel.unary_unary(self.path)(request[1][5:], metadata=[("authorization", TOKEN)]))
 
 
 @dataclass(frozen=True)
@@ -114,12 +113,15 @@ class MindSporeGrpc(_Grpc):
         return self.frame(mindspore.encode_request(mindspore.ServableSpec("mlp", "classify"), [instance]))
 
     def decode(self, reply: bytes) -> NDArray[Any]:
-        (instance,) = mindspore.decode_reply(reply)
-        return np.frombuffer(instance["label"].data, np.int64)[0]
+        match mindspore.decode_reply(reply):
+            case [{"label": Value() as label}]:
+                return np.frombuffer(label.data, np.int64).reshape(())
+            case other:
+                raise RuntimeError(f"{self.name} answered {other}")
 
 
 class MindSporeRest(Target):
-    hides_errors = True
+    errors_have_status_200 = True
 
     def encode(self, inputs: Arrays) -> Request:
         instance = {name: array.tolist() for name, array in inputs.items()}

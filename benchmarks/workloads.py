@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from model_repository_tools.backends.runner import Loader, Runner, Runtime
+from tritongate_core.model_formats import ONNX, SAVEDMODEL
 from tritongate_core.tensor import Arrays
 
-_FEATURES = 10  # of each kind
+_FEATURES = 10  # string features, and as many integer ones
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,14 @@ class Workload:
     name: str
     export: Callable[[Path], Path]
     request: Callable[[np.random.Generator], Arrays]
-    """One row."""
+    """Makes a request of one row."""
+
+
+def open_runner(export: Path) -> Runner:
+    """Load an export in this process, without Triton. Only its own framework is imported."""
+    backend = (ONNX if export.is_file() else SAVEDMODEL).backend
+    load: Loader = importlib.import_module(f"model_repository_tools.backends.{backend}_runner").load
+    return load(export, Runtime(), {})
 
 
 def _weights(*shapes: tuple[int, ...]) -> list[Any]:
@@ -50,7 +60,7 @@ def mlp_onnx(folder: Path, inputs: int = 784, hidden: int = 256) -> Path:
 
 
 def image_onnx(folder: Path) -> Path:
-    """Next to no computation, so that what is measured is moving the tensor."""
+    """Computes almost nothing, so that the benchmark measures the cost of moving the tensor."""
     nodes = [
         helper.make_node("GlobalAveragePool", ["x"], ["a"]),
         helper.make_node("Flatten", ["a"], ["b"]),

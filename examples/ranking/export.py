@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -23,16 +24,16 @@ ELWC = """file { name: "elwc.proto" message_type { name: "List"
     field { name: "context" number: 2 type: TYPE_BYTES label: LABEL_OPTIONAL } } }"""
 
 
-class Ranker(keras.Model):
+class Ranker(keras.Model):  # type: ignore[misc]
     """Scores an item by its rating, and by how many of the query's words its title has."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.score = keras.layers.Dense(1)
         self.score.build((None, None, 2))
         self.built = True
 
-    def call(self, features):
+    def call(self, features: dict[str, Any]) -> tf.Tensor:
         query, title = (tf.sparse.to_dense(features[name], "") for name in ("query", "title"))
         same = tf.equal(title[..., None], query[:, None, None, :]) & tf.not_equal(title[..., None], "")
         matches = tf.reduce_sum(tf.cast(same, tf.float32), axis=[2, 3])
@@ -40,7 +41,7 @@ class Ranker(keras.Model):
         return tf.where(features[MASK], scores, -1e9)
 
 
-def train(model, lists=256, length=8):
+def train(model: Ranker, lists: int = 256, length: int = 8) -> None:
     """In the made-up clicks, a matching word counts for as much as two stars."""
     random = np.random.default_rng(0)
     query, title = random.choice(WORDS, (lists, 2)), random.choice(WORDS, (lists, length, 3))
@@ -56,11 +57,10 @@ def train(model, lists=256, length=8):
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
 
-def elwc_signature(model):
+def elwc_signature(model: Ranker) -> Any:
     schema = b"bytes://" + text_format.Parse(ELWC, descriptor_pb2.FileDescriptorSet()).SerializeToString()
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "inputs")], autograph=False)
-    def predict(inputs):
+    def predict(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         counts, (examples, context) = tf.io.decode_proto(
             inputs, "List", ["examples", "context"], [tf.string] * 2, schema
         )
@@ -74,10 +74,10 @@ def elwc_signature(model):
         }
         return {"outputs": model(features, training=False)}
 
-    return predict
+    return tf.function(predict, input_signature=[tf.TensorSpec([None], tf.string, "inputs")], autograph=False)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).with_name("model"))
     folder = parser.parse_args().folder

@@ -1,6 +1,6 @@
 """Gives a Keras ranking model a signature that takes plain tensors, so that callers need not build protobufs.
 
-Copy this file into the training code: it imports only TensorFlow. With TF-Ranking:
+Copy this file into the training code: it needs only TensorFlow. With TF-Ranking:
 
     signatures = tfr.keras.saved_model.Signatures(model, context_spec, example_spec, "example_list_mask")()
     signatures = add_raw_signature(signatures, model, context_spec, example_spec, "example_list_mask")
@@ -13,21 +13,26 @@ The new signature has an input for each feature. With B lists of L examples each
                              context [B, values]; example [B, L, values]
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import tensorflow as tf
 
 _SPARSE_PARTS = ("indices", "values", "dense_shape")
 
 
 def add_raw_signature(
-    signatures,
-    model,
-    context_feature_spec,
-    example_feature_spec,
-    mask_feature_name=None,
+    signatures: Mapping[str, Any],
+    model: Callable[..., Any],
+    context_feature_spec: Mapping[str, Any] | None,
+    example_feature_spec: Mapping[str, Any],
+    mask_feature_name: str | None = None,
     *,
-    name="custom_predict_method",
-):
-    """Returns `signatures` and, under `name`, one more.
+    name: str = "custom_predict_method",
+) -> dict[str, Any]:
+    """Returns a copy of `signatures` with the new signature added as `name`.
 
     The specs are the model's parsing specs, without the label. `model` is called on a dict of features, with a mask
     of all True under `mask_feature_name` if that is given. Scores come back as `outputs`, or under the model's own
@@ -48,8 +53,7 @@ def add_raw_signature(
     if repeated := {one for one in names if names.count(one) > 1}:
         raise ValueError(f"two inputs would be called {min(repeated)!r}; rename a feature")
 
-    @tf.function(input_signature=specs, autograph=False)
-    def predict(*tensors):
+    def predict(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         given = dict(zip(names, tensors))  # noqa: B905 - `strict` would need Python 3.10
         inputs = {feature: _feature(feature, kind, given) for feature, kind in features.items()}
         sizes = [tf.shape(inputs[feature])[:2] for feature in example_feature_spec]
@@ -65,10 +69,10 @@ def add_raw_signature(
             scores = scores if isinstance(scores, dict) else {"outputs": scores}
             return {key: tf.identity(value) for key, value in scores.items()}
 
-    return {**signatures, name: predict}
+    return {**signatures, name: tf.function(predict, input_signature=specs, autograph=False)}
 
 
-def _input_specs(feature, kind, axes):
+def _input_specs(feature: str, kind: Any, axes: int) -> list[tf.TensorSpec]:
     if isinstance(kind, tf.io.FixedLenFeature):
         return [tf.TensorSpec([None] * axes + list(kind.shape), kind.dtype, feature)]
     if isinstance(kind, tf.io.VarLenFeature):
@@ -80,7 +84,7 @@ def _input_specs(feature, kind, axes):
     raise TypeError(f"feature {feature!r} is a {type(kind).__name__}; expected a FixedLenFeature or a VarLenFeature")
 
 
-def _feature(feature, kind, given):
+def _feature(feature: str, kind: Any, given: Mapping[str, tf.Tensor]) -> tf.Tensor | tf.SparseTensor:
     if isinstance(kind, tf.io.FixedLenFeature):
         return given[feature]
     # Sparse ops assume row-major order, which a caller may not have kept.

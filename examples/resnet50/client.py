@@ -8,7 +8,7 @@ import urllib.request
 from pathlib import Path
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="*", type=Path, default=[Path(__file__).with_name("coffee.jpg")])
     parser.add_argument("--url", default="http://127.0.0.1:8080")

@@ -6,9 +6,11 @@ Needs `pip install huggingface_hub safetensors`. The graph is put together here,
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import onnx
 from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
 
@@ -18,22 +20,22 @@ SOURCE = "microsoft/resnet-50"
 class Network:
     """Collects ONNX nodes, and the weights that they use."""
 
-    def __init__(self, weights):
+    def __init__(self, weights: dict[str, NDArray[Any]]) -> None:
         self.weights = weights
-        self.nodes = []
+        self.nodes: list[onnx.NodeProto] = []
 
-    def add(self, op, *inputs, output=None, **attributes):
+    def add(self, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         output = output or f"{op}{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, inputs, [output], **attributes))
         return output
 
-    def convolve(self, x, layer, stride=1):
+    def convolve(self, x: str, layer: str, stride: int = 1) -> str:
         kernel = f"{layer}.convolution.weight"
         x = self.add("Conv", x, kernel, strides=[stride] * 2, pads=[self.weights[kernel].shape[-1] // 2] * 4)
         parts = ("weight", "bias", "running_mean", "running_var")
         return self.add("BatchNormalization", x, *(f"{layer}.normalization.{part}" for part in parts))
 
-    def bottleneck(self, x, block, stride):
+    def bottleneck(self, x: str, block: str, stride: int) -> str:
         y = self.add("Relu", self.convolve(x, f"{block}.layer.0"))
         y = self.add("Relu", self.convolve(y, f"{block}.layer.1", stride))
         y = self.convolve(y, f"{block}.layer.2")
@@ -42,7 +44,7 @@ class Network:
         return self.add("Relu", self.add("Add", x, y))
 
 
-def resnet(config, weights):
+def resnet(config: dict[str, Any], weights: dict[str, NDArray[Any]]) -> onnx.ModelProto:
     network = Network(weights)
     x = network.add("Relu", network.convolve("image", "resnet.embedder.embedder", stride=2))
     x = network.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -67,7 +69,7 @@ def resnet(config, weights):
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servable", nargs="?", type=Path, default=Path(__file__).parent / "resnet50")
     folder = parser.parse_args().servable / "1"

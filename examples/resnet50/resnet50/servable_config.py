@@ -20,7 +20,7 @@ STEPS = (
     vision.HWC2CHW(),
 )
 
-# There is no such file here. The resnet50.onnx in its place runs instead, as it would beside a real one.
+# This file does not exist. Tritongate runs resnet50.onnx instead, which it prefers even if both are there.
 model = register.declare_model(model_file="resnet50.mindir", model_format="MindIR")
 
 
