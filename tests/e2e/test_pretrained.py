@@ -1,5 +1,6 @@
 """A real transformer from Hugging Face."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,8 +16,9 @@ def test_minilm_is_batched_and_gives_onnx_runtime_s_own_answers(tmp_path):
     model = tmp_path / "minilm.onnx"
     try:
         model.symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    except LocalEntryNotFoundError:
-        pytest.skip("the model cannot be downloaded")
+    except LocalEntryNotFoundError as error:
+        stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
+        stop(f"the model cannot be downloaded: {error}")
     random, session = np.random.default_rng(0), onnxruntime.InferenceSession(model)
     cases = []
     for shape in [(1, 12), (3, 12), (2, 40), (40, 5)] * 4:

@@ -1,5 +1,6 @@
 """examples/resnet50, on its real weights and a real photograph."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,8 @@ def test_the_example_recognises_a_cup_of_coffee_and_refuses_what_is_no_image(tmp
     )
     exported = subprocess.run([sys.executable, example / "export.py"], capture_output=True, text=True, check=False)
     if "LocalEntryNotFoundError" in exported.stderr:
-        pytest.skip("the model cannot be downloaded")
+        stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
+        stop(f"the model cannot be downloaded: {exported.stderr.splitlines()[-1]}")
     assert exported.returncode == 0, exported.stderr
     # Most of a build's time would go into probing the batch axis.
     (example / "fleet.yaml").write_text("services: [{source: resnet50, batching: off}]")
