@@ -1,58 +1,85 @@
-"""Reads settings files however they were saved, into plain dictionaries."""
+"""Reads text and JSON files that people wrote, whatever their Unicode encoding and line endings."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tritongate_core.errors import UserError
+from tritongate_core.errors import CallError, UserError
 
-_LARGEST = 4 << 20  # bytes
-_LARGEST_LENIENT_JSON = 256 << 10  # The lenient parser is slow.
+_MAX_BYTES = 4 << 20
+_MAX_JSON5_BYTES = 256 << 10  # The json5 parser is slow.
 
 
-def read_text(path: Path, limit: int = _LARGEST) -> str:
+class FileError(UserError):
+    """A file cannot be read. The path is kept apart from the reason, for callers that name the file themselves."""
+
+    def __init__(self, path: Path, problem: str, position: str = "") -> None:
+        super().__init__(path, problem, position)
+        self.reason = f"{position}: {problem}" if position else problem
+        self._message = f"{path}{',' if position else ':'} {self.reason}"
+
+    def __str__(self) -> str:
+        return self._message
+
+
+class InvalidJsonError(FileError):
+    """The file's text is not one JSON value."""
+
+
+@contextlib.contextmanager
+def file_errors(prefix: str = "") -> Iterator[None]:
+    """Reports a failure to read or write a file as a UserError, with `prefix` in place of the file's path."""
+    try:
+        yield
+    except (UserError, CallError, OSError) as error:
+        reason = error.reason if isinstance(error, FileError) else getattr(error, "strerror", None) or error
+        raise UserError(f"{prefix}{reason}") from None
+
+
+def read_text(path: Path, limit: int = _MAX_BYTES) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror}; check the path") from None
+        raise FileError(path, f"{error.strerror}; check the path") from None
     if len(data) > limit:
-        raise UserError(f"{path}: it is larger than the limit of {limit >> 20} MB for such a file; check the path")
+        raise FileError(path, f"it is larger than the limit of {limit >> 20} MB for such a file; check the path")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: its encoding is ambiguous; save the file as UTF-8") from None
+        raise FileError(path, "its encoding is ambiguous; save the file as UTF-8", f"line {line}") from None
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path, limit: int = _LARGEST) -> Any:
+def read_json(path: Path, limit: int = _MAX_BYTES) -> Any:
     """Comments and trailing commas are accepted."""
 
     def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
             if key in found and found[key] != value:
-                raise UserError(f"{path}: {key!r} is given twice with different values; remove one")
+                raise FileError(path, f"{key!r} is given twice with different values; remove one")
             found[key] = value
         return found
 
     text = read_text(path, limit)
     try:
-        try:
-            return json.loads(text, object_pairs_hook=unique)
-        except json.JSONDecodeError as strict:
-            problem = f"{path}, line {strict.lineno}, column {strict.colno}: not valid JSON ({strict.msg}); correct it"
-        if len(text) <= _LARGEST_LENIENT_JSON:
-            import json5  # The base install lacks it.
-
-            return json5.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique)
     except RecursionError:
-        problem = f"{path}: it is nested too deeply; check the path"
-    except (ValueError, ImportError):
-        pass
-    raise UserError(problem)
+        raise FileError(path, "it is nested too deeply; check the path") from None
+    except json.JSONDecodeError as error:
+        if len(text) <= _MAX_JSON5_BYTES:
+            with contextlib.suppress(ValueError, RecursionError, ImportError):
+                import json5  # The base install lacks it.
+
+                return json5.loads(text, object_pairs_hook=unique)
+        position = f"line {error.lineno}, column {error.colno}"
+        raise InvalidJsonError(path, f"not valid JSON ({error.msg}); correct it", position) from None
+    except ValueError:  # Python limits the digits of an integer.
+        raise FileError(path, "it holds a number with too many digits; correct it") from None

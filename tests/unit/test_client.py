@@ -1,6 +1,5 @@
 """The client against scripted servers, for what a healthy gateway does not do. The servers use ordinary protobuf."""
 
-import ast
 import asyncio
 import contextlib
 import json
@@ -13,22 +12,20 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 import trustme
 
-import gateway
 from tests.support import eas
 from tests.support.commands import free_port
 from tritongate import Client
 from tritongate import client as api
-from tritongate.client import endpoints, http_link
-from tritongate.client.errors import tells_of_overload
+from tritongate.client import endpoints, http_transport
 from tritongate.client.urls import Target, parse_url
-from tritongate.predict import showing
+from tritongate.commands.predict_output import format_outputs
+from tritongate_core.errors import CAUSE_HEADER
 from tritongate_core.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
 
 X = {"x": np.array([[1, 2]], np.float32)}
@@ -38,8 +35,8 @@ DROP, HANG = "drop", "hang"
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """The pauses that the client would have made."""
-    made, real = [], endpoints._pause
-    monkeypatch.setattr(endpoints, "_pause", lambda number: made.append(real(number)) or 0)
+    made, real = [], endpoints._backoff
+    monkeypatch.setattr(endpoints, "_backoff", lambda number: made.append(real(number)) or 0)
     return made
 
 
@@ -170,7 +167,7 @@ def test_bad_settings_are_refused_at_once(url, settings, cause):
 
 
 def test_a_call_is_signed_as_the_sdks_sign_it_and_the_token_stays_home(monkeypatch):
-    monkeypatch.setattr("tritongate.client.http_link.formatdate", lambda usegmt: eas.DATE)
+    monkeypatch.setattr("tritongate.client.http_transport.formatdate", lambda usegmt: eas.DATE)
     with eas_server() as server, Client(server.url.replace("/api", "/proxy/api") + "/é?a=b c", token="t0ken") as client:
         client.predict(X)
     ((_, path, headers, body),) = server.posts
@@ -266,7 +263,7 @@ def test_pauses_grow_between_retries(predict, pauses):
 
 
 def test_no_pause_outlasts_the_timeout(predict, monkeypatch):
-    monkeypatch.setattr(endpoints, "_pause", lambda number: number * 1000)
+    monkeypatch.setattr(endpoints, "_backoff", lambda number: number * 1000)
     with eas_server(503) as server, pytest.raises(api.UnavailableError):
         predict(server.url)
 
@@ -282,8 +279,8 @@ def test_an_output_that_is_named_twice_is_asked_for_once():
 
 
 def test_a_row_with_nan_has_no_largest_score():
-    assert "largest 4 at index 4" in showing.outputs({"y": np.arange(5.0)})
-    assert "largest" not in showing.outputs({"y": np.array([np.nan, 1, 2, 3, 4])})
+    assert "largest 4 at index 4" in format_outputs({"y": np.arange(5.0)})
+    assert "largest" not in format_outputs({"y": np.array([np.nan, 1, 2, 3, 4])})
 
 
 def test_a_silent_server_is_a_deadline_error(predict):
@@ -296,7 +293,7 @@ def test_an_upload_may_take_longer_than_connecting(predict, monkeypatch):
         time.sleep(1)
         answer(handler)
 
-    monkeypatch.setattr(http_link, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(http_transport, "CONNECT_SECONDS", 0.2)
     monkeypatch.setattr(Echo, "do_POST", late)
     more_than_sockets_buffer = np.ones(1 << 22, np.float32)
     with eas_server() as server:
@@ -304,7 +301,7 @@ def test_an_upload_may_take_longer_than_connecting(predict, monkeypatch):
 
 
 def test_a_host_that_never_shakes_hands_was_not_reached(monkeypatch):
-    monkeypatch.setattr(http_link, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(http_transport, "CONNECT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(api.UnreachableError) as failure:
         Client(f"https://127.0.0.1:{mute.getsockname()[1]}/api/predict/s", convert=False).predict(X)
     assert failure.value.retryable
@@ -321,20 +318,8 @@ def test_a_proxy_that_lost_the_server_in_mid_call_is_not_asked_again(reason, sen
     assert len(server.posts) == len(calls) == sent
 
 
-def test_the_client_knows_each_of_the_gateways_texts_for_overload():
-    """gRPC and MindSpore have no code for it, so rewording one of these would end the retries."""
-    calls = [
-        node
-        for path in Path(gateway.__file__).parent.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("QueueFullError", "RateLimitError"))
-    ]
-    assert calls
-    assert [text for text in (ast.unparse(call.args[0]) for call in calls) if not tells_of_overload(text)] == []
-
-
 def test_endpoints_take_turns_and_a_failing_one_is_set_aside(monkeypatch):
-    monkeypatch.setattr(endpoints, "_SECONDS_SET_ASIDE", 1000)
+    monkeypatch.setattr(endpoints, "_UNHEALTHY_SECONDS", 1000)
     dead = f"http://127.0.0.1:{free_port()}/api/predict/s"
     with eas_server() as one, eas_server() as two, eas_server(*[503] * 99) as unready:
         with Client([dead, one.url, unready.url, two.url], retries=0, convert=False) as client:
@@ -385,7 +370,7 @@ def test_grpc_is_called_again_only_if_the_request_did_not_run(predict, code, tex
     assert (type(failure.value), failure.value.status, str(failure.value), len(calls)) == (kind, code, text, sent)
 
 
-def test_grpc_passes_over_a_dead_endpoint_and_sends_the_token_and_the_label(predict):
+def test_grpc_skips_a_dead_endpoint_and_sends_the_token_and_the_label(predict):
     with grpc_server() as (address, calls):
         urls = [f"grpc://{one}/m/labels/canary" for one in (f"127.0.0.1:{free_port()}", address)]
         for _ in range(4):
@@ -433,6 +418,116 @@ def refusal(code, text):
     return mindspore_pb2.PredictReply(error_msg=[{"error_code": code, "error_msg": text.encode()}])
 
 
+def with_cause(cause, step):
+    """A step of `grpc_server` that also sends the gateway's trailer."""
+
+    def answer(context):
+        context.set_trailing_metadata([(CAUSE_HEADER, str(cause))])
+        return context.abort(*step) if isinstance(step, tuple) else step
+
+    return answer
+
+
+def outcome(predict, scheme, step):
+    """The error's type, and how many times the request was sent."""
+    path = "s/m" if scheme == "mindspore" else "m"
+    with grpc_server(*[step] * 9) as (address, calls), pytest.raises(api.ClientError) as failure:
+        predict(f"{scheme}://{address}/{path}")
+    return type(failure.value), len(calls)
+
+
+@pytest.mark.parametrize("text", ["reworded", "Socket closed", "past the rate limit"])
+@pytest.mark.parametrize(
+    ("cause", "grpc_code", "mindspore_code", "expected"),
+    [
+        (404, "NOT_FOUND", 2, (api.NotFoundError, 1)),
+        (408, "DEADLINE_EXCEEDED", 1, (api.DeadlineError, 1)),
+        (413, "RESOURCE_EXHAUSTED", 2, (api.BadRequestError, 1)),
+        (429, "RESOURCE_EXHAUSTED", 1, (api.OverloadedError, 3)),
+        (450, "UNAVAILABLE", 1, (api.OverloadedError, 3)),
+        (500, "INTERNAL", 1, (api.ServerError, 1)),
+        (503, "UNAVAILABLE", 5, (api.UnavailableError, 3)),
+    ],
+)
+def test_the_gateways_trailer_decides_whatever_the_message(predict, cause, grpc_code, mindspore_code, expected, text):
+    assert outcome(predict, "grpc", with_cause(cause, (grpc.StatusCode[grpc_code], text))) == expected
+    assert outcome(predict, "mindspore", with_cause(cause, refusal(mindspore_code, text))) == expected
+
+
+def test_a_trailer_that_is_no_status_is_ignored(predict):
+    assert outcome(predict, "grpc", with_cause("soon", (grpc.StatusCode.NOT_FOUND, "why"))) == (api.NotFoundError, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The batch scheduling queue to which this task was submitted is full; task size is 4",
+        "Serving Error: enqueued requests count exceeds the limit 10000",
+        "service 's' takes 5 requests per second; slow down",
+        "service 'keepalive' has 1024 requests waiting; try again later",
+        "Triton's queue for this model is full; try again later",
+        "the gateway holds as many bytes of requests as --max-flight-mb allows; try again later",
+        "the gateway has as many requests as --max-flight-requests allows; try again later",
+    ],
+)
+def test_overload_is_recognized_from_servers_that_send_no_trailer(predict, text):
+    assert outcome(predict, "grpc", (grpc.StatusCode.UNAVAILABLE, text)) == (api.OverloadedError, 3)
+    assert outcome(predict, "mindspore", refusal(1, text)) == (api.OverloadedError, 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "no answer within the deadline of 250 ms",
+        "the request waited in the queue past the service's deadline",
+        "the model did not answer within the service's deadline",
+    ],
+)
+def test_the_first_releases_deadline_is_recognized_over_mindspore(predict, text):
+    assert outcome(predict, "mindspore", refusal(1, text)) == (api.DeadlineError, 1)
+
+
+@pytest.mark.parametrize(
+    "name", ["rate_limiter", "rate limit", "deadline", "enqueued", "keepalive", "reset reason: remote reset"]
+)
+def test_a_name_in_a_message_does_not_change_the_error(predict, name):
+    text = f"servable {name!r} failed"
+    assert outcome(predict, "mindspore", refusal(1, text)) == (api.ServerError, 1)
+    assert outcome(predict, "mindspore", refusal(1, f"servable {name} failed")) == (api.ServerError, 1)
+    assert outcome(predict, "grpc", (grpc.StatusCode.RESOURCE_EXHAUSTED, text)) == (api.BadRequestError, 1)
+    assert outcome(predict, "grpc", (grpc.StatusCode.UNAVAILABLE, text)) == (api.UnavailableError, 3)
+
+
+def test_a_malformed_tensor_in_a_reply_is_called_an_output():
+    reply = mindspore_pb2.PredictReply(instances=[{"items": {"y": {"dtype": 99}}}])
+    with grpc_server(reply) as (address, _), pytest.raises(api.ServerError, match="read: output 'y': expected a"):
+        Client(f"mindspore://{address}/s/m").predict({"x": 1})
+
+
+def test_a_blocking_call_works_inside_a_running_event_loop():
+    async def call(client):
+        return client.predict(X)
+
+    with eas_server(503) as server, Client(server.url) as client:
+        assert asyncio.run(call(client))["x"].tolist() == [[1, 2]]
+
+
+def test_the_client_works_beside_a_users_own_modules_of_our_packages_names(tmp_path):
+    for name in ("gateway", "model_repository_tools"):
+        (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
+    (tmp_path / "main.py").write_text(
+        "import sys, gateway, model_repository_tools\n"
+        "from tritongate import Client\n"
+        "print(gateway.OWNER, model_repository_tools.OWNER)\n"
+        "print(*(Client(url).predict({'x': [[7, 8]]})['x'].sum(dtype=int) for url in sys.argv[1:]))"
+    )
+    reply = mindspore_pb2.PredictReply(instances=[{"items": {"x": {"dtype": 3, "data": b"\x0f"}}}])
+    with eas_server() as server, grpc_server(None, reply) as (address, _):
+        urls = [server.url, f"grpc://{address}/m", f"mindspore://{address}/s/m"]
+        printed = subprocess.check_output([sys.executable, "main.py", *urls], cwd=tmp_path, text=True)
+    assert printed == "user user\n15 15 15\n"
+
+
 def test_mindspore_is_called_again_only_if_it_has_no_worker():
     script = (refusal(5, "no worker"), refusal(3, "it raised"), refusal(2, "Request servable(s) is not available"))
     with grpc_server(*script) as (address, calls), Client(f"mindspore://{address}/s/m") as client:
@@ -475,7 +570,7 @@ def test_mutual_tls_needs_both_sides_to_be_trusted(tmp_path, protocol):
         ("import tritongate.cli", {"numpy"}),
         ("Client('http://127.0.0.1:1/api/predict/s')", {"grpc", "asyncio"}),
         ("Client('grpc://127.0.0.1:1/m')", {"urllib3"}),
-        ("import tritongate.predict.calling, tritongate.commands.predict", {"grpc", "urllib3"}),
+        ("import tritongate.commands.predict", {"grpc", "urllib3"}),
     ],
 )
 def test_only_what_is_used_is_imported(statement, absent):

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from tests.support import commands, models, servables
 from tests.support.comparing import compare
+from tritongate.commands import console
 from tritongate.compare import report
 from tritongate.compare.answers import Answer, Failure, Kind
-from tritongate.compare.calling import call_both
 from tritongate.compare.differences import Tolerance, find_difference
 from tritongate.compare.findings import Findings
 from tritongate.compare.requests import Request, read_requests
-from tritongate.compare.schedule import make_schedule
+from tritongate.compare.schedule import call_both, make_schedule
 from tritongate_core.errors import UserError
 from tritongate_core.request_files import Sample
 
@@ -108,12 +108,12 @@ def findings_of(*pairs):
         ([(Y, Y), (Y, Kind.NOT_FOUND)], "different"),
         ([(Y, Y), (Kind.REFUSED, Kind.FAILED)], "different"),
         ([(Y, Y | {"z": np.ones(1)})], "different"),
-        ([(Y, {"y": np.zeros(2)}), (Y, Kind.SILENT)], "different"),
+        ([(Y, {"y": np.zeros(2)}), (Y, Kind.NO_ANSWER)], "different"),
         ([(Kind.REFUSED, Kind.REFUSED)], "inconclusive"),
         ([(Kind.FAILED, Kind.FAILED)], "inconclusive"),
         ([(Kind.REFUSED, Kind.FAILED)], "inconclusive"),
         ([(Y, Kind.NOT_FOUND)], "inconclusive"),
-        ([(Y, Y), (Kind.SILENT, Kind.SILENT)], "inconclusive"),
+        ([(Y, Y), (Kind.NO_ANSWER, Kind.NO_ANSWER)], "inconclusive"),
         ([(Y, Y), (Kind.UNSENT, Kind.UNSENT)], "inconclusive"),
         ([(Y, Y), (Y, Kind.UNSENT)], "inconclusive"),
         ([({}, {})], "inconclusive"),
@@ -150,7 +150,7 @@ def test_few_requests_are_repeated_and_mixed_and_many_are_sent_once():
 
 
 @pytest.mark.parametrize(
-    ("values", "neighbours"),
+    ("values", "fillers"),
     [
         ([{"x": [[1.0, 3]], "n": [4]}], [{"x": [[0.5, 1.5]], "n": [4]}]),
         ([{"x": [[5]]}, {"x": [[5]]}], [{"x": [[2]]}]),
@@ -159,10 +159,10 @@ def test_few_requests_are_repeated_and_mixed_and_many_are_sent_once():
         ([{"x": [[0.0]]}], []),
     ],
 )
-def test_a_request_that_could_share_a_batch_with_no_other_gets_a_neighbour(values, neighbours):
+def test_a_request_that_could_share_a_batch_with_no_other_gets_a_filler(values, fillers):
     schedule = make_schedule([Request("r", Sample("", one)) for one in values], None, 4)
-    assert [neighbour.sample.values for neighbour in schedule.neighbours] == neighbours
-    assert bool(schedule.lonely) is not bool(neighbours)
+    assert [filler.sample.values for filler in schedule.fillers] == fillers
+    assert bool(schedule.unbatchable) is not bool(fillers)
 
 
 class Side:
@@ -174,7 +174,7 @@ class Side:
         return Answer([self._part(sample)], 1)
 
 
-def test_an_export_runs_each_real_request_once_and_neighbours_are_not_compared():
+def test_an_export_runs_each_real_request_once_and_fillers_are_not_compared():
     export, server = Side(remote=False), Side()
     calls = list(call_both([export, server], make_schedule(requests_of([[2.0]]), 50, 4), lambda: None))
     assert export.seen == [[[2.0]]] and sorted(server.seen) == [[[1.0]]] * 50 + [[[2.0]]] * 50
@@ -191,9 +191,9 @@ def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
     def run(part):
         server = Side(part)
         schedule = make_schedule(requests_of(*range(100)), 1, 4)
-        return server, [new.silence for _, _, new in call_both([Side(), server], schedule, lambda: None)]
+        return server, [new.no_answer for _, _, new in call_both([Side(), server], schedule, lambda: None)]
 
-    silence = Failure(Kind.SILENT, "busy")
+    silence = Failure(Kind.NO_ANSWER, "busy")
     _, silences = run(
         lambda sample: Y if threading.current_thread() is threading.main_thread() or not sample.values["x"] else silence
     )
@@ -206,7 +206,7 @@ def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
 def test_a_side_that_answers_only_one_call_at_a_time_is_named_and_cannot_pass_as_the_new_one(frail, verdict):
     def part(sample):
         alone = threading.current_thread() is threading.main_thread() or not sample.values["x"]
-        return Y if alone else Failure(Kind.SILENT, "its process died")
+        return Y if alone else Failure(Kind.NO_ANSWER, "its process died")
 
     sides = {"old": Side(), "new": Side()} | {frail: Side(part)}
     schedule, findings = make_schedule(requests_of(*range(100)), 1, 4), Findings(TOLERANCE)
@@ -229,7 +229,7 @@ def test_a_folder_gives_its_request_files_in_order_and_says_what_it_left(tmp_pat
     (tmp_path / "a.json").write_text('{"inputs": {"x": 0}}')
     (tmp_path / "._a.json").write_bytes(b"\0")
     (tmp_path / "README.md").write_text("notes")
-    requests = read_requests([str(tmp_path), str(tmp_path / "a.json")], [""], "tensorflow", "")
+    requests = read_requests([str(tmp_path), str(tmp_path / "a.json")], [""], "tensorflow", "", console.warn)
     assert [(one.name.removeprefix(f"{tmp_path}/"), one.sample.signature) for one in requests] == [
         ("a.json", ""),
         ("deep/b.JSONL#1", ""),
@@ -266,6 +266,7 @@ def here(tmp_path, monkeypatch):
         ("servable m.onnx r.json", "give its URL"),
         ("m.onnx 127.0.0.1:1/api/predict/m r.json", "NEW: .* is not a service's URL"),
         ("http://127.0.0.1:1/m?key=hunter2 m.onnx r.json", "OLD: 'http://127.0.0.1:1/m' is not"),
+        (f"http://127.0.0.1:1/m?key={'hunter2' * 40} m.onnx r.json", "OLD: 'http://127.0.0.1:1/m' is not"),
         ("https://127.0.0.1:1/api/predict/m m.onnx r.json --old-ca r.json", "OLD: .*r.json"),
         ("grpc://127.0.0.1:1/m m.onnx r.json --old-token a --old-token-file b", "either --old-token or"),
     ],

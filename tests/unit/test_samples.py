@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support import corpus, eas
 from tests.support.models import spec
-from tritongate.predict.requests import read_requests
+from tritongate.commands.predict_inputs import read_requests
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import TF_SERVING_FILE, read_samples, read_warmup, recording, tf_records, writing
@@ -97,7 +97,9 @@ def test_the_checksum_is_crc32c(data):
         crc ^= byte
         for _ in range(8):
             crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    assert tf_records.crc32c(data) == crc ^ 0xFFFFFFFF
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    assert tf_records.frame(data)[-4:] == masked.to_bytes(4, "little")
 
 
 def test_a_compressed_eas_body_is_read(tmp_path):
@@ -133,6 +135,10 @@ def test_a_build_gets_different_requests_for_each_signature(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.json", b'{"x": [1, ', "^line 1, column 11"),
+        ("a.json", b"\n", "not valid JSON"),
+        ("a.json", b'{"x": 1}\n{"x"\n', "^line 2, column 1"),
+        ("a.json", b'{"(Extra data)": 1, "(Extra data)": 2}', "given twice"),
+        ("a.json", b"1" * 5000, "too many digits"),
         ("a.json", b'{"instances": []}', "one or more"),
         ("a.json", b'{"instances": [1], "inputs": [1]}', "got both"),
         ("a.json", b'{"instances": [1], "signature": 3}', "signature_name"),

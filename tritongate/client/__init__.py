@@ -1,7 +1,7 @@
 """A client for EAS, TensorFlow Serving and MindSpore Serving. The names below are public; the modules are not."""
 
+from tritongate.client.calls import Description, TensorInfo
 from tritongate.client.client import Client
-from tritongate.client.description import Description, TensorInfo
 from tritongate.client.errors import (
     BadRequestError,
     ClientError,
@@ -14,8 +14,7 @@ from tritongate.client.errors import (
     UnavailableError,
     UnreachableError,
 )
-from tritongate.client.inputs import Sparse
-from tritongate.client.ranking import pack_examples, pack_list
+from tritongate.client.inputs import Sparse, pack_examples, pack_list
 
 __all__ = [
     "BadRequestError",

@@ -1,36 +1,33 @@
-"""`Client`. A protocol's modules are imported only by a client that speaks it."""
+"""`Client`: one API, blocking and asyncio, for all three protocols."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from tritongate.client import errors
-from tritongate.client import inputs as given
-from tritongate.client.description import Description
-from tritongate.client.endpoints import Call, Endpoints
-from tritongate.client.link import Credentials, File, Link
-from tritongate.client.outputs import pick
-from tritongate.client.steps import Steps, run, run_async
-from tritongate.client.urls import EAS, MINDSPORE, Target, Url, parse_url
+from tritongate.client import errors, mindspore
+from tritongate.client.calls import Description, PreparedCall, Tensors, select_outputs
+from tritongate.client.eas import EasCalls
+from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
+from tritongate.client.inputs import UNNAMED, by_name, needs_description, to_tensors
+from tritongate.client.mindspore import InstanceResults
+from tritongate.client.tf_serving import TfServingCalls
+from tritongate.client.transport import Credentials, File, Transport
+from tritongate.client.urls import EAS, MINDSPORE, Url, parse_url
 from tritongate_core.manifest import EAS_BODIES
-from tritongate_core.tensor import Tensor
 from tritongate_core.wire.values import to_own_array
 
-if TYPE_CHECKING:
-    from tritongate.client.eas import Eas
-    from tritongate.client.tf_serving import TfServing
-
-_Answers = list[dict[str, Any] | errors.ClientError]
-_LONGEST_TIMEOUT = 1e7  # seconds; gRPC and sockets overflow some way above it
+DEFAULT_TIMEOUT = 60.0  # seconds
+_MAX_TIMEOUT = 1e7  # seconds; gRPC and sockets overflow on much larger values
+_REJECTIONS = (errors.BadRequestError, errors.NotFoundError, errors.UnauthorizedError)
 
 
 class Client:
     """Calls one service. Threads and event loops may share a client. docs/client.md is its manual.
 
-    `url` says the protocol, and may be several replicas of the service:
+    `url` selects the protocol. Give a list of URLs to spread calls over several replicas of the service:
 
         http[s]://HOST[:PORT]/api/predict/SERVICE                      EAS
         grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]           TensorFlow Serving
@@ -42,7 +39,7 @@ class Client:
         url: str | Sequence[str],
         *,
         token: str | None = None,
-        timeout: float = 60.0,
+        timeout: float = DEFAULT_TIMEOUT,
         retries: int = 2,
         idempotent: bool = False,
         convert: bool = True,
@@ -64,12 +61,13 @@ class Client:
             raise ValueError("certificates need TLS; start the URL with https://, grpcs:// or mindspore+tls://")
         credentials = Credentials(token or "", ca, certificate, private_key)
         self._target = urls[0].target
-        self._timeout = _checked(timeout)
+        self._timeout = _checked_timeout(timeout)
         self._idempotent = idempotent
         self._convert = convert
-        self._calls = _tensor_calls(self._target, eas_body)
-        self._endpoints = Endpoints([_link(one, credentials) for one in urls], retries)
+        self._calls = EasCalls(onnx=eas_body == "onnx") if self.protocol == EAS else TfServingCalls(self._target)
+        self._endpoints = Endpoints([_open_transport(one, credentials) for one in urls], retries)
         self._descriptions: dict[str, Description | None] = {}
+        """Cached by signature. None means that the service was asked, and gave no description."""
 
     @property
     def protocol(self) -> str:
@@ -83,40 +81,40 @@ class Client:
     def predict(
         self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = (), timeout: float | None = None
     ) -> dict[str, Any]:
-        """Arrays by name, for values by name or for the only input's value.
+        """Returns the output arrays by name. `inputs` is the values by name, or just the value of the only input.
 
         For MindSpore, `inputs` is one instance and `signature` is the method.
         """
-        return run(self._predict(inputs, signature, outputs, self._deadline(timeout)))
+        return run_blocking(self._predict(inputs, signature, outputs, self._context(timeout, blocking=True)))
 
     async def predict_async(
         self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = (), timeout: float | None = None
     ) -> dict[str, Any]:
-        return await run_async(self._predict(inputs, signature, outputs, self._deadline(timeout)))
+        return await self._predict(inputs, signature, outputs, self._context(timeout, blocking=False))
 
     def predict_instances(
         self, instances: Iterable[Mapping[str, Any]], *, method: str = "", timeout: float | None = None
-    ) -> _Answers:
-        """For MindSpore: the outputs of each instance, or in their place the error that it failed with."""
-        return run(self._predict_instances(instances, method, self._deadline(timeout)))
+    ) -> InstanceResults:
+        """For MindSpore: the outputs of each instance, or the error that the instance failed with."""
+        return run_blocking(self._predict_instances(instances, method, self._context(timeout, blocking=True)))
 
     async def predict_instances_async(
         self, instances: Iterable[Mapping[str, Any]], *, method: str = "", timeout: float | None = None
-    ) -> _Answers:
-        return await run_async(self._predict_instances(instances, method, self._deadline(timeout)))
+    ) -> InstanceResults:
+        return await self._predict_instances(instances, method, self._context(timeout, blocking=False))
 
     def describe(self, signature: str = "", *, timeout: float | None = None) -> Description:
-        return run(self._describe(signature, self._deadline(timeout)))
+        return run_blocking(self._describe(signature, self._context(timeout, blocking=True)))
 
     async def describe_async(self, signature: str = "", *, timeout: float | None = None) -> Description:
-        return await run_async(self._describe(signature, self._deadline(timeout)))
+        return await self._describe(signature, self._context(timeout, blocking=False))
 
     def encode(self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = ()) -> bytes:
-        """The body that `predict` would send, as for a load generator."""
-        values = given.by_name(inputs)
+        """The body that `predict` would send, for example to feed a load generator."""
+        values, context = by_name(inputs), self._context(None, blocking=True)
         if self.protocol == MINDSPORE:
-            return self._instances_call([values], signature).body or b""
-        return run(self._tensors_call(values, signature, _names(outputs), self._deadline(None))).body or b""
+            return mindspore.predict(self._target, signature, [values]).body or b""
+        return run_blocking(self._prepare_tensors(values, signature, _output_names(outputs), context)).body or b""
 
     def close(self) -> None:
         self._endpoints.close()
@@ -133,102 +131,81 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self._timeout if timeout is None else _checked(timeout))
+    def _context(self, timeout: float | None, *, blocking: bool) -> CallContext:
+        seconds = self._timeout if timeout is None else _checked_timeout(timeout)
+        return CallContext(time.monotonic() + seconds, blocking)
 
-    def _predict(self, inputs: Any, signature: str, outputs: Sequence[str], deadline: float) -> Steps[dict[str, Any]]:
-        values, outputs = given.by_name(inputs), _names(outputs)
+    async def _predict(self, inputs: Any, signature: str, names: Sequence[str], context: CallContext) -> dict[str, Any]:
+        values, outputs = by_name(inputs), _output_names(names)
         if self.protocol == MINDSPORE:
-            (answer,) = yield from self._predict_instances([values], signature, deadline)
+            (answer,) = await self._predict_instances([values], signature, context)
             if isinstance(answer, errors.ClientError):
                 raise answer
-            return pick(answer, outputs, "method")
+            return select_outputs(answer, outputs, "method")
         try:
-            call = yield from self._tensors_call(values, signature, outputs, deadline)
-            tensors = yield from self._endpoints.call(call, deadline, idempotent=self._idempotent)
-        except (errors.BadRequestError, errors.NotFoundError, errors.UnauthorizedError):
-            self._descriptions.pop(signature, None)  # A new version may take other types.
+            call = await self._prepare_tensors(values, signature, outputs, context)
+            tensors = await self._endpoints.call(call, context, idempotent=self._idempotent)
+        except _REJECTIONS:
+            self._descriptions.pop(signature, None)  # It may be stale: a new version can take other types.
             raise
         return {name: to_own_array(tensor) for name, tensor in tensors.items()}
 
-    def _tensors_call(
-        self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], deadline: float
-    ) -> Steps[Call[dict[str, Tensor]]]:
-        assert self._calls
+    async def _prepare_tensors(
+        self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], context: CallContext
+    ) -> PreparedCall[Tensors]:
         description = self._descriptions.get(signature)
-        ask = given.UNNAMED in values or signature not in self._descriptions
-        if not description and ask and given.needs_description(values, convert=self._convert):
-            description = yield from self._describe_if_able(signature, deadline, given.UNNAMED in values)
-        with errors.writing():
-            return self._calls.predict(signature, given.to_tensors(values, description, convert=self._convert), outputs)
+        may_ask = UNNAMED in values or signature not in self._descriptions
+        if not description and may_ask and needs_description(values, convert=self._convert):
+            description = await self._try_describe(signature, context, required=UNNAMED in values)
+        with errors.encoding_request():
+            return self._calls.predict(signature, to_tensors(values, description, convert=self._convert), outputs)
 
-    def _describe_if_able(self, signature: str, deadline: float, needed: bool) -> Steps[Description | None]:
-        """A service that gives no description may still predict. If it does not, that call says why."""
+    async def _try_describe(self, signature: str, context: CallContext, *, required: bool) -> Description | None:
+        """A service that cannot be described may still predict. If it cannot, the prediction reports the error."""
         try:
-            return (yield from self._describe(signature, deadline))
-        except (errors.BadRequestError, errors.NotFoundError, errors.UnauthorizedError, errors.ServerError) as error:
-            if not needed:
+            return await self._describe(signature, context)
+        except (*_REJECTIONS, errors.ServerError) as error:
+            if not required:
                 self._descriptions[signature] = None
-            elif isinstance(error, errors.ServerError) or error.status == 405:
+                return None
+            if isinstance(error, errors.ServerError) or error.status == 405:
                 raise errors.InputError(f"give each input its name: there is no description ({error})") from None
-            else:
-                raise
-            return None
+            raise
 
-    def _describe(self, signature: str, deadline: float) -> Steps[Description]:
-        if not self._calls:
+    async def _describe(self, signature: str, context: CallContext) -> Description:
+        if self.protocol == MINDSPORE:
             raise errors.InputError("MindSpore Serving does not describe its methods; see their servable_config.py")
-        with errors.writing():
+        with errors.encoding_request():
             call = self._calls.describe(signature)
-        description = yield from self._endpoints.call(call, deadline, idempotent=True)
-        self._descriptions[signature] = description
+        description = self._descriptions[signature] = await self._endpoints.call(call, context, idempotent=True)
         return description
 
-    def _predict_instances(
-        self, instances: Iterable[Mapping[str, Any]], method: str, deadline: float
-    ) -> Steps[_Answers]:
+    async def _predict_instances(self, instances: Iterable[Any], method: str, context: CallContext) -> InstanceResults:
         if self.protocol != MINDSPORE:
             raise errors.InputError("only a mindspore:// service takes instances; call predict")
         listed = [instances] if isinstance(instances, Mapping) else list(instances)
-        if not listed:  # MindSpore Serving would never answer.
+        if not listed:  # MindSpore Serving never answers a request that has no instance.
             return []
-        call = self._instances_call(listed, method)
-        return (yield from self._endpoints.call(call, deadline, idempotent=self._idempotent))
-
-    def _instances_call(self, instances: Sequence[Mapping[str, Any]], method: str) -> Call[_Answers]:
-        from tritongate.client import mindspore
-
-        with errors.writing():
-            return mindspore.predict(self._target, method, instances)
+        call = mindspore.predict(self._target, method, listed)
+        return await self._endpoints.call(call, context, idempotent=self._idempotent)
 
 
-def _checked(timeout: float) -> float:
+def _checked_timeout(timeout: float) -> float:
     if math.isnan(timeout) or timeout <= 0:
         raise ValueError(f"expected a timeout above 0 seconds, got {timeout}")
-    return min(timeout, _LONGEST_TIMEOUT)
+    return min(timeout, _MAX_TIMEOUT)
 
 
-def _names(outputs: Sequence[str]) -> list[str]:
+def _output_names(outputs: Sequence[str]) -> list[str]:
     return [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
 
 
-def _tensor_calls(target: Target, eas_body: str) -> Eas | TfServing | None:
-    if target.protocol == MINDSPORE:
-        return None
-    if target.protocol == EAS:
-        from tritongate.client.eas import Eas
-
-        return Eas(onnx=eas_body == "onnx")
-    from tritongate.client.tf_serving import TfServing
-
-    return TfServing(target)
-
-
-def _link(url: Url, credentials: Credentials) -> Link:
+def _open_transport(url: Url, credentials: Credentials) -> Transport:
+    """urllib3 and gRPC are slow to import, so a client imports only the one that it uses."""
     if url.target.protocol == EAS:
-        from tritongate.client.http_link import HttpLink
+        from tritongate.client.http_transport import HttpTransport
 
-        return HttpLink(url, credentials)
-    from tritongate.client.grpc_link import GrpcLink
+        return HttpTransport(url, credentials)
+    from tritongate.client.grpc_transport import GrpcTransport
 
-    return GrpcLink(url, credentials)
+    return GrpcTransport(url, credentials)

@@ -1,78 +1,101 @@
-"""Spreads calls over a service's endpoints, and decides when to send one again."""
+"""Load balancing and retries over the endpoints of a service.
+
+The blocking and the asyncio API share one implementation, written as coroutines. A blocking call sleeps and sends
+without awaiting, so its coroutine never suspends, and `run_blocking` can run it without an event loop.
+"""
 
 from __future__ import annotations
 
 import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tritongate.client import errors
-from tritongate.client.link import Link
-from tritongate.client.steps import Send, Steps
+from tritongate.client.calls import PreparedCall
+from tritongate.client.transport import RawReply, Transport
 
 _T = TypeVar("_T")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
-_SECONDS_SET_ASIDE = 10.0
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.2, 5.0  # seconds
+_UNHEALTHY_SECONDS = 10.0
 
 
-class Call(NamedTuple, Generic[_T]):
-    route: str
-    body: bytes | None
-    read: Callable[[bytes], _T]
-    """It may raise a retryable error, since MindSpore puts its errors in the reply."""
+class CallContext(NamedTuple):
+    deadline: float
+    """On the clock of time.monotonic()."""
+    blocking: bool
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        return cast(_T, finished.value)
+    raise AssertionError("a blocking call must not suspend")
 
 
 class Endpoints:
-    def __init__(self, links: Sequence[Link], retries: int) -> None:
-        self._links = list(links)
+    def __init__(self, transports: Sequence[Transport], retries: int) -> None:
+        self._transports = list(transports)
         self._retries = retries
-        self._turns = itertools.count(random.randrange(len(links)))
-        self._set_aside_until = dict.fromkeys(self._links, 0.0)
+        self._round_robin = itertools.count(random.randrange(len(transports)))
+        self._unhealthy_until = dict.fromkeys(transports, 0.0)
         self._closed = False
 
-    def call(self, call: Call[_T], deadline: float, *, idempotent: bool) -> Steps[_T]:
-        """A round tries each endpoint in turn. After a round that fails, there is a pause and another round."""
+    async def call(self, call: PreparedCall[_T], context: CallContext, *, idempotent: bool) -> _T:
+        """Each round tries every endpoint once. If all of them fail, the next round starts after a back-off."""
         if self._closed:
             raise ValueError("the client is closed")
         failure: errors.ClientError = errors.DeadlineError("the timeout passed before the request could be sent")
         for round_number in range(self._retries + 1):
-            pause = _pause(round_number)
-            for link in self._in_order():
-                left = deadline - time.monotonic() - pause
-                if left <= 0:
+            delay = _backoff(round_number)
+            for transport in self._in_order():
+                timeout = context.deadline - time.monotonic() - delay
+                if timeout <= 0:
                     raise failure
                 try:
-                    reply = yield Send(pause, link, call.route, call.body, left)
-                    with errors.reading():
-                        return call.read(reply)
+                    reply = await _send(transport, call, delay, timeout, blocking=context.blocking)
+                    with errors.decoding_reply():
+                        return call.decode(reply)
                 except errors.ClientError as error:
                     if isinstance(error, errors.UnavailableError | errors.DeadlineError):
-                        self._set_aside_until[link] = time.monotonic() + _SECONDS_SET_ASIDE
+                        self._unhealthy_until[transport] = time.monotonic() + _UNHEALTHY_SECONDS
                     if not (error.retryable or (idempotent and isinstance(error, errors.UnavailableError))):
                         raise
-                    failure, pause = error, 0
+                    failure, delay = error, 0
         raise failure
 
-    def _in_order(self) -> list[Link]:
-        """Those that failed lately come last. The others take turns."""
-        if len(self._links) == 1:
-            return self._links
+    def _in_order(self) -> list[Transport]:
+        """The healthy endpoints in round-robin order, then those that failed recently."""
+        if len(self._transports) == 1:
+            return self._transports
         now = time.monotonic()
-        ailing = [link for link in self._links if self._set_aside_until[link] > now]
-        well = [link for link in self._links if link not in ailing]
-        first = next(self._turns) % max(len(well), 1)
-        return [*well[first:], *well[:first], *sorted(ailing, key=self._set_aside_until.__getitem__)]
+        unhealthy = [one for one in self._transports if self._unhealthy_until[one] > now]
+        healthy = [one for one in self._transports if one not in unhealthy]
+        first = next(self._round_robin) % max(len(healthy), 1)
+        return [*healthy[first:], *healthy[:first], *sorted(unhealthy, key=self._unhealthy_until.__getitem__)]
 
     def close(self) -> None:
         self._closed = True
-        for link in self._links:
-            link.close()
+        for transport in self._transports:
+            transport.close()
 
 
-def _pause(round_number: int) -> float:
-    """It doubles each round, with jitter so that callers who were refused together do not return together."""
+async def _send(to: Transport, call: PreparedCall[Any], delay: float, timeout: float, *, blocking: bool) -> RawReply:
+    if blocking:
+        if delay:
+            time.sleep(delay)
+        return to.send(call.route, call.body, timeout)
+    import asyncio  # Slow to import, and a blocking client never needs it.
+
+    if delay:
+        await asyncio.sleep(delay)
+    return await to.send_async(call.route, call.body, timeout)
+
+
+def _backoff(round_number: int) -> float:
+    """Doubles each round. The jitter keeps callers that were refused together from retrying together."""
     if not round_number:
         return 0
-    return min(_FIRST_PAUSE * 2.0 ** min(round_number - 1, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+    return min(_FIRST_BACKOFF * 2.0 ** min(round_number - 1, 16), _MAX_BACKOFF) * random.uniform(0.5, 1)

@@ -1,4 +1,4 @@
-"""From what the caller gives to the tensors that a signature takes."""
+"""Builds a request's inputs: sparse features, packed examples, and tensors of the types that a signature takes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.client.description import Description, TensorInfo
-from tritongate.client.errors import InputError, writing
+from tritongate.client.calls import Description, TensorInfo
+from tritongate.client.errors import InputError, encoding_request
 from tritongate_core.errors import CallError, quote_all
 from tritongate_core.tensor import DTYPES, STRING, Tensor
+from tritongate_core.wire.tf_serving import ranking
 from tritongate_core.wire.values import is_b64, is_typed, to_tensor
 
 UNNAMED = ""
+"""The key of an input that was given without a name. The signature's only input supplies one."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Sparse:
 
     @staticmethod
     def from_lists(lists: Sequence[Any], rank: int | None = None) -> Sparse:
-        """From nested lists of any lengths. `rank` is needed only if they may hold no value at all."""
+        """From ragged nested lists. `rank` is needed only if the lists may all be empty."""
         items: list[tuple[tuple[int, ...], Any]] = [((), lists)]
         shape: list[int] = []
         while len(shape) < rank if rank else any(_is_list(item) for _, item in items):
@@ -43,7 +45,24 @@ def _is_list(item: Any) -> bool:
     return isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim > 0)
 
 
+@encoding_request()
+def pack_list(examples: ranking.Examples, context: ranking.Features | None = None) -> bytes:
+    """One serialized ExampleListWithContext, for a ranking model.
+
+    `examples` is a column per feature, with a row per example, or else a list of each example's features. Rows may
+    differ in length. A feature holds floats if any of its values is a float, and else int64 or bytes.
+    """
+    return ranking.pack_list(examples, context or {})
+
+
+@encoding_request()
+def pack_examples(examples: ranking.Examples, context: ranking.Features | None = None) -> list[bytes]:
+    """A serialized tf.Example for each example, with the context's features in each. Arguments as in `pack_list`."""
+    return ranking.pack_examples(examples, context or {})
+
+
 def by_name(inputs: Any) -> dict[str, Any]:
+    """The caller's inputs as a dictionary, with each sparse feature expanded into its three tensors."""
     named: dict[str, Any] = {}
     for name, value in (inputs if isinstance(inputs, Mapping) and not is_b64(inputs) else {UNNAMED: inputs}).items():
         if not isinstance(name, str):
@@ -60,19 +79,16 @@ def needs_description(values: Mapping[str, Any], *, convert: bool) -> bool:
     return convert or UNNAMED in values or not all(map(is_typed, values.values()))
 
 
+@encoding_request()
 def to_tensors(values: Mapping[str, Any], description: Description | None, *, convert: bool) -> dict[str, Tensor]:
-    """Names and shapes are left for the service to judge: some graphs take more than they declare."""
+    """Names and shapes are not checked here, because some graphs accept more than their signature declares."""
     described = description.inputs if description else {}
-    tensors = {}
-    with writing():
-        for given, value in values.items():
-            name = given or _only_input(description, len(values))
-            tensors[name] = _to_tensor(name, value, described.get(name), convert)
-    return tensors
+    named = {name or _only_input(description, len(values)): value for name, value in values.items()}
+    return {name: _to_tensor(name, value, described.get(name), convert) for name, value in named.items()}
 
 
-def _only_input(description: Description | None, given: int) -> str:
-    if description and len(description.inputs) == given == 1:
+def _only_input(description: Description | None, count: int) -> str:
+    if description and len(description.inputs) == count == 1:
         return next(iter(description.inputs))
     known = f"the signature takes {quote_all(description.inputs)}" if description else "the service does not say it"
     raise InputError(f"give each input its name: {known}")
@@ -90,5 +106,5 @@ def _to_tensor(name: str, value: Any, info: TensorInfo | None, convert: bool) ->
     if tensor.dtype is STRING and not tensor.shape and info.shape and not is_typed(value):
         return tensor._replace(shape=(1,) * len(info.shape))  # One image, or one packed list, is a batch of one.
     if tensor.shape == (0,) and info.shape and not is_typed(value):
-        return tensor._replace(shape=(0, *(max(size, 0) for size in info.shape[1:])))  # `[]` cannot say its rank.
+        return tensor._replace(shape=(0, *(max(size, 0) for size in info.shape[1:])))  # `[]` does not show its rank.
     return tensor

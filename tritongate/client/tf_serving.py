@@ -1,16 +1,15 @@
-"""TensorFlow Serving's calls."""
+"""Encodes calls to TensorFlow Serving, and decodes its replies."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tritongate.client.description import Description, TensorInfo
-from tritongate.client.endpoints import Call
+from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors
 from tritongate.client.errors import NotFoundError
+from tritongate.client.transport import RawReply
 from tritongate.client.urls import Target
 from tritongate_core.errors import quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
-from tritongate_core.tensor import Tensor
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.tf_serving import grpc_codec
@@ -18,28 +17,30 @@ from tritongate_core.wire.tf_serving import grpc_codec
 _SERVICE = "/tensorflow.serving.PredictionService"
 
 
-class TfServing:
+class TfServingCalls:
     def __init__(self, target: Target) -> None:
         self._spec = grpc_codec.ModelSpec(target.service, "", target.version, target.label)
 
-    def predict(self, signature: str, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Call[dict[str, Tensor]]:
-        body = grpc_codec.encode_request(self._spec._replace(signature=signature), inputs, outputs)
-        return Call(
-            f"{_SERVICE}/Predict", body, lambda reply: dict(sorted(grpc_codec.decode_response(reply)[1].items()))
-        )
+    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]:
+        def decode(reply: RawReply) -> Tensors:
+            return dict(sorted(grpc_codec.decode_response(reply.body)[1].items()))
 
-    def describe(self, signature: str) -> Call[Description]:
+        body = grpc_codec.encode_request(self._spec._replace(signature=signature), inputs, outputs)
+        return PreparedCall(f"{_SERVICE}/Predict", body, decode)
+
+    def describe(self, signature: str) -> PreparedCall[Description]:
         name = signature or DEFAULT_SIGNATURE
 
-        def read(reply: bytes) -> Description:
-            signatures = tf_serving_pb2.MetadataResponse.FromString(reply).metadata["signature_def"].value.signature_def
+        def decode(reply: RawReply) -> Description:
+            metadata = tf_serving_pb2.MetadataResponse.FromString(reply.body).metadata
+            signatures = metadata["signature_def"].value.signature_def
             if name not in signatures:
-                callable_ones = sorted(key for key in signatures if not key.startswith("__saved_model"))
-                raise NotFoundError(f"there is no signature {name!r}; the model has {quote_all(callable_ones)}")
+                known = sorted(key for key in signatures if not key.startswith("__saved_model"))
+                raise NotFoundError(f"there is no signature {name!r}; the model has {quote_all(known)}")
             return Description(name, _infos(signatures[name].inputs), _infos(signatures[name].outputs))
 
         request = tf_serving_pb2.MetadataRequest(model_spec=self._spec.as_message(), metadata_field=["signature_def"])
-        return Call(f"{_SERVICE}/GetModelMetadata", request.SerializeToString(), read)
+        return PreparedCall(f"{_SERVICE}/GetModelMetadata", request.SerializeToString(), decode)
 
 
 def _infos(tensors: Mapping[str, tf_serving_pb2.TensorInfo]) -> dict[str, TensorInfo]:

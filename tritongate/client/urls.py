@@ -1,4 +1,4 @@
-"""A service's URL: its protocol, its server, and which service, version and method is meant."""
+"""Parses a service's URL into the protocol, the server's address, and the service, version and method to call."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ FORMS = {
 
 
 class Target(NamedTuple):
-    """What all of a client's endpoints have in common."""
+    """What to call. It is the same for all the endpoints of a client."""
 
     protocol: str
     service: str
@@ -52,19 +52,29 @@ class Url(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class InvalidUrlError(ValueError):
+    """Its one argument is the URL, in the form in which it may be shown."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0][:200]!r} is not a service's URL; use {FORMS[EAS]} for EAS, {FORMS[TF_SERVING]} for "
+            f"TensorFlow Serving, or {FORMS[MINDSPORE]} for MindSpore Serving"
+        )
+
+
 def parse_url(text: str) -> Url:
     """Raises ValueError."""
     try:
         parts = urlsplit(text.strip())
         port = parts.port
     except ValueError:
-        raise _not_a_service(text) from None
+        raise InvalidUrlError(text) from None
     if "@" in parts.netloc:
         raise ValueError("a service's URL takes no user or password; give a token instead")
     protocol, tls = _SCHEMES.get(parts.scheme, ("", False))
     found = re.fullmatch(_PATHS[protocol], parts.path) if protocol else None
     if not found or not text.strip().isprintable() or not _well_formed(parts, protocol, port):
-        raise _not_a_service(text)
+        raise InvalidUrlError(text)
     named = {key: unquote(value) for key, value in found.groupdict().items() if value}
     version = int(named["version"]) if "version" in named else None
     target = Target(protocol, named["service"], version, named.get("label"), named.get("method", ""))
@@ -76,10 +86,3 @@ def _well_formed(parts: SplitResult, protocol: str, port: int | None) -> bool:
     if not re.fullmatch(r"[\w.:%-]+", parts.hostname or "") or port == 0 or parts.fragment:
         return False
     return protocol == EAS or (port is not None and not parts.query)
-
-
-def _not_a_service(text: str) -> ValueError:
-    return ValueError(
-        f"{text[:200]!r} is not a service's URL; use {FORMS[EAS]} for EAS, {FORMS[TF_SERVING]} for TensorFlow Serving, "
-        f"or {FORMS[MINDSPORE]} for MindSpore Serving"
-    )

@@ -1,17 +1,35 @@
-"""`tritongate compare`."""
+"""`tritongate compare`: its options, the steps of a run, and all that it prints."""
 
 from __future__ import annotations
 
 import argparse
-import math
-from collections.abc import Callable
-from typing import TypeVar
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from tritongate.commands import credentials
+from tqdm import tqdm
+
+from model_repository_tools.sources import locations
+from model_repository_tools.sources.service import ServiceConfig
+from tritongate.client.client import DEFAULT_TIMEOUT
+from tritongate.commands import console, credentials
+from tritongate.compare import report
+from tritongate.compare.answers import Side
+from tritongate.compare.differences import Tolerance
+from tritongate.compare.findings import Findings, Verdict
+from tritongate.compare.requests import read_requests
+from tritongate.compare.schedule import call_both, make_schedule
+from tritongate.compare.sides import RemoteSide, SideSpec, open_export, parse_side
+from tritongate_core.errors import UserError
 from tritongate_core.manifest import EAS_BODIES
 
+_SIDES = ("old", "new")
+_RETRIES = 4  # Their back-offs add up to a few seconds, which outlasts a rate limit's window.
 _N = TypeVar("_N", int, float)
-_FORMS = """OLD and NEW:
+_EPILOG = """OLD and NEW:
   http[s]://HOST[:PORT]/api/predict/SERVICE                    EAS
   grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]         TensorFlow Serving
   mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]   MindSpore Serving
@@ -21,42 +39,96 @@ Exits with 0 if the answers are equal, 1 if they differ, and 2 if they could not
 """
 
 
+@dataclass(frozen=True)
+class CompareOptions:
+    sides: Mapping[str, str]
+    """The arguments OLD and NEW, under the keys "old" and "new"."""
+    requests: Sequence[str]
+    signature: str
+    rtol: float
+    atol: float
+    concurrency: int
+    repeat: int | None
+    timeout: float
+    eas_body: str | None
+    json: bool
+    credentials: Mapping[str, credentials.CredentialOptions]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = _FORMS, argparse.RawDescriptionHelpFormatter
+    parser.epilog, parser.formatter_class = _EPILOG, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("old", metavar="OLD", help="the side that is taken to be right")
     add("new", metavar="NEW", help="the side to check")
-    add(
-        "requests", nargs="+", metavar="REQUESTS", help="request files, warm-up records, recordings, or folders of them"
-    )
+    add("requests", nargs="+", metavar="REQUESTS", help="request files, warm-up records, recordings, or folders")
     add("--signature", "--method", default="", metavar="NAME", help="call this, whatever the requests name")
-    add(
-        "--rtol", type=_within(float, 0, 1), default=1e-4, help="floats may differ by this share of OLD (default: 1e-4)"
-    )
-    add("--atol", type=_within(float, 0, 1e30), default=1e-5, help="and by this much more (default: 1e-5)")
-    add("--concurrency", type=_within(int, 1, 100), default=16, metavar="N", help="calls at once (default: 16)")
-    add("--repeat", type=_within(int, 1, 10**6), metavar="N", help="calls for each request (default: enough to batch)")
-    add("--timeout", type=_within(float, 0.001, 1e6), default=60.0, metavar="SECONDS", help="for a call (default: 60)")
+    parser.set_defaults(rtol=1e-4, atol=1e-5, concurrency=16, timeout=DEFAULT_TIMEOUT)
+    add("--rtol", type=_number(float, 0, 1), help="floats may differ by this share of OLD (default: %(default)g)")
+    add("--atol", type=_number(float, 0, 1e30), help="and by this much more (default: %(default)g)")
+    add("--concurrency", type=_number(int, 1, 100), metavar="N", help="calls at once (default: %(default)s)")
+    add("--repeat", type=_number(int, 1, 10**6), metavar="N", help="calls for each request (default: enough to batch)")
+    add("--timeout", type=_number(float, 0.001, 1e6), metavar="SECONDS", help="for a call (default: %(default)g)")
     add("--eas-body", type=str.lower, choices=EAS_BODIES, help="what EAS sides take, and .bin files hold")
     add("--json", action="store_true", help="print JSON instead of tables")
-    for side in ("old", "new"):
+    for side in _SIDES:
         credentials.add_arguments(parser.add_argument_group(f"credentials for {side.upper()}"), side)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from tritongate.compare import comparison  # `--help` need not wait for the client.
+def run(namespace: argparse.Namespace) -> int:
+    given: dict[str, Any] = vars(namespace) | {"sides": {"old": namespace.old, "new": namespace.new}}
+    given["credentials"] = {side: credentials.read(namespace, side) for side in _SIDES}
+    options = CompareOptions(**{field.name: given[field.name] for field in dataclasses.fields(CompareOptions)})
+    try:
+        result = _compare(options)
+    except UserError as error:
+        if options.json:
+            console.say(json.dumps(report.conclusion(Verdict.INCONCLUSIVE, str(error)), indent=1))
+        raise
+    console.say(json.dumps(result, indent=1, allow_nan=False) if options.json else report.as_text(result))
+    return Verdict[result["verdict"].upper()].value
 
-    return comparison.compare(arguments)
+
+def _compare(options: CompareOptions) -> dict[str, Any]:
+    if options.sides["old"] == options.sides["new"]:
+        console.warn("OLD and NEW are the same, so this shows only whether its answers repeat")
+    specs = [parse_side(side, argument) for side, argument in options.sides.items()]
+    exports = [spec for spec in specs if isinstance(spec, ServiceConfig)]
+    eas_body = options.eas_body or next((export.policy.eas_body for export in exports), "tensorflow")
+    services = [spec.name if isinstance(spec, ServiceConfig) else spec.service for spec in specs]
+    requests = read_requests(options.requests, services, eas_body, options.signature, console.warn)
+    schedule = make_schedule(requests, options.repeat, options.concurrency if len(exports) < 2 else 1)
+    if alone := schedule.unbatchable:
+        console.warn(f"no other request can share a batch with {alone[0].name}; add one to check batching")
+    findings = Findings(Tolerance(options.rtol, options.atol))
+    with contextlib.ExitStack() as stack:
+        opened = [
+            stack.enter_context(_open_side(options, side, spec, other, eas_body))
+            for side, spec, other in zip(_SIDES, specs, reversed(specs), strict=True)
+        ]
+        bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
+        for call in call_both(opened, schedule, bar.update):
+            findings.add(*call)
+    return report.as_json(findings, schedule, {side: locations.shown(text) for side, text in options.sides.items()})
 
 
-def _within(kind: Callable[[str], _N], least: float, most: float) -> Callable[[str], _N]:
+@contextlib.contextmanager
+def _open_side(options: CompareOptions, side: str, spec: SideSpec, other: SideSpec, eas_body: str) -> Iterator[Side]:
+    if isinstance(spec, ServiceConfig):
+        with open_export(spec, other) as export:
+            yield export
+        return
+    url, caller = options.sides[side], options.credentials[side]
+    # Without conversion, a request with the wrong types reaches both sides unchanged.
+    with caller.open_client(url, timeout=options.timeout, eas_body=eas_body, convert=False, retries=_RETRIES) as client:
+        yield RemoteSide(client, spec, other, eas_body, credentials.token_advice(side))
+
+
+def _number(kind: Callable[[str], _N], minimum: float, maximum: float) -> Callable[[str], _N]:
     def parse(text: str) -> _N:
-        try:
-            if least <= (number := kind(text)) <= most and math.isfinite(number):
+        with contextlib.suppress(ValueError):
+            if minimum <= (number := kind(text)) <= maximum:
                 return number
-        except (ValueError, OverflowError):
-            pass
         whole = "whole " if kind is int else ""
-        raise argparse.ArgumentTypeError(f"expected a {whole}number from {least:g} to {most:g}, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a {whole}number from {minimum:g} to {maximum:g}, got {text!r}")
 
     return parse

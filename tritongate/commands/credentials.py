@@ -1,45 +1,61 @@
-"""The flags that say who calls a service. `compare` has a set for each side."""
+"""The token and TLS flags of `predict` and `compare`. `compare` has one set for each side."""
 
 from __future__ import annotations
 
 import argparse
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tritongate.client import Client
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 
-_FILES = {
-    "ca": "the authority that signed the server's certificate, as PEM",
-    "certificate": "our own certificate, for mutual TLS",
-    "private-key": "its key",
-}
+
+@dataclass(frozen=True, repr=False)
+class CredentialOptions:
+    side: str
+    """Which side of `compare` these are for: "old" or "new". Empty for `predict`."""
+    token: str | None
+    token_file: Path | None
+    ca: str | None
+    certificate: str | None
+    private_key: str | None
+
+    def open_client(self, url: str, **settings: Any) -> Client:
+        """`settings` are further arguments of `Client`."""
+        token = self._read_token()
+        try:
+            return Client(
+                url, token=token, ca=self.ca, certificate=self.certificate, private_key=self.private_key, **settings
+            )
+        except ValueError as error:
+            raise UserError(f"{self.side.upper()}: {error}" if self.side else str(error)) from None
+
+    def _read_token(self) -> str | None:
+        if not self.token_file:
+            return os.environ.get(_variable(self.side)) if self.token is None else self.token
+        if self.token is not None:
+            raise UserError(f"give either {_flag(self.side, 'token')} or {_flag(self.side, 'token-file')}")
+        token = read_text(self.token_file).strip()
+        if not token or "\n" in token:
+            raise UserError(f"{self.token_file}: expected one line that holds the token; check the file")
+        return token
 
 
 def add_arguments(parser: argparse._ActionsContainer, side: str = "") -> None:
     add = parser.add_argument
     add(_flag(side, "token"), metavar="TOKEN", help=f"the service's token; also from {_variable(side)}")
     add(_flag(side, "token-file"), type=Path, metavar="FILE", help="a file that holds the token")
-    for name, text in _FILES.items():
-        add(_flag(side, name), metavar="FILE", help=text)
+    add(_flag(side, "ca"), metavar="FILE", help="the authority that signed the server's certificate, as PEM")
+    add(_flag(side, "certificate"), metavar="FILE", help="our own certificate, for mutual TLS")
+    add(_flag(side, "private-key"), metavar="FILE", help="its key")
 
 
-def read(arguments: argparse.Namespace, side: str = "") -> dict[str, Any]:
-    """As keyword arguments of `Client`."""
-
-    def given(name: str) -> Any:
-        return getattr(arguments, _flag(side, name)[2:].replace("-", "_"))
-
-    token, file = given("token"), given("token-file")
-    if file and token is not None:
-        raise UserError(f"give either {_flag(side, 'token')} or {_flag(side, 'token-file')}")
-    if file:
-        token = read_text(file).strip()
-        if not token or "\n" in token:
-            raise UserError(f"{file}: expected one line that holds the token; check the file")
-    files = {name.replace("-", "_"): given(name) for name in _FILES}
-    return {"token": os.environ.get(_variable(side)) if token is None else token, **files}
+def read(namespace: argparse.Namespace, side: str = "") -> CredentialOptions:
+    names = ("token", "token_file", "ca", "certificate", "private_key")
+    return CredentialOptions(side, **{name: getattr(namespace, f"{side}_{name}" if side else name) for name in names})
 
 
 def token_advice(side: str = "") -> str:

@@ -1,13 +1,30 @@
-"""`tritongate predict`."""
+"""`tritongate predict`: calls a service, prints its answers, and can save the requests for warm-up."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tritongate.commands import credentials
+from tritongate.client import Client, ClientError, inputs
+from tritongate.client.client import DEFAULT_TIMEOUT
+from tritongate.client.urls import MINDSPORE, parse_url
+from tritongate.commands import console, credentials, predict_output
+from tritongate.commands.predict_inputs import input_files, read_requests
+from tritongate_core.errors import UserError
+from tritongate_core.manifest import EAS_BODIES
+from tritongate_core.request_files import Sample, writing
+from tritongate_core.request_files.recording import RecordedRequest
+from tritongate_core.text import file_errors
+from tritongate_core.wire.mindspore.instance_values import to_value
 
-_FORMS = """URL:
+_EPILOG = """URL:
   http[s]://HOST[:PORT]/api/predict/SERVICE                    EAS
   grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]         TensorFlow Serving
   mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N]/METHOD     MindSpore Serving
@@ -20,8 +37,21 @@ INPUT:
 """
 
 
+@dataclass(frozen=True)
+class PredictOptions:
+    url: str
+    inputs: Sequence[str]
+    signature: str
+    outputs: Sequence[str] | None
+    json: bool
+    save_warmup: Path | None
+    timeout: float
+    eas_body: str
+    credentials: credentials.CredentialOptions
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = _FORMS, argparse.RawDescriptionHelpFormatter
+    parser.epilog, parser.formatter_class = _EPILOG, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("url", metavar="URL", help="the service")
     add("inputs", nargs="*", default=[], metavar="[NAME=]INPUT", help="what to send; with none, describe the service")
@@ -29,12 +59,87 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", dest="outputs", action="append", metavar="NAME", help="ask for this output only; may be repeated")
     add("--json", action="store_true", help="print every value, as a line of JSON for each request")
     add("--save-warmup", type=Path, metavar="FILE", help="save the request as a .bin, .json, .jsonl or .tfrecord")
-    add("--timeout", type=float, default=60.0, metavar="SECONDS", help="for each request (default: 60)")
-    add("--eas-body", type=str.lower, choices=("tensorflow", "onnx"), default="tensorflow", help="what EAS takes")
+    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="per request (default: %(default)g)")
+    add("--eas-body", type=str.lower, choices=EAS_BODIES, default="tensorflow", help="what EAS takes")
     credentials.add_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from tritongate.predict import calling  # `--help` need not wait for NumPy.
+def run(namespace: argparse.Namespace) -> int:
+    given: dict[str, Any] = vars(namespace) | {"credentials": credentials.read(namespace)}
+    options = PredictOptions(**{field.name: given[field.name] for field in dataclasses.fields(PredictOptions)})
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Else gRPC logs a failed handshake, which we report ourselves.
+    with options.credentials.open_client(options.url, timeout=options.timeout, eas_body=options.eas_body) as client:
+        try:
+            return _predict(client, options) if options.inputs else _describe(client, options)
+        except ClientError as error:
+            raise UserError(predict_output.explain(error, client.protocol)) from None
 
-    return calling.call(arguments)
+
+def _describe(client: Client, options: PredictOptions) -> int:
+    if options.save_warmup:
+        raise UserError("there is no request to save; give the inputs after the URL")
+    found = client.describe(options.signature)
+    console.say(json.dumps(dataclasses.asdict(found)) if options.json else predict_output.format_description(found))
+    return 0
+
+
+def _predict(client: Client, options: PredictOptions) -> int:
+    signature = options.signature or parse_url(options.url).target.method
+    requests = [
+        dataclasses.replace(
+            request,
+            # An ONNX body cannot name a signature, although a recording of one does.
+            signature=signature or (request.signature if options.eas_body != "onnx" else ""),
+            outputs=tuple(options.outputs or request.outputs),
+        )
+        for request in read_requests(options.inputs, client.service, options.eas_body)
+    ]
+    if path := options.save_warmup:
+        with file_errors(f"--save-warmup {path}: "):
+            writing.check_name(path, len(requests), servable=client.protocol == MINDSPORE)
+            if path.exists() and any(map(path.samefile, input_files(options.inputs))):
+                raise UserError("it is one of the inputs; choose another name")
+    succeeded = True
+    for number, request in enumerate(requests, 1):
+        if len(requests) > 1 and not options.json:
+            console.say(f"request {number} of {len(requests)}")
+        succeeded &= _send(client, request, as_json=options.json)
+    if path and succeeded:
+        records = [_record(client, request) for request in requests]
+        with file_errors(f"--save-warmup {path}: "):
+            writing.write_file(path, records, options.eas_body)
+        console.note(f"Saved to {path}; use it with: tritongate build --warmup")
+    elif path:
+        console.warn(f"{path} is not written, since an instance failed")
+    return 0 if succeeded else 1
+
+
+def _send(client: Client, request: Sample, *, as_json: bool) -> bool:
+    """Prints the answer. Returns False if one of a servable's instances failed."""
+    if client.protocol != MINDSPORE:
+        outputs = client.predict(request.values, signature=request.signature, outputs=request.outputs)
+        predict_output.print_outputs(outputs, as_json=as_json)
+        return True
+    results = client.predict_instances(_instances(request), method=request.signature)
+    predict_output.print_instances(results, request.outputs, as_json=as_json)
+    return not any(isinstance(result, ClientError) for result in results)
+
+
+def _instances(request: Sample) -> list[dict[str, Any]]:
+    try:
+        return request.instances()
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _record(client: Client, request: Sample) -> RecordedRequest:
+    """The request as it was sent. Its version is written as 0: we do not know it, and no reader needs it."""
+    if client.protocol == MINDSPORE:
+        instances = [{name: to_value(name, value) for name, value in one.items()} for one in _instances(request)]
+        return RecordedRequest(client.service, 0, request.signature, instances=instances)
+    description = None
+    with contextlib.suppress(ClientError):
+        description = client.describe(request.signature)
+    tensors = inputs.to_tensors(request.values, description, convert=True)
+    signature = description.signature if description else request.signature
+    return RecordedRequest(client.service, 0, signature, tensors, request.outputs)

@@ -1,1 +1,1 @@
-"""`tritongate compare`: the same requests to two sides, and how their answers differ."""
+"""Sends the same requests to two sides, OLD and NEW, and finds how their answers differ. Prints nothing."""

@@ -1,4 +1,4 @@
-"""What a side makes of a request, whatever its protocol."""
+"""A side's answer to a request, in one form for every protocol."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ class Kind(enum.Enum):
     REFUSED = "refused"
     """The request is at fault."""
     NOT_FOUND = "not found"
-    """A refusal too, as protocols disagree on which of the two an unknown signature is."""
+    """Compared as equal to REFUSED, because protocols disagree on which of the two an unknown signature is."""
     FAILED = "failed"
     """The server or the model is at fault."""
     UNSENT = "not sent"
-    """The request cannot be put in the side's protocol."""
-    SILENT = "no answer"
-    """The model never saw it, or its answer did not arrive."""
+    """The request cannot be encoded in the side's protocol."""
+    NO_ANSWER = "no answer"
+    """The request never reached the model, or the answer did not arrive."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ Outputs = Mapping[str, NDArray[Any]]
 @dataclass(frozen=True)
 class Answer:
     parts: Sequence[Outputs | Failure]
-    """One, or for a servable one for each instance."""
+    """One part, or for a servable one part per instance."""
     seconds: float | None = None
     """None if it was not measured."""
-    after: Failure | None = None
-    """Set if the call was made alone because of this failure under load."""
+    failure_under_load: Failure | None = None
+    """If the call was repeated alone, why its first, concurrent attempt got no answer."""
 
     @property
-    def silence(self) -> Failure | None:
-        return next((part for part in self.parts if isinstance(part, Failure) and part.kind is Kind.SILENT), None)
+    def no_answer(self) -> Failure | None:
+        return next((part for part in self.parts if isinstance(part, Failure) and part.kind is Kind.NO_ANSWER), None)
 
 
 class Side(Protocol):
@@ -55,4 +55,4 @@ class Side(Protocol):
     """A remote side may batch, and is called from several threads at once."""
 
     def answer(self, sample: Sample) -> Answer:
-        """Raises UserError only if no request could be answered any more."""
+        """A failed call is an Answer too. Raises UserError only if the side can answer no further request."""

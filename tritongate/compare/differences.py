@@ -1,4 +1,4 @@
-"""How two values of one output differ."""
+"""Compares one output of OLD with the same output of NEW."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LONGEST_VALUE = 60
+_MAX_VALUE_LENGTH = 60
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,18 @@ class Difference:
     problem: str | None
     """One of "name", "dtype", "shape" and "values", or None if the two count as equal."""
     size: float = 0
-    """Infinite if it is not a matter of degree."""
+    """The absolute difference. Infinite if there is none to measure, as between two shapes or two strings."""
     index: tuple[int, ...] | None = None
     old: str | None = None
     new: str | None = None
 
     @property
-    def rank(self) -> tuple[bool, float]:
+    def severity(self) -> tuple[bool, float]:
         return self.problem is not None, self.size
 
 
 def find_difference(old: NDArray[Any] | None, new: NDArray[Any] | None, tolerance: Tolerance) -> Difference:
-    """The largest that is beyond the tolerance, else the largest. None is an output that a side lacks."""
+    """The largest difference beyond the tolerance or, failing that, within it. None stands for a missing output."""
     if old is None or new is None:
         return Difference("name", math.inf, None, *("missing" if one is None else "present" for one in (old, new)))
     if _dtype(old) != _dtype(new):
@@ -54,12 +54,12 @@ def find_difference(old: NDArray[Any] | None, new: NDArray[Any] | None, toleranc
 
 
 def _measure(old: NDArray[Any], new: NDArray[Any], tolerance: Tolerance) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """For each value, how far apart the two are and whether that is too far."""
+    """For each element, the absolute difference and whether it is beyond the tolerance."""
     if old.dtype.kind == "O":
         unequal = np.not_equal(old, new)
         return np.where(unequal, np.inf, 0), unequal
     if old.dtype.kind != "f":
-        # Doubles would lose digits, and a signed difference may overflow. This one wraps to the right value.
+        # Doubles would lose digits, and a signed subtraction may overflow. In uint64, it wraps to the right result.
         sizes = np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64)
         return sizes, sizes > 0
     with np.errstate(all="ignore"):
@@ -77,4 +77,4 @@ def _dtype(array: NDArray[Any]) -> str:
 
 def _show(value: Any) -> str:
     text = repr(value) if isinstance(value, str | bytes) else str(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}..."

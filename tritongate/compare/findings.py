@@ -1,4 +1,4 @@
-"""Adds up the answers of both sides, and comes to a verdict."""
+"""Accumulates statistics on both sides' answers, and derives the verdict."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tritongate.compare.differences import Difference, Tolerance, find_differenc
 from tritongate.compare.requests import Request
 
 _ANSWERED = "answered"
-_UNCOMPARED = (Kind.UNSENT, Kind.SILENT)
+_UNCOMPARED = (Kind.UNSENT, Kind.NO_ANSWER)
 
 
 class Verdict(enum.Enum):
@@ -22,7 +22,7 @@ class Verdict(enum.Enum):
 
 
 @dataclass
-class Output:
+class OutputStats:
     """One output of one signature, over all calls."""
 
     worst: Difference
@@ -33,8 +33,8 @@ class Output:
 
 
 @dataclass
-class Errors:
-    """The calls that ended in the same two kinds of outcome, at least one of them an error."""
+class ErrorGroup:
+    """The calls that had the same pair of outcomes on OLD and NEW, at least one of which is an error."""
 
     verdict: Verdict
     first_request: str
@@ -44,41 +44,39 @@ class Errors:
 
 
 @dataclass
-class Record:
-    """What one side did."""
-
+class SideStats:
     answered: bool = False
     found: bool = False
     """Whether the service is known to exist."""
     seconds: list[float] = field(default_factory=list)
-    alone: int = 0
-    """How many calls were made one at a time, after one had got no answer under load."""
-    overload: str = ""
-    """Why the first of those got none."""
+    calls_alone: int = 0
+    """How many calls got no answer under load, and were repeated one at a time."""
+    load_error: str = ""
+    """The error of the first such call."""
 
 
 class Findings:
     def __init__(self, tolerance: Tolerance) -> None:
         self.tolerance = tolerance
-        self.outputs: dict[tuple[str, str], Output] = {}
-        self.errors: dict[tuple[str, str], Errors] = {}
-        self.sides = {"old": Record(), "new": Record()}
+        self.outputs: dict[tuple[str, str], OutputStats] = {}
+        self.errors: dict[tuple[str, str], ErrorGroup] = {}
+        self.sides = {"old": SideStats(), "new": SideStats()}
         self.calls = 0
         self.agreeing: set[Request] = set()
         self.differing: set[Request] = set()
-        """A request is in both if only some of its calls differed."""
+        """A request is in both sets if only some of its calls differed."""
 
     def add(self, request: Request, old: Answer, new: Answer) -> None:
         self.calls += 1
-        for record, answer in zip(self.sides.values(), (old, new), strict=True):
+        for stats, answer in zip(self.sides.values(), (old, new), strict=True):
             kinds = {part.kind if isinstance(part, Failure) else None for part in answer.parts}
-            record.answered |= None in kinds
-            record.found |= not kinds <= {Kind.NOT_FOUND, *_UNCOMPARED}
+            stats.answered |= None in kinds
+            stats.found |= not kinds <= {Kind.NOT_FOUND, *_UNCOMPARED}
             if None in kinds and answer.seconds is not None:
-                record.seconds.append(answer.seconds)
-            if answer.after:
-                record.alone += 1
-                record.overload = record.overload or answer.after.text
+                stats.seconds.append(answer.seconds)
+            if answer.failure_under_load:
+                stats.calls_alone += 1
+                stats.load_error = stats.load_error or answer.failure_under_load.text
         count = max(len(old.parts), len(new.parts))
         verdicts = set()
         for index in range(count):
@@ -98,8 +96,8 @@ class Findings:
         verdict = Verdict.EQUAL
         for key in {*old, *new}:
             difference = find_difference(old.get(key), new.get(key), self.tolerance)
-            output = self.outputs.setdefault((request.sample.signature, key), Output(difference, name))
-            if difference.rank > output.worst.rank:
+            output = self.outputs.setdefault((request.sample.signature, key), OutputStats(difference, name))
+            if difference.severity > output.worst.severity:
                 output.worst, output.worst_request = difference, name
             output.requests.add(request)
             if difference.problem in (None, "values"):
@@ -117,16 +115,16 @@ class Findings:
             verdict = Verdict.INCONCLUSIVE
         else:
             verdict = Verdict.EQUAL if kinds[0] is kinds[1] else Verdict.DIFFERENT
-        self.errors.setdefault((outcome(old), outcome(new)), Errors(verdict, name, old, new)).requests.add(request)
+        self.errors.setdefault((outcome(old), outcome(new)), ErrorGroup(verdict, name, old, new)).requests.add(request)
         return verdict
 
     def conclude(self) -> tuple[Verdict, str]:
         """The verdict, and its reason in a sentence."""
-        reached = all(record.found for record in self.sides.values())
-        if self.differing and reached and any(record.answered for record in self.sides.values()):
+        reached = all(stats.found for stats in self.sides.values())
+        if self.differing and reached and any(stats.answered for stats in self.sides.values()):
             return Verdict.DIFFERENT, self._what_differs()
-        if obstacle := self._obstacle():
-            return Verdict.INCONCLUSIVE, obstacle
+        if reason := self._why_inconclusive():
+            return Verdict.INCONCLUSIVE, reason
         return Verdict.EQUAL, self._what_agrees()
 
     def _what_agrees(self) -> str:
@@ -134,13 +132,14 @@ class Findings:
         reason = f"both sides gave the same answers to {counted(len(answered), 'request')}"
         if failed := len(self.agreeing - answered):
             reason += f", and only errors to {failed} more"
-        return ". ".join([reason, *(self._overload(side) for side, record in self.sides.items() if record.alone)])
-
-    def _overload(self, side: str) -> str:
-        record = self.sides[side]
-        return (
-            f"{side.upper()} failed under load, so {record.alone} of {self.calls} calls went alone: {record.overload}"
+        return ". ".join(
+            [reason, *(self._describe_load_failure(side) for side, stats in self.sides.items() if stats.calls_alone)]
         )
+
+    def _describe_load_failure(self, side: str) -> str:
+        stats = self.sides[side]
+        share = f"{stats.calls_alone} of {self.calls}"
+        return f"{side.upper()} failed under load, so {share} calls went alone: {stats.load_error}"
 
     def _what_differs(self) -> str:
         names = sorted({name for (_, name), output in self.outputs.items() if output.differing})
@@ -152,20 +151,20 @@ class Findings:
             reason += ". A request differed in only some of its calls: a side batches wrongly, or the model is random"
         return reason
 
-    def _obstacle(self) -> str | None:
-        for kind, fate in ((Kind.SILENT, "got no answer from"), (Kind.UNSENT, "could not be sent to")):
+    def _why_inconclusive(self) -> str | None:
+        for kind, verb in ((Kind.NO_ANSWER, "got no answer from"), (Kind.UNSENT, "could not be sent to")):
             for errors in self.errors.values():
                 for side, failure in (("OLD", errors.old), ("NEW", errors.new)):
                     if failure and failure.kind is kind:
-                        return f"{errors.first_request} {fate} {side}: {failure.text}"
-        if lost := [side.upper() for side, record in self.sides.items() if not record.found]:
-            return f"no such service, version or method at {' or '.join(lost)}; check the URL"
+                        return f"{errors.first_request} {verb} {side}: {failure.text}"
+        if missing := [side.upper() for side, stats in self.sides.items() if not stats.found]:
+            return f"no such service, version or method at {' or '.join(missing)}; check the URL"
         if not self.outputs:
             return "no request was answered by both sides; check that the requests fit the service, and --signature"
         if not any(output.values for output in self.outputs.values()):
             return "every output was empty; add requests whose answers hold values"
-        if self.sides["new"].alone > self.calls / 2:  # As when every batch ends its model's process.
-            return f"batching was hardly checked. {self._overload('new')}"
+        if self.sides["new"].calls_alone > self.calls / 2:  # For example, if every batch crashes the model.
+            return f"batching was hardly checked. {self._describe_load_failure('new')}"
         return None
 
 

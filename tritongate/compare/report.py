@@ -1,4 +1,4 @@
-"""The findings as JSON, and that JSON as text. docs/compare.md specifies the format."""
+"""Formats the findings as JSON, and that JSON as text. docs/compare.md specifies the format."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.compare.findings import Errors, Findings, Output, Record, Verdict, counted, outcome
+from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, Verdict, counted, outcome
 from tritongate.compare.schedule import Schedule
 
 FORMAT = 1
-_LONGEST_ERROR = 300
+_MAX_ERROR_LENGTH = 300
 _HEADLINES = {"equal": "Equal", "different": "Different", "inconclusive": "Could not compare"}
 
 
@@ -35,8 +35,8 @@ def as_json(findings: Findings, schedule: Schedule, sides: Mapping[str, str]) ->
     }
 
 
-def _side(side: str, record: Record) -> dict[str, Any]:
-    return {"side": side, "latency_ms": _latency(record.seconds), "calls_alone": record.alone}
+def _side(side: str, stats: SideStats) -> dict[str, Any]:
+    return {"side": side, "latency_ms": _latency(stats.seconds), "calls_alone": stats.calls_alone}
 
 
 def _latency(seconds: Sequence[float]) -> dict[str, float] | None:
@@ -46,7 +46,7 @@ def _latency(seconds: Sequence[float]) -> dict[str, float] | None:
     return dict(zip(("median", "p95", "max"), figures.round(3).tolist(), strict=True))
 
 
-def _output(signature: str, name: str, output: Output) -> dict[str, Any]:
+def _output(signature: str, name: str, output: OutputStats) -> dict[str, Any]:
     worst = output.worst
     return {
         "signature": signature,
@@ -61,7 +61,7 @@ def _output(signature: str, name: str, output: Output) -> dict[str, Any]:
     }
 
 
-def _errors(errors: Errors) -> dict[str, Any]:
+def _errors(errors: ErrorGroup) -> dict[str, Any]:
     sides = {"old": errors.old, "new": errors.new}
     return {
         "verdict": errors.verdict.name.lower(),
@@ -108,12 +108,12 @@ def _error_lines(errors: Mapping[str, Any]) -> Iterator[str]:
     yield f"{result[errors['verdict']]} for {counted(errors['requests'], 'request')}, {first}"
     for name in ("old", "new"):
         text = errors[name]["text"]
-        yield f"  {name}  {errors[name]['kind']}{f': {_one_line(text, _LONGEST_ERROR)}' if text else ''}"
+        yield f"  {name}  {errors[name]['kind']}{f': {_one_line(text, _MAX_ERROR_LENGTH)}' if text else ''}"
 
 
-def _one_line(text: str, longest: int) -> str:
+def _one_line(text: str, max_length: int) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= longest else f"{text[:longest]}..."
+    return text if len(text) <= max_length else f"{text[:max_length]}..."
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

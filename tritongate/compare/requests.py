@@ -1,4 +1,4 @@
-"""From the arguments REQUESTS to requests that have a name in the report."""
+"""Reads the REQUESTS arguments, which are files and folders, and names each request for the report."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tritongate.commands import console
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples
 from tritongate_core.request_files.reading import format_of
+from tritongate_core.wire.values import to_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,44 +22,42 @@ class Request:
     sample: Sample
 
 
-def read_requests(arguments: Sequence[str], services: Sequence[str], eas_body: str, signature: str) -> list[Request]:
-    """Of a recording of several services, the first of `services` that it holds is taken."""
+def read_requests(
+    arguments: Sequence[str], services: Sequence[str], eas_body: str, signature: str, warn: Callable[[str], None]
+) -> list[Request]:
+    """From a recording of several services, takes the requests to the first of `services` that it holds."""
     requests = []
-    for path in dict.fromkeys(file for argument in arguments for file in _files(Path(argument))):
+    for path in dict.fromkeys(file for argument in arguments for file in _files(Path(argument), warn)):
         samples = _read(path, services, Policy(eas_body=eas_body))
         if not samples:
             raise UserError(f"{path}: it holds no request; check the path")
         for number, sample in enumerate(samples, 1):
-            # A servable's recording has only instances. To a side that takes tensors, they are rows.
-            values = sample.values or {name: [row.get(name) for row in sample.rows] for name in _names(sample)}
+            # A servable's recording has only instances. A side that takes tensors gets them as rows.
+            values = sample.values or to_columns(sample.rows)
             filled = dataclasses.replace(sample, signature=signature or sample.signature, values=values)
             requests.append(Request(f"{path}#{number}" if len(samples) > 1 else str(path), filled))
     return requests
 
 
 def named_values(sample: Sample, input_names: Callable[[], Iterable[str]]) -> Mapping[str, Any]:
-    """An ONNX body may give its inputs by position, which the reader writes as #0, #1 and so on."""
+    """Names the inputs that an ONNX body gave by position, which are read as #0, #1 and so on."""
     if not any(name.startswith("#") for name in sample.values):
         return sample.values
     names = {f"#{position}": name for position, name in enumerate(input_names())}
     return {names.get(name, name): value for name, value in sample.values.items()}
 
 
-def _names(sample: Sample) -> dict[str, None]:
-    return dict.fromkeys(name for row in sample.rows for name in row)
-
-
 def _read(path: Path, services: Sequence[str], policy: Policy) -> list[Sample]:
-    faults = []
+    errors = []
     for service in dict.fromkeys(services):
         try:
             return read_samples(path, policy, service=service)
         except UserError as error:
-            faults.append(error)
-    raise UserError(f"{path}: {faults[0]}")
+            errors.append(error)
+    raise UserError(f"{path}: {errors[0]}")
 
 
-def _files(path: Path) -> list[Path]:
+def _files(path: Path, warn: Callable[[str], None]) -> list[Path]:
     if not path.is_dir():
         return [path]
     try:
@@ -68,14 +66,14 @@ def _files(path: Path) -> list[Path]:
         raise UserError(f"{error.filename}: {error.strerror}; check its permissions") from None
     if others := [file for file in found if not format_of(file)]:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-        console.warn(f"passed over {others[0]}{more}: in a folder, only files named like requests are read")
+        warn(f"ignored {others[0]}{more}: in a folder, only files named like requests are read")
     if len(others) == len(found):
         raise UserError(f"{path}: it holds no .bin, .json, .jsonl, .npy, .npz or .tfrecord file; name the files")
     return [file for file in found if format_of(file)]
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Links are followed, and a folder that cannot be read is an error: `rglob` would pass over both."""
+    """Follows links, and raises on an unreadable folder. `rglob` would silently skip both."""
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__MACOSX")):

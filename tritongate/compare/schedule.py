@@ -1,28 +1,33 @@
-"""Which calls to make, so that a side which batches wrongly shows it.
+"""Plans the calls so that they expose a side that batches wrongly, and makes them.
 
-Such a side errs only while different requests share a batch. So a few requests are sent many times over, mixed. And
-since copies of one request have the same mean and the same longest row as it has alone, a request that could share
-a batch with no other gets a made-up neighbour, whose own answers are not looked at.
+Wrong batching shows only while different requests share a batch. So if there are few requests, each is sent many
+times, in shuffled order. Copies of one request are not enough, because their batch has the same mean and the same
+longest row as the request alone. A request that can share a batch with no other therefore gets a filler: a made-up
+request of the same shape, whose answers are ignored.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
 
+from tritongate.compare.answers import Answer, Side
 from tritongate.compare.requests import Request
 from tritongate_core.errors import CallError
 from tritongate_core.tensor import Tensor, to_array
 from tritongate_core.wire.values import is_typed, to_tensor
 
-_CALLS_PER_THREAD = 16
+_MIN_CALLS_PER_THREAD = 16  # in a whole run, unless --repeat is given
+_CHUNK_CALLS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,15 @@ class Schedule:
     requests: Sequence[Request]
     repeat: int
     concurrency: int
-    neighbours: Sequence[Request] = ()
-    lonely: Sequence[Request] = ()
-    """Those for which no neighbour could be made up."""
+    fillers: Sequence[Request] = ()
+    unbatchable: Sequence[Request] = ()
+    """The requests that need a filler, but for which none could be made."""
 
     def __len__(self) -> int:
-        return (len(self.requests) + len(self.neighbours)) * self.repeat
+        return (len(self.requests) + len(self.fillers)) * self.repeat
 
     def __iter__(self) -> Iterator[Request]:
-        calls, shuffler = [*self.requests, *self.neighbours], random.Random(0)
+        calls, shuffler = [*self.requests, *self.fillers], random.Random(0)
         for _ in range(self.repeat):
             yield from calls
             if self.concurrency > 1:
@@ -46,33 +51,33 @@ class Schedule:
 
 
 def make_schedule(requests: Sequence[Request], repeat: int | None, concurrency: int) -> Schedule:
-    repeat = repeat or (math.ceil(_CALLS_PER_THREAD * concurrency / len(requests)) if concurrency > 1 else 1)
+    repeat = repeat or (math.ceil(_MIN_CALLS_PER_THREAD * concurrency / len(requests)) if concurrency > 1 else 1)
     if repeat == 1 or concurrency == 1:
         return Schedule(requests, repeat, concurrency)
-    made = {request: _neighbour(request) for request in _alone_of_their_kind(requests)}
-    neighbours = [neighbour for neighbour in made.values() if neighbour]
-    return Schedule(requests, repeat, concurrency, neighbours, [one for one in made if not made[one]])
+    made = {request: _make_filler(request) for request in _needing_filler(requests)}
+    fillers = [filler for filler in made.values() if filler]
+    return Schedule(requests, repeat, concurrency, fillers, [one for one in made if not made[one]])
 
 
-def _alone_of_their_kind(requests: Sequence[Request]) -> list[Request]:
-    """Requests can share a batch if their signatures agree, and their shapes after the first axis."""
-    kinds: dict[Hashable, dict[int, Request]] = defaultdict(dict)
+def _needing_filler(requests: Sequence[Request]) -> list[Request]:
+    """Requests can share a batch if they have the same signature, and the same shapes after the first axis."""
+    groups: dict[Hashable, dict[int, Request]] = defaultdict(dict)
     for request in requests:
         if not (tensors := sorted(_tensors(request.sample.values).items())):
             continue
-        kind = (request.sample.signature, *((name, tensor.shape[1:]) for name, tensor in tensors))
-        kinds[kind].setdefault(hash(tuple(bytes(tensor.data) for _, tensor in tensors)), request)
-    return [request for distinct in kinds.values() if len(distinct) == 1 for request in distinct.values()]
+        key = (request.sample.signature, *((name, tensor.shape[1:]) for name, tensor in tensors))
+        groups[key].setdefault(hash(tuple(bytes(tensor.data) for _, tensor in tensors)), request)
+    return [request for distinct in groups.values() if len(distinct) == 1 for request in distinct.values()]
 
 
-def _neighbour(request: Request) -> Request | None:
-    """Halving keeps values within most ranges. Integers are more often sizes and ids, so they are the last resort."""
+def _make_filler(request: Request) -> Request | None:
+    """Halves the floats, which keeps them valid for most models. Integers, often sizes or ids, are the last resort."""
     sample = request.sample
     for kinds in ("f", "iu"):
         values = _halved(sample.values, kinds)
         if any(values[name] is not value for name, value in sample.values.items()):
             rows = [_halved(row, kinds) for row in sample.rows]
-            return Request(f"a neighbour of {request.name}", dataclasses.replace(sample, values=values, rows=rows))
+            return Request(f"a filler for {request.name}", dataclasses.replace(sample, values=values, rows=rows))
     return None
 
 
@@ -89,4 +94,74 @@ def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
     try:
         return {name: to_tensor(name, value) for name, value in values.items()}
     except CallError:
-        return {}  # Sending it will say why.
+        return {}  # The error is reported when the request is sent.
+
+
+def call_both(
+    sides: Sequence[Side], schedule: Schedule, advance: Callable[[], object]
+) -> Iterator[tuple[Request, Answer, Answer]]:
+    """Yields each call of a real request with both answers, and stops after the first call that got no answer.
+
+    The sides take turns, a chunk of calls at a time, so that neither slows the other down. `advance` is called after
+    each call to each side.
+    """
+    fillers = set(schedule.fillers)
+    callers = [_SideCaller(side, fillers, advance, cache=schedule.repeat > 1) for side in sides]
+    calls = iter(schedule)
+    # With a ThreadPoolExecutor, Ctrl-C would wait for the running calls to end.
+    with ThreadPool(schedule.concurrency) as pool:
+        chunk = [next(calls)]  # The first call goes alone, so that a wrong address or token costs only one.
+        while chunk:
+            old, new = (caller.call(chunk, pool) for caller in callers)
+            for request, old_answer, new_answer in zip(chunk, old, new, strict=True):
+                if request not in fillers:
+                    yield request, old_answer, new_answer
+                    if old_answer.no_answer or new_answer.no_answer:
+                        return
+            chunk = list(itertools.islice(calls, _CHUNK_CALLS_PER_THREAD * schedule.concurrency))
+
+
+class _SideCaller:
+    def __init__(self, side: Side, fillers: set[Request], advance: Callable[[], object], *, cache: bool) -> None:
+        self._side = side
+        self._fillers = fillers
+        self._advance = advance
+        self._caching = cache
+        self._cache = dict.fromkeys(fillers, Answer(()))
+        self._unanswered: Answer | None = None
+
+    def call(self, chunk: Sequence[Request], pool: ThreadPool) -> list[Answer]:
+        answers = []
+        for answer in pool.imap(self._call_remote, chunk) if self._side.remote else map(self._call_local, chunk):
+            answers.append(answer)
+            self._advance()
+        if len(chunk) > 1:
+            # Our own load may be why a call got no answer, so repeat those calls one at a time.
+            self._unanswered = None
+            answers = [
+                dataclasses.replace(self._call_remote(one), failure_under_load=answer.no_answer)
+                if answer.no_answer
+                else answer
+                for one, answer in zip(chunk, answers, strict=True)
+            ]
+        return answers
+
+    def _call_remote(self, request: Request) -> Answer:
+        """After one call gets no answer, the others return the same failure at once instead of waiting for it."""
+        if self._unanswered:
+            return self._unanswered
+        answer = self._side.answer(request.sample)
+        if request in self._fillers:
+            return Answer(())
+        if answer.no_answer:
+            self._unanswered = answer
+        return answer
+
+    def _call_local(self, request: Request) -> Answer:
+        """An export is run without batching, so a request's first answer can be reused."""
+        if request in self._cache:
+            return self._cache[request]
+        answer = self._side.answer(request.sample)
+        if self._caching:
+            self._cache[request] = dataclasses.replace(answer, seconds=None)
+        return answer

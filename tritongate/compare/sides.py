@@ -1,38 +1,42 @@
-"""From the arguments OLD and NEW to sides that can be called."""
+"""The two kinds of side: a running service, and an export that local.py runs with its framework."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.client import Client
-from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, Target, parse_url
-from tritongate.commands import credentials
-from tritongate.compare.answers import Side
-from tritongate.compare.remote import RemoteSide
+from tritongate import client
+from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, InvalidUrlError, Target, parse_url
+from tritongate.compare.answers import Answer, Failure, Kind, Outputs, Side
+from tritongate.compare.requests import named_values
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.request_files import Sample
 
-_RETRIES = 4  # Some seconds in all, which outlasts a rate limit's window.
+SideSpec = Target | ServiceConfig
+"""A service to call, or an export to run."""
 
-Place = Target | ServiceConfig
 
-
-def locate(name: str, text: str) -> Place:
-    """Nothing is called or loaded yet."""
+def parse_side(name: str, text: str) -> SideSpec:
+    """Reads the argument OLD or NEW, without calling or loading anything."""
     try:
         if locations.is_url(text.strip()):
             return parse_url(text).target
         if not os.path.exists(text) and (":" in text or "/api/predict/" in text):
-            parse_url(text)  # A URL without its scheme.
+            parse_url(text)  # Probably a URL without its scheme. This raises the error that lists the valid forms.
     except ValueError as error:
-        raise UserError(f"{name.upper()}: {str(error).replace(text, locations.shown(text))}") from None
+        # The URL's query may hold a secret.
+        redacted = InvalidUrlError(locations.shown(text)) if isinstance(error, InvalidUrlError) else error
+        raise UserError(f"{name.upper()}: {redacted}") from None
     extra = "onnx" if text.lower().endswith(".onnx") else "tensorflow"
     require_extra(extra, "running an export", "tritonclient", "json5", "yaml")
     from model_repository_tools.sources.arguments import read_arguments
@@ -45,36 +49,87 @@ def locate(name: str, text: str) -> Place:
     return services[0]
 
 
-def service_name(place: Place) -> str:
-    return place.name if isinstance(place, ServiceConfig) else place.service
-
-
 @contextlib.contextmanager
-def open_side(name: str, place: Place, other: Place, arguments: argparse.Namespace, eas_body: str) -> Iterator[Side]:
-    other_protocol = other.protocol if isinstance(other, Target) else None
-    if isinstance(place, ServiceConfig):
-        from tritongate.compare.local import open_local
+def open_export(service: ServiceConfig, other: SideSpec) -> Iterator[Side]:
+    from tritongate.compare.local import open_local  # The base install cannot import it.
 
-        if other_protocol == TF_SERVING:  # There, a request that names no signature means this one.
-            place = dataclasses.replace(place, default_signature=DEFAULT_SIGNATURE)
-        child = FrameworkProcess()
-        try:
-            with open_local(place, child) as side:
-                yield side
-        finally:
-            child.stop()
-        return
-    settings = {"timeout": arguments.timeout, "eas_body": eas_body, **credentials.read(arguments, name)}
+    if isinstance(other, Target) and other.protocol == TF_SERVING:
+        # TensorFlow Serving always uses this signature for a request that names none, so the export must too.
+        service = dataclasses.replace(service, default_signature=DEFAULT_SIGNATURE)
+    child = FrameworkProcess()
     try:
-        # Unconverted, so that a request which is wrong reaches both sides as it is.
-        client = Client(getattr(arguments, name), convert=False, retries=_RETRIES, **settings)
-    except ValueError as error:
-        raise UserError(f"{name.upper()}: {error}") from None
-    with client:
-        yield RemoteSide(
-            client,
-            place,
-            onnx=place.protocol == EAS and eas_body == "onnx",
-            as_tensors=other_protocol != MINDSPORE,
-            token_advice=credentials.token_advice(name),
+        with open_local(service, child) as side:
+            yield side
+    finally:
+        child.stop()
+
+
+class RemoteSide:
+    remote = True
+
+    def __init__(
+        self, caller: client.Client, target: Target, other: SideSpec, eas_body: str, token_advice: str
+    ) -> None:
+        self._client = caller
+        self._target = target
+        self._onnx = target.protocol == EAS and eas_body == "onnx"
+        # If the other side answers with tensors, a servable's instances must be stacked into rows to match.
+        self._as_tensors = not (isinstance(other, Target) and other.protocol == MINDSPORE)
+        self._token_advice = token_advice
+
+    def answer(self, sample: Sample) -> Answer:
+        started = time.perf_counter()
+        try:
+            parts = self._instances(sample) if self._target.protocol == MINDSPORE else [self._tensors(sample)]
+        except (client.ClientError, ValueError) as error:
+            return Answer([self._failure(error)])
+        return Answer(parts, time.perf_counter() - started)
+
+    def _tensors(self, sample: Sample) -> Outputs:
+        signature = "" if self._onnx else sample.signature  # An ONNX body cannot name a signature.
+        values = named_values(sample, lambda: self._client.describe(signature).inputs)
+        return self._client.predict(values, signature=signature, outputs=sample.outputs)
+
+    def _instances(self, sample: Sample) -> Sequence[Outputs | Failure]:
+        answers = self._client.predict_instances(sample.instances(), method=self._target.method or sample.signature)
+        parts = [
+            self._failure(answer) if isinstance(answer, client.ClientError) else self._outputs(answer, sample)
+            for answer in answers
+        ]
+        return [_stack_instances(parts)] if self._as_tensors and sample.rows else parts
+
+    def _outputs(self, answer: dict[str, Any], sample: Sample) -> Outputs:
+        def array(value: Any) -> Any:
+            if isinstance(value, str) and self._as_tensors:
+                value = value.encode()
+            return np.array(value, object) if isinstance(value, str | bytes) else value
+
+        return {name: array(value) for name, value in answer.items() if name in (sample.outputs or answer)}
+
+    def _failure(self, error: Exception) -> Failure:
+        kinds = (
+            (ValueError, Kind.UNSENT, ""),
+            (client.BadRequestError, Kind.REFUSED, ""),
+            (client.NotFoundError, Kind.NOT_FOUND, ""),
+            (client.ServerError, Kind.FAILED, ""),
+            (client.UnauthorizedError, Kind.NO_ANSWER, self._token_advice),
+            (client.UnreachableError, Kind.NO_ANSWER, "check that the server runs, and the URL's scheme and port"),
+            (client.OverloadedError, Kind.NO_ANSWER, "lower --concurrency, or raise the service's limits"),
+            (client.DeadlineError, Kind.NO_ANSWER, "raise --timeout, or the service's deadline"),
+            (client.ClientError, Kind.NO_ANSWER, "if it was ready before, see its log for a crash"),
         )
+        kind, advice = next((kind, advice) for cause, kind, advice in kinds if isinstance(error, cause))
+        return Failure(kind, f"{error}; {advice}" if advice else str(error))
+
+
+def _stack_instances(parts: Sequence[Outputs | Failure]) -> Outputs | Failure:
+    """Instance i becomes row i. If any instance failed, the whole request does, as it would with tensors."""
+    rows = []
+    for part in parts:
+        if isinstance(part, Failure):
+            return part
+        rows.append(part)
+    layouts = [{name: (array.dtype, array.shape) for name, array in row.items()} for row in rows]
+    if any(layout != layouts[0] for layout in layouts):
+        return Failure(Kind.UNSENT, "its instances' outputs do not make rows of one tensor; send one at a time")
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

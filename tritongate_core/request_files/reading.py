@@ -1,4 +1,4 @@
-"""A file's name decides how it is read."""
+"""Reads the requests in a file, in the format that the file's name indicates."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
 from tritongate_core.request_files.json_requests import from_json
 from tritongate_core.request_files.sample import Sample
-from tritongate_core.request_files.tf_serving_logs import TF_SERVING_FILE, read_logs
+from tritongate_core.request_files.tf_records import TF_SERVING_FILE, read_logs
 from tritongate_core.tensor import to_array
-from tritongate_core.text import read_json, read_text
+from tritongate_core.text import InvalidJsonError, file_errors, read_json, read_text
 from tritongate_core.wire.eas import onnx_body, tf_body
 from tritongate_core.wire.mindspore.instance_values import from_value
 
-LARGEST = 256 << 20  # bytes
+MAX_BYTES = 256 << 20
 JSON, LINES, NUMPY, TF_RECORDS, EAS_BODY = "JSON", "JSON lines", "NumPy", "TFRecord", "EAS"
 _FORMATS = {".json": JSON, ".jsonl": LINES, ".ndjson": LINES, ".npy": NUMPY, ".npz": NUMPY, ".bin": EAS_BODY}
 _FORMATS |= {".tfrecord": TF_RECORDS, ".tfrecords": TF_RECORDS, ".pb": EAS_BODY}
-_MOST_PER_SIGNATURE = 32
-_PLAIN_POLICY = Policy()
+_MAX_PER_SIGNATURE = 32
+_DEFAULT_POLICY = Policy()
 
 
 def format_of(path: Path) -> str | None:
@@ -37,25 +37,25 @@ def format_of(path: Path) -> str | None:
 
 
 def read_samples(
-    path: Path, policy: Policy = _PLAIN_POLICY, input_names: Sequence[str] = (), *, service: str = ""
+    path: Path, policy: Policy = _DEFAULT_POLICY, input_names: Sequence[str] = (), *, service: str = ""
 ) -> list[Sample]:
     """Every request in the file. Raises UserError.
 
-    A file with a name of no known kind is an EAS body, of the form that `policy` says. Of a recording that holds
-    several services, only the requests to `service` are taken.
+    A file with an unknown suffix is read as an EAS body, with the format and compression that `policy` sets. From a
+    recording of several services, only the requests to `service` are returned.
     """
-    with _explained(path):
+    with _as_user_error():
         return list(_read(path, policy, input_names, service, whole=True))
 
 
 def read_warmup(path: Path, policy: Policy, input_names: Sequence[str], service: str) -> list[Sample]:
-    """A few different requests for each signature. Of a long recording, only the start is read."""
+    """A few distinct requests for each signature. If a recording is past the size limit, its start is read."""
     chosen: dict[bytes, Sample] = {}
     counts: Counter[str] = Counter()
-    with _explained(path):
+    with _as_user_error():
         for sample in _read(path, policy, input_names, service, whole=False):
-            if counts[sample.signature] < _MOST_PER_SIGNATURE:
-                # The probe learns nothing from a request that is sent over and over, such as a health check.
+            if counts[sample.signature] < _MAX_PER_SIGNATURE:
+                # Skip duplicates, such as health checks: they tell the batching probe nothing new.
                 key = hashlib.sha256(pickle.dumps((sample.signature, sample.values, sample.rows))).digest()
                 counts[sample.signature] += key not in chosen
                 chosen.setdefault(key, sample)
@@ -63,14 +63,13 @@ def read_warmup(path: Path, policy: Policy, input_names: Sequence[str], service:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    """The caller names the file, as the user knows it."""
+def _as_user_error() -> Iterator[None]:
+    """Turns any failure into a UserError without the path. The caller adds the name that the user gave."""
     try:
-        yield
-    except UserError as error:
-        raise UserError(str(error).removeprefix(str(path)).lstrip(":, ")) from None
-    except (OSError, CallError) as error:
-        raise UserError(getattr(error, "strerror", None) or str(error)) from None
+        with file_errors():
+            yield
+    except UserError:
+        raise
     except Exception as error:  # Each library has errors of its own for a damaged file.
         raise UserError(f"it is damaged, or not what its name says ({type(error).__name__})") from None
 
@@ -82,11 +81,11 @@ def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, 
     elif kind == JSON:
         yield from _from_json_file(path)
     elif kind == LINES:
-        yield from _from_lines(read_text(path, LARGEST))
+        yield from _from_lines(read_text(path, MAX_BYTES))
     elif kind == NUMPY:
         yield _from_numpy(path)
     elif kind == TF_RECORDS:
-        yield from read_logs(read_bytes(path), LARGEST)
+        yield from read_logs(read_bytes(path), MAX_BYTES)
     elif path.suffix.lower() == ".txt":
         raise UserError("it holds string requests, which only a custom processor understands")
     else:
@@ -96,18 +95,18 @@ def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, 
 def read_bytes(path: Path) -> bytes:
     _check_size(path.stat().st_size)
     with path.open("rb") as file:
-        data = file.read(LARGEST + 1)  # A pipe has no size.
+        data = file.read(MAX_BYTES + 1)  # A pipe has no size.
     _check_size(len(data))
     return data
 
 
 def _check_size(size: int) -> None:
-    if size > LARGEST:
-        raise UserError(f"it holds more than the limit of {LARGEST >> 20} MB; split it")
+    if size > MAX_BYTES:
+        raise UserError(f"it holds more than the limit of {MAX_BYTES >> 20} MB; split it")
 
 
 def _is_recording(path: Path) -> bool:
-    """`serve --record` takes any file name. No EAS body starts like JSON."""
+    """Looks at the content, since `serve --record` takes any file name. An EAS body never starts like JSON."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -116,11 +115,11 @@ def _is_recording(path: Path) -> bool:
 
 
 def _from_recording(path: Path, service: str, whole: bool) -> Iterator[Sample]:
-    """A recording of one service suits a service of any name, as after a renaming."""
+    """A recording of just one service is accepted for any `service`, which may have been renamed since."""
     if whole:
         _check_size(path.stat().st_size)
     with path.open("rb") as file:
-        records = list(recording.decode(file.readlines(LARGEST)))
+        records = list(recording.decode(file.readlines(MAX_BYTES)))
     services = sorted({record.service for record in records})
     if service and service not in services and len(services) > 1:
         raise UserError(f"it holds no request to {service!r}, only to {quote_all(services)}")
@@ -133,12 +132,11 @@ def _from_recording(path: Path, service: str, whole: bool) -> Iterator[Sample]:
 
 def _from_json_file(path: Path) -> list[Sample]:
     try:
-        return from_json(read_json(path, LARGEST))
-    except UserError as error:
-        if "(Extra data)" not in str(error):
-            raise
-        with contextlib.suppress(UserError):  # JSON lines are often saved under this name too.
-            return list(_from_lines(read_text(path, LARGEST)))
+        return from_json(read_json(path, MAX_BYTES))
+    except InvalidJsonError:
+        with contextlib.suppress(UserError):  # JSON Lines are often saved as .json too.
+            if samples := list(_from_lines(read_text(path, MAX_BYTES))):
+                return samples
         raise
 
 
@@ -163,10 +161,10 @@ def _from_numpy(path: Path) -> Sample:
             _check_size(sum(entry.file_size for entry in loaded.zip.infolist()))
             values = dict(loaded)
     except ValueError as error:
-        if "Object arrays" in str(error):
+        if str(error).startswith("Object arrays"):  # NumPy has no error type for this.
             raise UserError("it holds Python objects, which are unsafe to load; save strings with dtype=str") from None
         raise
-    return Sample("", {"": values["arr_0"]} if list(values) == ["arr_0"] else values)  # What np.savez(f, x) calls it.
+    return Sample("", {"": values["arr_0"]} if list(values) == ["arr_0"] else values)  # From np.savez(file, x).
 
 
 def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample:
@@ -174,7 +172,7 @@ def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample
         require_extra("build", "a compressed request", "cramjam")
         from tritongate_core.wire import compression
 
-        body = compression.unpack(policy.decompressor, body, LARGEST)
+        body = compression.unpack(policy.decompressor, body, MAX_BYTES)
     request = onnx_body.decode_request(body, input_names) if policy.eas_body == "onnx" else tf_body.decode_request(body)
     values = {name: to_array(tensor) for name, tensor in request.inputs.items()}
     if not values and not request.signature:

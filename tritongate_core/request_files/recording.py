@@ -1,7 +1,7 @@
-"""A recording: requests as the gateway understood them, one JSON object a line.
+"""A recording: the requests that the gateway decoded, as one JSON object per line.
 
-It is a stored format, which docs/compare.md specifies. Each line carries the format's number, so that workers can
-append to one file and recordings can be joined with `cat`. It holds no header of any request, and so no credential.
+docs/compare.md specifies the format. Each line carries the format's version, so that several workers can append to
+one file, and recordings can be joined with `cat`. Request headers are not recorded, so neither are credentials.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ from typing import Any
 
 from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import DTYPES, Buffer, Tensor, to_array
-from tritongate_core.wire.mindspore import instances
-from tritongate_core.wire.mindspore.instances import Instance, Value
+from tritongate_core.wire.mindspore.instances import Instance, Value, validated
 
 FORMAT = 1
 
@@ -47,7 +46,7 @@ def encode(record: RecordedRequest) -> bytes:
 
 
 def decode(lines: Iterable[bytes]) -> Iterator[RecordedRequest]:
-    """Takes lines with their endings. A last one that was cut short, as by a gateway still writing, is left out."""
+    """Takes lines with their endings. An incomplete last line is ignored: a gateway may still be writing it."""
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
@@ -70,7 +69,7 @@ def _record(line: Any, number: int) -> RecordedRequest:
         inputs=inputs,
         output_filter=tuple(map(str, line.get("output_filter", ()))),
         instances=[
-            {name: instances.checked(name, _value(entry)) for name, entry in instance.items()}
+            {name: validated(name, _value(entry)) for name, entry in instance.items()}
             for instance in line.get("instances", ())
         ],
     )

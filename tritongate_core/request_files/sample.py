@@ -1,4 +1,4 @@
-"""One request, as a file gave it. Its types may be open until the service is known."""
+"""One request from a file. Plain JSON values get their types only once the signature is known."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tritongate_core.wire.values import is_typed, to_own_array, to_tensor
 @dataclass(frozen=True)
 class Sample:
     signature: str
-    """Or a servable's method. Empty if it is for any signature that it fits."""
+    """For a servable, the method. If empty, the request applies to any signature that its inputs fit."""
     values: Mapping[str, Any]
     """Arrays or plain lists, by input name; the name is empty if the file gives none."""
     outputs: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class Sample:
     """Its instances, if the file lists any."""
 
     def arrays(self, specs: Sequence[TensorSpec]) -> Arrays:
-        """For a build's trial runs, so floats may be rounded. Raises ValueError if the values do not fit."""
+        """The inputs for running a model directly. Floats may be rounded. Raises ValueError if they do not fit."""
         values = dict(self.values)
         if "" in values and len(specs) == 1:
             values[specs[0].name] = values.pop("")
@@ -37,7 +37,7 @@ class Sample:
         return {spec.name: _array(spec, values[spec.name]) for spec in specs if spec.name in values}
 
     def instances(self) -> list[dict[str, Any]]:
-        """As a servable takes it: arrays, str and bytes. Raises ValueError."""
+        """The request as a servable's instances, whose values are arrays, str and bytes. Raises ValueError."""
         rows = self.rows or [self.values]
         if any("" in row for row in rows):
             raise ValueError("a servable takes its inputs by name, and this request names none; name each input")

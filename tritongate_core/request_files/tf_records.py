@@ -1,25 +1,65 @@
-"""The TFRecord framing: a length, its checksum, the data, and its checksum."""
+"""TensorFlow Serving's warm-up file: a TFRecord file of PredictionLog messages.
+
+A TFRecord is an 8-byte length, the length's checksum, the data, and the data's checksum.
+"""
 
 from __future__ import annotations
 
-import functools
-import math
 import struct
 from collections.abc import Iterator
 
+import google_crc32c
 import numpy as np
-from numpy.typing import NDArray
 
 from tritongate_core.errors import UserError
+from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.request_files.recording import RecordedRequest
+from tritongate_core.request_files.sample import Sample
+from tritongate_core.tensor import to_array
+from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.generated.tf_serving_files_pb2 import PredictionLog
+from tritongate_core.wire.tf_serving import grpc_codec
 
-_HEAD = 12  # bytes
+TF_SERVING_FILE = "tf_serving_warmup_requests"
+_HEADER_BYTES = 12
 
 
-def read_records(data: bytes) -> Iterator[bytes]:
+def read_logs(data: bytes, limit: int) -> Iterator[Sample]:
+    """`limit` caps the bytes of each request's decoded tensors."""
+    for record in _read_records(data):
+        log = PredictionLog.FromString(record)
+        if (kind := log.WhichOneof("log")) is None:
+            continue
+        body = getattr(log, kind).request
+        if kind == "predict_log":
+            request = grpc_codec.TfServingRequest(body)
+            values = {name: to_array(tensor) for name, tensor in request.inputs(limit).items()}
+            yield Sample(request.spec.signature or DEFAULT_SIGNATURE, values, tuple(request.output_filter))
+        elif kind == "multi_inference_log":
+            several = tf_serving_pb2.MultiInferenceRequest.FromString(body)
+            yield from (_from_examples(task.model_spec, several.input) for task in several.tasks)
+        else:
+            one = tf_serving_pb2.ExamplesRequest.FromString(body)
+            yield _from_examples(one.model_spec, one.input)
+
+
+def _from_examples(spec: tf_serving_pb2.ModelSpec, given: tf_serving_pb2.Input) -> Sample:
+    context, examples = grpc_codec.examples_of(given)
+    values = np.array([context + example for example in examples], object)
+    return Sample(spec.signature_name or DEFAULT_SIGNATURE, {"inputs": values})
+
+
+def write_log(record: RecordedRequest) -> bytes:
+    spec = grpc_codec.ModelSpec(record.service, record.signature)
+    request = grpc_codec.encode_request(spec, record.inputs, record.output_filter)
+    return frame(PredictionLog(predict_log=PredictionLog.Log(request=request)).SerializeToString())
+
+
+def _read_records(data: bytes) -> Iterator[bytes]:
     position = 0
     while position < len(data):
-        length, checksum = data[position : position + 8], data[position + 8 : position + _HEAD]
-        start = position + _HEAD
+        length, checksum = data[position : position + 8], data[position + 8 : position + _HEADER_BYTES]
+        start = position + _HEADER_BYTES
         stop = start + int.from_bytes(length, "little")
         if checksum != _checksum(length) or data[stop : stop + 4] != _checksum(data[start:stop]):
             raise UserError(f"it is damaged at byte {position}, or not an uncompressed TFRecord file; write it again")
@@ -33,34 +73,6 @@ def frame(record: bytes) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
+    """TFRecord stores a CRC32C that is masked: rotated by 15 bits, plus a constant."""
+    crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-@functools.cache
-def _table() -> NDArray[np.uint32]:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
-    return table
-
-
-def crc32c(data: bytes) -> int:
-    """A CRC is linear, so NumPy can take the data as many pieces side by side, and they are joined afterwards."""
-    table, width = _table(), math.isqrt(len(data)) + 1
-    odd = len(data) % width
-    crc = 0xFFFFFFFF
-    for byte in data[:odd]:
-        crc = int(table[(crc ^ byte) & 0xFF]) ^ crc >> 8
-    # The first 32 pieces are zeros, which show what a piece's length does to each bit of the CRC before it.
-    pieces = np.frombuffer(bytes(32 * width) + data[odd:], np.uint8).reshape(-1, width)
-    states = np.zeros(len(pieces), np.uint32)
-    states[:32] = [1 << bit for bit in range(32)]
-    for column in pieces.T:
-        states = table[(states ^ column) & 0xFF] ^ states >> 8
-    shifted_bits = states[:32].tolist()
-    for piece in states[32:].tolist():
-        before, crc = crc, piece
-        for bit, shifted in enumerate(shifted_bits):
-            crc ^= shifted * (before >> bit & 1)
-    return crc ^ 0xFFFFFFFF

@@ -1,10 +1,11 @@
-"""Writes requests as a file that `reading` reads back."""
+"""Writes requests in the format that a file's name indicates. reading.py reads them back."""
 
 from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from tritongate_core.errors import CallError, UserError
 from tritongate_core.request_files import recording
 from tritongate_core.request_files.reading import EAS_BODY, JSON, LINES, TF_RECORDS, format_of
 from tritongate_core.request_files.recording import RecordedRequest
-from tritongate_core.request_files.tf_serving_logs import TF_SERVING_FILE, write_log
+from tritongate_core.request_files.tf_records import TF_SERVING_FILE, write_log
 from tritongate_core.tensor import to_array
 from tritongate_core.wire.eas import onnx_body, tf_body
 from tritongate_core.wire.eas.frames import EasRequest
@@ -33,13 +34,24 @@ def check_name(path: Path, requests: int, *, servable: bool) -> None:
         raise UserError(f"such a file holds one request, and there are {requests}; end the name with .jsonl")
 
 
+def write_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -> None:
+    """Replaces the file atomically. Raises UserError or OSError."""
+    content, partial = encode_file(path, records, eas_body), path.with_name(f".{path.name}.{os.getpid()}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def encode_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -> bytes:
     """Raises UserError."""
     kind, first = format_of(path), records[0]
     if kind in (LINES, TF_RECORDS):
         return b"".join(map(recording.encode if kind == LINES else write_log, records))
     if kind == JSON:
-        inputs = {name: as_json(to_array(tensor)) for name, tensor in first.inputs.items()}
+        inputs = {name: to_json(to_array(tensor)) for name, tensor in first.inputs.items()}
         return json.dumps({"signature_name": first.signature, "inputs": inputs}).encode() + b"\n"
     try:
         if eas_body == "onnx":
@@ -49,14 +61,16 @@ def encode_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -
         raise UserError(f"{error}; end the name with .jsonl") from None
 
 
-def as_json(value: Any) -> Any:
-    """Lists and plain values. Bytes are text if they read as such, else `{"b64": ...}`."""
+def to_json(value: Any) -> Any:
+    """Converts arrays to nested lists. Bytes become text if they are printable UTF-8, else `{"b64": ...}`."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind == "f" and value.dtype.itemsize < 8:
             value = value.astype(str).astype(np.float64)  # The shortest digits that give the same value back.
-        return as_json(value.tolist()) if value.dtype.kind == "O" else value.tolist()
+        return to_json(value.tolist()) if value.dtype.kind == "O" else value.tolist()
     if isinstance(value, list):
-        return [as_json(item) for item in value]
+        return [to_json(item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: to_json(item) for name, item in value.items()}
     if isinstance(value, bytes):
         text = value.decode(errors="surrogateescape")
         return text if text.replace("\n", "").isprintable() else {"b64": base64.b64encode(value).decode()}

@@ -1,8 +1,8 @@
-"""Unpacks the request bodies of a service that sets `rpc.decompressor`.
+"""Decompresses request bodies, as for an EAS service that sets `rpc.decompressor`.
 
-No header says that a body is packed, and one Java client sends both packed and plain bodies. So a body that
-does not start as the codec's do is passed on as it is. A plain request starts with a protobuf tag, which no
-codec's magic number does, and which is not the start of a valid snappy or lz4 block either.
+No header marks a body as compressed, and one Java client sends both compressed and plain bodies. So a body that does
+not start like the codec's format is returned unchanged. That is unambiguous: a plain request starts with a protobuf
+tag, which is neither a codec's magic number nor the start of a valid snappy or lz4 block.
 """
 
 from __future__ import annotations
@@ -16,21 +16,21 @@ import numpy as np
 
 from tritongate_core.errors import InvalidArgumentError, TooLargeError
 
-_LZ4_FRAME = b"\x04\x22\x4d\x18"
+_LZ4_FRAME_MAGIC = b"\x04\x22\x4d\x18"
 _REQUEST_TAGS = (b"\x0a", b"\x12", b"\x1a")
-_LZ4_BEST_RATIO = 255
-_SNAPPY_BEST_RATIO = 22
+_LZ4_MAX_RATIO = 255
+_SNAPPY_MAX_RATIO = 22
 
 
 def unpack(codec: str, body: bytes, limit: int) -> bytes:
     """Never produces more than `limit` bytes."""
     try:
-        unpacked = _CODECS[codec](body, limit)
+        plain = _CODECS[codec](body, limit)
     except (zlib.error, cramjam.DecompressionError) as error:
         raise InvalidArgumentError(f"the body is not valid {codec} data ({error})") from None
-    if unpacked is None or len(unpacked) > limit:
+    if plain is None or len(plain) > limit:
         raise TooLargeError(f"the body unpacks to more than the limit of {limit} bytes; send fewer rows at a time")
-    return unpacked
+    return plain
 
 
 def _gzip(body: bytes, limit: int) -> bytes:
@@ -38,16 +38,16 @@ def _gzip(body: bytes, limit: int) -> bytes:
 
 
 def _zlib(body: bytes, limit: int) -> bytes:
-    packed = len(body) >= 2 and body[0] & 0x0F == 8 and int.from_bytes(body[:2]) % 31 == 0
-    return _inflate(body, limit, zlib.MAX_WBITS) if packed else body
+    compressed = len(body) >= 2 and body[0] & 0x0F == 8 and int.from_bytes(body[:2]) % 31 == 0
+    return _inflate(body, limit, zlib.MAX_WBITS) if compressed else body
 
 
 def _inflate(body: bytes, limit: int, window: int) -> bytes:
     stream = zlib.decompressobj(window)
-    unpacked = stream.decompress(body, limit + 1)
-    if len(unpacked) <= limit and (not stream.eof or stream.unused_data):
+    plain = stream.decompress(body, limit + 1)
+    if len(plain) <= limit and (not stream.eof or stream.unused_data):
         raise zlib.error("it is cut short, or has bytes after its end")
-    return unpacked
+    return plain
 
 
 def _zstd(body: bytes, limit: int) -> bytes | None:
@@ -55,21 +55,21 @@ def _zstd(body: bytes, limit: int) -> bytes | None:
 
 
 def _lz4(body: bytes, limit: int) -> bytes | None:
-    if body.startswith(_LZ4_FRAME):
+    if body.startswith(_LZ4_FRAME_MAGIC):
         return _frames(cramjam.lz4.decompress_into, body, limit)
-    # A bare block does not say how long it unpacks, and the codec does not say why it failed: one that could
-    # have passed the limit is taken to have done so.
-    room = min(limit + 1, len(body) * _LZ4_BEST_RATIO)
+    # A bare block does not state its decompressed size, and the codec does not say why it failed. So if a block that
+    # fails is long enough to have exceeded the limit, it is reported as too large.
+    capacity = min(limit + 1, len(body) * _LZ4_MAX_RATIO)
     try:
-        return _into(lambda data, out: cramjam.lz4.decompress_block_into(data, out, room), body, room)
+        return _into_buffer(lambda data, out: cramjam.lz4.decompress_block_into(data, out, capacity), body, capacity)
     except cramjam.DecompressionError:
-        return None if room > limit and not body.startswith(_REQUEST_TAGS) else body
+        return None if capacity > limit and not body.startswith(_REQUEST_TAGS) else body
 
 
 def _snappy(body: bytes, limit: int) -> bytes | None:
     try:
         size = cramjam.snappy.decompress_raw_len(body)
-        if size > len(body) * _SNAPPY_BEST_RATIO:
+        if size > len(body) * _SNAPPY_MAX_RATIO:
             return body
         return None if size > limit else bytes(cramjam.snappy.decompress_raw(body))
     except cramjam.DecompressionError:
@@ -78,22 +78,17 @@ def _snappy(body: bytes, limit: int) -> bytes | None:
 
 def _frames(decompress: Callable[[Any, Any], int], body: bytes, limit: int) -> bytes | None:
     try:
-        return _into(decompress, body, limit)
+        return _into_buffer(decompress, body, limit)
     except cramjam.DecompressionError as error:
         if "write whole buffer" in str(error):
             return None
         raise
 
 
-def _into(decompress: Callable[[Any, Any], int], body: bytes, room: int) -> bytes:
-    out = np.empty(room, np.uint8)  # Only the pages that get written take memory.
+def _into_buffer(decompress: Callable[[Any, Any], int], body: bytes, capacity: int) -> bytes:
+    out = np.empty(capacity, np.uint8)  # Only the pages that are written to take up memory.
     return out[: decompress(body, out)].tobytes()
 
 
-_CODECS: dict[str, Callable[[bytes, int], bytes | None]] = {
-    "gzip": _gzip,
-    "zlib": _zlib,
-    "zstd": _zstd,
-    "lz4": _lz4,
-    "snappy": _snappy,
-}
+_CODECS = {"gzip": _gzip, "zlib": _zlib, "zstd": _zstd, "lz4": _lz4, "snappy": _snappy}
+"""Each takes the body and the limit. If the result is too large, it may return None instead."""

@@ -1,4 +1,4 @@
-"""JSON bodies, and nested lists in them, with no Python loop over numbers."""
+"""Parses JSON bodies, and turns their nested lists into tensor bytes without a Python loop over the numbers."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tritongate_core.errors import InvalidArgumentError, quote
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.tensor import MAX_RANK, DType
+from tritongate_core.wire.values import InvalidTensorError
 
-_KINDS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
-_FORMATS = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
+_NOUNS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
+_STRUCT_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
 
 
 def parse(body: bytes, *, lenient: bool) -> Any:
@@ -32,47 +33,45 @@ def parse(body: bytes, *, lenient: bool) -> Any:
     raise InvalidArgumentError(f"the body is not valid JSON: {cause}")
 
 
-class Flat(NamedTuple):
+class FlatValue(NamedTuple):
     shape: tuple[int, ...]
     items: list[Any]
     kinds: set[type]
 
-    def spelt(self) -> str:
-        """Its kinds, for a message."""
-        return " and ".join(sorted(_KINDS.get(kind, "null") for kind in self.kinds))
+    def describe_kinds(self) -> str:
+        """The JSON types of the items, in words for an error message."""
+        return " and ".join(sorted(_NOUNS.get(kind, "null") for kind in self.kinds))
 
 
-def flatten(name: str, value: Any) -> Flat:
+def flatten(name: str, value: Any) -> FlatValue:
     shape: list[int] = []
     items = [value]
     while list in (kinds := set(map(type, items))):
         if len(kinds) > 1 or len(set(map(len, items))) > 1:
-            raise InvalidArgumentError(f"input {quote(name)}: expected lists of one length along axis {len(shape)}")
+            raise InvalidTensorError(name, f"expected lists of one length along axis {len(shape)}")
         if len(shape) == MAX_RANK:
-            raise InvalidArgumentError(f"input {quote(name)}: expected at most {MAX_RANK} axes")
+            raise InvalidTensorError(name, f"expected at most {MAX_RANK} axes")
         shape.append(len(items[0]))
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
-    return Flat(tuple(shape), items, kinds)
+    return FlatValue(tuple(shape), items, kinds)
 
 
 def pack_numbers(name: str, items: list[Any], dtype: DType) -> bytes:
-    """A float is rounded, as JSON's decimals must be. An integer that does not fit is refused."""
+    """Floats are rounded, since JSON writes them as decimals. An integer that does not fit is rejected."""
     try:
         if dtype.numpy.kind != "f":
-            return struct.pack(f"<{len(items)}{_FORMATS[dtype.numpy.str[1:]]}", *items)
+            return struct.pack(f"<{len(items)}{_STRUCT_CODES[dtype.numpy.str[1:]]}", *items)
         with np.errstate(over="ignore"):
             return np.frombuffer(struct.pack(f"<{len(items)}d", *items)).astype(dtype.numpy).tobytes()
     except (struct.error, OverflowError):
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected {dtype.name} values, got one out of its range"
-        ) from None
+        raise InvalidTensorError(name, f"expected {dtype.name} values, got one out of its range") from None
 
 
 def from_base64(name: str, text: Any) -> bytes:
     if isinstance(text, str) and len(text) % 4 == 0:
         with contextlib.suppress(ValueError):
             return binascii.a2b_base64(text, strict_mode=True)
-    raise InvalidArgumentError(f"input {quote(name)}: expected b64 to be padded base64 in the standard alphabet")
+    raise InvalidTensorError(name, "expected b64 to be padded base64 in the standard alphabet")
 
 
 def to_base64(data: bytes) -> dict[str, str]:

@@ -1,14 +1,14 @@
-"""Makes tensors of what a caller holds: arrays, nested lists, numbers, text and bytes.
+"""Converts Python values to tensors: arrays, nested lists, numbers, text and bytes.
 
-No value changes on the way, with one exception. A plain Python float has no width of its own, so it is rounded to
-the nearest value of the wanted float type, as its decimal text would be. A NumPy array has a type, and is converted
-only if every value survives.
+Conversion is lossless, with one exception. A plain Python float is rounded to the nearest value of the target float
+type, as its decimal text would be. A NumPy array has a type of its own, and is cast only if no value changes.
 """
 
 from __future__ import annotations
 
 import base64
 import binascii
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,22 @@ from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, DType, Tensor, from_array, to_array
 
 _PLAIN_TYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32"}
-_WHOLE_IN_DOUBLE = 2**53
+_MAX_EXACT_IN_DOUBLE = 2**53
+
+
+class InvalidTensorError(InvalidArgumentError):
+    """One tensor is malformed. A client that is decoding a reply uses the attributes to call it an output."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"input {quote(self.name)}: {self.problem}"
 
 
 def is_typed(value: Any) -> bool:
-    """Whether it is an array, or a list of them, rather than plain Python values."""
+    """Whether the value has a dtype: it is an array or a list of arrays, not plain Python values."""
     item = _innermost(value)
     return hasattr(item, "__array__") and not isinstance(item, str | bytes)
 
@@ -39,6 +50,12 @@ def is_b64(value: Any) -> bool:
     return isinstance(value, dict) and list(value) == ["b64"]
 
 
+def to_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """A list of values for each name, with None for each row that lacks the name."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
 def to_tensor(name: str, value: Any, dtype: DType | None = None, *, rounding: bool = False) -> Tensor:
     """Without `dtype`, an array keeps its type and plain values are float32, int64, bool or strings.
 
@@ -47,11 +64,11 @@ def to_tensor(name: str, value: Any, dtype: DType | None = None, *, rounding: bo
     try:
         return _to_tensor(value, dtype, rounding)
     except ValueError as error:
-        raise InvalidArgumentError(f"input {quote(name)}: {error}") from None
+        raise InvalidTensorError(name, str(error)) from None
 
 
 def to_own_array(tensor: Tensor) -> NDArray[Any]:
-    """An array that the caller may write to."""
+    """A writable array. The one from `to_array` is a read-only view of the tensor's bytes."""
     return to_array(tensor).copy()
 
 
@@ -59,7 +76,7 @@ def _to_tensor(value: Any, dtype: DType | None, rounding: bool) -> Tensor:
     typed = is_typed(value)
     if hasattr(item := _innermost(value), "filled") and np.any(item.mask):
         raise ValueError("expected every value, got a masked array; fill it in first")
-    first = _first(value)
+    first = _first_element(value)
     if dtype is STRING or (dtype is None and isinstance(first, str | bytes | bytearray | dict)):
         items = _rectangular(value, object)
         texts = np.empty(items.size, object)
@@ -80,13 +97,13 @@ def _to_tensor(value: Any, dtype: DType | None, rounding: bool) -> Tensor:
     listed = isinstance(value, list | tuple)
     if array.dtype.kind in "OSU" or (listed and (typed or dtype.numpy.kind != "f") and _may_be_rounded(array)):
         exact = listed and typed and not rounding
-        return from_array(_one_by_one(_rectangular(value, object), dtype, rounding=not exact), dtype)
-    # Not copied: a large input's one copy is the request's body.
+        return from_array(_cast_each(_rectangular(value, object), dtype, rounding=not exact), dtype)
+    # A view, so that a large input is copied only once, into the request's body.
     flat = np.ascontiguousarray(_cast(array, dtype, rounding or not typed)).reshape(-1)
     return Tensor(dtype, array.shape, flat.view(np.uint8).data)
 
 
-def _first(value: Any) -> Any:
+def _first_element(value: Any) -> Any:
     value = _innermost(value)
     if hasattr(value, "__array__") and (array := np.asarray(value)).size:
         return array.flat[0]
@@ -95,7 +112,7 @@ def _first(value: Any) -> Any:
 
 def _rectangular(value: Any, dtype: type | None) -> NDArray[Any]:
     if dtype is object and isinstance(_innermost(value), bytearray | memoryview):
-        value = _frozen(value)
+        value = _buffers_to_bytes(value)
     try:
         array = np.asarray(value, dtype)
         if array.dtype.kind != "O" or not any(isinstance(item, list | tuple | np.ndarray) for item in array.flat):
@@ -105,10 +122,10 @@ def _rectangular(value: Any, dtype: type | None) -> NDArray[Any]:
     raise ValueError("expected a rectangular array, got lists of different lengths; pad them to one length")
 
 
-def _frozen(value: Any) -> Any:
-    """NumPy would read a buffer as a row of numbers."""
+def _buffers_to_bytes(value: Any) -> Any:
+    """NumPy would read a bytearray or a memoryview as a row of numbers."""
     if isinstance(value, list | tuple):
-        return [_frozen(item) for item in value]
+        return [_buffers_to_bytes(item) for item in value]
     return bytes(value) if isinstance(value, bytearray | memoryview) else value
 
 
@@ -122,8 +139,8 @@ def _plain_type(value: Any, array: NDArray[Any]) -> str:
 
 
 def _may_be_rounded(array: NDArray[Any]) -> bool:
-    """NumPy makes doubles of a list that mixes large integers with floats, or with integers of the other sign."""
-    return array.dtype == np.float64 and bool((np.isfinite(array) & (np.abs(array) >= _WHOLE_IN_DOUBLE)).any())
+    """NumPy rounds to doubles if a list mixes large integers with floats, or with integers of the other sign."""
+    return array.dtype == np.float64 and bool((np.isfinite(array) & (np.abs(array) >= _MAX_EXACT_IN_DOUBLE)).any())
 
 
 def as_bytes(item: Any) -> bytes:
@@ -141,18 +158,18 @@ def as_bytes(item: Any) -> bytes:
         raise ValueError(f"expected base64 text under 'b64', got {_show(item['b64'])}") from None
 
 
-def _one_by_one(items: NDArray[Any], dtype: DType, *, rounding: bool) -> NDArray[Any]:
-    """The slow way, for what NumPy cannot hold in one numeric array: numbers in quotes, and very large integers."""
+def _cast_each(items: NDArray[Any], dtype: DType, *, rounding: bool) -> NDArray[Any]:
+    """The slow path, for values that fit no numeric NumPy array: numbers in quotes, and very large integers."""
     converted = np.empty(items.size, dtype.numpy)
     for index, item in enumerate(items.flat):
-        number = np.asarray(_parse(item) if isinstance(item, str) else item)
+        number = np.asarray(_parse_number(item) if isinstance(item, str) else item)
         if number.dtype.kind not in "biuf":
             raise ValueError(f"expected {dtype.name}, got {_show(item)}")
         converted[index] = _cast(number, dtype, rounding)
     return converted.reshape(items.shape)
 
 
-def _parse(text: str) -> Any:
+def _parse_number(text: str) -> Any:
     for parse in (int, float, lambda word: {"true": True, "false": False}[word.strip().lower()]):
         try:
             return parse(text)
@@ -173,7 +190,7 @@ def _cast(array: NDArray[Any], dtype: DType, rounding: bool) -> NDArray[Any]:
             cast = _nearest_bfloat16(cast)
         if array.dtype.kind == target.kind == "f":
             lost = np.isinf(cast) & np.isfinite(array) if rounding else (cast != array) & ~np.isnan(array)
-        else:  # The way back shows lost digits; the way there, a changed sign or a value clamped at a limit.
+        else:  # Casting back reveals lost digits, but not a flipped sign or a value clamped at the type's maximum.
             lost = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
             if array.dtype.kind == "f" and target.kind in "iu":
                 lost |= array.astype(np.float64) >= float(np.iinfo(target).max + 1)

@@ -1,4 +1,4 @@
-"""MindSpore Serving's gRPC call, in both directions."""
+"""Encodes and decodes MindSpore Serving's gRPC messages, for the gateway and the client."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from tritongate_core.contract.rows import BYTES, STR, Failure
-from tritongate_core.errors import InvalidArgumentError, quote
+from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.wire.generated import mindspore_pb2
-from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, checked, common_failure
+from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, common_failure, validated
+from tritongate_core.wire.values import InvalidTensorError
 
 PREDICT = "/mindspore.serving.proto.MSService/Predict"
 
@@ -26,11 +27,11 @@ class ServableSpec(NamedTuple):
     name: str
     method: str
     version: int = 0
-    """0 means the highest."""
+    """0 means the highest version."""
 
 
 class MindSporeRequest:
-    """A PredictRequest. Only the inputs that a method takes are looked at."""
+    """A PredictRequest. Only the inputs that the method takes are decoded and validated."""
 
     __slots__ = ("_message", "spec")
 
@@ -53,7 +54,7 @@ class MindSporeRequest:
             for name in names:
                 if name not in items:
                     raise missing_input(name, self.spec)
-                instance[name] = checked(name, _read(name, items[name]))
+                instance[name] = validated(name, _read_value(name, items[name]))
             instances.append(instance)
         return instances
 
@@ -64,23 +65,21 @@ def missing_input(name: str, spec: ServableSpec) -> InvalidArgumentError:
     )
 
 
-def _read(name: str, tensor: mindspore_pb2.Tensor) -> Value:
+def _read_value(name: str, tensor: mindspore_pb2.Tensor) -> Value:
     kind = TYPES.get(tensor.dtype)
     if kind is None:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected a number, bool, string or bytes, got type {tensor.dtype}"
-        )
+        raise InvalidTensorError(name, f"expected a number, bool, string or bytes, got type {tensor.dtype}")
     if tensor.HasField("shm_data"):
-        raise InvalidArgumentError(f"input {quote(name)}: {_NO_SHARED_MEMORY}")
+        raise InvalidTensorError(name, _NO_SHARED_MEMORY)
     shape = tuple(tensor.shape.dims[:])
     if kind not in (STR, BYTES):
         return Value(kind, shape, tensor.data)
     if len(tensor.bytes_val) != 1:
-        raise InvalidArgumentError(f"input {quote(name)}: expected one value in bytes_val, got {len(tensor.bytes_val)}")
+        raise InvalidTensorError(name, f"expected one value in bytes_val, got {len(tensor.bytes_val)}")
     return Value(kind, shape, tensor.bytes_val[0])
 
 
-def _write(message: mindspore_pb2.Instance, instance: Mapping[str, Value]) -> None:
+def _write_instance(message: mindspore_pb2.Instance, instance: Mapping[str, Value]) -> None:
     for name, (kind, shape, data) in instance.items():
         tensor = message.items[name]
         tensor.dtype = _NUMBERS[kind]
@@ -93,20 +92,20 @@ def _write(message: mindspore_pb2.Instance, instance: Mapping[str, Value]) -> No
             tensor.data = data
 
 
-def _name(message: mindspore_pb2.ServableSpec, spec: ServableSpec) -> None:
+def _write_spec(message: mindspore_pb2.ServableSpec, spec: ServableSpec) -> None:
     message.name, message.method_name, message.version_number = spec
 
 
 def encode_reply(spec: ServableSpec, answers: Sequence[Instance | Failure]) -> bytes:
-    """A refused request is one Failure."""
+    """For a rejected request, `answers` is a single Failure."""
     reply = mindspore_pb2.PredictReply()
-    _name(reply.servable_spec, spec)
+    _write_spec(reply.servable_spec, spec)
     failures = [answer for answer in answers if isinstance(answer, Failure)]
     if failures and common_failure(answers):
         failures = failures[:1]
     else:
         for answer in answers:
-            _write(reply.instances.add(), {} if isinstance(answer, Failure) else answer)
+            _write_instance(reply.instances.add(), {} if isinstance(answer, Failure) else answer)
         failures = failures and [answer if isinstance(answer, Failure) else Failure(0, "") for answer in answers]
     for code, text in failures:
         reply.error_msg.add(error_code=code, error_msg=text.encode(errors="replace"))
@@ -115,20 +114,20 @@ def encode_reply(spec: ServableSpec, answers: Sequence[Instance | Failure]) -> b
 
 def encode_request(spec: ServableSpec, instances: Sequence[Mapping[str, Value]]) -> bytes:
     request = mindspore_pb2.PredictRequest()
-    _name(request.servable_spec, spec)
+    _write_spec(request.servable_spec, spec)
     for instance in instances:
-        _write(request.instances.add(), instance)
+        _write_instance(request.instances.add(), instance)
     return request.SerializeToString()
 
 
 def decode_reply(body: bytes) -> list[Instance | Failure] | Failure:
-    """One Failure if the request was refused, or if all its instances failed alike. Raises DecodeError."""
+    """A single Failure means that the request was rejected, or that all instances had that error."""
     reply = mindspore_pb2.PredictReply.FromString(body)
     failures = [Failure(error.error_code, error.error_msg.decode(errors="replace")) for error in reply.error_msg]
     if failures and not reply.instances:
         return failures[0]
     failed = {index: failure for index, failure in enumerate(failures) if failure.code}
     return [
-        failed.get(index) or {name: _read(name, tensor) for name, tensor in instance.items.items()}
+        failed.get(index) or {name: _read_value(name, tensor) for name, tensor in instance.items.items()}
         for index, instance in enumerate(reply.instances)
     ]

@@ -1,7 +1,7 @@
-"""Between what a caller holds and the values of a servable's instance.
+"""Converts between Python values and the values of a servable's instance.
 
-A method declares no types, so plain values get those that MindSpore Serving gives them: a lone number is typed as by
-its Python client, and a list, which that client refuses, as by its REST API.
+A method declares no input types, so plain values get the types that MindSpore Serving would give them. A single number
+is typed as in its Python client. A list, which that client rejects, is typed as in its REST API.
 """
 
 from __future__ import annotations
@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from tritongate_core.contract.rows import BYTES, STR
-from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array
 from tritongate_core.wire.mindspore.grpc_codec import TYPES
-from tritongate_core.wire.mindspore.instances import Value, checked
-from tritongate_core.wire.values import as_bytes, is_typed, to_own_array, to_tensor
+from tritongate_core.wire.mindspore.instances import Value, validated
+from tritongate_core.wire.values import InvalidTensorError, as_bytes, is_typed, to_own_array, to_tensor
 
 TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
-"""What a `type` in JSON stands for."""
+"""The names that `type` may have in JSON, and the type that each stands for."""
 
 
 def to_value(name: str, value: Any) -> Value:
@@ -30,29 +29,27 @@ def to_value(name: str, value: Any) -> Value:
     if isinstance(value, bool | int | float):
         tensor = to_tensor(name, [value], DTYPES["float64"] if isinstance(value, float) else None)
     else:
-        tensor = _as_rest(name, value)
+        tensor = _with_rest_types(name, value)
     if tensor.dtype is STRING and tensor.shape in ((), (1,)):
         return to_value(name, np.asarray(value, object).flat[0])
     if tensor.dtype.name not in TYPES.values():
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected numbers, or one string or bytes value, got {tensor.dtype.name} "
-            f"{list(tensor.shape)}; send an instance for each"
+        got = f"{tensor.dtype.name} {list(tensor.shape)}"
+        raise InvalidTensorError(
+            name, f"expected numbers, or one string or bytes value, got {got}; send an instance for each"
         )
     return Value(tensor.dtype.name, tensor.shape, bytes(tensor.data))
 
 
-def _as_rest(name: str, value: Any) -> Tensor:
+def _with_rest_types(name: str, value: Any) -> Tensor:
     if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected an array, a list, a number, text or bytes, got a dict"
-        )
+        raise InvalidTensorError(name, "expected an array, a list, a number, text or bytes, got a dict")
     tensor = to_tensor(name, value)
     plain_integers = tensor.dtype.numpy.kind in "iu" and not is_typed(value)
     return to_tensor(name, value, DTYPES["int32"]) if plain_integers else tensor
 
 
 def from_value(value: Value) -> Any:
-    """An array, or str, or bytes."""
+    """Returns an array, a str or bytes."""
     kind, shape, data = value
     if kind in (STR, BYTES):
         return data.decode() if kind == STR else data
@@ -60,12 +57,12 @@ def from_value(value: Value) -> Any:
 
 
 def from_json(name: str, value: Any) -> Any:
-    """An input in a file that a person wrote: typed as by REST, less strictly. Raises InvalidArgumentError."""
+    """For a request file: the REST API's types, with more lenient syntax. Raises InvalidArgumentError."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
         value = value[0]
     if isinstance(value, dict):
         return _from_object(name, value)
-    tensor = _as_rest(name, value)
+    tensor = _with_rest_types(name, value)
     return value if tensor.dtype is STRING else to_array(tensor)
 
 
@@ -74,10 +71,11 @@ def _from_object(name: str, value: dict[str, Any]) -> Any:
     try:
         kind, shape = TYPE_NAMES[given.pop("type", BYTES).lower()], given.pop("shape", [])
         if isinstance(shape, list):
-            return from_value(checked(name, Value(kind, tuple(int(str(size)) for size in shape), as_bytes(given))))
+            return from_value(validated(name, Value(kind, tuple(int(str(size)) for size in shape), as_bytes(given))))
     except (KeyError, ValueError, AttributeError):
         pass
-    raise InvalidArgumentError(
-        f"input {quote(name)}: expected an object with base64 under 'b64', perhaps a 'type' such as float32 and a "
-        "'shape' of whole numbers, and nothing else"
+    raise InvalidTensorError(
+        name,
+        "expected an object with base64 under 'b64', perhaps a 'type' such as float32 and a "
+        "'shape' of whole numbers, and nothing else",
     )

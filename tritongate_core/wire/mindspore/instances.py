@@ -1,4 +1,4 @@
-"""A servable's instances, and the tensor of rows in which they travel to Triton and back."""
+"""A servable's instances: their validation, and their encoding as the rows of one string tensor for Triton."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tritongate_core.contract.rows import BYTES, STR, Failure
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote
 from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, Tensor, pack_strings, unpack_strings
 
-MOST_INSTANCES = 1 << 16
+_MAX_INSTANCES = 1 << 16
 
 
 class Value(NamedTuple):
@@ -27,21 +27,21 @@ Instance = dict[str, Value]
 def check_count(count: int) -> None:
     if not count:
         raise InvalidArgumentError("the request has no instance; send at least one")
-    if count > MOST_INSTANCES:
-        raise TooLargeError(f"expected at most {MOST_INSTANCES} instances, got {count}; send fewer at a time")
+    if count > _MAX_INSTANCES:
+        raise TooLargeError(f"expected at most {_MAX_INSTANCES} instances, got {count}; send fewer at a time")
 
 
-def checked(name: str, value: Value) -> Value:
-    """Raises unless MindSpore Serving would take the value."""
-    if expected := fault_of(value):
+def validated(name: str, value: Value) -> Value:
+    """Returns the value, or raises if MindSpore Serving would reject it."""
+    if expected := find_problem(value):
         raise InvalidArgumentError(
             f"Instances input value check failed, detail: input {quote(name)}: expected {expected}"
         )
     return value
 
 
-def fault_of(value: Value) -> str | None:
-    """What was expected instead, if the value is malformed."""
+def find_problem(value: Value) -> str | None:
+    """None if the value is valid. Otherwise what was expected, worded to follow "expected" in a message."""
     kind, shape, data = value
     if len(shape) > MAX_RANK:
         return f"at most {MAX_RANK} axes, got {len(shape)}"
@@ -57,7 +57,7 @@ def fault_of(value: Value) -> str | None:
 
 
 def pack(method: str, instances: Sequence[Instance]) -> Tensor:
-    """Every instance holds the method's inputs, in order, and nothing else."""
+    """Each instance must hold exactly the method's inputs, in the method's order."""
     items: list[bytes] = []
     for instance in instances:
         items.append(rows.encode_instance_header(method, tuple([value[:2] for value in instance.values()])))
@@ -79,6 +79,6 @@ def unpack(results: Tensor, names: Sequence[str]) -> list[Instance | Failure]:
 
 
 def common_failure(answers: Sequence[Instance | Failure]) -> Failure | None:
-    """If every instance failed alike, MindSpore Serving reports that as the failure of the request."""
+    """If all instances failed with the same error, MindSpore Serving reports it once, for the whole request."""
     first = answers[0]
     return first if isinstance(first, Failure) and answers.count(first) == len(answers) else None

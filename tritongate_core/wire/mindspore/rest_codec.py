@@ -10,35 +10,44 @@ import numpy as np
 import orjson
 
 from tritongate_core.contract.rows import BYTES, STR, Failure
-from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote_all
 from tritongate_core.tensor import DTYPES, MAX_RANK, check_names
 from tritongate_core.wire import json_values
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec, missing_input
 from tritongate_core.wire.mindspore.instance_values import TYPE_NAMES
-from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, checked, common_failure, fault_of
+from tritongate_core.wire.mindspore.instances import (
+    Instance,
+    Value,
+    check_count,
+    common_failure,
+    find_problem,
+    validated,
+)
+from tritongate_core.wire.values import InvalidTensorError
 
-_MOST_EMPTY = 1 << 18
+_MAX_EMPTY_ROWS = 1 << 18
 _NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}
 
 
 def decode_request(body: bytes, spec: ServableSpec, names: Sequence[str]) -> list[Instance]:
-    request = json_values.parse(body.partition(b"\0")[0], lenient=False)  # Some C clients send the NUL too.
+    request = json_values.parse(body.partition(b"\0")[0], lenient=False)  # Some C clients append a NUL.
     try:
         given = _read_instances(request, names)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"Parser request failed, {error}") from None
     try:
-        instances = [{name: checked(name, instance[name]) for name in names} for instance in given]
+        instances = [{name: validated(name, instance[name]) for name in names} for instance in given]
     except KeyError as error:
         raise missing_input(error.args[0], spec) from None
-    # A value with no bytes can still have billions of rows, and a reply would spell each one out.
-    if sum([math.prod(shape[:-1]) for one in instances for _, shape, data in one.values() if not data]) > _MOST_EMPTY:
-        raise TooLargeError(f"expected at most {_MOST_EMPTY} empty rows in a request; send fewer")
+    # A value with no bytes can still have billions of empty rows, and a JSON reply would print each of them.
+    empty_rows = sum([math.prod(shape[:-1]) for one in instances for _, shape, data in one.values() if not data])
+    if empty_rows > _MAX_EMPTY_ROWS:
+        raise TooLargeError(f"expected at most {_MAX_EMPTY_ROWS} empty rows in a request; send fewer")
     return instances
 
 
 def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
-    """As in the original, a value that the method does not take must be well formed too."""
+    """Like MindSpore Serving, this also rejects a malformed value that the method does not take."""
     listed = request.get("instances") if isinstance(request, dict) else None
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not all(isinstance(one, dict) and one and "" not in one for one in listed):
@@ -51,9 +60,10 @@ def _read_instances(request: Any, names: Sequence[str]) -> list[Instance]:
 def _read_value(name: str, value: Any, *, used: bool) -> Value:
     flat = json_values.flatten(name, value)
     if len(flat.kinds) != 1 or type(None) in flat.kinds:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected values of one kind, got {flat.spelt() or 'none'}; write floats as 1.0, "
-            'or send {"b64": ..., "type": ..., "shape": ...}'
+        raise InvalidTensorError(
+            name,
+            f"expected values of one kind, got {flat.describe_kinds() or 'none'}; write floats as 1.0, "
+            'or send {"b64": ..., "type": ..., "shape": ...}',
         )
     (kind,) = flat.kinds
     if dtype := _NUMBER_TYPES.get(kind):
@@ -61,44 +71,38 @@ def _read_value(name: str, value: Any, *, used: bool) -> Value:
     first = flat.items[0]
     item = _read_object(name, first) if kind is dict else Value(STR, (), first.encode())
     if len(flat.items) > 1 or (flat.shape and item.type not in (STR, BYTES)):
-        raise InvalidArgumentError(
-            f"input {quote(name)}: a list can hold numbers, booleans, or one string or bytes value"
-        )
+        raise InvalidTensorError(name, "a list can hold numbers, booleans, or one string or bytes value")
     if flat.shape:
-        # In a list, the original hands a `str` object's base64 on as it is, and servables may count on that.
+        # Inside a list, MindSpore Serving does not decode a `str` object's base64, and servables may rely on that.
         return Value(item.type, flat.shape, first["b64"].encode() if kind is dict and item.type == STR else item.data)
     if item.type in (STR, BYTES):
         expected = None if math.prod(item.shape) == 1 else f"one {item.type} value, got shape {list(item.shape)}"
     else:
-        expected = fault_of(item)
+        expected = find_problem(item)
     if expected:
-        raise InvalidArgumentError(f"input {quote(name)}: expected {expected}")
+        raise InvalidTensorError(name, f"expected {expected}")
     return item
 
 
 def _read_object(name: str, value: dict[str, Any]) -> Value:
     kind, shape = value.get("type", BYTES), value.get("shape", [])
     if "b64" not in value or not value.keys() <= {"b64", "type", "shape"}:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected b64, and type and shape at most, got {quote_all(value)}"
-        )
+        raise InvalidTensorError(name, f"expected b64, and type and shape at most, got {quote_all(value)}")
     if not isinstance(kind, str) or kind not in TYPE_NAMES:
-        raise InvalidArgumentError(f"input {quote(name)}: expected type to be one of {', '.join(TYPE_NAMES)}")
+        raise InvalidTensorError(name, f"expected type to be one of {', '.join(TYPE_NAMES)}")
     if not isinstance(shape, list) or len(shape) > MAX_RANK or not set(map(type, shape)) <= {int}:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected shape to be a list of up to {MAX_RANK} whole numbers"
-        )
+        raise InvalidTensorError(name, f"expected shape to be a list of up to {MAX_RANK} whole numbers")
     return Value(TYPE_NAMES[kind], tuple(shape), json_values.from_base64(name, value["b64"]))
 
 
 def encode_reply(answers: Sequence[Instance | Failure]) -> bytes:
-    """A refused request is one Failure."""
+    """For a rejected request, `answers` is a single Failure."""
     failure = common_failure(answers)
-    reply = _written(failure) if failure else {"instances": [_written(answer) for answer in answers]}
+    reply = _write_answer(failure) if failure else {"instances": [_write_answer(answer) for answer in answers]}
     return orjson.dumps(reply, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _written(answer: Instance | Failure) -> dict[str, Any]:
+def _write_answer(answer: Instance | Failure) -> dict[str, Any]:
     if isinstance(answer, Failure):
         return {"error_msg": answer.text.encode(errors="replace").decode()}
     return {name: _write_value(value) for name, value in answer.items()}
@@ -112,5 +116,5 @@ def _write_value(value: Value) -> Any:
     array = np.frombuffer(data, DTYPES[kind].numpy).reshape(shape)
     if not shape or not array.size:
         return array.tolist()
-    # As the original does, floats are widened before they are printed, and NaN and the infinities become null.
+    # Like MindSpore Serving, print floats as doubles. NaN and the infinities become null.
     return array.astype(np.float64) if array.dtype.kind == "f" else array

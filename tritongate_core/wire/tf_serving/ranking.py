@@ -17,7 +17,7 @@ import numpy as np
 from tritongate_core.errors import InvalidArgumentError, quote
 from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array, unpack_strings
 from tritongate_core.wire import varints
-from tritongate_core.wire.values import is_typed, to_tensor
+from tritongate_core.wire.values import is_typed, to_columns, to_tensor
 from tritongate_core.wire.varints import prefix
 
 Features = Mapping[str, Any]
@@ -50,8 +50,7 @@ def _columns(examples: Examples) -> tuple[Features, int]:
     if not isinstance(examples, Mapping):
         if not isinstance(examples, Sequence) or not all(isinstance(example, Mapping) for example in examples):
             raise InvalidArgumentError("expected the examples as columns by name, or as a list of features by name")
-        names = dict.fromkeys(name for example in examples for name in example)
-        return {name: [example.get(name) for example in examples] for name in names}, len(examples)
+        return to_columns(examples), len(examples)
     for name, column in examples.items():
         if not (isinstance(column, list | tuple) or np.ndim(column)):
             raise InvalidArgumentError(
@@ -64,16 +63,16 @@ def _columns(examples: Examples) -> tuple[Features, int]:
 
 
 def _entries(examples: Examples) -> list[bytes]:
-    """For each example, the entries of its map of features."""
+    """The serialized entries of each example's feature map."""
     columns, count = _columns(examples)
     if not all(isinstance(name, str) for name in columns):
         raise InvalidArgumentError("expected text as each feature's name")
-    packed = [_column(name, column) for name, column in columns.items()]
+    packed = [_pack_column(name, column) for name, column in columns.items()]
     return [b"".join(row) for row in zip(*packed, strict=True)] if packed else [b""] * count
 
 
-def _column(name: str, column: Any) -> list[bytes]:
-    """A row with no values has no entry, which TensorFlow reads as a missing feature."""
+def _pack_column(name: str, column: Any) -> list[bytes]:
+    """One feature's map entry for each example. An empty row gets none: TensorFlow reads it as a missing feature."""
     tensor, lengths = _flatten(name, column)
     spans = list(pairwise(accumulate(lengths, initial=0)))
     if tensor.dtype is STRING:
@@ -87,19 +86,19 @@ def _column(name: str, column: Any) -> list[bytes]:
         offsets = [0, *(np.flatnonzero(np.frombuffer(data, np.uint8) < 0x80) + 1).tolist()]
         kind, lists = _INT64_LIST, [_field(1, data[offsets[start] : offsets[stop]]) for start, stop in spans]
     key = _field(1, name.encode())
-    heads = {size: _head(key, kind, size) for size in set(map(len, lists))}
+    heads = {size: _entry_header(key, kind, size) for size in set(map(len, lists))}
     return [heads[len(values)] + values if length else b"" for values, length in zip(lists, lengths, strict=True)]
 
 
-def _head(key: bytes, kind: int, size: int) -> bytes:
-    """What precedes a list of `size` bytes in a map entry."""
+def _entry_header(key: bytes, kind: int, size: int) -> bytes:
+    """The bytes of a map entry that come before its value list, which is `size` bytes long."""
     head = prefix(kind, size)
     head = key + prefix(2, len(head) + size) + head
     return prefix(1, len(head) + size) + head
 
 
 def _flatten(name: str, column: Any) -> tuple[Tensor, list[int]]:
-    """All the column's values, which decide its type together, and how many belong to each row."""
+    """Returns all the column's values as one tensor, so that they share a type, and the length of each row."""
     if not isinstance(column, list | tuple) and (array := np.asarray(column)).dtype.kind != "O":
         return to_tensor(name, array), [array.size // max(len(array), 1)] * len(array)
     rows = [_pieces(row) for row in column]
@@ -113,7 +112,7 @@ def _flatten(name: str, column: Any) -> tuple[Tensor, list[int]]:
 
 
 def _pieces(row: Any) -> list[Any]:
-    """Flat arrays that are not empty, and lists of one plain value."""
+    """Splits a row into non-empty flat arrays, and one-item lists for its plain values."""
     if isinstance(row, list | tuple):
         return [piece for item in row for piece in _pieces(item)]
     if is_typed(row):

@@ -14,28 +14,29 @@ from tritongate_core.errors import InvalidArgumentError, quote, quote_all
 from tritongate_core.tensor import STRING, DType, Tensor, element_count, pack_strings, to_array
 from tritongate_core.wire import json_values
 from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.values import InvalidTensorError
 
-Declared = Mapping[str, tuple[DType, tuple[int, ...] | None]]
+InputTypes = Mapping[str, tuple[DType, tuple[int, ...] | None]]
 """The signature's inputs: type and shape by name."""
 
-_KINDS: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str, dict}}
+_JSON_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str, dict}}
 
 
 def parse(body: bytes) -> tuple[str, dict[str, Any]]:
-    """The signature's name, and the request."""
+    """Returns the signature's name and the parsed request."""
     request = json_values.parse(body, lenient=True)
     if not isinstance(request, dict) or not isinstance(signature := request.get("signature_name", ""), str):
         raise InvalidArgumentError("expected a JSON object, with signature_name as a string if it has one")
     return signature, request
 
 
-def read_inputs(request: Mapping[str, Any], declared: Declared) -> dict[str, Tensor]:
+def read_inputs(request: Mapping[str, Any], declared: InputTypes) -> dict[str, Tensor]:
     if ("instances" in request) == ("inputs" in request):
         raise InvalidArgumentError("expected exactly one of the keys 'instances' and 'inputs'")
     if "inputs" in request:
         given = request["inputs"]
         values = {name: given[name] for name in declared if name in given} if _is_named(given) else None
-        if given and declared and values == {}:  # Other keys are passed over, but not if they are all there is.
+        if given and declared and values == {}:  # Unknown keys are ignored, unless every key is unknown.
             raise InvalidArgumentError(f"unknown input {quote_all(given)}: expected {quote_all(declared)}")
     else:
         given = request["instances"]
@@ -57,7 +58,7 @@ def _is_base64(value: dict[str, Any]) -> bool:
     return len(value) == 1 and isinstance(value.get("b64"), str)
 
 
-def _columns(rows: list[Any], declared: Declared) -> dict[str, list[Any]]:
+def _columns(rows: list[Any], declared: InputTypes) -> dict[str, list[Any]]:
     names = rows[0].keys()
     if not names <= declared.keys() or not all(isinstance(row, dict) and row.keys() == names for row in rows):
         raise InvalidArgumentError(f"expected every instance to be an object with the keys {quote_all(declared)}")
@@ -66,8 +67,8 @@ def _columns(rows: list[Any], declared: Declared) -> dict[str, list[Any]]:
 
 def _tensor(name: str, value: Any, dtype: DType, declared: tuple[int, ...] | None) -> Tensor:
     flat = json_values.flatten(name, value)
-    if not flat.kinds <= _KINDS[dtype.numpy.kind]:
-        raise InvalidArgumentError(f"input {quote(name)}: expected {dtype.name} values, got {flat.spelt()}")
+    if not flat.kinds <= _JSON_TYPES[dtype.numpy.kind]:
+        raise InvalidTensorError(name, f"expected {dtype.name} values, got {flat.describe_kinds()}")
     if not element_count(name, flat.shape, dtype):  # JSON cannot show the axes after an empty one.
         return Tensor(dtype, (*flat.shape, *(max(size, 0) for size in (declared or ())[len(flat.shape) :])), b"")
     if dtype is STRING:
@@ -78,17 +79,13 @@ def _tensor(name: str, value: Any, dtype: DType, declared: tuple[int, ...] | Non
 def _string(name: str, item: str | dict[str, Any]) -> bytes:
     if isinstance(item, dict):
         if not _is_base64(item):
-            raise InvalidArgumentError(
-                f'input {quote(name)}: expected a string or {{"b64": "..."}}, got another object'
-            )
-        # The original also takes base64 without its padding.
+            raise InvalidTensorError(name, 'expected a string or {"b64": "..."}, got another object')
+        # TensorFlow Serving also accepts base64 without its padding.
         return json_values.from_base64(name, item["b64"] + "=" * (-len(item["b64"]) % 4))
     try:
         return item.encode(errors="surrogateescape")
     except UnicodeEncodeError:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: a string holds half of a surrogate pair; send it as b64"
-        ) from None
+        raise InvalidTensorError(name, "a string holds half of a surrogate pair; send it as b64") from None
 
 
 def read_examples(request: Mapping[str, Any]) -> tuple[bytes, list[bytes]]:
@@ -101,7 +98,7 @@ def read_examples(request: Mapping[str, Any]) -> tuple[bytes, list[bytes]]:
 
 
 def _example(features: Any) -> bytes:
-    """A feature's kind follows its spelling: 1 and true are int64, 1.0 is a float."""
+    """A feature's type depends on how its values are written: 1 and true are int64, 1.0 is a float."""
     if not isinstance(features, dict):
         raise InvalidArgumentError("expected the context and each example to be an object of features")
     example = tf_serving_pb2.Example()
@@ -118,7 +115,8 @@ def _example(features: Any) -> bytes:
             elif flat.items and flat.kinds <= {str, dict}:
                 feature.bytes_list.value.extend([_string(name, item) for item in flat.items])
             elif flat.items:
-                raise InvalidArgumentError(f"feature {quote(name)}: expected values of one kind, got {flat.spelt()}")
+                kinds = flat.describe_kinds()
+                raise InvalidArgumentError(f"feature {quote(name)}: expected values of one kind, got {kinds}")
         except ValueError:
             raise InvalidArgumentError(
                 f"feature {quote(name)}: expected a UTF-8 name, and integers within int64"
@@ -142,7 +140,7 @@ def encode_outputs(outputs: Mapping[str, Tensor], *, by_row: bool) -> bytes:
 
 
 def values_of(array: NDArray[Any], *, base64: bool = False) -> Any:
-    """What `dumps` prints as the array's nested lists. A float gets the fewest digits that read back as itself."""
+    """A value that `dumps` prints as nested lists. Each float gets the fewest digits that parse back to it."""
     if not array.size:
         return array.tolist()
     if array.dtype == object:
@@ -158,7 +156,7 @@ def values_of(array: NDArray[Any], *, base64: bool = False) -> Any:
 
 
 def _text(data: bytes) -> Any:
-    """The original writes a string's bytes as they are, UTF-8 or not."""
+    """TensorFlow Serving writes a string's bytes into the JSON unchanged, even if they are not UTF-8."""
     try:
         return data.decode()
     except UnicodeDecodeError:

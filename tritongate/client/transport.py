@@ -1,10 +1,10 @@
-"""What the client needs of a connection to one endpoint."""
+"""The interface of a connection to one endpoint, which the HTTP and the gRPC transport implement."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import ssl
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 File = str | os.PathLike[str]
 
 CONNECT_SECONDS = 5.0
-"""A host that drops packets must leave time for the next endpoint."""
+"""The connect timeout. It is short so that a host that drops packets leaves time to try the next endpoint."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Credentials:
     private_key: File | None
 
     def tls_context(self) -> ssl.SSLContext:
-        """Raises ValueError if a file is not what it is given as."""
+        """Raises ValueError if a certificate or key file cannot be loaded."""
         import ssl
 
         def no_password() -> str:
@@ -44,11 +44,17 @@ class Credentials:
         return context
 
 
-class Link(Protocol):
-    """Sends once, and raises ClientError. A body of None is HTTP's GET."""
+class RawReply(NamedTuple):
+    body: bytes
+    cause: int | None = None
+    """The gateway's CAUSE_HEADER trailer, which a MindSpore refusal carries although its gRPC status is OK."""
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> bytes: ...
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> bytes: ...
+class Transport(Protocol):
+    """Sends a request once, and raises ClientError if that fails. Over HTTP, a body of None makes a GET."""
+
+    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply: ...
+
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply: ...
 
     def close(self) -> None: ...

@@ -15,72 +15,60 @@ import urllib3
 from urllib3 import connection, exceptions
 
 from tritongate.client import errors
-from tritongate.client.link import CONNECT_SECONDS, Credentials
+from tritongate.client.transport import CONNECT_SECONDS, Credentials, RawReply
 from tritongate.client.urls import Url
 
-_CONNECTIONS = 100
+_MAX_CONNECTIONS = 100
 _CONTENT_TYPE = "application/octet-stream"
-_LONGEST_TEXT = 2000
-_KINDS: dict[int, type[errors.ClientError]] = {
-    401: errors.UnauthorizedError,
-    403: errors.UnauthorizedError,
-    404: errors.NotFoundError,
-    408: errors.DeadlineError,
-    429: errors.OverloadedError,
-    450: errors.OverloadedError,
-    502: errors.UnavailableError,
-    503: errors.UnavailableError,
-    504: errors.DeadlineError,
-}
-_NOT_RUN = (429, 450, 503)
+_MAX_ERROR_BYTES = 2000
 
 
 class _Connection(connection.HTTPConnection):
-    """urllib3 allows as long for sending the request as for connecting, so only this knows the shorter limit."""
+    """Limits connecting to CONNECT_SECONDS. urllib3's own connect timeout would also limit the request's upload."""
 
     def connect(self) -> None:
-        whole = cast(float, self.timeout)
-        self.timeout = min(whole, CONNECT_SECONDS)
+        request_timeout = cast(float, self.timeout)
+        self.timeout = min(request_timeout, CONNECT_SECONDS)
         try:
             super().connect()
-        except TimeoutError:  # In the TLS handshake, which urllib3 would report as a late answer.
+        except TimeoutError:  # In the TLS handshake. urllib3 would report it as a read timeout.
             raise exceptions.ConnectTimeoutError from None
-        self.timeout = whole
-        self.sock.settimeout(whole)
+        self.timeout = request_timeout
+        self.sock.settimeout(request_timeout)
 
 
 class _TlsConnection(_Connection, connection.HTTPSConnection):
     pass
 
 
-class HttpLink:
+class HttpTransport:
     def __init__(self, url: Url, credentials: Credentials) -> None:
         self._url = url
         self._token = credentials.token.encode(errors="surrogateescape")
         self._context = credentials.tls_context() if url.tls else None
-        # What is signed must be what is sent, so it is escaped here as urllib3 would.
+        # The signature must cover the path exactly as it is sent, so escape it now, the way urllib3 will.
         self._resource = urllib3.util.parse_url(f"http://host{url.resource}").request_uri
         self._open()
 
     def _open(self) -> None:
         host, port = self._url.host, self._url.port
         self._pool = (
-            urllib3.HTTPSConnectionPool(host, port, maxsize=_CONNECTIONS, ssl_context=self._context)
+            urllib3.HTTPSConnectionPool(host, port, maxsize=_MAX_CONNECTIONS, ssl_context=self._context)
             if self._context
-            else urllib3.HTTPConnectionPool(host, port, maxsize=_CONNECTIONS)
+            else urllib3.HTTPConnectionPool(host, port, maxsize=_MAX_CONNECTIONS)
         )
         self._pool.ConnectionCls = _TlsConnection if self._context else _Connection
-        self._threads = ThreadPoolExecutor(_CONNECTIONS, "tritongate-client")
-        self._process = os.getpid()
+        self._threads = ThreadPoolExecutor(_MAX_CONNECTIONS, "tritongate-client")
+        self._pid = os.getpid()
 
-    def _leave_parents_connections(self) -> None:
-        """After a fork, two processes that share a socket would read each other's answers."""
-        if self._process != os.getpid():
+    def _reopen_after_fork(self) -> None:
+        """Two processes that shared a socket would read each other's answers."""
+        if self._pid != os.getpid():
             self._open()
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> bytes:
-        """`route` is added to the query."""
-        self._leave_parents_connections()
+    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+        """`route` is a query string, which is appended to the URL's own."""
+        self._reopen_after_fork()
         resource = f"{self._resource}{'&' if '?' in self._resource else '?'}{route}" if route else self._resource
         method, address = "GET" if body is None else "POST", self._url.address
         headers = self._headers(method, resource, body or b"")
@@ -99,20 +87,19 @@ class HttpLink:
                 raise errors.DeadlineError(f"{address} did not take the request within the timeout") from None
             raise errors.UnreachableError(f"the connection to {address} broke ({error.args[-1]!r})") from None
         if reply.status != 200:
-            kind = _KINDS.get(reply.status, errors.BadRequestError if 400 <= reply.status < 500 else errors.ServerError)
-            text = reply.data[:_LONGEST_TEXT].decode(errors="replace").strip() or f"{address} gave no reason"
-            raise kind(text, reply.status, retryable=reply.status in _NOT_RUN and not errors.proxy_lost_it(text))
-        return reply.data
+            text = reply.data[:_MAX_ERROR_BYTES].decode(errors="replace").strip() or f"{address} gave no reason"
+            raise errors.error_for(errors.cause_in_text(reply.status, text) or reply.status, text, reply.status)
+        return RawReply(reply.data)
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> bytes:
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         import asyncio
 
-        self._leave_parents_connections()
+        self._reopen_after_fork()
         deadline = time.monotonic() + timeout
 
-        def send_in_time() -> bytes:
+        def send_in_time() -> RawReply:
             if (left := deadline - time.monotonic()) <= 0:
-                raise errors.DeadlineError(f"none of the {_CONNECTIONS} connections came free within the timeout")
+                raise errors.DeadlineError(f"none of the {_MAX_CONNECTIONS} connections came free within the timeout")
             return self.send(route, body, left)
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, send_in_time)
@@ -121,7 +108,7 @@ class HttpLink:
         if not self._token:
             return {"Content-Type": _CONTENT_TYPE}
         md5, date = hashlib.md5(body, usedforsecurity=False).hexdigest(), formatdate(usegmt=True)
-        # Like the official SDKs, we do not sign a prefix that a proxy may strip.
+        # Like the official SDKs, leave any path prefix out of the signature: a proxy may strip it.
         message = "\n".join((method, md5, _CONTENT_TYPE, date, resource[max(resource.find("/api/predict/"), 0) :]))
         signature = base64.b64encode(hmac.digest(self._token, message.encode(), "sha1")).decode()
         return {"Content-Type": _CONTENT_TYPE, "Content-MD5": md5, "Date": date, "Authorization": f"EAS {signature}"}

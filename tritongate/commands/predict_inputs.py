@@ -1,30 +1,30 @@
-"""Makes requests of the INPUT arguments."""
+"""Turns the INPUT arguments of `tritongate predict` into requests."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tritongate_core.errors import CallError, UserError
+from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples
 from tritongate_core.request_files.json_requests import from_json
-from tritongate_core.request_files.reading import JSON, LARGEST, NUMPY, format_of, read_bytes
-from tritongate_core.text import read_json
+from tritongate_core.request_files.reading import JSON, MAX_BYTES, NUMPY, format_of, read_bytes
+from tritongate_core.text import file_errors, read_json
 
 
 def read_requests(arguments: Sequence[str], service: str, eas_body: str) -> list[Sample]:
-    """Each request file gives its requests. All the other arguments together are one more."""
+    """A request file or inline JSON gives whole requests. All the single inputs together make one more request."""
     requests: list[Sample] = []
     given: dict[str, list[Any]] = {}
     for argument in arguments:
         name, text = _split(argument)
-        with _about(text):
+        shown = "standard input" if text == "-" else text if len(text) <= 80 else text[:80] + "..."
+        with file_errors(f"{shown}: "):
             if not name and _is_file(text) and format_of(Path(text)):
                 requests += read_samples(Path(text), Policy(eas_body=eas_body), service=service)
             elif not name and not _is_file(text):
@@ -38,12 +38,12 @@ def read_requests(arguments: Sequence[str], service: str, eas_body: str) -> list
     return requests
 
 
-def files_of(arguments: Sequence[str]) -> list[Path]:
+def input_files(arguments: Sequence[str]) -> list[Path]:
     return [Path(text) for _, text in map(_split, arguments) if _is_file(text)]
 
 
 def _split(argument: str) -> tuple[str, str]:
-    """The input's name, if there is one, and the rest. As with curl, a file's name may follow an @."""
+    """Splits NAME=INPUT; the name may be absent. As with curl, a file's name may start with an @."""
     name, found, text = argument.partition("=")
     if not found or _is_file(argument) or argument.lstrip().startswith(("{", "[", '"')):
         name, text = "", argument
@@ -51,22 +51,12 @@ def _split(argument: str) -> tuple[str, str]:
 
 
 def _is_file(text: str) -> bool:
-    return os.path.exists(text) and not os.path.isdir(text)  # A pipe too, as from <(...).
-
-
-@contextlib.contextmanager
-def _about(text: str) -> Iterator[None]:
-    shown = "standard input" if text == "-" else text if len(text) <= 80 else text[:80] + "..."
-    try:
-        yield
-    except (UserError, CallError, OSError) as error:
-        cause = getattr(error, "strerror", None) or str(error).removeprefix(text).lstrip(":, ")
-        raise UserError(f"{shown}: {cause}") from None
+    return os.path.exists(text) and not os.path.isdir(text)  # Unlike isfile(), this accepts a pipe, such as <(...).
 
 
 def _parse(text: str) -> Any:
     if text == "-":
-        return read_json(Path("/dev/stdin"), LARGEST) if os.name == "posix" else _parse(sys.stdin.read() or " ")
+        return read_json(Path("/dev/stdin"), MAX_BYTES) if os.name == "posix" else _parse(sys.stdin.read() or " ")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -80,7 +70,7 @@ def _value(text: str) -> Any:
         return _parse(text)
     path = Path(text)
     if format_of(path) == JSON:
-        return read_json(path, LARGEST)
+        return read_json(path, MAX_BYTES)
     if format_of(path) != NUMPY:
         return read_bytes(path)
     arrays = list(read_samples(path)[0].values.values())
@@ -90,7 +80,7 @@ def _value(text: str) -> Any:
 
 
 def _join(given: dict[str, list[Any]]) -> Sample:
-    """An input that is given several times has a row, or an instance, for each."""
+    """If the inputs are given several times, each repetition is a row, or a servable's instance."""
     count = max(map(len, given.values()))
     if count == 1:
         values = {name: value for name, (value,) in given.items()}
@@ -98,5 +88,4 @@ def _join(given: dict[str, list[Any]]) -> Sample:
     if any(len(values) != count for values in given.values()):
         raise UserError("the inputs are not given equally often; give each once, or each once for every row")
     rows = [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
-
     return Sample("", given, rows=rows)

@@ -1,0 +1,108 @@
+"""Unary gRPC calls to one endpoint, with messages that are already serialized."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from tritongate.client import errors
+from tritongate.client.transport import CONNECT_SECONDS, Credentials, RawReply
+from tritongate.client.urls import Url
+from tritongate_core.errors import CAUSE_HEADER
+
+_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # With gRPC's default back-off, calls would keep failing for up to two minutes after the server has recovered.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.min_reconnect_backoff_ms", int(CONNECT_SECONDS * 1000)),  # Despite its name, the connect timeout.
+)
+_CAUSES = {
+    "INVALID_ARGUMENT": 400,
+    "FAILED_PRECONDITION": 400,
+    "OUT_OF_RANGE": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "DEADLINE_EXCEEDED": 408,
+    "RESOURCE_EXHAUSTED": 413,
+    "UNAVAILABLE": 503,
+}
+# The gRPC library reports its own connection failures as UNAVAILABLE too, and only the message tells them apart.
+# Its wording varies, so the second pattern looks at all the text up to the first quote, where a name would start.
+_NEVER_CONNECTED = re.compile(r"failed to connect to all addresses|errors resolving|DNS resolution failed", re.I)
+_CONNECTION_LOST = re.compile(
+    r"[^'\"]*(socket closed|connection (reset|closed|timed out)|broken pipe|stream removed|goaway|rst_stream|recvmsg"
+    r"|sendmsg|cancelling all calls|keepalive|ping timeout|end of tcp stream|transport closed)",
+    re.I,
+)
+
+
+class GrpcTransport:
+    def __init__(self, url: Url, credentials: Credentials) -> None:
+        token = credentials.token
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("gRPC can carry only a token of printable ASCII characters")
+        self._address = url.address
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        name = f"dns:///{url.address}"  # Without the scheme, a host called `unix` would mean a Unix socket.
+        if url.tls:
+            credentials.tls_context()  # Checks the files. Given a bad one, gRPC says only that it cannot connect.
+            files = (credentials.ca, credentials.private_key or credentials.certificate, credentials.certificate)
+            pems = [Path(file).read_bytes() if file else None for file in files]
+            self._channel = grpc.secure_channel(name, grpc.ssl_channel_credentials(*pems), _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(name, _OPTIONS)
+
+    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+        try:
+            reply, call = self._channel.unary_unary(route).with_call(body, timeout, self._metadata)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        return RawReply(reply, _cause_trailer(call))
+
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+        """Uses the blocking channel's futures, because a grpc.aio channel would be tied to one event loop."""
+        import asyncio
+
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_call: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop may have closed in the meantime.
+                loop.call_soon_threadsafe(done.set)
+
+        call = self._channel.unary_unary(route).future(body, timeout, self._metadata)
+        call.add_done_callback(wake)
+        try:
+            await done.wait()
+            return RawReply(call.result(), _cause_trailer(call))
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        finally:
+            call.cancel()
+
+    def _translate(self, error: Any) -> errors.ClientError:
+        code, text = error.code().name, error.details() or f"{self._address} gave no reason"
+        if cause := _cause_trailer(error):
+            return errors.error_for(cause, text, code)
+        if code == "UNAVAILABLE" and _NEVER_CONNECTED.match(text):
+            reason = re.sub(r".*(Failed to connect to remote host|last error: \w+): ", "", text)
+            return errors.UnreachableError(f"cannot connect to {self._address} ({reason})", retryable=True)
+        if code == "UNAVAILABLE" and _CONNECTION_LOST.match(text):
+            return errors.UnreachableError(f"the connection to {self._address} broke ({text})", code)
+        return errors.error_for(errors.cause_in_text(code, text) or _CAUSES.get(code, 500), text, code)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _cause_trailer(call: Any) -> int | None:
+    value = dict(call.trailing_metadata() or ()).get(CAUSE_HEADER, "")
+    return int(value) if re.fullmatch(r"[45][0-9]{2}", value) else None
