@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import os
+import posixpath
 import shutil
 import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from tritongate_core.errors import UserError
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Join an untrusted name to `folder`, unless it escapes. We write no symlinks, so checking the name is enough."""
+    relative = posixpath.normpath(name.replace("\\", "/"))
+    if relative.startswith("/") or relative.split("/")[0] == ".." or "\0" in relative:
+        raise UserError(f"{name!r} would land outside its folder; pack the model again with relative paths")
+    return folder / relative
+
 
 def list_files(root: Path) -> list[Path]:
-    """Every file under a folder, through links, in a fixed order; or the file itself."""
+    """Every file under a folder, sorted and following symlinks. If `root` is a file, just that."""
     if not root.is_dir():
         return [root]
 
@@ -23,21 +34,21 @@ def list_files(root: Path) -> list[Path]:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """A read-only source must not make a repository that cannot be replaced, so its other permissions stay behind."""
+    """Of the permissions, copy only the executable bit: a read-only copy could not be replaced by a later build."""
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
     keep_executable(source.stat().st_mode, target)
 
 
 def keep_executable(mode: int, target: Path) -> None:
-    """A servable may run a program that it holds."""
+    """Make `target` executable if `mode` is. A servable may run a program from its own folder."""
     if mode & stat.S_IXUSR:
         present = target.stat().st_mode
-        target.chmod(present | (present & 0o444) >> 2)  # For whoever may read it.
+        target.chmod(present | (present & 0o444) >> 2)  # Whoever may read it may run it.
 
 
 def link_file(source: Path, target: Path) -> None:
-    """Shares the bytes where the file system can. Only for files of our own, which nobody overwrites."""
+    """Hard-link, or copy if that fails. Only for files that we wrote: a user may overwrite theirs in place."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, target)

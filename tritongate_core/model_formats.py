@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,28 @@ class ModelFormat:
     threads_parameter: str = ""
     """The config parameter that sets the threads of one operation, as the native backend names it."""
     checks_own_shapes: bool = False
-    """Whether our backend can feed the graph shapes other than the declared ones, and leave it to object."""
+    """Whether our backend can feed the graph shapes other than the declared ones, and let the graph reject them."""
+    marker_files: tuple[str, ...] = ()
+    """If an export is a folder: the files of which it holds one. Empty if an export is a file, known by its suffix."""
+    magic: bytes = b""
+    """The first bytes of an export, which identify a file that lacks the suffix, such as a download."""
+    standalone: bool = True
+    """Whether an export can be a service by itself. If not, only a servable can declare it."""
+    orders_tensors: bool = True
+    """Whether an export keeps its inputs and outputs in an order. If not, a servable's stages take them by name."""
+    strings_are_text: bool = False
+    """Whether its string tensors hold UTF-8 text, and not arbitrary bytes."""
+    environment: tuple[tuple[str, str], ...] = ()
+    """The variables with which a build starts the process that imports its framework."""
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.filename).suffix
+
+    def matches(self, path: Path) -> bool:
+        if self.marker_files:
+            return any((path / name).is_file() for name in self.marker_files)
+        return path.suffix.lower() == self.suffix and path.is_file()
 
 
 SAVEDMODEL = ModelFormat(
@@ -37,6 +59,8 @@ SAVEDMODEL = ModelFormat(
     modules=("tensorflow",),
     threads_parameter="TF_NUM_INTRA_THREADS",
     checks_own_shapes=True,
+    marker_files=("saved_model.pb", "saved_model.pbtxt"),
+    orders_tensors=False,
 )
 ONNX = ModelFormat(
     name="onnx",
@@ -47,6 +71,8 @@ ONNX = ModelFormat(
     extra="onnx",
     modules=("onnx", "onnxruntime"),
     threads_parameter="intra_op_thread_count",
+    magic=b"\x08",
+    strings_are_text=True,
 )
 MINDIR = ModelFormat(
     name="mindir",
@@ -56,9 +82,19 @@ MINDIR = ModelFormat(
     filename="model.mindir",
     extra="mindir",
     modules=("mindspore",),
+    standalone=False,
+    # MindSpore's generated protobuf code is so old that only the pure Python protobuf loads it.
+    environment=(("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python"),),
 )
 FORMATS = (SAVEDMODEL, ONNX, MINDIR)
+STANDALONE = tuple(model_format for model_format in FORMATS if model_format.standalone)
+BY_NAME = {model_format.name: model_format for model_format in FORMATS}
 BY_BACKEND = {model_format.backend: model_format for model_format in FORMATS}
 
 SERVABLE_BACKEND = "servable"
 """Runs a servable's Python stages. A servable is not a model format: it declares models of the formats above."""
+
+
+def recognise(path: Path) -> ModelFormat | None:
+    """The standalone format of the export at `path`, judged by file names alone."""
+    return next((model_format for model_format in STANDALONE if model_format.matches(path)), None)

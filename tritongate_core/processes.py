@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "NONE", "ORT_DISABLE_TELEMETRY": "1"}
+_QUIET_LIBRARIES = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "NONE", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 def spawn(
@@ -19,22 +19,22 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """The kernel sends the child `on_orphan` when the thread that started it ends, so that thread must outlive it.
 
-    The child leads a session of its own, so Ctrl-C reaches only the parent, which then stops things in order.
+    The child starts its own session, so Ctrl-C reaches only the parent, which then stops things in order.
     """
     parent = os.getpid()
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
-    def tie() -> None:
+    def die_with_parent() -> None:
         if prctl is not None and on_orphan is not None:
             prctl(_PR_SET_PDEATHSIG, on_orphan.value)
         if os.getppid() != parent:
-            os._exit(1)
+            os._exit(1)  # The parent died before the signal was requested.
 
-    # Our own variables may hold a token, and no child reads them.
+    # Do not pass on our own variables: they may hold a token, and no child needs them.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRITONGATE_")}
-    options["env"] = {**_QUIET, **inherited, **environment}
+    options["env"] = {**_QUIET_LIBRARIES, **inherited, **environment}
     options.setdefault("stdin", subprocess.DEVNULL)
-    return subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **options)  # noqa: PLW1509
+    return subprocess.Popen(command, start_new_session=True, preexec_fn=die_with_parent, **options)  # noqa: PLW1509
 
 
 def describe_exit(code: int) -> str:

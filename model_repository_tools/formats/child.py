@@ -10,15 +10,19 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, Any, ParamSpec, Self, TypeVar
 
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.processes import describe_exit, spawn
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_RUN_SECONDS = 180
+_MAX_RUN_SECONDS = 180
+_LARGE_EXPORT_BYTES = 64 << 20
 
 
 class ChildDiedError(UserError):
@@ -28,11 +32,17 @@ class ChildDiedError(UserError):
 
 
 class FrameworkProcess:
-    """Starts on the first call and serves the later ones, because importing TensorFlow takes seconds."""
+    """The child starts on the first call. Later calls reuse it, because importing TensorFlow takes seconds."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = environment or {}
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def call(self, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
         process, log = self._running = self._running or _start(self._environment)
@@ -42,7 +52,7 @@ class FrameworkProcess:
             process.stdin.flush()
             outcome: _R | UserError = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError):
-            error = _explain(process.wait(), log)
+            error = _explain_exit(process.wait(), log)
             self.stop()
             raise error from None
         if isinstance(outcome, UserError):
@@ -56,10 +66,20 @@ class FrameworkProcess:
             with log, contextlib.suppress(BrokenPipeError), process:
                 process.kill()
 
+    def isolated_if_needed(self, service: ServiceConfig, files: Iterable[Path]) -> AbstractContextManager[object]:
+        """Give the block a process of its own if this model would affect others.
+
+        A framework cannot unregister custom ops, and it does not release all the memory of a large model.
+        """
+        if service.op_libraries or service.packages or sum(file.stat().st_size for file in files) > _LARGE_EXPORT_BYTES:
+            self.stop()
+            return self
+        return contextlib.nullcontext()
+
 
 @contextlib.contextmanager
-def time_limit(seconds: int = _RUN_SECONDS) -> Iterator[None]:
-    """For use in the child, which dies if the block takes longer."""
+def time_limit(seconds: int = _MAX_RUN_SECONDS) -> Iterator[None]:
+    """Kill this process, the child, if the block takes longer. Nothing else can interrupt a framework."""
     signal.alarm(seconds)
     try:
         yield
@@ -67,10 +87,11 @@ def time_limit(seconds: int = _RUN_SECONDS) -> Iterator[None]:
         signal.alarm(0)
 
 
-def _explain(code: int, log: IO[bytes]) -> UserError:
+def _explain_exit(code: int, log: IO[bytes]) -> UserError:
     if code == -signal.SIGALRM:
         return UserError(
-            f"a trial run did not end within {_RUN_SECONDS} s; set batching: off, and give a real request with --warmup"
+            f"a trial run did not end within {_MAX_RUN_SECONDS} s; "
+            "set batching: off, and give a real request with --warmup"
         )
     log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
     last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -100,4 +121,4 @@ def serve() -> None:
             outcome = UserError(f"it could not be opened ({type(error).__name__}: {error}); check the export")
         pickle.dump(outcome, replies)
         replies.flush()
-        gc.collect()  # A session keeps its weights until it is collected.
+        gc.collect()  # A framework's session holds its weights until it is collected.

@@ -11,12 +11,14 @@ from typing import NamedTuple
 Axes = tuple[int, ...] | slice
 ALL_AXES = slice(None)
 AXES_AFTER_FIRST = slice(1, None)
+Constant = Callable[[int], tuple[int, ...] | None]
+"""Gives a rule the values of a node's input, by index: None if it is not a constant, and () if it is omitted."""
 
 
 class OpKind(enum.Enum):
     COMPUTES = enum.auto()
     CARRIER = enum.auto()
-    """Hands a value on unchanged."""
+    """Passes its input on unchanged."""
     MEASURES = enum.auto()
     """Gives its input's sizes, not its values."""
     MIMICS = enum.auto()
@@ -33,7 +35,7 @@ class Rule(NamedTuple):
     sizing: Axes = ()
     """The inputs that only say how large the output is, or where in it values go."""
     picks: Axes | None = None
-    """If its first input is a list, and it only selects from that: the places selected."""
+    """If it only selects elements of its first input, a vector: their indexes."""
 
 
 class Op(NamedTuple):
@@ -60,7 +62,7 @@ class Trace:
         return _closure(self.results, lambda tensor: sources.get(tensor, ()))
 
     def downstream(self, start: Iterable[str], reads: Callable[[Op], Iterable[str]]) -> set[str]:
-        """The tensors that `start` flows into, where each op passes on only the inputs that `reads` gives."""
+        """The tensors that `start` flows into, following only the inputs that `reads` returns for each op."""
         derived: dict[str, list[str]] = defaultdict(list)
         for op in self.ops:
             for tensor in (*reads(op), *op.conditions):

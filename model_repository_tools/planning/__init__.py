@@ -1,1 +1,1 @@
-"""Decides on evidence whether a signature's requests may be merged."""
+"""Runs an export's signatures to learn how they can be served, and plans their Triton models."""

@@ -1,6 +1,6 @@
 """Looks in a graph for anything that couples rows.
 
-A probe can miss a coupling that only rare values set off, such as clipping by the largest value in the call.
+A probe can miss a coupling that only rare values trigger, such as clipping by the largest value in the call.
 The graph shows it whatever the values. So the graph is run at two row counts and every shape is recorded. Then:
 
 - Each tensor between the inputs' values and the outputs must have exactly one axis that grew with the rows.
@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from model_repository_tools.formats.trace import Op, OpKind, Trace, places
 
 TRACED_ROWS = (3, 5)
-_BLIND = (OpKind.MEASURES, OpKind.MIMICS)
+_IGNORE_VALUES = (OpKind.MEASURES, OpKind.MIMICS)
 
 
 def find_coupling(few: Trace, many: Trace) -> str | None:
@@ -30,7 +30,7 @@ def find_coupling(few: Trace, many: Trace) -> str | None:
 
 
 def _row_axes(few: Trace, many: Trace, tensor: str) -> list[int] | None:
-    """The axes that grew with the rows: None if the tensor was never made, and none if it grew in another way."""
+    """The axes that grew with the rows: None if the tensor was never computed, and [] if it grew in another way."""
     before, after = few.shapes.get(tensor), many.shapes.get(tensor)
     if before is None or after is None:
         return None if before is after else []
@@ -41,8 +41,8 @@ def _row_axes(few: Trace, many: Trace, tensor: str) -> list[int] | None:
 
 
 def _mixing_ops(few: Trace, many: Trace) -> Iterator[tuple[int, str, str]]:
-    """Each with a rank, lowest for the finding that explains the most."""
-    dependent = few.downstream(few.inputs.values(), lambda op: () if op.rule.kind in _BLIND else op.inputs)
+    """Yield (priority, op type, problem). The most informative finding has the lowest priority number."""
+    dependent = few.downstream(few.inputs.values(), lambda op: () if op.rule.kind in _IGNORE_VALUES else op.inputs)
     suspects = few.needed() & dependent
     for op in few.ops:
         outputs = suspects.intersection(op.outputs)
@@ -73,7 +73,7 @@ def _row_count_tensors(few: Trace, many: Trace) -> set[str]:
             varying |= dict.fromkeys(op.outputs, varying[op.inputs[0]])
 
     def reads(op: Op) -> Sequence[str]:
-        if op.rule.kind in _BLIND:
+        if op.rule.kind in _IGNORE_VALUES:
             return ()
         if op.rule.picks is not None and (sizes := varying.get(op.inputs[0])):
             picked = places(op.rule.picks, len(sizes))

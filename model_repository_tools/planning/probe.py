@@ -1,7 +1,8 @@
 """Runs requests merged and alone, and compares the answers.
 
-Requests with ordinary values are compared closely. Their neighbours hold extreme values, which magnify any
-coupling; those are compared loosely, and the largest not at all, since their own rounding noise is large too.
+Requests with ordinary values are compared with a tight tolerance. They are also merged with "neighbours": requests
+with extreme values, which magnify any effect of one row on another. A neighbour's own answer has large rounding
+errors, so it is compared with a loose tolerance, or not at all at the largest magnitudes.
 """
 
 from __future__ import annotations
@@ -14,15 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_repository_tools.backends.batch import row_count, run_merged
-from model_repository_tools.formats.signature import Signature
+from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.synthesis import Recipe, Synthesiser
 from tritongate_core.tensor import Arrays
 
 _ROW_COUNTS = (1, 3, 1, 2)
 _MAGNITUDES = (0.0, 1e-3, 10.0, 1e3, 1e6, float("nan"))
-_LARGEST_COMPARED = 1e3
-_MOST_SAMPLE_GROUPS = 4
-_CLOSE, _CLOSE_IN_HALF, _LOOSE = 1e-4, 4e-3, 5e-2
+_MAX_COMPARED_MAGNITUDE = 1e3
+_MAX_SAMPLE_POOLS = 4
+_TOLERANCE, _FLOAT16_TOLERANCE, _NEIGHBOUR_TOLERANCE = 1e-4, 4e-3, 5e-2
 
 
 class ProbeFailedError(Exception):
@@ -30,30 +31,30 @@ class ProbeFailedError(Exception):
 
 
 @dataclass(frozen=True)
-class _Request:
+class _ProbeRequest:
     inputs: Arrays
     alone: Arrays | None = None
-    """Its answer when run alone, if it is one to compare."""
-    tolerance: float = _CLOSE
+    """Its answer when run alone; None if its answer is not compared."""
+    tolerance: float = _TOLERANCE
 
 
-def probe(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays], full: int) -> bool:
-    """Raises ProbeFailedError. Returns whether any requests that differ from each other could be tried."""
+def probe(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays], full_size: int) -> bool:
+    """Return whether any requests that differ from each other could be tried. Raises ProbeFailedError."""
     tried = False
-    for pool in sample_pools(samples)[:_MOST_SAMPLE_GROUPS]:
+    for pool in sample_pools(samples)[:_MAX_SAMPLE_POOLS]:
         rows = [take_rows(pool, [index]) for index in range(min(row_count(pool), 8))]
-        tried |= _try_group(signature, [*rows, take_rows(pool, range(2))], [], full)
+        tried |= _try_group(signature, [*rows, take_rows(pool, range(2))], [], full_size)
     for recipe in synthesiser.probe_recipes() if synthesiser else ():
         assert synthesiser is not None
         requests = [synthesiser.make(rows, recipe) for rows in _ROW_COUNTS]
         usual = recipe == synthesiser.recipe
         neighbours = list(_neighbours(signature, synthesiser, recipe)) if usual else []
-        tried |= _try_group(signature, requests, neighbours, full if usual else 0) and synthesiser.varies
+        tried |= _try_group(signature, requests, neighbours, full_size if usual else 0) and synthesiser.varies
     return tried
 
 
 def sample_pools(samples: Sequence[Arrays]) -> list[Arrays]:
-    """The samples' rows, joined wherever their other axes agree."""
+    """Concatenate the samples' rows into one pool for each combination of shapes after the first axis."""
     groups: dict[object, list[Arrays]] = {}
     for sample in samples:
         if len({len(array) for array in sample.values()}) == 1 and row_count(sample):
@@ -65,36 +66,41 @@ def take_rows(pool: Arrays, indexes: Sequence[int]) -> Arrays:
     return {name: array.take(indexes, axis=0, mode="wrap") for name, array in pool.items()}
 
 
-def _neighbours(signature: Signature, synthesiser: Synthesiser, recipe: Recipe) -> Iterator[_Request]:
+def _neighbours(signature: Signature, synthesiser: Synthesiser, recipe: Recipe) -> Iterator[_ProbeRequest]:
     for magnitude in _MAGNITUDES:
-        # Large integers often fail as indexes, and then only the other inputs are made extreme.
-        for wild_integers in (True, False):
-            inputs = synthesiser.make_extreme(2, recipe, magnitude, integers=wild_integers)
+        # Large integers often fail as indexes. If so, try again with ordinary integers.
+        for extreme_integers in (True, False):
+            inputs = synthesiser.make_extreme(2, recipe, magnitude, integers=extreme_integers)
             if (alone := signature.try_run(inputs)) is not None:
-                yield _Request(inputs, None if magnitude > _LARGEST_COMPARED else alone, _LOOSE)
+                yield _ProbeRequest(
+                    inputs, None if magnitude > _MAX_COMPARED_MAGNITUDE else alone, _NEIGHBOUR_TOLERANCE
+                )
                 break
 
 
-def _try_group(signature: Signature, inputs: Sequence[Arrays], neighbours: Sequence[_Request], full: int) -> bool:
-    requests = [_Request(one, alone) for one in inputs if (alone := signature.try_run(one)) is not None]
+def _try_group(
+    signature: Signature, inputs: Sequence[Arrays], neighbours: Sequence[_ProbeRequest], full_size: int
+) -> bool:
+    """Merge the requests with each other, with each neighbour, and into a batch of `full_size` rows."""
+    requests = [_ProbeRequest(one, alone) for one in inputs if (alone := signature.try_run(one)) is not None]
     if len(requests) < 2:
         return False
     first, *rest = requests
-    # Kernels round differently at different batch sizes, by an amount that follows an output's usual size.
-    scales = {name: max(_largest((one.alone or {})[name]) for one in requests) for name in first.alone or {}}
+    # Kernels round differently at different batch sizes, in proportion to an output's typical magnitude.
+    scales = {name: max(_max_magnitude((one.alone or {})[name]) for one in requests) for name in first.alone or {}}
     if difference := _difference(first, signature.run(first.inputs), scales):
         raise ProbeFailedError(f"output {difference} from one run to the next")
     _compare(signature, requests, scales)
     for neighbour in neighbours:
         _compare(signature, [first, neighbour, rest[0]], scales)
-    if (spare := full - row_count(first.inputs) - row_count(rest[0].inputs)) > 0:
-        _compare(signature, [rest[0], _Request(take_rows(rest[-1].inputs, range(spare))), first], scales)
+    if (spare := full_size - row_count(first.inputs) - row_count(rest[0].inputs)) > 0:
+        _compare(signature, [rest[0], _ProbeRequest(take_rows(rest[-1].inputs, range(spare))), first], scales)
     finite = any(a.dtype.kind != "f" or np.isfinite(a).any() for r in requests for a in (r.alone or {}).values())
     varied = any((one.inputs[name] != array[:1]).any() for one in rest for name, array in first.inputs.items())
     return finite and varied
 
 
-def _compare(signature: Signature, requests: Sequence[_Request], scales: Mapping[str, float]) -> None:
+def _compare(signature: Signature, requests: Sequence[_ProbeRequest], scales: Mapping[str, float]) -> None:
     try:
         answers = run_merged(signature, [request.inputs for request in requests], list(scales))
     except Exception as error:
@@ -105,18 +111,18 @@ def _compare(signature: Signature, requests: Sequence[_Request], scales: Mapping
             raise ProbeFailedError(f"output {difference} when requests are merged")
 
 
-def _largest(array: NDArray[Any]) -> float:
+def _max_magnitude(array: NDArray[Any]) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0
 
 
-def _difference(request: _Request, answer: Arrays, scales: Mapping[str, float]) -> str | None:
+def _difference(request: _ProbeRequest, answer: Arrays, scales: Mapping[str, float]) -> str | None:
     for name, expected in (request.alone or {}).items():
         actual = answer[name]
         if actual.shape != expected.shape:
             return f"{name!r} changes shape"
         if expected.dtype.kind == "f":
-            relative = max(request.tolerance, _CLOSE_IN_HALF if expected.dtype == np.float16 else 0)
-            absolute = relative * max(scales[name], _largest(expected)) / 4
+            relative = max(request.tolerance, _FLOAT16_TOLERANCE if expected.dtype == np.float16 else 0)
+            absolute = relative * max(scales[name], _max_magnitude(expected)) / 4
             same = np.allclose(actual, expected, rtol=relative, atol=absolute, equal_nan=True)
         else:
             same = np.array_equal(actual, expected)

@@ -1,16 +1,21 @@
-"""What a build decided about one Triton model."""
+"""The description of one Triton model: the plan that the writer follows, and the report that users see."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from tritongate_core.manifest import Manifest
+from tritongate_core.manifest import Manifest, TensorSpec
+from tritongate_core.tensor import Arrays
 
 
 @dataclass(frozen=True)
 class ModelReport:
+    """Its JSON is a released format: the build record and `inspect --json` hold it."""
+
     name: str
     manifest: Manifest
     max_batch_size: int
@@ -46,3 +51,35 @@ class ModelReport:
             native_limits=tuple(value["native_limits"]),
             notes=tuple(value["notes"]),
         )
+
+
+@dataclass(frozen=True)
+class Warmup:
+    """A request that Triton runs, at each of the batch sizes, before it reports the model as ready."""
+
+    inputs: Arrays
+    """For a batched model, one row."""
+    batch_sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    """One Triton model to write. The writer needs nothing else."""
+
+    report: ModelReport
+    """Gives the model's name, manifest and batch size."""
+    backend: str
+    platform: str = ""
+    artifact: Path
+    """The file or folder that goes into the model's version folder."""
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    parameters: Mapping[str, str]
+    """The config's parameters, other than the manifest."""
+    warmups: Sequence[Warmup] = ()
+    instances: int
+    batch_delay_us: int
+    gpu: bool = False
+    tensorrt: bool = False
+    mixed_precision: bool = False
+    op_libraries: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Makes up inputs that a signature accepts, for warm-up and for the probe.
+"""Synthesises inputs that a signature accepts, for warm-up and for the probe.
 
 A signature says little about valid values: an integer may be an index, a string an image. So a few recipes are
 tried in turn, and the first that the graph accepts is used. The generator is seeded, so a build is repeatable.
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model_repository_tools.formats.signature import Signature
+from model_repository_tools.formats.export import Signature
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, Arrays
 
@@ -25,7 +25,7 @@ _LENGTHS = (8, 1, 3, 32, 224)
 _INTEGERS = ("bits", "sizes", "ones")
 _STRINGS = ("words", "numbers", "image", "empty")
 _WORDS = b"the a of and to in is it good bad not very model item user one two red blue zq".split()
-_MOST_MADE_UP = 1 << 20  # elements that the dynamic axes of one row may multiply to
+_MAX_ROW_ELEMENTS = 1 << 20  # The limit on the product of a row's dynamic axes.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Synthesiser:
         return [dataclasses.replace(self.recipe, length=length) for length in lengths]
 
     def make(self, rows: int, recipe: Recipe | None = None) -> Arrays:
-        """Ordinary values."""
+        """Inputs with ordinary values."""
         return {spec.name: self._ordinary(spec, rows, recipe or self.recipe) for spec in self._specs}
 
     def make_extreme(self, rows: int, recipe: Recipe, magnitude: float, *, integers: bool) -> Arrays:
@@ -65,11 +65,11 @@ class Synthesiser:
                 with np.errstate(over="ignore"):
                     arrays[name] = (self._random.standard_normal(array.shape) * magnitude).astype(array.dtype)
                 if math.isnan(magnitude):
-                    arrays[name].flat[1::2] = array.flat[1::2]  # As missing values are: among others.
+                    arrays[name].flat[1::2] = array.flat[1::2]  # Real data has NaNs among ordinary values.
             elif array.dtype.kind in "iu" and integers:
                 bound = 0 if math.isnan(magnitude) else min(int(magnitude), 10_000, np.iinfo(array.dtype).max)
-                least = -1 if math.isnan(magnitude) and array.dtype.kind == "i" else 0  # -1 is a usual padding id.
-                arrays[name] = self._random.integers(least, bound, array.shape, array.dtype, endpoint=True)
+                minimum = -1 if math.isnan(magnitude) and array.dtype.kind == "i" else 0  # -1 is a usual padding id.
+                arrays[name] = self._random.integers(minimum, bound, array.shape, array.dtype, endpoint=True)
             elif array.dtype.kind == "O" and recipe.strings == "words":
                 arrays[name] = self._strings(array.shape, "words", 40 if magnitude > 1 else 0)
         return arrays
@@ -83,7 +83,7 @@ class Synthesiser:
         if dtype.kind == "f":
             return np.asarray(self._random.uniform(0.05, 1, shape), dtype)
         if recipe.integers != "bits" and dtype.kind != "b":
-            # "sizes" suits a sparse triple: indexes of 0, in a dense shape that is a short fixed list of ones.
+            # "sizes" suits a sparse tensor: its indexes get zeros, and its dense shape, of fixed length, gets ones.
             return np.full(shape, recipe.integers == "ones" or -1 not in declared, dtype)
         bits = np.asarray(self._random.integers(0, 2, shape), dtype)
         if bits.ndim > 1 and bits.shape[-1] > 1:
@@ -121,23 +121,23 @@ class Synthesiser:
 
 
 def find_synthesiser(signature: Signature) -> tuple[Synthesiser | None, str]:
-    """One whose inputs the signature accepts; or None, and what the graph said to the first try."""
-    objections = []
+    """Return a synthesiser whose inputs the signature accepts; or None, with the first attempt's error."""
+    errors = []
     specs = signature.inputs
-    open_axes = max(((spec.shape or ())[1:].count(-1) for spec in specs), default=0)
-    lengths = [length for length in _LENGTHS if length**open_axes <= _MOST_MADE_UP]
+    dynamic_axes = max(((spec.shape or ())[1:].count(-1) for spec in specs), default=0)
+    lengths = [length for length in _LENGTHS if length**dynamic_axes <= _MAX_ROW_ELEMENTS]
     kinds = {spec.dtype.numpy.kind for spec in specs}
     for integers, strings, length in itertools.product(
         _INTEGERS if kinds & {"i", "u"} else _INTEGERS[:1],
         _STRINGS if "O" in kinds else _STRINGS[:1],
-        lengths if open_axes else lengths[:1],
+        lengths if dynamic_axes else lengths[:1],
     ):
         synthesiser = Synthesiser(specs, Recipe(length, integers, strings))
         try:
-            for _ in range(3):  # One may pass by luck, as words that happen to parse.
+            for _ in range(3):  # A single run may pass by luck, for example if its words happen to parse.
                 signature.run(synthesiser.make(1))
         except Exception as error:
-            objections.append(str(error).partition("\n")[0][:200])
+            errors.append(str(error).partition("\n")[0][:200])
         else:
             return synthesiser, ""
-    return None, objections[0]
+    return None, errors[0]

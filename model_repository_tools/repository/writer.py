@@ -1,7 +1,7 @@
 """Changes a repository without ever leaving it unloadable.
 
-A model is written in full somewhere else and then swapped in by one rename. A model is ours only if it holds
-our record under its own name; no other folder is touched.
+A model is written in full to a staging folder, and then swapped in by one rename. A folder counts as ours only if
+it holds a build record that names that very folder. No other folder is touched.
 """
 
 from __future__ import annotations
@@ -29,13 +29,13 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @dataclass(frozen=True)
-class _Record:
+class _BuildRecord:
     fingerprint: str
     contents: str
     report: ModelReport
 
 
-class Writer:
+class RepositoryWriter:
     def __init__(self, repository: Path, staging: Path) -> None:
         self._repository = repository
         self._staging = staging
@@ -47,12 +47,22 @@ class Writer:
         self._staging.mkdir()
         return self._staging
 
+    @contextlib.contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        """A temporary folder from which files can be hard-linked into staged models."""
+        scratch = self._staging / ".scratch"
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch)
+
     def unchanged(self, service: str, fingerprint: str) -> list[ModelReport] | None:
-        """The models of an earlier build with this fingerprint, if all are still as it left them."""
+        """The models of an earlier build with this fingerprint, if none has been modified or removed since."""
         records = {name: record for name, record in self._records(service).items() if record.fingerprint == fingerprint}
         names = next((record.report.manifest.models for record in records.values()), ())
         if names and all(
-            name in records and records[name].contents == _contents(self._repository / name) for name in names
+            name in records and records[name].contents == _digest_model(self._repository / name) for name in names
         ):
             return [records[name].report for name in names]
         return None
@@ -67,10 +77,15 @@ class Writer:
                     f"{self._repository / report.name} is in the way, and this release did not build it; move it"
                 )
             folder = self._staging / report.name
-            record = {"format": _FORMAT, "fingerprint": fingerprint, "contents": _contents(folder), **report.as_json()}
+            record = {
+                "format": _FORMAT,
+                "fingerprint": fingerprint,
+                "contents": _digest_model(folder),
+                **report.as_json(),
+            }
             (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
-        if self._staging.parent.parent == self._repository:
-            self._staging = self._staging.rename(self._repository / _STAGING)  # Its host may be about to move.
+        if self._staging.parent.parent == self._repository:  # It is inside a model, which may be replaced next.
+            self._staging = self._staging.rename(self._repository / _STAGING)
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
             swap_in(self._staging / report.name, self._repository / report.name)
@@ -83,13 +98,13 @@ class Writer:
     def clean(self) -> None:
         _remove(self._staging)
 
-    def _records(self, service: str) -> dict[str, _Record]:
+    def _records(self, service: str) -> dict[str, _BuildRecord]:
         folders = sorted(self._repository.glob(f"{model_prefix(service)}*"))
         return {folder.name: record for folder in folders if (record := _read_record(folder))}
 
 
 @contextlib.contextmanager
-def open_repository(path: Path) -> Iterator[Writer]:
+def open_repository(path: Path) -> Iterator[RepositoryWriter]:
     repository = path.resolve()
     try:
         repository.mkdir(parents=True, exist_ok=True)
@@ -98,27 +113,27 @@ def open_repository(path: Path) -> Iterator[Writer]:
         raise UserError(f"{path} cannot be used as a repository ({error.strerror}); name another folder") from None
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, lock)
-        while not _take(lock, fcntl.LOCK_EX):
+        while not _try_lock(lock, fcntl.LOCK_EX):
             if is_being_written(repository):
                 raise UserError(f"another build is writing to {path}; wait for it to end")
-            time.sleep(0.01)  # A server that follows the repository was only looking.
-        for leftover in (_beside(repository), repository / _STAGING, *repository.glob(f"*/{_STAGING}")):
+            time.sleep(0.01)  # A server holds a shared lock for a moment, in `is_being_written`.
+        for leftover in (_sibling_staging(repository), repository / _STAGING, *repository.glob(f"*/{_STAGING}")):
             _remove(leftover)
-        writer = Writer(repository, repository / _STAGING)
+        writer = RepositoryWriter(repository, repository / _STAGING)
         stack.callback(writer.clean)
         yield writer
 
 
 def is_being_written(repository: Path) -> bool:
-    """Whether a build holds the repository."""
+    """Whether a build holds the repository's lock."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         lock = os.open(repository, os.O_RDONLY)
         stack.callback(os.close, lock)
-        return not _take(lock, fcntl.LOCK_SH)
+        return not _try_lock(lock, fcntl.LOCK_SH)
     return False
 
 
-def _take(lock: int, kind: int) -> bool:
+def _try_lock(lock: int, kind: int) -> bool:
     try:
         fcntl.flock(lock, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -126,21 +141,21 @@ def _take(lock: int, kind: int) -> bool:
     return True
 
 
-def _beside(repository: Path) -> Path:
+def _sibling_staging(repository: Path) -> Path:
     return repository.parent / f".{repository.name}{_STAGING}"
 
 
 def _staging_folder(repository: Path) -> Path:
-    """Triton takes every folder in a repository for a model, hidden ones too, so a killed build must leave none."""
+    """Triton loads every folder in a repository, even a hidden one, so a killed build must not leave one there."""
     if os.access(repository.parent, os.W_OK) and not _is_mounted(repository):
-        return _beside(repository)
-    # Inside a model's folder, Triton passes over anything that is not a version.
+        return _sibling_staging(repository)
+    # Inside a model's folder, Triton ignores anything that is not a version.
     host = next((folder for folder in sorted(repository.iterdir()) if _read_record(folder)), repository)
     return host / _STAGING
 
 
 def _is_mounted(repository: Path) -> bool:
-    """A rename cannot cross a mount, even a bind mount within one file system, which only a rename reveals."""
+    """A rename cannot cross a mount. Trying one is the only way to detect a bind mount within one file system."""
     try:
         os.rename(repository / f"{_STAGING}-absent", repository.parent / f"{_STAGING}-absent")
     except OSError as error:
@@ -148,18 +163,18 @@ def _is_mounted(repository: Path) -> bool:
     return False
 
 
-def _read_record(folder: Path) -> _Record | None:
+def _read_record(folder: Path) -> _BuildRecord | None:
     try:
         value = json.loads((folder / RECORD).read_text())
         if value["format"] == _FORMAT and value["model"] == folder.name and not folder.is_symlink():
-            return _Record(value["fingerprint"], value["contents"], ModelReport.from_json(value))
+            return _BuildRecord(value["fingerprint"], value["contents"], ModelReport.from_json(value))
     except (OSError, ValueError, KeyError, TypeError, ManifestError):
         pass
     return None
 
 
-def _contents(folder: Path) -> str:
-    """Changes if a file of the model was edited, cut short or removed."""
+def _digest_model(folder: Path) -> str:
+    """A hash that changes if one of the model's files is edited, truncated or removed."""
     files = (
         file
         for file in list_files(folder)
@@ -169,7 +184,7 @@ def _contents(folder: Path) -> str:
 
 
 def swap_in(staged: Path, target: Path) -> None:
-    """If `target` exists, the two change places."""
+    """Rename `staged` to `target`. If `target` exists, the two are exchanged."""
     if not target.exists():
         staged.rename(target)
         return

@@ -1,1 +1,1 @@
-"""Builds a MindSpore Serving servable: one Triton model for its stages, and one for each model that it declares."""
+"""Builds MindSpore Serving servables."""

@@ -1,68 +1,101 @@
-"""Finds the files that a version of a servable needs wherever it runs. Its code is read here, but never run."""
+"""Finds and copies the files that a version of a servable needs. Its code is parsed here, but never run."""
 
 from __future__ import annotations
 
 import ast
+import filecmp
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
-from model_repository_tools.sources.archives import Allowance
-from model_repository_tools.sources.exports import MODEL_SUFFIXES, Export, is_saved_model, servable_versions
+from model_repository_tools.servable_build.declared import MODEL_SUFFIXES
+from model_repository_tools.sources.archives import SizeBudget
+from model_repository_tools.sources.exports import Export, servable_versions
+from tritongate_core.files import copy_file, link_file, list_files
+from tritongate_core.model_formats import recognise
 
-_LEFT_BEHIND = {"__pycache__", "__MACOSX", ".git", ".DS_Store", "serving_logs", "unix_socket_files"}
-_NOT_CODE = ("pyvenv.cfg", "tritongate.json")  # These mark a virtual environment, and a model that we built.
+_IGNORED_NAMES = {"__pycache__", "__MACOSX", ".git", ".DS_Store", "serving_logs", "unix_socket_files"}
+_IGNORED_FOLDER_MARKERS = ("pyvenv.cfg", "tritongate.json")  # A virtual environment, and a model that we built.
 
 
 def find_files(export: Export, limit: int) -> dict[str, Path]:
-    """The servable's files and empty folders, and the modules beside it that it imports, by their path from there."""
+    """The servable's files and empty folders, and the sibling modules that it imports, by path from its parent."""
     folder = export.path.parent
     files = {f"{export.name}/{path.relative_to(folder)}": path for path in _walk(folder, export.version)}
     unread, seen = list(files.values()), {export.name, folder.name}
     while unread:
         for name in _imports(unread.pop()) - seen:
             seen.add(name)
-            found = _sibling(folder.parent, name)
+            found = _sibling_module(folder.parent, name)
             files |= {str(path.relative_to(folder.parent)): path for path in found}
             unread += found
-    Allowance(limit).check(sum(path.stat().st_size for path in files.values()))
+    SizeBudget(limit).check(sum(path.stat().st_size for path in files.values()))
     return dict(sorted(files.items()))
 
 
+def copy_files(export: Export, files: Mapping[str, Path], directory: Path) -> tuple[Path, list[Path]]:
+    """Copy what `find_files` found. Return the copy's version folder, and the folders that must exist even if empty."""
+    original = servable_versions(export.path.parent).get(export.version)
+    version_folder = directory / export.name / (original.name if original else str(export.version))
+    folders = [version_folder, *(directory / name for name, path in files.items() if path.is_dir())]
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    for name, path in files.items():
+        if path.is_file():
+            copy_file(path, directory / name)
+    return version_folder, folders
+
+
+def remove_other_files(directory: Path, files: Mapping[str, Path]) -> None:
+    for path in list_files(directory):
+        if str(path.relative_to(directory)) not in files:
+            path.unlink()
+
+
+def link_duplicates(model: Path, artifact: Path) -> None:
+    """The servable keeps its model files, since its code may read them. Hard links keep them from using space twice."""
+    for copy in list_files(artifact):
+        root = model.parent if model.is_file() else model
+        file = model if copy == artifact else root / copy.relative_to(artifact)
+        if file.is_file() and filecmp.cmp(file, copy, shallow=False):
+            file.unlink()
+            link_file(copy, file)
+
+
 def _walk(root: Path, version: int | None) -> Iterator[Path]:
-    """Of other versions, only the models stay behind: the code may read a vocabulary from any version's folder."""
+    """Skip other versions' models, but not their other files: the code may read a vocabulary from any version."""
     versions = servable_versions(root) if (root / CONFIG_FILE).is_file() else {}
     others = {path for number, path in versions.items() if number != version}
 
-    def visit(folder: Path, above: frozenset[str], *, models: bool) -> Iterator[Path]:
+    def visit(folder: Path, ancestors: frozenset[str], *, models: bool) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
-            if path.name in _LEFT_BEHIND or path.name.endswith(".tritongate-staging"):
+            if path.name in _IGNORED_NAMES or path.name.endswith(".tritongate-staging"):
                 continue
             if path.is_file() and (models or not path.name.lower().removesuffix(".data").endswith(MODEL_SUFFIXES)):
                 yield path
             elif path.is_dir() and not any(path.iterdir()):
                 if path not in versions.values():
                     yield path  # The code may write there.
-            elif path.is_dir() and (real := os.path.realpath(path)) not in above:
-                foreign = any((path / name).exists() for name in _NOT_CODE)
-                if not foreign and (models or not is_saved_model(path)):
-                    yield from visit(path, above | {real}, models=models and path not in others)
+            elif path.is_dir() and (real := os.path.realpath(path)) not in ancestors:
+                ignored = any((path / name).exists() for name in _IGNORED_FOLDER_MARKERS)
+                if not ignored and (models or not recognise(path)):
+                    yield from visit(path, ancestors | {real}, models=models and path not in others)
 
     return visit(root, frozenset([os.path.realpath(root)]), models=True)
 
 
 def _imports(path: Path) -> set[str]:
-    """The top-level modules that a file names, inside its functions too."""
+    """The top-level modules that a file imports, including inside functions."""
     if path.suffix != ".py" or path.is_dir():
         return set()
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError, RecursionError):
-        return set()  # If it is ever imported, that will say what is wrong.
+        return set()  # If it is ever imported, the import will report the error.
     names = []
     for node in ast.walk(tree):
         match node:
@@ -78,8 +111,8 @@ def _imports(path: Path) -> set[str]:
     return {top for name in names if (top := name.partition(".")[0]).isidentifier()}
 
 
-def _sibling(directory: Path, name: str) -> list[Path]:
-    """MindSpore Serving puts the directory last on the path, so what is installed comes first."""
+def _sibling_module(directory: Path, name: str) -> list[Path]:
+    """The files of the module `name` in `directory`. As in MindSpore Serving, an installed module takes precedence."""
     modules = [path for path in (directory / f"{name}.py", *directory.glob(f"{name}.*so")) if path.is_file()]
     package = directory / name
     if not (modules or package.is_dir()) or name.startswith(("__", "mindspore_serving")):

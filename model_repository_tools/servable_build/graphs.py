@@ -11,69 +11,96 @@ from typing import Any
 from numpy.typing import NDArray
 
 from model_repository_tools.backends.servable.binding import BoundGraph, Port
-from model_repository_tools.backends.servable.mindspore_api.definition import DeclaredModel
-from model_repository_tools.formats.signature import OpenedExport, Signature
+from model_repository_tools.backends.servable.mindspore_api.definition import DeclaredModel, Definition
+from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.trace import Trace
-from model_repository_tools.planning.batching import decide
+from model_repository_tools.planning.analysis import SignatureAnalysis
+from model_repository_tools.planning.batching import decide_batching
 from model_repository_tools.planning.synthesis import find_synthesiser
 from model_repository_tools.sources.service import Distributed, Mode, Scheduling
+from tritongate_core.contract import rows
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
+from tritongate_core.model_formats import ModelFormat
 from tritongate_core.tensor import STRING, Arrays
 
 
-def choose_signature(opened: OpenedExport) -> Signature:
-    """With its tensors in the order by which stages reach them."""
+def choose_signature(opened: OpenedExport, declared: DeclaredModel) -> Signature:
+    """The signature that stages call, with its tensors in the order in which stages pass them."""
     signatures = {signature.name: signature for signature in opened.signatures}
     if len(signatures) > 1 and DEFAULT_SIGNATURE not in signatures:
         raise UserError(f"it has the signatures {', '.join(signatures)}; export the one to call as {DEFAULT_SIGNATURE}")
     signature = signatures.get(DEFAULT_SIGNATURE, opened.signatures[0])
-    if opened.backend != "tensorflow":
+    if signature.state_changed and len(declared.files) > 1:
+        raise UserError(
+            "it changes its own state, which its other subgraphs would not see, since each is a Triton model of its "
+            "own; export it with that state as inputs and outputs"
+        )
+    if opened.format.orders_tensors:
         return signature
-    # A SavedModel keeps no order, so the names give it.
-    inputs = sorted((spec for spec in signature.inputs if not spec.optional), key=_natural)
-    return dataclasses.replace(signature, inputs=tuple(inputs), outputs=tuple(sorted(signature.outputs, key=_natural)))
+    inputs = sorted((spec for spec in signature.inputs if not spec.optional), key=_natural_order)
+    return dataclasses.replace(
+        signature, inputs=tuple(inputs), outputs=tuple(sorted(signature.outputs, key=_natural_order))
+    )
 
 
-def _natural(spec: TensorSpec) -> list[tuple[str, int]]:
-    """So that output_2 comes before output_10."""
+def _natural_order(spec: TensorSpec) -> list[tuple[str, int]]:
+    """A sort key that puts output_2 before output_10."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", spec.name)]
 
 
 def bind(
-    model: str, declared: DeclaredModel, signature: Signature, text: str, scheduling: Scheduling
+    model: str, declared: DeclaredModel, analysis: SignatureAnalysis, model_format: ModelFormat, scheduling: Scheduling
 ) -> tuple[BoundGraph, str]:
-    """Return the graph, and how it is batched. `text` is the type that its string tensors have."""
+    """Return the binding, and a sentence on how it is batched."""
+    signature = dataclasses.replace(analysis.signature, outputs=analysis.outputs)
+    text = rows.STR if model_format.strings_are_text else rows.BYTES
     stacked = _stacked(declared, len(signature.inputs))
     inputs = tuple(_port(spec, text, stacked=one) for spec, one in zip(signature.inputs, stacked, strict=True))
     outputs = tuple(_port(spec, text, stacked=any(stacked)) for spec in signature.outputs)
-    if not any(stacked):
-        return BoundGraph(model, inputs, outputs, 1, padded=False), "each instance is one run, as it has no batch axis"
     batched = [spec for spec, one in zip(signature.inputs, stacked, strict=True) if one]
-    firsts = [(spec, spec.shape[:1]) for spec in (*batched, *signature.outputs) if spec.shape is not None]
-    sizes = {first for _, first in firsts} - {(-1,)}
-    if len(sizes) > 1 or sizes & {(), (0,)}:
-        listed = ", ".join(f"{spec.name!r} is {spec}" for spec, _ in firsts)
+    fixed = _fixed_batch_size([*batched, *signature.outputs]) if batched else None
+    if not batched:
+        size, reason = 1, "each instance is one run, as it has no batch axis"
+    elif fixed:
+        size, reason = fixed, f"its batch is fixed at {fixed}" + ("; short ones are padded" if fixed > 1 else "")
+    else:
+        size, reason = _dynamic_batch_size(signature, batched, scheduling)
+    return BoundGraph(model, inputs, outputs, size, padded=bool(fixed), stateful=bool(signature.state_changed)), reason
+
+
+def bind_distributed(definition: Definition, target: Distributed | None) -> dict[str, tuple[BoundGraph, ...]]:
+    """Bind the servable's distributed model, if it declares one, to the user's own Triton model."""
+    declared = next((model for model in definition.models.values() if not model.files), None)
+    if declared is None:
+        if target:
+            raise UserError("it declares no distributed model; remove `distributed` from its settings")
+        return {}
+    if target is None:
         raise UserError(
-            f"its tensors share no batch axis ({listed}); declare it with with_batch_dim=False, "
-            "or name the inputs that have none in without_batch_dim_inputs, as a list"
+            f"{declared.place}: a distributed model runs as a Triton model of yours, which does its own work across "
+            "devices. Name it in the service's YAML entry, with its tensors in the stage's order: "
+            "distributed: {model: NAME, inputs: [...], outputs: [...]}"
         )
-    if sizes:
-        ((size,),) = sizes
-        reason = f"its batch is fixed at {size}" + ("; short ones are padded" if size > 1 else "")
-        return BoundGraph(model, inputs, outputs, size, padded=True), reason
-    size, reason = _dynamic_size(signature, batched, scheduling)
-    return BoundGraph(model, inputs, outputs, size, padded=False), reason
-
-
-def bind_distributed(declared: DeclaredModel, target: Distributed) -> BoundGraph:
     stacked = _stacked(declared, len(target.inputs))
     inputs = tuple(Port(name, stacked=one) for name, one in zip(target.inputs, stacked, strict=True))
     outputs = tuple(Port(name, stacked=any(stacked)) for name in target.outputs)
-    return BoundGraph(target.model, inputs, outputs, target.batch_size if any(stacked) else 1, target.padded)
+    size = target.batch_size if any(stacked) else 1
+    return {declared.key: (BoundGraph(target.model, inputs, outputs, size, target.padded),)}
+
+
+def check_tensor_counts(definition: Definition, bound: Mapping[str, Sequence[BoundGraph]]) -> None:
+    for stage in (stage for method in definition.methods.values() for stage in method.stages if stage.kind == "model"):
+        graph = bound[stage.name][0]
+        if (len(stage.inputs), stage.outputs_count) != (len(graph.inputs), len(graph.outputs)):
+            raise UserError(
+                f"{stage.place}: this stage has {len(stage.inputs)} inputs and {stage.outputs_count} outputs, but "
+                f"model {stage.name} has {len(graph.inputs)} and {len(graph.outputs)}; make them agree"
+            )
 
 
 def _stacked(declared: DeclaredModel, inputs: int) -> list[bool]:
+    """For each input, whether it has a batch axis."""
     if beyond := [index for index in declared.shared_inputs if index >= inputs]:
         raise UserError(f"without_batch_dim_inputs has {beyond[0]}, but its last input is {inputs - 1}")
     return [declared.with_batch_dim and index not in declared.shared_inputs for index in range(inputs)]
@@ -84,34 +111,48 @@ def _port(spec: TensorSpec, text: str, *, stacked: bool) -> Port:
     return Port(spec.name, text if spec.dtype is STRING else spec.dtype.numpy.name, shape, stacked)
 
 
-def _dynamic_size(signature: Signature, batched: Sequence[TensorSpec], scheduling: Scheduling) -> tuple[int, str]:
-    """The servable says that the first axis is a batch. That settles a doubt, but not a probe that fails."""
+def _fixed_batch_size(specs: Sequence[TensorSpec]) -> int | None:
+    """The size of the first axis that all these tensors share; None if it is dynamic."""
+    shapes = [spec.shape for spec in specs if spec.shape is not None]
+    sizes = {shape[0] if shape else 0 for shape in shapes} - {-1}
+    if len(sizes) > 1 or 0 in sizes:
+        listed = ", ".join(f"{spec.name!r} is {spec}" for spec in specs if spec.shape is not None)
+        raise UserError(
+            f"its tensors share no batch axis ({listed}); declare it with with_batch_dim=False, "
+            "or name the inputs that have none in without_batch_dim_inputs, as a list"
+        )
+    return min(sizes, default=None)
+
+
+def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], scheduling: Scheduling) -> tuple[int, str]:
+    """The servable declares that the first axis is a batch. That overrides a doubt, but not a failed probe."""
     if len(batched) < len(signature.inputs):
         example, _ = find_synthesiser(signature)
         names = {spec.name for spec in batched}
-        held = {name: array for name, array in (example.make(1) if example else {}).items() if name not in names}
-        holding = _Holding(signature, held)
-        signature = dataclasses.replace(signature, inputs=tuple(batched), runner=holding, trace=holding.trace)
-    asked = scheduling.batching if scheduling.batching in (Mode.ON, Mode.OFF) else Mode.ASKED
+        shared = {name: array for name, array in (example.make(1) if example else {}).items() if name not in names}
+        runner = _SharedInputsRunner(signature, shared)
+        signature = dataclasses.replace(signature, inputs=tuple(batched), runner=runner, trace=runner.trace)
+    mode = scheduling.batching if scheduling.batching in (Mode.ON, Mode.OFF) else Mode.ASKED
     synthesiser = None if signature.state_changed else find_synthesiser(signature)[0]
-    decision = decide(signature, dataclasses.replace(scheduling, batching=asked), synthesiser, [])
+    decision = decide_batching(signature, dataclasses.replace(scheduling, batching=mode), synthesiser, [])
     if not decision.max_batch_size:
         return 1, f"each instance is one run: {decision.reason}"
-    reason = decision.reason.replace("the imported settings ask", "with_batch_dim asks")
+    doubt = decision.overridden_doubt
+    reason = f"with_batch_dim asks for it, which settles a doubt: {doubt}" if doubt else decision.reason
     return decision.max_batch_size, f"a run takes up to {decision.max_batch_size} instances: {reason}"
 
 
 @dataclass(frozen=True)
-class _Holding:
-    """Keeps the inputs that have no batch axis the same, as they are within a run."""
+class _SharedInputsRunner:
+    """Feeds constant values to the inputs that have no batch axis, which all instances of a run share."""
 
     signature: Signature
-    held: Arrays
+    shared: Arrays
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
-        return self.signature.runner.run({**self.held, **inputs}, outputs)
+        return self.signature.runner.run({**self.shared, **inputs}, outputs)
 
     def trace(self, inputs: Arrays) -> Trace:
-        """To the graph check, the held inputs are constants."""
-        trace = self.signature.trace({**self.held, **inputs})
+        """Omit the shared inputs, so that the coupling check treats them as constants."""
+        trace = self.signature.trace({**self.shared, **inputs})
         return dataclasses.replace(trace, inputs={name: one for name, one in trace.inputs.items() if name in inputs})

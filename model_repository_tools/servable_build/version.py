@@ -1,166 +1,157 @@
-"""Makes the Triton models of one version of a servable. Runs in the child process: it opens the declared models."""
+"""Builds one version of a servable: a Triton model for its stages, and one for each model file that it declares."""
 
 from __future__ import annotations
 
 import dataclasses
-import filecmp
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from model_repository_tools.backends.servable import rows
-from model_repository_tools.backends.servable.binding import Binding, BoundGraph
+from model_repository_tools.backends.servable.binding import DIRECTORY, Binding, BoundGraph
 from model_repository_tools.backends.servable.mindspore_api.definition import Definition, model_method
-from model_repository_tools.formats.signature import OpenedExport
-from model_repository_tools.planning.plan import Plan, Samples, plan_version
-from model_repository_tools.planning.report import ModelReport
-from model_repository_tools.repository.version import open_export, write_model
-from model_repository_tools.servable_build import graphs
-from model_repository_tools.servable_build.declared import Found
+from model_repository_tools.formats.child import FrameworkProcess
+from model_repository_tools.formats.export import open_export
+from model_repository_tools.planning.analysis import analyse_signature
+from model_repository_tools.planning.plan import plan_signature, report_signature
+from model_repository_tools.planning.report import ModelPlan, ModelReport
+from model_repository_tools.repository.model_folder import write_model
+from model_repository_tools.servable_build import contents, graphs
+from model_repository_tools.servable_build.declared import ModelFile, find_models, read_definition
+from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
-from tritongate_core.contract import parameters as keys
+from tritongate_core.contract import parameters, rows
 from tritongate_core.errors import UserError
-from tritongate_core.files import link_file, list_files
 from tritongate_core.manifest import Manifest, Method, TensorSpec, model_name
-from tritongate_core.model_formats import BY_BACKEND
+from tritongate_core.model_formats import BY_NAME, SERVABLE_BACKEND
 from tritongate_core.tensor import STRING
 
-_USUAL_ROWS = 64
+_DEFAULT_BATCH_SIZE = 64
+_Bound = Mapping[str, tuple[BoundGraph, ...]]
+"""The subgraphs of each declared model, by its key."""
 
 
-def make_models(
-    service: ServiceConfig, version: int, definition: Definition, found: Sequence[Found], folder: Path, target: Path
+def build_servable(
+    child: FrameworkProcess,
+    service: ServiceConfig,
+    export: Export,
+    files: Mapping[str, Path],
+    scratch: Path,
+    staging: Path,
 ) -> list[ModelReport]:
-    """`folder` is the version's own, in a copy of the servable whose directory is in a scratch folder."""
-    directory = folder.parent.parent
-    inner = [f"model{number}_{Path(model.file).stem}" for number, model in enumerate(found)]
-    manifest = Manifest(
+    """Build from a copy of `files`, so that a file which Triton would lack already fails the build."""
+    directory = scratch / DIRECTORY
+    folder, empty_folders = contents.copy_files(export, files, directory)
+    definition = read_definition(directory, export.name)
+    contents.remove_other_files(directory, files)  # The import wrote them, and will again in each worker.
+    models = find_models(folder, definition)
+    environment = {name: value for model in models for name, value in BY_NAME[model.format].environment}
+    with FrameworkProcess(environment) as fresh_child:  # It starts only if it is called.
+        process = fresh_child if environment else child
+        reports = process.call(_build_models, service, export.version, definition, models, scratch, staging)
+    for path in empty_folders:
+        (staging / reports[0].name / "1" / path.relative_to(scratch)).mkdir(parents=True, exist_ok=True)
+    return reports
+
+
+def _build_models(
+    service: ServiceConfig,
+    version: int,
+    definition: Definition,
+    models: Sequence[ModelFile],
+    scratch: Path,
+    staging: Path,
+) -> list[ModelReport]:
+    """Runs in the child process, because it loads the declared models. The model of the stages comes first."""
+    parts = ["servable", *(f"model{number}_{Path(model.file).stem}" for number, model in enumerate(models))]
+    common = Manifest(
         service=service.name,
         version=version,
         signatures={},
         default_signature=None,
-        models=tuple(model_name(service.name, version, part) for part in ("servable", *inner)),
+        models=tuple(model_name(service.name, version, part) for part in parts),
         inputs=(),
         outputs=(),
         labels=tuple(sorted(service.labels)),
         policy=service.policy,
     )
-    bound = _bind_distributed(service, definition)
-    reports = []
-    for name, model in zip(manifest.models[1:], found, strict=True):
+    bound = graphs.bind_distributed(definition, service.distributed)
+    plans = []
+    for name, model in zip(common.models[1:], models, strict=True):
         try:
-            graph, report = _make_inner(name, manifest, model, service, folder, target)
+            plan, graph = _plan_declared_model(name, common, model, service, scratch / name)
         except UserError as error:
             raise UserError(f"{model.declared.place}: model {model.file}: {error}") from None
         bound[model.declared.key] = (*bound.get(model.declared.key, ()), graph)
-        reports.append(report)
-    _check_counts(definition, bound)
-    plan = _plan_servable(manifest, definition, bound, service)
-    opened = OpenedExport("servable", "", directory, (), {keys.BINDING: Binding(definition.name, bound).dumps()})
-    write_model(
-        plan, opened, ServiceConfig(service.name, ""), target
-    )  # Stages run on the CPU, whatever the models use.
-    return [plan.report, *reports]
+        contents.link_duplicates(model.path, plan.artifact)
+        plans.append(plan)
+    graphs.check_tensor_counts(definition, bound)
+    plans.insert(0, _plan_stages(common, definition, bound, service, scratch / DIRECTORY))
+    for plan in plans:
+        write_model(plan, staging)
+    return [plan.report for plan in plans]
 
 
-def _bind_distributed(service: ServiceConfig, definition: Definition) -> dict[str, tuple[BoundGraph, ...]]:
-    declared = next((model for model in definition.models.values() if not model.files), None)
-    if declared is None:
-        if service.distributed:
-            raise UserError("it declares no distributed model; remove `distributed` from its settings")
-        return {}
-    if service.distributed is None:
-        raise UserError(
-            f"{declared.place}: a distributed model runs as a Triton model of yours, which does its own work across "
-            "devices. Name it in the service's YAML entry, with its tensors in the stage's order: "
-            "distributed: {model: NAME, inputs: [...], outputs: [...]}"
-        )
-    return {declared.key: (graphs.bind_distributed(declared, service.distributed),)}
-
-
-def _make_inner(
-    name: str, base: Manifest, model: Found, service: ServiceConfig, folder: Path, target: Path
-) -> tuple[BoundGraph, ModelReport]:
-    declared, file, path, kind = model.declared, model.file, model.path, model.format
-    scratch = folder.parents[2] / name
+def _plan_declared_model(
+    name: str, common: Manifest, model: ModelFile, service: ServiceConfig, scratch: Path
+) -> tuple[ModelPlan, BoundGraph]:
     scratch.mkdir()
-    # The servable makes the batches, so Triton gets each run in the model's own shapes.
-    settings = dataclasses.replace(service, scheduling=Scheduling(Mode.OFF), signatures=(), signature_scheduling={})
-    opened = open_export(kind, path, settings, scratch)
-    signature = graphs.choose_signature(opened)
-    if signature.state_changed and len(declared.files) > 1:
-        raise UserError(
-            "it changes its own state, which its other subgraphs would not see, since each is a Triton model of its "
-            "own; export it with that state as inputs and outputs"
-        )
-    (plan,) = plan_version(settings, base.version, [signature], Samples())
-    planned = plan.report.manifest
-    signature = dataclasses.replace(signature, outputs=planned.outputs)
-    graph, batching = graphs.bind(name, declared, signature, "str" if kind == "onnx" else "bytes", service.scheduling)
-    manifest = dataclasses.replace(
-        base, inputs=planned.inputs, outputs=planned.outputs, stateful=planned.stateful, internal=True
-    )
-    notes = [f"{path.name} runs in place of {file}"] if path.name != Path(file).name else []
-    if kind == "savedmodel" and len(graph.inputs) + len(graph.outputs) > 2:
+    opened = open_export(model.format, model.path, dataclasses.replace(service, signatures=()), scratch)
+    signature = graphs.choose_signature(opened, model.declared)
+    unbatched = Scheduling(Mode.OFF)  # The servable forms the batches, so Triton passes each run on as it is.
+    analysis = analyse_signature(signature, unbatched)
+    graph, reason = graphs.bind(name, model.declared, analysis, opened.format, service.scheduling)
+    notes = [f"{model.path.name} runs in place of {model.file}"] if model.path.name != Path(model.file).name else []
+    if not opened.format.orders_tensors and len(graph.inputs) + len(graph.outputs) > 2:
         order = " -> ".join(", ".join(port.name for port in ports) for ports in (graph.inputs, graph.outputs))
-        notes.append(f"a SavedModel's tensors bind in the order of their names: {order}")
-    report = dataclasses.replace(
-        plan.report, name=name, manifest=manifest, batching=batching, notes=(*notes, *plan.report.notes)
+        notes.append(f"{opened.format.title}'s tensors bind in the order of their names: {order}")
+    manifest = dataclasses.replace(
+        common, inputs=signature.inputs, outputs=analysis.outputs, stateful=graph.stateful, internal=True
     )
-    if declared.threads and BY_BACKEND[opened.backend].threads_parameter:
-        threads = {BY_BACKEND[opened.backend].threads_parameter: str(declared.threads)}
-        opened = dataclasses.replace(opened, parameters={**opened.parameters, **threads})
-    write_model(dataclasses.replace(plan, report=report), opened, service, target)
-    _share(path, opened.artifact)
-    return dataclasses.replace(graph, stateful=planned.stateful), report
+    report = report_signature(name, manifest, analysis, service, reason, (*notes, *analysis.notes))
+    key, count = opened.format.threads_parameter, model.declared.threads
+    threads = {key: str(count)} if key and count else {}
+    return plan_signature(report, analysis, opened, service, unbatched, threads), graph
 
 
-def _share(original: Path, artifact: Path) -> None:
-    """The servable keeps its model files, since its code may look at them. They need not take up space twice."""
-    for copy in list_files(artifact):
-        beside = original.parent if original.is_file() else original
-        file = original if copy == artifact else beside / copy.relative_to(artifact)
-        if file.is_file() and filecmp.cmp(file, copy, shallow=False):
-            file.unlink()
-            link_file(copy, file)
-
-
-def _check_counts(definition: Definition, bound: Mapping[str, Sequence[BoundGraph]]) -> None:
-    for stage in (stage for method in definition.methods.values() for stage in method.stages if stage.kind == "model"):
-        graph = bound[stage.name][0]
-        if (len(stage.inputs), stage.outputs_count) != (len(graph.inputs), len(graph.outputs)):
-            raise UserError(
-                f"{stage.place}: this stage has {len(stage.inputs)} inputs and {stage.outputs_count} outputs, but "
-                f"model {stage.name} has {len(graph.inputs)} and {len(graph.outputs)}; make them agree"
-            )
-
-
-def _plan_servable(
-    base: Manifest, definition: Definition, bound: Mapping[str, Sequence[BoundGraph]], service: ServiceConfig
-) -> Plan:
+def _plan_stages(
+    common: Manifest, definition: Definition, bound: _Bound, service: ServiceConfig, directory: Path
+) -> ModelPlan:
+    """The Triton model that clients call. It runs on the CPU, whichever device the declared models use."""
     methods = list(definition.methods.values())
     for key, subgraphs in bound.items():
         methods += [model_method(key, number, len(g.inputs), len(g.outputs)) for number, g in enumerate(subgraphs)]
-    scheduling, policy = service.scheduling, base.policy
+    all_graphs = [graph for subgraphs in bound.values() for graph in subgraphs]
     manifest = dataclasses.replace(
-        base,
+        common,
         inputs=(TensorSpec(rows.INPUT, STRING, (-1, -1)),),
         outputs=(TensorSpec(rows.OUTPUT, STRING, (-1, 1 + max(len(method.outputs) for method in methods))),),
         methods={method.name: Method(method.input_names, method.output_names) for method in methods},
-        stateful=any(graph.stateful for subgraphs in bound.values() for graph in subgraphs),
+        stateful=any(graph.stateful for graph in all_graphs),
         requires=(service.distributed.model,) if service.distributed else (),
-        policy=policy if scheduling.max_queue is None else dataclasses.replace(policy, max_queue=scheduling.max_queue),
+        policy=service.policy_with(service.scheduling),
     )
-    # Enough rows to fill the largest batch of any model or stage, a whole number of times.
-    sizes = [graph.batch_size for subgraphs in bound.values() for graph in subgraphs]
-    largest = max([1, *sizes, *(stage.batch_size or 1 for method in methods for stage in method.stages)])
-    # Several workers mean slow stages. Rows taken together run one after the other, while other workers may be idle.
-    usual = _USUAL_ROWS if (scheduling.instances or 1) == 1 else 1
-    size = scheduling.max_batch_size or max(usual // largest, 1) * largest
-    reason = "instances are independent, so those of different requests go through the stages together"
-    if size == 1 and not scheduling.max_batch_size:
-        reason = "each worker takes one instance at a time, so that slow stages spread over the workers"
-    if scheduling.batching is Mode.OFF:
-        size, reason = 1, "the settings turn it off"
+    stage_sizes = [stage.batch_size or 1 for method in methods for stage in method.stages]
+    size, reason = _batch_size(service.scheduling, max([1, *stage_sizes, *(g.batch_size for g in all_graphs)]))
     notes = (*dict.fromkeys(definition.notes), *(f"it needs the Triton model {name}" for name in manifest.requires))
     warmup = "none: a build runs no stage function"
-    return Plan(ModelReport(manifest.models[0], manifest, size, reason, warmup, (), notes), "", scheduling, ())
+    return ModelPlan(
+        report=ModelReport(manifest.models[0], manifest, size, reason, warmup, (), notes),
+        backend=SERVABLE_BACKEND,
+        artifact=directory,
+        inputs=manifest.inputs,
+        outputs=manifest.outputs,
+        parameters={parameters.BINDING: Binding(definition.name, bound).dumps()},
+        instances=service.scheduling.instances or 1,
+        batch_delay_us=service.scheduling.batch_delay_us or 0,
+    )
+
+
+def _batch_size(scheduling: Scheduling, largest: int) -> tuple[int, str]:
+    """The stages' batch size, with its reason. The default is a multiple of the `largest` of any stage or model."""
+    if scheduling.batching is Mode.OFF:
+        return 1, "the settings turn it off"
+    # Several workers suggest slow stages. One worker runs a batch's rows in turn, while the others may be idle.
+    default = _DEFAULT_BATCH_SIZE if (scheduling.instances or 1) == 1 else 1
+    size = scheduling.max_batch_size or max(default // largest, 1) * largest
+    if size == 1 and not scheduling.max_batch_size:
+        return 1, "each worker takes one instance at a time, so that slow stages spread over the workers"
+    return size, "instances are independent, so those of different requests go through the stages together"

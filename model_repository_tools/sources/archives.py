@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import IO
 
 from tritongate_core.errors import UserError
-from tritongate_core.files import keep_executable
+from tritongate_core.files import inside, keep_executable
 
-_MOST_FILES = 100_000
+_MAX_FILES = 100_000
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04", b"PK\x05\x06")
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
@@ -29,8 +29,8 @@ _DAMAGE = (
 )
 
 
-class Allowance:
-    """The bytes that a source may still take on disk."""
+class SizeBudget:
+    """Counts the bytes that a source writes to disk, against the limit."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -45,14 +45,6 @@ class Allowance:
         self._spent += size
 
 
-def inside(folder: Path, name: str) -> Path:
-    """Where a name from outside goes. No link is ever written, so looking at the name is enough."""
-    relative = posixpath.normpath(name.replace("\\", "/"))
-    if relative.startswith("/") or relative.split("/")[0] == ".." or "\0" in relative:
-        raise UserError(f"{name!r} would land outside its folder; pack the model again with relative paths")
-    return folder / relative
-
-
 def is_archive(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(262)
@@ -64,21 +56,21 @@ def unpack(path: Path, folder: Path, limit: int) -> None:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     try:
-        (_unpack_zip if is_zip else _unpack_tar)(path, folder, Allowance(limit))
-    except (*_DAMAGE, OSError) as error:
-        # A damaged offset or stream shows as an OSError too. Other such errors are the disk's.
+        (_unpack_zip if is_zip else _unpack_tar)(path, folder, SizeBudget(limit))
+    except (*_CORRUPTION_ERRORS, OSError) as error:
+        # A damaged offset or stream can raise an OSError too. Any other errno is a problem with the disk.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         cause = str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"it cannot be unpacked ({cause}); pack or download it again, as tar or zip") from None
 
 
-def _unpack_zip(path: Path, folder: Path, allowance: Allowance) -> None:
+def _unpack_zip(path: Path, folder: Path, budget: SizeBudget) -> None:
     with zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.strip("/\\")]
-        _count(len(members))
+        _check_file_count(len(members))
         targets = [inside(folder, member.filename) for member in members]
-        allowance.spend(sum(member.file_size for member in members))  # zipfile never reads past a stated size.
+        budget.spend(sum(member.file_size for member in members))  # zipfile never reads past a stated size.
         for member, target in zip(members, targets, strict=True):
             if member.filename.endswith(("/", "\\")):
                 target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.
@@ -86,11 +78,11 @@ def _unpack_zip(path: Path, folder: Path, allowance: Allowance) -> None:
                 _write(archive.open(member), target, member.external_attr >> 16)
 
 
-def _unpack_tar(path: Path, folder: Path, allowance: Allowance) -> None:
+def _unpack_tar(path: Path, folder: Path, budget: SizeBudget) -> None:
     links = []
     with tarfile.open(path) as archive:
         for count, member in enumerate(archive, 1):
-            _count(count)
+            _check_file_count(count)
             target = inside(folder, member.name)
             if member.issym() or member.islnk():
                 start = posixpath.dirname(member.name) if member.issym() else ""
@@ -98,19 +90,19 @@ def _unpack_tar(path: Path, folder: Path, allowance: Allowance) -> None:
             elif member.isdir():
                 target.mkdir(parents=True, exist_ok=True)
             elif member.isfile() and (content := archive.extractfile(member)):
-                allowance.spend(member.size)
+                budget.spend(member.size)
                 _write(content, target, member.mode)
     for original, target in links:
         if not original.is_file():
             raise UserError(f"{target.name!r} is a link to no file in the archive; pack it with tar --dereference")
         if original != target:
-            allowance.spend(original.stat().st_size)
+            budget.spend(original.stat().st_size)
             _write(original.open("rb"), target, original.stat().st_mode)
 
 
-def _count(files: int) -> None:
-    if files > _MOST_FILES:
-        raise UserError(f"it holds more than {_MOST_FILES} files; pack only the model")
+def _check_file_count(files: int) -> None:
+    if files > _MAX_FILES:
+        raise UserError(f"it holds more than {_MAX_FILES} files; pack only the model")
 
 
 def _write(content: IO[bytes], target: Path, mode: int) -> None:

@@ -1,4 +1,4 @@
-"""From `[NAME=]SOURCE` arguments to services. Nothing is downloaded or opened yet."""
+"""Reads `[NAME=]SOURCE` arguments into services. No model is downloaded or opened yet."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tritongate_core.errors import UserError
 
 _NAMED = re.compile(r"([^/:=]+)=(.*)", re.DOTALL)
 _BAD_IN_NAME = re.compile(r"[/:?#]|^\.*$")
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 def read_arguments(
@@ -30,18 +30,18 @@ def read_arguments(
     """
     opened = opened or {}
     services: dict[str, ServiceConfig] = {}
-    faults = []
+    errors = []
     configured = _read_fleet(Path(locations.resolve(config, Path.cwd())), opened) if config else []
     for found in chain(configured, *(_read_argument(argument, opened) for argument in arguments)):
         if isinstance(found, UserError):
-            faults.append(found)
-        elif fault := _name_fault(found, services):
-            faults.append(
-                UserError(f"{locations.shown(found.location)}: {fault}; change its `name`, or use NAME=SOURCE")
+            errors.append(found)
+        elif problem := _name_problem(found, services):
+            errors.append(
+                UserError(f"{locations.shown(found.location)}: {problem}; change its `name`, or use NAME=SOURCE")
             )
         else:
             services[found.name] = found
-    return list(services.values()), faults
+    return list(services.values()), errors
 
 
 def fleet_files(arguments: Sequence[str]) -> list[str]:
@@ -90,10 +90,10 @@ def _read_source(location: str, name: str | None, opened: Mapping[Path, Section]
     return [dataclasses.replace(one, name=name) if name and isinstance(one, ServiceConfig) else one for one in found]
 
 
-def _name_fault(service: ServiceConfig, others: dict[str, ServiceConfig]) -> str | None:
+def _name_problem(service: ServiceConfig, others: dict[str, ServiceConfig]) -> str | None:
     name = service.name
-    if _BAD_IN_NAME.search(name) or not name.isprintable() or len(name) > _LONGEST_NAME:
-        return f"{name[:_LONGEST_NAME]!r} cannot be a service's name, which must fit in one part of a URL's path"
+    if _BAD_IN_NAME.search(name) or not name.isprintable() or len(name) > _MAX_NAME_LENGTH:
+        return f"{name[:_MAX_NAME_LENGTH]!r} cannot be a service's name, which must fit in one part of a URL's path"
     if name in others:
         return f"the name {name!r} is already taken by {locations.shown(others[name].location)}"
     return None

@@ -8,8 +8,9 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.archives import Allowance, inside
+from model_repository_tools.sources.archives import SizeBudget
 from tritongate_core.errors import UserError
+from tritongate_core.files import inside
 
 _TIMEOUT_SECONDS = 60
 
@@ -21,10 +22,10 @@ def fetch(location: str, folder: Path, limit: int, oss_endpoint: str | None) -> 
     scheme, _, rest = location.partition("://")
     folder.mkdir(parents=True)
     if scheme.lower() in ("http", "https"):
-        return _fetch_http(location, folder, Allowance(limit))
+        return _fetch_http(location, folder, SizeBudget(limit))
     if scheme.lower() in ("s3", "oss"):
         bucket, _, key = rest.partition("/")
-        return _fetch_objects(scheme.lower(), bucket, key, oss_endpoint, folder, Allowance(limit))
+        return _fetch_objects(scheme.lower(), bucket, key, oss_endpoint, folder, SizeBudget(limit))
     raise UserError(f"{scheme}:// is not supported; use http(s)://, s3:// or oss://, or copy the model here first")
 
 
@@ -34,7 +35,7 @@ def _progress(name: str, total: int | None) -> Any:
     return tqdm(desc=name, total=total, unit="B", unit_scale=True, leave=False, disable=None)
 
 
-def _fetch_http(url: str, folder: Path, allowance: Allowance) -> Path:
+def _fetch_http(url: str, folder: Path, budget: SizeBudget) -> Path:
     import requests
 
     try:
@@ -44,10 +45,10 @@ def _fetch_http(url: str, folder: Path, allowance: Allowance) -> Path:
             if not response.ok:
                 raise UserError(f"the server answered {response.status_code} {response.reason}; check the URL")
             size = int(response.headers.get("content-length", 0))
-            allowance.check(size)
+            budget.check(size)
             with target.open("wb") as file, _progress(name, size or None) as bar:
                 for chunk in response.iter_content(1 << 20):
-                    allowance.spend(len(chunk))
+                    budget.spend(len(chunk))
                     bar.update(file.write(chunk))
     except (requests.RequestException, ValueError) as error:
         # The library's own text would repeat the URL with its query, which may be a secret.
@@ -55,9 +56,7 @@ def _fetch_http(url: str, folder: Path, allowance: Allowance) -> Path:
     return target
 
 
-def _fetch_objects(
-    scheme: str, bucket: str, key: str, endpoint: str | None, folder: Path, allowance: Allowance
-) -> Path:
+def _fetch_objects(scheme: str, bucket: str, key: str, endpoint: str | None, folder: Path, budget: SizeBudget) -> Path:
     """The key names one object, or a folder of them."""
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -69,7 +68,7 @@ def _fetch_objects(
         objects = _list_objects(client, bucket, key)
         targets = {name: root if name == key else inside(root, name[len(key) :].lstrip("/")) for name in objects}
         for size in objects.values():
-            allowance.spend(size)
+            budget.spend(size)
         with _progress(root.name, sum(objects.values())) as bar:
             for name, target in targets.items():
                 if name.endswith("/"):

@@ -1,4 +1,4 @@
-"""An EAS service JSON."""
+"""Reads an EAS service JSON."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from model_repository_tools.sources.section import Section
-from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, ServiceConfig
+from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, Policy
 from tritongate_core.text import read_json
 
-# EAS's own defaults, which the service's clients are used to.
-_DEADLINE_MS = 5000
-_MAX_QUEUE = 64
+# EAS's own defaults, which the service's clients may rely on.
+_DEFAULT_DEADLINE_MS = 5000
+_DEFAULT_MAX_QUEUE = 64
 
 
 def open_keys(path: Path) -> Section:
@@ -29,14 +29,14 @@ def read_service(path: Path) -> ServiceConfig:
         raise keys.error("name", f"{name!r} differs from metadata.name, {inner_name!r}; remove one")
     if not (name := name or inner_name):
         raise keys.error("name", "missing; an EAS service JSON needs name (or metadata.name) and model_path")
-    location, endpoint = _model(keys)
+    location, endpoint = _model_location(keys)
     processor = (keys.text("processor") or "").lower()
     token = keys.text("token")
     max_queue = keys.integer("metadata.rpc.max_queue_size", 0)
     policy = Policy(
         token_required=bool(keys.flag("generate_token")) or bool(token),
-        deadline_ms=keys.integer("metadata.rpc.keepalive", 1) or _DEADLINE_MS,
-        max_queue=_MAX_QUEUE if max_queue is None else max_queue,
+        deadline_ms=keys.integer("metadata.rpc.keepalive", 1) or _DEFAULT_DEADLINE_MS,
+        max_queue=_DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         rate_limit=keys.integer("metadata.rpc.rate_limit", 0) or 0,
         decompressor=keys.choice("metadata.rpc.decompressor", DECOMPRESSORS),
         eas_body="onnx" if processor.startswith("onnx") else "tensorflow",
@@ -52,11 +52,11 @@ def read_service(path: Path) -> ServiceConfig:
         scheduling=_scheduling(keys),
         policy=policy,
         tokens=(token,) if token else (),
-        notes=_notes(keys, processor),  # Last, once every key that we use has been asked for.
+        notes=_notes(keys, processor),  # Must come last: it lists the keys that were never read.
     )
 
 
-def _model(keys: Section) -> tuple[str, str | None]:
+def _model_location(keys: Section) -> tuple[str, str | None]:
     if location := keys.location("model_path"):
         return location, None
     storage = keys.raw("storage")
@@ -72,7 +72,7 @@ def _scheduling(keys: Section) -> Scheduling:
     batching = keys.flag("metadata.rpc.batching")
     if not batching:  # EAS ignores the size and the timeout then, and so do we.
         return Scheduling(None if batching is None else Mode.OFF)
-    size = keys.integer("metadata.rpc.max_batch_size", 1, LARGEST_BATCH)
+    size = keys.integer("metadata.rpc.max_batch_size", 1, MAX_BATCH_SIZE)
     return Scheduling(Mode.ASKED, size, keys.microseconds("metadata.rpc.max_batch_timeout"))
 
 

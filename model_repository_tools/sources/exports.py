@@ -1,4 +1,4 @@
-"""Finds a service's exports, one per version, in a file, a folder or an archive."""
+"""Fetches a service's source, and finds its exports, one per version, in a file, a folder or an archive."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
-from model_repository_tools.sources import archives
+from model_repository_tools.sources import archives, locations
+from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
+from tritongate_core.files import inside
+from tritongate_core.model_formats import FORMATS, STANDALONE, recognise
 
-MODEL_SUFFIXES = (".mindir", ".onnx", ".savedmodel", ".om", ".ms")
-"""Of the files that a servable may declare."""
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_DEEPEST = 4  # wrapping folders
+_SERVABLE = "servable"
+_MAX_DEPTH = 4  # How many folders may wrap an export.
 _ADVICE = {
     (".h5", ".hdf5", ".keras"): "a Keras file. Export it where it was trained: "
     "keras.models.load_model(FILE).export('exported')",
@@ -21,8 +22,11 @@ _ADVICE = {
     "Restore it in the code that trained it, then export: tf.saved_model.save(model, 'exported')",
     (".pb", ".pbtxt", ".graphdef"): "a frozen graph, which has no signature. Import it with tf.import_graph_def, then "
     "export: tf.compat.v1.saved_model.simple_save(session, 'exported', inputs={...}, outputs={...})",
-    (".mindir",): f"a MindIR file, which is served as part of a servable. Name the folder that holds {CONFIG_FILE}",
     (".pt", ".pth"): "a PyTorch file. Export it: torch.onnx.export(model, example_inputs, 'model.onnx')",
+} | {
+    (one.suffix,): f"{one.title}, which is served as part of a servable. Name the folder that holds {CONFIG_FILE}"
+    for one in FORMATS
+    if not one.standalone
 }
 
 
@@ -30,13 +34,39 @@ _ADVICE = {
 class Export:
     version: int
     path: Path
-    """A SavedModel's folder, an ONNX file, or a servable's config file."""
+    """The model's folder or file, or a servable's config file."""
+    format: str
+    """The name of its model format, or `servable`."""
     name: str = ""
-    """What a servable's code knows it as: its folder's name."""
+    """For a servable, the name of its folder, by which its own code imports it."""
 
     @property
-    def format(self) -> str:
-        return "savedmodel" if self.path.is_dir() else "servable" if self.path.name == CONFIG_FILE else "onnx"
+    def is_servable(self) -> bool:
+        return self.format == _SERVABLE
+
+
+def fetch_source(service: ServiceConfig, folder: Path, limit: int) -> tuple[list[Export], Path | None, list[str]]:
+    """Return what a build of the service needs: its exports, its warm-up file if usable, and notes for the user."""
+    if not service.location:
+        raise UserError("it has no source; set one")
+    if service.device != "gpu" and (service.tensorrt or service.mixed_precision):
+        raise UserError("TensorRT and mixed precision need a GPU; add --device gpu")
+    path = fetch(service.location, folder / "model", limit, service.oss_endpoint)
+    exports, notes = find_exports(service, path, folder / "unpacked", limit)
+    servable = any(export.is_servable for export in exports)
+    if service.distributed and not servable:
+        raise UserError("only a servable can have `distributed`; remove it")
+    if service.warmup and servable:
+        notes.append("the warm-up file is not used: a servable's models are warmed with synthesised inputs")
+    elif service.warmup:
+        try:
+            warmup = fetch(service.warmup, folder / "sample", limit, service.oss_endpoint)
+            if not warmup.is_file():
+                raise UserError("there is no such file")
+            return exports, warmup, notes
+        except UserError as error:
+            notes.append(f"the warm-up file {locations.shown(service.warmup)} is not used: {error}")
+    return exports, None, notes
 
 
 def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) -> tuple[list[Export], list[str]]:
@@ -47,37 +77,37 @@ def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) 
         archives.unpack(path, scratch, limit)
         path = scratch
     if service.entry and path.is_dir():
-        path = _entry(path, service.entry)
-    if path.name in (*_SAVED_MODEL_FILES, CONFIG_FILE):
+        path = _find_entry(path, service.entry)
+    if path.name in locations.MARKER_FILES:
         path = path.parent
     notes: list[str] = []
-    if path.is_dir() and (config := path.parent / CONFIG_FILE).is_file() and _is_version(path):
-        found = {int(path.name): config}  # The user named one version's folder.
+    if (config := path.parent / CONFIG_FILE).is_file() and _is_version(path):
+        found = {int(path.name): config}  # The user named one version folder of a servable.
     else:
-        found = {1: _onnx_file(path)} if path.is_file() else _versions(path, notes, _DEEPEST)
+        found = {1: path} if path.is_file() else _find_versions(path, notes, _MAX_DEPTH)
         if path.name.isdecimal() and len(found) == 1 and path in (found.get(1), found.get(1, path).parent):
-            found = {int(path.name): found[1]}  # Likewise.
+            found = {int(path.name): found[1]}  # The user named one version folder of a model.
     if not found:
-        raise _nothing_in(path)
+        raise _no_model_error(path)
     if found.get(1, path).name == CONFIG_FILE and not servable_versions(found[1].parent):
         # As in MindSpore Serving, a servable without version folders runs as any version that is asked for.
         found = dict.fromkeys(filter(None, service.versions.named), found[1]) or found
-    exports = []
-    for version in _choose(service, sorted(found)):
-        folder = found[version].parent
-        name = service.name if folder == scratch else folder.name  # An archive may have no wrapping folder.
-        exports.append(Export(version, found[version], name if found[version].name == CONFIG_FILE else ""))
-    return exports, notes
-
-
-def is_saved_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _SAVED_MODEL_FILES)
+    exports = {}
+    for version, export in found.items():
+        if export.name == CONFIG_FILE:
+            name = (
+                service.name if export.parent == scratch else export.parent.name
+            )  # An archive may have no top folder.
+            exports[version] = Export(version, export, _SERVABLE, name)
+        else:
+            exports[version] = Export(version, export, _format_name(export))
+    return [exports[version] for version in _choose_versions(service, sorted(exports))], notes
 
 
 def servable_versions(folder: Path) -> dict[int, Path]:
-    """A servable's version folders, empty ones too."""
+    """A servable's version folders, including empty ones."""
     found: dict[int, Path] = {}
-    for path in filter(_is_version, _listing(folder)):
+    for path in filter(_is_version, _visible_children(folder)):
         if found.setdefault(int(path.name), path) != path:
             raise UserError(f"two of its folders are version {int(path.name)}; remove one")
     return found
@@ -87,7 +117,7 @@ def _is_version(path: Path) -> bool:
     return path.name.isascii() and path.name.isdecimal() and int(path.name) > 0 and path.is_dir()
 
 
-def _choose(service: ServiceConfig, present: list[int]) -> list[int]:
+def _choose_versions(service: ServiceConfig, present: list[int]) -> list[int]:
     wanted = {*service.versions.named, *service.labels.values()}
     if missing := wanted.difference(present):
         raise UserError(f"it has no version {min(missing)}; choose among {', '.join(map(str, present))}")
@@ -97,60 +127,65 @@ def _choose(service: ServiceConfig, present: list[int]) -> list[int]:
     return chosen
 
 
-def _entry(folder: Path, entry: str) -> Path:
-    for base in (folder, *filter(Path.is_dir, _listing(folder))):
-        if (path := archives.inside(base, entry)).exists():
+def _find_entry(folder: Path, entry: str) -> Path:
+    for base in (folder, *filter(Path.is_dir, _visible_children(folder))):
+        if (path := inside(base, entry)).exists():
             return path
     raise UserError(f"it does not hold the entry {entry!r}; correct or remove that setting")
 
 
-def _listing(folder: Path) -> list[Path]:
+def _visible_children(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
 
-def _versions(folder: Path, notes: list[str], depth: int) -> dict[int, Path]:
+def _find_versions(folder: Path, notes: list[str], depth: int) -> dict[int, Path]:
     if (folder / CONFIG_FILE).is_file():
         return dict.fromkeys(servable_versions(folder) or [1], folder / CONFIG_FILE)
-    if is_saved_model(folder):
+    if recognise(folder):
         return {1: folder}
-    listing = _listing(folder)
+    listing = _visible_children(folder)
     if (folder / "config.pbtxt").is_file():
         raise UserError("it is a Triton model already; run its repository with `tritongate triton REPOSITORY`")
     folders = [path for path in listing if path.is_dir()] if depth else []
     found: dict[int, Path] = {}
     for path in folders:
         if path.name.isascii() and path.name.isdecimal():
-            inner = _versions(path, notes, depth - 1)
+            inner = _find_versions(path, notes, depth - 1)
             if len(inner) != 1:
-                notes.append(f"the folder {path.name} does not hold one model, and is passed over")
+                notes.append(f"the folder {path.name} does not hold one model, and is ignored")
             elif int(path.name) in found:
                 raise UserError(f"two of its folders are version {int(path.name)}; remove one")
             else:
                 (found[int(path.name)],) = inner.values()
     if found:
         return found
-    candidates = {path: {1: path} for path in listing if path.is_file() and path.suffix.lower() == ".onnx"}
-    candidates = candidates or {path: inner for path in folders if (inner := _versions(path, notes, depth - 1))}
+    candidates = {path: {1: path} for path in listing if path.is_file() and recognise(path)}
+    candidates = candidates or {path: inner for path in folders if (inner := _find_versions(path, notes, depth - 1))}
     if len(candidates) > 1:
         names = ", ".join(path.name for path in list(candidates)[:10])
         raise UserError(f"it holds several models ({names}); name one, in the path or with `entry`")
     return next(iter(candidates.values()), {})
 
 
-def _onnx_file(path: Path) -> Path:
+def _format_name(path: Path) -> str:
+    """Go by the export's file names, or else by its first bytes."""
+    if recognised := recognise(path):
+        return recognised.name
     with path.open("rb") as file:
-        starts_like_onnx = file.read(1) == b"\x08"
-    if path.suffix.lower() == ".onnx" or (starts_like_onnx and not _advice(path)):
-        return path
-    raise _nothing_in(path)
+        head = file.read(16)
+    for model_format in STANDALONE:
+        if model_format.magic and head.startswith(model_format.magic) and not _advice(path):
+            return model_format.name
+    raise _no_model_error(path)
 
 
 def _advice(path: Path) -> str | None:
+    """For a model file that cannot be served as it is: what it is, and what to do."""
     name = path.name.lower().partition(".data-0")[0]
     return next((advice for endings, advice in _ADVICE.items() if name.endswith(endings)), None)
 
 
-def _nothing_in(path: Path) -> UserError:
+def _no_model_error(path: Path) -> UserError:
     for file in [path] if path.is_file() else sorted([*path.glob("*"), *path.glob("*/*")]):
         if advice := _advice(file):
             return UserError(f"{file.name} is {advice}")

@@ -1,4 +1,4 @@
-"""Our own YAML: a fleet of services. docs/sources.md specifies it."""
+"""Reads our own YAML, which lists a fleet of services. docs/sources.md specifies it."""
 
 from __future__ import annotations
 
@@ -7,33 +7,66 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
+
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import (
     DEVICES,
-    LARGEST_BATCH,
+    MAX_BATCH_SIZE,
     Distributed,
     Mode,
     Scheduling,
     ServiceConfig,
     Versions,
 )
-from model_repository_tools.sources.yaml_text import read_yaml
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, EAS_BODIES
+from tritongate_core.text import read_text
 
 FORMAT = 1
 SUFFIXES = (".yaml", ".yml")
-_LARGEST_VERSION = 2**63 - 1
+_MAX_VERSION = 2**63 - 1
 _T = TypeVar("_T")
 
 ReadSource = Callable[[str, str | None], list[ServiceConfig | UserError]]
 """Reads the services at a location, under the name given if there is one."""
 
 
+class _Loader(yaml.SafeLoader):
+    """Rejects duplicate keys, and reads every scalar as text, so that a name `no` or a token `0123` is unchanged."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def _read_yaml(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UserError(f"{path}{place}: not valid YAML ({error.problem}); correct it") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}); correct it") from None
+
+
 def open_fleet(path: Path) -> Section:
-    """The file's top level, once its format is known to be ours."""
-    top = Section(read_yaml(path), path)
+    """Parse the file and return its top level, after checking its format number and its keys."""
+    top = Section(_read_yaml(path), path)
     if (found := top.integer("format", 1) or FORMAT) != FORMAT:
         raise top.error("format", f"this release reads format {FORMAT}, not {found}; upgrade Tritongate")
     for key in ("options", "services"):
@@ -43,7 +76,7 @@ def open_fleet(path: Path) -> Section:
 
 
 def read_services(top: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
-    """A faulty entry takes its place in the list as an error, so that all faults are seen at once."""
+    """An invalid entry becomes an error in the list, so that the user sees all errors at once."""
     entries = top.raw("services") or []
     if not isinstance(entries, list):
         raise top.error("services", "expected a list, each entry starting with '- name:'")
@@ -58,23 +91,25 @@ def read_services(top: Section, read_source: ReadSource) -> list[ServiceConfig |
 
 def _read_entry(keys: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
     location, name = keys.location("source"), keys.text("name")
-    bare = _refine(ServiceConfig(name or "", ""), keys)  # Finds the entry's own faults before its source's.
+    bare = _apply_entry(ServiceConfig(name or "", ""), keys)  # Check the entry before its source.
     keys.refuse_unasked()
     if location is None and name and bare.tokens:
-        return [bare]  # Enough for a gateway alone.
+        return [bare]  # A gateway that builds nothing needs only the name and the tokens.
     if location is None:
         raise keys.error("source", "missing; set it to the model's folder, file or URL")
     if location.lower().endswith(SUFFIXES):
         raise keys.error("source", "one YAML file cannot include another; name both on the command line")
-    return [_refine(base, keys) if isinstance(base, ServiceConfig) else base for base in read_source(location, name)]
+    return [
+        _apply_entry(base, keys) if isinstance(base, ServiceConfig) else base for base in read_source(location, name)
+    ]
 
 
-def _refine(base: ServiceConfig, keys: Section) -> ServiceConfig:
-    """What the entry says goes over what its source, such as an EAS service JSON, says."""
+def _apply_entry(base: ServiceConfig, keys: Section) -> ServiceConfig:
+    """The entry's settings override those of its source, such as an EAS service JSON."""
     if keys.has("token") and not (keys.texts("token") and all(keys.texts("token"))):
         raise keys.error("token", "it is empty; give one, or remove the key to serve without")
     tokens = keys.texts("token") or base.tokens
-    policy = _replace(
+    policy = _replace_given(
         base.policy,
         token_required=keys.flag("token_required") or bool(tokens) or None,
         deadline_ms=keys.integer("deadline_ms", 1),
@@ -89,10 +124,10 @@ def _refine(base: ServiceConfig, keys: Section) -> ServiceConfig:
     if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
         raise keys.error("warmup", f"there is no file {warmup}; check the path")
     labels = {
-        label: keys.as_integer(f"labels.{label}", version, 0, _LARGEST_VERSION)
+        label: keys.as_integer(f"labels.{label}", version, 0, _MAX_VERSION)
         for label, version in keys.named("labels").items()
     }
-    return _replace(
+    return _replace_given(
         base,
         entry=keys.text("entry"),
         oss_endpoint=keys.text("oss_endpoint"),
@@ -119,7 +154,7 @@ def _versions(keys: Section) -> Versions | None:
     words = [word.lower() for word in keys.texts("versions")]
     if not words:
         return None
-    named = [keys.as_integer("versions", w, 0, _LARGEST_VERSION) for w in words if w not in ("all", "latest")]
+    named = [keys.as_integer("versions", w, 0, _MAX_VERSION) for w in words if w not in ("all", "latest")]
     return Versions(None if "all" in words else int("latest" in words), tuple(named))
 
 
@@ -129,16 +164,16 @@ def _distributed(entry: Section) -> Distributed | None:
         return None
     keys = entry.child("distributed", entry.raw("distributed"))
     model, inputs, outputs = keys.text("model"), keys.texts("inputs"), keys.texts("outputs")
-    fixed, most = (keys.integer(key, 1, LARGEST_BATCH) for key in ("batch_size", "max_batch_size"))
+    fixed, maximum = (keys.integer(key, 1, MAX_BATCH_SIZE) for key in ("batch_size", "max_batch_size"))
     keys.refuse_unasked()
     if not model:
         raise keys.error("model", "missing; set it to the Triton model's name")
     for key, names in (("inputs", inputs), ("outputs", outputs)):
         if not (names and all(names)) or len(set(names)) < len(names):
             raise keys.error(key, f"list the names of the Triton model's {key}, each once, in the stage's order")
-    if fixed and most:
+    if fixed and maximum:
         raise keys.error("batch_size", "it means exactly that many rows; give either it or max_batch_size")
-    return Distributed(model, inputs, outputs, fixed or most or 1, padded=bool(fixed))
+    return Distributed(model, inputs, outputs, fixed or maximum or 1, padded=bool(fixed))
 
 
 def _per_signature(keys: Section) -> dict[str, Scheduling]:
@@ -157,13 +192,13 @@ def _scheduling(keys: Section) -> Scheduling:
         mode = {True: Mode.ON, False: Mode.OFF, None: None}[keys.flag("batching")]
     return Scheduling(
         batching=mode,
-        max_batch_size=keys.integer("max_batch_size", 1, LARGEST_BATCH),
+        max_batch_size=keys.integer("max_batch_size", 1, MAX_BATCH_SIZE),
         batch_delay_us=keys.microseconds("batch_delay_ms"),
         instances=keys.integer("instances", 1, 256),
         max_queue=keys.integer("max_queue", 0),
     )
 
 
-def _replace(value: _T, **changes: Any) -> _T:
+def _replace_given(value: _T, **changes: Any) -> _T:
     given = {key: change for key, change in changes.items() if change is not None}
     return dataclasses.replace(value, **given)  # type: ignore[type-var]

@@ -8,8 +8,14 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from tritongate_core.model_formats import STANDALONE
+
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_SUFFIX = re.compile(r"\.(onnx|zip|tgz|tbz2?|(tar\.)?(gz|bz2|xz)|tar)$", re.IGNORECASE)
+_FILE_FORMATS = "|".join(model_format.suffix[1:] for model_format in STANDALONE if not model_format.marker_files)
+_SUFFIX = re.compile(rf"\.({_FILE_FORMATS}|zip|tgz|tbz2?|(tar\.)?(gz|bz2|xz)|tar)$", re.IGNORECASE)
+
+MARKER_FILES = ("servable_config.py", *(name for model_format in STANDALONE for name in model_format.marker_files))
+"""A path to one of these files means the folder that holds it."""
 
 
 def is_url(location: str) -> bool:
@@ -17,12 +23,12 @@ def is_url(location: str) -> bool:
 
 
 def resolve(location: str, base: Path) -> str:
-    """Make a path absolute, from the folder of the file that names it. A URL stays as it is."""
+    """Make a path absolute, starting from `base`. A URL stays as it is."""
     if location.lower().startswith("file://"):
         location = unquote(location[len("file://") :])
     if is_url(location):
         return location
-    if sys.getfilesystemencoding() == "ascii":  # The names on disk are UTF-8 all the same.
+    if sys.getfilesystemencoding() == "ascii":  # File names on disk are UTF-8 even in such a locale.
         location = os.fsdecode(location.encode(errors="surrogateescape"))
     path = os.path.join(base, os.path.expanduser(location))
     if not os.path.exists(path) and os.path.exists(path.replace("\\", "/")):
@@ -31,14 +37,14 @@ def resolve(location: str, base: Path) -> str:
 
 
 def shown(location: str) -> str:
-    """For messages: a URL's password and query may be secrets."""
+    """The location for messages, without a URL's credentials and query, which may be secrets."""
     return re.sub(r"(?<=://)[^/]*@", "", location.partition("?")[0]) if is_url(location) else location
 
 
 def default_name(location: str) -> str:
-    """The folder's or file's own name; for a version folder, its parent's."""
+    """The default service name: that of the folder or file, or of a version folder's parent."""
     path = Path(unquote(urlsplit(location).path) if is_url(location) else location)
-    if path.name.startswith(("saved_model.pb", "servable_config.py")):
+    if path.name.startswith(MARKER_FILES):
         path = path.parent
     if path.name.isdecimal() and path.parent.name:
         path = path.parent

@@ -21,11 +21,11 @@ def _canonical(key: str) -> str:
 
 
 class Section:
-    """One mapping. It remembers which keys were asked for, so that the rest can be reported."""
+    """One mapping in a settings file. It tracks which keys were read, so that unknown keys can be reported."""
 
     def __init__(self, value: Any, file: Path, place: str = "") -> None:
         self.file = file
-        self._place = place
+        self._key_path = place
         if not isinstance(value, Mapping):
             raise self.error("", "expected keys with values")
         self._entries: dict[str, tuple[str, Any]] = {}
@@ -33,20 +33,20 @@ class Section:
             first = self._entries.setdefault(_canonical(str(key)), (str(key), item))[1]
             if first is not item and first != item:
                 raise self.error(str(key), "given twice with different values; remove one")
-        self._asked: dict[str, str] = {}
+        self._read: dict[str, str] = {}
 
     def error(self, key: str, problem: str) -> UserError:
-        place = self._place_of(key)
+        place = self._path_of(key)
         return UserError(f"{self.file}{f', at {place}' if place else ''}: {problem}")
 
-    def _place_of(self, key: str) -> str:
-        return ".".join(filter(None, (self._place, key)))
+    def _path_of(self, key: str) -> str:
+        return ".".join(filter(None, (self._key_path, key)))
 
     def has(self, key: str) -> bool:
         return _canonical(key) in self._entries
 
     def raw(self, key: str) -> Any:
-        self._asked[_canonical(key)] = key
+        self._read[_canonical(key)] = key
         value = self._entries.get(_canonical(key), (key, None))[1]
         if isinstance(value, str):
             return value.strip() or None
@@ -85,20 +85,20 @@ class Section:
             raise self.error(key, f"expected true or false, got {_brief(value)}")
         return TRUTH[str(value).lower()]
 
-    def integer(self, key: str, least: int, most: int = 2**31 - 1) -> int | None:
+    def integer(self, key: str, minimum: int, maximum: int = 2**31 - 1) -> int | None:
         value = self.raw(key)
-        return None if value is None else self.as_integer(key, value, least, most)
+        return None if value is None else self.as_integer(key, value, minimum, maximum)
 
-    def as_integer(self, key: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    def as_integer(self, key: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
         number = _number(value)
         if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
             raise self.error(key, f"{value!r} is ambiguous; write the number without a separator")
-        if number is None or not least <= number <= most or number != int(number):
-            raise self.error(key, f"expected a whole number from {least} to {most}, got {_brief(value)}")
+        if number is None or not minimum <= number <= maximum or number != int(number):
+            raise self.error(key, f"expected a whole number from {minimum} to {maximum}, got {_brief(value)}")
         return int(number)
 
     def microseconds(self, key: str) -> int | None:
-        """A delay that is written in milliseconds."""
+        """Read a delay that is written in milliseconds."""
         value = self.raw(key)
         if value is None:
             return None
@@ -108,21 +108,21 @@ class Section:
         return round(number * 1000)
 
     def named(self, key: str) -> dict[str, Any]:
-        """A mapping whose keys are the user's own names, and so are taken as written."""
+        """A mapping whose keys are the user's own names, so their case and separators are kept."""
         value = self.raw(key) or {}
         if not isinstance(value, Mapping):
             raise self.error(key, "expected names with values")
         return {str(name): item for name, item in value.items()}
 
     def child(self, key: str, value: Any) -> Section:
-        return Section({} if value is None else value, self.file, self._place_of(key))
+        return Section({} if value is None else value, self.file, self._path_of(key))
 
     def unasked(self) -> list[str]:
-        return [key for canonical, (key, _) in self._entries.items() if canonical not in self._asked]
+        return [key for canonical, (key, _) in self._entries.items() if canonical not in self._read]
 
     def refuse_unasked(self) -> None:
         for key in self.unasked():
-            known = sorted(self._asked.values())
+            known = sorted(self._read.values())
             close = difflib.get_close_matches(key.lower(), known, 1)
             raise self.error(
                 key, "unknown key; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(known)}")

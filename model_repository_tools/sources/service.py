@@ -10,21 +10,23 @@ from dataclasses import dataclass, field
 from tritongate_core.manifest import Policy
 
 DEVICES = ("cpu", "gpu")
-LARGEST_BATCH = 1 << 16
+MAX_BATCH_SIZE = 1 << 16
 
 
 class Mode(enum.Enum):
+    """When to batch."""
+
     AUTO = "auto"
     """On if the graph and the probe both say that it is safe."""
     ASKED = "asked"
-    """The old server batched: on unless the probe fails."""
+    """The previous server's settings ask for batching: on unless the probe fails."""
     ON = "on"
     OFF = "off"
 
 
 @dataclass(frozen=True)
 class Scheduling:
-    """How Triton runs one signature. None leaves the choice to the next level, and at last to the build."""
+    """How Triton runs one signature. None means not set: a more general setting applies, or a default."""
 
     batching: Mode | None = None
     max_batch_size: int | None = None
@@ -33,6 +35,7 @@ class Scheduling:
     max_queue: int | None = None
 
     def over(self, base: Scheduling) -> Scheduling:
+        """`base`, overridden by the fields that are set here."""
         return dataclasses.replace(base, **{key: value for key, value in vars(self).items() if value is not None})
 
 
@@ -46,7 +49,7 @@ class Versions:
 
 @dataclass(frozen=True)
 class Distributed:
-    """The user's own Triton model that stands behind a servable's distributed model."""
+    """The user's own Triton model that runs a servable's distributed model."""
 
     model: str
     inputs: tuple[str, ...]
@@ -62,7 +65,7 @@ class ServiceConfig:
     location: str
     """A local path or a URL."""
     entry: str | None = None
-    """The export's place inside the folder or archive, if that holds several."""
+    """The export's path inside the folder or archive, if that holds several."""
     oss_endpoint: str | None = None
     versions: Versions = Versions()
     labels: Mapping[str, int] = field(default_factory=dict)
@@ -83,3 +86,11 @@ class ServiceConfig:
     tokens: tuple[str, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     """What the user should know about how the source was read."""
+
+    def scheduling_of(self, signature: str) -> Scheduling:
+        return self.signature_scheduling.get(signature, Scheduling()).over(self.scheduling)
+
+    def policy_with(self, scheduling: Scheduling) -> Policy:
+        """The policy for a manifest, with the queue limit of `scheduling` if that sets one."""
+        limit = scheduling.max_queue
+        return self.policy if limit is None else dataclasses.replace(self.policy, max_queue=limit)

@@ -1,4 +1,4 @@
-"""TensorFlow Serving's models.config and batching parameters."""
+"""Reads TensorFlow Serving's models.config and batching parameters."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.service import LARGEST_BATCH, Mode, Scheduling, ServiceConfig, Versions
+from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling, ServiceConfig, Versions
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 from tritongate_core.wire.generated import tf_serving_files_pb2 as files
@@ -41,10 +41,16 @@ def read_batching(path: Path) -> Scheduling:
     parameters = _parse(path, files.BatchingParameters())
     size = parameters.max_execution_batch_size.value or parameters.max_batch_size.value
     delay, batches = parameters.batch_timeout_micros.value, parameters.max_enqueued_batches.value
-    if not 0 <= size <= LARGEST_BATCH or delay < 0 or batches < 0:
-        raise UserError(f"{path}: expected a batch size up to {LARGEST_BATCH} and no negative number; correct it")
-    # The queue is given in batches, and ours counts requests. Take the most requests that it could hold.
+    if not 0 <= size <= MAX_BATCH_SIZE or delay < 0 or batches < 0:
+        raise UserError(f"{path}: expected a batch size up to {MAX_BATCH_SIZE} and no negative number; correct it")
+    # TensorFlow Serving's queue counts batches, and ours counts requests. Allow as many as its queue could hold.
     return Scheduling(Mode.ASKED, size or None, delay or None, max_queue=size * batches or None)
+
+
+def read_bundled_batching(export: Path) -> Scheduling:
+    """The batching parameters that an export's folder may hold. If it has none, nothing is set."""
+    paths = (export / "assets.extra/batching_params.pbtxt", export / "batching_params.pbtxt")
+    return next((read_batching(path) for path in paths if path.is_file()), Scheduling())
 
 
 def _parse(path: Path, message: _M) -> _M:

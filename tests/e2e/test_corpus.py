@@ -35,7 +35,7 @@ def framework():
     """One process opens every export in turn. `compare` starts its own, and TensorFlow takes seconds to import."""
     child = FrameworkProcess()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sides, "Child", lambda: SimpleNamespace(call=child.call, stop=lambda: None))
+        patch.setattr(sides, "FrameworkProcess", lambda: SimpleNamespace(call=child.call, stop=lambda: None))
         yield
     child.stop()
 

@@ -1,4 +1,4 @@
-"""A side that is an export, run by its framework in a child process: no Triton, no gateway, one request at a time."""
+"""One side of a comparison: an export run directly by its framework, in a child process, one request at a time."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ import numpy as np
 
 from model_repository_tools.backends.runner import InputRejectedError
 from model_repository_tools.formats.child import FrameworkProcess
-from model_repository_tools.formats.signature import Signature
+from model_repository_tools.formats.export import Signature, open_export
 from model_repository_tools.planning import plan
-from model_repository_tools.repository import version
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.exports import Export, find_exports
@@ -30,10 +29,10 @@ from tritongate_core.tensor import Arrays, to_array
 from tritongate_core.wire.eas.tf_body import STAND_INS
 from tritongate_core.wire.values import as_bytes
 
-_LARGEST_SOURCE = 16 << 30  # bytes, as for a build by default
+_MAX_SOURCE_BYTES = 16 << 30  # The same as a build's default.
 
 _signatures: dict[str, Signature] = {}
-"""In the child: those of the open export, and its default under ""."""
+"""Used in the child process: the signatures of the open export. The default one is also under the name ""."""
 
 
 class LocalSide:
@@ -58,9 +57,9 @@ def open_local(service: ServiceConfig, child: FrameworkProcess) -> Iterator[Loca
         folder = Path(name)
         (folder / "opened").mkdir()
         try:
-            path = fetch(service.location, folder / "download", _LARGEST_SOURCE, service.oss_endpoint)
-            export = find_exports(service, path, folder / "unpacked", _LARGEST_SOURCE)[0][-1]
-            if export.format == "servable":
+            path = fetch(service.location, folder / "download", _MAX_SOURCE_BYTES, service.oss_endpoint)
+            export = find_exports(service, path, folder / "unpacked", _MAX_SOURCE_BYTES)[0][-1]
+            if export.is_servable:
                 raise UserError("a servable runs only in a server; start `tritongate serve` on it, and give its URL")
             child.call(_open, settings, export, folder / "opened")
         except (UserError, OSError) as error:
@@ -69,7 +68,7 @@ def open_local(service: ServiceConfig, child: FrameworkProcess) -> Iterator[Loca
 
 
 def _open(service: ServiceConfig, export: Export, folder: Path) -> None:
-    signatures = version.open_export(export.format, export.path, service, folder).signatures
+    signatures = open_export(export.format, export.path, service, folder).signatures
     _signatures.clear()
     _signatures.update({signature.name: signature for signature in signatures})
     if default := plan.default_signature(service, signatures):
@@ -98,7 +97,7 @@ def _answer(sample: Sample) -> Answer:
 
 
 def _inputs(signature: Signature, sample: Sample) -> Arrays:
-    """The very tensors that a remote side is sent, refused if a server would not take their types."""
+    """Make the same tensors that a remote side is sent, and reject the types that a server would reject."""
     described = {spec.name: TensorInfo(spec.dtype.name, spec.shape) for spec in signature.inputs}
     values = named_values(sample, described.keys)
     tensors = to_tensors(values, Description(signature.name, described, {}), convert=False)
@@ -109,6 +108,6 @@ def _inputs(signature: Signature, sample: Sample) -> Arrays:
 
 
 def _with_bytes(outputs: Arrays) -> Arrays:
-    """ONNX Runtime gives text where every protocol has bytes."""
+    """ONNX Runtime returns strings as `str`, but every protocol returns bytes."""
     encode = np.vectorize(as_bytes, [object])
     return {name: encode(array) if array.dtype == object else array for name, array in outputs.items()}

@@ -1,4 +1,4 @@
-"""A MindIR file that a servable declares."""
+"""Opens a MindIR file that a servable declares."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ from mindspore.train import mind_ir_pb2
 from model_repository_tools.backends.mindir_runner import MindirRunner
 from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.formats.child import time_limit
-from model_repository_tools.formats.signature import OpenedExport, Signature
+from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
+from tritongate_core.model_formats import MINDIR
 from tritongate_core.tensor import DTYPES, STRING, Arrays, DType
 
-_SPELLINGS = {"float": "float32", "double": "float64"}
-_WRITING_OPS = ("Assign", "Scatter", "InplaceUpdate")
+_DTYPE_ALIASES = {"float": "float32", "double": "float64"}
+_STATE_CHANGING_OPS = ("Assign", "Scatter", "InplaceUpdate")
 
 
 def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
     if service.device == "gpu":
         raise UserError("a MindIR file runs only on the CPU here; convert it to ONNX, or build with --device cpu")
     model = _read(path)
-    artifact = folder / "model.mindir"
+    artifact = folder / MINDIR.filename
     copy_file(path, artifact)
     runner = MindirRunner(artifact, Runtime(packages=service.packages))
     declared = [tensor for value in model.graph.input for tensor in value.tensor]
@@ -45,9 +46,9 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         for index, array in enumerate(results)
     )
     ops = {node.op_type.rpartition("::")[2] for graph in (model.graph, *model.functions) for node in graph.node}
-    state = frozenset(op for op in ops if op.startswith(_WRITING_OPS))
+    state = frozenset(op for op in ops if op.startswith(_STATE_CHANGING_OPS))
     signature = Signature(DEFAULT_SIGNATURE, PREDICT_METHOD, inputs, outputs, runner, _no_trace, state_changed=state)
-    return OpenedExport("mindir", "", artifact, (signature,))
+    return OpenedExport(MINDIR, artifact, (signature,))
 
 
 def _read(path: Path) -> Any:
@@ -65,7 +66,7 @@ def _read(path: Path) -> Any:
 
 def _dtype(tensor: Any) -> DType:
     name = mind_ir_pb2.TensorProto.DataType.Name(tensor.data_type).lower()
-    dtype = DTYPES.get(_SPELLINGS.get(name, name))
+    dtype = DTYPES.get(_DTYPE_ALIASES.get(name, name))
     if dtype is None or dtype is STRING or name == "bfloat16":
         raise UserError(f"it has an input of type {name}, which a servable cannot give; export it with plain numbers")
     return dtype

@@ -1,4 +1,4 @@
-"""An ONNX model. It has one signature, which we call `serving_default`."""
+"""Opens an ONNX model. It has one signature, which we call `serving_default`."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ import onnx.inliner
 
 from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
 from model_repository_tools.backends.runner import Runtime
+from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.onnx import files
 from model_repository_tools.formats.onnx.tracer import Tracer
-from model_repository_tools.formats.signature import OpenedExport, Signature
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
+from tritongate_core.files import inside
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
+from tritongate_core.model_formats import ONNX
 from tritongate_core.tensor import DTYPES, STRING
 
 _ONNX_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
@@ -27,7 +29,7 @@ _DTYPES = {
     for name, dtype in DTYPES.items()
     if not name.startswith(("q", "bfloat"))
 }
-# Packing would make a second copy of the weights, to speed up the few runs of a build.
+# Prepacking keeps a second copy of the weights for speed, which the few runs of a build do not need.
 _SETTINGS = {"session.disable_prepacking": "1"}
 
 
@@ -36,9 +38,9 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         raise UserError("an ONNX model gets mixed precision only through TensorRT; add --tensorrt")
     if service.signatures and DEFAULT_SIGNATURE not in service.signatures:
         raise UserError(f"an ONNX model has only the signature {DEFAULT_SIGNATURE}; name no signature")
-    artifact = folder / "model.onnx"
-    light, columns = _prepare(path, artifact, folder / "light")
-    model = files.read(light)
+    artifact = folder / ONNX.filename
+    working_copy, columns = _prepare(path, artifact, folder / "working_copy")
+    model = files.read(working_copy)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)  # So that a trace sees inside them.
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -47,17 +49,17 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     inputs = tuple(_spec(value) for value in declared_inputs)
     declared_outputs = list({value.name: value for value in model.graph.output}.values())
     for value in declared_outputs:
-        _spec(value)
+        _spec(value)  # Reject an unsupported type before the tracer changes the graph.
     tracer = Tracer(model, [spec.name for spec in inputs])
-    light.write_bytes(model.SerializeToString())
-    never_empty = tracer.inputs_of_recurrences()  # ONNX Runtime aborts on an empty batch or sequence there.
+    working_copy.write_bytes(model.SerializeToString())
+    never_empty = tracer.recurrent_inputs()  # ONNX Runtime aborts on an empty batch or sequence there.
     runtime = Runtime(op_libraries=service.op_libraries, packages=service.packages, never_empty=never_empty)
-    runner = OnnxRunner(light, runtime, _SETTINGS)
-    # The native backend holds a config against the shapes that ONNX Runtime infers, not those in the file.
+    runner = OnnxRunner(working_copy, runtime, _SETTINGS)
+    # The native backend checks a config against the shapes that ONNX Runtime infers, not those in the file.
     inferred = {argument.name: argument.shape for argument in runner.session.get_outputs()}
     outputs = tuple(_spec(v, inferred[v.name], columns.get(v.name, ())) for v in declared_outputs)
     first_axes = {dim.dim_param for value in declared_inputs for dim in value.type.tensor_type.shape.dim[:1]}
-    # Before IR version 4, every initializer had to be listed. Since then, listing one offers it to be overridden.
+    # Before IR version 4, every initializer had to be listed. Since then, a listed one is an optional input.
     fixed = [value.name for value in model.graph.input if value.name in weights and model.ir_version >= 4]
     signature = Signature(
         name=DEFAULT_SIGNATURE,
@@ -71,15 +73,19 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
     )
     parameters = {keys.NEVER_EMPTY: json.dumps(never_empty)} if never_empty else {}
-    return OpenedExport("onnxruntime", "onnxruntime_onnx", artifact, (signature,), parameters)
+    return OpenedExport(ONNX, artifact, (signature,), parameters)
+
+
+def data_files(path: Path) -> list[Path]:
+    return [inside(path.parent, name) for name in files.external_data_names(files.read(path))]
 
 
 def _prepare(path: Path, artifact: Path, scratch: Path) -> tuple[Path, dict[str, tuple[str, ...]]]:
-    """The whole model is in memory only during this call."""
+    """Write the artifact, and a working copy for the build to run. Only this call holds all the weights in memory."""
     model = files.read(path)
-    columns = files.cut_zipmaps(model)
+    columns = files.replace_zipmaps(model)
     copied = files.copy(path, model, artifact, changed=bool(columns))
-    return files.save_light(model, copied.parent, scratch), columns
+    return files.save_with_external_data(model, copied.parent, scratch), columns
 
 
 def _spec(value: onnx.ValueInfoProto, inferred: Sequence[Any] = (), columns: tuple[str, ...] = ()) -> TensorSpec:

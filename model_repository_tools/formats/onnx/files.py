@@ -10,15 +10,15 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
-from model_repository_tools.sources.archives import inside
 from tritongate_core.errors import UserError
-from tritongate_core.files import copy_file, link_file
+from tritongate_core.files import copy_file, inside, link_file
+from tritongate_core.model_formats import ONNX
 
-_LARGE_TENSOR = 1 << 16  # bytes
+_LARGE_TENSOR_BYTES = 1 << 16
 
 
 def read(path: Path) -> onnx.ModelProto:
-    """Weights in other files stay there."""
+    """Read the model without its external data."""
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
     except DecodeError:
@@ -28,7 +28,7 @@ def read(path: Path) -> onnx.ModelProto:
     return model
 
 
-def data_files(model: onnx.ModelProto) -> list[str]:
+def external_data_names(model: onnx.ModelProto) -> list[str]:
     """The files that hold its weights, relative to the model."""
     entries = (entry for tensor in _tensors(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
@@ -36,8 +36,8 @@ def data_files(model: onnx.ModelProto) -> list[str]:
 
 def copy(path: Path, model: onnx.ModelProto, artifact: Path, *, changed: bool) -> Path:
     """Write `artifact`: one file or, with external data, a folder. Returns the model's file."""
-    files = data_files(model)
-    target = artifact / "model.onnx" if files else artifact
+    files = external_data_names(model)
+    target = artifact / ONNX.filename if files else artifact
     for name in files:
         if not inside(path.parent, name).is_file():
             raise UserError(f"its weights are in {name!r}, which is missing; put that file beside {path.name}")
@@ -49,8 +49,8 @@ def copy(path: Path, model: onnx.ModelProto, artifact: Path, *, changed: bool) -
     return target
 
 
-def cut_zipmaps(model: onnx.ModelProto) -> dict[str, tuple[str, ...]]:
-    """Make each ZipMap output the dense tensor that goes into it. Returns each one's column labels."""
+def replace_zipmaps(model: onnx.ModelProto) -> dict[str, tuple[str, ...]]:
+    """Replace each ZipMap output by the dense tensor that feeds it. Returns each such output's column labels."""
     columns = {}
     producers = {name: node for node in model.graph.node for name in node.output}
     for output in model.graph.output:
@@ -73,15 +73,15 @@ def _drop_map_types(graph: onnx.GraphProto) -> None:
             del graph.value_info[index]
 
 
-def save_light(model: onnx.ModelProto, beside: Path, folder: Path) -> Path:
-    """Save the model with all its large weights in other files, which ONNX Runtime maps instead of copying."""
+def save_with_external_data(model: onnx.ModelProto, data_folder: Path, folder: Path) -> Path:
+    """Save the model with its large weights as external data, which ONNX Runtime memory-maps instead of copying."""
     folder.mkdir()
-    for name in data_files(model):
-        link_file(inside(beside, name), inside(folder, name))
+    for name in external_data_names(model):
+        link_file(inside(data_folder, name), inside(folder, name))
     with (folder / "tritongate.weights").open("wb") as file:
         for tensor in _tensors(model):
             data = tensor.raw_data
-            if len(data) > _LARGE_TENSOR:
+            if len(data) > _LARGE_TENSOR_BYTES:
                 offset = file.seek(-file.tell() % 4096, os.SEEK_CUR)
                 place = {"location": Path(file.name).name, "offset": offset, "length": file.write(data)}
                 tensor.ClearField("raw_data")

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import onnx
 
-from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, OpKind, Rule
+from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, Constant, OpKind, Rule
 
-Constant = Callable[[int], tuple[int, ...] | None]
-"""The values of the node's input at this place, if it is a constant; () if it is left out."""
-
-# These cannot mix rows without it showing in a shape or at once in the probe.
+# If one of these mixes rows, that shows in a shape or on any input of the probe.
 _PLAIN = set(
     """
     Abs Acos Acosh Add And ArgMax ArgMin ArrayFeatureExtractor Asin Asinh Atan Atanh BiasGelu Binarizer BitShift

@@ -1,4 +1,4 @@
-"""A TensorFlow SavedModel."""
+"""Opens a TensorFlow SavedModel."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ import tensorflow as tf
 from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta_graph
 from model_repository_tools.backends.tensorflow_runner import SavedModel
+from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.savedmodel import tracer
 from model_repository_tools.formats.savedmodel.graph import Graph
-from model_repository_tools.formats.signature import OpenedExport, Signature
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_tree
 from tritongate_core.manifest import PREDICT_METHOD, TensorSpec
+from tritongate_core.model_formats import SAVEDMODEL
 from tritongate_core.tensor import DTYPES, TRITON_DTYPES
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -28,8 +29,8 @@ _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
     gpu = service.device == "gpu"
     meta_graph = read_meta_graph(path, service.tags, gpu=gpu)
-    names = _chosen(meta_graph, service)
-    artifact = folder / "model.savedmodel"
+    names = _signature_names(meta_graph, service)
+    artifact = folder / SAVEDMODEL.filename
     copy_tree(path, artifact)
     # Some ops have only GPU kernels, so a build for a GPU uses one if there is one.
     device = 0 if gpu and tf.config.list_physical_devices("GPU") else None
@@ -39,10 +40,10 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     graph = Graph(meta_graph.graph_def)
     tags = sorted(meta_graph.meta_info_def.tags)
     signatures = tuple(_signature(name, meta_graph.signature_def[name], model, graph, tags) for name in names)
-    return OpenedExport("tensorflow", "tensorflow_savedmodel", artifact, signatures, {keys.TAGS: ",".join(tags)})
+    return OpenedExport(SAVEDMODEL, artifact, signatures, {keys.TAGS: ",".join(tags)})
 
 
-def _chosen(meta_graph: Any, service: ServiceConfig) -> list[str]:
+def _signature_names(meta_graph: Any, service: ServiceConfig) -> list[str]:
     present = sorted(name for name in meta_graph.signature_def if not name.startswith("__saved_model_"))
     if not present:
         raise UserError("it has no signature; export it with tf.saved_model.save(model, path, signatures=...)")
@@ -60,8 +61,8 @@ def _signature(name: str, definition: Any, model: SavedModel, graph: Graph, tags
         raise UserError(f"signature {name!r} names the tensor {unknown[0]!r}, which the graph lacks; {remedy}")
     if not fetched:
         raise UserError(f"signature {name!r} has no output; {remedy}")
-    reach = graph.reach(fed.values(), fetched.values())
-    if python_ops := reach.ops & _PYTHON_OPS:
+    needed = graph.dependencies(fed.values(), fetched.values())
+    if python_ops := needed.ops & _PYTHON_OPS:
         raise UserError(f"signature {name!r} uses {min(python_ops)}, whose Python code is not in the export; {remedy}")
 
     def specs(ends: Mapping[str, Endpoint], optional: set[str]) -> Iterator[TensorSpec]:
@@ -84,9 +85,10 @@ def _signature(name: str, definition: Any, model: SavedModel, graph: Graph, tags
         runner=runner,
         trace=functools.partial(tracer.trace, model.session, runner),
         identity=(graph.identity(fed, fetched), inputs, outputs, defaults),
-        state_changed=reach.changed,
-        state_used=reach.used,
+        state_changed=needed.changed,
+        state_used=needed.used,
         native_limits=tuple(_native_limits(definition, inputs, outputs, tags)),
+        parameters={keys.SIGNATURE: name},
     )
 
 

@@ -1,4 +1,4 @@
-"""What can be told of a signature from the GraphDef alone: the state that it touches, and its aliases."""
+"""Static analysis of a GraphDef: the state that a signature uses or changes, and which signatures are aliases."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ _CHANGES_STATE = re.compile(
     r"|Stateful(Uniform|Standard|Truncated|Random)\w*"
 )
 _PASSES_HANDLE = re.compile(r"(Ref)?(Identity|Enter|Exit|Switch|Merge|NextIteration)|Assign(Add|Sub)?")
-# Keras advances this even in inference, where dropout is off. It holds only the position in a random sequence.
+# Ignored as state: Keras advances this random seed even in inference, where dropout is off.
 _KERAS_SEED = "seed_generator_state"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 @dataclass(frozen=True)
-class Reach:
-    """What computing some tensors involves. State is named by its node or, in a function, by its argument."""
+class Dependencies:
+    """The ops and state that some tensors depend on. State has the name of its node, or of a function's argument."""
 
-    ops: frozenset[str]
-    used: frozenset[str]
-    changed: frozenset[str]
+    ops: frozenset[str] = frozenset()
+    used: frozenset[str] = frozenset()
+    changed: frozenset[str] = frozenset()
 
 
 def node_name(reference: str) -> str:
@@ -39,7 +39,7 @@ class Graph:
     def __init__(self, graph_def: Any) -> None:
         self._nodes = {node.name: node for node in graph_def.node}
         self._functions = {function.signature.name: function for function in graph_def.library.function}
-        self._function_reach: dict[str, Reach] = {}
+        self._scanned: dict[str, Dependencies] = {}
         self._function_digest = functools.cache(self._digest_function)
 
     def has(self, tensor: str) -> bool:
@@ -48,7 +48,7 @@ class Graph:
     def has_default(self, tensor: str) -> bool:
         return bool(self._nodes[node_name(tensor)].op == "PlaceholderWithDefault")
 
-    def reach(self, fed: Iterable[str], fetched: Iterable[str]) -> Reach:
+    def dependencies(self, fed: Iterable[str], fetched: Iterable[str]) -> Dependencies:
         fed = set(fed)
         needed: dict[str, Any] = {}
         pending = list(fetched)
@@ -58,10 +58,10 @@ class Graph:
             if name not in needed and (reference if ":" in reference else f"{reference}:0") not in fed:
                 needed[name] = self._nodes[name]
                 pending += needed[name].input
-        found = self._survey(needed, frozenset())
-        return Reach(found.ops, found.used, frozenset(name for name in found.changed if _KERAS_SEED not in name))
+        found = self._scan(needed, frozenset())
+        return Dependencies(found.ops, found.used, frozenset(name for name in found.changed if _KERAS_SEED not in name))
 
-    def _survey(self, nodes: Mapping[str, Any], arguments: frozenset[str]) -> Reach:
+    def _scan(self, nodes: Mapping[str, Any], arguments: frozenset[str]) -> Dependencies:
         ops: set[str] = set()
         changed: set[str] = set()
         used = {_state_name(node) for node in nodes.values() if _HOLDS_STATE.fullmatch(node.op)}
@@ -70,7 +70,7 @@ class Graph:
             inputs = [reference for reference in node.input if not reference.startswith("^")]
             targets = inputs[:1] if _CHANGES_STATE.fullmatch(node.op) else []
             for name in self._called_by(node):
-                inner = self._reach_of(name)
+                inner = self._scan_function(name)
                 # A function's arguments are the node's last inputs: an If or Case has its condition first.
                 names = [argument.name for argument in self._functions[name].signature.input_arg]
                 passed = dict(zip(names[::-1], inputs[::-1], strict=False))
@@ -79,16 +79,16 @@ class Graph:
                 used |= inner.used
                 ops |= inner.ops
             for target in targets:
-                changed |= _origins(target, nodes, arguments)
-        return Reach(frozenset(ops), frozenset(used), frozenset(changed))
+                changed |= _state_behind(target, nodes, arguments)
+        return Dependencies(frozenset(ops), frozenset(used), frozenset(changed))
 
-    def _reach_of(self, name: str) -> Reach:
-        if name not in self._function_reach:
-            self._function_reach[name] = Reach(frozenset(), frozenset(), frozenset())  # In case it calls itself.
+    def _scan_function(self, name: str) -> Dependencies:
+        if name not in self._scanned:
+            self._scanned[name] = Dependencies()  # Ends the recursion if it calls itself.
             function = self._functions[name]
             arguments = frozenset(argument.name for argument in function.signature.input_arg)
-            self._function_reach[name] = self._survey({node.name: node for node in function.node_def}, arguments)
-        return self._function_reach[name]
+            self._scanned[name] = self._scan({node.name: node for node in function.node_def}, arguments)
+        return self._scanned[name]
 
     def _called_by(self, node: Any) -> Iterator[str]:
         names = [node.op]
@@ -97,7 +97,7 @@ class Graph:
         return (name for name in names if name in self._functions)
 
     def identity(self, fed: Mapping[str, str], fetched: Mapping[str, str]) -> Hashable:
-        """Equal for two signatures only if they compute the same thing."""
+        """A key that is equal for two signatures only if they compute the same thing."""
         keys = {node_name(tensor): key for key, tensor in fed.items()}
         calls = []
         for key, tensor in fetched.items():
@@ -105,7 +105,7 @@ class Graph:
             sources = [node_name(reference) for reference in node.input]
             if node.op not in _CALLS or any(self._nodes[source].input for source in sources):
                 return tuple(fed.items()), tuple(fetched.items())
-            # TensorFlow 2 gives every signature placeholders and a function of its own, so compare the bodies.
+            # TensorFlow 2 gives each signature its own placeholders and function, so compare function bodies.
             arguments = tuple(("input", keys[source]) if source in keys else source for source in sources)
             calls.append((key, tensor.partition(":")[2], self._function_digest(node.attr["f"].func.name), arguments))
         return tuple(calls)
@@ -137,8 +137,8 @@ def _state_name(node: Any) -> str:
     return shared or str(node.name)
 
 
-def _origins(reference: str, nodes: Mapping[str, Any], arguments: frozenset[str]) -> set[str]:
-    """The state that a handle stands for."""
+def _state_behind(reference: str, nodes: Mapping[str, Any], arguments: frozenset[str]) -> set[str]:
+    """The state that a resource handle refers to."""
     found, seen, pending = set(), set(), [node_name(reference)]
     while pending:
         name = pending.pop()

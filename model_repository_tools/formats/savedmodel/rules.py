@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any
 
-from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, OpKind, Rule
-
-Constant = Callable[[int], tuple[int, ...] | None]
-"""The values of the node's input at this place, if it is a constant."""
+from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, Constant, OpKind, Rule
 
 _CARRIERS = re.compile(
     r"(Ref)?(Identity|Enter|Exit|Switch|Merge|NextIteration)|_SwitchN|StopGradient|Snapshot"
     r"|TensorList(FromTensor|SetItem|PushBack)|TensorArray(Scatter|Write)V3"
 )
-# These cannot mix rows without it showing in a shape or at once in the probe.
+# If one of these mixes rows, that shows in a shape or on any input of the probe.
 _PLAIN = set(
     """
     Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin AsString Asin Asinh Atan Atan2 Atanh BatchMatMul BatchMatMulV2
@@ -85,7 +81,7 @@ def _axes(op: str, node: Any, constant: Constant) -> Axes | None:
         axes = constant(-1)
         return ALL_AXES if axes is None else axes
     if op in ("ParseExample", "ParseExampleV2"):
-        # A feature of any length is padded to the longest in the call.
+        # A variable-length feature is padded to the longest in the call.
         padded = any(dim.size < 0 for shape in node.attr["dense_shapes"].list.shape for dim in shape.dim)
         return ALL_AXES if padded else ()
     if op == "ReverseSequence":
@@ -103,7 +99,7 @@ def _reversed_axes(node: Any, strides: tuple[int, ...] | None) -> Axes:
         return ()
     if strides is None or node.attr["new_axis_mask"].i:
         return ALL_AXES
-    ellipsis = node.attr["ellipsis_mask"].i.bit_length() or len(strides)  # Places after it count from the end.
+    ellipsis = node.attr["ellipsis_mask"].i.bit_length() or len(strides)  # Axes after it count from the end.
     return tuple(place - len(strides) * (place >= ellipsis) for place, stride in enumerate(strides) if stride < 0)
 
 

@@ -20,7 +20,7 @@ _ONEDNN_PREFIX = re.compile(r"^_Mkl(Native)?")
 
 
 def session_config() -> Any:
-    """Functions are inlined, so that a trace sees inside them, and nothing is fused or folded away."""
+    """Inline functions, so that a trace sees inside them, and turn off op fusion and constant folding."""
     config = config_pb2.ConfigProto()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
@@ -29,7 +29,7 @@ def session_config() -> Any:
 
 
 def allow_inlining(graph_def: Any) -> None:
-    """TensorFlow keeps a function whole if it may swap in a twin for another device, as for Keras 2's LSTM and GRU."""
+    """TensorFlow does not inline a function with device-specific implementations, such as Keras 2's LSTM and GRU."""
     for function in graph_def.library.function:
         function.attr.pop("api_implements", None)
 
@@ -49,7 +49,7 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     # Between devices a tensor goes from a _Send to the _Recv that names it.
     sent = {node.attr["tensor_name"].s: sources[name] for name, node in nodes.items() if node.op.endswith("Send")}
     sources |= {name: sent[node.attr["tensor_name"].s] for name, node in nodes.items() if node.op.endswith("Recv")}
-    # A dataset reaches the ops that read it through an iterator, and so along no edge.
+    # Ops read a dataset through an iterator, so the graph has no edge for it. Add one.
     datasets = tuple(sources[name][0] for name, node in nodes.items() if node.op == "MakeIterator")
     sources |= {name: sources[name] + datasets for name, node in nodes.items() if node.op.startswith("IteratorGetNext")}
     results = tuple(tensor for name, node in nodes.items() if node.op == "_Retval" for tensor in sources[name])
@@ -58,7 +58,7 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
         for tensor in tensors:
             outputs[tensor.rpartition(":")[0]].add(tensor)
     ops = [op for name, node in nodes.items() for op in _ops(node, sources[name], outputs[name], nodes)]
-    # The session names the node that feeds `x:0` `_arg_x_0_<index>`.
+    # The session feeds the tensor `x:0` through a node named `_arg_x_0_<index>`.
     arguments = {name.rpartition("_")[0]: f"{name}:0" for name, node in nodes.items() if node.op == "_Arg"}
     fed = {key: "_arg_" + "_".join(end.tensor.rsplit(":", 1)) for key, end in runner.inputs.items()}
     used = {key: arguments.pop(name) for key, name in fed.items() if name in arguments}
@@ -72,28 +72,28 @@ def _data_inputs(node: Any) -> tuple[str, ...]:
 
 
 def _ops(node: Any, inputs: tuple[str, ...], outputs: set[str], nodes: Mapping[str, Any]) -> Iterator[Op]:
-    def constant(place: int) -> tuple[int, ...] | None:
-        source = nodes[node_name(inputs[place])]
+    def constant(index: int) -> tuple[int, ...] | None:
+        source = nodes[node_name(inputs[index])]
         return tuple(np.ravel(tf.make_ndarray(source.attr["value"].tensor)).tolist()) if source.op == "Const" else None
 
     op, conditions = _ONEDNN_PREFIX.sub("", node.op), _conditions(node, nodes)
     if op not in ("ShapeN", "IdentityN", "Unpack"):
         yield Op(op, inputs, tuple(sorted(outputs)), rule(op, node, constant), conditions)
         return
-    for output in outputs:  # These are several ops in one.
-        place = int(output.rpartition(":")[2])
+    for output in outputs:  # Treat each output as a separate op.
+        index = int(output.rpartition(":")[2])
         if op == "Unpack":
-            yield Op(op, inputs, (output,), Rule(OpKind.COMPUTES, picks=(place,)), conditions)
+            yield Op(op, inputs, (output,), Rule(OpKind.COMPUTES, picks=(index,)), conditions)
         else:
             each = Rule(OpKind.MEASURES, ALL_AXES) if op == "ShapeN" else Rule(OpKind.CARRIER)
-            yield Op(op, (inputs[place],), (output,), each, conditions)
+            yield Op(op, (inputs[index],), (output,), each, conditions)
 
 
 def _conditions(node: Any, nodes: Mapping[str, Any]) -> tuple[str, ...]:
     """The predicates of the branches that the node is in.
 
     A constant is tied to its branch only by a control edge. The search stops where branches meet again, so
-    that an assertion, which merely runs first, is not taken for a condition.
+    that an assertion, which only has to run first, is not mistaken for a condition.
     """
     found, seen = set(), set()
     pending = [node_name(name) for name in node.input if name.startswith("^")]

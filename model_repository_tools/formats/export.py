@@ -1,0 +1,98 @@
+"""Opens an export of any format, through the `export` module in that format's folder.
+
+That module has `open_export(path, service, folder) -> OpenedExport`. If the format is standalone and its export is a
+file, it also has `data_files(path) -> list[Path]`, which lists the other files that the export needs.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from model_repository_tools.backends.runner import LoadError, Runner
+from model_repository_tools.formats.child import FrameworkProcess, time_limit
+from model_repository_tools.formats.trace import Trace
+from model_repository_tools.sources.service import ServiceConfig
+from tritongate_core.errors import UserError, require_extra
+from tritongate_core.files import list_files
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.model_formats import BY_NAME, ModelFormat
+from tritongate_core.tensor import Arrays
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    method: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    runner: Runner
+    trace: Callable[[Arrays], Trace]
+    """Runs the graph and records its ops and the shape of every tensor."""
+    identity: Hashable = None
+    """Equal for signatures that are aliases of each other."""
+    state_changed: frozenset[str] = frozenset()
+    state_used: frozenset[str] = frozenset()
+    rows_declared_equal: bool = False
+    """Whether the export says that all inputs have the same number of rows."""
+    native_limits: tuple[str, ...] = ()
+    """What would not work on Triton's native backend."""
+    notes: tuple[str, ...] = ()
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """The config parameters that select it among the export's signatures."""
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str] = ()) -> Arrays:
+        """Run with a time limit, because synthesised inputs can keep a loop in the graph going for ever."""
+        with time_limit():
+            return self.runner.run(inputs, outputs or [spec.name for spec in self.outputs])
+
+    def try_run(self, inputs: Arrays) -> Arrays | None:
+        try:
+            return self.run(inputs)
+        except Exception:
+            return None
+
+
+@dataclass(frozen=True)
+class OpenedExport:
+    """An export, copied into the form that Triton loads, and opened from there."""
+
+    format: ModelFormat
+    artifact: Path
+    signatures: tuple[Signature, ...]
+    parameters: Mapping[str, str] = field(default_factory=dict)
+
+
+def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: Path) -> OpenedExport:
+    """Copy the export into the empty folder `scratch`, and load it. Call this only in the child process."""
+    _require_framework(BY_NAME[format_name])
+    try:
+        opened: OpenedExport = _format_module(format_name).open_export(path, service, scratch)
+    except LoadError as error:
+        raise UserError(str(error).replace(f"{scratch}/", "")) from None
+    return opened
+
+
+def export_files(child: FrameworkProcess, format_name: str, path: Path) -> dict[str, Path]:
+    """All of an export's files, by their paths relative to it."""
+    _require_framework(BY_NAME[format_name])
+    files = list_files(path) if path.is_dir() else [path, *child.call(_data_files, format_name, path)]
+    return {os.path.relpath(file, path): file for file in files}
+
+
+def _data_files(format_name: str, path: Path) -> list[Path]:
+    return [file for file in _format_module(format_name).data_files(path) if file.is_file()]
+
+
+def _format_module(format_name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{format_name}.export")
+
+
+def _require_framework(model_format: ModelFormat) -> None:
+    require_extra(model_format.extra, model_format.title, *model_format.modules)

@@ -1,0 +1,92 @@
+"""Writes one planned Triton model: its export, its warm-up files, and config.pbtxt through Triton's own message."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as triton
+
+from model_repository_tools.planning.report import ModelPlan
+from tritongate_core.contract import parameters, shapes
+from tritongate_core.files import link_tree
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import STRING, from_array
+
+_HEADER = "# Written by `tritongate build`, which overwrites any change. Put settings in the YAML instead.\n"
+
+
+def write_model(plan: ModelPlan, parent: Path) -> None:
+    folder = parent / plan.report.name
+    link_tree(plan.artifact, folder / "1" / plan.artifact.name)
+    config = _config(plan)
+    _write_warmups(config, plan, folder / "warmup")
+    text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    (folder / "config.pbtxt").write_bytes((_HEADER + text).encode())
+
+
+def _config(plan: ModelPlan) -> Any:
+    batched = plan.report.max_batch_size > 0
+    config = triton.ModelConfig(
+        name=plan.report.name,
+        platform=plan.platform,
+        backend=plan.backend,
+        max_batch_size=plan.report.max_batch_size,
+        default_model_filename=plan.artifact.name,
+    )
+    for spec in plan.inputs:
+        _describe_tensor(config.input.add(optional=spec.optional), spec, batched=batched)
+    for spec in plan.outputs:
+        _describe_tensor(config.output.add(), spec, batched=batched)
+    if batched:
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.max_queue_delay_microseconds = plan.batch_delay_us
+    _add_instance_group(config, plan)
+    for key, value in {**plan.parameters, parameters.MANIFEST: plan.report.manifest.dumps()}.items():
+        config.parameters[key].string_value = value
+    if plan.op_libraries:
+        config.model_operations.op_library_filename.extend(plan.op_libraries)
+    return config
+
+
+def _data_type(spec: TensorSpec) -> Any:
+    return triton.DataType.Value("TYPE_STRING" if spec.dtype is STRING else f"TYPE_{spec.dtype.triton}")
+
+
+def _describe_tensor(tensor: Any, spec: TensorSpec, *, batched: bool) -> None:
+    tensor.name, tensor.data_type = spec.name, _data_type(spec)
+    tensor.dims.extend(shapes.config_dims(spec.shape, batched=batched))
+    if shapes.needs_reshape(spec.shape, batched=batched):
+        tensor.reshape.SetInParent()
+
+
+def _add_instance_group(config: Any, plan: ModelPlan) -> None:
+    group = config.instance_group.add(count=plan.instances, kind=triton.ModelInstanceGroup.KIND_CPU)
+    if not plan.gpu:
+        return
+    group.kind = triton.ModelInstanceGroup.KIND_GPU
+    if plan.report.manifest.stateful:
+        group.gpus.append(0)  # Otherwise each GPU gets an instance, with its own copy of the state.
+    if plan.tensorrt:
+        accelerator = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="tensorrt")
+        accelerator.parameters["precision_mode"] = "FP16" if plan.mixed_precision else "FP32"
+    elif plan.mixed_precision:
+        config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="auto_mixed_precision")
+
+
+def _write_warmups(config: Any, plan: ModelPlan, folder: Path) -> None:
+    """Write each warm-up input to a file in `folder`, and list it in `config`."""
+    for number, warmup in enumerate(plan.warmups):
+        folder.mkdir(exist_ok=True)
+        inputs = {}
+        for index, spec in enumerate(plan.inputs):
+            if (array := warmup.inputs.get(spec.name)) is not None:
+                filename = f"sample{number}_input{index}"  # A tensor's name may not be a valid file name.
+                (folder / filename).write_bytes(from_array(array, spec.dtype).data)
+                dims = shapes.config_dims(array.shape, batched=config.max_batch_size > 0)
+                inputs[spec.name] = triton.ModelWarmup.Input(
+                    data_type=_data_type(spec), dims=dims, input_data_file=filename
+                )
+        for size in warmup.batch_sizes:
+            config.model_warmup.add(name=f"sample{number}_batch{size}", batch_size=size, inputs=inputs)
