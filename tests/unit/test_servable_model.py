@@ -33,6 +33,7 @@ def error_for(monkeypatch):
     "text",
     [
         NOT_LOADED,
+        "Stub process 'm_0_0' is not healthy.",
         f"Model m - Error when running inference: {NOT_LOADED}",
         "Model m - Error when running inference: Request for unknown model: 'm' has no available versions",
         "Failed to process the request(s) for model 'm_0_0', message: Stub process 'm_0_0' is not healthy.",
