@@ -7,11 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tritongate_core.contract import rows as contract
-from tritongate_core.contract.rows import BYTES, INPUT, OUTPUT, STR, Failure
+from tritongate_core.contract.rows import BYTES, STR, Failure
 
 from .mindspore_api.values import NUMPY_TYPES, TYPE_NAMES, Blob, Outcome, Value
-
-__all__ = ["INPUT", "OUTPUT"]
 
 
 def decode_instance(row: Sequence[bytes]) -> tuple[str, list[Value]]:
