@@ -1,1 +1,1 @@
-"""From a call to Triton and back: catalog, admission, checks, merging and splitting."""
+"""Runs a decoded request on Triton. It goes one way: dispatcher, batcher, inference, triton_pool."""

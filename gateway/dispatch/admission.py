@@ -1,4 +1,4 @@
-"""Who may call a service, and how often. Every protocol gets its services from here."""
+"""Who may call a service, and how often: tokens and rate limits."""
 
 from __future__ import annotations
 
@@ -9,38 +9,38 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from gateway.dispatch.service import Service
+from gateway.dispatch.services import Service
 from tritongate_core.errors import RateLimitError, UnauthenticatedError, quote
 from tritongate_core.manifest import model_prefix
 
-Proof = Callable[[bytes], bool]
-"""Says, in constant time, whether the caller showed that it holds this token."""
+TokenProof = Callable[[bytes], bool]
+"""Says, in constant time, whether the request proves that its caller holds the given token."""
 
-_SECOND = 10**9
+_SECOND_NS = 10**9
 
 
-def is_token(authorization: bytes, token: bytes) -> bool:
+def matches_token(authorization: bytes, token: bytes) -> bool:
     return hmac.compare_digest(authorization, token) or hmac.compare_digest(authorization, b"Bearer " + token)
 
 
-class Tokens:
+class TokenChecker:
     def __init__(self, common: Sequence[str], by_service: Mapping[str, Sequence[str]], *, waived: bool = False) -> None:
-        """`waived` says that every caller has shown a verified certificate, which stands in for a token."""
+        """`waived` turns the checks off, because the listener has verified each caller's certificate instead."""
         self._waived = waived
         self._common = [os.fsencode(token) for token in common]
         self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
         tokens = [*self._common, *(token for own in self._by_service.values() for token in own)]
-        self._all = {*tokens, *(b"Bearer " + token for token in tokens)}
+        self._valid_headers = {*tokens, *(b"Bearer " + token for token in tokens)}
 
-    def screen(self, authorization: bytes, services: Collection[str]) -> None:
-        """Raise if the caller could use none of the services, whichever its body turns out to name."""
-        # The lookup is by a keyed hash, so its time tells nothing of a token.
-        if self._waived or authorization in self._all or not self._all:
+    def precheck(self, authorization: bytes, services: Collection[str]) -> None:
+        """Raise if this header gives access to none of the services."""
+        # A set lookup uses a keyed hash, so its timing reveals nothing about a token.
+        if self._waived or authorization in self._valid_headers or not self._valid_headers:
             return
         if self._common or (services and all(name in self._by_service for name in services)):
             raise UnauthenticatedError("the token is missing or wrong")
 
-    def check(self, service: Service, proof: Proof) -> None:
+    def check(self, service: Service, proof: TokenProof) -> None:
         """Raise unless the caller may use the service."""
         if self._waived:
             return
@@ -60,8 +60,8 @@ class Tokens:
 class RateLimiter:
     """A token bucket per service that holds one second's requests.
 
-    The bucket is one number, the time at which it is full again, kept in a file that all workers share:
-    connections do not spread evenly, so a share for each worker would refuse callers who are within the limit.
+    A bucket is stored as the time at which it will be full again, in a file that all workers share. Giving each worker
+    a share instead would refuse callers who are within the limit, because connections do not spread evenly.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -77,8 +77,8 @@ class RateLimiter:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
             now = time.monotonic_ns()
-            full_at = max(int.from_bytes(os.pread(file, 8, 0)), now) + _SECOND // limit
-            if full_at > now + _SECOND:
+            full_at = max(int.from_bytes(os.pread(file, 8, 0)), now) + _SECOND_NS // limit
+            if full_at > now + _SECOND_NS:
                 raise RateLimitError(f"service {quote(service.name)} takes {limit} requests per second; slow down")
             os.pwrite(file, full_at.to_bytes(8), 0)
         finally:

@@ -1,4 +1,4 @@
-"""Which services there are, according to Triton."""
+"""Keeps the list of services up to date by polling Triton."""
 
 from __future__ import annotations
 
@@ -7,53 +7,46 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
-from gateway.dispatch.link import Link
-from gateway.dispatch.model import TritonModel, read_model
-from gateway.dispatch.replicas import Connection
-from gateway.dispatch.service import Service, assemble
+from gateway.dispatch.services import Service, ServiceRef, TritonModel, group_into_services, read_model
+from gateway.dispatch.triton_pool import TritonChannel, TritonPool
 from tritongate_core.errors import InvalidArgumentError, NotReadyError, NotServedError, quote
 from tritongate_core.manifest import ManifestError, model_prefix
 
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_SHORTEST_POLL_SECONDS = 0.05
-# The index does not show that a model was loaded again with another config.
-_REREAD_SECONDS = 5.0
-
-
-class ServiceRef(NamedTuple):
-    """A service as a caller names it. With no version and no label, that is its highest version."""
-
-    name: str
-    version: int | None = None
-    label: str | None = None
+_MIN_POLL_SECONDS = 0.05
+_CONFIG_TTL_SECONDS = 5.0  # Triton's index does not show that a model was reloaded with another config.
 
 
 class Catalog:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._read: dict[tuple[str, int], TritonModel | None] = {}
-        self._read_at = -math.inf
-        self._complaints: set[str] = set()
-        self._known: set[str] = set()
-        self._settled = False
+    def __init__(self, pool: TritonPool) -> None:
+        self._pool = pool
+        self._models: dict[tuple[str, int], TritonModel | None] = {}
+        """The ready models, by name and version. None stands for one that the gateway cannot serve."""
+        self._grouped: dict[str, TritonModel] = {}
+        self._configs_read_at = -math.inf
+        self._warned_about: set[str] = set()
+        self._indexed_names: set[str] = set()
+        self._first_load_done = False
         self._reachable = False
-        self._look_now = asyncio.Event()
-        self._next_look = asyncio.Event()
+        self._refresh_requested = asyncio.Event()
+        self._next_refresh = asyncio.Event()
         self.services: dict[str, list[Service]] = {}
 
     @property
     def ready(self) -> bool:
-        return self._reachable and self._settled and bool(self.services)
+        return self._reachable and self._first_load_done and bool(self.services)
 
-    def find(self, wanted: ServiceRef) -> Service:
-        name, version, label = wanted
+    def served_versions(self) -> set[tuple[str, int]]:
+        return {(service.name, service.version) for versions in self.services.values() for service in versions}
+
+    def find(self, ref: ServiceRef) -> Service:
+        name, version, label = ref
         versions = self.services.get(name)
         if versions is None:
-            if not self._reachable or self._expected(name):
+            if not self._reachable or self._is_loading(name):
                 raise NotReadyError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
             raise NotServedError(f"there is no service {quote(name)}; check the name")
         if version is None and label is None:
@@ -66,67 +59,69 @@ class Catalog:
         served = ", ".join(str(service.version) for service in versions[:20])
         raise NotServedError(f"service {quote(name)} has no version {version}; it serves {served}")
 
-    def _expected(self, name: str) -> bool:
-        """Whether Triton knows a model that would belong to this service. It shows no config until it is ready."""
-        served = {model for (model, _), read in self._read.items() if read}
+    def _is_loading(self, name: str) -> bool:
+        """Whether Triton lists a model of this service, judged by name: an unready model shows no config."""
+        served = {model.name for model in self._models.values() if model}
         prefix = model_prefix(name)
-        versions = (model[len(prefix) :].partition(".")[0] for model in self._known if model.startswith(prefix))
-        return (name in self._known and name not in served) or any(map(str.isdecimal, versions))
+        versions = (model[len(prefix) :].partition(".")[0] for model in self._indexed_names if model.startswith(prefix))
+        return (name in self._indexed_names and name not in served) or any(map(str.isdecimal, versions))
 
-    async def catch_up(self) -> bool:
-        """Wait for a look at Triton and its configs that starts after now. Returns whether Triton answered."""
-        self._read_at = -math.inf
-        self._look_now.set()
-        await self._next_look.wait()
+    async def refresh_now(self) -> bool:
+        """Wait for a refresh, configs included, that starts after this call. Returns whether Triton answered."""
+        self._configs_read_at = -math.inf
+        self._refresh_requested.set()
+        await self._next_refresh.wait()
         return self._reachable
 
-    async def watch(self, report: Callable[[bool], None]) -> None:
-        """Keep up with Triton until cancelled, reporting after each look whether we are ready."""
+    async def watch(self, on_refresh: Callable[[bool], None]) -> None:
+        """Refresh until cancelled. After each attempt, `on_refresh` is told whether the catalog is ready."""
         while True:
-            look, self._next_look = self._next_look, asyncio.Event()
-            self._look_now.clear()
+            refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
+            self._refresh_requested.clear()
             try:
                 await self._refresh()
             except NotReadyError as error:
                 if self._reachable:
                     _log.warning("Triton does not answer: %s", error)
                 self._reachable = False
-                self._read = {}
+                self._models = {}
             except Exception:
                 _log.exception("Triton's index could not be read")
                 self._reachable = False
                 await asyncio.sleep(_POLL_SECONDS)
-            look.set()
-            report(self.ready)
-            await asyncio.sleep(_SHORTEST_POLL_SECONDS)
+            refreshed.set()
+            on_refresh(self.ready)
+            await asyncio.sleep(_MIN_POLL_SECONDS)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._look_now.wait(), _POLL_SECONDS if self.ready else _SHORTEST_POLL_SECONDS)
+                async with asyncio.timeout(_POLL_SECONDS if self.ready else _MIN_POLL_SECONDS):
+                    await self._refresh_requested.wait()
 
     async def _refresh(self) -> None:
-        """A model counts as ready if it is so on any replica: the link finds which."""
+        """A model counts as ready if it is ready on any replica, because the pool fails over between them."""
         now = asyncio.get_running_loop().time()
-        if stale := now - self._read_at > _REREAD_SECONDS:
-            self._read_at = now
-        entries = [(entry, replica) for replica, index in await self._link.index() for entry in index]
+        if stale := now - self._configs_read_at > _CONFIG_TTL_SECONDS:
+            self._configs_read_at = now
+        entries = [(entry, replica) for replica, index in await self._pool.index() for entry in index]
         ready = sorted((entry for entry in entries if entry[0].state == "READY"), key=lambda e: int(e[0].version))
         highest = {entry.name: (int(entry.version), replica) for entry, replica in ready}
-        read = {}
+        models = {}
         for name, (version, replica) in highest.items():
-            key = (name, version)
-            read[key] = await self._read_model(replica, *key) if stale or not self._read.get(key) else self._read[key]
-        self._read = read
-        self.services = assemble({name: model for (name, _), model in read.items() if model})
-        self._known = {entry.name for entry, _ in entries if entry.reason != "unloaded"}
-        self._settled = self._settled or not any(entry.state == "LOADING" for entry, _ in entries)
+            cached = None if stale else self._models.get((name, version))
+            models[name, version] = cached or await self._read_model(replica, name, version)
+        self._models = models
+        if (usable := {name: model for (name, _), model in models.items() if model}) != self._grouped:
+            self._grouped, self.services = usable, group_into_services(usable)
+        self._indexed_names = {entry.name for entry, _ in entries if entry.reason != "unloaded"}
+        self._first_load_done = self._first_load_done or not any(entry.state == "LOADING" for entry, _ in entries)
         self._reachable = True
 
-    async def _read_model(self, replica: Connection, name: str, version: int) -> TritonModel | None:
+    async def _read_model(self, replica: TritonChannel, name: str, version: int) -> TritonModel | None:
         try:
-            return read_model(await self._link.config(replica, name), version)
-        except NotReadyError:  # It, or its replica, has gone since the index was made. The next look will tell.
-            return self._read.get((name, version))
+            return read_model(await self._pool.config(replica, name), version)
+        except NotReadyError:  # The model or its replica went away after the listing. The next refresh will notice.
+            return self._models.get((name, version))
         except ManifestError as error:
-            if name not in self._complaints:
-                self._complaints.add(name)
+            if name not in self._warned_about:
+                self._warned_about.add(name)
                 _log.warning("Triton model %r is not served: %s", name, error)
             return None

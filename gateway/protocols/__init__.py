@@ -1,1 +1,1 @@
-"""Each protocol's routes, and its errors in its own form."""
+"""A handler for each protocol: its routes, its credentials, and its form of errors."""

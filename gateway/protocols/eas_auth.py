@@ -2,7 +2,7 @@
 
 The official SDKs each sign something slightly different from what they send, so a signature is tried against
 each form that one of them produces. Every form covers the service's name and the body's MD5. `Date` is signed
-but not held against the clock: two SDKs send local time labelled GMT.
+but not compared with the clock, because two SDKs send local time labelled as GMT.
 """
 
 from __future__ import annotations
@@ -16,23 +16,23 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from gateway.dispatch.admission import is_token
+from gateway.dispatch.admission import matches_token
 from tritongate_core.errors import UnauthenticatedError
 
-_SIGNED = b"EAS "
+_HMAC_SCHEME = b"EAS "
 _ROUTE = b"/api/predict/"
 _DEFAULT_CONTENT_TYPE = b"application/octet-stream"
 _MD5 = hashlib.md5(usedforsecurity=False)
-_HOLDS_GIL = 2047  # hashlib lets other threads in for more bytes than this, which costs more than a short hash.
+_MAX_BYTES_UNDER_GIL = 2047  # Above this, hashlib releases the GIL, which costs more than a short hash does.
 
 
 @functools.cache
-def _keyed(token: bytes) -> hmac.HMAC:
+def _keyed_hmac(token: bytes) -> hmac.HMAC:
     """Copying this is several times cheaper than having OpenSSL set a key up."""
     return hmac.new(token, digestmod="sha1")
 
 
-class Credential:
+class EasCredential:
     __slots__ = ("_headers", "_scope", "signed")
 
     def __init__(self, scope: Mapping[str, Any], headers: Mapping[bytes, bytes]) -> None:
@@ -44,25 +44,24 @@ class Credential:
     def proves(self, token: bytes) -> bool:
         header = self._headers.get
         given = header(b"authorization", b"")
-        if given.startswith(_SIGNED):
+        if given.startswith(_HMAC_SCHEME):
             scope = self._scope
             head = b"%b\n%b\n" % (scope["method"].encode(), header(b"content-md5", b""))
             date = header(b"date", b"")
-            for content_type, resource in _forms(
-                header(b"content-type", b""), scope["raw_path"], scope["query_string"]
-            ):
-                mac = _keyed(token).copy()
+            forms = _signed_forms(header(b"content-type", b""), scope["raw_path"], scope["query_string"])
+            for content_type, resource in forms:
+                mac = _keyed_hmac(token).copy()
                 mac.update(b"%b%b\n%b\n%b" % (head, content_type, date, resource))
-                if hmac.compare_digest(given, _SIGNED + binascii.b2a_base64(mac.digest(), newline=False)):
+                if hmac.compare_digest(given, _HMAC_SCHEME + binascii.b2a_base64(mac.digest(), newline=False)):
                     self.signed = True
                     return True
-        return is_token(given, token)
+        return matches_token(given, token)
 
     def check_body(self, body: bytes) -> None:
         md5 = _MD5.copy()
-        if len(body) <= 2 * _HOLDS_GIL:
-            md5.update(body[:_HOLDS_GIL])
-            md5.update(body[_HOLDS_GIL:])
+        if len(body) <= 2 * _MAX_BYTES_UNDER_GIL:
+            md5.update(body[:_MAX_BYTES_UNDER_GIL])
+            md5.update(body[_MAX_BYTES_UNDER_GIL:])
         else:
             md5.update(body)
         # Java drops the MD5's leading zeros.
@@ -72,12 +71,12 @@ class Credential:
 
 
 @functools.lru_cache(maxsize=64)
-def _forms(content_type: bytes, path: bytes, query: bytes) -> tuple[tuple[bytes, bytes], ...]:
+def _signed_forms(content_type: bytes, path: bytes, query: bytes) -> tuple[tuple[bytes, bytes], ...]:
     """Each content type and resource that an SDK may have signed, the usual pair first."""
     tail = b"?" + query if query else b""
     start = max(path.find(_ROUTE), 0)
-    # No SDK signs a prefix in the endpoint, or Java's doubled slash. But a prefix that spells the route in escapes
-    # names the service, so it must have been signed.
+    # No SDK signs the endpoint's prefix, or Java's doubled slash, so those are stripped. But a prefix that contains
+    # the route in percent-escapes decides which service is called, so it must be covered by the signature.
     bare = path if _ROUTE in unquote_to_bytes(path[: start + len(_ROUTE) - 1]) else path[start:]
     resources = (
         bare + tail,

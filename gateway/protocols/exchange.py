@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, as a protocol sees them."""
+"""One HTTP request and its reply, as a protocol handler sees them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from gateway.dispatch.admission import is_token
-from gateway.dispatch.catalog import ServiceRef
-from gateway.dispatch.service import Service
-from gateway.dispatch.waiting import Metadata
-from tritongate_core.errors import AbandonedError, CallError, QueueFullError, TooLargeError
+from gateway.dispatch.admission import matches_token
+from gateway.dispatch.context import LARGE_BYTES, MemoryBudget, RequestContext, TraceHeaders
+from tritongate_core.errors import AbandonedError, CallError, TooLargeError
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 _P = ParamSpec("_P")
@@ -23,10 +21,9 @@ TEXT = b"text/plain; charset=utf-8"
 JSON = b"application/json"
 BINARY = b"application/octet-stream"
 
-LARGE = 1 << 20
-JSON_WEIGHT = 8
-"""About how many times its own size a JSON body takes, in memory and in time, once it is parsed."""
-_DEFAULT_SECONDS = 60  # Until the request is known to be for a service, which has a deadline of its own.
+JSON_EXPANSION = 8
+"""Parsing JSON costs about as much memory and time as a binary body of this many times its size."""
+_DEFAULT_DEADLINE_SECONDS = 60  # Applies until the request is bound to a service, which has its own deadline.
 _DISCARD_SECONDS = 10
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")
@@ -39,7 +36,7 @@ class Reply(NamedTuple):
     trailers: Sequence[tuple[bytes, bytes]] = ()
 
 
-class Front(Protocol):
+class ProtocolHandler(Protocol):
     """One protocol on one transport."""
 
     name: str
@@ -47,119 +44,56 @@ class Front(Protocol):
     async def handle(self, exchange: Exchange) -> Reply:
         """Raises CallError."""
 
-    def refusal(self, exchange: Exchange, error: CallError) -> Reply: ...
-
-
-@dataclass(slots=True)
-class Limits:
-    """What one request may bring, and what all of a worker's may hold at once."""
-
-    body: int
-    in_flight: int
-    held: int = 0
+    def error_reply(self, exchange: Exchange, error: CallError) -> Reply: ...
 
 
 class Exchange:
-    __slots__ = (
-        "_asking",
-        "_held",
-        "_limits",
-        "_patience",
-        "_receive",
-        "body_limit",
-        "deadline",
-        "echo",
-        "headers",
-        "outcome",
-        "received",
-        "scope",
-        "service",
-        "size",
-        "started",
-        "trace",
-        "wanted",
-    )
-    wanted: ServiceRef
-    service: Service
-    """Set by `bind`."""
-
-    def __init__(self, scope: Mapping[str, Any], receive: Receive, now: float, limits: Limits) -> None:
+    def __init__(
+        self, scope: Mapping[str, Any], receive: Receive, now: float, body_limit: int, budget: MemoryBudget
+    ) -> None:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.started = now
-        self.deadline = now + _DEFAULT_SECONDS
-        self._limits = limits
-        self.body_limit = limits.body
-        self.trace = _trace_context(self.headers) if b"traceparent" in self.headers else ()
-        self.size = 0
-        self.received = False
-        """Whether the whole body has been read."""
+        trace = _trace_headers(self.headers) if b"traceparent" in self.headers else ()
+        deadline = now + _DEFAULT_DEADLINE_SECONDS
+        self.context = RequestContext(now, deadline, trace, budget, partial(_poll_disconnect, receive))
+        self.body_limit = body_limit
+        self.bytes_received = 0
+        self.body_complete = False
         self.outcome = 200
-        """For metrics and logs, since some protocols answer 200 whatever happened."""
-        self.echo: Any = None
-        """What of the request its protocol repeats in a refusal."""
+        """The status for metrics and logs, since some protocols answer 200 whatever happened."""
+        self.echoed: Any = None
+        """The part of the request that its protocol repeats in an error reply."""
         self._receive = receive
-        self._asking = False
-        self._held = 0
-        self._patience = float("inf")
 
-    def bind(self, wanted: ServiceRef, service: Service) -> None:
-        self.wanted, self.service = wanted, service
-        self.deadline = self.started + min(service.policy.deadline_ms / 1000, self._patience)
+    def has_token(self, token: bytes) -> bool:
+        return matches_token(self.headers.get(b"authorization", b""), token)
 
-    def limit_wait(self, seconds: float) -> None:
-        """The caller has said how long it will wait."""
-        self._patience = seconds
-        self.deadline = min(self.deadline, self.started + seconds)
-
-    def shows(self, token: bytes) -> bool:
-        return is_token(self.headers.get(b"authorization", b""), token)
-
-    def hold(self, size: int) -> None:
-        if size > self._held:
-            limits = self._limits
-            if limits.held + size > limits.in_flight:
-                self._require_room(size)
-            limits.held += size - self._held
-            self._held = size
-
-    def _require_room(self, size: int) -> None:
-        others = self._limits.held - self._held
-        if others + size > self._limits.in_flight and size > self._held and (others > LARGE or size <= LARGE):
-            raise QueueFullError(
-                "the gateway holds as many bytes of requests as --max-flight-mb allows; try again later"
-            )
-
-    def release(self) -> None:
-        self._limits.held -= self._held
-        self._held = 0
-
-    async def body(self, frame: int = 0) -> bytes:
-        """`frame` is the size of a prefix that ends in the length of the rest, as gRPC's does. It is kept."""
+    async def body(self, prefix: int = 0) -> bytes:
+        """`prefix` is the size of gRPC's length prefix, if there is one. It is returned as part of the body."""
         chunks = []
-        size = int(self.headers.get(b"content-length", 0))
-        while not self.received:
-            if size > LARGE or size > self.body_limit:
-                self._require_fit(size - frame)
+        expected, size = int(self.headers.get(b"content-length", 0)), 0
+        while not self.body_complete:
+            if expected > LARGE_BYTES or expected > self.body_limit:
+                self._require_fit(expected - prefix)
             message = await self._receive()
             if message["type"] != "http.request":
                 raise AbandonedError("the caller left")
             chunks.append(message.get("body", b""))
-            self.size += len(chunks[-1])
-            self.received = not message.get("more_body")
-            # Only bytes that have come are held, or a client could take the room with a header alone.
-            self.hold(self.size)
-            if not self.received:
-                size = max(size, self.size, frame and frame + int.from_bytes(chunks[0][:frame][1:]))
-        if self.size - frame > self.body_limit:
-            self._require_fit(self.size - frame)
-        return await asyncio.to_thread(b"".join, chunks) if self.size > 4 * LARGE else b"".join(chunks)
+            self.bytes_received = size = size + len(chunks[-1])
+            self.body_complete = not message.get("more_body")
+            # Reserve only what has arrived, or a client could use up the budget with a Content-Length alone.
+            self.context.reserve(size)
+            if not self.body_complete:
+                expected = max(expected, size, prefix and prefix + int.from_bytes(chunks[0][1:prefix]))
+        if size - prefix > self.body_limit:
+            self._require_fit(size - prefix)
+        return await asyncio.to_thread(b"".join, chunks) if size > 4 * LARGE_BYTES else b"".join(chunks)
 
     async def read_json(
         self, read: Callable[Concatenate[bytes, _P], _R], body: bytes, *args: _P.args, **kwargs: _P.kwargs
     ) -> _R:
-        self.hold(len(body) * JSON_WEIGHT)
-        return await work(len(body) * JSON_WEIGHT, read, body, *args, **kwargs)
+        self.context.reserve(len(body) * JSON_EXPANSION)
+        return await offload_if_large(len(body) * JSON_EXPANSION, read, body, *args, **kwargs)
 
     def _require_fit(self, size: int) -> None:
         if size > self.body_limit:
@@ -167,39 +101,33 @@ class Exchange:
                 f"the body is larger than the limit of {self.body_limit} bytes; send fewer rows at a time, "
                 "or raise --max-body-mb"
             )
-        self._require_room(size)
+        self.context.require_room(size)
 
     async def discard_body(self) -> None:
-        """Most clients read no reply until they have sent everything, and would see only a reset connection."""
+        """Most clients read the reply only after sending their whole body. Without this they would see a reset."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
                 while (await self._receive()).get("more_body"):
                     pass
 
-    async def has_left(self) -> bool:
-        """Call this only after the body is read. pyvoy then answers at once; other servers wait for a disconnect."""
-        if self._asking:
-            return False
-        self._asking = True
-        try:
-            async with asyncio.timeout(0.02):
-                return bool((await self._receive())["type"] == "http.disconnect")
-        except TimeoutError:
-            return False
-        finally:
-            self._asking = False
+
+async def _poll_disconnect(receive: Receive) -> bool:
+    """Only for a request whose body has been read. pyvoy then answers at once, where other ASGI servers would block."""
+    try:
+        async with asyncio.timeout(0.02):
+            return bool((await receive())["type"] == "http.disconnect")
+    except TimeoutError:
+        return False
 
 
-def _trace_context(headers: Mapping[bytes, bytes]) -> Metadata:
+def _trace_headers(headers: Mapping[bytes, bytes]) -> TraceHeaders:
     parent, state = headers[b"traceparent"], headers.get(b"tracestate", b"")
     if not _TRACEPARENT.fullmatch(parent):
         return ()
-    return (
-        ("traceparent", parent.decode()),
-        *([("tracestate", state.decode())] if _TRACESTATE.fullmatch(state) else []),
-    )
+    trace = (("traceparent", parent.decode()),)
+    return (*trace, ("tracestate", state.decode())) if _TRACESTATE.fullmatch(state) else trace
 
 
-async def work(size: int, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
-    """Work on many bytes leaves the event loop, so that it does not hold up other requests."""
-    return await asyncio.to_thread(function, *args, **kwargs) if size > LARGE else function(*args, **kwargs)
+async def offload_if_large(size: int, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    """Run `function` in a thread if it handles many bytes, so that it does not block other requests."""
+    return await asyncio.to_thread(function, *args, **kwargs) if size > LARGE_BYTES else function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What TensorFlow Serving's calls mean, on either transport."""
+"""The logic that TensorFlow Serving's gRPC and REST APIs share."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.dispatch.catalog import ServiceRef
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.service import Service
-from gateway.dispatch.waiting import Tensors
-from gateway.protocols.exchange import Exchange, work
+from gateway.dispatch.inference import Tensors
+from gateway.dispatch.services import Service, ServiceRef
+from gateway.protocols.exchange import Exchange, offload_if_large
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count, pack_strings, to_array
@@ -22,22 +21,24 @@ from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec
 Examples = tuple[bytes, Sequence[bytes]]
 """A context, and serialized tf.Examples."""
 
-_LEEWAY = InputTolerance(any_shape=True)
+_TOLERANCE = InputTolerance(any_shape=True)
 _FLOAT32 = DTYPES["float32"]
 _CLASSIFY_OUTPUTS = {"classes": STRING, "scores": _FLOAT32}
 
 
-class TfServing:
+class TfServingBase:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
     def _admit(self, exchange: Exchange, spec: ModelSpec) -> Service:
         if not spec.name:
             raise InvalidArgumentError("the request names no model; set model_spec.name")
-        return self._dispatcher.admit(exchange, ServiceRef(spec.name, spec.version, spec.label), exchange.shows)
+        return self._dispatcher.admit(
+            exchange.context, ServiceRef(spec.name, spec.version, spec.label), exchange.has_token
+        )
 
     def _versions(self, exchange: Exchange, spec: ModelSpec) -> list[int]:
-        """The versions that a status call reports. The original passes over a label here."""
+        """The versions that a status call reports. TensorFlow Serving ignores a label here."""
         service = self._admit(exchange, spec._replace(label=None))
         served = self._dispatcher.catalog.services[service.name] if spec.version is None else [service]
         return [one.version for one in served]
@@ -47,7 +48,8 @@ class TfServing:
     ) -> Tensors:
         if len(outputs) > 1 and len(set(outputs)) < len(outputs):
             raise InvalidArgumentError("output_filter names an output twice; name each once")
-        return await self._dispatcher.predict(exchange, signature or DEFAULT_SIGNATURE, inputs, outputs, _LEEWAY)
+        signature = signature or DEFAULT_SIGNATURE
+        return await self._dispatcher.predict(exchange.context, signature, inputs, outputs, _TOLERANCE)
 
     async def _classify(
         self, exchange: Exchange, signature: str, examples: Examples
@@ -75,23 +77,23 @@ class TfServing:
     ) -> dict[str, NDArray[Any]]:
         signature = signature or DEFAULT_SIGNATURE
         try:
-            model = exchange.service.model(signature)
+            served = exchange.context.service.signature(signature)
         except UnknownSignatureError as error:  # Only Predict has a code of its own for this.
             raise InvalidArgumentError(str(error)) from None
-        names = [name for name in known if name in model.outputs]
-        typed = all(model.outputs[name].dtype is known[name] for name in names)
-        if list(model.inputs) != ["inputs"] or not names or not typed or len(model.outputs) > len(known):
+        names = [name for name in known if name in served.outputs]
+        typed = all(served.outputs[name].dtype is known[name] for name in names)
+        if list(served.inputs) != ["inputs"] or not names or not typed or len(served.outputs) > len(known):
             wanted = " or ".join(f"{dtype.name} {name!r}" for name, dtype in known.items())
             raise InvalidArgumentError(
                 f"{call} needs a signature from 'inputs' to {wanted}, and {quote(signature)} goes from "
-                f"{quote_all(model.inputs)} to {quote_all(model.outputs)}; use Predict, or another signature"
+                f"{quote_all(served.inputs)} to {quote_all(served.outputs)}; use Predict, or another signature"
             )
         context, items = examples
         if not element_count("examples", (len(items),), STRING):
             raise InvalidArgumentError("the input is empty; send at least one example")
         if (repeated := len(context) * len(items)) > exchange.body_limit:
             raise TooLargeError("with its context in every example, the request is past the size limit; send fewer")
-        # Protobuf reads one message after another as their merge.
-        data = await work(repeated + 64 * len(items), pack_strings, (context + item for item in items))
+        # Concatenating two serialized protobuf messages merges them.
+        data = await offload_if_large(repeated + 64 * len(items), pack_strings, (context + item for item in items))
         outputs = await self._predict(exchange, signature, {"inputs": Tensor(STRING, (len(items),), data)}, names)
         return {name: to_array(tensor) for name, tensor in outputs.items()}

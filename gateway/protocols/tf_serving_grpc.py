@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
+from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.protocols import unary
-from gateway.protocols.exchange import LARGE, Exchange, Reply, work
-from gateway.protocols.tf_serving import Examples, TfServing
+from gateway.protocols import grpc_framing
+from gateway.protocols.exchange import Exchange, Reply, offload_if_large
+from gateway.protocols.tf_serving import Examples, TfServingBase
 from tritongate_core.errors import CallError, InvalidArgumentError, TooLargeError, UnimplementedError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import check_names, size_of
@@ -22,7 +23,7 @@ _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
 
 
-class TfServingGrpc(TfServing):
+class TfServingGrpcHandler(TfServingBase):
     name = "tf_serving_grpc"
 
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -41,31 +42,33 @@ class TfServingGrpc(TfServing):
         if call is None:
             served = ", ".join(path.rpartition("/")[2] for path in self._calls)
             raise UnimplementedError(f"the call {quote(exchange.scope['path'])} is not served; use one of {served}")
-        self._dispatcher.screen(exchange.headers.get(b"authorization", b""))
-        return unary.reply(await call(exchange))
+        self._dispatcher.precheck_token(exchange.headers.get(b"authorization", b""))
+        return grpc_framing.reply(await call(exchange))
 
-    def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
-        return unary.refusal(error)
+    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
+        return grpc_framing.error_reply(error)
 
     async def _call_predict(self, exchange: Exchange) -> bytes:
-        message = await unary.receive(exchange)
-        request = await work(len(message), grpc_codec.TfServingRequest, message)
+        message = await grpc_framing.receive(exchange)
+        request = await offload_if_large(len(message), grpc_codec.TfServingRequest, message)
         spec, output_filter = request.spec, request.output_filter
         self._admit(exchange, spec)
         inputs, limit = None, exchange.body_limit
-        if len(message) <= LARGE:
+        if len(message) <= LARGE_BYTES:
             with contextlib.suppress(TooLargeError):
-                inputs = request.inputs(min(LARGE, limit))
-        if inputs is None:  # The message is large, or stands for something large.
+                inputs = request.inputs(min(LARGE_BYTES, limit))
+        if inputs is None:  # The message is large, or expands to large tensors.
             if (size := request.least_size()) <= limit:
-                exchange.hold(size)
+                exchange.context.reserve(size)
             inputs = await asyncio.to_thread(request.inputs, limit)
         del message, request
         outputs = await self._predict(exchange, spec.signature, inputs, output_filter)
-        return await work(size_of(outputs), grpc_codec.encode_response, _resolved(exchange, spec), outputs)
+        return await offload_if_large(
+            size_of(outputs), grpc_codec.encode_response, _resolved_spec(exchange, spec), outputs
+        )
 
     async def _receive_examples(self, exchange: Exchange) -> tuple[ModelSpec, Examples]:
-        request = await unary.receive_as(pb.ExamplesRequest, exchange)
+        request = await grpc_framing.receive_as(pb.ExamplesRequest, exchange)
         spec = ModelSpec.of(request.model_spec)
         self._admit(exchange, spec)
         return spec, examples_of(request.input)
@@ -73,13 +76,13 @@ class TfServingGrpc(TfServing):
     async def _call_classify(self, exchange: Exchange) -> bytes:
         spec, examples = await self._receive_examples(exchange)
         result = await self._classification(exchange, spec, examples)
-        resolved = _resolved(exchange, spec).as_message()
+        resolved = _resolved_spec(exchange, spec).as_message()
         return pb.ClassificationResponse(result=result, model_spec=resolved).SerializeToString()
 
     async def _call_regress(self, exchange: Exchange) -> bytes:
         spec, examples = await self._receive_examples(exchange)
         result = await self._regression(exchange, spec, examples)
-        resolved = _resolved(exchange, spec).as_message()
+        resolved = _resolved_spec(exchange, spec).as_message()
         return pb.RegressionResponse(result=result, model_spec=resolved).SerializeToString()
 
     async def _classification(self, exchange: Exchange, spec: ModelSpec, examples: Examples) -> pb.ClassificationResult:
@@ -93,14 +96,16 @@ class TfServingGrpc(TfServing):
                     add(label=label, score=score)
             return result
 
-        return await work(256 * scores.size, write)
+        return await offload_if_large(256 * scores.size, write)
 
     async def _regression(self, exchange: Exchange, spec: ModelSpec, examples: Examples) -> pb.RegressionResult:
         values = await self._regress(exchange, spec.signature, examples)
-        return await work(256 * values.size, lambda: pb.RegressionResult(regressions=[{"value": v} for v in values]))
+        return await offload_if_large(
+            256 * values.size, lambda: pb.RegressionResult(regressions=[{"value": v} for v in values])
+        )
 
     async def _call_multi_inference(self, exchange: Exchange) -> bytes:
-        request = await unary.receive_as(pb.MultiInferenceRequest, exchange)
+        request = await grpc_framing.receive_as(pb.MultiInferenceRequest, exchange)
         check_names(len(request.tasks))
         if not request.tasks:
             raise InvalidArgumentError("the request has no task; add one")
@@ -124,33 +129,33 @@ class TfServingGrpc(TfServing):
                 result.classification_result.CopyFrom(await self._classification(exchange, spec, examples))
             else:
                 result.regression_result.CopyFrom(await self._regression(exchange, spec, examples))
-            result.model_spec.CopyFrom(_resolved(exchange, spec).as_message())
+            result.model_spec.CopyFrom(_resolved_spec(exchange, spec).as_message())
         return response.SerializeToString()
 
     async def _call_metadata(self, exchange: Exchange) -> bytes:
-        request = await unary.receive_as(pb.MetadataRequest, exchange, unary.QUERY_BYTES)
+        request = await grpc_framing.receive_as(pb.MetadataRequest, exchange, grpc_framing.MAX_QUERY_BYTES)
         service = self._admit(exchange, ModelSpec.of(request.model_spec))
         if set(request.metadata_field) != {_SIGNATURES}:
             raise InvalidArgumentError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
         response = pb.MetadataResponse(model_spec=ModelSpec(service.name, version=service.version).as_message())
         packed = response.metadata[_SIGNATURES]
         packed.type_url = _SIGNATURES_TYPE
-        for name, model in service.signatures.items():
+        for name, signature in service.signatures.items():
             definition = packed.value.signature_def[name]
-            definition.method_name = model.manifest.signatures[name]
-            for infos, specs in ((definition.inputs, model.inputs), (definition.outputs, model.outputs)):
+            definition.method_name = signature.model.manifest.signatures[name]
+            for infos, specs in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
                 for key, spec in specs.items():
                     infos[key].name, infos[key].dtype = spec.tensor or key, tensor_proto.BY_DTYPE[spec.dtype].number
                     infos[key].tensor_shape.CopyFrom(tensor_proto.shape_message(spec.shape))
         return response.SerializeToString()
 
     async def _call_status(self, exchange: Exchange) -> bytes:
-        request = await unary.receive_as(pb.StatusRequest, exchange, unary.QUERY_BYTES)
+        request = await grpc_framing.receive_as(pb.StatusRequest, exchange, grpc_framing.MAX_QUERY_BYTES)
         response = pb.StatusResponse()
         for version in self._versions(exchange, ModelSpec.of(request.model_spec)):
             response.model_version_status.add(version=version, state=pb.StatusResponse.AVAILABLE).status.SetInParent()
         return response.SerializeToString()
 
 
-def _resolved(exchange: Exchange, spec: ModelSpec) -> ModelSpec:
-    return ModelSpec(spec.name, spec.signature or DEFAULT_SIGNATURE, exchange.service.version)
+def _resolved_spec(exchange: Exchange, spec: ModelSpec) -> ModelSpec:
+    return ModelSpec(spec.name, spec.signature or DEFAULT_SIGNATURE, exchange.context.service.version)

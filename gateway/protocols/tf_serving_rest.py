@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.dispatch.service import Service
-from gateway.protocols.exchange import JSON, JSON_WEIGHT, Exchange, Reply, work
-from gateway.protocols.tf_serving import Examples, TfServing
+from gateway.dispatch.services import Service
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, offload_if_large
+from gateway.protocols.tf_serving import Examples, TfServingBase
 from tritongate_core.errors import CallError, InvalidArgumentError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
 from tritongate_core.tensor import Tensor, size_of
@@ -24,11 +24,10 @@ ROUTE = "/v1/models/"
 _PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"
 )
-# Where its codes differ from the errors' own.
-_STATUS = {405: 400, 408: 504, 450: 503}
+_STATUS = {405: 400, 408: 504, 450: 503}  # Where TensorFlow Serving's HTTP status differs from the error's own.
 
 
-class TfServingRest(TfServing):
+class TfServingRestHandler(TfServingBase):
     name = "tf_serving_rest"
 
     async def handle(self, exchange: Exchange) -> Reply:
@@ -50,14 +49,17 @@ class TfServingRest(TfServing):
             return Reply(200, JSON, await self._answer_predict(exchange))
         return Reply(200, JSON, await self._answer_examples(exchange, action.lower()))
 
-    def refusal(self, _exchange: Exchange, error: CallError) -> Reply:
+    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
         text = str(error).encode(errors="replace").decode()
         return Reply(_STATUS.get(error.status, error.status), JSON, dumps({"error": text}))
 
     async def _answer_predict(self, exchange: Exchange) -> bytes:
-        signature, inputs, by_row = await exchange.read_json(_read_predict, await _body(exchange), exchange.service)
+        service = exchange.context.service
+        signature, inputs, by_row = await exchange.read_json(_read_predict, await _body(exchange), service)
         outputs = await self._predict(exchange, signature, inputs)
-        return await work(size_of(outputs) * JSON_WEIGHT, rest_codec.encode_outputs, outputs, by_row=by_row)
+        return await offload_if_large(
+            size_of(outputs) * JSON_EXPANSION, rest_codec.encode_outputs, outputs, by_row=by_row
+        )
 
     async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
         signature, examples = await exchange.read_json(_read_examples, await _body(exchange))
@@ -69,7 +71,7 @@ class TfServingRest(TfServing):
             rows = zip(values_of(labels), values_of(scores), strict=True)
             return dumps({"results": [list(zip(*row, strict=True)) for row in rows]})
 
-        return await work(256 * scores.size, write)
+        return await offload_if_large(256 * scores.size, write)
 
 
 async def _body(exchange: Exchange) -> bytes:
@@ -86,7 +88,7 @@ def _read_examples(body: bytes) -> tuple[str, Examples]:
 
 def _read_predict(body: bytes, service: Service) -> tuple[str, dict[str, Tensor], bool]:
     signature, request = rest_codec.parse(body)
-    specs = service.model(signature or DEFAULT_SIGNATURE).manifest.inputs
+    specs = service.signature(signature or DEFAULT_SIGNATURE).inputs.values()
     inputs = rest_codec.read_inputs(request, {spec.name: (spec.dtype, spec.shape) for spec in specs})
     return signature, inputs, "instances" in request
 
@@ -114,12 +116,12 @@ def _metadata(service: Service) -> dict[str, Any]:
 
     signatures = {
         name: {
-            "inputs": infos(model.inputs),
-            "outputs": infos(model.outputs),
-            "method_name": model.manifest.signatures[name],
+            "inputs": infos(signature.inputs),
+            "outputs": infos(signature.outputs),
+            "method_name": signature.model.manifest.signatures[name],
             "defaults": {},
         }
-        for name, model in service.signatures.items()
+        for name, signature in service.signatures.items()
     }
     return {
         "model_spec": {"name": service.name, "signature_name": "", "version": str(service.version)},

@@ -7,20 +7,19 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gateway.dispatch.admission import RateLimiter
+from gateway.dispatch.admission import RateLimiter, TokenChecker
+from gateway.dispatch.context import LARGE_BYTES, DeadlineWatcher, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.link import Link
-from gateway.protocols import eas, mindspore, tf_serving_rest, unary
-from gateway.protocols.exchange import LARGE, TEXT, Exchange, Front, Limits, Receive, Reply
-from gateway.protocols.tf_serving_grpc import TfServingGrpc
-from gateway.server import access_log, health, metrics, rotation
-from gateway.server.appender import Appender
-from gateway.server.deadlines import Deadlines
+from gateway.dispatch.triton_pool import TritonPool
+from gateway.protocols import eas, grpc_framing, mindspore, tf_serving_rest
+from gateway.protocols.exchange import Exchange, ProtocolHandler, Receive, Reply
+from gateway.protocols.tf_serving_grpc import TfServingGrpcHandler
+from gateway.server import logs, metrics, status
 from gateway.server.readiness import Readiness
-from gateway.server.recorder import Recorder
 from gateway.server.settings import WorkerSettings
 from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
 from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDICT
@@ -29,66 +28,78 @@ Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
 
-_MEETING_SECONDS = 2
-_READING_SECONDS = 30
+_FIRST_CATALOG_SECONDS = 2
+_SLOW_READER_SECONDS = 30  # How long a client may take to read each piece of a large reply.
+_TOKEN_POLL_SECONDS = 0.5
 
 
 class App:
-    """Must be made on the event loop that serves it."""
+    """Must be created on the event loop that serves it."""
 
-    def __init__(self, settings: WorkerSettings, link: Link, folder: Path) -> None:
+    def __init__(self, settings: WorkerSettings, pool: TritonPool, folder: Path) -> None:
         self._loop = asyncio.get_running_loop()
-        self._limits = Limits(settings.max_body_bytes, settings.max_flight_bytes)
-        self._most_requests = settings.max_flight_requests
-        log = Appender(settings.access_log) if settings.access_log else None
-        recording = Appender(settings.record, settings.record_max_bytes) if settings.record else None
-        self._files = [file for file in (log, recording) if file]
-        self._access_log = log and access_log.AccessLog(log)
-        self._metrics = metrics.Metrics(folder)
+        self._settings = settings
         self._folder = folder
-        self._dispatcher = dispatcher = Dispatcher(
-            link,
-            rotation.tokens_of(settings),
-            RateLimiter(folder),
-            self._metrics.count_call,
-            Recorder(recording, settings.record_rate) if recording else None,
-        )
-        self._rotation = rotation.Rotation(settings, folder, dispatcher)
-        self._deadlines = Deadlines()
+        self._budget = MemoryBudget(settings.max_flight_bytes)
+        self._deadlines = DeadlineWatcher()
         self._readiness = Readiness(folder, settings.workers)
-        self._status_routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
-        self._eas = eas.Eas(dispatcher)
-        self._tf_serving_rest = tf_serving_rest.TfServingRest(dispatcher)
-        self._tf_serving_grpc = TfServingGrpc(dispatcher)
-        self._mindspore_rest = mindspore.MindSporeRest(dispatcher)
-        self._grpc_routes: dict[str, Front] = {
-            MINDSPORE_PREDICT: mindspore.MindSporeGrpc(dispatcher),
-            health.CHECK: health.Health(dispatcher.catalog, self._readiness.all_ready),
+        self._metrics = metrics.Metrics(folder)
+        self._access_log = logs.LogFile(settings.access_log) if settings.access_log else None
+        recording = logs.LogFile(settings.record, settings.record_max_bytes) if settings.record else None
+        self._files = [file for file in (self._access_log, recording) if file]
+        record = partial(logs.record_sample, recording, settings.record_rate) if recording else None
+        dispatcher = Dispatcher(pool, _token_checker(settings), RateLimiter(folder), self._metrics.count_call, record)
+        self._dispatcher = dispatcher
+        self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)
+        self._eas = eas.EasHandler(dispatcher)
+        self._tf_serving_rest = tf_serving_rest.TfServingRestHandler(dispatcher)
+        self._tf_serving_grpc = TfServingGrpcHandler(dispatcher)
+        self._mindspore_rest = mindspore.MindSporeRestHandler(dispatcher)
+        self._grpc_routes: dict[str, ProtocolHandler] = {
+            MINDSPORE_PREDICT: mindspore.MindSporeGrpcHandler(dispatcher),
+            status.GRPC_HEALTH_PATH: status.GrpcHealthHandler(dispatcher.catalog, self._readiness.all_ready),
         }
 
-    async def run_chores(self) -> None:
+    async def run_background_tasks(self) -> None:
         """Runs until cancelled."""
         await asyncio.gather(
-            self._dispatcher.catalog.watch(self._readiness.report),
+            self._dispatcher.catalog.watch(self._on_catalog_refresh),
             self._metrics.keep_saving(self._dispatcher.queued),
-            self._rotation.watch(),
+            self._keep_reloading_tokens(),
             *(file.keep_flushing() for file in self._files),
         )
 
-    async def meet_triton(self) -> None:
-        """So that a worker which replaces another does not refuse its first requests."""
+    async def wait_for_catalog(self) -> None:
+        """Call this before serving, so that a restarted worker does not refuse its first requests."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._dispatcher.catalog.catch_up(), _MEETING_SECONDS)
+            await asyncio.wait_for(self._dispatcher.catalog.refresh_now(), _FIRST_CATALOG_SECONDS)
 
     async def close(self) -> None:
         for file in self._files:
             await file.flush()
 
-    def _front(self, exchange: Exchange) -> Front:
+    def _on_catalog_refresh(self, ready: bool) -> None:
+        self._readiness.report(ready)
+        self._dispatcher.drop_unused_batchers()
+
+    async def _keep_reloading_tokens(self) -> None:
+        """The supervisor rotates tokens by saving the settings again."""
+        catalog, checked = self._dispatcher.catalog, set[str]()
+        while True:
+            await asyncio.sleep(_TOKEN_POLL_SECONDS)
+            with contextlib.suppress(OSError, ValueError):
+                if (saved := WorkerSettings.load(self._folder)) != self._settings:
+                    self._settings, self._dispatcher.tokens = saved, _token_checker(saved)
+            if catalog.ready:  # Warn once about each unknown name: a misspelt one leaves the real service open.
+                for name in sorted(self._settings.service_tokens.keys() - checked - catalog.services.keys()):
+                    _log.warning("there is a token for %r, but Triton serves no service of that name", name)
+                checked.update(self._settings.service_tokens)
+
+    def _handler_for(self, exchange: Exchange) -> ProtocolHandler:
         path = exchange.scope["path"]
         if eas.PREDICT in path:
             return self._eas
-        if exchange.headers.get(b"content-type", b"").startswith(unary.CONTENT_TYPE):
+        if exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE):
             return self._grpc_routes.get(path, self._tf_serving_grpc)
         if path.startswith(tf_serving_rest.ROUTE):
             return self._tf_serving_rest
@@ -97,23 +108,20 @@ class App:
         return self._tf_serving_rest if path.startswith("/v1/") else self._eas
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, self._loop.time(), self._limits)
+        exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, self._budget)
         headers: list[tuple[bytes, bytes]] = []
         route = self._status_routes.get(scope["path"])
-        status, content_type, body, trailers = route() if route else await self._answer(exchange, headers)
+        code, content_type, body, trailers = route() if route else await self._answer(exchange, headers)
         headers.append((b"content-type", content_type))
         if not trailers:
             headers.append((b"content-length", b"%d" % len(body)))
-        # A body that missed the deadline is not waited for again.
-        unread = (
-            not (exchange.received or trailers) and scope["method"] == "POST" and self._loop.time() < exchange.deadline
-        )
+        # Drain a request body that was left unread, unless it has already missed the deadline.
+        unread = not (exchange.body_complete or trailers) and scope["method"] == "POST"
+        unread = unread and self._loop.time() < exchange.context.deadline
         try:
-            await send(
-                {"type": "http.response.start", "status": status, "headers": headers, "trailers": bool(trailers)}
-            )
-            if len(body) > LARGE:
-                body = await self._send_most(body, send)
+            await send({"type": "http.response.start", "status": code, "headers": headers, "trailers": bool(trailers)})
+            if len(body) > LARGE_BYTES:
+                body = await self._send_all_but_last(body, send)
             await send({"type": "http.response.body", "body": body, "more_body": unread})
             if trailers:
                 await send({"type": "http.response.trailers", "headers": trailers})
@@ -121,63 +129,61 @@ class App:
                 await exchange.discard_body()
                 await send({"type": "http.response.body"})
         except OSError:
-            pass  # The caller left, or stopped reading.
+            pass  # The client disconnected, or stopped reading.
 
-    async def _send_most(self, body: bytes, send: Send) -> bytes:
-        """Returns the last piece. A reply counts as in flight until its caller has read it."""
-        last = (len(body) - 1) // LARGE * LARGE
-        self._limits.held += len(body)
+    async def _send_all_but_last(self, body: bytes, send: Send) -> bytes:
+        """Send a large reply in pieces, and return the last. It counts against the memory budget until it is read."""
+        last = (len(body) - 1) // LARGE_BYTES * LARGE_BYTES
+        self._budget.used += len(body)
         try:
-            for start in range(0, last, LARGE):
-                async with asyncio.timeout(_READING_SECONDS):
-                    await send({"type": "http.response.body", "body": body[start : start + LARGE], "more_body": True})
+            for start in range(0, last, LARGE_BYTES):
+                piece = body[start : start + LARGE_BYTES]
+                async with asyncio.timeout(_SLOW_READER_SECONDS):
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
         finally:
-            self._limits.held -= len(body)
+            self._budget.used -= len(body)
         return body[last:]
 
     async def _answer(self, exchange: Exchange, headers: list[tuple[bytes, bytes]]) -> Reply:
-        """Nothing may escape from here: the listener would send a gRPC call's exception as a success."""
+        """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
         started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
-        front = self._front(exchange)
+        handler, context = self._handler_for(exchange), exchange.context
         try:
-            if self._deadlines.watch(exchange) > self._most_requests:
+            if self._deadlines.watch(context) > self._settings.max_flight_requests:
                 raise QueueFullError(
                     "the gateway has as many requests as --max-flight-requests allows; try again later"
                 )
-            reply = await front.handle(exchange)
+            reply = await handler.handle(exchange)
         except (Exception, asyncio.CancelledError) as error:
-            cause = self._cause(exchange, error)
-            exchange.outcome, reply = cause.status, front.refusal(exchange, cause)
+            cause = self._as_call_error(exchange, error)
+            exchange.outcome, reply = cause.status, handler.error_reply(exchange, cause)
         finally:
-            self._deadlines.release(exchange)
-            exchange.release()
-        service, seconds = getattr(exchange, "service", None), time.perf_counter() - started
-        self._metrics.count_request(service, front.name, exchange.outcome, seconds)
+            self._deadlines.unwatch(context)
+            context.release()
+        service, seconds = context.service if context.is_bound else None, time.perf_counter() - started
+        self._metrics.count_request(service, handler.name, exchange.outcome, seconds)
         if self._access_log:
-            headers.append((access_log.ID_HEADER, self._access_log.add(exchange, service, front.name, reply, seconds)))
+            request_id = logs.log_request(self._access_log, exchange, service, handler.name, reply, seconds)
+            headers.append((logs.REQUEST_ID_HEADER, request_id))
         return reply
 
-    def _cause(self, exchange: Exchange, error: BaseException) -> CallError:
+    def _as_call_error(self, exchange: Exchange, error: BaseException) -> CallError:
         if isinstance(error, CallError):
-            # Its frames hold the request's tensors and, through a future, itself: only a collection would free them.
+            # The traceback forms a reference cycle that would keep the request's tensors alive until the next GC.
             error.__traceback__ = error.__context__ = None
             return error
         if not isinstance(error, asyncio.CancelledError):
             _log.error("A request to %r failed", exchange.scope["path"][:200], exc_info=error)
             return InternalError("the gateway failed; its log has the details")
-        if not self._deadlines.release(exchange):
+        if not self._deadlines.unwatch(exchange.context):
             raise error
-        allowed = round((exchange.deadline - exchange.started) * 1000)
+        allowed = round((exchange.context.deadline - exchange.context.started) * 1000)
         return DeadlineExceededError(f"no answer within the deadline of {allowed} ms")
 
-    def _health(self) -> Reply:
-        return Reply(200, TEXT, b"ok\n")
-
-    def _ready(self) -> Reply:
-        if self._readiness.all_ready():
-            return Reply(200, TEXT, b"ready\n")
-        return Reply(503, TEXT, b"not ready: Triton is away, still loading, or has no service\n")
-
-    def _scrape(self) -> Reply:
+    def _scrape(self) -> bytes:
         self._metrics.save(self._dispatcher.queued())
-        return Reply(200, metrics.CONTENT_TYPE, metrics.render(self._folder))
+        return metrics.render(self._folder)
+
+
+def _token_checker(settings: WorkerSettings) -> TokenChecker:
+    return TokenChecker(settings.tokens, settings.service_tokens, waived=settings.clients_verified)

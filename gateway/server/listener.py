@@ -1,7 +1,7 @@
 """How to run one worker: Envoy with the app inside it, configured through pyvoy.
 
-The supervisor starts the command itself, because pyvoy's launcher cannot tie Envoy to its parent and opens
-an unguarded admin port.
+The supervisor starts the command itself, because pyvoy's launcher cannot make Envoy exit with its parent, and opens
+an unprotected admin port.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 MAX_CONNECTIONS = 16384
 
 _HEADERS_SECONDS = 30
-_IDLE_SECONDS = 3600  # The EAS SDKs keep connections in a pool, and some take a closed one for a failed call.
+_IDLE_SECONDS = 3600  # The EAS SDKs keep connections in a pool, and some treat a closed one as a failed call.
 _SPARE_FILES = 256
 _TLS = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3"
 
-_MORE = "%[89ab][0-9a-f]"
+_TAIL = "%[89ab][0-9a-f]"  # A UTF-8 continuation byte, percent-encoded.
 _UTF8_PATH = (
     "(?i)([^%]|%[0-7][0-9a-f]"
-    f"|%(c[2-9a-f]|d[0-9a-f]){_MORE}"
-    f"|%(e0%[ab][0-9a-f]|ed%[89][0-9a-f]|e[1-9abcef]{_MORE}){_MORE}"
-    f"|%(f0%[9ab][0-9a-f]|f4%8[0-9a-f]|f[1-3]{_MORE}){_MORE}{_MORE})*"
+    f"|%(c[2-9a-f]|d[0-9a-f]){_TAIL}"
+    f"|%(e0%[ab][0-9a-f]|ed%[89][0-9a-f]|e[1-9abcef]{_TAIL}){_TAIL}"
+    f"|%(f0%[9ab][0-9a-f]|f4%8[0-9a-f]|f[1-3]{_TAIL}){_TAIL}{_TAIL})*"
 )
 
 
@@ -63,7 +63,7 @@ def save_tls(folder: Path, chain: str, key: str, client_authorities: str) -> Non
     for name, secret in secrets.items():
         draft = folder / f"tls-{name}.unsaved"
         draft.write_text(json.dumps({"resources": [{"@type": f"{_TLS}.Secret", "name": name, **secret}]}))
-        draft.replace(draft.with_suffix(".json"))  # Envoy watches for just such a rename.
+        draft.replace(draft.with_suffix(".json"))  # Envoy reloads a secret only when it is renamed into place.
 
 
 def config(host: str, ports: Sequence[int], admin: Path, settings: WorkerSettings, tls: Path | None) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def config(host: str, ports: Sequence[int], admin: Path, settings: WorkerSetting
         {"address": {"socket_address": {"address": host, "port_value": port}}} for port in ports[1:]
     ]
     listener["enable_reuse_port"] = settings.workers > 1
-    # The kernel then finds the peers that vanished without closing, long before the idle timeout does.
+    # TCP keepalive detects peers that vanished without closing, long before the idle timeout does.
     listener["tcp_keepalive"] = {"keepalive_time": 120, "keepalive_interval": 20, "keepalive_probes": 6}
     (chain,) = listener["filter_chains"]
     if tls:
@@ -90,7 +90,7 @@ def config(host: str, ports: Sequence[int], admin: Path, settings: WorkerSetting
         chain["transport_socket"] = _tls_socket(tls, verify_clients=settings.clients_verified)
         chain["transport_socket_connect_timeout"] = f"{_HEADERS_SECONDS}s"
     else:
-        # The headers' timeout starts with their first byte. This filter waits for that byte, and does nothing else.
+        # The header timeout starts only at the first byte. This filter is here to time out the wait for that byte.
         inspector = {"@type": "type.googleapis.com/envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector"}
         listener["listener_filters"] = [{"name": "first_byte", "typed_config": inspector}]
         listener["listener_filters_timeout"] = f"{_HEADERS_SECONDS}s"

@@ -17,17 +17,16 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from gateway.dispatch.model import TritonModel
-from gateway.dispatch.service import Service
+from gateway.dispatch.services import Service
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
-_REQUESTS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+_LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_MERGE_BUCKETS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 _SAVE_SECONDS = 1.0
 
 # By label values: a count for each bucket, one for +Inf, and then the sum.
@@ -44,17 +43,17 @@ class Metrics:
         self._calls: _Histograms = {}
 
     def count_request(self, service: Service | None, protocol: str, status: int, seconds: float) -> None:
-        # A name that is no service adds no label value.
+        # An unknown service gets empty labels, so that callers cannot create new time series.
         labels = (service.name, service.version, protocol, status) if service else ("", "", protocol, status)
-        _observe(self._requests, labels, _SECONDS, seconds)
+        _observe(self._requests, labels, _LATENCY_BUCKETS, seconds)
 
-    def count_call(self, model: TritonModel, requests: int) -> None:
-        _observe(self._calls, (model.manifest.service, model.manifest.version), _REQUESTS, requests)
+    def count_call(self, version: tuple[str, int], requests: int) -> None:
+        _observe(self._calls, version, _MERGE_BUCKETS, requests)
 
     async def keep_saving(self, queued: Callable[[], _Queues]) -> None:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
-            with contextlib.suppress(OSError):  # A full disk must not stop the saving for good.
+            with contextlib.suppress(OSError):  # A full disk must not end this loop.
                 self.save(queued())
 
     def save(self, queued: _Queues) -> None:
@@ -64,9 +63,7 @@ class Metrics:
 
 
 def render(folder: Path) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_AllWorkers(folder))
-    return generate_latest(registry)
+    return generate_latest(_AllWorkers(folder))
 
 
 class _AllWorkers(Collector):
@@ -80,7 +77,7 @@ class _AllWorkers(Collector):
         queued: Counter[tuple[str | int, ...]] = Counter()
         for path in self._folder.glob("*.metrics"):
             saved_requests, saved_calls, saved_queues = json.loads(path.read_text())
-            # A dead worker's counts stay, so that no counter falls. Its queues are gone.
+            # Keep a dead worker's counts, so that no counter decreases, but ignore its queues.
             if time.time() - path.stat().st_mtime < 5 * _SAVE_SECONDS:
                 queued.update({tuple(labels): count for labels, count in saved_queues})
             for labels, cells in saved_requests:
@@ -93,8 +90,10 @@ class _AllWorkers(Collector):
         for labels, cells in statuses.items():
             total.add_metric([*map(str, labels)], sum(cells[:-1]))
         yield total
-        yield _histogram("tritongate_request_seconds", "From arrival to reply.", names, _SECONDS, durations)
-        yield _histogram("tritongate_merged_requests", "Requests in each call to Triton.", names[:2], _REQUESTS, calls)
+        yield _histogram("tritongate_request_seconds", "From arrival to reply.", names, _LATENCY_BUCKETS, durations)
+        yield _histogram(
+            "tritongate_merged_requests", "Requests in each call to Triton.", names[:2], _MERGE_BUCKETS, calls
+        )
         gauge = GaugeMetricFamily("tritongate_queued_requests", "Requests that wait for a model.", labels=names[:2])
         for labels, count in queued.items():
             gauge.add_metric([*map(str, labels)], count)

@@ -1,7 +1,7 @@
-"""Readiness across workers: a probe reaches any one of them, and the next request any other.
+"""Readiness across workers. A probe reaches one worker but requests reach any, so all must be ready.
 
-Each worker keeps one mark in the shared folder, which says whether it is ready. The supervisor removes the mark
-of a worker that died, and the others then carry the traffic until its replacement listens.
+Each worker keeps a marker file in the shared folder, whose suffix says whether it is ready. The supervisor removes the
+marker of a worker that died, so that the others carry the traffic until its replacement listens.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ class Marks:
         states = [name.partition(".")[2] for name in os.listdir(self._folder)]
         if "waiting" in states or states.count("ready") < self._needed:
             return False
-        self._needed = 1  # Only the start waits for the full number.
+        self._needed = 1  # Only start-up waits for every worker. Later, one is enough.
         return True
 
     def forget(self, pid: int) -> None:
@@ -39,7 +39,7 @@ class Readiness:
             self._mark = self._mark.rename(self._mark.with_suffix(".ready" if ready else ".waiting"))
         self._ready = ready
         if ready and self._marks:
-            self._marks.all_ready()  # It must see the full number once, whether or not a probe comes.
+            self._marks.all_ready()  # Lets it notice that start-up is over, even if no probe comes.
 
     def all_ready(self) -> bool:
         return self._ready and (self._marks is None or self._marks.all_ready())

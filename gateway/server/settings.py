@@ -13,16 +13,16 @@ FOLDER_VARIABLE = "_TRITONGATE_RUN_FOLDER"
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """Passed in a file in a private folder, because a command line or an environment would show the tokens."""
+    """Passed in a file in a private folder, because a command line or an environment would expose the tokens."""
 
     triton: list[str]
     max_body_bytes: int
     workers: int
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
-    """Workers take up changed tokens when the file is saved again. Other changes need a restart."""
+    """Workers reload the tokens when the file is saved again. Other changes need a restart."""
     clients_verified: bool = False
-    """Whether the listener lets in only clients with a verified certificate, which then stands in for a token."""
+    """Whether the listener requires a verified client certificate, which then replaces the token."""
     triton_tls: bool = False
     triton_ca: str | None = None
     triton_cert: str | None = None

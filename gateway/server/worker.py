@@ -1,4 +1,4 @@
-"""What the listener imports: sets the process up and runs the app through its ASGI lifespan."""
+"""The listener's entry point. It sets up the process, and starts and stops the app with the ASGI lifespan."""
 
 from __future__ import annotations
 
@@ -12,40 +12,40 @@ from typing import Any
 
 import grpc
 
-from gateway.dispatch.link import Link
+from gateway.dispatch.triton_pool import TritonPool
 from gateway.protocols.exchange import Receive
 from gateway.server.app import App, Send
 from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 
 
-class Worker:
+class WorkerApp:
     _app: App
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             await self._app(scope, receive, send)
         elif scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._run_lifespan(receive, send)
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _run_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         logging.basicConfig(format="tritongate: %(message)s")
-        asyncio.get_running_loop().set_exception_handler(_report)
+        asyncio.get_running_loop().set_exception_handler(_handle_loop_error)
         folder = Path(os.environ[FOLDER_VARIABLE])
         settings = WorkerSettings.load(folder)
-        link = Link(settings.triton, _credentials(settings))
-        self._app = App(settings, link, folder)
-        chores = asyncio.create_task(self._app.run_chores())
-        await self._app.meet_triton()
-        # Requests in flight hold more objects than the default threshold, so the collector would walk them
-        # again and again and find nothing.
+        pool = TritonPool(settings.triton, _credentials(settings))
+        self._app = App(settings, pool, folder)
+        background = asyncio.create_task(self._app.run_background_tasks())
+        await self._app.wait_for_catalog()
+        # Requests in flight hold more objects than the default GC threshold, so the collector would keep scanning
+        # them and free nothing.
         gc.freeze()
         gc.set_threshold(20_000)
         await send({"type": "lifespan.startup.complete"})
         await receive()
-        chores.cancel()
+        background.cancel()
         await self._app.close()
-        await link.close()
+        await pool.close()
         await send({"type": "lifespan.shutdown.complete"})
 
 
@@ -56,10 +56,10 @@ def _credentials(settings: WorkerSettings) -> Any:
     return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
 
 
-def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # pyvoy settles a receive() even after its deadline cancelled it. That is harmless.
+def _handle_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # pyvoy completes a receive() even after its deadline cancelled it. That is harmless.
     if not (isinstance(context.get("exception"), asyncio.InvalidStateError) and "_pyvoy" in context["message"]):
         loop.default_exception_handler(context)
 
 
-app = Worker()
+app = WorkerApp()

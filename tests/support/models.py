@@ -2,7 +2,7 @@
 
 import onnx
 
-from gateway.dispatch.model import TritonModel
+from gateway.dispatch.services import TritonModel, signature_of
 from tritongate_core.manifest import Manifest, Policy, TensorSpec
 from tritongate_core.tensor import DTYPES
 
@@ -51,6 +51,11 @@ def model(inputs, outputs, *, service="s", version=1, signature="serving_default
         tuple(outputs),
         policy=policy or Policy(),
     )
-    max_rows = config.get("max_rows", 0)
-    settings = {"max_rows": max_rows, "merges": max_rows > 0, "waits": False, "instances": 1, "native": False} | config
-    return TritonModel(name, manifest, {s.name: s for s in inputs}, {s.name: s for s in outputs}, **settings)
+    size = config.get("max_batch_size", 0)
+    defaults = {"built_by_us": True, "stamp": "", "max_batch_size": size, "dynamic_batching": size > 0}
+    defaults |= {"has_queue_delay": False, "instances": 1, "native": False, "checks_own_shapes": False}
+    return TritonModel(name, manifest, **defaults | config)
+
+
+def served(inputs, outputs, **config):
+    return signature_of(model(inputs, outputs, **config))

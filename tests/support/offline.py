@@ -10,7 +10,6 @@ from urllib.parse import unquote
 import numpy as np
 from tritonclient.grpc import model_config_pb2, service_pb2
 
-from gateway.dispatch.link import Listing
 from gateway.server.app import App
 from gateway.server.settings import WorkerSettings
 from tests.support.models import spec
@@ -47,10 +46,10 @@ MANIFESTS = [
 ]
 
 
-class Link:
+class FakePool:
     """A servable echoes its input. Any other model answers with zeros."""
 
-    replicas = 1
+    live_replicas = 1
 
     def __init__(self):
         self.manifests = {one.models[0]: one for one in MANIFESTS}
@@ -58,7 +57,7 @@ class Link:
         self.before_answer = lambda _model: asyncio.sleep(0)
 
     async def index(self):
-        return [Listing(None, [SimpleNamespace(name=n, version="1", state="READY", reason="") for n in self.manifests])]
+        return [(None, [SimpleNamespace(name=n, version="1", state="READY", reason="") for n in self.manifests])]
 
     async def config(self, _replica, name):
         found = self.manifests[name]
@@ -73,8 +72,8 @@ class Link:
         self.calls.append((model.name, trace))
         await self.before_answer(model)
         request = service_pb2.ModelInferRequest.FromString(body)
-        (output,) = model.outputs.values()
-        shape = (request.inputs[0].shape[0] if model.max_rows else 1, *output.shape[1:])
+        (output,) = model.manifest.outputs
+        shape = (request.inputs[0].shape[0] if model.max_batch_size else 1, *output.shape[1:])
         if model.manifest.methods:
             items = unpack_strings(request.raw_input_contents[0])
             items[::2] = [json.dumps({"outputs": json.loads(head)["inputs"]}).encode() for head in items[::2]]
@@ -95,8 +94,8 @@ class Answer:
 
 
 class Gateway:
-    def __init__(self, app, link):
-        self.app, self.link = app, link
+    def __init__(self, app, pool):
+        self.app, self.pool = app, pool
 
     async def send(self, path, body=b"", headers=None, method="POST", query=b""):
         """`body` may be a list of chunks. Trailers come back among the headers."""
@@ -128,12 +127,12 @@ async def gateway(folder, **changes):
         [], **{"max_body_bytes": LIMIT, "workers": 1, "service_tokens": {"guarded": ["secret"]}, **changes}
     )
     settings.save(folder)
-    link = Link()
-    app = App(settings, link, folder)
-    chores = asyncio.create_task(app.run_chores())
-    await app.meet_triton()
+    pool = FakePool()
+    app = App(settings, pool, folder)
+    background = asyncio.create_task(app.run_background_tasks())
+    await app.wait_for_catalog()
     try:
-        yield Gateway(app, link)
+        yield Gateway(app, pool)
     finally:
-        chores.cancel()
+        background.cancel()
         await app.close()

@@ -9,8 +9,9 @@ import pytest
 
 from gateway.server.settings import WorkerSettings
 from tests.support import eas, offline
+from tritongate_core import errors
 from tritongate_core.contract.rows import Failure
-from tritongate_core.errors import NotReadyError, NotSentError
+from tritongate_core.errors import CAUSE_HEADER, NotReadyError, NotSentError
 from tritongate_core.request_files import recording
 from tritongate_core.tensor import DTYPES, from_array, to_array
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -54,7 +55,7 @@ async def until(condition):
 def test_past_a_limit_in_flight_requests_are_refused_until_there_is_room(scenario, limit):
     async def steps(gateway):
         gate = asyncio.Event()
-        gateway.link.before_answer = lambda _: gate.wait()
+        gateway.pool.before_answer = lambda _: gate.wait()
         held = [asyncio.create_task(gateway.send("/api/predict/plain", ROW)) for _ in range(3)]
         await asyncio.sleep(0)
         refused = [
@@ -80,7 +81,7 @@ def test_an_oversized_grpc_message_is_refused_by_its_prefix(scenario):
 
 def test_a_grpc_caller_s_own_deadline_ends_its_call(scenario):
     async def steps(gateway):
-        gateway.link.before_answer = lambda _: asyncio.Event().wait()
+        gateway.pool.before_answer = lambda _: asyncio.Event().wait()
         return await gateway.grpc(PREDICT, predict("plain"), {b"grpc-timeout": b"20m"})
 
     assert scenario(steps).headers[b"grpc-message"] == b"no answer within the deadline of 20 ms"
@@ -88,7 +89,7 @@ def test_a_grpc_caller_s_own_deadline_ends_its_call(scenario):
 
 def test_a_fault_of_ours_is_never_sent_as_a_grpc_success(scenario):
     async def steps(gateway):
-        gateway.link.before_answer = None
+        gateway.pool.before_answer = None
         return await gateway.grpc(PREDICT, predict("plain"))
 
     answer = scenario(steps)
@@ -121,6 +122,54 @@ def test_each_kind_of_service_tells_the_other_kind_s_clients_what_it_takes(scena
     assert mindspore.decode_reply(mindspore_answer.body[5:]) == Failure(2, text)
 
 
+@pytest.mark.parametrize(
+    ("path", "message", "failure", "status", "cause"),
+    [
+        (PREDICT, predict("plain"), None, b"0", None),
+        (PREDICT, predict("guarded"), None, b"16", b"401"),
+        (PREDICT, predict("plain"), errors.QueueFullError, b"14", b"450"),
+        (PREDICT, predict("plain"), errors.NotReadyError, b"14", b"503"),
+        ("/grpc.health.v1.Health/Check", b"\n\1?", None, b"5", b"404"),
+        (mindspore.PREDICT, method(), None, b"0", None),
+        (mindspore.PREDICT, b"\xff", None, b"3", b"400"),
+        (mindspore.PREDICT, method("absent"), None, b"0", b"404"),
+        (mindspore.PREDICT, method(), errors.QueueFullError, b"0", b"450"),
+        (mindspore.PREDICT, method(), errors.DeadlineExceededError, b"0", b"408"),
+    ],
+)
+def test_every_grpc_refusal_and_no_success_names_its_cause_in_a_trailer(
+    scenario, path, message, failure, status, cause
+):
+    async def fail(_model):
+        if failure:
+            raise failure("no")
+
+    async def steps(gateway):
+        gateway.pool.before_answer = fail
+        return (await gateway.grpc(path, message)).headers
+
+    trailers = scenario(steps)
+    assert (trailers[b"grpc-status"], trailers.get(CAUSE_HEADER.encode())) == (status, cause)
+
+
+def test_a_version_s_queue_is_reported_until_it_is_both_unloaded_and_idle(scenario):
+    async def steps(gateway):
+        async def reported():
+            await gateway.app.wait_for_catalog()
+            return b'queued_requests{service="plain"' in (await gateway.send("/metrics", method="GET")).body
+
+        gate = asyncio.Event()
+        gateway.pool.before_answer = lambda _: gate.wait()
+        call = asyncio.create_task(gateway.send("/api/predict/plain", ROW))
+        await until(lambda: asyncio.sleep(0, gateway.pool.calls))
+        del gateway.pool.manifests["plain.1.m"]
+        while_busy = await reported()
+        gate.set()
+        return while_busy, (await call).status, await reported()
+
+    assert scenario(steps) == (True, 200, False)
+
+
 def test_saved_tokens_replace_the_old_ones(scenario, tmp_path):
     async def steps(gateway):
         async def takes(token):
@@ -135,16 +184,16 @@ def test_saved_tokens_replace_the_old_ones(scenario, tmp_path):
 
 def replace_version(gateway, error, **changes):
     """Version 2 takes the place of version 1 just as a call reaches it."""
-    link = gateway.link
+    pool = gateway.pool
 
     async def swap(model):
         if model.manifest.version == 1:
-            del link.manifests[model.name]
-            link.manifests["plain.2.m"] = dataclasses.replace(model.manifest, version=2, models=("plain.2.m",))
+            del pool.manifests[model.name]
+            pool.manifests["plain.2.m"] = dataclasses.replace(model.manifest, version=2, models=("plain.2.m",))
             raise error("gone")
 
-    link.manifests["plain.1.m"] = dataclasses.replace(link.manifests["plain.1.m"], **changes)
-    link.before_answer = swap
+    pool.manifests["plain.1.m"] = dataclasses.replace(pool.manifests["plain.1.m"], **changes)
+    pool.before_answer = swap
 
 
 @pytest.mark.parametrize(
@@ -160,8 +209,8 @@ def replace_version(gateway, error, **changes):
 def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(scenario, spec, error, stateful, status, calls):
     async def steps(gateway):
         replace_version(gateway, error, stateful=stateful)
-        await gateway.app.meet_triton()
-        return await gateway.grpc(PREDICT, predict("plain", **spec)), len(gateway.link.calls)
+        await gateway.app.wait_for_catalog()
+        return await gateway.grpc(PREDICT, predict("plain", **spec)), len(gateway.pool.calls)
 
     answer, made = scenario(steps)
     assert (answer.headers[b"grpc-status"], made) == (status, calls)
@@ -179,7 +228,7 @@ def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(scenario
 def test_a_valid_trace_context_goes_on_to_triton_even_in_a_merged_call(scenario, headers, passed):
     async def steps(gateway):
         await asyncio.gather(*(gateway.send("/api/predict/plain", ROW, given) for given in ({}, headers, {})))
-        return gateway.link.calls
+        return gateway.pool.calls
 
     assert scenario(steps) == [("plain.1.m", passed)]
 
@@ -252,9 +301,9 @@ def test_a_request_of_countless_names_is_refused_before_they_are_read(scenario, 
 def test_what_a_small_message_stands_for_needs_room_before_it_is_made(scenario, monkeypatch):
     async def steps(gateway):
         gate = asyncio.Event()
-        gateway.link.before_answer = lambda _: gate.wait()
+        gateway.pool.before_answer = lambda _: gate.wait()
         first = asyncio.create_task(gateway.grpc(PREDICT, filled([200_000, 2])))
-        await until(lambda: asyncio.sleep(0, gateway.link.calls))
+        await until(lambda: asyncio.sleep(0, gateway.pool.calls))
         monkeypatch.setattr("asyncio.to_thread", None)
         second = await gateway.grpc(PREDICT, filled([200_000, 2]))
         monkeypatch.undo()
@@ -306,14 +355,14 @@ def test_a_mindspore_path_may_have_any_prefix(scenario):
     assert answer.body == b'{"instances":[{"same":1}]}'
 
 
-def test_the_catalog_outlives_a_look_that_fails_in_an_unforeseen_way(scenario):
+def test_the_catalog_outlives_a_refresh_that_fails_in_an_unforeseen_way(scenario):
     async def steps(gateway):
         async def ready(status):
             return (await gateway.send("/readyz", method="GET")).status == status
 
-        gateway.link.index = None
+        gateway.pool.index = None
         await until(lambda: ready(503))
-        del gateway.link.index
+        del gateway.pool.index
         await until(lambda: ready(200))
         return (await gateway.send("/api/predict/plain", ROW)).status
 

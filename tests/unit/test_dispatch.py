@@ -1,4 +1,4 @@
-"""Checks, layout, admission and the catalog."""
+"""Checks, shapes, admission, services, and the meaning of Triton's errors."""
 
 import dataclasses
 
@@ -6,18 +6,20 @@ import grpc
 import numpy as np
 import pytest
 
-from gateway.dispatch import layout
-from gateway.dispatch.admission import RateLimiter, Tokens
+from gateway.dispatch import inference
+from gateway.dispatch.admission import RateLimiter, TokenChecker
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs
-from gateway.dispatch.link import translate
-from gateway.dispatch.service import assemble
-from tests.support.models import model, spec
+from gateway.dispatch.services import group_into_services, signature_of
+from gateway.dispatch.triton_pool import translate_error
+from tests.support.models import model, served, spec
 from tritongate_core import errors
+from tritongate_core.contract.parameters import STALE_STAMP_ERROR
 from tritongate_core.manifest import Policy
 from tritongate_core.tensor import DTYPES, from_array, to_array
 from tritongate_core.wire.eas.tf_body import STAND_INS
 
 X, Y = spec("x", "float32", [-1, 2]), spec("y", "float32", [-1])
+FAILED = "Failed to process the request(s) for model instance 'm_0', message: "
 
 
 def tensor(values, dtype="float32"):
@@ -35,7 +37,7 @@ def tensor(values, dtype="float32"):
 )
 def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, message):
     with pytest.raises(errors.InvalidArgumentError) as caught:
-        check_inputs(model([X], [Y]), inputs, InputTolerance(STAND_INS))
+        check_inputs(served([X], [Y]), inputs, InputTolerance(STAND_INS))
     assert str(caught.value) == message
 
 
@@ -49,15 +51,15 @@ def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, mes
     ],
 )
 def test_a_stand_in_type_is_accepted_only_if_no_value_changes(wanted, sent, exact, inexact):
-    taker = model([spec("x", wanted, [1])], [Y])
-    converted = check_inputs(taker, {"x": tensor([exact], sent)}, InputTolerance(STAND_INS))["x"]
+    taker = served([spec("x", wanted, [1])], [Y])
+    converted = check_inputs(taker, {"x": tensor([exact], sent)}, InputTolerance(STAND_INS))[0]["x"]
     assert (converted.dtype.name, to_array(converted).tolist()) == (wanted, [exact])
     with pytest.raises(errors.InvalidArgumentError, match="exactly"):
         check_inputs(taker, {"x": tensor([inexact], sent)}, InputTolerance(STAND_INS))
 
 
 def test_an_output_filter_is_made_canonical_and_an_unknown_name_refused():
-    three = model([X], [spec(name, "float32", [-1]) for name in "abc"])
+    three = served([X], [spec(name, "float32", [-1]) for name in "abc"])
     assert (check_outputs(three, ["c", "a", "c"]), check_outputs(three, ["b", "c", "a"])) == (("a", "c"), ())
     with pytest.raises(errors.InvalidArgumentError, match="unknown output 'd': expected 'a', 'b', 'c'"):
         check_outputs(three, ["d"])
@@ -76,28 +78,30 @@ def test_an_output_filter_is_made_canonical_and_an_unknown_name_refused():
     ],
 )
 def test_only_what_triton_cannot_express_travels_in_the_envelope(declared, max_rows, shape, sent, enveloped):
-    taker = model([spec("x", "float32", declared)], [Y], max_rows=max_rows)
-    tensors, envelope = layout.to_triton(taker, {"x": tensor(np.ones(shape))})
+    taker = served([spec("x", "float32", declared)], [Y], max_batch_size=max_rows)
+    tensors, envelope = inference.to_triton(taker, {"x": tensor(np.ones(shape))}, shape[0] if max_rows else 0)
     assert (to_array(tensors["x"]).shape, envelope) == (sent, {"x": shape} if enveloped else {})
 
 
 def test_a_native_backend_is_never_sent_a_flattened_tensor():
     with pytest.raises(errors.InvalidArgumentError, match="native"):
-        layout.to_triton(model([spec("x", "float32", None)], [Y], native=True), {"x": tensor([[1]])})
+        inference.to_triton(served([spec("x", "float32", None)], [Y], native=True), {"x": tensor([[1]])}, 0)
 
 
 def test_a_native_backend_s_answer_for_padding_is_dropped():
-    outputs = layout.from_triton(model([X], [Y], max_rows=8, native=True), {"y": tensor([[5]])}, (), {"x": (0, 2)})
+    outputs = inference.from_triton(
+        served([X], [Y], max_batch_size=8, native=True), {"y": tensor([[5]])}, (), {"x": (0, 2)}
+    )
     assert to_array(outputs["y"]).shape == (0,)
 
 
 @pytest.mark.parametrize(("counts", "rows"), [((2, 2), 2), ((0, 2), 0), ((2, 0), 0), ((1, 2), 0), ((2, 2, 1), 0)])
 def test_inputs_share_a_row_count_only_if_all_agree(counts, rows):
-    assert layout.rows_of({str(index): tensor([1] * count) for index, count in enumerate(counts)}) == rows
+    assert inference.shared_rows({str(index): tensor([1] * count) for index, count in enumerate(counts)}) == rows
 
 
 def services(*models):
-    return {name: versions[0] for name, versions in assemble({one.name: one for one in models}).items()}
+    return {name: versions[0] for name, versions in group_into_services({one.name: one for one in models}).items()}
 
 
 def test_the_highest_version_whose_models_are_all_ready_takes_the_traffic():
@@ -105,17 +109,20 @@ def test_the_highest_version_whose_models_are_all_ready_takes_the_traffic():
     half = model([X], [Y], version=10, siblings=["s.10.other"])
     other = model([X], [Y], version=10, signature="other", siblings=[half.name])
     assert services(half, first)["s"].version == 9
-    assert services(half, other, first)["s"].signatures == {"serving_default": half, "other": other}
+    assert services(half, other, first)["s"].signatures == {
+        "serving_default": signature_of(half),
+        "other": signature_of(other),
+    }
 
 
-def test_a_bare_model_does_not_take_the_name_of_a_built_service():
-    built, bare = model([X], [Y]), model([X], [Y], version=5)
-    bare = dataclasses.replace(bare, name="s", manifest=dataclasses.replace(bare.manifest, models=("s",)))
-    assert services(built, bare)["s"].model("") is built
+def test_a_foreign_model_does_not_take_the_name_of_a_built_service():
+    built, foreign = model([X], [Y]), model([X], [Y], version=5, built_by_us=False)
+    foreign = dataclasses.replace(foreign, name="s", manifest=dataclasses.replace(foreign.manifest, models=("s",)))
+    assert services(built, foreign)["s"].signature("").model is built
 
 
 def test_a_service_takes_its_own_tokens_and_the_common_ones():
-    service, tokens = services(model([X], [Y]))["s"], Tokens(["common"], {"s": ["own"], "t": ["foreign"]})
+    service, tokens = services(model([X], [Y]))["s"], TokenChecker(["common"], {"s": ["own"], "t": ["foreign"]})
     tokens.check(service, b"own".__eq__)
     tokens.check(service, b"common".__eq__)
     with pytest.raises(errors.UnauthenticatedError):
@@ -125,7 +132,7 @@ def test_a_service_takes_its_own_tokens_and_the_common_ones():
 def test_a_gateway_that_lacks_a_required_token_refuses_everyone():
     service = services(model([X], [Y], policy=Policy(token_required=True)))["s"]
     with pytest.raises(errors.UnauthenticatedError, match="--token"):
-        Tokens([], {}).check(service, lambda _: True)
+        TokenChecker([], {}).check(service, lambda _: True)
 
 
 @pytest.mark.parametrize("limit", [1, 3, 10, 100])
@@ -155,7 +162,30 @@ def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
         ("UNAVAILABLE", "Exceeds maximum queue size", True, errors.QueueFullError),
         ("UNAVAILABLE", "Request timeout expired", True, errors.DeadlineExceededError),
         ("NOT_FOUND", "Request for unknown model: 'm' has no available versions", True, errors.NotSentError),
+        ("UNAVAILABLE", "[request id: <id_unknown>] Exceeds maximum queue size", True, errors.QueueFullError),
+        ("UNAVAILABLE", "in ensemble 'e', Request timeout expired", True, errors.DeadlineExceededError),
+        ("UNAVAILABLE", "[request id: <id_unknown>] Server is stopping, scheduler", True, errors.NotSentError),
+        ("UNAVAILABLE", "failed to connect to all addresses; last error: refused", True, errors.NotSentError),
+        ("UNAVAILABLE", "Socket closed", False, errors.NotReadyError),
+        ("UNAVAILABLE", STALE_STAMP_ERROR, False, errors.NotSentError),
+        ("UNAVAILABLE", STALE_STAMP_ERROR + "?", False, errors.NotReadyError),
+        ("INTERNAL", FAILED + "Stub process is not healthy.", False, errors.NotReadyError),
+        ("INTERNAL", FAILED + "Stub process is not healthy. is no number", False, errors.InternalError),
+        ("INTERNAL", "Exceeds maximum queue size", False, errors.InternalError),
+        ("INTERNAL", STALE_STAMP_ERROR, False, errors.InternalError),
     ],
 )
 def test_triton_s_statuses_become_their_causes(code, details, native, error):
-    assert type(translate(grpc.StatusCode[code], details, native=native)) is error
+    assert type(translate_error(grpc.StatusCode[code], details, native=native)) is error
+
+
+@pytest.mark.parametrize("code", ["INTERNAL", "INVALID_ARGUMENT", "UNAVAILABLE", "NOT_FOUND"])
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("message", ["could not parse: {}", FAILED + "KeyError: {}", "Request for unknown model: '{}'"])
+def test_a_name_or_an_input_quoted_in_an_error_does_not_change_its_cause(code, native, message):
+    def cause(quoted):
+        return type(translate_error(grpc.StatusCode[code], message.format(quoted), native=native))
+
+    texts = ["Exceeds maximum queue size", "Request timeout expired", "Stub process is not healthy."]
+    texts += ["Server is stopping", "failed to connect", STALE_STAMP_ERROR]
+    assert {cause(start + text) for text in texts for start in ("", "\n")} == {cause("harmless")}

@@ -3,7 +3,7 @@ import hashlib
 
 import pytest
 
-from gateway.protocols.eas_auth import Credential
+from gateway.protocols.eas_auth import EasCredential
 from tests.support import corpus, eas
 from tritongate_core.errors import UnauthenticatedError
 
@@ -16,7 +16,7 @@ RECORDED = [request for request in corpus.recorded_requests() if request["token"
 def credential(target, headers):
     path, _, query = target.encode().partition(b"?")
     scope = {"method": "POST", "raw_path": path, "query_string": query}
-    return Credential(scope, {name.lower().encode(): value.encode() for name, value in headers.items()})
+    return EasCredential(scope, {name.lower().encode(): value.encode() for name, value in headers.items()})
 
 
 @pytest.mark.parametrize("request_", RECORDED, ids=[request["id"] for request in RECORDED])

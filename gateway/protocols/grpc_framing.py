@@ -10,14 +10,15 @@ from urllib.parse import quote_from_bytes
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from gateway.protocols.exchange import Exchange, Reply, work
-from tritongate_core.errors import CallError, InvalidArgumentError, UnimplementedError, UnknownSignatureError, quote
+from gateway.protocols.exchange import Exchange, Reply, offload_if_large
+from tritongate_core import errors
+from tritongate_core.errors import CallError, InvalidArgumentError, UnimplementedError, quote
 from tritongate_core.wire import compression
 from tritongate_core.wire.tf_serving.grpc_codec import parse
 
 CONTENT_TYPE = b"application/grpc"
-QUERY_BYTES = 1 << 16
-"""The limit for a call that carries only names."""
+MAX_QUERY_BYTES = 1 << 16
+"""The size limit for a request that carries only names."""
 
 _M = TypeVar("_M", bound=Message)
 _CODES = {
@@ -35,44 +36,49 @@ _CODES = {
     503: StatusCode.UNAVAILABLE,
 }
 _OK = ((b"grpc-status", b"0"),)
-_PREFIX = 5
+_PREFIX_BYTES = 5
 _CODECS = {b"gzip": "gzip", b"deflate": "zlib"}
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
-_LONGEST_MESSAGE = 2000  # bytes, before escaping. Clients turn long trailers into RESOURCE_EXHAUSTED.
+_MAX_MESSAGE_BYTES = 2000  # Before escaping. Clients turn long trailers into RESOURCE_EXHAUSTED.
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 
 async def receive(exchange: Exchange) -> bytes:
-    """The request's one message."""
+    """Return the request's one message, decompressed."""
     if timeout := _TIMEOUT.fullmatch(exchange.headers.get(b"grpc-timeout", b"")):
-        exchange.limit_wait(int(timeout[1]) * _UNITS[timeout[2]])
-    body = await exchange.body(_PREFIX)
-    if int.from_bytes(body[1:_PREFIX]) != len(body) - _PREFIX:
+        exchange.context.set_client_timeout(int(timeout[1]) * _UNITS[timeout[2]])
+    body = await exchange.body(_PREFIX_BYTES)
+    if int.from_bytes(body[1:_PREFIX_BYTES]) != len(body) - _PREFIX_BYTES:
         raise InvalidArgumentError("expected the body to be exactly one gRPC message")
     if not body[0]:
-        return body[_PREFIX:]
+        return body[_PREFIX_BYTES:]
     encoding = exchange.headers.get(b"grpc-encoding", b"")
     if encoding not in _CODECS:
         raise UnimplementedError(f"the compression {quote(encoding.decode('latin-1'))} is unknown; use gzip or deflate")
-    message = await asyncio.to_thread(compression.unpack, _CODECS[encoding], body[_PREFIX:], exchange.body_limit)
-    exchange.hold(len(message))
+    message = await asyncio.to_thread(compression.unpack, _CODECS[encoding], body[_PREFIX_BYTES:], exchange.body_limit)
+    exchange.context.reserve(len(message))
     return message
 
 
 async def receive_as(kind: type[_M], exchange: Exchange, limit: int | None = None) -> _M:
     exchange.body_limit = min(exchange.body_limit, limit or exchange.body_limit)
     message = await receive(exchange)
-    return await work(len(message), parse, kind, message)
+    return await offload_if_large(len(message), parse, kind, message)
 
 
-def reply(message: bytes) -> Reply:
-    return Reply(200, CONTENT_TYPE, len(message).to_bytes(_PREFIX) + message, _OK)
+def reply(message: bytes, error: CallError | None = None) -> Reply:
+    """A reply with the status OK. Pass `error` if the message itself reports one."""
+    trailers = (*_OK, _cause_trailer(error)) if error else _OK
+    return Reply(200, CONTENT_TYPE, len(message).to_bytes(_PREFIX_BYTES) + message, trailers)
 
 
-def refusal(error: CallError) -> Reply:
-    precondition = isinstance(error, UnknownSignatureError)
-    code = StatusCode.FAILED_PRECONDITION if precondition else _CODES[error.status]
-    text = str(error).encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore").strip().encode()
+def error_reply(error: CallError) -> Reply:
+    code = StatusCode.FAILED_PRECONDITION if isinstance(error, errors.UnknownSignatureError) else _CODES[error.status]
+    text = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore").strip().encode()
     trailers = ((b"grpc-status", b"%d" % code.value[0]), (b"grpc-message", quote_from_bytes(text, _UNESCAPED).encode()))
-    return Reply(200, CONTENT_TYPE, b"", trailers)
+    return Reply(200, CONTENT_TYPE, b"", (*trailers, _cause_trailer(error)))
+
+
+def _cause_trailer(error: CallError) -> tuple[bytes, bytes]:
+    return errors.CAUSE_HEADER.encode(), b"%d" % error.status

@@ -2,14 +2,15 @@
 
 import asyncio
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.dispatch.lane import Lane
-from tests.support.models import model, spec
+from gateway.dispatch.batcher import ModelBatcher
+from tests.support.models import served, spec
 from tritongate_core.errors import (
     AbandonedError,
     DeadlineExceededError,
@@ -34,10 +35,10 @@ class Caller:
     trace: tuple = ()
     asked: int = 0
 
-    def hold(self, size):
+    def reserve(self, size):
         pass
 
-    async def has_left(self):
+    async def is_disconnected(self):
         self.asked += 1
         return self.left
 
@@ -61,9 +62,10 @@ class Rig:
         self.open = asyncio.Event()
         self.open.set()
         self._function = function
-        self.lane = Lane(model(INPUTS, OUTPUTS, **{"max_rows": 8, **config}), self._infer, 1, lambda *_: None)
+        client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1))
+        self.batcher = ModelBatcher(served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, lambda *_: None)
 
-    async def _infer(self, _model, inputs, outputs, _deadline, _trace):
+    async def _infer(self, _signature, inputs, outputs, *_):
         arrays = {name: to_array(tensor) for name, tensor in inputs.items()}
         self.calls.append(arrays["x"])
         await self.open.wait()
@@ -76,7 +78,7 @@ class Rig:
         )
 
     def start(self, arrays, outputs=(), caller=None):
-        return asyncio.create_task(self.lane.run(tensors(arrays), outputs, caller or Caller()))
+        return asyncio.create_task(self.batcher.run(tensors(arrays), outputs, caller or Caller()))
 
     async def block(self):
         """Hold every call that may be in flight, so that what comes next has to wait."""
@@ -116,7 +118,7 @@ arrivals = st.fixed_dictionaries(
 @given(st.lists(arrivals, max_size=25), st.integers(1, 16), st.integers(1, 2), st.booleans())
 def test_merging_and_splitting_give_each_caller_its_own_answer(plan, max_rows, instances, waits):
     async def test():
-        rig = Rig(max_rows=max_rows, instances=instances, waits=waits)
+        rig = Rig(max_batch_size=max_rows, instances=instances, has_queue_delay=waits)
         started = []
         for tag, arrival in enumerate(plan):
             arrays = request(POISON if arrival["fate"] == "poison" else tag, arrival["rows"], arrival["width"])
@@ -154,7 +156,7 @@ def test_a_lone_request_leaves_on_the_next_turn_of_the_loop():
 @pytest.mark.parametrize(("merges", "expected"), [(True, [5]), (False, [1] * 5)])
 def test_what_arrives_meanwhile_leaves_as_one_call_only_if_triton_may_batch(merges, expected):
     async def test():
-        rig = Rig(merges=merges)
+        rig = Rig(dynamic_batching=merges)
         tasks = [*await rig.block(), *(rig.start(request(tag)) for tag in range(5))]
         await turns()
         rig.open.set()
@@ -266,7 +268,7 @@ def test_a_long_full_queue_is_not_asked_again_at_every_refusal():
     run(test())
 
 
-@pytest.mark.parametrize(("config", "sent"), [({}, [2]), ({"waits": True}, [2, 2, 2, 2])])
+@pytest.mark.parametrize(("config", "sent"), [({}, [2]), ({"has_queue_delay": True}, [2, 2, 2, 2])])
 def test_triton_is_given_no_more_than_it_can_start_on_even_after_callers_give_up(config, sent):
     async def test():
         rig = Rig(**config)
@@ -286,7 +288,7 @@ def test_triton_is_given_no_more_than_it_can_start_on_even_after_callers_give_up
 def test_a_model_without_dynamic_batching_is_not_given_part_of_a_request():
     async def test():
         with pytest.raises(TooLargeError, match="at most 8 rows, got 9"):
-            await Rig(merges=False).start(request(1, rows=9))
+            await Rig(dynamic_batching=False).start(request(1, rows=9))
 
     run(test())
 

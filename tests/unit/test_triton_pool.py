@@ -1,4 +1,4 @@
-"""The link over several replicas, each a small gRPC server that only says who it is."""
+"""The pool over several replicas, each a small gRPC server that only says who it is."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import pytest
 import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from gateway.dispatch.link import Link
+from gateway.dispatch.triton_pool import TritonPool
 from tests.support.models import model
 from tritongate_core.errors import NotReadyError
 
@@ -46,15 +46,15 @@ class Replica(service_pb2_grpc.GRPCInferenceServiceServicer):
         return service_pb2.ModelInferResponse(id=self.address)
 
 
-async def linked(stack, names, credentials=None):
-    link = Link(names, credentials)
-    stack.push_async_callback(link.close)
-    await link.index()
-    return link
+async def connected(stack, names, credentials=None):
+    pool = TritonPool(names, credentials)
+    stack.push_async_callback(pool.close)
+    await pool.index()
+    return pool
 
 
-async def answerers(link, trace=()):
-    replies = await asyncio.gather(*(link.infer(MODEL, b"", 30, trace) for _ in range(40)))
+async def answerers(pool, trace=()):
+    replies = await asyncio.gather(*(pool.infer(MODEL, b"", 30, trace) for _ in range(40)))
     return {service_pb2.ModelInferResponse.FromString(reply).id for reply in replies}
 
 
@@ -69,16 +69,16 @@ def run(steps):
 def test_calls_spread_and_go_round_a_replica_that_lacks_the_model_or_is_gone():
     async def steps(stack):
         first, second, third = [await Replica().start(stack) for _ in range(3)]
-        link = await linked(stack, [first.address, second.address, third.address])
-        while len(await answerers(link)) < 3:
+        pool = await connected(stack, [first.address, second.address, third.address])
+        while len(await answerers(pool)) < 3:
             pass
         first.has_model = False
         await second.server.stop(0)
-        assert await answerers(link, (("traceparent", "t"),)) == {third.address}
-        assert (third.metadata["traceparent"], len(await link.index()), link.replicas) == ("t", 2, 2)
+        assert await answerers(pool, (("traceparent", "t"),)) == {third.address}
+        assert (third.metadata["traceparent"], len(await pool.index()), pool.live_replicas) == ("t", 2, 2)
         third.has_model = False
         with pytest.raises(NotReadyError):
-            await link.infer(MODEL, b"", 30, ())
+            await pool.infer(MODEL, b"", 30, ())
 
     run(steps)
 
@@ -86,24 +86,24 @@ def test_calls_spread_and_go_round_a_replica_that_lacks_the_model_or_is_gone():
 def test_a_name_is_looked_up_again_and_keeps_its_addresses_if_that_fails(monkeypatch):
     found = []
 
-    async def look_up(_name):
+    async def resolve(_name):
         if not found:
             raise OSError
         return list(found)
 
-    monkeypatch.setattr("gateway.dispatch.link.look_up", look_up)
-    monkeypatch.setattr("gateway.dispatch.link._LOOK_UP_SECONDS", 0)
+    monkeypatch.setattr("gateway.dispatch.triton_pool.resolve", resolve)
+    monkeypatch.setattr("gateway.dispatch.triton_pool._RESOLVE_SECONDS", 0)
 
     async def steps(stack):
         with pytest.raises(NotReadyError, match="tritons:1 has no address"):
-            await linked(stack, ["tritons:1"])
+            await connected(stack, ["tritons:1"])
         old, new = [await Replica().start(stack) for _ in range(2)]
         found[:] = [old.address]
-        link = await linked(stack, ["tritons:1"])
+        pool = await connected(stack, ["tritons:1"])
         for addresses in ([new.address], []):
             found[:] = addresses
-            await link.index()
-            assert await answerers(link) == {new.address}
+            await pool.index()
+            assert await answerers(pool) == {new.address}
 
     run(steps)
 
@@ -117,8 +117,8 @@ def test_tls_holds_the_certificate_to_the_name_that_was_given():
     async def steps(stack):
         replica = await Replica().start(stack, grpc.ssl_server_credentials([pair]))
         named = replica.address.replace("127.0.0.1", "localhost")
-        assert await answerers(await linked(stack, [named], trust)) == {replica.address}
+        assert await answerers(await connected(stack, [named], trust)) == {replica.address}
         with pytest.raises(NotReadyError):
-            await linked(stack, [replica.address], trust)
+            await connected(stack, [replica.address], trust)
 
     run(steps)

@@ -1,0 +1,152 @@
+"""What the gateway serves, as read from Triton's configs: models, their signatures, and the services that they form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tritonclient.grpc import model_config_pb2
+
+from tritongate_core import model_formats
+from tritongate_core.contract import parameters
+from tritongate_core.errors import InvalidArgumentError, UnknownSignatureError, quote, quote_all
+from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, ManifestError, Policy, TensorSpec
+from tritongate_core.tensor import TRITON_DTYPES
+
+
+@dataclass(frozen=True, slots=True)
+class TritonModel:
+    name: str
+    manifest: Manifest
+    built_by_us: bool
+    """If not, its config has no manifest, and ours is derived from the tensors that the config lists."""
+    stamp: str
+    max_batch_size: int
+    dynamic_batching: bool
+    has_queue_delay: bool
+    """Whether Triton delays calls in order to fill a batch."""
+    instances: int
+    native: bool
+    """Whether one of Triton's C++ backends runs it. Those ignore the envelope."""
+    checks_own_shapes: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ServedSignature:
+    """A signature as clients call it. Only inference.py knows how its tensors travel to `model`."""
+
+    key: str
+    """Identifies it among all services and versions. Its aliases share the key, and so share one batcher."""
+    model: TritonModel
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    max_rows: int
+    """The most rows in one call; 0 if it is not batched."""
+    mergeable: bool
+    """Whether its rows are independent, so that requests may be merged and split."""
+
+
+class ServiceRef(NamedTuple):
+    """A service as a caller names it. With no version and no label, it means the highest version."""
+
+    name: str
+    version: int | None = None
+    label: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """One version of a service, all of whose models are ready."""
+
+    name: str
+    version: int
+    labels: tuple[str, ...]
+    policy: Policy
+    default_signature: str | None
+    signatures: Mapping[str, ServedSignature]
+    methods: Mapping[str, ServedSignature]
+    """A servable has methods instead. They all run through one signature, which takes rows of instances."""
+
+    def signature(self, name: str) -> ServedSignature:
+        """An empty name means the default signature."""
+        found = self.signatures.get(name or self.default_signature or "")
+        if found is not None:
+            return found
+        if self.methods:
+            raise InvalidArgumentError(
+                f"service {quote(self.name)} is a MindSpore servable; use a MindSpore Serving client"
+            )
+        cause = f"has no signature {quote(name)}" if name else "has no default signature"
+        raise UnknownSignatureError(
+            f"service {quote(self.name)} {cause}; set signature_name to one of {quote_all(self.signatures)}"
+        )
+
+
+def read_model(config: Any, version: int) -> TritonModel:
+    text = config.parameters[parameters.MANIFEST].string_value if parameters.MANIFEST in config.parameters else ""
+    native = config.runtime != "model.py"
+    model_format = model_formats.BY_BACKEND.get(config.backend)
+    return TritonModel(
+        name=config.name,
+        manifest=Manifest.loads(text) if text else _derive_manifest(config, version),
+        built_by_us=bool(text),
+        stamp=parameters.stamp(config.max_batch_size, text) if text else "",
+        max_batch_size=config.max_batch_size,
+        dynamic_batching=config.max_batch_size > 0 and config.HasField("dynamic_batching"),
+        has_queue_delay=config.dynamic_batching.max_queue_delay_microseconds > 0,
+        instances=sum(max(group.count, 1) * max(len(group.gpus), 1) for group in config.instance_group) or 1,
+        native=native,
+        checks_own_shapes=not native and model_format is not None and model_format.checks_own_shapes,
+    )
+
+
+def _derive_manifest(config: Any, version: int) -> Manifest:
+    """A model that we did not build is served under its own name, with the tensors that its config lists."""
+
+    def spec(tensor: Any, *, optional: bool = False) -> TensorSpec:
+        label = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
+        if label not in TRITON_DTYPES:
+            raise ManifestError(f"its tensor {tensor.name!r} has type {label}, which the gateway cannot carry")
+        rows = (-1,) if config.max_batch_size else ()
+        return TensorSpec(tensor.name, TRITON_DTYPES[label], (*rows, *tensor.dims), optional)
+
+    return Manifest(
+        service=config.name,
+        version=version,
+        signatures={DEFAULT_SIGNATURE: PREDICT_METHOD},
+        default_signature=DEFAULT_SIGNATURE,
+        models=(config.name,),
+        inputs=tuple(spec(tensor, optional=tensor.optional) for tensor in config.input),
+        outputs=tuple(spec(tensor) for tensor in config.output),
+    )
+
+
+def signature_of(model: TritonModel) -> ServedSignature:
+    inputs, outputs = ({spec.name: spec for spec in specs} for specs in (model.manifest.inputs, model.manifest.outputs))
+    return ServedSignature(model.name, model, inputs, outputs, model.max_batch_size, model.dynamic_batching)
+
+
+def group_into_services(models: Mapping[str, TritonModel]) -> dict[str, list[Service]]:
+    """By service name, the versions whose models are all in `models`, highest first."""
+    called_by_servables = {name for model in models.values() for name in model.manifest.requires}
+    signatures = {name: signature_of(model) for name, model in models.items() if not model.manifest.internal}
+    ours: dict[str, dict[int, Service]] = {}
+    foreign: dict[str, dict[int, Service]] = {}
+    for model in models.values():
+        manifest = model.manifest
+        if manifest.internal or (not model.built_by_us and model.name in called_by_servables):
+            continue
+        if all(name in models for name in (*manifest.models, *manifest.requires)):
+            members = [signatures[name] for name in manifest.models if name in signatures]
+            (ours if model.built_by_us else foreign).setdefault(manifest.service, {})[manifest.version] = Service(
+                manifest.service,
+                manifest.version,
+                manifest.labels,
+                manifest.policy,
+                manifest.default_signature,
+                signatures={name: member for member in members for name in member.model.manifest.signatures},
+                methods={name: member for member in members for name in member.model.manifest.methods},
+            )
+    # A service that we built may require a token, so a foreign model of the same name must not replace it.
+    return {name: [found[v] for v in sorted(found, reverse=True)] for name, found in (foreign | ours).items()}

@@ -1,0 +1,111 @@
+"""The files that a worker appends to: the access log, and the recording of requests."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import json
+import logging
+import os
+import random
+import re
+import secrets
+from datetime import UTC, datetime
+
+from gateway.dispatch.services import Service
+from gateway.protocols.exchange import Exchange, Reply
+from tritongate_core.request_files import recording
+
+_log = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = b"x-request-id"
+_VALID_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+_STANDARD_OUTPUT = "-"
+_FLUSH_SECONDS = 0.2
+_MAX_BUFFERED_BYTES = 32 << 20  # If the disk or the reader falls further behind than this, lines are dropped.
+_MAX_RECORDED_BYTES = 8 << 20  # A larger request is not recorded.
+
+
+class LogFile:
+    """Appends lines to a file that all workers share, without ever blocking a request."""
+
+    def __init__(self, path: str, max_bytes: int | None = None) -> None:
+        """No line is added that would make the file larger than `max_bytes`."""
+        self.full = False
+        self._path = path
+        self._max_bytes = max_bytes
+        self._lines: list[bytes] = []
+        self._buffered_bytes = 0
+        self._warned = False
+
+    def add(self, line: bytes) -> None:
+        if self._buffered_bytes < _MAX_BUFFERED_BYTES:
+            self._lines.append(line)
+            self._buffered_bytes += len(line)
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            await self.flush()
+
+    async def flush(self) -> None:
+        lines, self._lines, self._buffered_bytes = self._lines, [], 0
+        if not lines and not self.full:
+            return
+        try:
+            await asyncio.to_thread(self._write, lines)
+            self._warned = False
+        except OSError as error:
+            if not self._warned:
+                _log.warning("cannot write to %r, so lines are lost: %s", self._path, error.strerror)
+            self._warned = True
+
+    def _write(self, lines: list[bytes]) -> None:
+        if self._path == _STANDARD_OUTPUT:
+            for line in lines:  # Only a short write to a pipe is atomic.
+                os.write(1, line)
+            return
+        # Opened each time, so that the file can be rotated by renaming it.
+        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = os.fstat(file.fileno()).st_size
+            self.full = self.full and size > 0
+            for line in lines:
+                if self._max_bytes is not None and size + len(line) > self._max_bytes:
+                    self.full = self.full or len(line) <= self._max_bytes
+                else:
+                    size += file.write(line)
+
+
+def log_request(
+    file: LogFile, exchange: Exchange, service: Service | None, protocol: str, reply: Reply, seconds: float
+) -> bytes:
+    """Add a JSON line to the access log. Returns the request's id, which is the caller's own if it sent a valid one."""
+    given, scope = exchange.headers.get(REQUEST_ID_HEADER, b""), exchange.scope
+    request_id = given.decode() if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+    entry = {
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "id": request_id,
+        "trace": exchange.context.trace[0][1].split("-")[1] if exchange.context.trace else None,
+        "client": (scope.get("client") or [None])[0],
+        "protocol": protocol,
+        "method": scope["method"][:20],
+        "path": scope["path"][:200],  # Without the query, in which some clients put secrets.
+        "service": service and service.name,
+        "version": service and service.version,
+        "status": exchange.outcome,
+        "ms": round(seconds * 1000, 3),
+        "bytes_in": exchange.bytes_received,
+        "bytes_out": len(reply.body),
+    }
+    file.add(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+    return request_id.encode()
+
+
+def record_sample(file: LogFile, rate: float, request: recording.RecordedRequest) -> None:
+    """Add an answered request to the recording, with the probability `rate`."""
+    if file.full or random.random() >= rate:
+        return
+    values = [*request.inputs.values(), *(value for instance in request.instances for value in instance.values())]
+    if sum(len(data) for *_, data in values) <= _MAX_RECORDED_BYTES:
+        file.add(recording.encode(request))
