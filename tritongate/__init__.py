@@ -1,4 +1,4 @@
-"""Tritongate's public face: the `tritongate` command, and `Client`."""
+"""Tritongate's public interface: the `tritongate` command, and `Client`."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The command line. It imports little, so that it can say which extra is missing instead of failing on an import."""
+"""The command line. A command's module is imported only when it runs, after a check for the extra that it needs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tritongate import __version__
 from tritongate.commands import console, options
-from tritongate.supervisor.process import stopping
+from tritongate.supervisor.process import signals
 from tritongate_core.errors import UserError, require_extra
 
 _SOURCE = (
@@ -25,32 +25,52 @@ _COMMANDS = {
     "predict": "call a service and print its answer",
     "compare": "send the same requests to two sides and compare their answers",
 }
-_CLIENT_COMMANDS = ("predict", "compare")
-"""They need only the base install, declare their own arguments, and take none of the servers' options."""
+_OPTIONS = {
+    "serve": options.ServeOptions,
+    "build": options.BuildOptions,
+    "triton": options.TritonOptions,
+    "inspect": options.InspectOptions,
+}
+"""`predict` and `compare` are not here: they need only the base install, and declare their own arguments."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else list(argv))
-    stopping.install()
+    signals.install_handlers()
     try:
-        if arguments.command == "serve":
-            require_extra("gateway", "`tritongate serve`", "pyvoy", "tritonclient", "grpc", "prometheus_client")
-        elif arguments.command == "triton":
-            require_extra("triton", "`tritongate triton`", "tritonclient", "grpc", "json5")
-        elif arguments.command not in _CLIENT_COMMANDS:
-            require_extra("build", f"`tritongate {arguments.command}`", "tritonclient", "grpc", "json5", "cramjam")
-        if arguments.command not in _CLIENT_COMMANDS:
-            options.fill(arguments)
-        status: int = importlib.import_module(f"tritongate.commands.{arguments.command}").run(arguments)
+        with console.printing_supervisor_log():
+            return _run(arguments)
     except UserError as error:
         console.error(error)
         return 2 if arguments.command == "compare" else 1  # For `compare`, 1 means that the answers differ.
-    except stopping.Stop:
+    except signals.StopRequested:
         return 0 if arguments.command in ("serve", "triton") else 130
     except BrokenPipeError:  # As in `tritongate inspect model | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return status
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    name = arguments.command
+    if name == "serve":
+        modules = ("pyvoy", "tritonclient", "grpc", "prometheus_client", "cryptography")
+        require_extra("gateway", "`tritongate serve`", *modules)
+        from tritongate.commands import serve
+
+        return serve.run(options.resolve(options.ServeOptions, arguments))
+    if name == "triton":
+        require_extra("triton", "`tritongate triton`", "tritonclient", "grpc", "json5", "envoy", "psutil")
+        from tritongate.commands import triton
+
+        return triton.run(options.resolve(options.TritonOptions, arguments))
+    if name in ("build", "inspect"):
+        require_extra("build", f"`tritongate {name}`", "tritonclient", "grpc", "json5", "cramjam")
+        from tritongate.commands import build
+
+        if name == "build":
+            return build.run_build(options.resolve(options.BuildOptions, arguments))
+        return build.run_inspect(options.resolve(options.InspectOptions, arguments))
+    return int(importlib.import_module(f"tritongate.commands.{name}").run(arguments))
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -67,12 +87,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     commands["inspect"].add_argument("--json", action="store_true", help="print JSON instead of a table")
     commands["triton"].add_argument("repository", metavar="REPOSITORY")
     for name, command in commands.items():
-        if name not in _CLIENT_COMMANDS:
-            options.add_flags(command, name)
+        if name in _OPTIONS:
+            options.add_flags(command, _OPTIONS[name])
         elif argv[:1] == [name]:
             importlib.import_module(f"tritongate.commands.{name}").add_arguments(command)
         command.set_defaults(command=name)
-    # Only a parser without subcommands lets sources stand on both sides of a flag.
+    # Sources may come before and after flags, which argparse allows only in a parser without subcommands.
     return (
         commands[argv[0]].parse_intermixed_args(argv[1:]) if argv and argv[0] in commands else parser.parse_args(argv)
     )

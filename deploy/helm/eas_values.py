@@ -19,7 +19,7 @@ from tritongate_core.errors import UserError
 
 
 def values(service: ServiceConfig, keys: Section) -> dict[str, Any]:
-    """Only settings that we know are copied: the file's other keys may hold credentials."""
+    """Only known settings are copied, since the file's other keys may hold credentials."""
     found: dict[str, Any] = {"services": [_entry(service)], "triton": _triton(service, keys)}
     if service.policy.token_required:
         found["tokenSecret"] = "-".join([*re.findall(r"[a-z0-9]+", service.name.lower()), "tokens"])
@@ -83,7 +83,7 @@ def _triton(service: ServiceConfig, keys: Section) -> dict[str, Any]:
     return {key: value for key, value in triton.items() if value is not None}
 
 
-def _hand_over_token(service: ServiceConfig, secret: str, file: Path | None) -> None:
+def _export_token(service: ServiceConfig, secret: str, file: Path | None) -> None:
     if file and service.tokens:
         try:
             with open(file, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as tokens:
@@ -107,7 +107,7 @@ def main() -> int:
         service = eas_json.read_service(path)
         found = values(service, eas_json.open_keys(path))
         if "tokenSecret" in found:
-            _hand_over_token(service, found["tokenSecret"], arguments.token_file)
+            _export_token(service, found["tokenSecret"], arguments.token_file)
         else:
             console.warn("the file has no token, so the service will be open; to guard it, set tokenSecret")
     except UserError as error:

@@ -15,7 +15,7 @@ from model_repository_tools.sources.arguments import read_arguments
 from tests.support import offline
 from tests.support.models import spec
 from tritongate.client.urls import parse_url
-from tritongate.supervisor.gateway.tokens import Tokens
+from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, UserError
 from tritongate_core.manifest import Manifest, ManifestError
@@ -112,7 +112,7 @@ def targets(folder):
         (through("s.json", _read_settings), json.dumps(_EAS_JSON).encode()),
         (through("s.config", _read_settings), _MODELS_CONFIG),
         (
-            through("tokens", lambda path: Tokens([], [], [path]).put_in(WorkerSettings([], 1, 1))),
+            through("tokens", lambda path: TokenSources([], [], [path]).apply(WorkerSettings([], 1, 1))),
             b'# c\nall\na: "own"\n',
         ),
     ]

@@ -1,11 +1,14 @@
 """Options, and the checks made before the embedded Triton starts."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
+from model_repository_tools.sources import fleet
 from tritongate import cli
-from tritongate.commands import console, options
+from tritongate.commands import build, console, options
 from tritongate.supervisor.triton import installation
 from tritongate_core.errors import UserError
 
@@ -16,26 +19,24 @@ def clean_environment(monkeypatch):
         monkeypatch.delenv(name)
 
 
-def filled(*argv):
-    arguments = cli.parse([str(word) for word in argv])
-    options.fill(arguments)
-    return arguments
+def resolved(*argv):
+    return options.resolve(options.ServeOptions, cli.parse([str(word) for word in argv]))
 
 
-def test_a_flag_goes_over_a_variable_and_that_over_the_yaml(tmp_path, monkeypatch):
+def test_a_flag_overrides_a_variable_which_overrides_the_yaml(tmp_path, monkeypatch):
     (tmp_path / "a.yaml").write_text("options: {host: 127.0.0.2, port: [1, 2], Workers: '2', all-versions: yes}")
     monkeypatch.setenv("TRITONGATE_PORT", "3, 4")
     monkeypatch.setenv("TRITONGATE_WORKERS", "5")
     monkeypatch.setenv("TRITONGATE_TOKEN", "a,b")
     for way in (["--config"], []):
-        found = filled("serve", "first", "--workers", 6, *way, tmp_path / "a.yaml")
+        found = resolved("serve", "first", "--workers", 6, *way, tmp_path / "a.yaml")
         assert (found.host, found.port, found.workers) == ("127.0.0.2", (3, 4), 6)
         assert (found.all_versions, found.token, found.sources[0]) == (True, ("a,b",), "first")
 
 
 def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch):
     monkeypatch.setenv("TRITONGATE_PORT", "tcp://127.0.0.1:80")
-    found = filled("serve", "m")
+    found = resolved("serve", "m")
     assert (found.host, found.port, found.workers, found.token) == ("127.0.0.1", (8080,), 1, ())
 
 
@@ -59,27 +60,50 @@ def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch
 )
 def test_a_wrong_option_is_explained(flags, message):
     with pytest.raises(UserError, match=message):
-        filled("serve", *flags)
+        resolved("serve", *flags)
 
 
 def test_paths_become_absolute_from_where_they_are_written(tmp_path, monkeypatch):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/a.yaml").write_text("options: {record: calls.jsonl, record_rate: 0.5, triton_log: '-'}")
     monkeypatch.chdir(tmp_path)
-    found = filled("serve", "--config", "sub/a.yaml", "--access-log", "access.log")
+    found = resolved("serve", "--config", "sub/a.yaml", "--access-log", "access.log")
     assert (found.record, found.access_log) == (f"{tmp_path}/sub/calls.jsonl", f"{tmp_path}/access.log")
     assert (found.record_rate, found.triton_log) == (0.5, "-")
 
 
+@pytest.mark.parametrize("way", [["--config"], []])
+def test_the_yaml_is_parsed_once_for_both_options_and_services(way, tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("options: {device: gpu}\nservices: [{name: m, source: m.onnx}]")
+    parsed, open_fleet = [], fleet.open_fleet
+    monkeypatch.setattr(fleet, "open_fleet", lambda path: parsed.append(path) or open_fleet(path))
+    monkeypatch.chdir(tmp_path)
+    (service,), _ = build.read_services(resolved("serve", *way, "a.yaml"))
+    assert (service.name, service.device, parsed) == ("m", "gpu", [tmp_path / "a.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("statement", "module"),
+    [
+        ("import tritongate.commands.serve", "psutil"),
+        ("from tritongate import cli; cli.main(['serve', '-h'])", "numpy"),
+    ],
+)
+def test_a_gateway_starts_without_psutil_and_help_without_numpy(statement, module):
+    script = f"import sys; sys.modules[{module!r}] = None; {statement}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_token_variable_holds_one_token_a_line(monkeypatch):
     monkeypatch.setenv("TRITONGATE_TOKEN", "a,b\r\n\nm: c\n")
-    assert filled("serve").token == ("a,b", "m: c")
+    assert resolved("serve").token == ("a,b", "m: c")
 
 
 def test_an_empty_token_variable_does_not_leave_the_services_open(monkeypatch):
     monkeypatch.setenv("TRITONGATE_TOKEN", "")
     with pytest.raises(UserError, match="TRITONGATE_TOKEN: the token is empty"):
-        filled("serve")
+        resolved("serve")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +124,6 @@ def test_a_machine_that_cannot_run_triton_gets_one_sentence_with_the_remedy(monk
     assert "\n" not in str(caught.value)
 
 
-def test_a_name_cannot_steer_the_terminal(capsys):
+def test_a_name_cannot_control_the_terminal(capsys):
     console.say("é\x1b[2J\r")
     assert capsys.readouterr().out == "é\\x1b[2J\\r\n"

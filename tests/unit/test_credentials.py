@@ -9,8 +9,9 @@ from cryptography.hazmat.primitives import serialization
 
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
+from tritongate.commands import console
 from tritongate.supervisor.gateway import certificates
-from tritongate.supervisor.gateway.tokens import Tokens
+from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate_core.errors import UserError
 
 BLANK = WorkerSettings(triton=[], max_body_bytes=1, workers=1)
@@ -23,7 +24,7 @@ CERTIFICATE, KEY = IDENTITY.cert_chain_pems[0].bytes(), IDENTITY.private_key_pem
 def test_tokens_come_from_options_services_and_files(tmp_path, encoding):
     text = '# rotated\r\n  YWJj== \r\n\r\nm: "b:c"\r\nmy model :\td\r\n'
     (tmp_path / "tokens").write_bytes(text.encode(encoding))
-    found = Tokens(["a", "n: e"], [ServiceConfig("m", "", tokens=("own",))], [tmp_path / "tokens"]).put_in(BLANK)
+    found = TokenSources(["a", "n: e"], [ServiceConfig("m", "", tokens=("own",))], [tmp_path / "tokens"]).apply(BLANK)
     assert (found.tokens, found.service_tokens) == (
         ["a", "YWJj=="],
         {"n": ["e"], "m": ["own", "b:c"], "my model": ["d"]},
@@ -34,23 +35,24 @@ def test_tokens_come_from_options_services_and_files(tmp_path, encoding):
 def test_an_unclear_token_file_is_refused_without_being_quoted(tmp_path, text):
     (tmp_path / "tokens").write_text(text)
     with pytest.raises(UserError, match=r"no token|line 1: expected") as caught:
-        Tokens([], [ServiceConfig("m", "")], [tmp_path / "tokens"]).put_in(BLANK)
+        TokenSources([], [ServiceConfig("m", "")], [tmp_path / "tokens"]).apply(BLANK)
     assert "secret" not in str(caught.value).removeprefix(str(tmp_path))
 
 
 def test_taking_away_the_last_common_token_opens_nothing(tmp_path):
     file = tmp_path / "tokens"
-    tokens = Tokens([], [], [file])
+    tokens = TokenSources([], [], [file])
     file.write_text("old")
-    before = tokens.put_in(BLANK)
+    before = tokens.apply(BLANK)
     file.write_text("m: new")
-    assert set(tokens.put_in(before).tokens) - {"old"}
+    assert set(tokens.apply(before).tokens) - {"old"}
 
 
 def read_identity(folder, certificate, key):
     (folder / "cert").write_bytes(certificate)
     (folder / "key").write_bytes(key)
-    return certificates.read_identity(str(folder / "cert"), str(folder / "key"), folder)
+    with console.printing_supervisor_log():
+        return certificates.read_identity(str(folder / "cert"), str(folder / "key"), folder)
 
 
 def test_one_untidy_file_may_hold_both_the_certificate_and_the_key(tmp_path, capsys):
@@ -86,3 +88,9 @@ def test_an_expired_certificate_gets_a_warning(tmp_path, capsys):
     expired = AUTHORITY.issue_cert("localhost", not_after=datetime.datetime(2001, 1, 1))
     read_identity(tmp_path, expired.cert_chain_pems[0].bytes(), expired.private_key_pem.bytes())
     assert "has expired" in capsys.readouterr().err
+
+
+def test_a_certificate_that_is_not_valid_yet_gets_a_warning(tmp_path, capsys):
+    early = AUTHORITY.issue_cert("localhost", not_before=datetime.datetime(2900, 1, 1))
+    read_identity(tmp_path, early.cert_chain_pems[0].bytes(), early.private_key_pem.bytes())
+    assert capsys.readouterr().err.startswith(f"warning: {tmp_path}/cert: a certificate is not valid yet")

@@ -1,8 +1,12 @@
 """The supervisor's decisions: when files have settled, what is loaded in which order, and when to try again."""
 
 import asyncio
+import contextlib
 import json
+import os
 import shutil
+import signal
+import sys
 import types
 
 import pytest
@@ -10,11 +14,11 @@ import pytest
 from gateway.server.readiness import Marks, Readiness
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.supervisor.process import changes, children
-from tritongate.supervisor.triton import sources, updates
-from tritongate.supervisor.triton.mirror import Mirror, read_models
-from tritongate.supervisor.triton.models import Models
-from tritongate.supervisor.triton.server import LoadError
+from tritongate.supervisor.process import children, file_changes
+from tritongate.supervisor.triton import lifecycle, server, sources, updates
+from tritongate.supervisor.triton.models import LoadedModels
+from tritongate.supervisor.triton.repository import PrivateRepository, read_models
+from tritongate.supervisor.triton.server import TritonLoadError
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Manifest, Method
 
@@ -23,25 +27,25 @@ from tritongate_core.manifest import Manifest, Method
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    for module in (changes, children):
+    for module in (file_changes, children):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
 
 def test_a_change_is_reported_once_and_only_when_the_writing_has_stopped(tmp_path, clock):
     (tmp_path / "loop").symlink_to(tmp_path)
-    watched, reports = changes.Changes(lambda: changes.stamp(tmp_path), 2), []
+    watched, reports = file_changes.ChangeDetector(lambda: file_changes.snapshot(tmp_path), 2), []
     for second in range(1, 9):
         clock.now = second
         if second <= 4:
             (tmp_path / "model").write_text("x" * second)
-        reports += [second] * watched.settled()
+        reports += [second] * watched.poll()
     assert reports == [6]
 
 
 def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clock):
-    embedded, held = types.SimpleNamespace(held=frozenset()), []
-    watched = sources.Sources([ServiceConfig("m", str(tmp_path))])
+    held = []
+    watched = sources.SourceWatcher([ServiceConfig("m", str(tmp_path))])
     outcomes = iter(["changes", "fails", "succeeds"])
 
     def build(_):
@@ -55,15 +59,15 @@ def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clo
         for _ in range(2):
             clock.now += 5
             (tmp_path / "serve.log").write_text(str(clock.now))
-            watched.tend(embedded, build)
-        held.append(set(embedded.held))
+            watched.rebuild_changed(build)
+        held.append(set(watched.held_back()))
     assert held == [{"m."}, {"m."}, set()]
 
 
 @pytest.mark.parametrize("source", [".", "servable_config.py", "saved_model.pb"])
 def test_a_log_or_a_recording_inside_a_source_neither_starts_nor_holds_up_a_build(source, tmp_path, clock):
     watched, built = (
-        sources.Sources([ServiceConfig("m", str(tmp_path / source))], [None, str(tmp_path / "live.jsonl")]),
+        sources.SourceWatcher([ServiceConfig("m", str(tmp_path / source))], [None, str(tmp_path / "live.jsonl")]),
         [],
     )
     for second in range(1, 20):
@@ -72,7 +76,7 @@ def test_a_log_or_a_recording_inside_a_source_neither_starts_nor_holds_up_a_buil
             (tmp_path / name).write_text("x" * second)
         if second == 10:
             (tmp_path / "model").touch()
-        watched.tend(types.SimpleNamespace(held=frozenset()), lambda _: built.append(clock.now))
+        watched.rebuild_changed(lambda _: built.append(clock.now))
     assert built == [12]
 
 
@@ -81,6 +85,24 @@ def test_restarts_slow_down_and_start_afresh_after_a_quiet_minute(clock):
     assert [backoff.next_delay() for _ in range(7)] == [0, 1, 2, 4, 8, 10, 10]
     clock.now += 61
     assert backoff.next_delay() == 0
+
+
+def test_a_child_is_killed_only_if_it_stays_stopped():
+    def check_often(times):
+        for _ in range(times):
+            child.kill_if_frozen()
+
+    command = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+    with children.open_workspace() as workspace, workspace.run("It", command, {}) as child:
+        for number, times in ((signal.SIGSTOP, children.MAX_STOPPED_CHECKS - 1), (signal.SIGCONT, 100)):
+            child.process.send_signal(number)
+            os.waitid(os.P_PID, child.process.pid, os.WSTOPPED | os.WCONTINUED | os.WNOWAIT)
+            check_often(times)
+            child.check()
+        child.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, child.process.pid, os.WSTOPPED | os.WNOWAIT)
+        check_often(children.MAX_STOPPED_CHECKS)
+        assert child.process.wait(30) == -signal.SIGKILL
 
 
 def test_a_build_shows_while_it_lasts(tmp_path):
@@ -105,23 +127,26 @@ class Bench:
     """Stands in for Triton, and notes what it is told. A model whose file says "bad" does not load."""
 
     def __init__(self, folder):
-        self.repository, self.corpses, self.calls = folder / "repository", 0, []
-        self.mirror = Mirror(folder)
-        self.models = Models(self.mirror)
-        self.updates = updates.Updates(self.mirror, self.models)
+        self.repository, self.calls = folder / "repository", []
+        self.private = PrivateRepository(folder)
+        self.models = LoadedModels(self.private)
+        self.updater = updates.Updater(self.private, self.models)
 
     async def load(self, name, urgent=False):
-        content = (self.mirror.path / name / "1/model").read_text()
+        content = (self.private.path / name / "1/model").read_text()
         await asyncio.sleep(0.02)
         if content == "fatal":
             raise UserError("Triton was killed by SIGSEGV")
         if content == "bad":
-            raise LoadError("it is bad")
+            raise TritonLoadError("it is bad")
         self.calls.append(f"+{name}={content}")
         return []
 
     async def unload(self, name):
         self.calls.append(f"-{name}")
+
+    def record_leaked_model(self):
+        pass
 
     def put(self, version, requires=(), **contents):
         names = tuple(f"s.{version}.{name}" for name in contents)
@@ -146,9 +171,8 @@ class Bench:
             await self.models.restore(self)
             self.calls = []
             found = read_models(self.repository)
-            failures = {}
-            await self.updates.load(found, (), failures)
-            await self.updates.retire(found, ())
+            failures = await self.updater.load(found, ())
+            await self.updater.unload_removed(found, ())
             return self.calls, failures
 
         return asyncio.run(run())
@@ -156,7 +180,7 @@ class Bench:
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
-    monkeypatch.setattr(updates, "_NOTICE_SECONDS", 0)
+    monkeypatch.setattr(updates, "_UNLOAD_DELAY_SECONDS", 0)
     bench = Bench(tmp_path)
     bench.put(1, servable="old", weights="old")
     assert bench.update() == (["+s.1.weights=old", "+s.1.servable=old"], {})
@@ -167,7 +191,7 @@ def test_a_servable_is_loaded_after_its_models_and_unloaded_before_them(bench):
     bench.remove("s.1.*")
     bench.put(2, servable="new", weights="new")
     assert bench.update() == (["+s.2.weights=new", "+s.2.servable=new", "-s.1.servable", "-s.1.weights"], {})
-    assert bench.mirror.names() == {"s.2.weights", "s.2.servable"}
+    assert bench.private.names() == {"s.2.weights", "s.2.servable"}
 
 
 def test_a_version_loads_as_a_whole_and_is_tried_again_only_once_it_changes(bench):
@@ -182,7 +206,7 @@ def test_a_version_loads_as_a_whole_and_is_tried_again_only_once_it_changes(benc
 def test_a_version_that_is_changed_in_place_and_fails_gets_all_its_old_files_back(bench):
     bench.put(1, servable="bad", weights="newer")
     assert bench.update() == (["+s.1.weights=newer", "+s.1.weights=old"], {"s.1.servable": "it is bad"})
-    assert [path.read_text() for path in bench.mirror.path.glob("*/1/model")] == ["old", "old"]
+    assert [path.read_text() for path in bench.private.path.glob("*/1/model")] == ["old", "old"]
 
 
 def test_a_version_that_crashes_triton_is_given_up_and_the_others_load(bench):
@@ -197,6 +221,23 @@ def test_a_version_that_crashes_triton_is_given_up_and_the_others_load(bench):
     assert bench.models.served.keys() == {"s.1.weights", "s.1.servable", "theirs"}
     bench.put(2, weights="mended")
     assert bench.update()[0][0] == "+s.2.weights=mended"
+
+
+def test_start_up_gives_up_if_triton_cannot_be_exposed(tmp_path, monkeypatch):
+    attempts = []
+
+    def expose():
+        attempts.append(1)
+        raise UserError("the proxy exited")
+
+    triton = types.SimpleNamespace(monitor=lambda: asyncio.sleep(60), leaked_models=0)
+    monkeypatch.setattr(server, "running", lambda *_: contextlib.nullcontext(triton))
+    monkeypatch.setattr(children.Backoff, "next_delay", lambda _: 0)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    repository = lifecycle.WatchedRepository(tmp_path / "repository", tmp_path, expose)
+    with pytest.raises(UserError, match="the proxy exited"), lifecycle.running(None, repository):
+        pass
+    assert len(attempts) == 3
 
 
 def test_half_of_a_version_is_not_loaded(bench):

@@ -1,1 +1,1 @@
-"""One module for each command, with a `run` that returns the exit status."""
+"""The commands, their options, and all that they print. Each command's function returns its exit status."""

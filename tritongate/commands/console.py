@@ -1,8 +1,11 @@
-"""Everything that the command prints goes through here, so that a name or a path cannot steer the terminal."""
+"""All output goes through here. It escapes control characters, so that a name or a path cannot control the terminal."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 
@@ -21,5 +24,23 @@ def error(cause: object) -> None:
 
 
 def note(text: str) -> None:
-    """For a command whose standard output is data."""
+    """A remark on standard error, for a command whose standard output is data."""
     say(text, sys.stderr)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        show = error if record.levelno >= logging.ERROR else warn if record.levelno >= logging.WARNING else say
+        show(record.getMessage())
+
+
+@contextlib.contextmanager
+def printing_supervisor_log() -> Iterator[None]:
+    logger, handler = logging.getLogger("tritongate.supervisor"), _ConsoleHandler()
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # A library's handler on the root logger would print each line again.
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

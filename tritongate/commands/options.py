@@ -1,26 +1,27 @@
-"""The options of all commands, in one table. A flag goes over a TRITONGATE_* variable, and that over the YAML."""
+"""The options of `serve`, `build`, `inspect` and `triton`: one frozen class each, whose fields declare the flags.
+
+A flag overrides its TRITONGATE_* environment variable, which overrides the `options` section of a YAML file.
+"""
 
 from __future__ import annotations
 
 import argparse
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.section import TRUTH
+from model_repository_tools.sources.section import TRUTH, Section
 from tritongate_core.errors import UserError
 
-_BUILDERS = ("serve", "build", "inspect")
 
-
-def _integer(least: int, most: int) -> Callable[[str], int]:
+def _integer(minimum: int, maximum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,12}", text) or not least <= int(text) <= most:
-            raise ValueError(f"expected a whole number from {least} to {most}, got {text!r}")
+        if not re.fullmatch(r"[0-9]{1,12}", text) or not minimum <= int(text) <= maximum:
+            raise ValueError(f"expected a whole number from {minimum} to {maximum}, got {text!r}")
         return int(text)
 
     return parse
@@ -32,14 +33,14 @@ def _device(text: str) -> str:
     return text.lower()
 
 
-def _switch(text: str) -> bool:
+def _boolean(text: str) -> bool:
     if text.lower() not in TRUTH:
         raise ValueError(f"expected true or false, got {text!r}")
     return TRUTH[text.lower()]
 
 
 def _token(text: str) -> str:
-    if not text:  # Most likely an unset shell variable, which must not leave the services open.
+    if not text:  # Probably an unset shell variable. Ignoring it would leave the services open.
         raise ValueError("the token is empty; give one, or leave the option out to serve without")
     return text
 
@@ -51,7 +52,7 @@ def _address(text: str) -> str:
     return text
 
 
-def _file(text: str) -> str:
+def _file_or_url(text: str) -> str:
     if not locations.is_url(text) and not os.path.isfile(text):
         raise ValueError(f"there is no file {text}; check the path")
     return text
@@ -76,18 +77,19 @@ def _writable(text: str) -> str:
     return text
 
 
-def _writable_or_output(text: str) -> str:
+def _log_file(text: str) -> str:
     return text if text == "-" else _writable(text)
 
 
-def _share(text: str) -> float:
+def _fraction(text: str) -> float:
     if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE]-?[0-9]+)?", text) or not 0 < float(text) <= 1:
         raise ValueError(f"expected a share above 0 and up to 1, such as 0.01, got {text!r}")
     return float(text)
 
 
-_PATHS = (_file, _readable, _writable, _writable_or_output)
-_NEEDS = {
+_PORT = _integer(1, 65535)
+_PATH_PARSERS = (_file_or_url, _readable, _writable, _log_file)
+_REQUIRES = {
     "tls_cert": "tls_key",
     "tls_key": "tls_cert",
     "tls_client_ca": "tls_cert",
@@ -99,124 +101,191 @@ _NEEDS = {
 
 
 @dataclass(frozen=True)
-class Option:
-    name: str
-    commands: Sequence[str]
-    parse: Callable[[str], Any]
+class _Spec:
+    parse: Callable[[str], object]
+    metavar: str | None
     help: str
-    metavar: str | None = None
-    default: Any = None
-    repeats: bool = False
-
-    @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
-
-    @property
-    def variable(self) -> str:
-        return f"TRITONGATE_{self.name.upper()}"
+    default: Any
+    repeatable: bool = False
 
 
-_PORT = _integer(1, 65535)
-OPTIONS = (
-    Option("host", ("serve", "triton"), str, "the address to listen on", "HOST", "127.0.0.1"),
-    Option("port", ("serve",), _integer(0, 65535), "a port to listen on; 0 picks one", "PORT", (8080,), repeats=True),
-    Option("status_port", ("serve",), _PORT, "a plain HTTP port with only /healthz, /readyz and /metrics", "PORT"),
-    Option("token", ("serve",), _token, "a token that guards every service", "TOKEN", (), repeats=True),
-    Option("token_file", ("serve",), _readable, "tokens, one a line: TOKEN or NAME: TOKEN", "FILE", (), repeats=True),
-    Option("tls_cert", ("serve",), _readable, "serve TLS with this certificate chain", "FILE"),
-    Option("tls_key", ("serve",), _readable, "the key of --tls-cert", "FILE"),
-    Option("tls_client_ca", ("serve",), _readable, "let in only clients with a certificate from these CAs", "FILE"),
-    Option("workers", ("serve",), _integer(1, 256), "gateway processes", "N", 1),
-    Option("triton", ("serve",), _address, "call this Triton instead of starting one", "HOST:PORT", (), repeats=True),
-    Option("triton_tls", ("serve",), _switch, "call Triton over TLS", default=False),
-    Option("triton_ca", ("serve",), _readable, "trust these CAs for Triton; implies --triton-tls", "FILE"),
-    Option("triton_cert", ("serve",), _readable, "show Triton this certificate; implies --triton-tls", "FILE"),
-    Option("triton_key", ("serve",), _readable, "the key of --triton-cert", "FILE"),
-    Option("max_body_mb", ("serve",), _integer(1, 2000), "the largest request, packed or unpacked", "MB", 128),
-    Option("max_flight_mb", ("serve",), _integer(1, 2**20), "request bytes that a worker holds at once", "MB", 512),
-    Option("max_flight_requests", ("serve",), _integer(1, 2**20), "requests that a worker holds at once", "N", 8192),
-    Option("access_log", ("serve",), _writable_or_output, "append a JSON line per request; - prints it", "FILE"),
-    Option("record", ("serve",), _writable, "append a sample of the requests, for `compare`", "FILE"),
-    Option("record_rate", ("serve",), _share, "the share of requests to record", "SHARE", 0.01),
-    Option("record_max_mb", ("serve",), _integer(1, 2**30), "stop recording at this size", "MB", 256),
-    Option("triton_log", ("serve", "triton"), _writable_or_output, "append Triton's log; - prints it", "FILE"),
-    Option("grpc_port", ("triton",), _PORT, "the port for gRPC", "PORT", 8001),
-    Option("http_port", ("triton",), _PORT, "also serve HTTP, on this port", "PORT"),
-    Option("fixed", ("triton",), _switch, "read the repository once, and put no proxy before Triton", default=False),
-    Option("all_versions", _BUILDERS, _switch, "every version, not only the newest", default=False),
-    Option("signature", _BUILDERS, str, "serve only this signature", "NAME", (), repeats=True),
-    Option("warmup", _BUILDERS, _file, "a real request to warm up and probe with", "FILE"),
-    Option("batching_parameters", _BUILDERS, _file, "TensorFlow Serving's batching parameters", "FILE"),
-    Option("device", _BUILDERS, _device, "where models run, whatever their sources say", "cpu|gpu"),
-    Option("tensorrt", _BUILDERS, _switch, "use TensorRT on the GPU", default=False),
-    Option("mixed_precision", _BUILDERS, _switch, "compute in half precision on the GPU", default=False),
-    Option("max_source_mb", _BUILDERS, _integer(1, 2**30), "the most to download or unpack per source", "MB", 16384),
-)
+def _field(spec: _Spec) -> Any:
+    return field(default=spec.default, metadata={"spec": spec}, repr=spec.parse is not _token)
 
 
-def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+def _option(parse: Callable[[str], object], metavar: str, help: str, default: object = None) -> Any:
+    return _field(_Spec(parse, metavar, help, default))
+
+
+def _repeated(parse: Callable[[str], object], metavar: str, help: str, *defaults: object) -> Any:
+    return _field(_Spec(parse, metavar, help, defaults, repeatable=True))
+
+
+def _switch(help: str) -> Any:
+    return _field(_Spec(_boolean, None, help, False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CommonOptions:
+    config: str | None = None
+    yaml_files: Mapping[Path, Section] = field(default_factory=dict, repr=False)
+    """The YAML files that were parsed for their options, kept so that their services can be read too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(_CommonOptions):
+    """For the commands that build."""
+
+    sources: tuple[str, ...] = ()
+    all_versions: bool = _switch("every version, not only the newest")
+    signature: tuple[str, ...] = _repeated(str, "NAME", "serve only this signature")
+    warmup: str | None = _option(_file_or_url, "FILE", "a real request to warm up and probe with")
+    batching_parameters: str | None = _option(_file_or_url, "FILE", "TensorFlow Serving's batching parameters")
+    device: str | None = _option(_device, "cpu|gpu", "where models run, whatever their sources say")
+    tensorrt: bool = _switch("use TensorRT on the GPU")
+    mixed_precision: bool = _switch("compute in half precision on the GPU")
+    max_source_mb: int = _option(_integer(1, 2**30), "MB", "the most to download or unpack per source", 16384)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ServerOptions(_CommonOptions):
+    host: str = _option(str, "HOST", "the address to listen on", "127.0.0.1")
+    triton_log: str | None = _option(_log_file, "FILE", "append Triton's log; - prints it")
+
+    def triton_log_file(self, default_folder: Path) -> Path | None:
+        return None if self.triton_log == "-" else Path(self.triton_log or default_folder / "triton.log")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GatewayOptions(_ServerOptions):
+    port: tuple[int, ...] = _repeated(_integer(0, 65535), "PORT", "a port to listen on; 0 picks one", 8080)
+    status_port: int | None = _option(_PORT, "PORT", "a plain HTTP port with only /healthz, /readyz and /metrics")
+    token: tuple[str, ...] = _repeated(_token, "TOKEN", "a token that guards every service")
+    token_file: tuple[str, ...] = _repeated(_readable, "FILE", "tokens, one a line: TOKEN or NAME: TOKEN")
+    tls_cert: str | None = _option(_readable, "FILE", "serve TLS with this certificate chain")
+    tls_key: str | None = _option(_readable, "FILE", "the key of --tls-cert")
+    tls_client_ca: str | None = _option(_readable, "FILE", "let in only clients with a certificate from these CAs")
+    workers: int = _option(_integer(1, 256), "N", "gateway processes", 1)
+    triton: tuple[str, ...] = _repeated(_address, "HOST:PORT", "call this Triton instead of starting one")
+    triton_tls: bool = _switch("call Triton over TLS")
+    triton_ca: str | None = _option(_readable, "FILE", "trust these CAs for Triton; implies --triton-tls")
+    triton_cert: str | None = _option(_readable, "FILE", "show Triton this certificate; implies --triton-tls")
+    triton_key: str | None = _option(_readable, "FILE", "the key of --triton-cert")
+    max_body_mb: int = _option(_integer(1, 2000), "MB", "the largest request, packed or unpacked", 128)
+    max_flight_mb: int = _option(_integer(1, 2**20), "MB", "request bytes that a worker holds at once", 512)
+    max_flight_requests: int = _option(_integer(1, 2**20), "N", "requests that a worker holds at once", 8192)
+    access_log: str | None = _option(_log_file, "FILE", "append a JSON line per request; - prints it")
+    record: str | None = _option(_writable, "FILE", "append a sample of the requests, for `compare`")
+    record_rate: float = _option(_fraction, "SHARE", "the share of requests to record", 0.01)
+    record_max_mb: int = _option(_integer(1, 2**30), "MB", "stop recording at this size", 256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(SourceOptions, _GatewayOptions):
+    """`--help` lists the options of the last base class first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(SourceOptions):
+    output: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(SourceOptions):
+    json: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TritonOptions(_ServerOptions):
+    repository: str
+    grpc_port: int = _option(_PORT, "PORT", "the port for gRPC", 8001)
+    http_port: int | None = _option(_PORT, "PORT", "also serve HTTP, on this port")
+    fixed: bool = _switch("read the repository once, and put no proxy before Triton")
+
+
+_Options = TypeVar("_Options", bound=_CommonOptions)
+
+
+class _Given(NamedTuple):
+    """An option's values before parsing, where they were given, and the folder that relative paths start from."""
+
+    texts: Sequence[str]
+    origin: str
+    base: Path
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[_CommonOptions]) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file of options and services")
-    for option in OPTIONS:
-        if command not in option.commands:
+    for name, spec in _specs(kind).items():
+        if spec.parse is _boolean:
+            parser.add_argument(_flag(name), action="append_const", const="true", help=spec.help)
             continue
-        if option.parse is _switch:
-            parser.add_argument(option.flag, action="append_const", const="true", help=option.help)
-            continue
-        default = option.default[0] if option.repeats and option.default else option.default
-        remarks = ["repeatable"] * option.repeats + [f"default {default}"] * bool(default)
-        text = f"{option.help} ({'; '.join(remarks)})" if remarks else option.help
-        parser.add_argument(option.flag, action="append", metavar=option.metavar, help=text)
+        default = spec.default[0] if spec.repeatable and spec.default else spec.default
+        remarks = ["repeatable"] * spec.repeatable + [f"default {default}"] * bool(default)
+        text = f"{spec.help} ({'; '.join(remarks)})" if remarks else spec.help
+        parser.add_argument(_flag(name), action="append", metavar=spec.metavar, help=text)
 
 
-def fill(arguments: argparse.Namespace) -> None:
-    """Give each of the command's options its final, checked value."""
-    from model_repository_tools.sources.arguments import fleet_files
+def resolve(kind: type[_Options], arguments: argparse.Namespace) -> _Options:
+    """Merge the command line, the environment and the YAML files into a command's validated options."""
+    from model_repository_tools.sources.arguments import fleet_files  # These import NumPy, and `--help` must not.
     from model_repository_tools.sources.fleet import open_fleet
 
-    arguments.config = arguments.config or os.environ.get("TRITONGATE_CONFIG")
-    fleets = [arguments.config] if arguments.config else []
-    fleets += fleet_files(getattr(arguments, "sources", ()))
-    saved: dict[str, tuple[str, Sequence[str], Path]] = {}
-    for path in (Path(locations.resolve(fleet, Path.cwd())) for fleet in fleets):
-        top = open_fleet(path)
+    values = {name: value for name, value in vars(arguments).items() if name != "command"}
+    if "sources" in values:
+        values["sources"] = tuple(values["sources"])
+    values["config"] = values["config"] or os.environ.get("TRITONGATE_CONFIG")
+    names = [*filter(None, [values["config"]]), *fleet_files(values.get("sources", ()))]
+    yaml_files = {path: open_fleet(path) for path in (Path(locations.resolve(name, Path.cwd())) for name in names)}
+    from_yaml = _from_yaml(yaml_files)
+    for name, spec in _specs(kind).items():
+        from_flag = _Given(values[name], _flag(name), Path.cwd()) if values[name] else None
+        given = from_flag or _from_environment(name, spec) or from_yaml.get(name)
+        values[name] = _parse(spec, given) if given else spec.default
+    for name, required in _REQUIRES.items():
+        if values.get(name) and not values[required]:
+            raise UserError(f"{_flag(name)} needs {_flag(required)}; give both, or neither")
+    return kind(**values, yaml_files=yaml_files)
+
+
+def _specs(kind: type[_CommonOptions]) -> dict[str, _Spec]:
+    return {one.name: one.metadata["spec"] for one in fields(kind) if one.metadata}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _from_environment(name: str, spec: _Spec) -> _Given | None:
+    variable = f"TRITONGATE_{name.upper()}"
+    text, is_token = os.environ.get(variable), spec.parse is _token
+    # If a Kubernetes Service is named tritongate, every pod gets TRITONGATE_PORT=tcp://..., which is not meant for us.
+    if text is None or text.startswith("tcp://") or not (text or is_token):
+        return None
+    separator = r"\s*\n\s*" if is_token else ","  # A token may contain a comma, but not a line break.
+    return _Given(re.split(separator, text.strip()) if spec.repeatable else [text], variable, Path.cwd())
+
+
+def _from_yaml(files: Mapping[Path, Section]) -> dict[str, _Given]:
+    """One file may be used with several commands, so every command's options are valid in it."""
+    found: dict[str, _Given] = {}
+    for path, top in files.items():
         section = top.child("options", top.raw("options"))
-        for option in OPTIONS:
-            values = section.texts(option.name) or ([""] if option.parse is _token and section.has("token") else [])
-            if (
-                values
-                and saved.setdefault(option.name, (f"{path}, at options.{option.name}", values, path.parent))[1]
-                != values
-            ):
-                raise section.error(option.name, "another YAML file sets it differently; set it in one")
+        for name in _specs(ServeOptions) | _specs(TritonOptions):
+            # An empty value counts as not given, except that an empty token must be refused.
+            texts = section.texts(name) or (("",) if name == "token" and section.has(name) else ())
+            given = _Given(texts, f"{path}, at options.{name}", path.parent)
+            if texts and found.setdefault(name, given).texts != texts:
+                raise section.error(name, "another YAML file sets it differently; set it in one")
         section.refuse_unasked()
-    for option in OPTIONS:
-        if arguments.command in option.commands:
-            setattr(arguments, option.name, _value(option, getattr(arguments, option.name), saved.get(option.name)))
-    flags = {option.name: option.flag for option in OPTIONS}
-    for name, needed in _NEEDS.items():
-        if getattr(arguments, name, None) and not getattr(arguments, needed):
-            raise UserError(f"{flags[name]} needs {flags[needed]}; give both, or neither")
+    return found
 
 
-def _value(option: Option, flags: Sequence[str] | None, saved: tuple[str, Sequence[str], Path] | None) -> Any:
-    variable = os.environ.get(option.variable)
-    if variable and variable.startswith("tcp://"):
-        variable = None  # Kubernetes sets TRITONGATE_PORT so in every pod, if a Service is named tritongate.
-    if flags:
-        origin, texts, base = option.flag, flags, Path.cwd()
-    elif variable or (variable is not None and option.parse is _token):
-        # A token may hold a comma, but no line break.
-        separator = r"\s*\n\s*" if option.parse is _token else ","
-        texts = re.split(separator, variable.strip()) if option.repeats else [variable]
-        origin, base = option.variable, Path.cwd()
-    elif saved:
-        origin, texts, base = saved
-    else:
-        return option.default
+def _parse(spec: _Spec, given: _Given) -> object:
+    is_path = spec.parse in _PATH_PARSERS
     try:
-        paths = option.parse in _PATHS
-        values = [option.parse(locations.resolve(t, base) if paths and t != "-" else t.strip()) for t in texts]
+        texts = [locations.resolve(one, given.base) if is_path and one != "-" else one.strip() for one in given.texts]
+        values = [spec.parse(text) for text in texts]
     except ValueError as error:
-        raise UserError(f"{origin}: {error}") from None
-    return tuple(dict.fromkeys(values)) if option.repeats else values[-1]
+        raise UserError(f"{given.origin}: {error}") from None
+    return tuple(dict.fromkeys(values)) if spec.repeatable else values[-1]

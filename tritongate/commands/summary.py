@@ -1,8 +1,9 @@
-"""A built service, as text for a person."""
+"""Prints summaries of services: what the build decided, and where each protocol's clients find them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from urllib.parse import quote
 
 from model_repository_tools.build import BuiltService
 from model_repository_tools.planning.report import ModelReport
@@ -12,6 +13,11 @@ from tritongate_core.manifest import Manifest
 
 def show_decisions(built: BuiltService) -> None:
     _show(built, tensors=False, suffix="" if built.changed else " (unchanged)")
+
+
+def show_if_changed(built: BuiltService) -> None:
+    if built.changed:
+        show_decisions(built)
 
 
 def show_everything(built: BuiltService) -> None:
@@ -58,3 +64,37 @@ def _decision_rows(report: ModelReport) -> Sequence[tuple[str, str]]:
         *(("native", f"needs Tritongate's backend; on Triton's own, {limit}") for limit in report.native_limits),
         *(("note", note) for note in report.notes),
     ]
+
+
+def show_addresses(
+    url: str, manifests: Iterable[Manifest], is_protected: Callable[[str], bool], *, mutual_tls: bool
+) -> None:
+    ordered = sorted((one for one in manifests if not one.internal), key=lambda one: (one.service, one.version))
+    newest = {manifest.service: manifest for manifest in ordered}
+    lines = [f"\nReady on {url}"]
+    for name, manifest in newest.items():
+        access = "client certificate" if mutual_tls else "token" if is_protected(name) else "no token"
+        lines.append(f"  {name} (version {manifest.version}, {access})")
+        lines += _servable_addresses(url, name, manifest.methods) if manifest.methods else _model_addresses(url, name)
+    if first := next((name for name, manifest in newest.items() if not manifest.methods), None):
+        token = ' -H "Authorization: $TOKEN"' if is_protected(first) else ""
+        lines.append(f"Try: curl{' --cert CERT --key KEY' if mutual_tls else token} {url}/api/predict/{quote(first)}")
+    console.say("\n".join(lines))
+
+
+def show_address_patterns(url: str) -> None:
+    """For a gateway in front of a remote Triton, whose services are not known yet."""
+    console.say("\n".join([*_model_addresses(url, "NAME"), *_servable_addresses(url, "NAME", ["METHOD"])]))
+
+
+def _model_addresses(url: str, name: str) -> Iterator[str]:
+    yield f"    EAS              {url}/api/predict/{quote(name)}"
+    yield f"    TF Serving REST  {url}/v1/models/{quote(name)}:predict"
+    yield f"    TF Serving gRPC  {url.partition('://')[2]}, model {name}"
+
+
+def _servable_addresses(url: str, name: str, methods: Iterable[str]) -> Iterator[str]:
+    for method in methods:
+        if not method.startswith("@"):
+            yield f"    MindSpore REST   {url}/model/{quote(name)}:{quote(method)}"
+    yield f"    MindSpore gRPC   {url.partition('://')[2]}, servable {name}"

@@ -1,1 +1,1 @@
-"""Runs the embedded Triton and the gateway's workers, and leaves nothing behind."""
+"""Runs the embedded Triton and the gateway's workers. It prints nothing itself, and reports through `logging`."""

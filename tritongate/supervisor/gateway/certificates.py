@@ -1,24 +1,31 @@
-"""Reads and checks PEM files, since what Envoy and gRPC say about a bad one is hard to read, or nothing."""
+"""Reads and validates PEM files, since Envoy and gRPC report a bad one obscurely or not at all.
+
+`ssl` decides whether a file is usable, because it applies the rules of TLS, such as the minimum key size.
+"""
 
 from __future__ import annotations
 
+import logging
 import re
 import ssl
 import tempfile
+import warnings
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NoReturn
 
-from tritongate.commands import console
+from cryptography import x509
+
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 
+_log = logging.getLogger(__name__)
 _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----\n[ -~\n]*?-----END \1-----")
-_OUT_OF_DATE = {9: "is not valid yet", 10: "has expired"}  # By OpenSSL's verification codes.
 
 
-def read_authorities(file: str) -> str:
-    """The file's certificates, as clean PEM."""
-    text = _blocks(file, "CERTIFICATE")
+def read_certificates(file: str) -> str:
+    """The file's certificates, as normalised PEM."""
+    text = _read_blocks(file, "CERTIFICATE")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
     except ssl.SSLError:
@@ -27,18 +34,18 @@ def read_authorities(file: str) -> str:
 
 
 def read_identity(certificate_file: str, key_file: str, folder: Path) -> tuple[str, str]:
-    """A certificate chain and its key, as clean PEM. `folder` must be private."""
+    """A certificate chain and its key, as normalised PEM. `folder` must be private: the key is written there."""
 
-    def ask_password() -> NoReturn:
+    def refuse_password() -> NoReturn:
         raise UserError(f"{key_file}: the key is encrypted; decrypt it with: openssl pkey -in KEY -out PLAIN")
 
-    chain, key = read_authorities(certificate_file), _blocks(key_file, "PRIVATE KEY")
+    chain, key = read_certificates(certificate_file), _read_blocks(key_file, "PRIVATE KEY")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     with tempfile.NamedTemporaryFile("w", dir=folder) as both:
         both.write(chain + key)
         both.flush()
         try:
-            context.load_cert_chain(both.name, password=ask_password)
+            context.load_cert_chain(both.name, password=refuse_password)
         except ssl.SSLError as error:
             if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
                 raise UserError(
@@ -47,12 +54,13 @@ def read_identity(certificate_file: str, key_file: str, folder: Path) -> tuple[s
                 ) from None
             cause = (error.reason or "the key is damaged").lower().replace("_", " ")
             raise UserError(f"{certificate_file} and {key_file} cannot be used ({cause}); issue a new pair") from None
-    if fault := _date_fault(context, chain):
-        console.warn(f"{certificate_file}: a certificate {fault}, so the other side will refuse it; renew it")
+    if problem := _validity_problem(chain):
+        _log.warning("%s: a certificate %s, so the other side will refuse it; renew it", certificate_file, problem)
     return chain, key
 
 
-def _blocks(file: str, kind: str) -> str:
+def _read_blocks(file: str, kind: str) -> str:
+    """The PEM blocks of one kind. The text around them is ignored, whatever its encoding."""
     try:
         text = "\n".join(map(str.strip, read_text(Path(file)).split("\n")))
     except UserError as error:
@@ -68,19 +76,14 @@ def _blocks(file: str, kind: str) -> str:
     return "".join(blocks)
 
 
-def _date_fault(server: ssl.SSLContext, chain: str) -> str | None:
-    """The standard library cannot read a certificate's dates, but a handshake in memory checks them."""
-    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    client.check_hostname = False
-    client.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    client.load_verify_locations(cadata=chain)
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    caller, callee = client.wrap_bio(back, there), server.wrap_bio(there, back, server_side=True)
-    for side in (caller, callee, caller):
-        try:
-            side.do_handshake()
-        except ssl.SSLCertVerificationError as error:
-            return _OUT_OF_DATE.get(error.verify_code)
-        except ssl.SSLError:
-            pass  # It waits for the other side.
-    return None
+def _validity_problem(chain: str) -> str | None:
+    # cryptography is stricter than TLS libraries: it warns of, or refuses, some old certificates that work well.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            certificates = x509.load_pem_x509_certificates(chain.encode())
+    except (ValueError, x509.InvalidVersion):
+        return None
+    now = datetime.now(UTC)
+    if any(now > certificate.not_valid_after_utc for certificate in certificates):
+        return "has expired"
+    return "is not valid yet" if any(now < certificate.not_valid_before_utc for certificate in certificates) else None

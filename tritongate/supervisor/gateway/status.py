@@ -1,4 +1,4 @@
-"""A plain HTTP port for probes and scrapers, which cannot show a client certificate. It reaches no model."""
+"""A plain HTTP port for probes and scrapers, which cannot present a client certificate. It serves no model."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def serving(host: str, port: int, ready: Callable[[], bool], folder: Path) -> It
             return 200, metrics.CONTENT_TYPE.decode(), metrics.render(folder)
         return 404, _TEXT, b"this port has only /healthz, /readyz and /metrics\n"
 
-    class Handler(http.server.BaseHTTPRequestHandler):
+    class StatusHandler(http.server.BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
@@ -39,18 +39,18 @@ def serving(host: str, port: int, ready: Callable[[], bool], folder: Path) -> It
             self.wfile.write(body)
 
         def handle(self) -> None:
-            with contextlib.suppress(OSError):  # The caller left.
+            with contextlib.suppress(OSError):  # The client disconnected.
                 super().handle()
 
         def log_message(self, *_: Any, **__: Any) -> None:
             pass
 
-    class Server(socketserver.ThreadingTCPServer):
+    class StatusServer(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         allow_reuse_address = daemon_threads = True
         request_queue_size = 64
 
-    with Server((host, port), Handler) as server:
+    with StatusServer((host, port), StatusHandler) as server:
         threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
         try:
             yield

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import logging
 import resource
 import threading
 import time
@@ -11,92 +11,94 @@ from collections.abc import Iterator, Sequence
 
 from gateway.server import listener
 from gateway.server.readiness import Marks
-from tritongate.commands import console
-from tritongate.supervisor.gateway.access import Access
-from tritongate.supervisor.process import children, envoys, vitals
+from tritongate.supervisor.gateway.config import WorkerConfig
+from tritongate.supervisor.process import children, envoy
 from tritongate_core.errors import UserError
 
-_EXIT_SECONDS = 5
+_log = logging.getLogger(__name__)
 
 
-class _Slot:
-    """The place of one worker, and of those that replace it."""
+class _WorkerSlot:
+    """One worker, and then each process that replaces it."""
 
-    _vitals: vitals.Vitals
-
-    def __init__(self, run: children.Run, index: int, access: Access, host: str, ports: Sequence[int]) -> None:
-        self.admin = run.folder / f"admin{index}"
-        self.worker: children.Child | None = None
-        self._run = run
-        self._command = listener.command(host, ports, self.admin, access.settings, run.folder if access.tls else None)
-        self._held = contextlib.ExitStack()
+    def __init__(self, workspace: children.Workspace, command: Sequence[str], marks: Marks) -> None:
+        self._workspace = workspace
+        self._command = command
+        self._marks = marks
+        self._worker: children.Child | None = None
+        self._stack = contextlib.ExitStack()
         self._backoff = children.Backoff()
         self._start_at = 0.0
 
-    def check(self, marks: Marks) -> None:
-        """Start a worker if one is due. Raise if it has ended, or cannot start."""
+    def check(self) -> None:
+        """Start a worker if there is none and the backoff has passed. Raise if it has exited, or cannot start."""
         try:
-            if self.worker:
-                self._vitals.look()
-                self.worker.check()
+            if self._worker:
+                self._worker.kill_if_frozen()
+                self._worker.check()
             elif time.monotonic() >= self._start_at:
-                environment = listener.environment(self._run.folder)
-                starting = self._run.child("A gateway worker", self._command, environment, None, _EXIT_SECONDS)
-                self.worker = self._held.enter_context(starting)
-                self._vitals = vitals.Vitals(self.worker.process.pid, os.getpid())
+                environment = listener.environment(self._workspace.folder)
+                worker = self._workspace.run("A gateway worker", self._command, environment)
+                self._worker = self._stack.enter_context(worker)
         except UserError:
-            if self.worker:
-                marks.forget(self.worker.process.pid)
+            if self._worker:
+                self._marks.forget(self._worker.process.pid)
             self.close()
             self._start_at = time.monotonic() + self._backoff.next_delay()
             raise
 
     def close(self) -> None:
-        self._held.close()
-        self.worker = None
+        self._stack.close()
+        self._worker = None
 
 
-class Workers:
-    def __init__(self, run: children.Run, access: Access, host: str, ports: Sequence[int]) -> None:
-        self._access = access
-        self._marks = Marks(run.folder, access.settings.workers)
-        self._slots = [_Slot(run, index, access, host, ports) for index in range(access.settings.workers)]
+class WorkerPool:
+    def __init__(self, workspace: children.Workspace, config: WorkerConfig, host: str, ports: Sequence[int]) -> None:
+        _raise_open_file_limit()  # First, since the listener derives its connection cap from the limit.
+        self._config = config
+        self._marks = Marks(workspace.folder, config.settings.workers)
         self._listening = threading.Event()
+        self._admins = [workspace.folder / f"admin{index}" for index in range(config.settings.workers)]
+        self._slots = []
+        for admin in self._admins:
+            bootstrap = listener.config(host, ports, admin, config.settings, config.tls_folder)
+            # One Python thread serves the app, so more Envoy threads would only contend for it.
+            self._slots.append(_WorkerSlot(workspace, envoy.command(bootstrap, admin, threads=1), self._marks))
 
     def ready(self) -> bool:
         return self._listening.is_set() and self._marks.all_ready()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[children.Check]:
-        """Enters once every worker listens. On leaving, requests in flight are answered first."""
-        with children.in_background(self._keep) as check:
+        """Enters once every worker is listening. On exit, requests in flight are drained first."""
+        with children.in_background(self._supervise) as check:
             children.wait_until(self._listening.is_set, check=check)
             yield check
 
-    def _keep(self, stop: threading.Event) -> None:
+    def _supervise(self, stop: threading.Event) -> None:
         with contextlib.ExitStack() as stack:
             for slot in self._slots:
                 stack.callback(slot.close)
-            # A worker that cannot start the first time never will, so that error ends the command.
-            while not all(envoys.is_listening(slot.admin) for slot in self._slots):
+            # A worker that fails its first start would fail every restart too, so that error ends the command.
+            while not all(map(envoy.is_listening, self._admins)):
                 for slot in self._slots:
-                    slot.check(self._marks)
-                if stop.wait(children.POLL_SECONDS):
+                    slot.check()
+                if stop.wait(children.WAIT_STEP_SECONDS):
                     return
             self._listening.set()
-            while not stop.wait(vitals.LOOK_SECONDS):
-                self._access.tend()
+            while not stop.wait(children.CHECK_SECONDS):
+                self._config.reload_if_changed()
                 for slot in self._slots:
                     try:
-                        slot.check(self._marks)
+                        slot.check()
                     except UserError as error:
-                        console.warn(f"{error}; starting another")
+                        _log.warning("%s; starting another", error)
             self._listening.clear()
-            envoys.drain([slot.admin for slot in self._slots])
+            envoy.drain(self._admins)
 
 
-def allow_many_connections() -> None:
-    """The usual soft limit is 1024 open files. Children inherit the raised one."""
+def _raise_open_file_limit() -> None:
+    """The usual soft limit of 1024 allows too few connections. The workers inherit the raised limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * listener.MAX_CONNECTIONS)), hard))

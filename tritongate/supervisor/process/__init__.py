@@ -1,1 +1,1 @@
-"""Starts, watches and stops child processes."""
+"""What supervising Triton and supervising the gateway share: child processes, signals, ports and watched files."""

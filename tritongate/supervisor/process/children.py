@@ -1,4 +1,4 @@
-"""The life of a long-running child process."""
+"""Starts, checks and stops long-running child processes."""
 
 from __future__ import annotations
 
@@ -19,97 +19,114 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn
 
-from tritongate.supervisor.process import janitor, stopping
+from tritongate.supervisor.process import cleanup, signals
 from tritongate_core.errors import UserError
 from tritongate_core.processes import describe_exit, spawn
 
 Check = Callable[[], None]
-"""Raises if something that runs in the background has failed for good."""
+"""Raises if something that runs in the background has failed permanently."""
 
-POLL_SECONDS = 0.05
+WAIT_STEP_SECONDS = 0.05
+CHECK_SECONDS = 0.2
+"""The interval between two checks of a running process."""
+MAX_STOPPED_CHECKS = 25
+"""A process that is stopped, as by SIGSTOP, for this many checks in a row is frozen, and is killed.
 
-_LONGEST_TEMP_FOLDER = 60  # A Unix socket's whole path must fit in 107 bytes.
+The limit counts checks rather than seconds, so that suspending the whole machine kills nothing.
+"""
+
+_MAX_TEMP_PATH = 60  # A Unix socket's whole path must fit in 107 bytes.
 _LOG_TAIL_BYTES = 1 << 16
-_LONGEST_DELAY_SECONDS = 10
-_RECOVERED_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 10
+_BACKOFF_RESET_SECONDS = 60
 
 
-@dataclass(frozen=True)
 class Child:
-    name: str
-    process: subprocess.Popen[bytes]
-    log: Path | None
+    def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path | None) -> None:
+        self.process = process
+        self._name = name
+        self._log = log
+        self._stopped_checks = 0
 
     def check(self) -> None:
-        """Raise if it has ended."""
+        """Raise if the process has exited."""
         if (code := self.process.poll()) is not None:
-            lines = self.last_lines()[-8:] if code != -signal.SIGKILL else []  # That one comes from outside.
-            raise UserError("\n  ".join([f"{self.name} {describe_exit(code)}", *(line[:250] for line in lines)]))
+            lines = self.log_tail()[-8:] if code != -signal.SIGKILL else []  # A log cannot explain a SIGKILL.
+            raise UserError("\n  ".join([f"{self._name} {describe_exit(code)}", *(line[:250] for line in lines)]))
 
-    def last_lines(self) -> list[str]:
-        if not self.log or not self.log.is_file():
+    def kill_if_frozen(self) -> None:
+        """Call this every CHECK_SECONDS."""
+        if sys.platform == "linux" and self.process.poll() is None:
+            # WNOWAIT only peeks, which leaves the exit status for `poll`.
+            state = os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            self._stopped_checks = self._stopped_checks + 1 if state and state.si_code == os.CLD_STOPPED else 0
+            if self._stopped_checks >= MAX_STOPPED_CHECKS:
+                self.process.kill()
+
+    def log_tail(self) -> list[str]:
+        if not self._log or not self._log.is_file():
             return []
-        with self.log.open("rb") as file:
+        with self._log.open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
             return file.read().decode(errors="replace").splitlines()
 
 
 @dataclass(frozen=True)
-class Run:
-    """What one command owns. All of it goes when the command ends, even by SIGKILL."""
+class Workspace:
+    """One command's child processes and temporary files. They are removed when it ends, even by SIGKILL."""
 
     folder: Path
-    """Private: for sockets, settings, logs and repositories."""
-    shared_memory: Path
-    """What the names of our files in /dev/shm start with."""
-    _janitor: IO[bytes]
+    """A private folder for sockets, settings, logs and repositories."""
+    shm_prefix: Path
+    """The prefix of our files in /dev/shm."""
+    _cleanup_pipe: IO[bytes]
 
     @contextlib.contextmanager
-    def child(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path | None, grace: float
+    def run(
+        self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path | None = None, grace: int = 5
     ) -> Iterator[Child]:
-        """On leaving: SIGTERM, up to `grace` seconds, then SIGKILL for it and for all that it started."""
+        """Start a child. On exit, send it SIGTERM, wait up to `grace` seconds, then kill its whole process group."""
         try:
             with log.open("ab") if log else contextlib.nullcontext() as output:
-                # Not in the user's folder: the listener imports from where it runs.
+                # The listener imports from its working directory, so that must not be the user's.
                 process = spawn(command, environment, on_orphan=signal.SIGKILL, cwd="/", stdout=output, stderr=output)
         except OSError as error:
             raise UserError(f"{name} cannot be started ({error}); check the installation and free memory") from None
         try:
-            self._tell(f"+{process.pid}")
+            self._notify_cleanup(f"+{process.pid}")
             yield Child(name, process, log)
         finally:
             process.terminate()
-            wait_until(lambda: process.poll() is not None or stopping.hurry.is_set(), grace)
+            wait_until(lambda: process.poll() is not None or signals.is_stop_forced(), grace)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            self._tell(f"-{process.pid}")
+            self._notify_cleanup(f"-{process.pid}")
 
-    def _tell(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # Serving goes on without a janitor.
-            self._janitor.write(f"{line}\n".encode())
+    def _notify_cleanup(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # Serving goes on even if the clean-up process has died.
+            self._cleanup_pipe.write(f"{line}\n".encode())
 
 
 @contextlib.contextmanager
-def open_run() -> Iterator[Run]:
-    usual = tempfile.gettempdir()
+def open_workspace() -> Iterator[Workspace]:
+    default = tempfile.gettempdir()
     # The path goes into gRPC addresses, and unquoted into the shell command that starts a model's process.
-    fit = len(usual) <= _LONGEST_TEMP_FOLDER and re.fullmatch(r"[\w/.+-]+", usual, re.ASCII)
-    shared_memory = Path(f"/dev/shm/tritongate_{os.getpid()}_{secrets.token_hex(4)}_")
-    with tempfile.TemporaryDirectory(prefix="tritongate-", dir=usual if fit else "/tmp") as folder:
-        command = [sys.executable, "-I", "-S", janitor.__file__, folder, str(shared_memory)]
+    usable = len(default) <= _MAX_TEMP_PATH and re.fullmatch(r"[\w/.+-]+", default, re.ASCII)
+    shm_prefix = Path(f"/dev/shm/tritongate_{os.getpid()}_{secrets.token_hex(4)}_")
+    with tempfile.TemporaryDirectory(prefix="tritongate-", dir=default if usable else "/tmp") as folder:
+        command = [sys.executable, "-I", "-S", cleanup.__file__, folder, str(shm_prefix)]
         with (
             _locked(folder),
             spawn(command, {}, on_orphan=None, cwd="/", stdin=subprocess.PIPE, bufsize=0) as process,
         ):
             assert process.stdin
-            yield Run(Path(folder), shared_memory, process.stdin)
+            yield Workspace(Path(folder), shm_prefix, process.stdin)
 
 
 @contextlib.contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """systemd removes old files from /tmp, but not from a folder that is locked."""
+    """Lock the folder, so that systemd's periodic clean-up of /tmp skips it."""
     lock = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):
@@ -121,9 +138,9 @@ def _locked(folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_background(job: Callable[[threading.Event], None]) -> Iterator[Check]:
-    """Run a job in a thread until its event is set, which leaving does. Yields a check that raises its error.
+    """Run a job in a thread, and yield a check that raises the job's error. On exit, set its event and wait for it.
 
-    A job must stop the children that it starts: the kernel kills them when its thread ends.
+    A job must stop its own children before it returns, since the kernel kills them when its thread ends.
     """
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -135,7 +152,7 @@ def in_background(job: Callable[[threading.Event], None]) -> Iterator[Check]:
 
 
 class Backoff:
-    """The first restart comes at once. Failures in quick succession wait longer each time."""
+    """Exponential backoff. The first restart is immediate, and so is one after a minute without failures."""
 
     def __init__(self) -> None:
         self._failures = 0
@@ -143,9 +160,9 @@ class Backoff:
 
     def next_delay(self) -> float:
         now = time.monotonic()
-        self._failures = self._failures + 1 if now - self._failed_at < _RECOVERED_SECONDS else 0
+        self._failures = self._failures + 1 if now - self._failed_at < _BACKOFF_RESET_SECONDS else 0
         self._failed_at = now
-        return min(2.0 ** min(self._failures, 10) // 2, _LONGEST_DELAY_SECONDS)
+        return min(2.0 ** min(self._failures, 10) // 2, _MAX_BACKOFF_SECONDS)
 
 
 def wait_until(condition: Callable[[], object], seconds: float | None = None, check: Check = lambda: None) -> bool:
@@ -154,12 +171,12 @@ def wait_until(condition: Callable[[], object], seconds: float | None = None, ch
         check()
         if seconds is not None and time.monotonic() - started > seconds:
             return False
-        time.sleep(POLL_SECONDS)
+        time.sleep(WAIT_STEP_SECONDS)
     return True
 
 
-def watch(*checks: Check) -> NoReturn:
+def check_forever(*checks: Check) -> NoReturn:
     while True:
         for check in checks:
             check()
-        time.sleep(POLL_SECONDS * 4)
+        time.sleep(CHECK_SECONDS)

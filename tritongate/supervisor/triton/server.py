@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import AsyncIterator
@@ -12,35 +13,41 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import psutil
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from model_repository_tools.backends.install import install
-from tritongate.supervisor.process import children, vitals
+from tritongate.supervisor.process import children
 from tritongate.supervisor.process.ports import bracketed
-from tritongate.supervisor.process.vitals import Vitals
 from tritongate.supervisor.triton.installation import Installation
 from tritongate_core.errors import UserError
 
 _EXIT_SECONDS = 10
-_FAREWELL_SECONDS = 5
+_IDLE_EXIT_SECONDS = 5
 _LOAD_SECONDS = 900
-_LOADS_AT_ONCE = 4
-_ANSWER_SECONDS = 5
-_MISSED_ANSWERS = 3
-_CHANNEL = (
+_MAX_PARALLEL_LOADS = 4
+_PING_SECONDS = 5
+_MAX_MISSED_PINGS = 3
+_CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
     ("grpc.enable_http_proxy", 0),
-    ("grpc.max_metadata_size", 16 << 20),  # Why a load failed can be long.
+    ("grpc.max_metadata_size", 16 << 20),  # The message of a failed load can be long.
+)
+# Triton gives the cause of a failed load only as text. These match its own wording.
+_CONFIG_REFUSED = re.compile(r"failed to load '[^']*', failed to poll from model repository")
+_LOGGED_ERROR = re.compile(r"E[0-9]{4} [^]]*\] (.+)")
+_CAUSE_PREFIX = re.compile(
+    r"\A(load failed for model '[^']*': )?(version [0-9]+ is at UNAVAILABLE state: )?(Internal: )?(LoadError: )?"
 )
 
 
-class LoadError(Exception):
-    """Triton lives, but could not load the model."""
+class TritonLoadError(Exception):
+    """Triton is running, but could not load the model."""
 
 
 @dataclass(frozen=True)
-class Ports:
+class TritonPorts:
     host: str
     grpc: int
     http: int | None
@@ -51,13 +58,14 @@ class Ports:
 
 
 @dataclass(frozen=True)
-class Setup:
+class TritonSetup:
     installation: Installation
-    run: children.Run
+    workspace: children.Workspace
     log: Path | None
+    """None means our own output."""
     http: bool = False
-    ports: Ports | None = None
-    """If set, Triton itself listens there. It then loads the whole repository as it starts, and has no load API."""
+    ports: TritonPorts | None = None
+    """If set, Triton listens on these itself. It then loads the whole repository at start-up, and has no load API."""
 
     @property
     def grpc_address(self) -> str:
@@ -65,50 +73,82 @@ class Setup:
 
     @property
     def grpc_socket(self) -> Path:
-        return self.run.folder / "grpc:1"  # Triton appends its port to the path.
+        return self.workspace.folder / "grpc:1"  # Triton appends its port to the path.
 
     @property
     def http_socket(self) -> Path:
-        return self.run.folder / "http"
+        return self.workspace.folder / "http"
 
 
-def log_file(option: str | None, run: children.Run) -> Path | None:
-    """None stands for our own output."""
-    return None if option == "-" else Path(option or run.folder / "triton.log")
+class ModelProcess:
+    """A child of Triton that runs one instance of a model."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self.pid = process.pid
+        self._process = process
+        self._stopped_checks = 0
+
+    def check_alive(self) -> bool:
+        """Call this every CHECK_SECONDS. It also kills a frozen process."""
+        try:
+            status = self._process.status() if self._process.is_running() else psutil.STATUS_DEAD
+        except psutil.Error:
+            return False
+        self._stopped_checks = self._stopped_checks + 1 if status == psutil.STATUS_STOPPED else 0
+        if self._stopped_checks >= children.MAX_STOPPED_CHECKS:
+            self.kill()
+        return status not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
 
 
-class Triton:
+class TritonProcess:
     def __init__(self, child: children.Child, channel: grpc.aio.Channel, repository: Path) -> None:
-        self.child = child
-        self.corpses = 0
-        """How many models lost a process. Triton never finishes unloading those, nor frees their memory."""
+        self._child = child
+        self._leaked_models = 0
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         self._repository = repository
-        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+        self._loads = asyncio.Semaphore(_MAX_PARALLEL_LOADS)
+
+    @property
+    def leaked_models(self) -> int:
+        """How many models lost a process. Triton never finishes unloading those, and never frees their memory."""
+        return self._leaked_models
+
+    def record_leaked_model(self) -> None:
+        self._leaked_models += 1
+
+    def check(self) -> None:
+        self._child.check()
 
     async def wait_until_live(self) -> None:
-        while not await self._answers(0.5):
-            self.child.check()
+        while not await self._ping(0.5):
+            self.check()
 
-    async def watch(self) -> None:
-        """Raise once it has ended, or no longer answers."""
+    async def monitor(self) -> None:
+        """Raise once Triton has exited, or has stopped answering."""
         missed = 0
         while True:
-            missed = 0 if await self._answers(_ANSWER_SECONDS, wait=False) else missed + 1
-            if missed >= _MISSED_ANSWERS and self.child.process.poll() is None:
-                self.child.process.kill()
+            missed = 0 if await self._ping(_PING_SECONDS, wait=False) else missed + 1
+            if missed >= _MAX_MISSED_PINGS and self._child.process.poll() is None:
+                self._child.process.kill()
                 raise UserError("Triton no longer answers")
             for _ in range(5):
-                self.child.check()
-                await asyncio.sleep(vitals.LOOK_SECONDS)
+                self.check()
+                await asyncio.sleep(children.CHECK_SECONDS)
 
-    async def load(self, name: str, *, urgent: bool = False) -> list[Vitals]:
-        """Return once the model is warm, with its new processes. A model of that name serves until then."""
+    async def load(self, name: str, *, urgent: bool = False) -> list[ModelProcess]:
+        """Return the model's new processes once it is warm. Until then, an earlier model of that name keeps serving.
+
+        An `urgent` load does not queue behind the others.
+        """
         async with contextlib.nullcontext() if urgent else self._loads:
-            earlier = self.processes(name)
+            earlier = {process.pid for process in self.model_processes(name)}
 
-            def started() -> list[Vitals]:
-                return [process for pid, process in self.processes(name).items() if pid not in earlier]
+            def started() -> list[ModelProcess]:
+                return [process for process in self.model_processes(name) if process.pid not in earlier]
 
             try:
                 request = service_pb2.RepositoryModelLoadRequest(model_name=name)
@@ -117,21 +157,22 @@ class Triton:
                 if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                     for process in started():
                         process.kill()
-                    raise LoadError(f"it did not load within {_LOAD_SECONDS} s") from None
-                if not await self._answers(_ANSWER_SECONDS * _MISSED_ANSWERS, wait=False):
-                    await asyncio.sleep(vitals.LOOK_SECONDS)
-                    self.child.check()
-                raise LoadError(self._cause(name, error.details() or "")) from None
+                    raise TritonLoadError(f"it did not load within {_LOAD_SECONDS} s") from None
+                # If Triton has crashed, report that rather than blame the model.
+                if not await self._ping(_PING_SECONDS * _MAX_MISSED_PINGS, wait=False):
+                    await asyncio.sleep(children.CHECK_SECONDS)
+                    self.check()
+                raise TritonLoadError(self._cause(name, error.details() or "")) from None
             return started()
 
     async def unload(self, name: str) -> None:
-        """The model takes no more calls, and ends once it has answered those that it holds."""
-        with contextlib.suppress(grpc.aio.AioRpcError):  # `watch` deals with a Triton that does not answer.
+        """The model stops taking calls, and exits once it has answered those in flight."""
+        with contextlib.suppress(grpc.aio.AioRpcError):  # `monitor` deals with a Triton that does not answer.
             request = service_pb2.RepositoryModelUnloadRequest(model_name=name)
             await self._stub.RepositoryModelUnload(request, timeout=_LOAD_SECONDS)
 
-    async def states(self) -> dict[str, str]:
-        """For each model why it failed, or "" if it is ready."""
+    async def load_errors(self) -> dict[str, str]:
+        """For each model, why it did not load, or "" if it is ready."""
         try:
             models = (await self._stub.RepositoryIndex(service_pb2.RepositoryIndexRequest())).models
         except grpc.aio.AioRpcError as error:
@@ -139,13 +180,17 @@ class Triton:
         ready = {model.name for model in models if model.state == "READY"}
         return {model.name: "" if model.name in ready else self._cause(model.name, model.reason) for model in models}
 
-    def processes(self, name: str = "") -> dict[int, Vitals]:
-        """Those that run the model, or any model."""
-        parent, folder = self.child.process.pid, f"{self._repository / name}/"
-        found = vitals.children_of(parent)
-        return {pid: Vitals(pid, parent) for pid, words in found if any(word.startswith(folder) for word in words)}
+    def model_processes(self, name: str = "") -> list[ModelProcess]:
+        """The processes of one model, or of all. Each has its model's path on its command line."""
+        folder, found = f"{self._repository / name}/", []
+        with contextlib.suppress(psutil.NoSuchProcess):  # `monitor` deals with a Triton that has exited.
+            for process in psutil.Process(self._child.process.pid).children():
+                with contextlib.suppress(psutil.Error):
+                    if any(word.startswith(folder) for word in process.cmdline()):
+                        found.append(ModelProcess(process))
+        return found
 
-    async def _answers(self, seconds: float, *, wait: bool = True) -> bool:
+    async def _ping(self, seconds: float, *, wait: bool = True) -> bool:
         try:
             await self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=seconds, wait_for_ready=wait)
         except grpc.aio.AioRpcError:
@@ -153,43 +198,41 @@ class Triton:
         return True
 
     def _cause(self, name: str, reason: str) -> str:
-        if not reason or "failed to poll" in reason:  # A config that Triton refuses leaves its reason only in the log.
-            lines = reversed(self.child.last_lines())
-            reason = next(
-                (line.partition("] ")[2] for line in lines if line[:1] == "E" and f"'{name}'" in line), reason
-            )
-        reason = reason.rpartition("is at UNAVAILABLE state: ")[2].partition("\n\nAt:")[0].rstrip(";\n")
-        return reason.removeprefix("Internal: ").removeprefix("LoadError: ") or "no reason given"
+        if not reason or _CONFIG_REFUSED.match(reason):  # Why Triton refused a config is only in its log.
+            errors = filter(None, map(_LOGGED_ERROR.fullmatch, reversed(self._child.log_tail())))
+            reason = next((error[1] for error in errors if f"'{name}'" in error[1]), reason)
+        without_traceback = reason.partition("\n\nAt:")[0].rstrip(";\n")
+        return _CAUSE_PREFIX.sub("", without_traceback) or "no reason given"
 
 
 @contextlib.asynccontextmanager
-async def running(setup: Setup, repository: Path) -> AsyncIterator[Triton]:
-    """Enters once it answers."""
+async def running(setup: TritonSetup, repository: Path) -> AsyncIterator[TritonProcess]:
+    """Start Triton. Enters once it answers."""
     environment = {
         # The backend's stub ignores PYTHONPATH. It finds its packages through the first Python on PATH.
-        "PATH": _before("PATH", Path(sys.executable).parent),
-        "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", *setup.installation.libraries),
+        "PATH": _prepend("PATH", Path(sys.executable).parent),
+        "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", *setup.installation.libraries),
     }
-    # Without ports of its own it has no caller left when it is stopped. It still gets a moment, since only its own way
-    # out removes the folder that it made in /tmp; that takes 2 s, and a second or more for each TensorFlow process.
-    grace = _EXIT_SECONDS + 5 if setup.ports else _FAREWELL_SECONDS
+    # Without ports of its own, Triton has no calls left to finish when it is stopped. It still gets a short time,
+    # since only a clean exit removes its folder in /tmp. That takes 2 s, plus 1 s or more per TensorFlow process.
+    grace = _EXIT_SECONDS + 5 if setup.ports else _IDLE_EXIT_SECONDS
     try:
-        with setup.run.child("Triton", _command(setup, repository), environment, setup.log, grace) as child:
-            async with grpc.aio.insecure_channel(setup.grpc_address, _CHANNEL) as channel:
-                triton = Triton(child, channel, repository)
+        with setup.workspace.run("Triton", _command(setup, repository), environment, setup.log, grace) as child:
+            async with grpc.aio.insecure_channel(setup.grpc_address, _CHANNEL_OPTIONS) as channel:
+                triton = TritonProcess(child, channel, repository)
                 try:
                     await triton.wait_until_live()
                     yield triton
                 finally:
-                    if triton.corpses:  # It would wait for them until its time is up.
+                    if triton.leaked_models:  # Triton would wait for them to unload until its exit timeout.
                         child.process.kill()
     finally:
-        prefix = setup.run.shared_memory
+        prefix = setup.workspace.shm_prefix
         for leftover in (setup.grpc_socket, setup.http_socket, *prefix.parent.glob(f"{prefix.name}*")):
             leftover.unlink(missing_ok=True)
 
 
-def _command(setup: Setup, repository: Path) -> list[str]:
+def _command(setup: TritonSetup, repository: Path) -> list[str]:
     grpc_host, _, grpc_port = setup.grpc_address.rpartition(":")
     http = [f"--http-address=unix:{setup.http_socket}"]
     if setup.ports:
@@ -198,8 +241,8 @@ def _command(setup: Setup, repository: Path) -> list[str]:
         str(setup.installation.server),
         f"--model-repository={repository}",
         f"--model-control-mode={'none' if setup.ports else 'explicit'}",
-        f"--backend-directory={_backends(setup)}",
-        f"--backend-config=python,shm-region-prefix-name={setup.run.shared_memory.name}",
+        f"--backend-directory={_install_backends(setup)}",
+        f"--backend-config=python,shm-region-prefix-name={setup.workspace.shm_prefix.name}",
         "--backend-config=python,stub-timeout-seconds=120",
         f"--grpc-address={grpc_host}",
         f"--grpc-port={grpc_port}",
@@ -207,15 +250,15 @@ def _command(setup: Setup, repository: Path) -> list[str]:
         *(http if setup.http else []),
         "--allow-metrics=false",
         "--disable-auto-complete-config",  # Our configs are complete, and completing one loads the model twice.
-        f"--model-load-thread-count={4 * _LOADS_AT_ONCE}",  # A replacement must not wait behind an update.
+        f"--model-load-thread-count={4 * _MAX_PARALLEL_LOADS}",  # Spare threads for the urgent loads.
         "--exit-on-error=false",  # One broken model must not stop the others.
         "--strict-readiness=false",
         f"--exit-timeout-secs={_EXIT_SECONDS}",
     ]
 
 
-def _backends(setup: Setup) -> Path:
-    backends = setup.run.folder / "backends"
+def _install_backends(setup: TritonSetup) -> Path:
+    backends = setup.workspace.folder / "backends"
     if not backends.exists():
         (backends / "python").mkdir(parents=True)
         for file in setup.installation.python_backend:
@@ -224,5 +267,5 @@ def _backends(setup: Setup) -> Path:
     return backends
 
 
-def _before(variable: str, *folders: Path) -> str:
+def _prepend(variable: str, *folders: Path) -> str:
     return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(variable)])])

@@ -1,59 +1,72 @@
-"""Builds a service again when its local source changes."""
+"""Rebuilds a service when its local source changes."""
 
 from __future__ import annotations
 
 import functools
 import glob
+import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.commands import console
-from tritongate.supervisor.process.changes import Changes, Stamp, stamp
-from tritongate.supervisor.triton.embedded import Embedded
+from tritongate.supervisor.process.file_changes import ChangeDetector, Snapshot, snapshot
 from tritongate_core.manifest import model_prefix
 
+_log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2.0
-_LOGS = (".log", "nohup.out")  # A folder that holds one would never be still.
+_LOG_SUFFIXES = (".log", "nohup.out")  # Ignored, since a folder with a log in it would never stop changing.
 
 
-class Sources:
-    """Make it before the first build, so that a change during that build counts too."""
+class SourceWatcher:
+    """Create it before the first build, so that a change during that build is noticed too."""
 
     def __init__(self, services: Sequence[ServiceConfig], own_files: Iterable[str | None] = ()) -> None:
-        """A change to one of `own_files`, such as a recording, is no change to the source in which it lies."""
-        look = functools.partial(_look, {os.path.abspath(file) for file in own_files if file})
-        local = [service for service in services if service.location and not locations.is_url(service.location)]
-        self._watched = [(one, Changes(functools.partial(look, Path(one.location)), _QUIET_SECONDS)) for one in local]
+        """`own_files` are those that we write ourselves, such as a recording. Inside a source, they are ignored."""
+        self._own_files = {os.path.abspath(file) for file in own_files if file}
+        self._held_back: frozenset[str] = frozenset()
+        self._watched = [
+            (service, ChangeDetector(functools.partial(self._snapshot, Path(service.location)), _QUIET_SECONDS))
+            for service in services
+            if service.location and not locations.is_url(service.location)
+        ]
 
-    def tend(self, embedded: Embedded, build: Callable[[ServiceConfig], bool]) -> None:
-        """`build` says whether it succeeded."""
+    def held_back(self) -> frozenset[str]:
+        """The model prefixes of the services that are being built, or were built from a source that kept changing.
+
+        Those models may come from a half-copied source, so Triton must not load them. Any thread may call this.
+        """
+        return self._held_back
+
+    def rebuild_changed(self, build: Callable[[ServiceConfig], bool]) -> None:
+        """`build` returns whether it succeeded."""
         for service, changes in self._watched:
-            if changes.settled():
-                before, prefix = embedded.held, model_prefix(service.name)
-                embedded.held = before | {prefix}
+            if changes.poll():
+                before, prefix = self._held_back, model_prefix(service.name)
+                self._held_back = before | {prefix}
                 try:
                     built = build(service)
-                except Exception as error:  # Whatever a half-written source causes, serving must go on.
-                    console.error(f"{service.name}: the build failed ({error!r})")
+                except Exception as error:  # A half-written source can raise anything, and serving must go on.
+                    _log.error("%s: the build failed (%r)", service.name, error)
                     built = False
                 if not built:
-                    console.say(f"{service.name} stays as it was, until its source changes again")
-                    embedded.held = before
-                elif not changes.moved_on():  # Otherwise it may have been built from half of a copy.
-                    embedded.held = before - {prefix}
+                    _log.info("%s stays as it was, until its source changes again", service.name)
+                    self._held_back = before
+                elif not changes.changed_again():
+                    self._held_back = before - {prefix}
+
+    def _snapshot(self, source: Path) -> Snapshot:
+        return frozenset(
+            file
+            for file in snapshot(*_source_paths(source))
+            if not file.path.endswith(_LOG_SUFFIXES) and os.path.abspath(file.path) not in self._own_files
+        )
 
 
-def _look(own_files: Collection[str], source: Path) -> Stamp:
-    found = _stamp(source)
-    return frozenset(one for one in found if not (one[0].endswith(_LOGS) or os.path.abspath(one[0]) in own_files))
-
-
-def _stamp(source: Path) -> Stamp:
+def _source_paths(source: Path) -> list[Path]:
     if source.name.startswith("saved_model.pb") or source.suffix == ".py":
-        return stamp(source.parent)
-    if source.suffix.lower() == ".onnx":  # Its weights may lie beside it, as model.onnx.data or model.data.
-        return stamp(source, *source.parent.glob(f"{glob.escape(source.stem)}.*data*"))
-    return stamp(source)
+        return [source.parent]
+    if source.suffix.lower() == ".onnx":  # Its weights may be in a file beside it: model.onnx.data or model.data.
+        return [source, *source.parent.glob(f"{glob.escape(source.stem)}.*data*")]
+    return [source]

@@ -1,7 +1,7 @@
-"""Brings Triton to what the user's repository holds, with no moment at which a service has no version.
+"""Applies the state of the user's repository to Triton, without ever leaving a service with no version loaded.
 
-A release is one version of one service, and loads as a whole or not at all. What the repository no longer holds
-is unloaded last, and only if the service's newest release did load.
+The models of one version of a service load all together or not at all. Models that were removed from the repository
+are unloaded last, and only if their service's newest version has loaded.
 """
 
 from __future__ import annotations
@@ -10,146 +10,153 @@ import asyncio
 import collections
 import contextlib
 import itertools
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from tritongate.commands import console
-from tritongate.supervisor.process.changes import Stamp
-from tritongate.supervisor.triton.mirror import Mirror, Model
-from tritongate.supervisor.triton.models import Models
-from tritongate.supervisor.triton.server import LoadError
+from tritongate.supervisor.process.file_changes import Snapshot
+from tritongate.supervisor.triton.models import LoadedModels
+from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository
+from tritongate.supervisor.triton.server import TritonLoadError
 from tritongate_core.errors import UserError
 
-_Release = tuple[str, int]
+_ServiceVersion = tuple[str, int]
 
+_log = logging.getLogger(__name__)
 _ADD_TO_REPOSITORY = "put both in one repository, and run that with `tritongate triton`"
-_MOST_CRASHES = 3
-_NOTICE_SECONDS = 2.5  # Gateways read Triton's index each second.
+_MAX_CRASHES = 3
+_UNLOAD_DELAY_SECONDS = 2.5  # Time for the gateways, which read Triton's index every second, to switch versions.
 
 
-class Updates:
-    def __init__(self, mirror: Mirror, models: Models) -> None:
-        self._mirror = mirror
+class Updater:
+    def __init__(self, repository: PrivateRepository, models: LoadedModels) -> None:
+        self._repository = repository
         self._models = models
-        self._failed: dict[_Release, list[Stamp]] = {}
-        self._unfinished: collections.Counter[_Release] = collections.Counter()
-        """How often in a row Triton died while it loaded each release."""
+        self._failed: dict[_ServiceVersion, list[Snapshot]] = {}
+        """The files of each version that failed to load. It is tried again once they differ."""
+        self._crashes: collections.Counter[_ServiceVersion] = collections.Counter()
+        """How many times in a row Triton died while loading each version. A load in progress is counted in advance."""
+        self._unreported: dict[str, str] = {}
+        """Failures are kept here until `load` returns, so that a crash of Triton partway through loses none."""
 
-    async def load(self, found: Mapping[str, Model], held: Collection[str], failures: dict[str, str]) -> None:
-        """Load what is new or changed, but for the `held` services. Why a model failed goes into `failures` at once,
-        as Triton may die before the rest is done."""
-        releases: dict[_Release, list[Model]] = {}
+    async def load(self, found: Mapping[str, ModelFolder], held_back: Collection[str]) -> dict[str, str]:
+        """Load the new and changed models, except those of held-back services. Return each failed model's cause."""
+        versions: dict[_ServiceVersion, list[ModelFolder]] = {}
         for model in found.values():
-            releases.setdefault(model.release, []).append(model)
-        self._failed = {release: stamps for release, stamps in self._failed.items() if release in releases}
-        for release in self._unfinished.keys() - releases.keys():
-            del self._unfinished[release]
-        for rank in range(3):
-            due = [one for one in releases.values() if _rank(one) == rank and self._is_due(one, held)]
-            suspects = [members for members in due if members[0].release in self._unfinished]
+            versions.setdefault(model.service_version, []).append(model)
+        self._failed = {key: files for key, files in self._failed.items() if key in versions}
+        for key in self._crashes.keys() - versions.keys():
+            del self._crashes[key]
+        to_try = [members for members in versions.values() if self._should_try(members, held_back)]
+        for phase in range(3):
+            pending = [members for members in to_try if _load_phase(members) == phase]
+            suspects = [members for members in pending if members[0].service_version in self._crashes]
             async with asyncio.TaskGroup() as loads:
-                for members in due:
+                for members in pending:
                     if members not in suspects:
-                        loads.create_task(self._load_release(members, failures))
-            for members in suspects:  # One by one, so that another crash has one cause.
-                await self._load_release(members, failures)
+                        loads.create_task(self._load_version(members))
+            for members in suspects:  # One at a time, so that another crash can be blamed on one version.
+                await self._load_version(members)
+        failures, self._unreported = self._unreported, {}
+        return failures
 
-    async def retire(self, found: Mapping[str, Model], held: Collection[str]) -> list[str]:
-        """Unload what the repository no longer holds, and return the names."""
-        newest = dict(sorted(model.release for model in found.values()))
-        kept = {*held, *(service for service, version in newest.items() if (service, version) in self._failed)}
+    async def unload_removed(self, found: Mapping[str, ModelFolder], held_back: Collection[str]) -> list[str]:
+        """Unload the models that are no longer in the repository and that no other requires. Return their names."""
+        newest = dict(sorted(model.service_version for model in found.values()))
+        kept = {*held_back, *(service for service, version in newest.items() if (service, version) in self._failed)}
         served = self._models.served
-        stale = {name for name, model in served.items() if name not in found and model.release[0] not in kept}
+        stale = {name for name, model in served.items() if name not in found and model.service_version[0] not in kept}
         for name, model in served.items():
             if name not in stale and model.manifest:
                 stale.difference_update(model.manifest.requires)
         if stale:
-            await asyncio.sleep(_NOTICE_SECONDS)
+            await asyncio.sleep(_UNLOAD_DELAY_SECONDS)
             await self._models.unload(stale)
-        for name in self._mirror.names() - found.keys() - self._models.served.keys():
-            self._mirror.remove(name)
+        for name in self._repository.names() - found.keys() - self._models.served.keys():
+            self._repository.remove(name)
         return sorted(stale)
 
-    def _is_due(self, members: Sequence[Model], held: Collection[str]) -> bool:
-        release = members[0].release
-        # One that calls other models may have failed for the lack of one, so it gets another try unchanged.
-        hopeful = _rank(members) > 0 and release not in self._unfinished
-        return release[0] not in held and (hopeful or self._failed.get(release) != [one.stamp for one in members])
+    def _should_try(self, members: Sequence[ModelFolder], held_back: Collection[str]) -> bool:
+        key = members[0].service_version
+        # A version that calls other models may have failed because one was missing, so it is retried even unchanged.
+        retry = _load_phase(members) > 0 and key not in self._crashes
+        return key[0] not in held_back and (retry or self._failed.get(key) != [member.files for member in members])
 
-    async def _load_release(self, members: Sequence[Model], failures: dict[str, str]) -> None:
-        release, before = members[0].release, self._models.served
-        changed = [one for one in members if one.name not in before or before[one.name].stamp != one.stamp]
-        faults = _missing(members, before) if changed else {}
-        if changed and self._unfinished[release] >= _MOST_CRASHES and release not in self._failed:
-            faults = {changed[0].name: f"Triton died {_MOST_CRASHES} times while loading its version; see Triton's log"}
+    async def _load_version(self, members: Sequence[ModelFolder]) -> None:
+        key, before = members[0].service_version, self._models.served
+        changed = [one for one in members if one.name not in before or before[one.name].files != one.files]
+        failures = _missing_dependency(members, before) if changed else {}
+        if changed and not failures and self._crashes[key] >= _MAX_CRASHES and key not in self._failed:
+            failures[changed[0].name] = f"Triton died {_MAX_CRASHES} times while loading its version; see Triton's log"
         with contextlib.ExitStack() as stack:
-            drafts: dict[str, Path] = {}
-            for model in () if faults else changed:
+            staged: dict[str, Path] = {}
+            for model in () if failures else changed:
                 try:
-                    draft = await asyncio.to_thread(self._mirror.draft, model)
+                    copy = await asyncio.to_thread(self._repository.stage, model)
                 except UserError as error:
-                    faults[model.name] = str(error)
+                    failures[model.name] = str(error)
                     break
-                if draft is None:  # The watcher will report that change too.
-                    self._failed[release] = []
+                if copy is None:  # The model changed while it was copied, which will trigger another update.
+                    self._failed[key] = []
                     return
-                stack.callback(self._mirror.discard, draft)
-                drafts[model.name] = draft
-            if not faults:
-                self._unfinished[release] = 1 if self._failed.pop(release, None) else self._unfinished[release] + 1
-                faults = await self._load_or_undo(changed, drafts, before)
-                del self._unfinished[release]
-        failures.update(faults)
-        if faults:
-            self._failed[release] = [member.stamp for member in members]
+                stack.callback(self._repository.discard, copy)
+                staged[model.name] = copy
+            if not failures:
+                # A version that failed before starts again with no crashes counted.
+                self._crashes[key] = 1 if self._failed.pop(key, None) else self._crashes[key] + 1
+                failures = await self._load_or_roll_back(changed, staged, before)
+                del self._crashes[key]
+        self._unreported.update(failures)
+        if failures:
+            self._failed[key] = [member.files for member in members]
 
-    async def _load_or_undo(
-        self, changed: Sequence[Model], drafts: Mapping[str, Path], before: Mapping[str, Model]
+    async def _load_or_roll_back(
+        self, changed: Sequence[ModelFolder], staged: Mapping[str, Path], before: Mapping[str, ModelFolder]
     ) -> dict[str, str]:
-        faults: dict[str, str] = {}
-        loaded: list[Model] = []
+        failures: dict[str, str] = {}
+        loaded: list[ModelFolder] = []
 
-        async def load(model: Model) -> None:
-            self._mirror.exchange(drafts[model.name])
+        async def load(model: ModelFolder) -> None:
+            self._repository.swap(staged[model.name])
             try:
                 await self._models.load(model)
                 loaded.append(model)
-            except LoadError as error:
-                faults[model.name] = str(error)
+            except TritonLoadError as error:
+                failures[model.name] = str(error)
             finally:
                 if model not in loaded and model.name in before:
-                    self._mirror.exchange(drafts[model.name])
+                    self._repository.swap(staged[model.name])
 
-        def turn(model: Model) -> tuple[bool, bool]:
-            """A model goes after those that it calls, and those that it may newly name in its manifest."""
+        def load_order(model: ModelFolder) -> tuple[bool, bool]:
+            """A model loads after those that it calls, and a replacement after the new models that it may name."""
             return model.calls_others, model.name in before
 
-        for _, models in itertools.groupby(sorted(changed, key=turn), turn):
+        for _, models in itertools.groupby(sorted(changed, key=load_order), load_order):
             async with asyncio.TaskGroup() as loads:
-                for model in () if faults else models:
+                for model in () if failures else models:
                     loads.create_task(load(model))
-        if faults:
+        if failures:
             for model in (one for one in loaded if one.name in before):
-                self._mirror.exchange(drafts[model.name])
+                self._repository.swap(staged[model.name])
                 try:
                     await self._models.load(before[model.name])
-                except LoadError as error:
-                    console.error(f"{model.name} could not go back to its earlier files: {error}")
+                except TritonLoadError as error:
+                    _log.error("%s could not go back to its earlier files: %s", model.name, error)
             await self._models.unload([model.name for model in loaded if model.name not in before])
-        return faults
+        return failures
 
 
-def _rank(members: Sequence[Model]) -> int:
-    """Releases that stand alone load first, then Triton's ensembles, then servables that may call either."""
+def _load_phase(members: Sequence[ModelFolder]) -> int:
+    """Self-contained versions load first (0), then Triton's ensembles (1), then servables that may call either (2)."""
     if any(one.manifest and one.manifest.requires for one in members):
         return 2
     return int(any(one.calls_others and not one.manifest for one in members))
 
 
-def _missing(members: Sequence[Model], served: Collection[str]) -> dict[str, str]:
+def _missing_dependency(members: Sequence[ModelFolder], served: Collection[str]) -> dict[str, str]:
     names = {member.name for member in members}
     for member in members:
-        # A folder that was copied under another name is no member of the version that its manifest describes.
+        # A folder that was copied under another name does not belong to the version that its manifest describes.
         if member.manifest and member.name in member.manifest.models:
             for name in sorted(set(member.manifest.models) - names):
                 return {member.name: f"its version also needs {name}, which is not in the repository; build it again"}

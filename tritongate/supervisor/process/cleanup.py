@@ -1,7 +1,7 @@
-"""Cleans up after a supervisor that was killed. Runs as a script, on the standard library alone, to stay small.
+"""Removes a supervisor's processes and files once it has exited, even if it was killed with SIGKILL.
 
-The supervisor writes `+GROUP` and `-GROUP` lines as its children's process groups come and go. However it ends,
-the kernel then closes the pipe.
+The supervisor writes a line `+GROUP` or `-GROUP` to this script's input as each child's process group starts and
+ends. However it exits, the kernel then closes the pipe. The script uses only the standard library, to stay small.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import sys
 import time
 
 
-def main(folder: str, shared_memory: str) -> None:
+def main(folder: str, shm_prefix: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     groups: set[int] = set()
@@ -24,7 +24,7 @@ def main(folder: str, shared_memory: str) -> None:
             os.killpg(group, signal.SIGKILL)
     if groups:
         time.sleep(0.2)  # A dying process may still write a file.
-    for path in glob.glob(f"{shared_memory}*"):
+    for path in glob.glob(f"{shm_prefix}*"):
         with contextlib.suppress(OSError):
             os.unlink(path)
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,75 @@
+"""Detects changed files by polling, which unlike inotify also works on network and container mounts."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_IGNORED_NAMES = ("__pycache__", ".git", ".tritongate-staging")
+_MIN_POLL_SECONDS = 0.25
+_MAX_CPU_SHARE = 0.02  # Of one core: a large tree is polled less often.
+
+
+class FileState(NamedTuple):
+    """A folder has only a path, with zeros for the rest."""
+
+    path: str
+    inode: int = 0
+    size: int = 0
+    mtime_ns: int = 0
+
+
+Snapshot = frozenset[FileState]
+
+
+def snapshot(*paths: Path) -> Snapshot:
+    """The result differs once a file at or below these paths has been added, removed, replaced or written to."""
+    return frozenset(entry for path in paths for entry in _walk(str(path), ()))
+
+
+def _walk(path: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[FileState]:
+    try:
+        status = os.stat(path)
+        names = os.listdir(path) if os.path.isdir(path) else None
+    except OSError:
+        return
+    if names is None:
+        yield FileState(path, status.st_ino, status.st_size, status.st_mtime_ns)
+    elif (folder := (status.st_dev, status.st_ino)) not in ancestors:  # Symbolic links may form a cycle.
+        yield FileState(path)
+        for name in names:
+            if name not in _IGNORED_NAMES:
+                yield from _walk(os.path.join(path, name), (*ancestors, folder))
+
+
+class ChangeDetector:
+    """Debounces changes to what `read_state` returns, so that a copy in progress can finish first."""
+
+    def __init__(self, read_state: Callable[[], object], quiet_seconds: float) -> None:
+        self._read_state = read_state
+        self._quiet_seconds = quiet_seconds
+        self._reported = self._seen = read_state()
+        self._seen_at = self._next_poll = time.monotonic()
+
+    def poll(self) -> bool:
+        """True once for each change, after the state has stayed the same for `quiet_seconds`."""
+        started = time.monotonic()
+        if started < self._next_poll:
+            return False
+        state, now = self._read_state(), time.monotonic()
+        self._next_poll = now + max(_MIN_POLL_SECONDS, (now - started) / _MAX_CPU_SHARE)
+        if state != self._seen:
+            self._seen, self._seen_at = state, now
+        elif state != self._reported and now - self._seen_at >= self._quiet_seconds:
+            self._reported = state
+            return True
+        return False
+
+    def changed_again(self) -> bool:
+        """Whether the state has changed since `poll` last returned True. If so, `poll` will report that too."""
+        if self._read_state() != self._reported:
+            self._reported = None
+        return self._reported is None
