@@ -27,6 +27,17 @@ class InvalidArgumentError(CallError):
     status = 400
 
 
+class InvalidTensorError(InvalidArgumentError):
+    """One tensor is malformed. A client that is decoding a reply uses the attributes to call it an output."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"input {quote(self.name)}: {self.problem}"
+
+
 class UnknownSignatureError(InvalidArgumentError):
     """The service has no such signature."""
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.errors import InvalidArgumentError, quote
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
 
 Buffer = bytes | memoryview
 Arrays = dict[str, NDArray[Any]]
@@ -81,16 +81,14 @@ class Tensor(NamedTuple):
 def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None) -> int:
     """The number of values that a caller's shape stands for."""
     if len(shape) > MAX_RANK:
-        raise InvalidArgumentError(f"input {quote(name)}: expected at most {MAX_RANK} axes, got {len(shape)}")
+        raise InvalidTensorError(name, f"expected at most {MAX_RANK} axes, got {len(shape)}")
     if shape and min(shape) < 0:
-        raise InvalidArgumentError(f"input {quote(name)}: expected the real size of each axis, got shape {list(shape)}")
+        raise InvalidTensorError(name, f"expected the real size of each axis, got shape {list(shape)}")
     count = math.prod(shape)
     if (count or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
-        raise InvalidArgumentError(f"input {quote(name)}: shape {list(shape)} is past the limit of 2^31-1 elements")
+        raise InvalidTensorError(name, f"shape {list(shape)} is past the limit of 2^31-1 elements")
     if dtype is STRING and count > MAX_STRINGS:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: shape {list(shape)} is past the limit of {MAX_STRINGS} strings"
-        )
+        raise InvalidTensorError(name, f"shape {list(shape)} is past the limit of {MAX_STRINGS} strings")
     return count
 
 

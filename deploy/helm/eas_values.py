@@ -52,7 +52,7 @@ def _entry(service: ServiceConfig) -> dict[str, Any]:
 
 
 def _location(key: str, location: str) -> str:
-    if locations.shown(location) != location:
+    if locations.redacted(location) != location:
         raise UserError(
             f"{key} has a password or a query, which may be a secret and would end up in a ConfigMap; "
             "use an oss:// or s3:// URL, and give the chart its credentials with build.envSecret"
@@ -75,7 +75,7 @@ def _triton(service: ServiceConfig, keys: Section) -> dict[str, Any]:
     given = {"instance": replicas is not None, "cpu": cores, "memory": megabytes}
     if missing := [f"metadata.{key}" for key, value in given.items() if not value]:
         console.warn(f"the chart's defaults stand in for {', '.join(missing)}; see `triton` in its values.yaml")
-    if any(key.lower().startswith("autoscaler") for key in keys.unasked()):
+    if any(key.lower().startswith("autoscaler") for key in keys.unread_keys()):
         console.warn("EAS's autoscaler is not carried over; set triton.autoscaling")
     limits = {"memory": f"{megabytes}Mi"} if megabytes else {}
     requests = {**({"cpu": cores} if cores else {}), **limits}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gateway.dispatch.services import ServedSignature
-from tritongate_core.errors import InvalidArgumentError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import DType, Tensor, cast_exactly
 
@@ -59,14 +59,13 @@ def _convert(spec: TensorSpec, tensor: Tensor, substitute_dtypes: Mapping[DType,
         raise mismatch(spec, tensor)
     converted = cast_exactly(tensor, spec.dtype)
     if converted is None:
-        raise InvalidArgumentError(
-            f"input {quote(spec.name)}: expected {spec.dtype.name}, got {tensor.dtype.name} values that it cannot "
-            f"hold exactly; convert them to {spec.dtype.name} before sending"
+        raise InvalidTensorError(
+            spec.name,
+            f"expected {spec.dtype.name}, got {tensor.dtype.name} values that it cannot "
+            f"hold exactly; convert them to {spec.dtype.name} before sending",
         )
     return converted
 
 
 def mismatch(spec: TensorSpec, tensor: Tensor) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"input {quote(spec.name)}: expected {spec}, got {tensor.dtype.name} {list(tensor.shape)}"
-    )
+    return InvalidTensorError(spec.name, f"expected {spec}, got {tensor.dtype.name} {list(tensor.shape)}")

@@ -12,7 +12,7 @@ from gateway.dispatch.services import ServedSignature
 from gateway.dispatch.triton_pool import TritonPool
 from tritongate_core.contract import shapes
 from tritongate_core.contract.shapes import Envelope
-from tritongate_core.errors import InternalError, InvalidArgumentError, TooLargeError, quote
+from tritongate_core.errors import InternalError, InvalidArgumentError, InvalidTensorError, TooLargeError, quote
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, DType, Tensor
 from tritongate_core.wire import triton
@@ -65,9 +65,10 @@ def to_triton(signature: ServedSignature, inputs: Tensors, rows: int) -> tuple[T
             if declared is None:
                 envelope[name] = shape
                 if signature.model.native:
-                    raise InvalidArgumentError(
-                        f"input {quote(name)}: expected rank 1, got shape {list(shape)}; Triton's native "
-                        "backend cannot vary a tensor's rank, so serve this model with Tritongate's backends"
+                    raise InvalidTensorError(
+                        name,
+                        f"expected rank 1, got shape {list(shape)}; Triton's native "
+                        "backend cannot vary a tensor's rank, so serve this model with Tritongate's backends",
                     )
     return sent, envelope
 

@@ -82,7 +82,7 @@ def _decode(service: Service, credential: EasCredential, body: bytes, limit: int
         credential.check_body(body)
     try:
         if policy.decompressor and body:
-            body = compression.unpack(policy.decompressor, body, limit)
+            body = compression.decompress(policy.decompressor, body, limit)
         if not body:
             return None
         if policy.eas_body == "onnx":

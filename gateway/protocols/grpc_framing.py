@@ -56,7 +56,9 @@ async def receive(exchange: Exchange) -> bytes:
     encoding = exchange.headers.get(b"grpc-encoding", b"")
     if encoding not in _CODECS:
         raise UnimplementedError(f"the compression {quote(encoding.decode('latin-1'))} is unknown; use gzip or deflate")
-    message = await asyncio.to_thread(compression.unpack, _CODECS[encoding], body[_PREFIX_BYTES:], exchange.body_limit)
+    message = await asyncio.to_thread(
+        compression.decompress, _CODECS[encoding], body[_PREFIX_BYTES:], exchange.body_limit
+    )
     exchange.context.reserve(len(message))
     return message
 

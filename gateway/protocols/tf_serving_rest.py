@@ -17,7 +17,7 @@ from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire import compression, tensor_proto
 from tritongate_core.wire.tf_serving import rest_codec
 from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec
-from tritongate_core.wire.tf_serving.rest_codec import dumps, values_of
+from tritongate_core.wire.tf_serving.rest_codec import dumps, to_json_value
 
 ROUTE = "/v1/models/"
 
@@ -64,11 +64,11 @@ class TfServingRestHandler(TfServingBase):
     async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
         signature, examples = await exchange.read_json(_read_examples, await _body(exchange))
         if action == ":regress":
-            return dumps({"results": values_of(await self._regress(exchange, signature, examples))})
+            return dumps({"results": to_json_value(await self._regress(exchange, signature, examples))})
         labels, scores = await self._classify(exchange, signature, examples)
 
         def write() -> bytes:
-            rows = zip(values_of(labels), values_of(scores), strict=True)
+            rows = zip(to_json_value(labels), to_json_value(scores), strict=True)
             return dumps({"results": [list(zip(*row, strict=True)) for row in rows]})
 
         return await offload_if_large(256 * scores.size, write)
@@ -78,7 +78,7 @@ async def _body(exchange: Exchange) -> bytes:
     body = await exchange.body()
     if exchange.headers.get(b"content-encoding", b"").lower() != b"gzip":
         return body
-    return await asyncio.to_thread(compression.unpack, "gzip", body, exchange.body_limit)
+    return await asyncio.to_thread(compression.decompress, "gzip", body, exchange.body_limit)
 
 
 def _read_examples(body: bytes) -> tuple[str, Examples]:

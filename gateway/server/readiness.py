@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 
-class Marks:
+class ReadinessMarkers:
     def __init__(self, folder: Path, workers: int) -> None:
         self._folder = folder
         self._needed = workers
@@ -29,7 +29,7 @@ class Marks:
 
 class Readiness:
     def __init__(self, folder: Path, workers: int) -> None:
-        self._marks = Marks(folder, workers) if workers > 1 else None
+        self._marks = ReadinessMarkers(folder, workers) if workers > 1 else None
         self._mark = folder / f"{os.getpid()}.waiting"
         self._mark.touch()
         self._ready = False

@@ -80,7 +80,7 @@ def _notes(keys: Section, processor: str) -> tuple[str, ...]:
     notes = []
     if processor and not processor.startswith(("tensorflow", "onnx")):
         notes.append(f"the body format of processor {processor!r} is not served; clients must send TFRequest")
-    if unused := keys.unasked():
+    if unused := keys.unread_keys():
         notes.append(f"{keys.file.name}: passed over {', '.join(map(ascii, sorted(unused)))}")
     return tuple(notes)
 

@@ -71,7 +71,7 @@ def open_fleet(path: Path) -> Section:
         raise top.error("format", f"this release reads format {FORMAT}, not {found}; upgrade Tritongate")
     for key in ("options", "services"):
         top.raw(key)
-    top.refuse_unasked()
+    top.reject_unknown_keys()
     return top
 
 
@@ -92,7 +92,7 @@ def read_services(top: Section, read_source: ReadSource) -> list[ServiceConfig |
 def _read_entry(keys: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
     location, name = keys.location("source"), keys.text("name")
     bare = _apply_entry(ServiceConfig(name or "", ""), keys)  # Check the entry before its source.
-    keys.refuse_unasked()
+    keys.reject_unknown_keys()
     if location is None and name and bare.tokens:
         return [bare]  # A gateway that builds nothing needs only the name and the tokens.
     if location is None:
@@ -165,7 +165,7 @@ def _distributed(entry: Section) -> Distributed | None:
     keys = entry.child("distributed", entry.raw("distributed"))
     model, inputs, outputs = keys.text("model"), keys.texts("inputs"), keys.texts("outputs")
     fixed, maximum = (keys.integer(key, 1, MAX_BATCH_SIZE) for key in ("batch_size", "max_batch_size"))
-    keys.refuse_unasked()
+    keys.reject_unknown_keys()
     if not model:
         raise keys.error("model", "missing; set it to the Triton model's name")
     for key, names in (("inputs", inputs), ("outputs", outputs)):
@@ -181,7 +181,7 @@ def _per_signature(keys: Section) -> dict[str, Scheduling]:
     for name, value in keys.named("per_signature").items():
         section = keys.child(f"per_signature.{name}", value)
         found[name] = _scheduling(section)
-        section.refuse_unasked()
+        section.reject_unknown_keys()
     return found
 
 

@@ -36,7 +36,7 @@ def resolve(location: str, base: Path) -> str:
     return os.path.abspath(path)
 
 
-def shown(location: str) -> str:
+def redacted(location: str) -> str:
     """The location for messages, without a URL's credentials and query, which may be secrets."""
     return re.sub(r"(?<=://)[^/]*@", "", location.partition("?")[0]) if is_url(location) else location
 

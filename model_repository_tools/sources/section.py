@@ -12,7 +12,7 @@ from typing import Any
 from model_repository_tools.sources import locations
 from tritongate_core.errors import UserError
 
-TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def _canonical(key: str) -> str:
@@ -81,9 +81,9 @@ class Section:
         value = self.raw(key)
         if value is None:
             return None
-        if isinstance(value, list | dict) or str(value).lower() not in TRUTH:
+        if isinstance(value, list | dict) or str(value).lower() not in BOOLEANS:
             raise self.error(key, f"expected true or false, got {_brief(value)}")
-        return TRUTH[str(value).lower()]
+        return BOOLEANS[str(value).lower()]
 
     def integer(self, key: str, minimum: int, maximum: int = 2**31 - 1) -> int | None:
         value = self.raw(key)
@@ -117,11 +117,11 @@ class Section:
     def child(self, key: str, value: Any) -> Section:
         return Section({} if value is None else value, self.file, self._path_of(key))
 
-    def unasked(self) -> list[str]:
+    def unread_keys(self) -> list[str]:
         return [key for canonical, (key, _) in self._entries.items() if canonical not in self._read]
 
-    def refuse_unasked(self) -> None:
-        for key in self.unasked():
+    def reject_unknown_keys(self) -> None:
+        for key in self.unread_keys():
             known = sorted(self._read.values())
             close = difflib.get_close_matches(key.lower(), known, 1)
             raise self.error(

@@ -33,7 +33,7 @@ def tool(name):
             create = ["micromamba", "create", "--quiet", "--yes", "--prefix", _TOOLS / name]
             subprocess.run([*create, "--channel", "conda-forge", _CONDA_PACKAGES[name]], check=True)
     if not program.exists():
-        stop = pytest.fail if os.environ.get("REQUIRE_DEPLOY_TOOLS") else pytest.skip
+        stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
         stop(f"this check of deploy/ needs {name}; put it, or micromamba, on PATH")
     return str(program)
 

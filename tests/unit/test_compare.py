@@ -13,7 +13,7 @@ from tests.support import commands, models, servables
 from tests.support.comparing import compare
 from tritongate.commands import console
 from tritongate.compare import report
-from tritongate.compare.answers import Answer, Failure, Kind
+from tritongate.compare.answers import Answer, CallFailure, FailureKind
 from tritongate.compare.differences import Tolerance, find_difference
 from tritongate.compare.findings import Findings
 from tritongate.compare.requests import Request, read_requests
@@ -94,7 +94,9 @@ def findings_of(*pairs):
     findings = Findings(TOLERANCE)
     requests = requests_of(*pairs)
     for request, pair in zip(requests, pairs, strict=True):
-        findings.add(request, *(Answer([Failure(one, "why") if isinstance(one, Kind) else one], 1) for one in pair))
+        findings.add(
+            request, *(Answer([CallFailure(one, "why") if isinstance(one, FailureKind) else one], 1) for one in pair)
+        )
     return report.as_json(findings, make_schedule(requests, 1, 1), {"old": "a", "new": "b"})
 
 
@@ -102,20 +104,20 @@ def findings_of(*pairs):
     ("pairs", "verdict"),
     [
         ([(Y, Y)], "equal"),
-        ([(Y, Y), (Kind.REFUSED, Kind.NOT_FOUND), (Kind.FAILED, Kind.FAILED)], "equal"),
-        ([(Y, Kind.REFUSED)], "different"),
-        ([(Kind.FAILED, Y)], "different"),
-        ([(Y, Y), (Y, Kind.NOT_FOUND)], "different"),
-        ([(Y, Y), (Kind.REFUSED, Kind.FAILED)], "different"),
+        ([(Y, Y), (FailureKind.REFUSED, FailureKind.NOT_FOUND), (FailureKind.FAILED, FailureKind.FAILED)], "equal"),
+        ([(Y, FailureKind.REFUSED)], "different"),
+        ([(FailureKind.FAILED, Y)], "different"),
+        ([(Y, Y), (Y, FailureKind.NOT_FOUND)], "different"),
+        ([(Y, Y), (FailureKind.REFUSED, FailureKind.FAILED)], "different"),
         ([(Y, Y | {"z": np.ones(1)})], "different"),
-        ([(Y, {"y": np.zeros(2)}), (Y, Kind.NO_ANSWER)], "different"),
-        ([(Kind.REFUSED, Kind.REFUSED)], "inconclusive"),
-        ([(Kind.FAILED, Kind.FAILED)], "inconclusive"),
-        ([(Kind.REFUSED, Kind.FAILED)], "inconclusive"),
-        ([(Y, Kind.NOT_FOUND)], "inconclusive"),
-        ([(Y, Y), (Kind.NO_ANSWER, Kind.NO_ANSWER)], "inconclusive"),
-        ([(Y, Y), (Kind.UNSENT, Kind.UNSENT)], "inconclusive"),
-        ([(Y, Y), (Y, Kind.UNSENT)], "inconclusive"),
+        ([(Y, {"y": np.zeros(2)}), (Y, FailureKind.NO_ANSWER)], "different"),
+        ([(FailureKind.REFUSED, FailureKind.REFUSED)], "inconclusive"),
+        ([(FailureKind.FAILED, FailureKind.FAILED)], "inconclusive"),
+        ([(FailureKind.REFUSED, FailureKind.FAILED)], "inconclusive"),
+        ([(Y, FailureKind.NOT_FOUND)], "inconclusive"),
+        ([(Y, Y), (FailureKind.NO_ANSWER, FailureKind.NO_ANSWER)], "inconclusive"),
+        ([(Y, Y), (FailureKind.UNSENT, FailureKind.UNSENT)], "inconclusive"),
+        ([(Y, Y), (Y, FailureKind.UNSENT)], "inconclusive"),
         ([({}, {})], "inconclusive"),
         ([({"y": np.ones(0)}, {"y": np.ones(0)})], "inconclusive"),
     ],
@@ -193,7 +195,7 @@ def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
         schedule = make_schedule(requests_of(*range(100)), 1, 4)
         return server, [new.no_answer for _, _, new in call_both([Side(), server], schedule, lambda: None)]
 
-    silence = Failure(Kind.NO_ANSWER, "busy")
+    silence = CallFailure(FailureKind.NO_ANSWER, "busy")
     _, silences = run(
         lambda sample: Y if threading.current_thread() is threading.main_thread() or not sample.values["x"] else silence
     )
@@ -206,7 +208,7 @@ def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
 def test_a_side_that_answers_only_one_call_at_a_time_is_named_and_cannot_pass_as_the_new_one(frail, verdict):
     def part(sample):
         alone = threading.current_thread() is threading.main_thread() or not sample.values["x"]
-        return Y if alone else Failure(Kind.NO_ANSWER, "its process died")
+        return Y if alone else CallFailure(FailureKind.NO_ANSWER, "its process died")
 
     sides = {"old": Side(), "new": Side()} | {frail: Side(part)}
     schedule, findings = make_schedule(requests_of(*range(100)), 1, 4), Findings(TOLERANCE)
@@ -218,7 +220,7 @@ def test_a_side_that_answers_only_one_call_at_a_time_is_named_and_cannot_pass_as
 
 
 def test_a_pass_does_not_count_errors_as_answers():
-    found = findings_of((Y, Y), *[(Kind.REFUSED, Kind.REFUSED)] * 9)
+    found = findings_of((Y, Y), *[(FailureKind.REFUSED, FailureKind.REFUSED)] * 9)
     assert found["reason"] == "both sides gave the same answers to 1 request, and only errors to 9 more"
 
 

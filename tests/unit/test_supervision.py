@@ -11,7 +11,7 @@ import types
 
 import pytest
 
-from gateway.server.readiness import Marks, Readiness
+from gateway.server.readiness import Readiness, ReadinessMarkers
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.process import children, file_changes
@@ -117,7 +117,7 @@ def test_readiness_waits_for_every_worker_but_survives_the_death_of_one(tmp_path
     assert not readiness.all_ready()
     (tmp_path / "1.ready").touch()
     assert readiness.all_ready()
-    Marks(tmp_path, 2).forget(1)
+    ReadinessMarkers(tmp_path, 2).forget(1)
     assert readiness.all_ready()
     (tmp_path / "2.waiting").touch()
     assert not readiness.all_ready()

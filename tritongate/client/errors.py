@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from google.protobuf.message import DecodeError
 
 from tritongate_core.contract.rows import FAILED, INVALID_INPUT
-from tritongate_core.errors import CallError, quote
-from tritongate_core.wire.values import InvalidTensorError
+from tritongate_core.errors import CallError, InvalidTensorError, quote
 
 
 class ClientError(Exception):

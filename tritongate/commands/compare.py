@@ -108,7 +108,7 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
         for call in call_both(opened, schedule, bar.update):
             findings.add(*call)
-    return report.as_json(findings, schedule, {side: locations.shown(text) for side, text in options.sides.items()})
+    return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 
 
 @contextlib.contextmanager

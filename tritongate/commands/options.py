@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.section import TRUTH, Section
+from model_repository_tools.sources.section import BOOLEANS, Section
 from tritongate_core.errors import UserError
 
 
@@ -34,9 +34,9 @@ def _device(text: str) -> str:
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() not in TRUTH:
+    if text.lower() not in BOOLEANS:
         raise ValueError(f"expected true or false, got {text!r}")
-    return TRUTH[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def _token(text: str) -> str:
@@ -277,7 +277,7 @@ def _from_yaml(files: Mapping[Path, Section]) -> dict[str, _Given]:
             given = _Given(texts, f"{path}, at options.{name}", path.parent)
             if texts and found.setdefault(name, given).texts != texts:
                 raise section.error(name, "another YAML file sets it differently; set it in one")
-        section.refuse_unasked()
+        section.reject_unknown_keys()
     return found
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tritongate_core.request_files import Sample
 
 
-class Kind(enum.Enum):
+class FailureKind(enum.Enum):
     """Servers word their errors differently, so only the kinds are compared."""
 
     REFUSED = "refused"
@@ -28,8 +28,8 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Failure:
-    kind: Kind
+class CallFailure:
+    kind: FailureKind
     text: str
 
 
@@ -38,16 +38,18 @@ Outputs = Mapping[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Answer:
-    parts: Sequence[Outputs | Failure]
+    parts: Sequence[Outputs | CallFailure]
     """One part, or for a servable one part per instance."""
     seconds: float | None = None
     """None if it was not measured."""
-    failure_under_load: Failure | None = None
+    failure_under_load: CallFailure | None = None
     """If the call was repeated alone, why its first, concurrent attempt got no answer."""
 
     @property
-    def no_answer(self) -> Failure | None:
-        return next((part for part in self.parts if isinstance(part, Failure) and part.kind is Kind.NO_ANSWER), None)
+    def no_answer(self) -> CallFailure | None:
+        return next(
+            (part for part in self.parts if isinstance(part, CallFailure) and part.kind is FailureKind.NO_ANSWER), None
+        )
 
 
 class Side(Protocol):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from tritongate.compare.answers import Answer, Failure, Kind, Outputs
+from tritongate.compare.answers import Answer, CallFailure, FailureKind, Outputs
 from tritongate.compare.differences import Difference, Tolerance, find_difference
 from tritongate.compare.requests import Request
 
 _ANSWERED = "answered"
-_UNCOMPARED = (Kind.UNSENT, Kind.NO_ANSWER)
+_UNCOMPARED = (FailureKind.UNSENT, FailureKind.NO_ANSWER)
 
 
 class Verdict(enum.Enum):
@@ -38,8 +38,8 @@ class ErrorGroup:
 
     verdict: Verdict
     first_request: str
-    old: Failure | None
-    new: Failure | None
+    old: CallFailure | None
+    new: CallFailure | None
     requests: set[Request] = field(default_factory=set)
 
 
@@ -69,9 +69,9 @@ class Findings:
     def add(self, request: Request, old: Answer, new: Answer) -> None:
         self.calls += 1
         for stats, answer in zip(self.sides.values(), (old, new), strict=True):
-            kinds = {part.kind if isinstance(part, Failure) else None for part in answer.parts}
+            kinds = {part.kind if isinstance(part, CallFailure) else None for part in answer.parts}
             stats.answered |= None in kinds
-            stats.found |= not kinds <= {Kind.NOT_FOUND, *_UNCOMPARED}
+            stats.found |= not kinds <= {FailureKind.NOT_FOUND, *_UNCOMPARED}
             if None in kinds and answer.seconds is not None:
                 stats.seconds.append(answer.seconds)
             if answer.failure_under_load:
@@ -83,7 +83,7 @@ class Findings:
             # A call that failed as a whole has one part, which stands for every instance.
             before, after = (answer.parts[index % len(answer.parts)] for answer in (old, new))
             name = f"{request.name}, instance {index}" if count > 1 else request.name
-            if isinstance(before, Failure) or isinstance(after, Failure):
+            if isinstance(before, CallFailure) or isinstance(after, CallFailure):
                 verdicts.add(self._add_errors(request, name, _failure(before), _failure(after)))
             else:
                 verdicts.add(self._add_outputs(request, name, before, after))
@@ -107,9 +107,10 @@ class Findings:
                 verdict = Verdict.DIFFERENT
         return verdict
 
-    def _add_errors(self, request: Request, name: str, old: Failure | None, new: Failure | None) -> Verdict:
+    def _add_errors(self, request: Request, name: str, old: CallFailure | None, new: CallFailure | None) -> Verdict:
         kinds = [
-            failure and (Kind.REFUSED if failure.kind is Kind.NOT_FOUND else failure.kind) for failure in (old, new)
+            failure and (FailureKind.REFUSED if failure.kind is FailureKind.NOT_FOUND else failure.kind)
+            for failure in (old, new)
         ]
         if any(kind in _UNCOMPARED for kind in kinds):
             verdict = Verdict.INCONCLUSIVE
@@ -152,7 +153,7 @@ class Findings:
         return reason
 
     def _why_inconclusive(self) -> str | None:
-        for kind, verb in ((Kind.NO_ANSWER, "got no answer from"), (Kind.UNSENT, "could not be sent to")):
+        for kind, verb in ((FailureKind.NO_ANSWER, "got no answer from"), (FailureKind.UNSENT, "could not be sent to")):
             for errors in self.errors.values():
                 for side, failure in (("OLD", errors.old), ("NEW", errors.new)):
                     if failure and failure.kind is kind:
@@ -168,7 +169,7 @@ class Findings:
         return None
 
 
-def outcome(failure: Failure | None) -> str:
+def outcome(failure: CallFailure | None) -> str:
     return failure.kind.value if failure else _ANSWERED
 
 
@@ -176,5 +177,5 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _failure(part: Outputs | Failure) -> Failure | None:
-    return part if isinstance(part, Failure) else None
+def _failure(part: Outputs | CallFailure) -> CallFailure | None:
+    return part if isinstance(part, CallFailure) else None

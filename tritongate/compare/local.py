@@ -21,7 +21,7 @@ from model_repository_tools.sources.exports import Export, find_exports
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
-from tritongate.compare.answers import Answer, Failure, Kind
+from tritongate.compare.answers import Answer, CallFailure, FailureKind
 from tritongate.compare.requests import named_values
 from tritongate_core.errors import UserError, quote, quote_all
 from tritongate_core.request_files import Sample
@@ -40,7 +40,7 @@ class LocalSide:
 
     def __init__(self, child: FrameworkProcess, service: ServiceConfig) -> None:
         self._child = child
-        self._location = locations.shown(service.location)
+        self._location = locations.redacted(service.location)
 
     def answer(self, sample: Sample) -> Answer:
         try:
@@ -80,19 +80,27 @@ def _answer(sample: Sample) -> Answer:
     if signature is None:
         wanted = f"signature {quote(sample.signature)}" if sample.signature else "default signature"
         choices = quote_all(filter(None, _signatures))
-        return Answer([Failure(Kind.REFUSED, f"it has no {wanted}; name one of {choices}")])
+        return Answer([CallFailure(FailureKind.REFUSED, f"it has no {wanted}; name one of {choices}")])
     names = [spec.name for spec in signature.outputs]
     try:
         if unknown := set(sample.outputs).difference(names):
             raise ValueError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(names)}")
         inputs = _inputs(signature, sample)
     except ValueError as error:
-        return Answer([Failure(Kind.UNSENT if isinstance(error, InputError) else Kind.REFUSED, str(error))])
+        return Answer(
+            [CallFailure(FailureKind.UNSENT if isinstance(error, InputError) else FailureKind.REFUSED, str(error))]
+        )
     started = time.perf_counter()
     try:
         outputs = signature.run(inputs, list(dict.fromkeys(sample.outputs)))
     except Exception as error:
-        return Answer([Failure(Kind.REFUSED if isinstance(error, InputRejectedError) else Kind.FAILED, str(error))])
+        return Answer(
+            [
+                CallFailure(
+                    FailureKind.REFUSED if isinstance(error, InputRejectedError) else FailureKind.FAILED, str(error)
+                )
+            ]
+        )
     return Answer([_with_bytes(outputs)], time.perf_counter() - started)
 
 

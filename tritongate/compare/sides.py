@@ -16,7 +16,7 @@ from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, InvalidUrlError, Target, parse_url
-from tritongate.compare.answers import Answer, Failure, Kind, Outputs, Side
+from tritongate.compare.answers import Answer, CallFailure, FailureKind, Outputs, Side
 from tritongate.compare.requests import named_values
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
@@ -35,7 +35,7 @@ def parse_side(name: str, text: str) -> SideSpec:
             parse_url(text)  # Probably a URL without its scheme. This raises the error that lists the valid forms.
     except ValueError as error:
         # The URL's query may hold a secret.
-        redacted = InvalidUrlError(locations.shown(text)) if isinstance(error, InvalidUrlError) else error
+        redacted = InvalidUrlError(locations.redacted(text)) if isinstance(error, InvalidUrlError) else error
         raise UserError(f"{name.upper()}: {redacted}") from None
     extra = "onnx" if text.lower().endswith(".onnx") else "tensorflow"
     require_extra(extra, "running an export", "tritonclient", "json5", "yaml")
@@ -90,7 +90,7 @@ class RemoteSide:
         values = named_values(sample, lambda: self._client.describe(signature).inputs)
         return self._client.predict(values, signature=signature, outputs=sample.outputs)
 
-    def _instances(self, sample: Sample) -> Sequence[Outputs | Failure]:
+    def _instances(self, sample: Sample) -> Sequence[Outputs | CallFailure]:
         answers = self._client.predict_instances(sample.instances(), method=self._target.method or sample.signature)
         parts = [
             self._failure(answer) if isinstance(answer, client.ClientError) else self._outputs(answer, sample)
@@ -106,30 +106,36 @@ class RemoteSide:
 
         return {name: array(value) for name, value in answer.items() if name in (sample.outputs or answer)}
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: Exception) -> CallFailure:
         kinds = (
-            (ValueError, Kind.UNSENT, ""),
-            (client.BadRequestError, Kind.REFUSED, ""),
-            (client.NotFoundError, Kind.NOT_FOUND, ""),
-            (client.ServerError, Kind.FAILED, ""),
-            (client.UnauthorizedError, Kind.NO_ANSWER, self._token_advice),
-            (client.UnreachableError, Kind.NO_ANSWER, "check that the server runs, and the URL's scheme and port"),
-            (client.OverloadedError, Kind.NO_ANSWER, "lower --concurrency, or raise the service's limits"),
-            (client.DeadlineError, Kind.NO_ANSWER, "raise --timeout, or the service's deadline"),
-            (client.ClientError, Kind.NO_ANSWER, "if it was ready before, see its log for a crash"),
+            (ValueError, FailureKind.UNSENT, ""),
+            (client.BadRequestError, FailureKind.REFUSED, ""),
+            (client.NotFoundError, FailureKind.NOT_FOUND, ""),
+            (client.ServerError, FailureKind.FAILED, ""),
+            (client.UnauthorizedError, FailureKind.NO_ANSWER, self._token_advice),
+            (
+                client.UnreachableError,
+                FailureKind.NO_ANSWER,
+                "check that the server runs, and the URL's scheme and port",
+            ),
+            (client.OverloadedError, FailureKind.NO_ANSWER, "lower --concurrency, or raise the service's limits"),
+            (client.DeadlineError, FailureKind.NO_ANSWER, "raise --timeout, or the service's deadline"),
+            (client.ClientError, FailureKind.NO_ANSWER, "if it was ready before, see its log for a crash"),
         )
         kind, advice = next((kind, advice) for cause, kind, advice in kinds if isinstance(error, cause))
-        return Failure(kind, f"{error}; {advice}" if advice else str(error))
+        return CallFailure(kind, f"{error}; {advice}" if advice else str(error))
 
 
-def _stack_instances(parts: Sequence[Outputs | Failure]) -> Outputs | Failure:
+def _stack_instances(parts: Sequence[Outputs | CallFailure]) -> Outputs | CallFailure:
     """Instance i becomes row i. If any instance failed, the whole request does, as it would with tensors."""
     rows = []
     for part in parts:
-        if isinstance(part, Failure):
+        if isinstance(part, CallFailure):
             return part
         rows.append(part)
     layouts = [{name: (array.dtype, array.shape) for name, array in row.items()} for row in rows]
     if any(layout != layouts[0] for layout in layouts):
-        return Failure(Kind.UNSENT, "its instances' outputs do not make rows of one tensor; send one at a time")
+        return CallFailure(
+            FailureKind.UNSENT, "its instances' outputs do not make rows of one tensor; send one at a time"
+        )
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

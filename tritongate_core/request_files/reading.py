@@ -172,7 +172,7 @@ def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample
         require_extra("build", "a compressed request", "cramjam")
         from tritongate_core.wire import compression
 
-        body = compression.unpack(policy.decompressor, body, MAX_BYTES)
+        body = compression.decompress(policy.decompressor, body, MAX_BYTES)
     request = onnx_body.decode_request(body, input_names) if policy.eas_body == "onnx" else tf_body.decode_request(body)
     values = {name: to_array(tensor) for name, tensor in request.inputs.items()}
     if not values and not request.signature:

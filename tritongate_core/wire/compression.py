@@ -22,7 +22,7 @@ _LZ4_MAX_RATIO = 255
 _SNAPPY_MAX_RATIO = 22
 
 
-def unpack(codec: str, body: bytes, limit: int) -> bytes:
+def decompress(codec: str, body: bytes, limit: int) -> bytes:
     """Never produces more than `limit` bytes."""
     try:
         plain = _CODECS[codec](body, limit)

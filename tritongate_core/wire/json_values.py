@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tritongate_core.errors import InvalidArgumentError
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
 from tritongate_core.tensor import MAX_RANK, DType
-from tritongate_core.wire.values import InvalidTensorError
 
 _NOUNS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
 _STRUCT_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote
+from tritongate_core.errors import InvalidTensorError, TooLargeError, quote
 from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, pack_strings, unpack_strings
 from tritongate_core.wire import varints
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -62,7 +62,7 @@ def decode(name: str, message: tf_serving_pb2.PackedTensor, max_bytes: int) -> T
     """TensorFlow repeats the last value to fill a shape, so a tiny message can expand hugely. `max_bytes` bounds it."""
     entry = BY_NUMBER.get(message.dtype)
     if entry is None:
-        raise _unreadable(name, f"a number, bool or string dtype, got dtype {message.dtype}")
+        raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
     if len(UnknownFieldSet(message)):
         raise UnpackedValuesError
     dtype = entry.dtype
@@ -99,8 +99,11 @@ def _shape(packed: bytes) -> tuple[int, ...]:
 _cached_shape = functools.lru_cache(maxsize=1024)(_shape)
 
 
-def _unreadable(name: str, expected: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"tensor parsing error: input {quote(name)}: expected {expected}")
+class _TensorParsingError(InvalidTensorError):
+    """Its text starts as TensorFlow Serving's does."""
+
+    def __str__(self) -> str:
+        return f"tensor parsing error: {super().__str__()}"
 
 
 def _check_size(name: str, size: int, max_bytes: int) -> None:
@@ -111,7 +114,7 @@ def _check_size(name: str, size: int, max_bytes: int) -> None:
 def _content_numbers(name: str, content: bytes, count: int, dtype: DType) -> bytes:
     expected = count * (2 if dtype is _BFLOAT16 else dtype.numpy.itemsize)
     if len(content) != expected:
-        raise _unreadable(name, f"{expected} bytes in tensor_content, got {len(content)}")
+        raise _TensorParsingError(name, f"expected {expected} bytes in tensor_content, got {len(content)}")
     if dtype is _BFLOAT16:
         return bytes(np.frombuffer(content, "<u2").astype("<u4") << 16)
     return np.frombuffer(content, "u1").astype(bool).tobytes() if dtype.name == "bool" else content
@@ -123,7 +126,7 @@ def _content_strings(name: str, content: bytes, count: int) -> list[bytes]:
     start = int(ends[count - 1]) + 1 if len(ends) >= count else 0
     lengths = varints.decode(content[:start])
     if not start or not 0 <= lengths.min() <= lengths.max() <= len(content) or lengths.sum() != len(content) - start:
-        raise _unreadable(name, f"the lengths and bytes of {count} strings in tensor_content")
+        raise _TensorParsingError(name, f"expected the lengths and bytes of {count} strings in tensor_content")
     stops = (np.cumsum(lengths) + start).tolist()
     return [content[begin:end] for begin, end in zip([start, *stops], stops, strict=False)]
 

@@ -5,18 +5,15 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from tritonclient.grpc import service_pb2
 
+from tritongate_core.contract.parameters import ENVELOPE, STAMP
+from tritongate_core.contract.shapes import Envelope
 from tritongate_core.tensor import TRITON_DTYPES, Buffer, DType, Tensor
 from tritongate_core.wire.varints import prefix
 
-ENVELOPE = "tritongate_shapes"
-_STAMP = "tritongate_stamp"
 _RAW_INPUT_CONTENTS = 7
-
-Envelope = Mapping[str, Any]
 
 
 def encode_request(
@@ -43,7 +40,7 @@ def _head(
     for name in outputs:
         request.outputs.add(name=name)
     if stamp:
-        request.parameters[_STAMP].string_param = stamp
+        request.parameters[STAMP].string_param = stamp
     head: bytes = request.SerializeToString()
     return head
 

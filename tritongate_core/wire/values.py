@@ -14,22 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.errors import InvalidArgumentError, quote
+from tritongate_core.errors import InvalidTensorError
 from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, DType, Tensor, from_array, to_array
 
 _PLAIN_TYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32"}
 _MAX_EXACT_IN_DOUBLE = 2**53
-
-
-class InvalidTensorError(InvalidArgumentError):
-    """One tensor is malformed. A client that is decoding a reply uses the attributes to call it an output."""
-
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(name, problem)
-        self.name, self.problem = name, problem
-
-    def __str__(self) -> str:
-        return f"input {quote(self.name)}: {self.problem}"
 
 
 def is_typed(value: Any) -> bool:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gateway.server import listener
-from gateway.server.readiness import Marks
+from gateway.server.readiness import ReadinessMarkers
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.process import children, envoy
 from tritongate_core.errors import UserError
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class _WorkerSlot:
     """One worker, and then each process that replaces it."""
 
-    def __init__(self, workspace: children.Workspace, command: Sequence[str], marks: Marks) -> None:
+    def __init__(self, workspace: children.Workspace, command: Sequence[str], marks: ReadinessMarkers) -> None:
         self._workspace = workspace
         self._command = command
         self._marks = marks
@@ -56,7 +56,7 @@ class WorkerPool:
     def __init__(self, workspace: children.Workspace, config: WorkerConfig, host: str, ports: Sequence[int]) -> None:
         _raise_open_file_limit()  # First, since the listener derives its connection cap from the limit.
         self._config = config
-        self._marks = Marks(workspace.folder, config.settings.workers)
+        self._marks = ReadinessMarkers(workspace.folder, config.settings.workers)
         self._listening = threading.Event()
         self._admins = [workspace.folder / f"admin{index}" for index in range(config.settings.workers)]
         self._slots = []

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 
-from tritongate_core.errors import InvalidArgumentError, quote
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
 from tritongate_core.tensor import DTYPES, Tensor, check_names, element_count
 from tritongate_core.wire.eas.frames import EasRequest
 from tritongate_core.wire.generated import eas_pb2
@@ -27,15 +27,14 @@ def decode_request(body: bytes, input_names: Sequence[str]) -> EasRequest:
     for position, tensor in enumerate(tensors):
         name = tensor.name or (input_names[position] if position < len(input_names) else f"#{position}")
         if name in inputs:
-            raise InvalidArgumentError(f"input {quote(name)}: expected once, got it twice")
+            raise InvalidTensorError(name, "expected once, got it twice")
         if tensor.data_type not in _NAMES:
-            raise InvalidArgumentError(f"input {quote(name)}: expected a numeric data_type, got {tensor.data_type}")
+            raise InvalidTensorError(name, f"expected a numeric data_type, got {tensor.data_type}")
         dtype, shape, data = DTYPES[_NAMES[tensor.data_type]], tuple(tensor.dims), tensor.raw_data
         expected = element_count(name, shape) * dtype.numpy.itemsize
         if len(data) != expected:
-            raise InvalidArgumentError(
-                f"input {quote(name)}: expected {expected} bytes for {dtype.name} of shape {list(shape)}, "
-                f"got {len(data)}"
+            raise InvalidTensorError(
+                name, f"expected {expected} bytes for {dtype.name} of shape {list(shape)}, got {len(data)}"
             )
         inputs[name] = Tensor(dtype, shape, data)
     return EasRequest("", inputs, ())

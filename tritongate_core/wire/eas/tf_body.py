@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tritongate_core.errors import InvalidArgumentError, quote
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
 from tritongate_core.tensor import (
     DTYPES,
     STRING,
@@ -89,9 +89,7 @@ def _decode(body: bytes) -> EasRequest:
 def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
     entry = _BY_NUMBER.get(array.dtype)
     if entry is None:
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected a number, bool or string dtype, got dtype {array.dtype}"
-        )
+        raise InvalidTensorError(name, f"expected a number, bool or string dtype, got dtype {array.dtype}")
     _, label, dtype, field = entry
     shape = tuple(array.array_shape.dim[:])
     expected = element_count(name, shape, dtype)
@@ -106,9 +104,8 @@ def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
         count, data = _decode_integers(name, entry, runs[:])
     if count != expected:
         hint = " (the Python SDK drops these values: send DT_FLOAT)" if dtype in STAND_INS and not count else ""
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected {expected} values in {field} for {label} of shape {list(shape)}, "
-            f"got {count}{hint}"
+        raise InvalidTensorError(
+            name, f"expected {expected} values in {field} for {label} of shape {list(shape)}, got {count}{hint}"
         )
     return Tensor(dtype, shape, data)
 
@@ -126,7 +123,7 @@ def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int
         with np.errstate(all="ignore"):
             halves = values.astype("<f2")
         if (lost := values[np.isinf(halves) & np.isfinite(values)]).size:
-            raise InvalidArgumentError(f"input {quote(name)}: expected DT_HALF values within 65504, got {lost[0]}")
+            raise InvalidTensorError(name, f"expected DT_HALF values within 65504, got {lost[0]}")
         data = halves.tobytes()
     return count, data
 
@@ -140,8 +137,8 @@ def _decode_integers(name: str, entry: TensorType, runs: list[bytes]) -> tuple[i
     cast = int32.astype(target, copy=False)
     if cast is not int32 and (lost := int32[cast != int32]).size:
         limits = np.iinfo(target)
-        raise InvalidArgumentError(
-            f"input {quote(name)}: expected {entry.label} values from {limits.min} to {limits.max}, got {lost[0]}"
+        raise InvalidTensorError(
+            name, f"expected {entry.label} values from {limits.min} to {limits.max}, got {lost[0]}"
         )
     return len(cast), cast.tobytes()
 

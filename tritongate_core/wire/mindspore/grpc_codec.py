@@ -8,10 +8,9 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from tritongate_core.contract.rows import BYTES, STR, Failure
-from tritongate_core.errors import InvalidArgumentError
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
 from tritongate_core.wire.generated import mindspore_pb2
 from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, common_failure, validated
-from tritongate_core.wire.values import InvalidTensorError
 
 PREDICT = "/mindspore.serving.proto.MSService/Predict"
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tritongate_core.contract.rows import BYTES, STR
+from tritongate_core.errors import InvalidTensorError
 from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array
 from tritongate_core.wire.mindspore.grpc_codec import TYPES
 from tritongate_core.wire.mindspore.instances import Value, validated
-from tritongate_core.wire.values import InvalidTensorError, as_bytes, is_typed, to_own_array, to_tensor
+from tritongate_core.wire.values import as_bytes, is_typed, to_own_array, to_tensor
 
 TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
 """The names that `type` may have in JSON, and the type that each stands for."""

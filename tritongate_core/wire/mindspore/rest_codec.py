@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from tritongate_core.contract.rows import BYTES, STR, Failure
-from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote_all
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, TooLargeError, quote_all
 from tritongate_core.tensor import DTYPES, MAX_RANK, check_names
 from tritongate_core.wire import json_values
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec, missing_input
@@ -23,7 +23,6 @@ from tritongate_core.wire.mindspore.instances import (
     find_problem,
     validated,
 )
-from tritongate_core.wire.values import InvalidTensorError
 
 _MAX_EMPTY_ROWS = 1 << 18
 _NUMBER_TYPES = {int: DTYPES["int32"], float: DTYPES["float32"], bool: DTYPES["bool"]}

@@ -10,11 +10,10 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tritongate_core.errors import InvalidArgumentError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all
 from tritongate_core.tensor import STRING, DType, Tensor, element_count, pack_strings, to_array
 from tritongate_core.wire import json_values
 from tritongate_core.wire.generated import tf_serving_pb2
-from tritongate_core.wire.values import InvalidTensorError
 
 InputTypes = Mapping[str, tuple[DType, tuple[int, ...] | None]]
 """The signature's inputs: type and shape by name."""
@@ -125,7 +124,7 @@ def _example(features: Any) -> bytes:
 
 
 def encode_outputs(outputs: Mapping[str, Tensor], *, by_row: bool) -> bytes:
-    values = {name: values_of(to_array(tensor), base64=name.endswith("_bytes")) for name, tensor in outputs.items()}
+    values = {name: to_json_value(to_array(tensor), base64=name.endswith("_bytes")) for name, tensor in outputs.items()}
     if by_row and (len(counts := {tensor.shape[:1] for tensor in outputs.values()}) > 1 or () in counts):
         shapes = ", ".join(f"{quote(name)} {list(tensor.shape)}" for name, tensor in outputs.items())
         raise InvalidArgumentError(
@@ -139,7 +138,7 @@ def encode_outputs(outputs: Mapping[str, Tensor], *, by_row: bool) -> bytes:
     return dumps({"predictions" if by_row else "outputs": reply})
 
 
-def values_of(array: NDArray[Any], *, base64: bool = False) -> Any:
+def to_json_value(array: NDArray[Any], *, base64: bool = False) -> Any:
     """A value that `dumps` prints as nested lists. Each float gets the fewest digits that parse back to it."""
     if not array.size:
         return array.tolist()
