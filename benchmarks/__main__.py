@@ -1,7 +1,5 @@
 """Prints Markdown tables, and draws the chart."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The obvious adapter, to compare with: uvicorn, ordinary protobuf, `InferInput`, and one Triton call per request."""
 
-from __future__ import annotations
-
 import functools
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Compares our client with the official ones."""
 
-from __future__ import annotations
-
 import statistics
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """Throughput and latency of every server on every workload, in interleaved rounds."""
 
-from __future__ import annotations
-
 import dataclasses
 import statistics
 import sys

@@ -1,7 +1,5 @@
 """One timed run against one server: wrk for HTTP/1.1, h2load for gRPC."""
 
-from __future__ import annotations
-
 import json
 import re
 import subprocess

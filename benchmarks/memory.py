@@ -1,7 +1,5 @@
 """How time and memory grow: with the request's size, over many requests, and with the model's size in a build."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import multiprocessing
 import statistics

@@ -1,7 +1,5 @@
 """mosec, to compare with: the model in its own worker with mosec's batching, no Triton, and our codec."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Open-loop load at ten times the capacity of a model that takes 50 ms per call, with default settings."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """The `mlp` servable's `classify`, on the real MindSpore Serving and on Tritongate."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import socket

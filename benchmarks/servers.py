@@ -1,7 +1,5 @@
 """Starts every server for one workload. Tritongate is `tritongate serve` with a token and default settings."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

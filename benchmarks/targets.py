@@ -1,7 +1,5 @@
 """How to call each server that is measured."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import struct

@@ -1,7 +1,5 @@
 """The models that are measured, and requests for them."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass

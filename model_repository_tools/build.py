@@ -1,7 +1,5 @@
 """The steps of a build, in order: fetch, skip the unchanged versions, open, plan and write the rest, commit."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,7 +39,7 @@ def build(services: Sequence[ServiceConfig], repository: Path, size_limit: int) 
                     outcome = _build_service(service, writer, child, Path(downloads), size_limit)
             except (UserError, OSError) as error:
                 remedy = "; check the files' permissions and the free space" if isinstance(error, OSError) else ""
-                outcome = UserError(f"{service.name} ({locations.shown(service.location)}): {error}{remedy}")
+                outcome = UserError(f"{service.name} ({locations.redacted(service.location)}): {error}{remedy}")
             yield outcome
 
 

@@ -1,7 +1,5 @@
 """The command line. A command's module is imported only when it runs, after a check for the extra that it needs."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

@@ -1,7 +1,5 @@
 """Our errors. A CallError goes to a client, in its protocol's own code; a UserError goes to the command line."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Iterable
 from itertools import islice

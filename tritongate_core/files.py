@@ -1,7 +1,5 @@
 """Copying, linking and hashing model files."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import posixpath

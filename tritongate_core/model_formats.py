@@ -1,7 +1,5 @@
 """The table of model formats. A format is one row here, one folder and one runner: see docs/architecture.md."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

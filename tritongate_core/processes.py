@@ -1,7 +1,5 @@
 """Starts child processes that cannot outlive their parent."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import signal

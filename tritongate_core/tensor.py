@@ -4,8 +4,6 @@ Numbers are little-endian and row-major. Each string is a 4-byte length and then
 tensors along axis 0 is joining their bytes, and the gateway never reads the numbers themselves.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Reads text and JSON files that people wrote, whatever their Unicode encoding and line endings."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Who may call a service, and how often: tokens and rate limits."""
 
-from __future__ import annotations
-
 import fcntl
 import hmac
 import os

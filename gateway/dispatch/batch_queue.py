@@ -4,8 +4,6 @@ Requests that may share a call wait in one group, and the groups are served roun
 for one call is split into parts that form a group of their own, so it takes turns with small requests.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import Hashable, Set

@@ -8,8 +8,6 @@ Requests queue here because Triton could not drop them when their callers discon
 as in flight until Triton answers, even if its callers have given up.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Sequence
 from itertools import compress

@@ -1,7 +1,5 @@
 """Keeps the list of services up to date by polling Triton."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

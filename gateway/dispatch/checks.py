@@ -1,7 +1,5 @@
 """Validates a request against its signature, which gives clearer errors than the graph would."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

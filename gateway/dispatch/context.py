@@ -1,7 +1,5 @@
 """The state of one request in progress, and what enforces its memory limit and its deadline."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """The one entry point through which every protocol runs its requests."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

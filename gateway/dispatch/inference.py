@@ -3,8 +3,6 @@
 tritongate_core/contract/shapes.py has the rules for the shapes that a Triton config cannot express.
 """
 
-from __future__ import annotations
-
 import math
 
 from gateway.dispatch.context import TraceHeaders

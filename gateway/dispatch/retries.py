@@ -3,8 +3,6 @@
 As an error travels up, each layer offers the retry that it has the means for, in the order of the functions below.
 """
 
-from __future__ import annotations
-
 from gateway.dispatch.services import TritonModel
 from tritongate_core.errors import CallError, InternalError, InvalidArgumentError, NotReadyError, NotSentError
 

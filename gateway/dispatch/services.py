@@ -1,7 +1,5 @@
 """What the gateway serves, as read from Triton's configs: models, their signatures, and the services that they form."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple

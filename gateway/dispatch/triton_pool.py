@@ -1,7 +1,5 @@
 """The gRPC connections to Triton's replicas: discovery, load balancing, failover, and what Triton's errors mean."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 import re

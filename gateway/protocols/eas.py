@@ -1,7 +1,5 @@
 """PAI-EAS: predict, describe, and direct-connection discovery."""
 
-from __future__ import annotations
-
 import json
 from urllib.parse import parse_qsl, urlsplit
 

@@ -5,8 +5,6 @@ each form that one of them produces. Every form covers the service's name and th
 but not compared with the clock, because two SDKs send local time labelled as GMT.
 """
 
-from __future__ import annotations
-
 import binascii
 import functools
 import hashlib

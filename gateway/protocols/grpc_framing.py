@@ -1,7 +1,5 @@
 """gRPC's unary calls over plain HTTP/2: a 5-byte prefix on each message, and the status in trailers."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from typing import TypeVar

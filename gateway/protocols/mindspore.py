@@ -1,7 +1,5 @@
 """MindSpore Serving: `MSService.Predict` over gRPC, and `POST /model/NAME[/version/N]:METHOD`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from functools import partial

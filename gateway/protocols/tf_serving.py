@@ -1,7 +1,5 @@
 """The logic that TensorFlow Serving's gRPC and REST APIs share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

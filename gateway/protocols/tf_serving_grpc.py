@@ -1,7 +1,5 @@
 """TensorFlow Serving's PredictionService and ModelService."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 

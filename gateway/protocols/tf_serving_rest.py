@@ -1,7 +1,5 @@
 """TensorFlow Serving's REST API."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Mapping

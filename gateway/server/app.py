@@ -1,7 +1,5 @@
 """The ASGI app of one gateway worker."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -4,8 +4,6 @@ The supervisor starts the command itself, because pyvoy's launcher cannot make E
 an unprotected admin port.
 """
 
-from __future__ import annotations
-
 import json
 import resource
 from collections.abc import Sequence

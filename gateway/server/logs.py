@@ -1,7 +1,5 @@
 """The files that a worker appends to: the access log, and the recording of requests."""
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import json

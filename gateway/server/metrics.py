@@ -4,8 +4,6 @@ Counting is a dictionary lookup and two additions, with no lock: a worker has on
 its counts to the shared folder every second, and a scrape adds them all up.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

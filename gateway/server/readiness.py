@@ -4,8 +4,6 @@ Each worker keeps a marker file in the shared folder, whose suffix says whether 
 marker of a worker that died, so that the others carry the traffic until its replacement listens.
 """
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The routes for probes and scrapers: /healthz, /readyz, /metrics, and gRPC's standard health check."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from gateway.dispatch.catalog import Catalog

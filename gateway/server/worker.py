@@ -1,7 +1,5 @@
 """The listener's entry point. It sets up the process, and starts and stops the app with the ASGI lifespan."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import logging

@@ -1,7 +1,5 @@
 """Runs the requests of one Triton batch as one framework call, and keeps each fault with its request."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

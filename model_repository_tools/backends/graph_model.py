@@ -1,7 +1,5 @@
 """Runs one signature of a graph for Triton requests that carry named tensors."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Adds Tritongate's backends to a Triton backend directory, or upgrades those that it added earlier."""
 
-from __future__ import annotations
-
 import argparse
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """What a backend asks of a framework. Each `<backend>_runner` module has a `load` function that fits `Loader`."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads a SavedModel's protobuf: its MetaGraphs, and the tensors that its signatures name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path

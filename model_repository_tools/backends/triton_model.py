@@ -1,7 +1,5 @@
 """Where Triton calls in. Adds what all our backends share: the stamp check, the warm-up check and the watchdog."""
 
-from __future__ import annotations
-
 import importlib
 import json
 from typing import Any, Protocol

@@ -5,8 +5,6 @@ be replaced. The timer is the kernel's, so it fires even while a framework holds
 per batch. SIGALRM is left to the servable backend, which interrupts a stage without ending the process.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

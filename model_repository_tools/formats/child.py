@@ -1,7 +1,5 @@
 """Calls a function in another process, so that a model which crashes its framework fails only its own build."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

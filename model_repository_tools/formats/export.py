@@ -4,8 +4,6 @@ That module has `open_export(path, service, folder) -> OpenedExport`. If the for
 file, it also has `data_files(path) -> list[Path]`, which lists the other files that the export needs.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence

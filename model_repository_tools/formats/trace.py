@@ -1,7 +1,5 @@
 """One run of a graph, in terms that do not depend on the framework."""
 
-from __future__ import annotations
-
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs one signature to learn its outputs' real ranks, whether it may be batched, and what can warm it up."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Decides whether a signature's requests may be batched, from its shapes, the probe, its graph and the settings."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -9,8 +9,6 @@ The graph shows it whatever the values. So the graph is run at two row counts an
 - The number of rows may size tensors, but must not reach an output's values.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from model_repository_tools.formats.trace import Op, OpKind, Trace, places

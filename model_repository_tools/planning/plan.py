@@ -1,7 +1,5 @@
 """Decides which Triton models one version of a service becomes: one for each signature and its aliases."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import permutations
 

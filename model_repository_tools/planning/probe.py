@@ -5,8 +5,6 @@ with extreme values, which magnify any effect of one row on another. A neighbour
 errors, so it is compared with a loose tolerance, or not at all at the largest magnitudes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

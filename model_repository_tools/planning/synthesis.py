@@ -4,8 +4,6 @@ A signature says little about valid values: an integer may be an index, a string
 tried in turn, and the first that the graph accepts is used. The generator is seeded, so a build is repeatable.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Hashes everything that decides a version's Triton models, so that a build can skip an unchanged version."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Writes one planned Triton model: its export, its warm-up files, and config.pbtxt through Triton's own message."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -4,8 +4,6 @@ A model is written in full to a staging folder, and then swapped in by one renam
 it holds a build record that names that very folder. No other folder is touched.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

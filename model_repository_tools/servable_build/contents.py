@@ -1,7 +1,5 @@
 """Finds and copies the files that a version of a servable needs. Its code is parsed here, but never run."""
 
-from __future__ import annotations
-
 import ast
 import filecmp
 import importlib.util

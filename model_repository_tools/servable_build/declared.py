@@ -1,7 +1,5 @@
 """Reads what a servable declares, and finds the file that runs for each declared model."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib.util
 import os

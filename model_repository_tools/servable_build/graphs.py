@@ -1,7 +1,5 @@
 """Binds a declared model to a Triton model: its tensors by position, and how many instances one run takes."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Builds one version of a servable: a Triton model for its stages, and one for each model file that it declares."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Unpacks tar and zip archives as plain files, inside one folder and within a size limit."""
 
-from __future__ import annotations
-
 import errno
 import lzma
 import posixpath

@@ -1,7 +1,5 @@
 """Reads `[NAME=]SOURCE` arguments into services. No model is downloaded or opened yet."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os
@@ -37,7 +35,7 @@ def read_arguments(
             errors.append(found)
         elif problem := _name_problem(found, services):
             errors.append(
-                UserError(f"{locations.shown(found.location)}: {problem}; change its `name`, or use NAME=SOURCE")
+                UserError(f"{locations.redacted(found.location)}: {problem}; change its `name`, or use NAME=SOURCE")
             )
         else:
             services[found.name] = found
@@ -95,5 +93,5 @@ def _name_problem(service: ServiceConfig, others: dict[str, ServiceConfig]) -> s
     if _BAD_IN_NAME.search(name) or not name.isprintable() or len(name) > _MAX_NAME_LENGTH:
         return f"{name[:_MAX_NAME_LENGTH]!r} cannot be a service's name, which must fit in one part of a URL's path"
     if name in others:
-        return f"the name {name!r} is already taken by {locations.shown(others[name].location)}"
+        return f"the name {name!r} is already taken by {locations.redacted(others[name].location)}"
     return None

@@ -1,7 +1,5 @@
 """Fetches http(s)://, s3:// and oss:// sources."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path, PurePosixPath
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads an EAS service JSON."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

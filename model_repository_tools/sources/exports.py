@@ -1,7 +1,5 @@
 """Fetches a service's source, and finds its exports, one per version, in a file, a folder or an archive."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +63,7 @@ def fetch_source(service: ServiceConfig, folder: Path, limit: int) -> tuple[list
                 raise UserError("there is no such file")
             return exports, warmup, notes
         except UserError as error:
-            notes.append(f"the warm-up file {locations.shown(service.warmup)} is not used: {error}")
+            notes.append(f"the warm-up file {locations.redacted(service.warmup)} is not used: {error}")
     return exports, None, notes
 
 

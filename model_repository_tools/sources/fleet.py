@@ -1,7 +1,5 @@
 """Reads our own YAML, which lists a fleet of services. docs/sources.md specifies it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Paths and URLs as users write them."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """Reads TensorFlow Serving's models.config and batching parameters."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """What the protocol modules (eas, tf_serving and mindspore) have in common: a call, and what it can return."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar

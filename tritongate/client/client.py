@@ -1,7 +1,5 @@
 """`Client`: one API, blocking and asyncio, for all three protocols."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Encodes calls to EAS, and decodes its replies."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ The blocking and the asyncio API share one implementation, written as coroutines
 without awaiting, so its coroutine never suspends, and `run_blocking` can run it without an event loop.
 """
 
-from __future__ import annotations
-
 import itertools
 import random
 import time

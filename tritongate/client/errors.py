@@ -4,8 +4,6 @@ A failure is classified by its cause, written as EAS's HTTP status. Over gRPC, t
 trailer. For a server that does not, it is inferred from the protocol's error code and the message.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

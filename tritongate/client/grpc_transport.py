@@ -1,7 +1,5 @@
 """Unary gRPC calls to one endpoint, with messages that are already serialized."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from pathlib import Path

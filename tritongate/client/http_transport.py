@@ -1,7 +1,5 @@
 """Pooled, signed HTTP calls to one EAS endpoint."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import hmac

@@ -1,7 +1,5 @@
 """Encodes calls to MindSpore Serving, and decodes its replies."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

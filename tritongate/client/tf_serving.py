@@ -1,7 +1,5 @@
 """Encodes calls to TensorFlow Serving, and decodes its replies."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors

@@ -1,7 +1,5 @@
 """Parses a service's URL into the protocol, the server's address, and the service, version and method to call."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit

@@ -1,7 +1,5 @@
 """`tritongate build` and `tritongate inspect`, and the steps from options to a repository, which `serve` shares."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import tempfile

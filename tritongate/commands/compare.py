@@ -1,7 +1,5 @@
 """`tritongate compare`: its options, the steps of a run, and all that it prints."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses

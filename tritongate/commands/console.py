@@ -1,7 +1,5 @@
 """All output goes through here. It escapes control characters, so that a name or a path cannot control the terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import sys

@@ -1,7 +1,5 @@
 """The token and TLS flags of `predict` and `compare`. `compare` has one set for each side."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 A flag overrides its TRITONGATE_* environment variable, which overrides the `options` section of a YAML file.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
@@ -60,7 +58,7 @@ def _file_or_url(text: str) -> str:
 
 def _readable(text: str) -> str:
     if not os.path.isfile(text):
-        raise ValueError(f"there is no file {locations.shown(text)}; check the path")
+        raise ValueError(f"there is no file {locations.redacted(text)}; check the path")
     if not os.access(text, os.R_OK):
         raise ValueError(f"{text} cannot be read by this user; check its permissions")
     return text
@@ -71,7 +69,7 @@ def _writable(text: str) -> str:
     if os.path.isdir(text):
         raise ValueError(f"{text} is a folder; name a file")
     if not os.path.isdir(folder):
-        raise ValueError(f"there is no folder {locations.shown(folder)}; make it, or check the path")
+        raise ValueError(f"there is no folder {locations.redacted(folder)}; make it, or check the path")
     if not os.access(text if os.path.exists(text) else folder, os.W_OK):
         raise ValueError(f"{text} cannot be written by this user; check the permissions")
     return text

@@ -1,7 +1,5 @@
 """`tritongate predict`: calls a service, prints its answers, and can save the requests for warm-up."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Turns the INPUT arguments of `tritongate predict` into requests."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """What `tritongate predict` prints: answers, descriptions and errors."""
 
-from __future__ import annotations
-
 import json
 import textwrap
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """`tritongate serve`: the gateway, in front of either the embedded Triton or a remote one."""
 
-from __future__ import annotations
-
 import contextlib
 import ipaddress
 import tempfile

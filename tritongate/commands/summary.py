@@ -1,7 +1,5 @@
 """Prints summaries of services: what the build decided, and where each protocol's clients find them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from urllib.parse import quote
 

@@ -1,7 +1,5 @@
 """`tritongate triton`."""
 
-from __future__ import annotations
-
 import ipaddress
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A side's answer to a request, in one form for every protocol."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

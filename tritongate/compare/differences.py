@@ -1,7 +1,5 @@
 """Compares one output of OLD with the same output of NEW."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Accumulates statistics on both sides' answers, and derives the verdict."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, field
 

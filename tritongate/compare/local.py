@@ -1,7 +1,5 @@
 """One side of a comparison: an export run directly by its framework, in a child process, one request at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import tempfile
@@ -63,7 +61,7 @@ def open_local(service: ServiceConfig, child: FrameworkProcess) -> Iterator[Loca
                 raise UserError("a servable runs only in a server; start `tritongate serve` on it, and give its URL")
             child.call(_open, settings, export, folder / "opened")
         except (UserError, OSError) as error:
-            raise UserError(f"{locations.shown(service.location)}: {error}") from None
+            raise UserError(f"{locations.redacted(service.location)}: {error}") from None
         yield LocalSide(child, service)
 
 

@@ -1,7 +1,5 @@
 """Formats the findings as JSON, and that JSON as text. docs/compare.md specifies the format."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads the REQUESTS arguments, which are files and folders, and names each request for the report."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

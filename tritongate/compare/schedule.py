@@ -6,8 +6,6 @@ longest row as the request alone. A request that can share a batch with no other
 request of the same shape, whose answers are ignored.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

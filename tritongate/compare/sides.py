@@ -1,7 +1,5 @@
 """The two kinds of side: a running service, and an export that local.py runs with its framework."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """The keys of a Triton config's `parameters` and of a request's, and the stamp that ties a request to a config."""
 
-from __future__ import annotations
-
 import zlib
 
 # In a model's config. The two that start with TF_ are the native TensorFlow backend's own.

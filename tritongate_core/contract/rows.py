@@ -3,8 +3,6 @@
 A row's first string is a JSON header with the type and shape of each value. The other strings are the values' bytes.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from typing import NamedTuple

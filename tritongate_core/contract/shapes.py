@@ -10,8 +10,6 @@
 The envelope is a request parameter: a JSON object with an entry for each such input. Only our backends read it.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 import struct

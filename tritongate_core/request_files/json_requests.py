@@ -1,7 +1,5 @@
 """A request in JSON: a REST body of TensorFlow Serving or MindSpore Serving, or just the inputs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tritongate_core.errors import UserError

@@ -1,7 +1,5 @@
 """Reads the requests in a file, in the format that the file's name indicates."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import hashlib

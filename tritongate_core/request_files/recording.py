@@ -4,8 +4,6 @@ docs/compare.md specifies the format. Each line carries the format's version, so
 one file, and recordings can be joined with `cat`. Request headers are not recorded, so neither are credentials.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import struct

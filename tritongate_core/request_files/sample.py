@@ -1,7 +1,5 @@
 """One request from a file. Plain JSON values get their types only once the signature is known."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -3,8 +3,6 @@
 A TFRecord is an 8-byte length, the length's checksum, the data, and the data's checksum.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 

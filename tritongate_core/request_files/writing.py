@@ -1,7 +1,5 @@
 """Writes requests in the format that a file's name indicates. reading.py reads them back."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os

@@ -5,8 +5,6 @@ not start like the codec's format is returned unchanged. That is unambiguous: a 
 tag, which is neither a codec's magic number nor the start of a valid snappy or lz4 block.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Parses JSON bodies, and turns their nested lists into tensor bytes without a Python loop over the numbers."""
 
-from __future__ import annotations
-
 import binascii
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """TensorFlow's TensorProto, with its own decoding rules and no Python loop over numbers."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Tensors to Triton's ModelInferRequest, and its ModelInferResponse back to tensors."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ Conversion is lossless, with one exception. A plain Python float is rounded to t
 type, as its decimal text would be. A NumPy array has a type of its own, and is cast only if no value changes.
 """
 
-from __future__ import annotations
-
 import base64
 import binascii
 from collections.abc import Mapping, Sequence

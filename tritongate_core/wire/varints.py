@@ -4,8 +4,6 @@ A short run goes through protobuf's own codec. A long one is worked on by NumPy,
 several times faster, keeps the temporary arrays small and lets other threads run.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -37,7 +37,7 @@ triton:
   args: []
   # An update starts a new pod before it stops an old one. With no GPU to spare, use 0 and 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  # From `replicas` up to `maxReplicas`. `metrics`, as in a HorizontalPodAutoscaler, goes over `cpuPercent`.
+  # From `replicas` up to `maxReplicas`. `metrics`, as in a HorizontalPodAutoscaler, overrides `cpuPercent`.
   autoscaling: {enabled: false, maxReplicas: 4, cpuPercent: 70, metrics: []}
   # How many pods a node's drain may take at once.
   maxDisrupted: 1

@@ -4,8 +4,6 @@ Every request in a batch arrived before the batch began, so all of them have tim
 of a stage function that holds up other instances therefore has a shorter limit, which leaves time to answer those.
 """
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

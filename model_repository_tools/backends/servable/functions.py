@@ -1,7 +1,5 @@
 """Calls the user's stage functions, so that an error fails only the instance that caused it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Imports a servable_config.py as MindSpore Serving does. This changes global state: load one servable per process."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.machinery

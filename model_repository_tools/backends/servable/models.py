@@ -1,7 +1,5 @@
 """Runs instances on a declared model: validates each, batches those that may share a run, and splits the outputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Takes a batch of rows through their methods' stages. Each stage sees all of its instances before the next starts."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import traceback

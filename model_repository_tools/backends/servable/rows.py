@@ -1,7 +1,5 @@
 """Converts between an instance's values and its row in Triton's tensor. `contract.rows` defines the format."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Adapts a servable to Triton's Python backend: its process, its requests, and its calls to the declared models."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import functools

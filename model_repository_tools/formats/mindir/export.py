@@ -1,7 +1,5 @@
 """Opens a MindIR file that a servable declares."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn

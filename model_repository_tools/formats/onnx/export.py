@@ -1,7 +1,5 @@
 """Opens an ONNX model. It has one signature, which we call `serving_default`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path

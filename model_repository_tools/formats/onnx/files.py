@@ -1,7 +1,5 @@
 """An ONNX model's files: reading them, and copying them into the form that Triton loads."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path

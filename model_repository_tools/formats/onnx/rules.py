@@ -1,7 +1,5 @@
 """How each ONNX op treats rows."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx

@@ -1,7 +1,5 @@
 """Traces an ONNX graph by asking for the shape of every tensor."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

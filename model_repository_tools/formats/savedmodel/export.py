@@ -1,7 +1,5 @@
 """Opens a TensorFlow SavedModel."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path

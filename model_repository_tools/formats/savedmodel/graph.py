@@ -1,7 +1,5 @@
 """Static analysis of a GraphDef: the state that a signature uses or changes, and which signatures are aliases."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re

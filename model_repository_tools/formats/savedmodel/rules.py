@@ -1,7 +1,5 @@
 """How each TensorFlow op treats rows."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

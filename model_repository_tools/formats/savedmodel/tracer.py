@@ -1,7 +1,5 @@
 """Traces a signature with TensorFlow's own step statistics."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -3,8 +3,6 @@
 `ssl` decides whether a file is usable, because it applies the rules of TLS, such as the minimum key size.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 import ssl

@@ -1,7 +1,5 @@
 """Writes the workers' settings and certificates to the private folder, and again when the user's files change."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 from pathlib import Path

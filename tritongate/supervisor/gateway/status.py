@@ -1,7 +1,5 @@
 """A plain HTTP port for probes and scrapers, which cannot present a client certificate. It serves no model."""
 
-from __future__ import annotations
-
 import contextlib
 import http.server
 import socket

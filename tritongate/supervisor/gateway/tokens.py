@@ -1,7 +1,5 @@
 """Collects the tokens from options, services and token files. No message here may quote a token."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import re

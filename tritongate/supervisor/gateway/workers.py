@@ -1,7 +1,5 @@
 """Runs the gateway's worker processes, and replaces one that dies."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import resource

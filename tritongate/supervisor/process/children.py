@@ -1,7 +1,5 @@
 """Starts, checks and stops long-running child processes."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

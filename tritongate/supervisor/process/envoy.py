@@ -1,7 +1,5 @@
 """What every Envoy that we run has in common: its command line, and the calls to its admin socket."""
 
-from __future__ import annotations
-
 import contextlib
 import http.client
 import json

@@ -1,7 +1,5 @@
 """Detects changed files by polling, which unlike inotify also works on network and container mounts."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Checks that ports are free before a child binds them, since Envoy's and Triton's own errors are hard to read."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Turns the first stop signal into an exception, so that every `with` block cleans up in order."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from types import FrameType

@@ -3,8 +3,6 @@
 Without these checks, each problem would show up as a hang, or as empty outputs with no error.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import platform
 import sys

@@ -1,7 +1,5 @@
 """Keeps the embedded Triton serving a repository, fixed or watched, and restarts it when it fails."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """Tracks the models that should be loaded: loads and unloads them, and reloads one whose process died."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import logging

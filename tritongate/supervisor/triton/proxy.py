@@ -5,8 +5,6 @@ only the calls listed here. Triton's own restricted-protocol option does not fit
 index, which every gateway reads, and it takes its secret on the command line.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path

@@ -4,8 +4,6 @@ A build removes one version as it adds the next, and a person may copy or delete
 copy, Triton never sees a half-written model, and can reload the old version for as long as the new one fails.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """One process of the embedded Triton, and the calls that control it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Rebuilds a service when its local source changes."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import logging

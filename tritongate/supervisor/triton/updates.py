@@ -4,8 +4,6 @@ The models of one version of a service load all together or not at all. Models t
 are unloaded last, and only if their service's newest version has loaded.
 """
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import contextlib

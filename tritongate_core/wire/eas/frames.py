@@ -8,8 +8,6 @@ gain: a cached layout is decoded in 1 µs at any size, where protobuf takes 4 µ
 and two more copies in memory for 60 MB.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 

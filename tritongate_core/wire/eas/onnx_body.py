@@ -1,7 +1,5 @@
 """The body of EAS's ONNX processor: a list of named tensors, in both directions."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import DecodeError

@@ -5,8 +5,6 @@ packed runs as bytes. Protobuf also allows unpacked values, which that schema ca
 parsed the ordinary way, written out again packed, and then takes the same path.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Encodes and decodes MindSpore Serving's gRPC messages, for the gateway and the client."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ A method declares no input types, so plain values get the types that MindSpore S
 is typed as in its Python client. A list, which that client rejects, is typed as in its REST API.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

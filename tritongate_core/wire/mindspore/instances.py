@@ -1,7 +1,5 @@
 """A servable's instances: their validation, and their encoding as the rows of one string tensor for Triton."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

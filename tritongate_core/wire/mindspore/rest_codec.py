@@ -1,7 +1,5 @@
 """MindSpore Serving's REST bodies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

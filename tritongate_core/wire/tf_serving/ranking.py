@@ -6,8 +6,6 @@
 Each list holds its values in field 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """TensorFlow Serving's REST bodies for predict, classify and regress."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

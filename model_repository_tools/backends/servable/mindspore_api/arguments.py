@@ -4,8 +4,6 @@ A bad argument raises RuntimeError, as in MindSpore Serving. Contexts and option
 are validated and then ignored, except for the thread count.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, TypeVar
 

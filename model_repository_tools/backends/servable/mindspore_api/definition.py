@@ -1,7 +1,5 @@
 """What a servable_config.py declares."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """The API from before MindSpore Serving 1.5. Its calls take no output count, so that is read from the source code."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import textwrap

@@ -1,7 +1,5 @@
 """Makes our imitations importable under MindSpore's module names, while a servable is loaded."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.abc

@@ -1,7 +1,5 @@
 """The values of an instance, and how they pass into and out of a stage function."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The common operators of `mindspore.dataset.vision.c_transforms`, built on OpenCV like the originals."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from typing import Any
