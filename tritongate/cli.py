@@ -33,16 +33,16 @@ _OPTIONS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse(sys.argv[1:] if argv is None else list(argv))
-    signals.install_handlers()
+    signals.install_handlers()  # Before parsing, which for `predict` and `compare` imports the client.
+    argv = sys.argv[1:] if argv is None else list(argv)
     try:
         with console.printing_supervisor_log():
-            return _run(arguments)
+            return _run(parse(argv))
     except UserError as error:
         console.error(error)
-        return 2 if arguments.command == "compare" else 1  # For `compare`, 1 means that the answers differ.
+        return 2 if argv[:1] == ["compare"] else 1  # For `compare`, 1 means that the answers differ.
     except signals.StopRequested:
-        return 0 if arguments.command in ("serve", "triton") else 130
+        return 0 if argv[:1] in (["serve"], ["triton"]) else 130
     except BrokenPipeError:  # As in `tritongate inspect model | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

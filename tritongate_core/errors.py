@@ -41,8 +41,6 @@ class UnknownSignatureError(InvalidArgumentError):
 
 
 class UnauthenticatedError(CallError):
-    """The token is missing or wrong."""
-
     status = 401
 
 
@@ -53,8 +51,6 @@ class NotServedError(CallError):
 
 
 class MethodNotAllowedError(CallError):
-    """The route exists, but not for this HTTP method."""
-
     status = 405
 
 
@@ -65,14 +61,10 @@ class DeadlineExceededError(CallError):
 
 
 class TooLargeError(CallError):
-    """The request is past a size limit."""
-
     status = 413
 
 
 class RateLimitError(CallError):
-    """The service's requests per second are used up."""
-
     status = 429
 
 
@@ -89,8 +81,6 @@ class AbandonedError(CallError):
 
 
 class InternalError(CallError):
-    """A fault on our side."""
-
     status = 500
 
 
@@ -110,9 +100,13 @@ class NotSentError(NotReadyError):
     """Triton is away or lacks the model, so the call never reached the model."""
 
 
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
 def quote(text: str) -> str:
     """A caller's text, made safe and short enough for a message."""
-    return repr(text if len(text) <= 200 else text[:200] + "...")
+    return repr(shorten(text, 200))
 
 
 def quote_all(texts: Iterable[str]) -> str:

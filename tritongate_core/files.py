@@ -31,6 +31,10 @@ def list_files(root: Path) -> list[Path]:
     return sorted(Path(folder, name) for folder, _, names in walked for name in names)
 
 
+def visible_children(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
 def copy_file(source: Path, target: Path) -> None:
     """Of the permissions, copy only the executable bit: a read-only copy could not be replaced by a later build."""
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -5,10 +5,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import LARGE_BYTES
-from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.eas_auth import EasCredential
-from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, ProtocolHandler, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
 from tritongate_core.manifest import TensorSpec
@@ -24,11 +23,8 @@ _BODY_FORMATS = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest
 _HASH_COST = 4  # Hashing a body takes about this many times as long as reading it.
 
 
-class EasHandler:
+class EasHandler(ProtocolHandler):
     name = "eas"
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
 
     def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
         # Never an empty body: one client parses every body as a response, and an empty one as a success.

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from gateway.dispatch.admission import matches_token
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget, RequestContext, TraceHeaders
+from gateway.dispatch.dispatcher import Dispatcher
 from tritongate_core.errors import AbandonedError, CallError, TooLargeError
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -36,14 +38,19 @@ class Reply(NamedTuple):
     trailers: Sequence[tuple[bytes, bytes]] = ()
 
 
-class ProtocolHandler(Protocol):
+class ProtocolHandler(abc.ABC):
     """One protocol on one transport."""
 
     name: str
 
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    @abc.abstractmethod
     async def handle(self, exchange: Exchange) -> Reply:
         """Raises CallError."""
 
+    @abc.abstractmethod
     def error_reply(self, exchange: Exchange, error: CallError) -> Reply: ...
 
 

@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import ServiceRef
 from gateway.protocols import grpc_framing
-from gateway.protocols.exchange import JSON, Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import JSON, Exchange, ProtocolHandler, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.contract import rows
 from tritongate_core.contract.rows import Failure
@@ -28,10 +27,7 @@ _VALUE_OVERHEAD_BYTES = 256  # Encoding a value has a fixed cost, about that of 
 Answers = Sequence[Instance | Failure]
 
 
-class _MindSporeBase:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-
+class _MindSporeBase(ProtocolHandler):
     def _admit(self, exchange: Exchange, spec: ServableSpec) -> Sequence[str]:
         """Returns the names of the method's inputs."""
         try:

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.dispatch.checks import InputTolerance
-from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.services import Service, ServiceRef
-from gateway.protocols.exchange import Exchange, offload_if_large
+from gateway.protocols.exchange import Exchange, ProtocolHandler, offload_if_large
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count, pack_strings, to_array
@@ -24,10 +23,7 @@ _FLOAT32 = DTYPES["float32"]
 _CLASSIFY_OUTPUTS = {"classes": STRING, "scores": _FLOAT32}
 
 
-class TfServingBase:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-
+class TfServingBase(ProtocolHandler):
     def _admit(self, exchange: Exchange, spec: ModelSpec) -> Service:
         if not spec.name:
             raise InvalidArgumentError("the request names no model; set model_spec.name")

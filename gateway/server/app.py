@@ -55,7 +55,7 @@ class App:
         self._mindspore_rest = mindspore.MindSporeRestHandler(dispatcher)
         self._grpc_routes: dict[str, ProtocolHandler] = {
             MINDSPORE_PREDICT: mindspore.MindSporeGrpcHandler(dispatcher),
-            status.GRPC_HEALTH_PATH: status.GrpcHealthHandler(dispatcher.catalog, self._readiness.all_ready),
+            status.GRPC_HEALTH_PATH: status.GrpcHealthHandler(dispatcher, self._readiness.all_ready),
         }
 
     async def run_background_tasks(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 FOLDER_VARIABLE = "_TRITONGATE_RUN_FOLDER"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
     """Passed in a file in a private folder, because a command line or an environment would expose the tokens."""
 
@@ -27,13 +27,13 @@ class WorkerSettings:
     triton_ca: str | None = None
     triton_cert: str | None = None
     triton_key: str | None = None
-    max_flight_bytes: int = 512 << 20
-    max_flight_requests: int = 8192
+    max_flight_bytes: int
+    max_flight_requests: int
     access_log: str | None = None
     """A file to append to, or "-" for standard output."""
     record: str | None = None
-    record_rate: float = 0.01
-    record_max_bytes: int = 256 << 20
+    record_rate: float
+    record_max_bytes: int
 
     def save(self, folder: Path) -> None:
         draft = folder / "settings.unsaved"  # A worker may read at any moment.

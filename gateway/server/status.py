@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from gateway.dispatch.catalog import Catalog
+from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import ServiceRef
 from gateway.protocols import grpc_framing
-from gateway.protocols.exchange import TEXT, Exchange, Reply
+from gateway.protocols.exchange import TEXT, Exchange, ProtocolHandler, Reply
 from gateway.server import metrics
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
@@ -31,19 +31,19 @@ def http_routes(is_ready: Callable[[], bool], scrape: Callable[[], bytes]) -> di
     }
 
 
-class GrpcHealthHandler:
+class GrpcHealthHandler(ProtocolHandler):
     """Answers as /readyz does, or for one service if the check names it."""
 
     name = "health"
 
-    def __init__(self, catalog: Catalog, is_ready: Callable[[], bool]) -> None:
-        self._catalog = catalog
+    def __init__(self, dispatcher: Dispatcher, is_ready: Callable[[], bool]) -> None:
+        super().__init__(dispatcher)
         self._is_ready = is_ready
 
     async def handle(self, exchange: Exchange) -> Reply:
         name = (await grpc_framing.receive_as(HealthRequest, exchange, grpc_framing.MAX_QUERY_BYTES)).service
         try:
-            serving = (name in _WHOLE_SERVER or self._catalog.find(ServiceRef(name))) and self._is_ready()
+            serving = (name in _WHOLE_SERVER or self._dispatcher.catalog.find(ServiceRef(name))) and self._is_ready()
         except NotReadyError:
             serving = False
         status = HealthResponse.SERVING if serving else HealthResponse.NOT_SERVING

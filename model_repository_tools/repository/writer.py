@@ -10,6 +10,7 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class RepositoryWriter:
 
     def stage(self) -> Path:
         """An empty folder, on the repository's file system, to write one service's models into."""
-        _remove(self._staging)
+        self.clean()
         self._staging = _staging_folder(self._repository)
         self._staging.mkdir()
         return self._staging
@@ -48,12 +49,8 @@ class RepositoryWriter:
     @contextlib.contextmanager
     def scratch_folder(self) -> Iterator[Path]:
         """A temporary folder from which files can be hard-linked into staged models."""
-        scratch = self._staging / ".scratch"
-        scratch.mkdir()
-        try:
-            yield scratch
-        finally:
-            shutil.rmtree(scratch)
+        with tempfile.TemporaryDirectory(prefix=".scratch", dir=self._staging) as scratch:
+            yield Path(scratch)
 
     def unchanged(self, service: str, fingerprint: str) -> list[ModelReport] | None:
         """The models of an earlier build with this fingerprint, if none has been modified or removed since."""
@@ -94,7 +91,7 @@ class RepositoryWriter:
         return stale
 
     def clean(self) -> None:
-        _remove(self._staging)
+        shutil.rmtree(self._staging, ignore_errors=True)
 
     def _records(self, service: str) -> dict[str, _BuildRecord]:
         folders = sorted(self._repository.glob(f"{model_prefix(service)}*"))
@@ -116,7 +113,7 @@ def open_repository(path: Path) -> Iterator[RepositoryWriter]:
                 raise UserError(f"another build is writing to {path}; wait for it to end")
             time.sleep(0.01)  # A server holds a shared lock for a moment, in `is_being_written`.
         for leftover in (_sibling_staging(repository), repository / _STAGING, *repository.glob(f"*/{_STAGING}")):
-            _remove(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
         writer = RepositoryWriter(repository, repository / _STAGING)
         stack.callback(writer.clean)
         yield writer
@@ -173,12 +170,8 @@ def _read_record(folder: Path) -> _BuildRecord | None:
 
 def _digest_model(folder: Path) -> str:
     """A hash that changes if one of the model's files is edited, truncated or removed."""
-    files = (
-        file
-        for file in list_files(folder)
-        if file != folder / RECORD and _STAGING not in file.relative_to(folder).parts
-    )
-    return digest_files(folder, files)
+    files = (file for file in list_files(folder) if _STAGING not in file.relative_to(folder).parts)
+    return digest_files(folder, (file for file in files if file != folder / RECORD))
 
 
 def swap_in(staged: Path, target: Path) -> None:
@@ -192,7 +185,3 @@ def swap_in(staged: Path, target: Path) -> None:
         replaced = target.rename(staged.with_name(f"{staged.name}.replaced"))
         staged.rename(target)
         replaced.rename(staged)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)

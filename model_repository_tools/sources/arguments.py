@@ -34,9 +34,8 @@ def read_arguments(
         if isinstance(found, UserError):
             errors.append(found)
         elif problem := _name_problem(found, services):
-            errors.append(
-                UserError(f"{locations.redacted(found.location)}: {problem}; change its `name`, or use NAME=SOURCE")
-            )
+            source = locations.redacted(found.location)
+            errors.append(UserError(f"{source}: {problem}; change its `name`, or use NAME=SOURCE"))
         else:
             services[found.name] = found
     return list(services.values()), errors
@@ -44,11 +43,8 @@ def read_arguments(
 
 def fleet_files(arguments: Sequence[str]) -> list[str]:
     """The YAML files among the arguments."""
-    return [
-        location
-        for _, location in map(_split, arguments)
-        if location.lower().endswith(fleet.SUFFIXES) and os.path.isfile(location)
-    ]
+    sources = [location for _, location in map(_split, arguments)]
+    return [source for source in sources if source.lower().endswith(fleet.SUFFIXES) and os.path.isfile(source)]
 
 
 def _split(argument: str) -> tuple[str | None, str]:

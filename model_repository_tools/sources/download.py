@@ -1,9 +1,12 @@
 """Fetches http(s)://, s3:// and oss:// sources."""
 
+import functools
 import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from tqdm import tqdm
 
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.archives import SizeBudget
@@ -11,6 +14,7 @@ from tritongate_core.errors import UserError
 from tritongate_core.files import inside
 
 _TIMEOUT_SECONDS = 60
+_progress = functools.partial(tqdm, unit="B", unit_scale=True, leave=False, disable=None)
 
 
 def fetch(location: str, folder: Path, limit: int, oss_endpoint: str | None) -> Path:
@@ -27,12 +31,6 @@ def fetch(location: str, folder: Path, limit: int, oss_endpoint: str | None) -> 
     raise UserError(f"{scheme}:// is not supported; use http(s)://, s3:// or oss://, or copy the model here first")
 
 
-def _progress(name: str, total: int | None) -> Any:
-    from tqdm import tqdm
-
-    return tqdm(desc=name, total=total, unit="B", unit_scale=True, leave=False, disable=None)
-
-
 def _fetch_http(url: str, folder: Path, budget: SizeBudget) -> Path:
     import requests
 
@@ -44,7 +42,7 @@ def _fetch_http(url: str, folder: Path, budget: SizeBudget) -> Path:
                 raise UserError(f"the server answered {response.status_code} {response.reason}; check the URL")
             size = int(response.headers.get("content-length", 0))
             budget.check(size)
-            with target.open("wb") as file, _progress(name, size or None) as bar:
+            with target.open("wb") as file, _progress(desc=name, total=size or None) as bar:
                 for chunk in response.iter_content(1 << 20):
                     budget.spend(len(chunk))
                     bar.update(file.write(chunk))
@@ -67,7 +65,7 @@ def _fetch_objects(scheme: str, bucket: str, key: str, endpoint: str | None, fol
         targets = {name: root if name == key else inside(root, name[len(key) :].lstrip("/")) for name in objects}
         for size in objects.values():
             budget.spend(size)
-        with _progress(root.name, sum(objects.values())) as bar:
+        with _progress(desc=root.name, total=sum(objects.values())) as bar:
             for name, target in targets.items():
                 if name.endswith("/"):
                     target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.

@@ -8,7 +8,7 @@ from model_repository_tools.sources import archives, locations
 from model_repository_tools.sources.download import fetch
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
-from tritongate_core.files import inside
+from tritongate_core.files import inside, visible_children
 from tritongate_core.model_formats import FORMATS, STANDALONE, recognise
 
 _SERVABLE = "servable"
@@ -93,9 +93,8 @@ def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) 
     exports = {}
     for version, export in found.items():
         if export.name == CONFIG_FILE:
-            name = (
-                service.name if export.parent == scratch else export.parent.name
-            )  # An archive may have no top folder.
+            # An archive may have no top folder.
+            name = service.name if export.parent == scratch else export.parent.name
             exports[version] = Export(version, export, _SERVABLE, name)
         else:
             exports[version] = Export(version, export, _format_name(export))
@@ -105,7 +104,7 @@ def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) 
 def servable_versions(folder: Path) -> dict[int, Path]:
     """A servable's version folders, including empty ones."""
     found: dict[int, Path] = {}
-    for path in filter(_is_version, _visible_children(folder)):
+    for path in filter(_is_version, visible_children(folder)):
         if found.setdefault(int(path.name), path) != path:
             raise UserError(f"two of its folders are version {int(path.name)}; remove one")
     return found
@@ -126,14 +125,10 @@ def _choose_versions(service: ServiceConfig, present: list[int]) -> list[int]:
 
 
 def _find_entry(folder: Path, entry: str) -> Path:
-    for base in (folder, *filter(Path.is_dir, _visible_children(folder))):
+    for base in (folder, *filter(Path.is_dir, visible_children(folder))):
         if (path := inside(base, entry)).exists():
             return path
     raise UserError(f"it does not hold the entry {entry!r}; correct or remove that setting")
-
-
-def _visible_children(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
 
 def _find_versions(folder: Path, notes: list[str], depth: int) -> dict[int, Path]:
@@ -141,7 +136,7 @@ def _find_versions(folder: Path, notes: list[str], depth: int) -> dict[int, Path
         return dict.fromkeys(servable_versions(folder) or [1], folder / CONFIG_FILE)
     if recognise(folder):
         return {1: folder}
-    listing = _visible_children(folder)
+    listing = visible_children(folder)
     if (folder / "config.pbtxt").is_file():
         raise UserError("it is a Triton model already; run its repository with `tritongate triton REPOSITORY`")
     folders = [path for path in listing if path.is_dir()] if depth else []

@@ -124,9 +124,8 @@ class Section:
         for key in self.unread_keys():
             known = sorted(self._read.values())
             close = difflib.get_close_matches(key.lower(), known, 1)
-            raise self.error(
-                key, "unknown key; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(known)}")
-            )
+            advice = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}"
+            raise self.error(key, f"unknown key; {advice}")
 
 
 def _number(value: Any) -> Decimal | None:

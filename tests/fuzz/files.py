@@ -9,11 +9,11 @@ import zipfile
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources import archives
 from model_repository_tools.sources.arguments import read_arguments
 from tests.support import offline
 from tests.support.models import spec
+from tests.support.settings import worker_settings
 from tritongate.client.urls import parse_url
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate_core.contract.rows import Failure
@@ -112,7 +112,7 @@ def targets(folder):
         (through("s.json", _read_settings), json.dumps(_EAS_JSON).encode()),
         (through("s.config", _read_settings), _MODELS_CONFIG),
         (
-            through("tokens", lambda path: TokenSources([], [], [path]).apply(WorkerSettings([], 1, 1))),
+            through("tokens", lambda path: TokenSources([], [], [path]).apply(worker_settings())),
             b'# c\nall\na: "own"\n',
         ),
     ]

@@ -11,8 +11,8 @@ import numpy as np
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from gateway.server.app import App
-from gateway.server.settings import WorkerSettings
 from tests.support.models import spec
+from tests.support.settings import worker_settings
 from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy
 from tritongate_core.tensor import DTYPES, pack_strings, unpack_strings
@@ -123,9 +123,7 @@ class Gateway:
 
 @contextlib.asynccontextmanager
 async def gateway(folder, **changes):
-    settings = WorkerSettings(
-        [], **{"max_body_bytes": LIMIT, "workers": 1, "service_tokens": {"guarded": ["secret"]}, **changes}
-    )
+    settings = worker_settings(**{"max_body_bytes": LIMIT, "service_tokens": {"guarded": ["secret"]}, **changes})
     settings.save(folder)
     pool = FakePool()
     app = App(settings, pool, folder)

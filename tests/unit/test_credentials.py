@@ -7,14 +7,14 @@ import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
-from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
+from tests.support.settings import worker_settings
 from tritongate.commands import console
 from tritongate.supervisor.gateway import certificates
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate_core.errors import UserError
 
-BLANK = WorkerSettings(triton=[], max_body_bytes=1, workers=1)
+BLANK = worker_settings()
 AUTHORITY = trustme.CA()
 IDENTITY = AUTHORITY.issue_cert("localhost")
 CERTIFICATE, KEY = IDENTITY.cert_chain_pems[0].bytes(), IDENTITY.private_key_pem.bytes()

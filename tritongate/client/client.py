@@ -9,13 +9,13 @@ from tritongate.client import errors, mindspore
 from tritongate.client.calls import Description, PreparedCall, Tensors, select_outputs
 from tritongate.client.eas import EasCalls
 from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
-from tritongate.client.inputs import UNNAMED, by_name, needs_description, to_tensors
+from tritongate.client.inputs import UNNAMED, by_name, to_tensors
 from tritongate.client.mindspore import InstanceResults
 from tritongate.client.tf_serving import TfServingCalls
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, Url, parse_url
 from tritongate_core.manifest import EAS_BODIES
-from tritongate_core.wire.values import to_own_array
+from tritongate_core.wire.values import is_typed, to_own_array
 
 DEFAULT_TIMEOUT = 60.0  # seconds
 _MAX_TIMEOUT = 1e7  # seconds; gRPC and sockets overflow on much larger values
@@ -152,9 +152,10 @@ class Client:
         self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], context: CallContext
     ) -> PreparedCall[Tensors]:
         description = self._descriptions.get(signature)
-        may_ask = UNNAMED in values or signature not in self._descriptions
-        if not description and may_ask and needs_description(values, convert=self._convert):
-            description = await self._try_describe(signature, context, required=UNNAMED in values)
+        required = UNNAMED in values
+        needs_types = self._convert or not all(map(is_typed, values.values()))
+        if not description and (required or (needs_types and signature not in self._descriptions)):
+            description = await self._try_describe(signature, context, required=required)
         with errors.encoding_request():
             return self._calls.predict(signature, to_tensors(values, description, convert=self._convert), outputs)
 

@@ -75,10 +75,6 @@ def by_name(inputs: Any) -> dict[str, Any]:
     return named
 
 
-def needs_description(values: Mapping[str, Any], *, convert: bool) -> bool:
-    return convert or UNNAMED in values or not all(map(is_typed, values.values()))
-
-
 @encoding_request()
 def to_tensors(values: Mapping[str, Any], description: Description | None, *, convert: bool) -> dict[str, Tensor]:
     """Names and shapes are not checked here, because some graphs accept more than their signature declares."""

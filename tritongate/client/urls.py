@@ -25,6 +25,8 @@ FORMS = {
     TF_SERVING: "grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]",
     MINDSPORE: "mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]",
 }
+_TITLES = {EAS: "EAS", TF_SERVING: "TensorFlow Serving", MINDSPORE: "MindSpore Serving"}
+FORMS_HELP = "\n".join(f"  {form:<61}{_TITLES[protocol]}" for protocol, form in FORMS.items())
 
 
 class Target(NamedTuple):

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.client.client import DEFAULT_TIMEOUT
+from tritongate.client.client import DEFAULT_TIMEOUT, Client
+from tritongate.client.urls import FORMS_HELP
 from tritongate.commands import console, credentials
 from tritongate.compare import report
 from tritongate.compare.answers import Side
@@ -20,17 +21,15 @@ from tritongate.compare.differences import Tolerance
 from tritongate.compare.findings import Findings, Verdict
 from tritongate.compare.requests import read_requests
 from tritongate.compare.schedule import call_both, make_schedule
-from tritongate.compare.sides import RemoteSide, SideSpec, open_export, parse_side
+from tritongate.compare.sides import RemoteSide, open_export, parse_side
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import EAS_BODIES
 
 _SIDES = ("old", "new")
 _RETRIES = 4  # Their back-offs add up to a few seconds, which outlasts a rate limit's window.
 _N = TypeVar("_N", int, float)
-_EPILOG = """OLD and NEW:
-  http[s]://HOST[:PORT]/api/predict/SERVICE                    EAS
-  grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]         TensorFlow Serving
-  mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]   MindSpore Serving
+_EPILOG = f"""OLD and NEW:
+{FORMS_HELP}
   a SavedModel, an .onnx file, or an EAS service .json         run here, by its framework
 
 Exits with 0 if the answers are equal, 1 if they differ, and 2 if they could not be compared.
@@ -99,26 +98,23 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         console.warn(f"no other request can share a batch with {alone[0].name}; add one to check batching")
     findings = Findings(Tolerance(options.rtol, options.atol))
     with contextlib.ExitStack() as stack:
-        opened = [
-            stack.enter_context(_open_side(options, side, spec, other, eas_body))
-            for side, spec, other in zip(_SIDES, specs, reversed(specs), strict=True)
-        ]
+        opened: list[Side] = []
+        for side, spec, other in zip(_SIDES, specs, reversed(specs), strict=True):
+            if isinstance(spec, ServiceConfig):
+                opened.append(stack.enter_context(open_export(spec, other)))
+            else:
+                client = stack.enter_context(_open_client(options, side, eas_body))
+                opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
         bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
         for call in call_both(opened, schedule, bar.update):
             findings.add(*call)
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 
 
-@contextlib.contextmanager
-def _open_side(options: CompareOptions, side: str, spec: SideSpec, other: SideSpec, eas_body: str) -> Iterator[Side]:
-    if isinstance(spec, ServiceConfig):
-        with open_export(spec, other) as export:
-            yield export
-        return
+def _open_client(options: CompareOptions, side: str, eas_body: str) -> Client:
+    """It converts nothing, so that a request with the wrong types reaches both sides unchanged."""
     url, caller = options.sides[side], options.credentials[side]
-    # Without conversion, a request with the wrong types reaches both sides unchanged.
-    with caller.open_client(url, timeout=options.timeout, eas_body=eas_body, convert=False, retries=_RETRIES) as client:
-        yield RemoteSide(client, spec, other, eas_body, credentials.token_advice(side))
+    return caller.open_client(url, timeout=options.timeout, eas_body=eas_body, convert=False, retries=_RETRIES)
 
 
 def _number(kind: Callable[[str], _N], minimum: float, maximum: float) -> Callable[[str], _N]:

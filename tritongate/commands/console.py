@@ -21,11 +21,6 @@ def error(cause: object) -> None:
     say(f"error: {cause}", sys.stderr)
 
 
-def note(text: str) -> None:
-    """A remark on standard error, for a command whose standard output is data."""
-    say(text, sys.stderr)
-
-
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         show = error if record.levelno >= logging.ERROR else warn if record.levelno >= logging.WARNING else say

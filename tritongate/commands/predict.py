@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from tritongate.client import Client, ClientError, inputs
 from tritongate.client.client import DEFAULT_TIMEOUT
-from tritongate.client.urls import MINDSPORE, parse_url
+from tritongate.client.urls import FORMS_HELP, MINDSPORE, parse_url
 from tritongate.commands import console, credentials, predict_output
 from tritongate.commands.predict_inputs import input_files, read_requests
 from tritongate_core.errors import UserError
@@ -22,14 +23,12 @@ from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.text import file_errors
 from tritongate_core.wire.mindspore.instance_values import to_value
 
-_EPILOG = """URL:
-  http[s]://HOST[:PORT]/api/predict/SERVICE                    EAS
-  grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]         TensorFlow Serving
-  mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N]/METHOD     MindSpore Serving
+_EPILOG = f"""URL:
+{FORMS_HELP}
 
 INPUT:
   request.json, .jsonl, .npy, .npz, .bin, .tfrecord            whole requests
-  '{"x": [[1, 2]]}', or - for standard input                   a request in JSON
+  '{{"x": [[1, 2]]}}', or - for standard input                   a request in JSON
   NAME=x.npy, NAME=x.json, NAME='[[1, 2]]'                     one input
   NAME=cat.jpg, or just cat.jpg                                a file's bytes; repeat it for a batch
 """
@@ -106,7 +105,7 @@ def _predict(client: Client, options: PredictOptions) -> int:
         records = [_record(client, request) for request in requests]
         with file_errors(f"--save-warmup {path}: "):
             writing.write_file(path, records, options.eas_body)
-        console.note(f"Saved to {path}; use it with: tritongate build --warmup")
+        console.say(f"Saved to {path}; use it with: tritongate build --warmup", sys.stderr)  # stdout holds only data.
     elif path:
         console.warn(f"{path} is not written, since an instance failed")
     return 0 if succeeded else 1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, shorten
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples
 from tritongate_core.request_files.json_requests import from_json
@@ -21,8 +21,7 @@ def read_requests(arguments: Sequence[str], service: str, eas_body: str) -> list
     given: dict[str, list[Any]] = {}
     for argument in arguments:
         name, text = _split(argument)
-        shown = "standard input" if text == "-" else text if len(text) <= 80 else text[:80] + "..."
-        with file_errors(f"{shown}: "):
+        with file_errors("standard input: " if text == "-" else f"{shorten(text, 80)}: "):
             if not name and _is_file(text) and format_of(Path(text)):
                 requests += read_samples(Path(text), Policy(eas_body=eas_body), service=service)
             elif not name and not _is_file(text):

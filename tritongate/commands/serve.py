@@ -33,11 +33,8 @@ class _Gateway:
     host: str
     url: str
 
-    def is_protected(self, service: str) -> bool:
-        return tokens.is_protected(self.config.settings, service)
-
     def warn_if_open(self, services: Sequence[str]) -> None:
-        if not ipaddress.ip_address(self.host).is_loopback and not all(map(self.is_protected, services)):
+        if not ipaddress.ip_address(self.host).is_loopback and not all(map(self.config.is_protected, services)):
             console.warn(
                 f"anyone who can reach {self.host} can call the services that have no token; set one with --token"
             )
@@ -104,8 +101,8 @@ def _serve_embedded(
             raise UserError("no service can be served, for the causes above")
         while not children.wait_until(gateway.workers.ready, 1, gateway.check):
             check_triton()
-        manifests = filter(None, load.served.values())
-        summary.show_addresses(gateway.url, manifests, gateway.is_protected, mutual_tls=bool(options.tls_client_ca))
+        manifests, is_protected = filter(None, load.served.values()), gateway.config.is_protected
+        summary.show_addresses(gateway.url, manifests, is_protected, mutual_tls=bool(options.tls_client_ca))
         console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
         children.check_forever(gateway.check, check_triton, lambda: sources.rebuild_changed(rebuild))
 
@@ -161,7 +158,7 @@ def _drop_if_token_missing(services: Sequence[ServiceConfig], gateway: _Gateway)
     """Nobody could call a service that requires a token and has none."""
     usable = []
     for service in services:
-        if service.policy.token_required and not gateway.is_protected(service.name):
+        if service.policy.token_required and not gateway.config.is_protected(service.name):
             console.error(f"{service.name} requires a token that its file does not hold; give its token with --token")
         else:
             usable.append(service)

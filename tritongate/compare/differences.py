@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tritongate_core.errors import shorten
+
 _MAX_VALUE_LENGTH = 60
 
 
@@ -74,5 +76,4 @@ def _dtype(array: NDArray[Any]) -> str:
 
 
 def _show(value: Any) -> str:
-    text = repr(value) if isinstance(value, str | bytes) else str(value)
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}..."
+    return shorten(repr(value) if isinstance(value, str | bytes) else str(value), _MAX_VALUE_LENGTH)

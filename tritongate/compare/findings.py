@@ -82,7 +82,8 @@ class Findings:
             before, after = (answer.parts[index % len(answer.parts)] for answer in (old, new))
             name = f"{request.name}, instance {index}" if count > 1 else request.name
             if isinstance(before, CallFailure) or isinstance(after, CallFailure):
-                verdicts.add(self._add_errors(request, name, _failure(before), _failure(after)))
+                failures = [part if isinstance(part, CallFailure) else None for part in (before, after)]
+                verdicts.add(self._add_errors(request, name, *failures))
             else:
                 verdicts.add(self._add_outputs(request, name, before, after))
         if Verdict.DIFFERENT in verdicts:
@@ -173,7 +174,3 @@ def outcome(failure: CallFailure | None) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _failure(part: Outputs | CallFailure) -> CallFailure | None:
-    return part if isinstance(part, CallFailure) else None

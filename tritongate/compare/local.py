@@ -48,10 +48,10 @@ class LocalSide:
 
 
 @contextlib.contextmanager
-def open_local(service: ServiceConfig, child: FrameworkProcess) -> Iterator[LocalSide]:
+def open_local(service: ServiceConfig) -> Iterator[LocalSide]:
     """Opens the newest version that the service asks for, on the CPU and at full precision."""
     settings = dataclasses.replace(service, device="cpu", tensorrt=False, mixed_precision=False, tokens=())
-    with tempfile.TemporaryDirectory(prefix="tritongate-") as name:
+    with tempfile.TemporaryDirectory(prefix="tritongate-") as name, FrameworkProcess() as child:
         folder = Path(name)
         (folder / "opened").mkdir()
         try:
@@ -85,20 +85,14 @@ def _answer(sample: Sample) -> Answer:
             raise ValueError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(names)}")
         inputs = _inputs(signature, sample)
     except ValueError as error:
-        return Answer(
-            [CallFailure(FailureKind.UNSENT if isinstance(error, InputError) else FailureKind.REFUSED, str(error))]
-        )
+        kind = FailureKind.UNSENT if isinstance(error, InputError) else FailureKind.REFUSED
+        return Answer([CallFailure(kind, str(error))])
     started = time.perf_counter()
     try:
         outputs = signature.run(inputs, list(dict.fromkeys(sample.outputs)))
     except Exception as error:
-        return Answer(
-            [
-                CallFailure(
-                    FailureKind.REFUSED if isinstance(error, InputRejectedError) else FailureKind.FAILED, str(error)
-                )
-            ]
-        )
+        kind = FailureKind.REFUSED if isinstance(error, InputRejectedError) else FailureKind.FAILED
+        return Answer([CallFailure(kind, str(error))])
     return Answer([_with_bytes(outputs)], time.perf_counter() - started)
 
 

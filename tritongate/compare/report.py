@@ -8,6 +8,7 @@ import numpy as np
 
 from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, Verdict, counted, outcome
 from tritongate.compare.schedule import Schedule
+from tritongate_core.errors import shorten
 
 FORMAT = 1
 _MAX_ERROR_LENGTH = 300
@@ -34,14 +35,11 @@ def as_json(findings: Findings, schedule: Schedule, sides: Mapping[str, str]) ->
 
 
 def _side(side: str, stats: SideStats) -> dict[str, Any]:
-    return {"side": side, "latency_ms": _latency(stats.seconds), "calls_alone": stats.calls_alone}
-
-
-def _latency(seconds: Sequence[float]) -> dict[str, float] | None:
-    if not seconds:
-        return None
-    figures = np.percentile(seconds, (50, 95, 100)) * 1000
-    return dict(zip(("median", "p95", "max"), figures.round(3).tolist(), strict=True))
+    latency = None
+    if stats.seconds:
+        figures = np.percentile(stats.seconds, (50, 95, 100)) * 1000
+        latency = dict(zip(("median", "p95", "max"), figures.round(3).tolist(), strict=True))
+    return {"side": side, "latency_ms": latency, "calls_alone": stats.calls_alone}
 
 
 def _output(signature: str, name: str, output: OutputStats) -> dict[str, Any]:
@@ -110,8 +108,7 @@ def _error_lines(errors: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _one_line(text: str, max_length: int) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= max_length else f"{text[:max_length]}..."
+    return shorten(" ".join(text.split()), max_length)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritongate_core.errors import UserError
+from tritongate_core.files import visible_children
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples
 from tritongate_core.request_files.reading import format_of
@@ -73,9 +74,7 @@ def _files(path: Path, warn: Callable[[str], None]) -> list[Path]:
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Follows links, and raises on an unreadable folder. `rglob` would silently skip both."""
     seen.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
-            continue
+    for path in visible_children(folder):
         if not path.is_dir():
             yield path
         elif path.resolve() not in seen:

@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
@@ -20,6 +19,7 @@ from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import Sample
 
+_UNREACHABLE_ADVICE = "check that the server runs, and the URL's scheme and port"
 SideSpec = Target | ServiceConfig
 """A service to call, or an export to run."""
 
@@ -47,19 +47,13 @@ def parse_side(name: str, text: str) -> SideSpec:
     return services[0]
 
 
-@contextlib.contextmanager
-def open_export(service: ServiceConfig, other: SideSpec) -> Iterator[Side]:
+def open_export(service: ServiceConfig, other: SideSpec) -> contextlib.AbstractContextManager[Side]:
     from tritongate.compare.local import open_local  # The base install cannot import it.
 
     if isinstance(other, Target) and other.protocol == TF_SERVING:
         # TensorFlow Serving always uses this signature for a request that names none, so the export must too.
         service = dataclasses.replace(service, default_signature=DEFAULT_SIGNATURE)
-    child = FrameworkProcess()
-    try:
-        with open_local(service, child) as side:
-            yield side
-    finally:
-        child.stop()
+    return open_local(service)
 
 
 class RemoteSide:
@@ -111,11 +105,7 @@ class RemoteSide:
             (client.NotFoundError, FailureKind.NOT_FOUND, ""),
             (client.ServerError, FailureKind.FAILED, ""),
             (client.UnauthorizedError, FailureKind.NO_ANSWER, self._token_advice),
-            (
-                client.UnreachableError,
-                FailureKind.NO_ANSWER,
-                "check that the server runs, and the URL's scheme and port",
-            ),
+            (client.UnreachableError, FailureKind.NO_ANSWER, _UNREACHABLE_ADVICE),
             (client.OverloadedError, FailureKind.NO_ANSWER, "lower --concurrency, or raise the service's limits"),
             (client.DeadlineError, FailureKind.NO_ANSWER, "raise --timeout, or the service's deadline"),
             (client.ClientError, FailureKind.NO_ANSWER, "if it was ready before, see its log for a crash"),

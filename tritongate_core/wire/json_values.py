@@ -36,7 +36,6 @@ class FlatValue(NamedTuple):
     kinds: set[type]
 
     def describe_kinds(self) -> str:
-        """The JSON types of the items, in words for an error message."""
         return " and ".join(sorted(_NOUNS.get(kind, "null") for kind in self.kinds))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.errors import InvalidTensorError
+from tritongate_core.errors import InvalidTensorError, shorten
 from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, DType, Tensor, from_array, to_array
 
 _PLAIN_TYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32"}
@@ -195,5 +195,4 @@ def _nearest_bfloat16(array: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def _show(item: Any) -> str:
-    shown = repr(item)
-    return shown if len(shown) <= 40 else shown[:40] + "..."
+    return shorten(repr(item), 40)

@@ -16,8 +16,6 @@ _Arrays = list[NDArray[Any]]
 
 
 class ModelError(Exception):
-    """A run of a Triton model failed."""
-
     def __init__(self, text: str, *, unavailable: bool = False) -> None:
         self.failure = Failure(FAILED, text)
         self.unavailable = unavailable
@@ -146,12 +144,7 @@ def _wrong_type(index: int, port: Port, value: Value) -> ValueError:
 
 def _stack(arrays: _Arrays, rows: int) -> NDArray[Any]:
     """Like MindSpore Serving, pad a short batch with copies of its first instance."""
-    first = arrays[0]
-    stacked = np.empty((rows, *first.shape), first.dtype)
-    for row, array in enumerate(arrays):
-        stacked[row, ...] = array
-    stacked[len(arrays) :] = first
-    return stacked
+    return np.stack(arrays + arrays[:1] * (rows - len(arrays)))
 
 
 def _to_blob(index: int, port: Port, array: NDArray[Any]) -> Blob:

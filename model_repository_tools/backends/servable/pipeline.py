@@ -31,6 +31,7 @@ class StagePipeline:
     def __init__(self, registry: Registry, binding: Binding, infer: Infer, deadline: Deadline, width: int) -> None:
         self._registry = registry
         self._deadline = deadline
+        self._within_deadline = f"within the deadline of {deadline.seconds * 1000:.0f} ms"
         self._width = width
         self._logged: set[tuple[str, type]] = set()
         self._models = {key: [BoundModel(graph, infer) for graph in graphs] for key, graphs in binding.models.items()}
@@ -64,7 +65,7 @@ class StagePipeline:
                     self._run(self._methods[name], group, results)
         except BatchTimeout:
             # Skip the remaining instances: their requests arrived before the batch began, and have timed out.
-            late = Failure(FAILED, f"The instance was not done {self._within_deadline()}")
+            late = Failure(FAILED, f"The instance was not done {self._within_deadline}")
             results = {number: results.get(number, late) for number in range(len(instances))}
         return [rows.encode_outcome(results[number], self._width) for number in range(len(instances))]
 
@@ -83,14 +84,11 @@ class StagePipeline:
             except BatchTimeout as error:
                 if done < len(numbers):  # This instance was running, so its failure names the stage.
                     self._log(step.error_prefix, error)
-                    text = f"{step.error_prefix}it did not return {self._within_deadline()}"
+                    text = f"{step.error_prefix}it did not return {self._within_deadline}"
                     results[numbers[done]] = Failure(STAGE_FAILED, text)
                 raise
         for number, values in pending.items():
             results[number] = [values[index] for index in method.outputs]
-
-    def _within_deadline(self) -> str:
-        return f"within the deadline of {self._deadline.seconds * 1000:.0f} ms"
 
     def _make_step(self, method: MethodDefinition, stage: Stage, number: int) -> _Step:
         definition = self._registry.definition

@@ -17,8 +17,6 @@ _QUIET_SECONDS = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class TlsFiles:
-    """The PEM files with which the gateway serves TLS."""
-
     certificate: str
     key: str
     client_ca: str | None
@@ -28,7 +26,8 @@ class WorkerConfig:
     """Creating one validates the user's files, and writes the first config."""
 
     def __init__(self, settings: WorkerSettings, tokens: TokenSources, tls: TlsFiles | None, folder: Path) -> None:
-        self._settings = _copy_triton_certificates(settings, folder)
+        self.settings = _copy_triton_certificates(settings, folder)
+        self.tls_folder = folder if tls else None
         self._tokens = tokens
         self._tls = tls
         self._folder = folder
@@ -40,13 +39,9 @@ class WorkerConfig:
         self._save_tokens()
         self._save_tls()
 
-    @property
-    def settings(self) -> WorkerSettings:
-        return self._settings
-
-    @property
-    def tls_folder(self) -> Path | None:
-        return self._folder if self._tls else None
+    def is_protected(self, service: str) -> bool:
+        """Whether the service has a token, or its callers must present a client certificate."""
+        return bool(self.settings.clients_verified or self.settings.tokens or service in self.settings.service_tokens)
 
     def reload_if_changed(self) -> None:
         for what, (changes, save) in self._watched.items():
@@ -59,9 +54,9 @@ class WorkerConfig:
                     _log.info("Read the %s again", what)
 
     def _save_tokens(self) -> None:
-        settings = self._tokens.apply(self._settings)
+        settings = self._tokens.apply(self.settings)
         settings.save(self._folder)
-        self._settings = settings
+        self.settings = settings
 
     def _save_tls(self) -> None:
         if tls := self._tls:

@@ -9,29 +9,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gateway.protocols.exchange import TEXT, Reply
 from gateway.server import metrics
+from gateway.server.status import http_routes
 
-_TEXT = "text/plain; charset=utf-8"
+_NOT_FOUND = Reply(404, TEXT, b"this port has only /healthz, /readyz and /metrics\n")
 
 
 @contextlib.contextmanager
 def serving(host: str, port: int, ready: Callable[[], bool], folder: Path) -> Iterator[None]:
-    def answer(path: str) -> tuple[int, str, bytes]:
-        if path == "/healthz":
-            return 200, _TEXT, b"ok\n"
-        if path == "/readyz":
-            return (200, _TEXT, b"ready\n") if ready() else (503, _TEXT, b"not ready\n")
-        if path == "/metrics":
-            return 200, metrics.CONTENT_TYPE.decode(), metrics.render(folder)
-        return 404, _TEXT, b"this port has only /healthz, /readyz and /metrics\n"
+    routes = http_routes(ready, lambda: metrics.render(folder))
 
     class StatusHandler(http.server.BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            status, content_type, body = answer(self.path.partition("?")[0])
+            status, content_type, body, _ = routes.get(self.path.partition("?")[0], lambda: _NOT_FOUND)()
             self.send_response(status)
-            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Type", content_type.decode())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)

@@ -40,11 +40,6 @@ class TokenSources:
         return dataclasses.replace(settings, tokens=common, service_tokens={str(n): own for n, own in found.items()})
 
 
-def is_protected(settings: WorkerSettings, service: str) -> bool:
-    """Whether the service has a token, or its callers must present a client certificate."""
-    return bool(settings.clients_verified or settings.tokens or service in settings.service_tokens)
-
-
 def _split(entry: str) -> tuple[str | None, str]:
     named = _NAMED.fullmatch(entry)
     return (named[1], named[2]) if named else (None, entry)

@@ -57,11 +57,10 @@ class WorkerPool:
         self._marks = ReadinessMarkers(workspace.folder, config.settings.workers)
         self._listening = threading.Event()
         self._admins = [workspace.folder / f"admin{index}" for index in range(config.settings.workers)]
-        self._slots = []
-        for admin in self._admins:
-            bootstrap = listener.config(host, ports, admin, config.settings, config.tls_folder)
-            # One Python thread serves the app, so more Envoy threads would only contend for it.
-            self._slots.append(_WorkerSlot(workspace, envoy.command(bootstrap, admin, threads=1), self._marks))
+        bootstrap = listener.config(host, ports, config.settings, config.tls_folder)
+        # One Python thread serves the app, so more Envoy threads would only contend for it.
+        commands = [envoy.command(bootstrap, admin, threads=1) for admin in self._admins]
+        self._slots = [_WorkerSlot(workspace, command, self._marks) for command in commands]
 
     def ready(self) -> bool:
         return self._listening.is_set() and self._marks.all_ready()

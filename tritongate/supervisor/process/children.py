@@ -111,27 +111,18 @@ def open_workspace() -> Iterator[Workspace]:
     default = tempfile.gettempdir()
     # The path goes into gRPC addresses, and unquoted into the shell command that starts a model's process.
     usable = len(default) <= _MAX_TEMP_PATH and re.fullmatch(r"[\w/.+-]+", default, re.ASCII)
+    parent = default if usable else "/tmp"
     shm_prefix = Path(f"/dev/shm/tritongate_{os.getpid()}_{secrets.token_hex(4)}_")
-    with tempfile.TemporaryDirectory(prefix="tritongate-", dir=default if usable else "/tmp") as folder:
-        command = [sys.executable, "-I", "-S", cleanup.__file__, folder, str(shm_prefix)]
-        with (
-            _locked(folder),
-            spawn(command, {}, on_orphan=None, cwd="/", stdin=subprocess.PIPE, bufsize=0) as process,
-        ):
-            assert process.stdin
-            yield Workspace(Path(folder), shm_prefix, process.stdin)
-
-
-@contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    """Lock the folder, so that systemd's periodic clean-up of /tmp skips it."""
-    lock = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tritongate-", dir=parent))
+        lock = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, lock)
         with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_SH)
-        yield
-    finally:
-        os.close(lock)
+            fcntl.flock(lock, fcntl.LOCK_SH)  # systemd's periodic clean-up of /tmp skips a locked folder.
+        command = [sys.executable, "-I", "-S", cleanup.__file__, folder, str(shm_prefix)]
+        process = stack.enter_context(spawn(command, {}, on_orphan=None, cwd="/", stdin=subprocess.PIPE, bufsize=0))
+        assert process.stdin
+        yield Workspace(Path(folder), shm_prefix, process.stdin)
 
 
 @contextlib.contextmanager

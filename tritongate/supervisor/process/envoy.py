@@ -21,10 +21,16 @@ _RUNTIME = {
     "overload.premature_reset_total_stream_count": 2**31 - 1,
     "re2.max_program_size.error_level": 1000,  # Our path patterns are larger than the default limit.
 }
+_HTTP_SETTINGS = {
+    "http_protocol_options": {"accept_http_10": True, "default_host_for_http_10": "localhost"},
+    "request_headers_timeout": "30s",
+}
 
 
 def command(config: Mapping[str, Any], admin_socket: Path, *, threads: int) -> list[str]:
-    """`config` is the bootstrap config, to which this adds the admin socket and the runtime settings."""
+    """`config` is the bootstrap config, to which this adds the admin socket and the settings above."""
+    for listener in config["static_resources"]["listeners"]:
+        listener["filter_chains"][0]["filters"][-1]["typed_config"].update(_HTTP_SETTINGS)
     admin = {"address": {"pipe": {"path": str(admin_socket)}}, "ignore_global_conn_limit": True}
     runtime = {"layers": [{"name": "tritongate", "static_layer": _RUNTIME}]}
     return [
@@ -40,7 +46,7 @@ def is_listening(admin: Path) -> bool:
 
 
 def drain(admins: Sequence[Path]) -> None:
-    """Wait until the requests in flight are answered, quiet_since Envoy drops them on SIGTERM.
+    """Wait until the requests in flight are answered, since Envoy drops them on SIGTERM.
 
     A request may be on its way over an idle connection. So while any is open, wait for a moment without traffic too.
     """

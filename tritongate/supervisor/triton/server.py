@@ -104,19 +104,15 @@ class ModelProcess:
 
 class TritonProcess:
     def __init__(self, child: children.Child, channel: grpc.aio.Channel, repository: Path) -> None:
+        self.leaked_models = 0
+        """How many models lost a process. Triton never finishes unloading those, and never frees their memory."""
         self._child = child
-        self._leaked_models = 0
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         self._repository = repository
         self._loads = asyncio.Semaphore(_MAX_PARALLEL_LOADS)
 
-    @property
-    def leaked_models(self) -> int:
-        """How many models lost a process. Triton never finishes unloading those, and never frees their memory."""
-        return self._leaked_models
-
     def record_leaked_model(self) -> None:
-        self._leaked_models += 1
+        self.leaked_models += 1
 
     def check(self) -> None:
         self._child.check()

@@ -53,7 +53,6 @@ def is_missing(error: ImportError) -> bool:
 
 
 def remedy(missing: str) -> str:
-    """What to do about a module that is not found."""
     package = missing.partition(".")[0]
     if package == "mindspore_serving":
         return "a servable can use only register and distributed.declare_servable from mindspore_serving.server"
