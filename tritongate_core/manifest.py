@@ -5,8 +5,6 @@ it. A reader ignores keys that it does not know, so a new key needs a new format
 it would be unsafe.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json
@@ -122,7 +120,7 @@ class Manifest:
         )
 
     @staticmethod
-    def loads(text: str) -> Manifest:
+    def loads(text: str) -> "Manifest":
         try:
             value = json.loads(text)
             if value["format"] != FORMAT:

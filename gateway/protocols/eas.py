@@ -13,8 +13,7 @@ from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAll
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import size_of
 from tritongate_core.wire import compression
-from tritongate_core.wire.eas import onnx_body, tf_body
-from tritongate_core.wire.eas.frames import EasRequest
+from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body
 
 PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")

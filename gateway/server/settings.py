@@ -1,7 +1,5 @@
 """What the supervisor tells a gateway worker."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
@@ -42,5 +40,5 @@ class WorkerSettings:
         draft.replace(folder / "settings.json")
 
     @staticmethod
-    def load(folder: Path) -> WorkerSettings:
+    def load(folder: Path) -> "WorkerSettings":
         return WorkerSettings(**json.loads((folder / "settings.json").read_text()))

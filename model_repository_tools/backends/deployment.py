@@ -1,7 +1,5 @@
 """What Triton tells a model instance as it starts: the config, the model's folder and the device."""
 
-from __future__ import annotations
-
 import importlib
 import json
 from collections.abc import Mapping
@@ -27,7 +25,7 @@ class Deployment:
     gpu: int | None
 
     @staticmethod
-    def from_triton(args: Mapping[str, str]) -> Deployment:
+    def from_triton(args: Mapping[str, str]) -> "Deployment":
         """`args` is what Triton passes to `initialize`."""
         config = json.loads(args["model_config"])
         parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}

@@ -1,7 +1,5 @@
 """The description of one Triton model: the plan that the writer follows, and the report that users see."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +39,7 @@ class ModelReport:
         }
 
     @staticmethod
-    def from_json(value: dict[str, Any]) -> ModelReport:
+    def from_json(value: dict[str, Any]) -> "ModelReport":
         return ModelReport(
             name=value["model"],
             manifest=Manifest.loads(json.dumps(value["manifest"])),

@@ -1,7 +1,5 @@
 """Typed access to the keys of a settings file, with messages that name the file and the place."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Mapping, Sequence
@@ -114,7 +112,7 @@ class Section:
             raise self.error(key, "expected names with values")
         return {str(name): item for name, item in value.items()}
 
-    def child(self, key: str, value: Any) -> Section:
+    def child(self, key: str, value: Any) -> "Section":
         return Section({} if value is None else value, self.file, self._path_of(key))
 
     def unread_keys(self) -> list[str]:

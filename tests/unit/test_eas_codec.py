@@ -77,8 +77,7 @@ def write_any_way(draw, array):
 def test_packed_unpacked_and_split_fields_read_as_protobuf_reads_them(inputs, data):
     entries = [delimited(1, name.encode()) + delimited(2, write_any_way(data.draw, a)) for name, a in inputs.items()]
     body = b"".join(delimited(2, entry) for entry in entries)
-    for _ in range(2):  # The second time, a remembered frame may answer.
-        assert_identical(decoded(body), ordinary(body))
+    assert_identical(decoded(body), ordinary(body))
     assert_identical(decoded(body), inputs)
 
 
@@ -89,9 +88,8 @@ def test_protobuf_reads_a_response_back(outputs):
 
 
 @given(st.dictionaries(st.sampled_from("ab"), arrays.arrays("float32", shapes), min_size=1), st.data())
-def test_a_changed_byte_is_never_hidden_by_a_remembered_frame(inputs, data):
+def test_a_changed_byte_is_read_as_protobuf_reads_it(inputs, data):
     body = bytearray(plain.encode(inputs, "sig", ["out"]))
-    tf_body.decode_request(bytes(body))
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
     try:
         request = tf_body.decode_request(bytes(body))
@@ -105,14 +103,6 @@ def test_a_changed_byte_is_never_hidden_by_a_remembered_frame(inputs, data):
     for name, tensor in request.inputs.items():
         if tensor.dtype.name == "float32":
             np.testing.assert_array_equal(to_array(tensor), plain.read_array(message.inputs[name]))
-
-
-def test_a_request_like_an_earlier_one_is_read_without_a_copy():
-    first, second = (plain.encode({"x": np.full((2, 9), value, np.float32)}) for value in (1, 2))
-    tf_body.decode_request(first)
-    tensor = tf_body.decode_request(second).inputs["x"]
-    assert tensor.data.obj is second
-    assert to_array(tensor).tolist() == [[2] * 9] * 2
 
 
 def test_the_last_of_two_entries_with_one_name_wins_every_time():

@@ -9,8 +9,7 @@ from urllib.parse import urlencode
 from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors, select_outputs
 from tritongate.client.errors import InputError, NotFoundError
 from tritongate.client.transport import RawReply
-from tritongate_core.wire.eas import onnx_body, tf_body
-from tritongate_core.wire.eas.frames import EasRequest
+from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Builds a request's inputs: sparse features, packed examples, and tensors of the types that a signature takes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +26,7 @@ class Sparse:
     dense_shape: Any
 
     @staticmethod
-    def from_lists(lists: Sequence[Any], rank: int | None = None) -> Sparse:
+    def from_lists(lists: Sequence[Any], rank: int | None = None) -> "Sparse":
         """From ragged nested lists. `rank` is needed only if the lists may all be empty."""
         items: list[tuple[tuple[int, ...], Any]] = [((), lists)]
         shape: list[int] = []

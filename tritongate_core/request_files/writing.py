@@ -15,8 +15,7 @@ from tritongate_core.request_files.reading import EAS_BODY, JSON, LINES, TF_RECO
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.request_files.tf_records import TF_SERVING_FILE, write_log
 from tritongate_core.tensor import to_array
-from tritongate_core.wire.eas import onnx_body, tf_body
-from tritongate_core.wire.eas.frames import EasRequest
+from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body
 
 
 def check_name(path: Path, requests: int, *, servable: bool) -> None:

@@ -3,8 +3,6 @@
 It is one JSON value in the config's `parameters`, and a stored format: docs/servables.md specifies it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -59,7 +57,7 @@ class Binding:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
 
     @staticmethod
-    def loads(text: str) -> Binding:
+    def loads(text: str) -> "Binding":
         value = json.loads(text)
         if value["format"] != FORMAT:
             raise LoadError(f"it has format {value['format']!r}, and this backend reads {FORMAT}; upgrade the backend")

@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
 from tritongate_core.tensor import DTYPES, Tensor, check_names, element_count
-from tritongate_core.wire.eas.frames import EasRequest
+from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.generated import eas_pb2
 
 _NAMES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"}

@@ -26,8 +26,7 @@ from tritongate_core.tensor import (
     unpack_strings,
 )
 from tritongate_core.wire import tensor_proto, varints
-from tritongate_core.wire.eas import frames
-from tritongate_core.wire.eas.frames import EasRequest
+from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.generated import eas_pb2
 from tritongate_core.wire.tensor_proto import TensorType
 from tritongate_core.wire.varints import prefix
@@ -61,19 +60,15 @@ def labelled_type(label: str) -> DType | None:
 
 
 def decode_request(body: bytes) -> EasRequest:
-    if request := frames.decode_if_known(body):
-        return request
     try:
         try:
-            request = _decode(body)
+            return _decode(body)
         except _UnpackedValuesError:
             ordinary = eas_pb2.PredictRequest.FromString(body)
             ordinary.DiscardUnknownFields()
             return _decode(ordinary.SerializeToString())
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
-    frames.remember(body, request)
-    return request
 
 
 def _decode(body: bytes) -> EasRequest:

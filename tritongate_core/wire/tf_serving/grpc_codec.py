@@ -1,7 +1,5 @@
 """TensorFlow Serving's Predict call, in both directions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -29,7 +27,7 @@ class ModelSpec(NamedTuple):
     label: str | None = None
 
     @staticmethod
-    def of(message: tf_serving_pb2.ModelSpec) -> ModelSpec:
+    def of(message: tf_serving_pb2.ModelSpec) -> "ModelSpec":
         version = message.version.value if message.HasField("version") else None
         label = message.version_label if message.HasField("version_label") else None
         return ModelSpec(message.name, message.signature_name, version, label)

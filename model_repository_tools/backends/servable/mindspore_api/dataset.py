@@ -1,7 +1,5 @@
 """The parts of `mindspore.dataset` that MindSpore's sample servables use. Rows are read in order, on one thread."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -44,7 +42,7 @@ class GeneratorDataset:
 
     def map(
         self, operations: Any, input_columns: _Columns = None, output_columns: _Columns = None, **tuning: Any
-    ) -> GeneratorDataset:
+    ) -> "GeneratorDataset":
         _reject_unsupported_options("map", tuning)
         operation = Compose(operations if isinstance(operations, list | tuple) else [operations])
 
