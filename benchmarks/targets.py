@@ -66,7 +66,7 @@ class TritonHttp(Target):
             for name, (dtype, shape, data) in tensors.items()
         ]
         head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
-        body = b"".join([head, *(tensor.data for tensor in tensors.values())])
+        body = b"".join([head, *(bytes(tensor.data) for tensor in tensors.values())])
         return {"Inference-Header-Content-Length": str(len(head))}, body
 
     def decode(self, reply: bytes) -> NDArray[Any]:

@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from model_repository_tools.backends.runner import Loader, Runner, Runtime
+from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.model_formats import ONNX, SAVEDMODEL
 from tritongate_core.tensor import Arrays
 
@@ -29,7 +30,7 @@ def open_runner(export: Path) -> Runner:
     """Load an export in this process, without Triton. Only its own framework is imported."""
     backend = (ONNX if export.is_file() else SAVEDMODEL).backend
     load: Loader = importlib.import_module(f"model_repository_tools.backends.{backend}_runner").load
-    return load(export, Runtime(), {})
+    return load(export, Runtime(), {}).runner(DEFAULT_SIGNATURE, stateless=False)
 
 
 def _weights(*shapes: tuple[int, ...]) -> list[Any]:

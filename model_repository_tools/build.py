@@ -59,11 +59,12 @@ def _build_service(
             if unchanged := writer.unchanged(service.name, fingerprint):
                 kept += unchanged
                 continue
+            build_id = fingerprint[:16]
             with writer.scratch_folder() as scratch, child.isolated_if_needed(settings, files.values()):
                 if export.is_servable:
-                    reports = build_servable(child, settings, export, files, scratch, staging)
+                    reports = build_servable(child, settings, export, files, build_id, scratch, staging)
                 else:
-                    reports = child.call(_build_export, settings, export, sample_file, scratch, staging)
+                    reports = child.call(_build_export, settings, export, sample_file, build_id, scratch, staging)
             built += [(fingerprint, report) for report in reports]
         except UserError as error:
             errors.append(f"version {export.version}: {error}" if len(exports) > 1 else str(error))
@@ -77,12 +78,12 @@ def _build_service(
 
 
 def _build_export(
-    service: ServiceConfig, export: Export, sample_file: Path | None, scratch: Path, staging: Path
+    service: ServiceConfig, export: Export, sample_file: Path | None, build_id: str, scratch: Path, staging: Path
 ) -> list[ModelReport]:
     """Runs in the child process, because it loads the model."""
     opened = open_export(export.format, export.path, service, scratch)
     samples = read_sample_file(service, opened, sample_file)
-    plans = plan_version(service, export.version, opened, samples)
+    plans = plan_version(service, export.version, opened, samples, build_id)
     for plan in plans:
         write_model(plan, staging)
     return [plan.report for plan in plans]

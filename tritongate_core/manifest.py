@@ -16,6 +16,8 @@ from typing import Any
 from tritongate_core.tensor import DTYPES, DType
 
 FORMAT = 1
+PACKED_FORMAT = 2
+"""A gateway that does not know the packed call must refuse such a model, so its manifest has a higher format."""
 DEFAULT_SIGNATURE = "serving_default"
 PREDICT_METHOD = "tensorflow/serving/predict"
 EAS_BODIES = ("tensorflow", "onnx")
@@ -78,6 +80,24 @@ class Method:
 
 
 @dataclass(frozen=True, slots=True)
+class PackedSignature:
+    """One signature of a packed model, with its aliases. The other fields are as in `Manifest` and `Policy`."""
+
+    names: tuple[str, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    max_batch_size: int
+    """In rows; 0 if it is not batched."""
+    max_queue: int
+    stateful: bool = False
+    padded_outputs: Mapping[str, tuple[int, ...]] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        value = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
+        return value | {side: [spec.as_json() for spec in value[side]] for side in ("inputs", "outputs")}
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     service: str
     version: int
@@ -97,13 +117,23 @@ class Manifest:
     """Only a servable's stages may call it."""
     requires: tuple[str, ...] = ()
     """Triton models that we did not build, and that a servable calls. They too must be ready, and are internal."""
+    padded_outputs: Mapping[str, tuple[int, ...]] | None = None
+    """If requests of different lengths may be padded and merged: the axes of each output that have that length."""
+    build: str = ""
+    """A hash of what the model was built from, so that the stamp changes when the weights do."""
+    packed: tuple[PackedSignature, ...] = ()
+    """What a model that takes packed calls has instead of `inputs` and `outputs`."""
+    concurrency: int = 0
+    """How many packed calls an instance runs at once; 0 leaves it to the cores of Triton's host."""
 
     def dumps(self) -> str:
         methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}
-        extras = {"methods": methods, "internal": self.internal, "requires": self.requires}
+        extras: dict[str, Any] = {"methods": methods, "internal": self.internal, "requires": self.requires}
+        extras |= {"padded_outputs": self.padded_outputs, "build": self.build, "concurrency": self.concurrency}
+        extras["packed"] = [signature.as_json() for signature in self.packed]
         return json.dumps(
             {
-                "format": FORMAT,
+                "format": PACKED_FORMAT if self.packed else FORMAT,
                 "service": self.service,
                 "version": self.version,
                 "labels": self.labels,
@@ -123,9 +153,9 @@ class Manifest:
     def loads(text: str) -> "Manifest":
         try:
             value = json.loads(text)
-            if value["format"] != FORMAT:
+            if value["format"] not in (FORMAT, PACKED_FORMAT):
                 raise ManifestError(
-                    f"its manifest has format {value['format']!r}, and this release reads format {FORMAT}; "
+                    f"its manifest has format {value['format']!r}, and this release reads up to {PACKED_FORMAT}; "
                     "upgrade Tritongate"
                 )
             return Manifest(
@@ -145,6 +175,10 @@ class Manifest:
                 },
                 internal=bool(value.get("internal")),
                 requires=tuple(map(str, value.get("requires", ()))),
+                padded_outputs=_read_axes(value.get("padded_outputs")),
+                build=str(value.get("build", "")),
+                packed=tuple(map(_read_packed, value.get("packed", ()))),
+                concurrency=int(value.get("concurrency", 0)),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise ManifestError(f"its manifest is damaged ({error!r}); build the repository again") from error
@@ -154,6 +188,22 @@ def _read_spec(value: dict[str, Any]) -> TensorSpec:
     shape = None if value["shape"] is None else tuple(map(int, value["shape"]))
     optional, columns = bool(value.get("optional")), tuple(value.get("columns", ()))
     return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, value.get("tensor", ""))
+
+
+def _read_axes(value: dict[str, Any] | None) -> dict[str, tuple[int, ...]] | None:
+    return None if value is None else {name: tuple(map(int, axes)) for name, axes in dict(value).items()}
+
+
+def _read_packed(value: dict[str, Any]) -> PackedSignature:
+    return PackedSignature(
+        names=tuple(map(str, value["names"])),
+        inputs=tuple(map(_read_spec, value["inputs"])),
+        outputs=tuple(map(_read_spec, value["outputs"])),
+        max_batch_size=int(value["max_batch_size"]),
+        max_queue=int(value["max_queue"]),
+        stateful=bool(value["stateful"]),
+        padded_outputs=_read_axes(value["padded_outputs"]),
+    )
 
 
 def _read_policy(value: dict[str, Any]) -> Policy:
@@ -168,6 +218,10 @@ def _read_policy(value: dict[str, Any]) -> Policy:
 
 def model_name(service: str, version: int, signature: str) -> str:
     return f"{model_prefix(service)}{version}.{_slug(signature)}"
+
+
+def packed_model_name(service: str, version: int) -> str:
+    return f"{model_prefix(service)}{version}"
 
 
 def model_prefix(service: str) -> str:

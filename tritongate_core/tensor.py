@@ -1,11 +1,10 @@
-"""Tensors as the gateway holds them: a type, a shape, and the bytes in Triton's own layout.
+"""Tensors as the gateway holds them: a type, a shape, and the values as bytes.
 
-Numbers are little-endian and row-major. Each string is a 4-byte length and then its bytes. So joining
-tensors along axis 0 is joining their bytes, and the gateway never reads the numbers themselves.
+Numbers are little-endian and row-major, as in Triton; `strings` describes the two layouts of strings. Joining tensors
+along axis 0 is joining their bytes, and the gateway never reads the values themselves.
 """
 
 import math
-import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
+from tritongate_core.strings import ProtoStrings, join_strings, pack_strings, unpack_strings
 
 Buffer = bytes | memoryview
 Arrays = dict[str, NDArray[Any]]
@@ -22,7 +22,6 @@ MAX_RANK = 32
 _MAX_NAMES = 10_000
 MAX_STRINGS = 1 << 21  # Lower than the limit for numbers, because each string becomes a Python object.
 _MAX_ELEMENTS = 2**31 - 1
-_LENGTH = struct.Struct("<I")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,6 +62,7 @@ DTYPES = {
     )
 }
 TRITON_DTYPES = {dtype.triton: dtype for dtype in reversed(DTYPES.values())}
+NUMPY_DTYPES = {dtype.numpy: dtype for dtype in TRITON_DTYPES.values()}
 STRING = DTYPES["string"]
 
 
@@ -73,7 +73,7 @@ def dtype_named(name: str) -> DType:
 class Tensor(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
-    data: Buffer
+    data: Buffer | ProtoStrings
 
 
 def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None) -> int:
@@ -103,27 +103,17 @@ def size_of(tensors: Mapping[str, Tensor]) -> int:
     return size
 
 
-def pack_strings(items: Iterable[bytes]) -> bytes:
-    pack = _LENGTH.pack
-    return b"".join([pack(len(item)) + item for item in items])
-
-
-def unpack_strings(data: Buffer) -> list[bytes]:
-    data = bytes(data)
-    items = []
-    end = 0
-    while end < len(data):
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        items.append(data[start:end])
-    return items
+def raw_bytes(data: Buffer | ProtoStrings) -> Buffer:
+    """A tensor's values in Triton's layout."""
+    return bytes(data) if isinstance(data, ProtoStrings) else data
 
 
 def join_rows(tensors: Sequence[Tensor]) -> Tensor:
     """Concatenate along axis 0. The other axes must agree."""
     dtype, shape, _ = tensors[0]
     rows = sum([tensor.shape[0] for tensor in tensors])
-    return Tensor(dtype, (rows, *shape[1:]), b"".join([tensor.data for tensor in tensors]))
+    parts: list[Any] = [tensor.data for tensor in tensors]
+    return Tensor(dtype, (rows, *shape[1:]), join_strings(parts) if dtype is STRING else b"".join(parts))
 
 
 def split_rows(tensor: Tensor, counts: Iterable[int]) -> list[Tensor]:
@@ -139,7 +129,7 @@ def split_rows(tensor: Tensor, counts: Iterable[int]) -> list[Tensor]:
             parts.append(Tensor(dtype, (count, *rest), pack_strings(items[start : start + count * width])))
             start += count * width
     else:
-        view = memoryview(data)
+        view = memoryview(raw_bytes(data))
         width *= dtype.numpy.itemsize
         for count in counts:
             parts.append(Tensor(dtype, (count, *rest), view[start : start + count * width]))
@@ -147,10 +137,23 @@ def split_rows(tensor: Tensor, counts: Iterable[int]) -> list[Tensor]:
     return parts
 
 
+def resize(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if shape == tensor.shape else from_array(resize_array(to_array(tensor), shape), tensor.dtype)
+
+
+def resize_array(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Cut each axis to its size in `shape`, or pad it at the end with zeros or empty strings."""
+    resized = np.full(shape, b"" if array.dtype == object else 0, array.dtype)
+    common = tuple(map(slice, map(min, shape, array.shape)))
+    resized[common] = array[common]
+    return resized
+
+
 def to_array(tensor: Tensor) -> NDArray[Any]:
     if tensor.dtype is STRING:
-        return np.array(unpack_strings(tensor.data), dtype=object).reshape(tensor.shape)
-    return np.frombuffer(tensor.data, tensor.dtype.numpy).reshape(tensor.shape)
+        items = unpack_strings(tensor.data)
+        return np.fromiter(items, object, len(items)).reshape(tensor.shape)
+    return np.frombuffer(raw_bytes(tensor.data), tensor.dtype.numpy).reshape(tensor.shape)
 
 
 def from_array(array: NDArray[Any], dtype: DType) -> Tensor:

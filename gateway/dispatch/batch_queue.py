@@ -2,6 +2,9 @@
 
 Requests that may share a call wait in one group, and the groups are served round-robin. A request with too many rows
 for one call is split into parts that form a group of their own, so it takes turns with small requests.
+
+A merged call is bounded by the signature's rows, and by what earlier calls of its group cost in time and in reply
+bytes. Until one has been measured, requests go alone.
 """
 
 import asyncio
@@ -11,9 +14,13 @@ from dataclasses import dataclass
 
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
+from tritongate_core.call_cost import CallCost
 from tritongate_core.tensor import size_of
 
-_MAX_MERGED_BYTES = 4 << 20  # Beyond this, copying costs more than another call. Triton's own batcher takes over.
+_MAX_MERGED_BYTES = 4 << 20  # Each way. Beyond this, copying costs more than another call.
+# A merged call should end within its first request's deadline. The lower bound keeps calls large under overload, when
+# that request has little time left, and small calls would only lower the throughput.
+_MIN_SHARE_OF_DEADLINE, _MAX_SHARE_OF_DEADLINE = 0.25, 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +34,10 @@ class RequestPart:
     arrived: float
     answer: asyncio.Future[Tensors]
     undeclared_shapes: bool = False
+    cost: CallCost | None = None
+    """Of calls like this one; None if its signature cannot be merged."""
+    length: int = 0
+    """The size of its dynamic axes, if it may be padded along them."""
     counted: bool = True
     """Whether it counts as a waiting request. Of a split request, only the last part does."""
     size: int = 0
@@ -36,23 +47,26 @@ class RequestPart:
 @dataclass(slots=True)
 class _MergeGroup:
     parts: deque[RequestPart]
+    mergeable: bool
     capacity: int
-    """The rows that fit in one call; 0 if its parts cannot be merged."""
+    """About how many rows fit in one call, as estimated when the group was formed."""
 
 
 class BatchQueue:
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int, deadline_seconds: float) -> None:
+        self._max_rows = max_rows
+        self._deadline_seconds = deadline_seconds
         self.requests = 0
         self.bytes = 0
         self._groups: dict[Hashable, _MergeGroup] = {}
 
-    def add(self, key: Hashable, part: RequestPart, max_rows: int) -> None:
-        """Parts with the same key may share a call of up to `max_rows` rows."""
+    def add(self, key: Hashable, part: RequestPart, *, mergeable: bool) -> None:
+        """Parts with the same key take one turn together, and share a call if they are `mergeable`."""
         part.size = size_of(part.inputs)
         group = self._groups.get(key)
         if group is None:
-            row_bytes = part.size // (part.rows or 1)
-            group = self._groups[key] = _MergeGroup(deque(), min(max_rows, _MAX_MERGED_BYTES // (row_bytes or 1)))
+            fitting = self._max_bytes(part, part.arrived) * part.rows // (part.size or 1) if mergeable else 0
+            group = self._groups[key] = _MergeGroup(deque(), mergeable, min(self._max_rows, int(fitting)))
         group.parts.append(part)
         self.requests += part.counted
         self.bytes += part.size
@@ -75,20 +89,33 @@ class BatchQueue:
         (group,) = self._groups.values()
         return len(group.parts) * group.parts[0].rows < group.capacity
 
-    def take(self) -> list[RequestPart]:
+    def take(self, now: float) -> list[RequestPart]:
         """Remove and return the parts for the next call: as many as fit, from the next group."""
         key = next(iter(self._groups))
         group = self._groups.pop(key)
         queue = group.parts
-        parts = [queue.popleft()]
-        room = group.capacity - parts[0].rows
-        while queue and 0 < queue[0].rows <= room:
-            room -= queue[0].rows
-            parts.append(queue.popleft())
+        parts = [first := queue.popleft()]
+        if queue and group.mergeable and (max_bytes := self._max_bytes(first, now)):
+            # Every row is counted at the size of the largest, which is what padding makes of it.
+            rows, row_bytes = first.rows, first.size / first.rows
+            while queue:
+                part = queue[0]
+                rows, row_bytes = rows + part.rows, max(row_bytes, part.size / part.rows)
+                if rows > self._max_rows or rows * row_bytes > max_bytes:
+                    break
+                parts.append(queue.popleft())
         if queue:
             self._groups[key] = group
         self._subtract(parts)
         return parts
+
+    def _max_bytes(self, first: RequestPart, now: float) -> float:
+        """The input that a merged call may have if it starts with this part."""
+        if first.cost is None:
+            return 0
+        share_left = (first.context.deadline - now) / self._deadline_seconds
+        seconds = self._deadline_seconds * min(max(share_left, _MIN_SHARE_OF_DEADLINE), _MAX_SHARE_OF_DEADLINE)
+        return min(first.cost.max_input_bytes(seconds, _MAX_MERGED_BYTES), _MAX_MERGED_BYTES)
 
     def _subtract(self, parts: list[RequestPart]) -> None:
         for part in parts:

@@ -1,25 +1,27 @@
 """Merges small requests for one signature into one Triton call, and splits large ones into several.
 
-A gRPC call costs about the same whatever its size. So each model instance has one call in flight, and the requests that
-arrive meanwhile are merged into the next. That call is sent early only if it is full and the model is fast, to keep the
-instance was_merged. There is no batching timer: a request that finds an instance free is sent at once.
+A gRPC call costs about the same whatever its size. So only as many calls are in flight as the model can run at once,
+and the requests that arrive meanwhile are merged into the next. That call is sent early only if it is full and the
+model is fast, to keep the instance busy. There is no batching timer: a request that finds the model free goes at once.
 
 Requests queue here because Triton could not drop them when their callers disconnect. For the same reason, a call counts
 as in flight until Triton answers, even if its callers have given up.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 
-from gateway.dispatch import retries
+from gateway.dispatch import merging, retries
 from gateway.dispatch.batch_queue import BatchQueue, RequestPart
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors, shared_rows
 from gateway.dispatch.services import ServedSignature
 from tritongate_core import errors
-from tritongate_core.errors import InternalError, quote
-from tritongate_core.tensor import join_rows, size_of, split_rows
+from tritongate_core.call_cost import CallCost
+from tritongate_core.errors import quote
+from tritongate_core.tensor import size_of, split_rows
 
 CallCounter = Callable[[tuple[str, int], int], None]
 """Counts a call to Triton, given its service and version, and the number of requests merged into it."""
@@ -30,6 +32,9 @@ _PART_OVERHEAD_BYTES = 2048
 _HEAVY_QUEUE_BYTES, _HEAVY_QUEUE_REQUESTS = 48 << 20, 64
 _ARRIVAL_TURNS = 4  # The turns of the event loop that a request takes to get from the listener to here.
 _FAST_CALL_SECONDS = 0.05  # After a slower call, the idle gap before the next one is negligible.
+_TRIVIAL_CALL_SECONDS, _OVERDUE_SECONDS = 0.002, 0.02
+_MAX_COSTS = 1024
+_MIN_PART_SECONDS = 5
 _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth polling for a disconnect.
 _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU from the model.
 
@@ -40,11 +45,16 @@ class ModelBatcher:
         self._client = client
         self._count_call = count_call
         self._loop = asyncio.get_running_loop()
-        self._queue = BatchQueue()
+        manifest = signature.model.manifest
+        self._deadline_seconds = manifest.policy.deadline_ms / 1000
+        self._queue = BatchQueue(signature.max_rows, self._deadline_seconds)
+        self._costs: dict[Hashable, CallCost] = {}
+        # By default it depends on Triton's host, and is at least 2. Each reply corrects it.
+        self._concurrency = manifest.concurrency or 2 if manifest.packed else 1
         self._senders: set[asyncio.Task[None]] = set()
         self._in_flight = 0
         self._rows_in_flight = 0
-        self._last_call_was_fast = False
+        self._last_seconds = math.inf
         self._polled_at = 0.0
 
     @property
@@ -68,14 +78,13 @@ class ModelBatcher:
         if queue.requests >= self._max_queued():
             await self._require_room()
         rows = shared_rows(inputs) if signature.max_rows and not undeclared_shapes else 0
-        if rows > signature.max_rows:
-            return await self._run_split(inputs, outputs, rows, context)
+        key, length = merging.merge_key(signature, inputs, outputs) if rows and signature.mergeable else (None, 0)
+        cost = self._cost_of(key) if key else None
+        if rows > 1 and (part_rows := self._rows_per_part(inputs, rows, cost)) < rows:
+            return await self._run_split(inputs, outputs, rows, part_rows, context, cost)
         answer = self._loop.create_future()
-        part = RequestPart(inputs, outputs, rows, context, self._loop.time(), answer, undeclared_shapes)
-        if rows and signature.mergeable:
-            queue.add((outputs, *inputs, *[tensor.shape[1:] for tensor in inputs.values()]), part, signature.max_rows)
-        else:
-            queue.add(None, part, 0)
+        part = RequestPart(inputs, outputs, rows, context, self._loop.time(), answer, undeclared_shapes, cost, length)
+        queue.add(key, part, mergeable=key is not None)
         self._start_sender()
         try:
             return await part.answer
@@ -83,8 +92,22 @@ class ModelBatcher:
             queue.withdraw({context})
             raise
 
+    def _cost_of(self, key: Hashable) -> CallCost:
+        cost = self._costs.get(key)
+        if cost is None:
+            if len(self._costs) >= _MAX_COSTS:  # Callers choose the shapes.
+                del self._costs[next(iter(self._costs))]
+            cost = self._costs[key] = CallCost()
+        return cost
+
+    def _rows_per_part(self, inputs: Tensors, rows: int, cost: CallCost | None) -> int:
+        """A request is also split if it would run so long that the backend's watchdog ended the model's process."""
+        max_bytes = cost.max_input_bytes(max(self._deadline_seconds, _MIN_PART_SECONDS)) if cost else 0
+        in_time = int(max_bytes * rows / (size_of(inputs) or 1)) if max_bytes else rows
+        return max(min(in_time, self.signature.max_rows), 1)
+
     def _max_queued(self) -> int:
-        limit = self.signature.model.manifest.policy.max_queue
+        limit = self.signature.max_queue
         return min(limit, _HEAVY_QUEUE_REQUESTS) if self._queue.bytes > _HEAVY_QUEUE_BYTES else limit
 
     async def _require_room(self) -> None:
@@ -106,9 +129,14 @@ class ModelBatcher:
             self._queue.withdraw(gone)
 
     async def _run_split(
-        self, inputs: Tensors, outputs: tuple[str, ...], rows: int, context: RequestContext
+        self,
+        inputs: Tensors,
+        outputs: tuple[str, ...],
+        rows: int,
+        size: int,
+        context: RequestContext,
+        cost: CallCost | None,
     ) -> Tensors:
-        size = self.signature.max_rows
         if rows > (limit := size * _MAX_PARTS if self.signature.mergeable else size):
             raise errors.TooLargeError(f"expected at most {limit} rows, got {rows}; send fewer at a time")
         context.reserve(size_of(inputs) + rows // size * _PART_OVERHEAD_BYTES)
@@ -119,8 +147,8 @@ class ModelBatcher:
         for piece, count in zip(pieces, counts, strict=True):
             part_inputs, last = dict(zip(inputs, piece, strict=True)), len(parts) == len(counts) - 1
             answer = self._loop.create_future()
-            parts.append(RequestPart(part_inputs, outputs, count, context, now, answer, counted=last))
-            self._queue.add(key, parts[-1], 0)
+            parts.append(RequestPart(part_inputs, outputs, count, context, now, answer, cost=cost, counted=last))
+            self._queue.add(key, parts[-1], mergeable=False)
         self._start_sender()
         try:
             answers = [await part.answer for part in parts]
@@ -129,14 +157,27 @@ class ModelBatcher:
             for part in parts:
                 if not part.answer.cancel() and not part.answer.cancelled():
                     part.answer.exception()  # Stops asyncio from logging it. The caller gets only the first failure.
-        return _join_answers(answers, counts)
+        return merging.join_parts(answers, counts)
 
     def _max_in_flight(self) -> int:
         model = self.signature.model
         instances = model.instances * self._client.pool.live_replicas
-        if model.has_queue_delay:  # Triton delays a call until its batch is full, so send enough rows to fill it.
-            return self._in_flight + (self._rows_in_flight < instances * self.signature.max_rows)
-        return 2 * instances if self._last_call_was_fast and not self._queue.has_room() else instances
+        slots = instances * self._concurrency
+        if model.has_queue_delay and self.signature.max_rows:
+            # Triton delays a call until its batch is full, so send enough rows to fill it.
+            return self._in_flight + (self._rows_in_flight < slots * self.signature.max_rows)
+        if self._last_seconds >= _FAST_CALL_SECONDS:
+            return slots
+        if not self._queue.has_room():
+            return slots + instances
+        # For a trivial model, a second call would cost more than waiting for the first and merging.
+        return instances if self._last_seconds < _TRIVIAL_CALL_SECONDS else slots
+
+    def _no_longer_trivial(self) -> None:
+        """A call is taking longer than the last one did. Let others pass it, if the model can run several."""
+        self._last_seconds = max(self._last_seconds, _TRIVIAL_CALL_SECONDS)
+        if self._queue.requests:
+            self._start_sender()
 
     def _start_sender(self) -> None:
         """Start a task that sends what is queued, unless one is about to, or no more calls may be in flight."""
@@ -152,9 +193,11 @@ class ModelBatcher:
                     await self._wait_for_arrivals()
                     if not queue.requests:
                         break
-                parts = queue.take()
+                parts = queue.take(self._loop.time())
                 was_merged = len(parts) > 1
-                rows, started = sum([part.rows or 1 for part in parts]), self._loop.time()
+                rows = sum([part.rows or 1 for part in parts])
+                holds_back_others = self._concurrency > 1 and self._last_seconds < _TRIVIAL_CALL_SECONDS
+                overdue = holds_back_others and self._loop.call_later(_OVERDUE_SECONDS, self._no_longer_trivial)
                 self._in_flight += 1
                 self._rows_in_flight += rows
                 try:
@@ -164,7 +207,8 @@ class ModelBatcher:
                 finally:
                     self._in_flight -= 1
                     self._rows_in_flight -= rows
-                    self._last_call_was_fast = self._loop.time() - started < _FAST_CALL_SECONDS
+                    if overdue:
+                        overdue.cancel()
         finally:
             self._senders.discard(asyncio.current_task())
 
@@ -202,47 +246,22 @@ class ModelBatcher:
         await self._send(parts[len(parts) // 2 :])
 
     async def _call(self, parts: Sequence[RequestPart]) -> list[Tensors]:
-        first, signature, infer = parts[0], self.signature, self._client.infer
+        first, signature = parts[0], self.signature
         if len(parts) == 1:
-            trace = first.context.trace
-            return [await infer(signature, first.inputs, first.outputs, first.rows, first.undeclared_shapes, trace)]
-        merged = {name: join_rows([part.inputs[name] for part in parts]) for name in first.inputs}
-        # A call can belong to only one trace. Prefer a sampled one, whose `traceparent` ends in the flags 01.
-        traces = [part.context.trace for part in parts if part.context.trace]
-        trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
-        counts = [part.rows for part in parts]
-        rows = sum(counts)
-        outputs = await infer(signature, merged, first.outputs, rows, False, trace)
-        _require_rows(outputs, rows)
-        answers: list[Tensors] = [{} for _ in parts]
-        for name, tensor in outputs.items():
-            for answer, piece in zip(answers, split_rows(tensor, counts), strict=True):
-                answer[name] = piece
-        return answers
+            inputs, rows, trace = first.inputs, first.rows, first.context.trace
+        else:
+            inputs, rows = merging.merge_inputs(signature, parts), sum([part.rows for part in parts])
+            # A call can belong to only one trace. Prefer a sampled one, whose `traceparent` ends in the flags 01.
+            traces = [part.context.trace for part in parts if part.context.trace]
+            trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
+        result = await self._client.infer(signature, inputs, first.outputs, rows, first.undeclared_shapes, trace)
+        self._concurrency, self._last_seconds = result.concurrency, result.seconds
+        if first.cost:
+            first.cost.observe(size_of(inputs), result.seconds, size_of(result.outputs))
+        return [result.outputs] if len(parts) == 1 else merging.split_outputs(signature, parts, result.outputs)
 
 
 def _fail(parts: Sequence[RequestPart], error: Exception) -> None:
     for part in parts:
         if not part.answer.done():
             part.answer.set_exception(error)
-
-
-def _require_rows(outputs: Tensors, rows: int) -> None:
-    for name, tensor in outputs.items():
-        if tensor.shape[:1] != (rows,):
-            raise InternalError(
-                f"output {quote(name)} has shape {list(tensor.shape)} for {rows} rows, so this signature cannot be "
-                "batched; build it with batching off"
-            )
-
-
-def _join_answers(answers: Sequence[Tensors], counts: Sequence[int]) -> Tensors:
-    for answer, count in zip(answers, counts, strict=True):
-        _require_rows(answer, count)
-    for name, first in answers[0].items():
-        if any(answer[name].shape[1:] != first.shape[1:] for answer in answers):
-            raise InternalError(
-                f"the width of output {quote(name)} depends on the rows sent, so this signature cannot be batched; "
-                "build it with batching off"
-            )
-    return {name: join_rows([answer[name] for answer in answers]) for name in answers[0]}

@@ -1,24 +1,37 @@
 """Turns a signature's tensors into a Triton request, and the response back into tensors.
 
-tritongate_core/contract/shapes.py has the rules for the shapes that a Triton config cannot express.
+A packed model gets them all as one tensor of bytes, in their true shapes. Any other model gets named tensors, under the
+rules in tritongate_core/contract/shapes.py for the shapes that a Triton config cannot express.
 """
 
 import math
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from gateway.dispatch.context import TraceHeaders
 from gateway.dispatch.services import ServedSignature
 from gateway.dispatch.triton_pool import TritonPool
 from tritongate_core.contract import shapes
+from tritongate_core.contract.packed import PackedCall
 from tritongate_core.contract.shapes import Envelope
 from tritongate_core.errors import InternalError, InvalidArgumentError, InvalidTensorError, TooLargeError, quote
 from tritongate_core.manifest import TensorSpec
-from tritongate_core.tensor import STRING, DType, Tensor
+from tritongate_core.tensor import STRING, DType, Tensor, raw_bytes
 from tritongate_core.wire import triton
 
 Tensors = dict[str, Tensor]
 
 _MAX_PADDING_BYTES = 64 << 20
 _GRACE_SECONDS = 60  # How long past the service's deadline we wait for Triton before treating the call as hung.
+
+
+class InferenceResult(NamedTuple):
+    outputs: Tensors
+    seconds: float
+    """The framework's time if the backend reports it, else the round trip's."""
+    concurrency: int = 1
+    """How many calls one model instance runs at once."""
 
 
 class InferenceClient:
@@ -33,14 +46,23 @@ class InferenceClient:
         rows: int,
         undeclared_shapes: bool,
         trace: TraceHeaders,
-    ) -> Tensors:
+    ) -> InferenceResult:
         """`rows` is the inputs' `shared_rows`. `undeclared_shapes` says that an input does not fit its spec."""
         model = signature.model
+        timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
+        if model.manifest.packed:
+            call = PackedCall(signature.names[0], inputs, outputs, rows)
+            # Triton delays a call until its batch is full. One that cannot be merged claims a full batch, and so runs.
+            batch_rows = rows or (model.max_batch_size if model.has_queue_delay else 1)
+            request = triton.encode_packed_request(model.name, call, batch_rows, model.stamp)
+            reply = triton.decode_packed_response(await self.pool.infer(model, request, timeout, trace))
+            return InferenceResult(_requested(signature, reply.outputs, outputs), reply.seconds, reply.concurrency)
         sent, envelope = _in_envelope(signature, inputs) if undeclared_shapes else to_triton(signature, inputs, rows)
         request = triton.encode_request(model.name, sent, outputs, envelope, model.stamp)
-        timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
+        started = time.monotonic()
         response = await self.pool.infer(model, request, timeout, trace)
-        return from_triton(signature, triton.decode_response(response), outputs, envelope)
+        seconds = time.monotonic() - started
+        return InferenceResult(from_triton(signature, triton.decode_response(response), outputs, envelope), seconds)
 
 
 def shared_rows(inputs: Tensors) -> int:
@@ -53,6 +75,8 @@ def to_triton(signature: ServedSignature, inputs: Tensors, rows: int) -> tuple[T
     """Return the tensors to send, and the envelope from which our backends restore their true shapes."""
     batched, envelope = signature.max_rows > 0, {}
     if batched and not rows:
+        if _is_ours(signature) and max(tensor.shape[0] for tensor in inputs.values()) > signature.max_rows:
+            return _in_envelope(signature, inputs)  # Padding to a common row count would exceed the batch size.
         envelope = {name: tensor.shape for name, tensor in inputs.items()}
         inputs = _pad(signature, inputs)
     sent = dict(inputs)
@@ -78,6 +102,11 @@ def _in_envelope(signature: ServedSignature, inputs: Tensors) -> tuple[Tensors, 
     return to_triton(signature, zeros, shared_rows(zeros))[0], envelope
 
 
+def _is_ours(signature: ServedSignature) -> bool:
+    """Whether its backend reads the envelope."""
+    return signature.model.built_by_us and not signature.model.native
+
+
 def _zeros(spec: TensorSpec) -> Tensor:
     shape = tuple(max(size, 1) for size in spec.shape or (1,))
     return Tensor(spec.dtype, shape, bytes(_size_of_zeros(spec.dtype, shape)))
@@ -90,7 +119,7 @@ def _size_of_zeros(dtype: DType, shape: tuple[int, ...]) -> int:
 def _pad(signature: ServedSignature, inputs: Tensors) -> Tensors:
     """Triton needs every input of a batched model to have the same number of rows, and at least one."""
     rows = max((tensor.shape[0] for tensor in inputs.values()), default=0)
-    if rows and (signature.model.native or not signature.model.built_by_us or rows > signature.max_rows):
+    if rows and not _is_ours(signature):
         counts = ", ".join(f"{tensor.shape[0]} for {quote(name)}" for name, tensor in inputs.items())
         raise InvalidArgumentError(f"expected the same number of rows in every input of a batched model, got {counts}")
     rows = max(rows, 1)
@@ -99,7 +128,7 @@ def _pad(signature: ServedSignature, inputs: Tensors) -> Tensors:
         missing = _size_of_zeros(dtype, (rows - shape[0], *shape[1:]))
         if missing > _MAX_PADDING_BYTES:
             raise TooLargeError(f"input {quote(name)}: shape {list(shape)} is too wide; give all inputs equal rows")
-        padded[name] = Tensor(dtype, (rows, *shape[1:]), b"".join((data, bytes(missing))))
+        padded[name] = Tensor(dtype, (rows, *shape[1:]), b"".join((raw_bytes(data), bytes(missing))))
     return padded
 
 
@@ -111,18 +140,25 @@ def from_triton(signature: ServedSignature, received: Tensors, names: tuple[str,
         shape_prefixed = shapes.carries_values(envelope)
         # For an empty request, a backend that ignores the envelope returns an answer for the row of padding.
         only_padding = batched and not shape_prefixed and not any(shape[0] for shape in envelope.values())
-    outputs = {}
-    for name in names or signature.outputs:
-        spec, tensor = signature.outputs[name], received.get(name)
-        if tensor is None or tensor.dtype.triton != spec.dtype.triton:
-            raise InternalError(
-                f"Triton did not return output {quote(name)} as {spec.dtype.name}; build the model again"
-            )
+    outputs = _requested(signature, received, names)
+    for name, tensor in outputs.items():
         if shape_prefixed:
             _, shape, data = shapes.split_shape(tensor)
         else:
-            shape, data = shapes.received_shape(spec.shape, tensor.shape, batched=batched), tensor.data
+            shape = shapes.received_shape(signature.outputs[name].shape, tensor.shape, batched=batched)
+            data = tensor.data
         if only_padding:
             shape, data = (0, *shape[1:]), b""
-        outputs[name] = Tensor(spec.dtype, shape, data)
+        outputs[name] = Tensor(tensor.dtype, shape, data)
+    return outputs
+
+
+def _requested(signature: ServedSignature, received: Mapping[str, Tensor], names: tuple[str, ...]) -> Tensors:
+    """Give each output its declared type again, if it travelled as another because Triton lacks that type."""
+    outputs = {}
+    for name in names or signature.outputs:
+        dtype, tensor = signature.outputs[name].dtype, received.get(name)
+        if tensor is None or tensor.dtype.triton != dtype.triton:
+            raise InternalError(f"Triton did not return output {quote(name)} as {dtype.name}; build the model again")
+        outputs[name] = tensor if tensor.dtype is dtype else Tensor(dtype, tensor.shape, tensor.data)
     return outputs

@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 from tritonclient.grpc import model_config_pb2
 
 from tritongate_core import model_formats
-from tritongate_core.contract import parameters
+from tritongate_core.contract import parameters, shapes
 from tritongate_core.errors import InvalidArgumentError, UnknownSignatureError, quote, quote_all
-from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, ManifestError, Policy, TensorSpec
+from tritongate_core.manifest import (
+    DEFAULT_SIGNATURE,
+    PREDICT_METHOD,
+    Manifest,
+    ManifestError,
+    PackedSignature,
+    Policy,
+    TensorSpec,
+)
 from tritongate_core.tensor import TRITON_DTYPES
 
 
@@ -43,6 +51,12 @@ class ServedSignature:
     """The most rows in one call; 0 if it is not batched."""
     mergeable: bool
     """Whether its rows are independent, so that requests may be merged and split."""
+    names: tuple[str, ...]
+    """Its own and its aliases'."""
+    max_queue: int
+    length_axes: dict[str, tuple[int, ...]]
+    """For each input whose rows can differ between requests, in shape or by being absent: its dynamic axes."""
+    padded_outputs: Mapping[str, tuple[int, ...]] | None
 
 
 class ServiceRef(NamedTuple):
@@ -83,7 +97,7 @@ class Service:
 
 def read_model(config: Any, version: int) -> TritonModel:
     text = config.parameters[parameters.MANIFEST].string_value if parameters.MANIFEST in config.parameters else ""
-    native = config.runtime != "model.py"
+    native = config.runtime != parameters.OUR_RUNTIME
     model_format = model_formats.BY_BACKEND.get(config.backend)
     return TritonModel(
         name=config.name,
@@ -120,15 +134,38 @@ def _derive_manifest(config: Any, version: int) -> Manifest:
     )
 
 
-def signature_of(model: TritonModel) -> ServedSignature:
-    inputs, outputs = ({spec.name: spec for spec in specs} for specs in (model.manifest.inputs, model.manifest.outputs))
-    return ServedSignature(model.name, model, inputs, outputs, model.max_batch_size, model.dynamic_batching)
+def signatures_of(model: TritonModel) -> list[ServedSignature]:
+    """A packed model lists its signatures. Any other model is one signature."""
+    manifest = model.manifest
+    whole = PackedSignature(
+        names=tuple(manifest.signatures),
+        inputs=manifest.inputs,
+        outputs=manifest.outputs,
+        max_batch_size=model.max_batch_size,
+        max_queue=manifest.policy.max_queue,
+        padded_outputs=manifest.padded_outputs,
+    )
+    return [
+        ServedSignature(
+            key=f"{model.name}/{number}",
+            model=model,
+            inputs={spec.name: spec for spec in one.inputs},
+            outputs={spec.name: spec for spec in one.outputs},
+            max_rows=one.max_batch_size,
+            mergeable=model.dynamic_batching and one.max_batch_size > 0,
+            names=one.names,
+            max_queue=one.max_queue,
+            length_axes={s.name: axes for s in one.inputs if (axes := shapes.length_axes(s.shape)) or s.optional},
+            padded_outputs=one.padded_outputs,
+        )
+        for number, one in enumerate(manifest.packed or [whole])
+    ]
 
 
 def group_into_services(models: Mapping[str, TritonModel]) -> dict[str, list[Service]]:
     """By service name, the versions whose models are all in `models`, highest first."""
     called_by_servables = {name for model in models.values() for name in model.manifest.requires}
-    signatures = {name: signature_of(model) for name, model in models.items() if not model.manifest.internal}
+    signatures = {name: signatures_of(model) for name, model in models.items() if not model.manifest.internal}
     ours: dict[str, dict[int, Service]] = {}
     foreign: dict[str, dict[int, Service]] = {}
     for model in models.values():
@@ -136,14 +173,14 @@ def group_into_services(models: Mapping[str, TritonModel]) -> dict[str, list[Ser
         if manifest.internal or (not model.built_by_us and model.name in called_by_servables):
             continue
         if all(name in models for name in (*manifest.models, *manifest.requires)):
-            members = [signatures[name] for name in manifest.models if name in signatures]
+            members = [one for name in manifest.models for one in signatures.get(name, ())]
             (ours if model.built_by_us else foreign).setdefault(manifest.service, {})[manifest.version] = Service(
                 manifest.service,
                 manifest.version,
                 manifest.labels,
                 manifest.policy,
                 manifest.default_signature,
-                signatures={name: member for member in members for name in member.model.manifest.signatures},
+                signatures={name: member for member in members for name in member.names},
                 methods={name: member for member in members for name in member.model.manifest.methods},
             )
     # A service that we built may require a token, so a foreign model of the same name must not replace it.

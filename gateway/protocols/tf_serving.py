@@ -12,7 +12,8 @@ from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.exchange import Exchange, ProtocolHandler, offload_if_large
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
-from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count, pack_strings, to_array
+from tritongate_core.strings import pack_strings
+from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count, to_array
 from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec
 
 Examples = tuple[bytes, Sequence[bytes]]

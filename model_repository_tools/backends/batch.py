@@ -1,13 +1,22 @@
 """Runs the requests of one Triton batch as one framework call, and keeps each fault with its request."""
 
-from collections.abc import Sequence
+import functools
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tritongate_core.call_cost import CallCost
 from tritongate_core.tensor import Arrays
 
-from .runner import Runner
+from .runner import Runner, ServingRunner
+from .watchdog import FIRST_CALL_SECONDS, Watchdog
+
+_SHARE_OF_DEADLINE = 0.25  # The longest that a merged call should take. Its requests have been queued already.
 
 
 @dataclass(frozen=True)
@@ -20,22 +29,73 @@ class Job:
     undeclared_shapes: bool = False
     """Whether the inputs differ from their declared shapes, so that the outputs may too."""
 
+    @functools.cached_property
+    def size(self) -> int:
+        return _size(self.inputs)
 
-def run_batch(runner: Runner, jobs: Sequence[Job]) -> list[Arrays | Exception]:
+
+class TimedRunner:
+    """Runs each call under the watchdog, and learns what calls cost."""
+
+    def __init__(self, runner: ServingRunner, watchdog: Watchdog, deadline_ms: int | None) -> None:
+        runner.prepare()
+        self.cost = CallCost()
+        self._runner = runner
+        self._watchdog = watchdog
+        self._deadline_ms = deadline_ms
+        self._has_run = False
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+        started = time.monotonic()
+        with self._watchdog.timing(0 if self._has_run else FIRST_CALL_SECONDS):
+            results = self._runner.run(inputs, outputs)
+        if self._has_run:  # The first call's time is mostly the framework's set-up.
+            self.cost.observe(_size(inputs), time.monotonic() - started)
+        self._has_run = True
+        return results
+
+    def max_merged_bytes(self) -> float:
+        if self._deadline_ms is None:
+            return math.inf
+        return self.cost.max_input_bytes(self._deadline_ms / 1000 * _SHARE_OF_DEADLINE)
+
+
+def _size(arrays: Mapping[str, NDArray[Any]]) -> int:
+    return sum([array.nbytes for array in arrays.values()])
+
+
+def run_batch(runner: Runner, jobs: Sequence[Job], max_bytes: float = math.inf) -> list[Arrays | Exception]:
     """Return each job's outputs, or the error that it alone caused, in the order given."""
-    groups: dict[object, list[int]] = {}
-    for index, job in enumerate(jobs):
-        key: object = index
-        if job.mergeable and len(jobs) > 1:
-            key = (job.outputs, frozenset((name, array.shape[1:]) for name, array in job.inputs.items()))
-        groups.setdefault(key, []).append(index)
     results: dict[int, Arrays | Exception] = {}
-    for indexes in groups.values():
-        results.update(zip(indexes, _run_group(runner, [jobs[index] for index in indexes]), strict=True))
-    return [results[index] for index in range(len(jobs))]
+    for group in group_jobs(dict(enumerate(jobs)), max_bytes):
+        results.update(zip(group, run_group(runner, list(group.values())), strict=True))
+    return [results[number] for number in range(len(jobs))]
 
 
-def _run_group(runner: Runner, jobs: Sequence[Job]) -> list[Arrays | Exception]:
+def group_jobs(jobs: dict[int, Job], max_bytes: float, max_rows: float = math.inf) -> Iterator[dict[int, Job]]:
+    """Sort numbered jobs into groups that can each run as one call."""
+    if len(jobs) == 1:
+        yield jobs
+        return
+    alike: dict[object, dict[int, Job]] = {}
+    for number, job in jobs.items():
+        key = (job.outputs, frozenset([(name, array.shape[1:]) for name, array in job.inputs.items()]))
+        alike.setdefault(key if job.mergeable else number, {})[number] = job
+    for members in alike.values():
+        group: dict[int, Job] = {}
+        size = rows = 0
+        for number, job in members.items():
+            job_rows = row_count(job.inputs) if job.mergeable else 0
+            if group and (size + job.size > max_bytes or rows + job_rows > max_rows):
+                yield group
+                group, size, rows = {}, 0, 0
+            group[number] = job
+            size, rows = size + job.size, rows + job_rows
+        yield group
+
+
+def run_group(runner: Runner, jobs: Sequence[Job]) -> list[Arrays | Exception]:
+    """If the merged call fails, halve it until the job at fault stands alone."""
     try:
         if len(jobs) == 1:
             return [runner.run(jobs[0].inputs, jobs[0].outputs)]
@@ -44,7 +104,7 @@ def _run_group(runner: Runner, jobs: Sequence[Job]) -> list[Arrays | Exception]:
         if len(jobs) == 1:
             return [error]
     half = len(jobs) // 2
-    return _run_group(runner, jobs[:half]) + _run_group(runner, jobs[half:])
+    return run_group(runner, jobs[:half]) + run_group(runner, jobs[half:])
 
 
 def run_merged(runner: Runner, requests: Sequence[Arrays], outputs: Sequence[str]) -> list[Arrays]:

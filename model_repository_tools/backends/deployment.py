@@ -11,7 +11,7 @@ from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import Manifest, ManifestError
 from tritongate_core.model_formats import BY_BACKEND
 
-from .runner import Loader, LoadError, Runner, Runtime
+from .runner import LoadedExport, Loader, LoadError, Runtime
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,11 @@ class Deployment:
     def stamp(self) -> str:
         return keys.stamp(self.config["max_batch_size"], self.parameters.get(keys.MANIFEST, ""))
 
-    def load(self) -> Runner:
+    @property
+    def deadline_ms(self) -> int | None:
+        return self.manifest.policy.deadline_ms if self.manifest else None
+
+    def load(self) -> LoadedExport:
         """Load the export with its framework. Only that framework is imported."""
         model_format = BY_BACKEND[self.config["backend"]]
         load: Loader = importlib.import_module(f".{model_format.backend}_runner", __package__).load

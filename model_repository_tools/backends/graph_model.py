@@ -6,17 +6,21 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from tritongate_core.contract import parameters, shapes
+from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import Arrays
 
-from .batch import Job, run_batch
+from .batch import Job, TimedRunner, run_batch
 from .deployment import Deployment
 from .runner import InputRejectedError
+from .watchdog import Watchdog
 
 
 class GraphModel:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, watchdog: Watchdog) -> None:
         config, manifest = deployment.config, deployment.manifest
-        self._runner = deployment.load()
+        signature = deployment.parameters.get(parameters.SIGNATURE, DEFAULT_SIGNATURE)
+        runner = deployment.load().runner(signature, stateless=manifest is not None and not manifest.stateful)
+        self._runner = TimedRunner(runner, watchdog, deployment.deadline_ms)
         self._batched = config["max_batch_size"] > 0
         self._outputs = tuple(sorted(output["name"] for output in config["output"]))
         self._reshaped_outputs = {out["name"] for out in config["output"] if out.get("reshape") == {"shape": []}}
@@ -26,7 +30,8 @@ class GraphModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         jobs = [self._read(request) for request in requests]
-        results = iter(run_batch(self._runner, [job for job in jobs if isinstance(job, Job)]))
+        valid = [job for job in jobs if isinstance(job, Job)]
+        results = iter(run_batch(self._runner, valid, self._runner.max_merged_bytes()))
         return [self._respond(job, next(results)) if isinstance(job, Job) else error_response(job) for job in jobs]
 
     def _read(self, request: Any) -> Job | Exception:

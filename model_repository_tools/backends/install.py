@@ -4,9 +4,11 @@ import argparse
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import tritongate_core
+from tritongate_core.contract.parameters import OUR_RUNTIME
 from tritongate_core.files import digest_files, list_files
 from tritongate_core.model_formats import BY_BACKEND, SERVABLE_BACKEND
 
@@ -23,24 +25,30 @@ from {_PACKAGE}.triton_model import TritonPythonModel
 
 
 def install(backend_directory: Path) -> dict[str, str]:
-    """Return what was done about each backend. One that is not ours, such as a native one, is left alone."""
+    """Return what was done about each backend."""
     return {name: _install_one(backend_directory / name) for name in (*BY_BACKEND, SERVABLE_BACKEND)}
 
 
 def _install_one(target: Path) -> str:
-    present = target.exists()
-    if present and not (target / _PACKAGE).is_dir():
-        return "left alone: this Triton has its own"
-    # The new backend is written in full first, so that a full disk leaves the old one whole.
+    """Ours goes beside a native backend of the same name, which Triton prefers unless a config's `runtime` says not."""
+    present = (target / _PACKAGE).is_dir()
+    if (target / OUR_RUNTIME).exists() and not present:
+        return "left alone: it is another Python backend"
+    target.mkdir(exist_ok=True)
+    # The new files are written in full first, so that a full disk leaves the old ones whole.
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tritongate-") as staging:
         staged = Path(staging, "new")
         _write(staged)
-        if present and _digest(staged) == _digest(target):
+        names = sorted(path.name for path in staged.iterdir())
+        if present and _digest(staged, names) == _digest(target, names):
             return "already up to date"
-        if present:
-            target.rename(Path(staging, "old"))
-        staged.rename(target)
-    return "upgraded; restart Triton to use it" if present else "installed"
+        for name in names:
+            if (target / name).exists():
+                (target / name).rename(Path(staging, name))
+            (staged / name).rename(target / name)
+    if present:
+        return "upgraded; restart Triton to use it"
+    return "installed beside the native backend" if any(target.glob("libtriton_*.so")) else "installed"
 
 
 def _write(folder: Path) -> None:
@@ -48,11 +56,12 @@ def _write(folder: Path) -> None:
     packages = {_PACKAGE: Path(__file__).parent, tritongate_core.__name__: Path(tritongate_core.__file__).parent}
     for name, source in packages.items():
         shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / "model.py").write_text(_ENTRY)
+    (folder / OUR_RUNTIME).write_text(_ENTRY)
 
 
-def _digest(folder: Path) -> str:
-    return digest_files(folder, [file for file in list_files(folder) if "__pycache__" not in file.parts])
+def _digest(folder: Path, names: Sequence[str]) -> str:
+    files = [file for name in names if (folder / name).exists() for file in list_files(folder / name)]
+    return digest_files(folder, [file for file in files if "__pycache__" not in file.parts])
 
 
 def main() -> None:

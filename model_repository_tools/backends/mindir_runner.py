@@ -33,6 +33,12 @@ class MindirRunner:
                 f"MindSpore {mindspore.__version__} cannot load it ({cause}); export it again, not encrypted"
             ) from error
 
+    def runner(self, signature: str, *, stateless: bool) -> MindirRunner:
+        return self
+
+    def prepare(self) -> None:
+        pass
+
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
         results = self.run_all([inputs[f"x{index}"] for index in range(len(inputs))])
         return {name: results[int(name[1:])] for name in outputs}

@@ -51,6 +51,12 @@ class OnnxRunner:
         self._text_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == "tensor(string)"]
         self._never_empty = runtime.never_empty
 
+    def runner(self, signature: str, *, stateless: bool) -> OnnxRunner:
+        return self
+
+    def prepare(self) -> None:
+        pass
+
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
         for name in self._never_empty:
             if not inputs[name].size:
@@ -63,7 +69,7 @@ class OnnxRunner:
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise
             raise InputRejectedError(str(error)) from error
-        return dict(zip(outputs, results, strict=True))
+        return {name: _as_bytes(a) if a.dtype == object else a for name, a in zip(outputs, results, strict=True)}
 
 
 def _explained(error: Exception) -> str:
@@ -103,6 +109,10 @@ def _require(wanted: Sequence[str], present: Sequence[str]) -> None:
 def _as_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
     """ONNX Runtime would turn a bytes object into its repr, quotes and all."""
     try:
-        return np.array([item.decode() for item in array.flat], dtype=object).reshape(array.shape)
+        return np.fromiter(map(bytes.decode, array.flat), object, array.size).reshape(array.shape)
     except UnicodeDecodeError as error:
         raise InputRejectedError(f"input {name!r}: ONNX strings must be UTF-8, but {error}") from error
+
+
+def _as_bytes(array: NDArray[Any]) -> NDArray[Any]:
+    return np.fromiter(map(str.encode, array.flat), object, array.size).reshape(array.shape)

@@ -41,7 +41,19 @@ class Runner(Protocol):
         """Compute `outputs` in one framework call. Raises InputRejectedError for a caller's mistake."""
 
 
-Loader = Callable[[Path, Runtime, Mapping[str, str]], Runner]
+class ServingRunner(Runner, Protocol):
+    def prepare(self) -> None:
+        """Do what can be done before the first call without running the graph, for a signature with no warm-up."""
+
+
+class LoadedExport(Protocol):
+    """One copy of a model's weights. Its runners may be called from several threads at once."""
+
+    def runner(self, signature: str, *, stateless: bool) -> ServingRunner:
+        """`stateless` says that running the signature changes nothing, so it may compute more than is asked for."""
+
+
+Loader = Callable[[Path, Runtime, Mapping[str, str]], LoadedExport]
 """Loads the export at a path. The mapping is the config's `parameters`. Raises LoadError."""
 
 

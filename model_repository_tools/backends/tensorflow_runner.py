@@ -7,10 +7,9 @@ op. Python's own loaders also rebuild collections and objects, which fails on so
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,18 @@ from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from tensorflow.python.saved_model import loader_impl
 
 from tritongate_core.contract import parameters as keys
-from tritongate_core.manifest import DEFAULT_SIGNATURE
-from tritongate_core.tensor import Arrays
+from tritongate_core.tensor import NUMPY_DTYPES, Arrays
 
 from .runner import InputRejectedError, LoadError, Runtime, import_packages
+from .tensorflow_callables import Callables
 from .tensorflow_graph import all_nodes, endpoints, init_op, missing_ops, read_meta_graph
 
 _SERVER_FAULTS = (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnavailableError)
 _NODE_TAGS = re.compile(r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*", re.DOTALL)
 
 
-def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> SignatureRunner:
-    meta_graph = read_meta_graph(path, parameters.get(keys.TAGS, "serve").split(","))
-    return SavedModel(path, meta_graph, runtime).runner(parameters.get(keys.SIGNATURE, DEFAULT_SIGNATURE))
+def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> SavedModel:
+    return SavedModel(path, read_meta_graph(path, parameters.get(keys.TAGS, "serve").split(",")), runtime)
 
 
 class SavedModel:
@@ -69,48 +67,52 @@ class SavedModel:
         if init := init_op(meta_graph):
             self.session.run(init, assets)
 
-    def runner(self, signature: str) -> SignatureRunner:
+    def runner(self, signature: str, *, stateless: bool = False) -> SignatureRunner:
         if signature not in self._signatures:
             raise LoadError(f"it has no signature {signature!r}; it has {', '.join(sorted(self._signatures))}")
-        return SignatureRunner(self.session, self._signatures[signature])
+        return SignatureRunner(self.session, self._signatures[signature], stateless=stateless)
 
 
 class SignatureRunner:
     """One signature, run through session callables, which cost a fifth of `Session.run`."""
 
-    def __init__(self, session: Any, signature: Any) -> None:
-        self._session = session
+    def __init__(self, session: Any, signature: Any, *, stateless: bool) -> None:
         self.inputs = endpoints(signature.inputs)
         self.outputs = endpoints(signature.outputs)
+        self._tensors = {name: end.tensor for name, end in self.inputs.items()}
         self._defaults = {name: tf.make_ndarray(value) for name, value in signature.defaults.items()}
-        # Bounded, because callers choose the combinations and each holds an executor.
-        self._callable = functools.lru_cache(maxsize=32)(self._make_callable)
+        # bfloat16 travels as float32, and the quantized types as plain integers.
+        types = {name: np.dtype(end.dtype.as_numpy_dtype) for name, end in self.inputs.items() if end.dtype}
+        self._casts = {name: dtype for name, dtype in types.items() if dtype not in NUMPY_DTYPES}
+        self._callables = Callables(session, may_fetch_more=stateless)
+
+    def prepare(self) -> None:
+        with contextlib.suppress(tf.errors.OpError):  # The first call will report it.
+            feeds = tuple(dict.fromkeys(self._tensors.values()))
+            self._callables.prepare(feeds, self._fetches(self.outputs, feeds))
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
         values = self.feeds(inputs)
-        tensors = [self.outputs[name].tensor for name in outputs]
-        # A callable refuses a tensor that is fetched twice, or both fed and fetched.
-        fetches = tuple(tensor for tensor in dict.fromkeys(tensors) if tensor not in values)
-        if fetches:
+        if fetches := self._fetches(outputs, values):
             try:
-                values.update(zip(fetches, self._callable(tuple(values), fetches)(*values.values()), strict=True))
+                values.update(self._callables.run(values, fetches))
             except _SERVER_FAULTS:
                 raise
             except tf.errors.OpError as error:
                 raise InputRejectedError(_message(error)) from error
             except UnicodeDecodeError as error:  # TensorFlow's message quoted a binary input.
                 raise InputRejectedError(_NODE_TAGS.sub("", error.object.decode(errors="replace"))) from error
-        return {name: _to_triton(values[tensor]) for name, tensor in zip(outputs, tensors, strict=True)}
+        return {name: _to_triton(values[self.outputs[name].tensor]) for name in outputs}
 
     def feeds(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         """The inputs by graph tensor name, with the signature's defaults filled in."""
         given = {**self._defaults, **inputs}
-        return {end.tensor: _from_triton(given[name], end.dtype) for name, end in self.inputs.items() if name in given}
+        given |= {name: given[name].astype(dtype) for name, dtype in self._casts.items() if name in given}
+        return {tensor: given[name] for name, tensor in self._tensors.items() if name in given}
 
-    def _make_callable(self, feeds: tuple[str, ...], fetches: tuple[str, ...]) -> Callable[..., list[Any]]:
-        options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
-        made: Callable[..., list[Any]] = self._session._make_callable_from_options(options)
-        return made
+    def _fetches(self, outputs: Iterable[str], feeds: Container[str]) -> tuple[str, ...]:
+        """A callable refuses a tensor that is fetched twice, or both fed and fetched."""
+        return tuple(sorted({tensor for name in outputs if (tensor := self.outputs[name].tensor) not in feeds}))
 
 
 @contextlib.contextmanager
@@ -123,12 +125,6 @@ def _without_glob_characters(checkpoint: Path) -> Iterator[Path]:
         link = Path(folder, "variables")
         link.symlink_to(checkpoint.parent.absolute())
         yield link / checkpoint.name
-
-
-def _from_triton(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    """bfloat16 travels as float32, and the quantized types as plain integers."""
-    wanted = dtype.as_numpy_dtype
-    return array if array.dtype == wanted else array.astype(wanted)
 
 
 def _to_triton(value: Any) -> NDArray[Any]:

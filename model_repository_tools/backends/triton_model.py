@@ -2,6 +2,9 @@
 
 import importlib
 import json
+import threading
+from concurrent.futures import Future
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,13 +15,14 @@ from tritongate_core.model_formats import SERVABLE_BACKEND
 
 from .deployment import Deployment
 from .graph_model import GraphModel
+from .packed_model import PackedModel
 from .runner import LoadError
 from .watchdog import Watchdog, time_limits
 
 
 class Executor(Protocol):
     def execute(self, requests: list[Any]) -> list[Any]:
-        """Return a response for each request. Never raises, because that can crash Triton."""
+        """Return a response for each request, or a Future of it. Never raises, because that can crash Triton."""
 
 
 class TritonPythonModel:
@@ -27,34 +31,64 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         deployment = Deployment.from_triton(args)
         self._stamp = deployment.stamp
-        self._executor = _executor(deployment)
+        self._watchdog = Watchdog(time_limits(deployment.deadline_ms, deployment.config.get("model_warmup", [])))
+        self._executor = _executor(deployment, self._watchdog)
+        self._unanswered: set[Future[Any]] = set()
+        self._all_answered = threading.Condition()
         _check_warm_up(self._executor, deployment)
-        deadline_ms = deployment.manifest.policy.deadline_ms if deployment.manifest else None
-        self._watchdog = Watchdog(time_limits(deadline_ms, deployment.config.get("model_warmup", [])))
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        self._watchdog.start_batch()
         is_current = [self._has_current_stamp(request) for request in requests]
-        current = [request for request, keep in zip(requests, is_current, strict=True) if keep]
-        with self._watchdog.timing():
-            responses = self._executor.execute(current) if current else []
-        if len(current) == len(requests):
+        current = list(compress(requests, is_current))
+        answered = iter(self._executor.execute(current) if current else ())
+        responses = [next(answered) if keep else _stale_response() for keep in is_current]
+        if not any(isinstance(response, Future) for response in responses):
             return responses
-        stale, answered = (
-            triton.TritonError(parameters.STALE_STAMP_ERROR, triton.TritonError.UNAVAILABLE),
-            iter(responses),
-        )
-        return [next(answered) if keep else triton.InferenceResponse(error=stale) for keep in is_current]
+        # With None, Triton goes on to its next batch, and takes these responses from their senders when they come.
+        for request, response in zip(requests, responses, strict=True):
+            self._send_when_done(request.get_response_sender(), response)
+        return None
+
+    def finalize(self) -> None:
+        """Triton ends the process when this returns."""
+        with self._all_answered:
+            self._all_answered.wait_for(lambda: not self._unanswered)
+
+    def _send_when_done(self, sender: Any, response: Any) -> None:
+        def send(done: Future[Any]) -> None:
+            try:
+                sender.send(done.result(), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            finally:
+                with self._all_answered:
+                    self._unanswered.remove(done)
+                    self._all_answered.notify()
+
+        if isinstance(response, Future):
+            self._unanswered.add(response)
+            response.add_done_callback(send)
+        else:
+            sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def _has_current_stamp(self, request: Any) -> bool:
         """A request without a stamp is not from a gateway, and is always accepted."""
         return bool(json.loads(request.parameters() or "{}").get(parameters.STAMP, self._stamp) == self._stamp)
 
 
-def _executor(deployment: Deployment) -> Executor:
+def _stale_response() -> Any:
+    return triton.InferenceResponse(
+        error=triton.TritonError(parameters.STALE_STAMP_ERROR, triton.TritonError.UNAVAILABLE)
+    )
+
+
+def _executor(deployment: Deployment, watchdog: Watchdog) -> Executor:
+    if deployment.manifest and deployment.manifest.packed:
+        return PackedModel(deployment, deployment.manifest, watchdog)
     if deployment.config["backend"] != SERVABLE_BACKEND:
-        return GraphModel(deployment)
+        return GraphModel(deployment, watchdog)
     # Imported by name, like the runners: each of them builds on this package, and only one is needed in a process.
-    executor: Executor = importlib.import_module(".servable.servable_model", __package__).ServableModel(deployment)
+    module = importlib.import_module(".servable.servable_model", __package__)
+    executor: Executor = module.ServableModel(deployment, watchdog)
     return executor
 
 
@@ -69,7 +103,8 @@ def _check_warm_up(executor: Executor, deployment: Deployment) -> None:
             request = _warm_up_request(deployment, sample)
         except Exception:  # It is not a sample of the kind that we build, or Triton will itself say what is wrong.
             continue
-        for response in executor.execute([request] * sample["batch_size"]):
+        for outcome in executor.execute([request] * sample["batch_size"]):
+            response = outcome.result() if isinstance(outcome, Future) else outcome
             if response.has_error():
                 raise LoadError(f"the warm-up sample {sample['name']!r} failed: {response.error().message()}")
 

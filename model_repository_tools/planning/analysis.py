@@ -1,15 +1,17 @@
 """Runs one signature to learn its outputs' real ranks, whether it may be batched, and what can warm it up."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.batching import BatchingDecision, decide_batching
-from model_repository_tools.planning.probe import sample_pools, take_rows
+from model_repository_tools.planning.padding import PaddedOutputs, has_length, probe_padding
+from model_repository_tools.planning.probe import ProbeFailedError
 from model_repository_tools.planning.report import Warmup
 from model_repository_tools.planning.synthesis import Synthesiser, find_synthesiser
+from model_repository_tools.planning.warmup import choose_warmups
 from model_repository_tools.sources.service import Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import TensorSpec
@@ -17,7 +19,7 @@ from tritongate_core.request_files import TF_SERVING_FILE, Sample, read_warmup
 from tritongate_core.tensor import Arrays
 
 _MAX_SAMPLES_TRIED = 32
-_MAX_WARMUPS = 4
+_MAX_OUTPUTS_TRIED_ALONE = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class SignatureAnalysis:
     outputs: tuple[TensorSpec, ...]
     """An output declared with no rank, or a wrong one, has its real rank here if batching is on, and else none."""
     batching: BatchingDecision
+    padded_outputs: PaddedOutputs | None
+    """None unless requests of different lengths are to be padded and merged."""
     warmups: Sequence[Warmup]
     warmup_source: str
     native_limits: tuple[str, ...]
@@ -59,26 +63,89 @@ def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path |
 
 
 def analyse_signature(
-    signature: Signature, scheduling: Scheduling, requests: Sequence[Sample] = (), file_name: str = ""
+    signature: Signature,
+    scheduling: Scheduling,
+    requests: Sequence[Sample] = (),
+    file_name: str = "",
+    *,
+    packed: bool = False,
 ) -> SignatureAnalysis:
     """`requests` are the user's samples for this signature, and `file_name` is where they came from."""
-    notes = list(signature.notes)
-    samples: list[Arrays] = []
-    synthesiser = None
-    if not signature.state_changed:  # A build never runs a graph that changes its own state.
-        samples, errors = _try_requests(signature, requests)
-        notes += [f"a request in {file_name} is not used: {error}" for error in errors[:1]]
-        synthesiser, error = find_synthesiser(signature)
-        if not synthesiser and not samples:
-            notes.append(f"the build could not run it: {error}")
-    notes += [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
-    example = samples[0] if samples else synthesiser.make(1) if synthesiser else None
-    ranked, unranked = _correct_ranks(signature, example)
-    batching = decide_batching(dataclasses.replace(signature, outputs=ranked), scheduling, synthesiser, samples)
-    warmups, source = _choose_warmups(signature, batching.max_batch_size, samples, file_name, synthesiser)
-    limits = (*signature.native_limits, *_shape_limits((*signature.inputs, *unranked)))
-    outputs = ranked if batching.max_batch_size else unranked
-    return SignatureAnalysis(signature, outputs, batching, warmups, source, limits, tuple(notes))
+    trial = _Trial(signature) if signature.state_changed else _try_signature(signature, requests, file_name)
+    ranked, unranked = _correct_ranks(signature, trial.example())
+    with_ranks = dataclasses.replace(signature, outputs=ranked)
+    batching = decide_batching(with_ranks, scheduling, trial.synthesiser, trial.samples)
+    padding = _Padding()
+    if batching.max_batch_size and has_length(signature):
+        padding = _decide_padding(with_ranks, trial, wanted=bool(scheduling.pad_variable_length))
+    # Only a packed warm-up can leave out an output that fails.
+    warm = _try_working_outputs(signature, requests) if packed and trial.failed else trial
+    warmups, source = choose_warmups(
+        warm.signature, batching.trial_rows, warm.samples, file_name, warm.synthesiser, packed=packed
+    )
+    columns = [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
+    return SignatureAnalysis(
+        signature=signature,
+        outputs=ranked if batching.max_batch_size else unranked,
+        batching=dataclasses.replace(batching, reason=batching.reason + padding.remark),
+        padded_outputs=padding.outputs,
+        warmups=warmups,
+        warmup_source=source,
+        native_limits=(*signature.native_limits, *_shape_limits((*signature.inputs, *unranked))),
+        notes=(*signature.notes, *trial.notes, *columns, *padding.notes),
+    )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """The inputs that a signature was found to accept. A graph that changes its own state is never tried."""
+
+    signature: Signature
+    samples: Sequence[Arrays] = ()
+    synthesiser: Synthesiser | None = None
+    notes: Sequence[str] = ()
+    failed: bool = False
+
+    def example(self) -> Arrays | None:
+        return self.samples[0] if self.samples else self.synthesiser.make(1) if self.synthesiser else None
+
+
+def _try_signature(signature: Signature, requests: Sequence[Sample], file_name: str = "") -> _Trial:
+    samples, errors = _try_requests(signature, requests)
+    notes = [f"a request in {file_name} is not used: {error}" for error in errors[:1]]
+    synthesiser, error = find_synthesiser(signature)
+    if failed := not synthesiser and not samples:
+        notes.append(f"the build could not run it: {error}")
+    return _Trial(signature, samples, synthesiser, notes, failed)
+
+
+def _try_working_outputs(signature: Signature, requests: Sequence[Sample]) -> _Trial:
+    """Some exports list an output, such as the loss, that cannot be computed in serving. Clients filter it out."""
+
+    def trial_of(outputs: Iterable[TensorSpec]) -> _Trial:
+        return _try_signature(dataclasses.replace(signature, outputs=tuple(outputs)), requests)
+
+    candidates = signature.outputs if 1 < len(signature.outputs) <= _MAX_OUTPUTS_TRIED_ALONE else ()
+    working = [spec for spec in candidates if not trial_of([spec]).failed]
+    return trial_of(working) if working else _Trial(signature)
+
+
+@dataclass(frozen=True)
+class _Padding:
+    outputs: PaddedOutputs | None = None
+    remark: str = ""
+    """Continues the reason for batching."""
+    notes: tuple[str, ...] = ()
+
+
+def _decide_padding(signature: Signature, trial: _Trial, *, wanted: bool) -> _Padding:
+    try:
+        outputs = probe_padding(signature, trial.synthesiser, trial.samples)
+    except ProbeFailedError as failure:
+        return _Padding(notes=(f"pad_variable_length is not used: {failure}",) if wanted else ())
+    if wanted:
+        return _Padding(outputs, "; requests of similar length are padded, which gave the same answers")
+    return _Padding(remark="; only requests of equal length are merged, and pad_variable_length would merge more")
 
 
 def _try_requests(signature: Signature, requests: Sequence[Sample]) -> tuple[list[Arrays], list[str]]:
@@ -115,35 +182,3 @@ def _shape_limits(specs: Sequence[TensorSpec]) -> Iterator[str]:
             yield f"{spec.name!r} has no declared rank, or a wrong one, which it cannot serve in general"
         elif 0 in spec.shape:
             yield f"{spec.name!r} has an axis fixed at 0, which a config cannot express"
-
-
-def _choose_warmups(
-    signature: Signature, batch_size: int, samples: Sequence[Arrays], file_name: str, synthesiser: Synthesiser | None
-) -> tuple[list[Warmup], str]:
-    """Return the warm-ups, and where they came from: one sample of each shape, or else one synthesised request."""
-    if signature.state_changed:
-        return [], "none: it would change the graph's state"
-    if not signature.inputs:
-        return [], "none: it has no input"
-    if batch_size:
-        samples = [take_rows(pool, [0]) for pool in sample_pools(samples)]
-    by_shape = {tuple((name, array.shape) for name, array in sample.items()): sample for sample in samples[::-1]}
-    tried = (_try_warmup(signature, sample, batch_size) for sample in list(by_shape.values())[::-1][:_MAX_WARMUPS])
-    if warmups := list(filter(None, tried)):
-        return warmups, file_name
-    for _ in range(_MAX_WARMUPS):
-        if synthesiser and (warmup := _try_warmup(signature, synthesiser.make(1), batch_size)):
-            return [warmup], "synthesised"
-    return [], "none: there is no working input that a warm-up can express; give a sample with --warmup"
-
-
-def _try_warmup(signature: Signature, inputs: Arrays, max_batch_size: int) -> Warmup | None:
-    """Run a warm-up here first, because Triton does not load a model whose warm-up fails."""
-    # A warm-up cannot have an empty axis, and has no envelope to carry the shape of an input of unknown rank.
-    unranked = {spec.name for spec in signature.inputs if spec.shape is None}
-    expressible = all(array.size and (name not in unranked or array.ndim == 1) for name, array in inputs.items())
-    if not inputs or not expressible or signature.try_run(inputs) is None:
-        return None
-    if max_batch_size > 1 and signature.try_run(take_rows(inputs, [0] * max_batch_size)) is not None:
-        return Warmup(inputs, (1, max_batch_size))
-    return Warmup(inputs, (1,))

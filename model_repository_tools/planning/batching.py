@@ -1,5 +1,6 @@
 """Decides whether a signature's requests may be batched, from its shapes, the probe, its graph and the settings."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.coupling import TRACED_ROWS, find_coupling
 from model_repository_tools.planning.probe import ProbeFailedError, probe, sample_pools, take_rows
 from model_repository_tools.planning.synthesis import Synthesiser
-from model_repository_tools.sources.service import Mode, Scheduling
-from tritongate_core.tensor import Arrays
+from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.tensor import STRING, Arrays
 
 _BATCH_BYTES = 8 << 20
-_MIN_ROWS, _MAX_ROWS = 8, 256
-_MAX_ROWS_OF_UNKNOWN_SIZE = 32
+_MIN_ROWS, _MAX_ROWS = 8, 4096
+_TYPICAL_LENGTH, _TYPICAL_STRING_BYTES = 64, 16  # For sizes that a signature leaves open.
+_TRIAL_ROWS, _TRIAL_ROWS_OF_UNKNOWN_SIZE = 256, 32
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class BatchingDecision:
     reason: str
     overridden_doubt: str | None = None
     """What would have kept batching off, if Mode.ASKED had not turned it on."""
+    trial_rows: int = 0
+    """The largest batch that the probe and the warm-up run. A full one could take a heavy model minutes."""
 
 
 def decide_batching(
@@ -33,24 +38,25 @@ def decide_batching(
         return BatchingDecision(0, "the settings turn it off")
     if obstacle := _find_obstacle(signature):
         return BatchingDecision(0, f"{obstacle}, so it cannot be forced on" if mode is Mode.ON else obstacle)
-    size = scheduling.max_batch_size or _default_size(signature)
+    size, trial_rows = _sizes(signature, scheduling, samples)
+    batched = functools.partial(BatchingDecision, size, trial_rows=trial_rows)
     try:
-        probed = probe(signature, synthesiser, samples, size)
+        probed = probe(signature, synthesiser, samples, trial_rows)
     except ProbeFailedError as failure:
         if mode is Mode.ON:
-            return BatchingDecision(size, f"forced on, although the probe failed and answers will be wrong: {failure}")
+            return batched(f"forced on, although the probe failed and answers will be wrong: {failure}")
         return BatchingDecision(0, f"the probe failed: {failure}")
     if mode is Mode.ON:
-        return BatchingDecision(size, "forced on by the settings")
+        return batched("forced on by the settings")
     if not probed:
         doubt: str | None = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
     else:
         synthesised = [synthesiser.make(max(TRACED_ROWS))] if synthesiser else []
         doubt = _find_doubt(signature, [*sample_pools(samples), *synthesised][0])
     if doubt is None:
-        return BatchingDecision(size, "nothing in the graph couples rows, and merged requests gave the same answers")
+        return batched("nothing in the graph couples rows, and merged requests gave the same answers")
     if mode is Mode.ASKED:
-        return BatchingDecision(size, f"the imported settings ask for it, which settles a doubt: {doubt}", doubt)
+        return batched(f"the imported settings ask for it, which settles a doubt: {doubt}", doubt)
     return BatchingDecision(0, f"in doubt: {doubt}")
 
 
@@ -69,13 +75,28 @@ def _find_obstacle(signature: Signature) -> str | None:
     return None
 
 
-def _default_size(signature: Signature) -> int:
-    """The largest power of two at which a batch stays within a few megabytes."""
-    shapes = [((spec.shape or ())[1:], spec.dtype) for spec in (*signature.inputs, *signature.outputs)]
-    row_bytes = sum(abs(math.prod(shape)) * dtype.numpy.itemsize for shape, dtype in shapes)
-    fitting = 1 << max(_BATCH_BYTES // max(row_bytes, 1), _MIN_ROWS).bit_length() - 1
-    unknown = any(-1 in shape or dtype.name == "string" for shape, dtype in shapes[: len(signature.inputs)])
-    return min(fitting, _MAX_ROWS_OF_UNKNOWN_SIZE if unknown else _MAX_ROWS)
+def _sizes(signature: Signature, scheduling: Scheduling, samples: Sequence[Arrays]) -> tuple[int, int]:
+    """Return max_batch_size and the trial's rows.
+
+    The default is generous, so that an ordinary request is not split. It need not protect the deadline, because the
+    gateway and our backends stop merging earlier by what they measure.
+    """
+    sample_rows = min(max((len(array) for sample in samples for array in sample.values()), default=0), MAX_BATCH_SIZE)
+    if size := scheduling.max_batch_size:
+        # An imported size says when the previous server stopped merging, not that requests are that small.
+        size = max(size, sample_rows) if scheduling.batching is Mode.ASKED else size
+        return size, size
+    row_bytes = sum(map(_typical_row_bytes, (*signature.inputs, *signature.outputs)))
+    fitting = min(1 << max(_BATCH_BYTES // max(row_bytes, 1), _MIN_ROWS).bit_length() - 1, _MAX_ROWS)
+    unknown = any(-1 in (spec.shape or ())[1:] or spec.dtype is STRING for spec in signature.inputs)
+    trial_rows = min(fitting, _TRIAL_ROWS_OF_UNKNOWN_SIZE if unknown else _TRIAL_ROWS)
+    # Other requests will be somewhat larger than the sample.
+    return min(max(fitting, 2 * sample_rows), MAX_BATCH_SIZE), max(trial_rows, sample_rows)
+
+
+def _typical_row_bytes(spec: TensorSpec) -> int:
+    values = math.prod(_TYPICAL_LENGTH if size == -1 else size for size in (spec.shape or ())[1:])
+    return values * (_TYPICAL_STRING_BYTES if spec.dtype is STRING else spec.dtype.numpy.itemsize)
 
 
 def _find_doubt(signature: Signature, pool: Arrays) -> str | None:

@@ -1,27 +1,37 @@
-"""Decides which Triton models one version of a service becomes: one for each signature and its aliases."""
+"""Decides which Triton models one version of a service becomes.
+
+The portable target has one for each signature and its aliases. The tritongate target has one for the whole version.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import permutations
 
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SampleFile, SignatureAnalysis, analyse_signature
+from model_repository_tools.planning.packing import pack_signatures
 from model_repository_tools.planning.report import ModelPlan, ModelReport
-from model_repository_tools.sources.service import Scheduling, ServiceConfig
+from model_repository_tools.sources.service import Scheduling, ServiceConfig, Target
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
-from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, model_name
+from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, model_name, packed_model_name
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas import onnx_body
 
 
-def plan_version(service: ServiceConfig, version: int, opened: OpenedExport, samples: SampleFile) -> list[ModelPlan]:
+def plan_version(
+    service: ServiceConfig, version: int, opened: OpenedExport, samples: SampleFile, build: str
+) -> list[ModelPlan]:
+    """`build` is the manifest's hash of what the version is built from."""
+    packed = service.target is Target.TRITONGATE
     groups = _alias_groups(service, opened.signatures)
-    _check_shared_state([group[0] for group in groups])
+    if not packed:
+        _check_shared_state([group[0] for group in groups])
     default = default_signature(service, opened.signatures)
     for signature in opened.signatures:
         if signature.name == default and service.policy.eas_body == "onnx":
             _check_onnx_body(signature)
-    names = tuple(model_name(service.name, version, group[0].name) for group in groups)
+    whole = packed_model_name(service.name, version)
+    names = tuple(whole if packed else model_name(service.name, version, group[0].name) for group in groups)
     requests = [[one for one in samples.requests if _is_for(one, group, default)] for group in groups]
     unused = []
     if samples.requests and not any(requests):
@@ -30,23 +40,25 @@ def plan_version(service: ServiceConfig, version: int, opened: OpenedExport, sam
     for name, group, own_requests in zip(names, groups, requests, strict=True):
         signature = group[0]
         scheduling = service.scheduling_of(signature.name)
-        analysis = analyse_signature(signature, scheduling, own_requests, samples.name)
+        analysis = analyse_signature(signature, scheduling, own_requests, samples.name, packed=packed)
         manifest = Manifest(
             service=service.name,
             version=version,
             signatures={alias.name: alias.method for alias in group},
             default_signature=default,
-            models=names,
+            models=(whole,) if packed else names,
             inputs=signature.inputs,
             outputs=analysis.outputs,
             labels=tuple(sorted(label for label, target in service.labels.items() if target == version)),
             stateful=bool(signature.state_changed),
             policy=service.policy_with(scheduling),
+            padded_outputs=analysis.padded_outputs,
+            build=build,
         )
-        notes = (*samples.notes, *analysis.notes, *unused) if name == names[0] else analysis.notes
+        notes = (*samples.notes, *analysis.notes, *unused) if group is groups[0] else analysis.notes
         report = report_signature(name, manifest, analysis, service, analysis.batching.reason, notes)
         plans.append(plan_signature(report, analysis, opened, service, scheduling, {}))
-    return plans
+    return [pack_signatures(plans, service)] if packed else plans
 
 
 def report_signature(
@@ -135,7 +147,7 @@ def _check_shared_state(signatures: Sequence[Signature]) -> None:
             raise UserError(
                 f"signature {writer.name!r} changes the state {min(shared)!r}, which {other.name!r} shares. Each "
                 "signature is a Triton model with a copy of its own, so their answers would differ from today's; "
-                "serve only one of them with --signature"
+                "build with --target tritongate, or serve only one of them with --signature"
             )
 
 

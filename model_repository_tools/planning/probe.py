@@ -113,6 +113,11 @@ def _max_magnitude(array: NDArray[Any]) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0
 
 
+def find_difference(expected: Arrays, actual: Arrays) -> str | None:
+    """Say which output differs by more than the probe's tolerance, and how."""
+    return _difference(_ProbeRequest({}, expected), actual, dict.fromkeys(expected, 0))
+
+
 def _difference(request: _ProbeRequest, answer: Arrays, scales: Mapping[str, float]) -> str | None:
     for name, expected in (request.alone or {}).items():
         actual = answer[name]

@@ -23,6 +23,8 @@ class ModelReport:
     """Where the warm-up came from, or why there is none."""
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
+    signatures: tuple[ModelReport, ...] = ()
+    """For a packed model: a report for each signature, as if that were the only one in the model."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -36,6 +38,7 @@ class ModelReport:
             "warmup": self.warmup,
             "native_limits": list(self.native_limits),
             "notes": list(self.notes),
+            **({"signatures": [report.as_json() for report in self.signatures]} if self.signatures else {}),
         }
 
     @staticmethod
@@ -48,6 +51,7 @@ class ModelReport:
             warmup=value["warmup"],
             native_limits=tuple(value["native_limits"]),
             notes=tuple(value["notes"]),
+            signatures=tuple(map(ModelReport.from_json, value.get("signatures", ()))),
         )
 
 
@@ -58,6 +62,8 @@ class Warmup:
     inputs: Arrays
     """For a batched model, one row."""
     batch_sizes: tuple[int, ...]
+    outputs: tuple[str, ...] = ()
+    """The outputs that it was seen to compute. With named tensors, Triton always asks for all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +74,8 @@ class ModelPlan:
     """Gives the model's name, manifest and batch size."""
     backend: str
     platform: str = ""
+    runtime: str = ""
+    """Set to choose our backend where Triton also has a native one of that name."""
     artifact: Path
     """The file or folder that goes into the model's version folder."""
     inputs: tuple[TensorSpec, ...]

@@ -25,16 +25,20 @@ def write_model(plan: ModelPlan, parent: Path) -> None:
 
 
 def _config(plan: ModelPlan) -> Any:
-    batched = plan.report.max_batch_size > 0
+    packed = bool(plan.report.manifest.packed)
+    # Triton hands over packed calls in batches whatever their signatures. Our backend merges only those that it may.
+    max_batch_size = max(plan.report.max_batch_size, int(packed))
+    batched = max_batch_size > 0
     config = triton.ModelConfig(
         name=plan.report.name,
         platform=plan.platform,
         backend=plan.backend,
-        max_batch_size=plan.report.max_batch_size,
+        runtime=plan.runtime,
+        max_batch_size=max_batch_size,
         default_model_filename=plan.artifact.name,
     )
     for spec in plan.inputs:
-        _describe_tensor(config.input.add(optional=spec.optional), spec, batched=batched)
+        _describe_tensor(config.input.add(optional=spec.optional, allow_ragged_batch=packed), spec, batched=batched)
     for spec in plan.outputs:
         _describe_tensor(config.output.add(), spec, batched=batched)
     if batched:
@@ -81,7 +85,7 @@ def _write_warmups(config: Any, plan: ModelPlan, folder: Path) -> None:
         for index, spec in enumerate(plan.inputs):
             if (array := warmup.inputs.get(spec.name)) is not None:
                 filename = f"sample{number}_input{index}"  # A tensor's name may not be a valid file name.
-                (folder / filename).write_bytes(from_array(array, spec.dtype).data)
+                (folder / filename).write_bytes(bytes(from_array(array, spec.dtype).data))
                 dims = shapes.config_dims(array.shape, batched=config.max_batch_size > 0)
                 inputs[spec.name] = triton.ModelWarmup.Input(
                     data_type=_data_type(spec), dims=dims, input_data_file=filename

@@ -137,7 +137,7 @@ def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], sch
         return 1, f"each instance is one run: {decision.reason}"
     doubt = decision.overridden_doubt
     reason = f"with_batch_dim asks for it, which settles a doubt: {doubt}" if doubt else decision.reason
-    return decision.max_batch_size, f"a run takes up to {decision.max_batch_size} instances: {reason}"
+    return decision.trial_rows, f"a run takes up to {decision.trial_rows} instances: {reason}"
 
 
 @dataclass(frozen=True)

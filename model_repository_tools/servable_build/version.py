@@ -32,6 +32,7 @@ def build_servable(
     service: ServiceConfig,
     export: Export,
     files: Mapping[str, Path],
+    build_id: str,
     scratch: Path,
     staging: Path,
 ) -> list[ModelReport]:
@@ -44,7 +45,7 @@ def build_servable(
     environment = {name: value for model in models for name, value in BY_NAME[model.format].environment}
     with FrameworkProcess(environment) as fresh_child:  # It starts only if it is called.
         process = fresh_child if environment else child
-        reports = process.call(_build_models, service, export.version, definition, models, scratch, staging)
+        reports = process.call(_build_models, service, export.version, build_id, definition, models, scratch, staging)
     for path in empty_folders:
         (staging / reports[0].name / "1" / path.relative_to(scratch)).mkdir(parents=True, exist_ok=True)
     return reports
@@ -53,6 +54,7 @@ def build_servable(
 def _build_models(
     service: ServiceConfig,
     version: int,
+    build_id: str,
     definition: Definition,
     models: Sequence[ModelFile],
     scratch: Path,
@@ -70,6 +72,7 @@ def _build_models(
         outputs=(),
         labels=tuple(sorted(service.labels)),
         policy=service.policy,
+        build=build_id,
     )
     bound = graphs.bind_distributed(definition, service.distributed)
     plans = []

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from model_repository_tools.sources.section import Section
-from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling, ServiceConfig
+from model_repository_tools.sources.service import MAX_BATCH_SIZE, MAX_CONCURRENCY, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, Policy
 from tritongate_core.text import read_json
@@ -45,6 +45,7 @@ def read_service(path: Path) -> ServiceConfig:
         entry=keys.text("model_entry"),
         oss_endpoint=keys.text("oss_endpoint") or endpoint,
         default_signature=keys.text("model_config.signature_name"),
+        concurrency=keys.integer("metadata.rpc.worker_threads", 0, MAX_CONCURRENCY) or None,
         device="gpu" if "gpu" in processor or "_cu" in processor else "cpu",
         warmup=keys.location("warm_up_data_path"),
         scheduling=_scheduling(keys),

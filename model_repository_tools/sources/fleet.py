@@ -12,6 +12,7 @@ from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import (
     DEVICES,
     MAX_BATCH_SIZE,
+    MAX_CONCURRENCY,
     Distributed,
     Mode,
     Scheduling,
@@ -134,6 +135,7 @@ def _apply_entry(base: ServiceConfig, keys: Section) -> ServiceConfig:
         signatures=keys.texts("signatures") or None,
         default_signature=keys.text("default_signature"),
         tags=tuple(tag.strip() for tags in keys.texts("tags") for tag in tags.split(",")) or None,
+        concurrency=keys.integer("concurrency", 1, MAX_CONCURRENCY),
         device=keys.choice("device", DEVICES),
         tensorrt=keys.flag("tensorrt"),
         mixed_precision=keys.flag("mixed_precision"),
@@ -194,6 +196,7 @@ def _scheduling(keys: Section) -> Scheduling:
         batch_delay_us=keys.microseconds("batch_delay_ms"),
         instances=keys.integer("instances", 1, 256),
         max_queue=keys.integer("max_queue", 0),
+        pad_variable_length=keys.flag("pad_variable_length"),
     )
 
 

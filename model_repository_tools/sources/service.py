@@ -11,6 +11,16 @@ from tritongate_core.manifest import Policy
 
 DEVICES = ("cpu", "gpu")
 MAX_BATCH_SIZE = 1 << 16
+MAX_CONCURRENCY = 1024
+
+
+class Target(enum.Enum):
+    """The Triton that a repository is for."""
+
+    PORTABLE = "portable"
+    """Any Triton, called by any client: one model for each signature, with named tensors."""
+    TRITONGATE = "tritongate"
+    """One that has our backends and is called by our gateway: one model for each version, with packed calls."""
 
 
 class Mode(enum.Enum):
@@ -33,6 +43,7 @@ class Scheduling:
     batch_delay_us: int | None = None
     instances: int | None = None
     max_queue: int | None = None
+    pad_variable_length: bool | None = None
 
     def over(self, base: Scheduling) -> Scheduling:
         """`base`, overridden by the fields that are set here."""
@@ -73,6 +84,9 @@ class ServiceConfig:
     """The signatures to serve; all if empty."""
     default_signature: str | None = None
     tags: tuple[str, ...] = ()
+    target: Target = Target.PORTABLE
+    concurrency: int | None = None
+    """How many calls run at once on one copy of the weights; None leaves it to the cores. Needs packed calls."""
     device: str = "cpu"
     tensorrt: bool = False
     mixed_precision: bool = False

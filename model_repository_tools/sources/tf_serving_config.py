@@ -42,7 +42,8 @@ def read_batching(path: Path) -> Scheduling:
     if not 0 <= size <= MAX_BATCH_SIZE or delay < 0 or batches < 0:
         raise UserError(f"{path}: expected a batch size up to {MAX_BATCH_SIZE} and no negative number; correct it")
     # TensorFlow Serving's queue counts batches, and ours counts requests. Allow as many as its queue could hold.
-    return Scheduling(Mode.ASKED, size or None, delay or None, max_queue=size * batches or None)
+    queue, pad = size * batches or None, parameters.pad_variable_length_inputs or None
+    return Scheduling(Mode.ASKED, size or None, delay or None, max_queue=queue, pad_variable_length=pad)
 
 
 def read_bundled_batching(export: Path) -> Scheduling:

@@ -2,7 +2,7 @@
 
 import onnx
 
-from gateway.dispatch.services import TritonModel, signature_of
+from gateway.dispatch.services import TritonModel, signatures_of
 from tritongate_core.manifest import Manifest, Policy, TensorSpec
 from tritongate_core.tensor import DTYPES
 
@@ -58,4 +58,4 @@ def model(inputs, outputs, *, service="s", version=1, signature="serving_default
 
 
 def served(inputs, outputs, **config):
-    return signature_of(model(inputs, outputs, **config))
+    return signatures_of(model(inputs, outputs, **config))[0]

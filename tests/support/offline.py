@@ -15,7 +15,8 @@ from tests.support.models import spec
 from tests.support.settings import worker_settings
 from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy
-from tritongate_core.tensor import DTYPES, pack_strings, unpack_strings
+from tritongate_core.strings import pack_strings, unpack_strings
+from tritongate_core.tensor import DTYPES
 
 LIMIT = 1 << 16
 

@@ -227,6 +227,8 @@ def test_a_call_follows_its_service_to_the_next_version_if_that_is_safe(scenario
 )
 def test_a_valid_trace_context_goes_on_to_triton_even_in_a_merged_call(scenario, headers, passed):
     async def steps(gateway):
+        await gateway.send("/api/predict/plain", ROW)  # Nothing is merged until a call has been measured.
+        gateway.pool.calls.clear()
         await asyncio.gather(*(gateway.send("/api/predict/plain", ROW, given) for given in ({}, headers, {})))
         return gateway.pool.calls
 

@@ -31,10 +31,17 @@ def test_an_earlier_installation_is_replaced_whole_and_a_native_backend_is_kept(
     (backends / "onnxruntime").mkdir()
     (backends / "onnxruntime/libtriton_onnxruntime.so").write_text("native")
     outcomes = install(backends)
-    assert outcomes["tensorflow"].startswith("upgraded") and outcomes["onnxruntime"].startswith("left alone")
+    assert outcomes["tensorflow"].startswith("upgraded") and "beside the native" in outcomes["onnxruntime"]
     assert not (backends / "tensorflow/tritongate_backends/stamps.py").exists()
     assert (backends / "tensorflow/model.py").read_text() == (backends / "servable/model.py").read_text()
-    assert [path.name for path in (backends / "onnxruntime").iterdir()] == ["libtriton_onnxruntime.so"]
+    assert (backends / "onnxruntime/libtriton_onnxruntime.so").read_text() == "native"
+
+
+def test_somebody_elses_python_backend_is_left_alone(backends):
+    (backends / "tensorflow").mkdir()
+    (backends / "tensorflow/model.py").write_text("theirs")
+    assert install(backends)["tensorflow"].startswith("left alone")
+    assert [path.read_text() for path in (backends / "tensorflow").iterdir()] == ["theirs"]
 
 
 def test_an_installed_backend_carries_all_of_our_code_that_it_imports(backends):

@@ -17,6 +17,7 @@ def test_the_watchdog_ends_a_python_loop_that_swallows_every_exception_but_not_a
         from model_repository_tools.backends.watchdog import Watchdog
 
         def execute(spin):
+            watchdog.start_batch()
             with watchdog.timing():
                 while spin:
                     try: time.sleep(0.01)
@@ -25,7 +26,7 @@ def test_the_watchdog_ends_a_python_loop_that_swallows_every_exception_but_not_a
         watchdog = Watchdog([1, 901])
         execute(False)
         execute(False)
-        time.sleep(1.2)
+        time.sleep(2.2)
         print("idle", flush=True)
         execute(True)
     """

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.dispatch.batcher import ModelBatcher
+from gateway.dispatch.inference import InferenceResult
 from tests.support.models import served, spec
 from tritongate_core.errors import (
     AbandonedError,
@@ -59,6 +60,7 @@ def request(tag, rows=1, width=1):
 class Rig:
     def __init__(self, function=compute, **config):
         self.calls = []
+        self.seconds_per_row, self.concurrency = 1e-5, 1
         self.open = asyncio.Event()
         self.open.set()
         self._function = function
@@ -73,17 +75,20 @@ class Rig:
             await asyncio.sleep(0)
         if (arrays["x"] == POISON).any():
             raise InvalidArgumentError("poison")
-        return tensors(
-            {name: array for name, array in self._function(**arrays).items() if name in outputs or not outputs}
-        )
+        answer = {name: array for name, array in self._function(**arrays).items() if name in outputs or not outputs}
+        return InferenceResult(tensors(answer), self.seconds_per_row * len(arrays["x"]), self.concurrency)
 
     def start(self, arrays, outputs=(), caller=None):
         return asyncio.create_task(self.batcher.run(tensors(arrays), outputs, caller or Caller()))
 
+    async def prime(self):
+        """Show what a call costs, without which nothing is merged."""
+        await self.start(request(0))
+        self.calls.clear()
+
     async def block(self):
         """Hold every call that may be in flight, so that what comes next has to wait."""
-        await self.start(request(0))  # Shows the model to be quick.
-        self.calls.clear()
+        await self.prime()
         self.open.clear()
         held = [self.start(request(0, rows=8)) for _ in range(2)]
         await turns()
@@ -298,7 +303,9 @@ def test_a_merged_call_is_not_tried_again_when_triton_is_away():
         raise NotReadyError("away")
 
     async def test():
-        rig = Rig(away)
+        rig = Rig()
+        await rig.prime()
+        rig._function = away
         results = await asyncio.gather(*(rig.start(request(tag)) for tag in range(4)), return_exceptions=True)
         assert ([type(result) for result in results], rig.rows_sent) == ([NotReadyError] * 4, [4])
 
@@ -308,6 +315,7 @@ def test_a_merged_call_is_not_tried_again_when_triton_is_away():
 def test_outputs_that_do_not_follow_the_rows_are_never_cut_or_joined():
     async def test():
         rig = Rig(lambda x, text: {"twice": x.sum(axis=0, keepdims=True)})
+        await rig.prime()
         answers = await asyncio.gather(*(rig.start(request(tag)) for tag in range(4)))
         assert [to_array(answer["twice"]).item() for answer in answers] == [0, 1000, 2000, 3000]
         with pytest.raises(InternalError, match="cannot be batched"):

@@ -9,7 +9,7 @@ import pytest
 from gateway.dispatch import inference
 from gateway.dispatch.admission import RateLimiter, TokenChecker
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs
-from gateway.dispatch.services import group_into_services, signature_of
+from gateway.dispatch.services import group_into_services, signatures_of
 from gateway.dispatch.triton_pool import translate_error
 from tests.support.models import model, served, spec
 from tritongate_core import errors
@@ -110,8 +110,8 @@ def test_the_highest_version_whose_models_are_all_ready_takes_the_traffic():
     other = model([X], [Y], version=10, signature="other", siblings=[half.name])
     assert services(half, first)["s"].version == 9
     assert services(half, other, first)["s"].signatures == {
-        "serving_default": signature_of(half),
-        "other": signature_of(other),
+        "serving_default": signatures_of(half)[0],
+        "other": signatures_of(other)[0],
     }
 
 

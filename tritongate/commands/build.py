@@ -9,7 +9,7 @@ from pathlib import Path
 from model_repository_tools.build import BuiltService, build
 from model_repository_tools.sources import tf_serving_config
 from model_repository_tools.sources.arguments import read_arguments
-from model_repository_tools.sources.service import ServiceConfig, Versions
+from model_repository_tools.sources.service import ServiceConfig, Target, Versions
 from tritongate.commands import console, summary
 from tritongate.commands.options import BuildOptions, InspectOptions, SourceOptions
 from tritongate_core.errors import UserError
@@ -58,6 +58,7 @@ def _apply_options(service: ServiceConfig, options: SourceOptions) -> ServiceCon
         scheduling = scheduling.over(tf_serving_config.read_batching(Path(options.batching_parameters)))
     return dataclasses.replace(
         service,
+        target=Target(options.target),
         versions=Versions(latest=None) if options.all_versions else service.versions,
         signatures=options.signature or service.signatures,
         warmup=options.warmup or service.warmup,

@@ -25,10 +25,13 @@ def _integer(minimum: int, maximum: int) -> Callable[[str], int]:
     return parse
 
 
-def _device(text: str) -> str:
-    if text.lower() not in ("cpu", "gpu"):
-        raise ValueError(f"expected cpu or gpu, got {text!r}")
-    return text.lower()
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected {' or '.join(choices)}, got {text!r}")
+        return text.lower()
+
+    return parse
 
 
 def _boolean(text: str) -> bool:
@@ -123,6 +126,11 @@ def _switch(help: str) -> Any:
     return _field(_Spec(_boolean, None, help, False))
 
 
+def _target_option(default: str) -> Any:
+    text = "portable suits any Triton and client; tritongate is faster, and needs our backends and gateway"
+    return _option(_choice("portable", "tritongate"), "portable|tritongate", text, default)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _CommonOptions:
     config: str | None = None
@@ -135,11 +143,12 @@ class SourceOptions(_CommonOptions):
     """For the commands that build."""
 
     sources: tuple[str, ...] = ()
+    target: str = _target_option("portable")
     all_versions: bool = _switch("every version, not only the newest")
     signature: tuple[str, ...] = _repeated(str, "NAME", "serve only this signature")
     warmup: str | None = _option(_file_or_url, "FILE", "a real request to warm up and probe with")
     batching_parameters: str | None = _option(_file_or_url, "FILE", "TensorFlow Serving's batching parameters")
-    device: str | None = _option(_device, "cpu|gpu", "where models run, whatever their sources say")
+    device: str | None = _option(_choice("cpu", "gpu"), "cpu|gpu", "where models run, whatever their sources say")
     tensorrt: bool = _switch("use TensorRT on the GPU")
     mixed_precision: bool = _switch("compute in half precision on the GPU")
     max_source_mb: int = _option(_integer(1, 2**30), "MB", "the most to download or unpack per source", 16384)
@@ -181,6 +190,8 @@ class _GatewayOptions(_ServerOptions):
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(SourceOptions, _GatewayOptions):
     """`--help` lists the options of the last base class first."""
+
+    target: str = _target_option("tritongate")
 
 
 @dataclass(frozen=True, kw_only=True)

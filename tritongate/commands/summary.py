@@ -24,7 +24,7 @@ def show_everything(built: BuiltService) -> None:
 
 def _show(built: BuiltService, *, tensors: bool, suffix: str) -> None:
     lines = [f"{built.service.name}{suffix}", *(f"  note: {note}" for note in built.notes)]
-    for report in built.reports:
+    for report in (one for model in built.reports for one in model.signatures or [model]):
         manifest = report.manifest
         labels = f" ({', '.join(manifest.labels)})" if manifest.labels else ""
         lines.append(f"  version {manifest.version}{labels}, {_role(manifest)} -> {report.name}")

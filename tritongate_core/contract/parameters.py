@@ -10,6 +10,9 @@ NEVER_EMPTY = "tritongate_never_empty"
 SIGNATURE = "TF_SIGNATURE_DEF"
 TAGS = "TF_GRAPH_TAG"
 
+OUR_RUNTIME = "model.py"
+"""The `runtime` of a config that runs on one of our backends."""
+
 # In a request.
 ENVELOPE = "tritongate_shapes"
 STAMP = "tritongate_stamp"

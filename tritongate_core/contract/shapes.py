@@ -13,18 +13,16 @@ The envelope is a request parameter: a JSON object with an entry for each such i
 import base64
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.tensor import STRING, TRITON_DTYPES, Tensor, to_array
+from tritongate_core.tensor import NUMPY_DTYPES, STRING, Tensor, raw_bytes, to_array
 
 Shape = tuple[int, ...]
 Envelope = Mapping[str, Any]
-
-_BY_NUMPY_TYPE = {dtype.numpy: dtype for dtype in TRITON_DTYPES.values()}
 
 
 def config_dims(declared: Shape | None, *, batched: bool) -> list[int]:
@@ -54,7 +52,7 @@ def received_shape(declared: Shape | None, shape: Shape, *, batched: bool) -> Sh
 
 def entry_with_values(tensor: Tensor) -> dict[str, Any]:
     """The envelope's entry for an input that does not have its declared shape. Any other entry is just a shape."""
-    return {"shape": tensor.shape, "b64": base64.b64encode(tensor.data).decode()}
+    return {"shape": tensor.shape, "b64": base64.b64encode(raw_bytes(tensor.data)).decode()}
 
 
 def carries_values(envelope: Envelope) -> bool:
@@ -66,7 +64,7 @@ def restore_input(sent: NDArray[Any], entry: Any) -> NDArray[Any]:
     """The input that the client gave, from what Triton delivered and its entry in the envelope."""
     if isinstance(entry, list):
         return sent.reshape(-1)[: math.prod(entry)].reshape(entry)
-    return to_array(Tensor(_BY_NUMPY_TYPE[sent.dtype], tuple(entry["shape"]), base64.b64decode(entry["b64"])))
+    return to_array(Tensor(NUMPY_DTYPES[sent.dtype], tuple(entry["shape"]), base64.b64decode(entry["b64"])))
 
 
 def prefix_shape(output: NDArray[Any]) -> NDArray[Any]:
@@ -81,7 +79,22 @@ def prefix_shape(output: NDArray[Any]) -> NDArray[Any]:
 
 def split_shape(output: Tensor) -> Tensor:
     """Undoes `prefix_shape`."""
-    start = 4 if output.dtype is STRING else 0
-    (rank,) = struct.unpack_from("<q", output.data, start)
-    shape = struct.unpack_from(f"<{rank}q", output.data, start + 8)
-    return Tensor(output.dtype, shape, output.data[start + 8 + 8 * rank :])
+    start, data = 4 if output.dtype is STRING else 0, raw_bytes(output.data)
+    (rank,) = struct.unpack_from("<q", data, start)
+    shape = struct.unpack_from(f"<{rank}q", data, start + 8)
+    return Tensor(output.dtype, shape, data[start + 8 + 8 * rank :])
+
+
+def length_axes(declared: Shape | None) -> tuple[int, ...]:
+    """The axes along which an input is padded: its dynamic ones, other than the first."""
+    return tuple(axis for axis, size in enumerate(declared or ()) if axis and size == -1)
+
+
+def shared_length(axes: Mapping[str, Sequence[int]], inputs: Mapping[str, Any]) -> int:
+    """The one size that the inputs, tensors or arrays, have along all their `length_axes`; 0 if they have several."""
+    sizes = {inputs[name].shape[axis] for name, own in axes.items() for axis in own}
+    return int(sizes.pop()) if len(sizes) == 1 else 0
+
+
+def with_length(shape: Shape, axes: Sequence[int], length: int) -> Shape:
+    return tuple([length if axis in axes else size for axis, size in enumerate(shape)])

@@ -38,7 +38,7 @@ def encode(record: RecordedRequest) -> bytes:
     if record.instances:
         line["instances"] = [{name: entry(*value) for name, value in one.items()} for one in record.instances]
     else:
-        line["inputs"] = {name: entry(dtype.name, shape, data) for name, (dtype, shape, data) in record.inputs.items()}
+        line["inputs"] = {name: entry(t.dtype.name, t.shape, bytes(t.data)) for name, t in record.inputs.items()}
         line["output_filter"] = record.output_filter
     return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 

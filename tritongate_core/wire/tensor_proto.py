@@ -1,15 +1,18 @@
 """TensorFlow's TensorProto, with its own decoding rules and no Python loop over numbers."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
+from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidTensorError, TooLargeError, quote
-from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, pack_strings, unpack_strings
+from tritongate_core.strings import ProtoStrings, pack_strings, unpack_strings
+from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, raw_bytes
 from tritongate_core.wire import varints
 from tritongate_core.wire.generated import tf_serving_pb2
 
@@ -48,6 +51,7 @@ _TYPES = [
 BY_NUMBER = {entry.number: entry for entry in _TYPES}
 BY_DTYPE = {entry.dtype: entry for entry in _TYPES}
 _FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorProto.DESCRIPTOR.fields}
+_STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _BFLOAT16 = DTYPES["bfloat16"]
 _MAX_CACHED_SHAPE = 256  # bytes
 
@@ -56,31 +60,58 @@ class UnpackedValuesError(Exception):
     """The tensor holds fields that PackedTensor does not read. Write it again through TensorProto, which packs them."""
 
 
-def decode(name: str, message: tf_serving_pb2.PackedTensor, max_bytes: int) -> Tensor:
+def decode(messages: Mapping[str, tf_serving_pb2.PackedTensor], max_bytes: int) -> dict[str, Tensor]:
     """TensorFlow repeats the last value to fill a shape, so a tiny message can expand hugely. `max_bytes` bounds it."""
-    entry = BY_NUMBER.get(message.dtype)
-    if entry is None:
-        raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
-    if len(UnknownFieldSet(message)):
-        raise UnpackedValuesError
-    dtype = entry.dtype
-    packed_shape = b"".join(message.tensor_shape[:])
-    shape = (_cached_shape if len(packed_shape) < _MAX_CACHED_SHAPE else _shape)(packed_shape)
-    count = element_count(name, shape, dtype)
-    if not count:
-        return Tensor(dtype, shape, b"")
-    content, runs = message.tensor_content, getattr(message, entry.field)
-    if dtype is STRING:
-        items = _content_strings(name, content, count) if content else runs[:count] or [b""]
-        last, missing = pack_strings(items[-1:]), count - len(items)
-        data = pack_strings(items)
-    else:
-        size = dtype.numpy.itemsize
-        _check_size(name, count * size, max_bytes)
-        data = _content_numbers(name, content, count, dtype) if content else _typed(entry, runs[:])[: count * size]
-        last, missing = data[-size:] or bytes(size), count - len(data) // size
+    tensors = {}
+    integer_runs: dict[str, bytes] = {}
+    for name in messages:
+        message = messages[name]
+        entry = BY_NUMBER.get(message.dtype)
+        if entry is None:
+            raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
+        if len(UnknownFieldSet(message)):
+            raise UnpackedValuesError
+        _, _, dtype, field = entry
+        packed_shape = b"".join(message.tensor_shape[:])
+        shape = (_cached_shape if len(packed_shape) < _MAX_CACHED_SHAPE else _shape)(packed_shape)
+        count = element_count(name, shape, dtype)
+        data: bytes | ProtoStrings = b""
+        if count and dtype is STRING:
+            data = _strings(name, message, count, max_bytes)
+            max_bytes -= len(data)
+        elif count:
+            _check_size(name, count * dtype.numpy.itemsize, max_bytes)
+            max_bytes -= count * dtype.numpy.itemsize
+            if content := message.tensor_content:
+                data = _content_numbers(name, content, count, dtype)
+            elif field == "float_val" or field == "double_val":
+                data = _filled(_floats(getattr(message, field)[:], dtype), count, dtype)
+            else:  # Decoded below, together with the other integers.
+                integer_runs[name] = varints.join_runs(getattr(message, field)[:])
+        tensors[name] = Tensor(dtype, shape, data)
+    for name, values in zip(integer_runs, varints.decode_each(list(integer_runs.values())), strict=True):
+        dtype, shape, _ = tensors[name]
+        tensors[name] = Tensor(dtype, shape, _filled(_from_integers(values, dtype), math.prod(shape), dtype))
+    return tensors
+
+
+def _strings(name: str, message: tf_serving_pb2.PackedTensor, count: int, max_bytes: int) -> bytes | ProtoStrings:
+    content = message.tensor_content
+    if not content and len(message.string_val) == count:
+        as_written = message.SerializeToString()
+        _check_size(name, len(as_written), max_bytes)
+        return ProtoStrings(_STRING_FIELD, as_written)
+    items = _content_strings(name, content, count) if content else message.string_val[:count] or [b""]
+    data, last, missing = pack_strings(items), pack_strings(items[-1:]), count - len(items)
     _check_size(name, len(data) + len(last) * missing, max_bytes)
-    return Tensor(dtype, shape, data + last * missing if missing else data)
+    return data + last * missing
+
+
+def _filled(data: bytes, count: int, dtype: DType) -> bytes:
+    """Exactly `count` numbers: extra ones are dropped, and the last one is repeated for those that are missing."""
+    size = dtype.numpy.itemsize
+    missing = count - len(data) // size
+    return data + (data[-size:] or bytes(size)) * missing if missing > 0 else data[: count * size]
 
 
 def least_size(name: str, message: tf_serving_pb2.PackedTensor) -> int:
@@ -126,19 +157,20 @@ def _content_strings(name: str, content: bytes, count: int) -> list[bytes]:
     if not start or not 0 <= lengths.min() <= lengths.max() <= len(content) or lengths.sum() != len(content) - start:
         raise _TensorParsingError(name, f"expected the lengths and bytes of {count} strings in tensor_content")
     stops = (np.cumsum(lengths) + start).tolist()
-    return [content[begin:end] for begin, end in zip([start, *stops], stops, strict=False)]
+    return list(map(content.__getitem__, map(slice, [start, *stops], stops)))
 
 
-def _typed(entry: TensorType, runs: Sequence[bytes]) -> bytes:
-    target = entry.dtype.numpy
-    if entry.field in ("float_val", "double_val"):
-        if any([len(run) % target.itemsize for run in runs]):  # noqa: C419 - a list is quicker for one run
+def _floats(runs: Sequence[bytes], dtype: DType) -> bytes:
+    for run in runs:
+        if len(run) % dtype.numpy.itemsize:
             raise DecodeError
-        return b"".join(runs)
-    values = varints.decode_runs(runs)
-    if entry.field != "half_val":
-        return bytes(values.astype(target, copy=False).data)  # TensorFlow also narrows without a check.
-    return bytes(values.astype("<u4") << 16 if entry.dtype is _BFLOAT16 else values.astype("<u2"))
+    return b"".join(runs)
+
+
+def _from_integers(values: NDArray[np.int64], dtype: DType) -> bytes:
+    if dtype.numpy.kind != "f":
+        return values.astype(dtype.numpy, copy=False).tobytes()  # TensorFlow also narrows without a check.
+    return bytes(values.astype("<u4") << 16 if dtype is _BFLOAT16 else values.astype("<u2"))  # A half, as its bits.
 
 
 def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple[bytes, Buffer]:
@@ -146,7 +178,8 @@ def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple
 
     Many clients read a reply's typed fields directly. A request may use tensor_content, which is cheaper.
     """
-    dtype, shape, data = tensor
+    dtype, shape, values = tensor
+    data = raw_bytes(values)
     entry = BY_DTYPE[dtype]
     values_field = _FIELD_NUMBERS[entry.field]
     if dtype is STRING:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from tritonclient.grpc import service_pb2
 
+from tritongate_core.contract import packed
 from tritongate_core.contract.parameters import ENVELOPE, STAMP
 from tritongate_core.contract.shapes import Envelope
-from tritongate_core.tensor import TRITON_DTYPES, Buffer, DType, Tensor
+from tritongate_core.tensor import DTYPES, TRITON_DTYPES, Buffer, DType, Tensor, raw_bytes
 from tritongate_core.wire.varints import prefix
 
 _RAW_INPUT_CONTENTS = 7
@@ -24,8 +25,22 @@ def encode_request(
         parameters = {ENVELOPE: service_pb2.InferParameter(string_param=json.dumps(envelope))}
         parts.append(service_pb2.ModelInferRequest(parameters=parameters).SerializeToString())
     for tensor in inputs.values():
-        parts += (prefix(_RAW_INPUT_CONTENTS, len(tensor.data)), tensor.data)
+        data = raw_bytes(tensor.data)
+        parts += (prefix(_RAW_INPUT_CONTENTS, len(data)), data)
     return b"".join(parts)
+
+
+def encode_packed_request(model: str, call: packed.PackedCall, batch_rows: int, stamp: str) -> bytes:
+    """The bytes are shaped as `batch_rows` rows, because Triton's dynamic batcher counts a batch in rows."""
+    parts = packed.encode_call(call)
+    size = sum(map(len, parts))
+    width = -(-size // batch_rows)
+    head = _head(model, stamp, ((packed.INPUT, DTYPES["uint8"], (batch_rows, width)),), ())
+    return b"".join([head, prefix(_RAW_INPUT_CONTENTS, batch_rows * width), *parts, bytes(batch_rows * width - size)])
+
+
+def decode_packed_response(body: bytes) -> packed.PackedReply:
+    return packed.decode_reply(service_pb2.ModelInferResponse.FromString(body).raw_output_contents[0])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ several times faster, keeps the temporary arrays small and lets other threads ru
 
 import functools
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from tritongate_core.wire.generated.eas_pb2 import Integers
 
 _SHORT = 1024
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 _BLOCK = 1 << 16
 _MAX_VARINT_BYTES = 10
 
@@ -41,12 +43,22 @@ def encode_one(number: int) -> bytes:
     return bytes(encoded)
 
 
-def decode_runs(runs: Sequence[bytes]) -> NDArray[np.int64]:
-    """Read a repeated field that was written as several packed runs."""
+def join_runs(runs: Sequence[bytes]) -> bytes:
+    """Make one packed run of a repeated field that was written as several."""
     for run in runs:
         if run and run[-1] & 0x80:
             raise DecodeError("a varint does not end")
-    return decode(b"".join(runs))
+    return b"".join(runs)
+
+
+def decode_each(runs: Sequence[bytes]) -> list[NDArray[np.int64]]:
+    """Read several runs from `join_runs` in one pass, since each pass has a fixed cost of many NumPy calls."""
+    if len(runs) < 2:
+        return [decode(run) for run in runs]
+    values = decode(b"".join(runs))
+    # Every varint has exactly one byte below 0x80.
+    ends = accumulate([len(run.translate(None, _CONTINUATION_BYTES)) for run in runs], initial=0)
+    return [values[start:stop] for start, stop in pairwise(ends)]
 
 
 def decode(packed: bytes) -> NDArray[np.int64]:

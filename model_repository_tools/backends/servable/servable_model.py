@@ -21,6 +21,7 @@ from tritongate_core.contract import parameters, rows, shapes
 
 from ..deployment import Deployment
 from ..runner import LoadError
+from ..watchdog import Watchdog
 from . import binding, loading
 from .deadline import Deadline
 from .models import ModelError
@@ -39,7 +40,8 @@ _MODEL_UNAVAILABLE = re.compile(
 class ServableModel:
     """One of the servable's workers."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         _normalize_process()
         manifest = deployment.manifest
         if manifest is None:
@@ -59,7 +61,8 @@ class ServableModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
             tables = [request.inputs()[0].as_numpy().tolist() for request in requests]
-            answers = np.array(self._pipeline.answer([row for table in tables for row in table]), object)
+            with self._watchdog.timing():
+                answers = np.array(self._pipeline.answer([row for table in tables for row in table]), object)
         except BaseException as error:  # Triton can crash if `execute` raises.
             text = f"the servable's worker failed: {error!a}"
             return [triton.InferenceResponse(error=triton.TritonError(text)) for _ in requests]

@@ -6,13 +6,17 @@ parsed the ordinary way, written out again packed, and then takes the same path.
 """
 
 import functools
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
+from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
+from tritongate_core.strings import ProtoStrings, unpack_strings
 from tritongate_core.tensor import (
     DTYPES,
     STRING,
@@ -22,8 +26,7 @@ from tritongate_core.tensor import (
     cast_exactly,
     check_names,
     element_count,
-    pack_strings,
-    unpack_strings,
+    raw_bytes,
 )
 from tritongate_core.wire import tensor_proto, varints
 from tritongate_core.wire.eas import EasRequest
@@ -41,6 +44,7 @@ _BY_NUMBER = {entry.number: entry for entry in _TYPES}
 # EAS's enum has no unsigned 32 or 64-bit type; int64 stands in for both.
 _BY_DTYPE = {entry.dtype: entry for entry in _TYPES} | {DTYPES[name]: _BY_NUMBER[9] for name in ("uint32", "uint64")}
 _FIELD_NUMBERS = {field.name: field.number for field in eas_pb2.ArrayProto.DESCRIPTOR.fields}
+_STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64"]
 
 # The SDKs cannot send these types, so each may come as another, provided that no value changes.
@@ -73,34 +77,49 @@ def decode_request(body: bytes) -> EasRequest:
 
 def _decode(body: bytes) -> EasRequest:
     message = eas_pb2.PackedRequest.FromString(body)
-    arrays = message.inputs
-    check_names(len(arrays), len(message.output_filter))
-    inputs = {name: _decode_array(name, arrays[name]) for name in arrays}
-    return EasRequest(message.signature_name, inputs, tuple(message.output_filter[:]))
+    check_names(len(message.inputs), len(message.output_filter))
+    return EasRequest(message.signature_name, _decode_arrays(message.inputs), tuple(message.output_filter[:]))
 
 
-def _decode_array(name: str, array: eas_pb2.PackedArray) -> Tensor:
-    entry = _BY_NUMBER.get(array.dtype)
-    if entry is None:
-        raise InvalidTensorError(name, f"expected a number, bool or string dtype, got dtype {array.dtype}")
-    _, label, dtype, field = entry
-    shape = tuple(array.array_shape.dim[:])
-    expected = element_count(name, shape, dtype)
-    runs = getattr(array, field)
-    if len(UnknownFieldSet(array)):
-        raise _UnpackedValuesError
-    if dtype is STRING:
-        count, data = len(runs), pack_strings(runs[:]) if len(runs) == expected else b""
-    elif field == "float_val" or field == "double_val":
-        count, data = _decode_floats(name, entry, runs[:])
-    else:
-        count, data = _decode_integers(name, entry, runs[:])
-    if count != expected:
-        hint = " (the Python SDK drops these values: send DT_FLOAT)" if dtype in STAND_INS and not count else ""
-        raise InvalidTensorError(
-            name, f"expected {expected} values in {field} for {label} of shape {list(shape)}, got {count}{hint}"
-        )
-    return Tensor(dtype, shape, data)
+def _decode_arrays(arrays: Mapping[str, eas_pb2.PackedArray]) -> dict[str, Tensor]:
+    tensors = {}
+    integer_runs: dict[str, bytes] = {}
+    for name in arrays:
+        array = arrays[name]
+        entry = _BY_NUMBER.get(array.dtype)
+        if entry is None:
+            raise InvalidTensorError(name, f"expected a number, bool or string dtype, got dtype {array.dtype}")
+        _, _, dtype, field = entry
+        shape = tuple(array.array_shape.dim[:])
+        expected = element_count(name, shape, dtype)
+        if len(UnknownFieldSet(array)):
+            raise _UnpackedValuesError
+        data: bytes | ProtoStrings
+        if dtype is STRING:
+            count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, array.SerializeToString())
+        elif field == "float_val" or field == "double_val":
+            count, data = _decode_floats(name, entry, getattr(array, field)[:])
+        else:  # Decoded and counted below, together with the other integers.
+            integer_runs[name] = varints.join_runs(getattr(array, field)[:])
+            count, data = expected, b""
+        if count != expected:
+            raise _wrong_count(name, entry, shape, count)
+        tensors[name] = Tensor(dtype, shape, data)
+    for name, values in zip(integer_runs, varints.decode_each(list(integer_runs.values())), strict=True):
+        dtype, shape, _ = tensors[name]
+        tensors[name] = Tensor(dtype, shape, _narrow(name, _BY_DTYPE[dtype], values).tobytes())
+        if len(values) != math.prod(shape):
+            raise _wrong_count(name, _BY_DTYPE[dtype], shape, len(values))
+    return tensors
+
+
+def _wrong_count(name: str, entry: TensorType, shape: tuple[int, ...], count: int) -> InvalidArgumentError:
+    hint = " (the Python SDK drops these values: send DT_FLOAT)" if entry.dtype in STAND_INS and not count else ""
+    return InvalidTensorError(
+        name,
+        f"expected {math.prod(shape)} values in {entry.field} for {entry.label} of shape "
+        f"{list(shape)}, got {count}{hint}",
+    )
 
 
 def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
@@ -121,11 +140,10 @@ def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int
     return count, data
 
 
-def _decode_integers(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
-    values = varints.decode_runs(runs)
+def _narrow(name: str, entry: TensorType, values: NDArray[np.int64]) -> NDArray[Any]:
     target = entry.dtype.numpy
     if entry.field != "int_val":
-        return len(values), values.astype(target, copy=False).tobytes()
+        return values.astype(target, copy=False)
     int32 = values.astype(np.int32)  # Protobuf keeps the low 32 bits of an int32 field.
     cast = int32.astype(target, copy=False)
     if cast is not int32 and (lost := int32[cast != int32]).size:
@@ -133,7 +151,7 @@ def _decode_integers(name: str, entry: TensorType, runs: list[bytes]) -> tuple[i
         raise InvalidTensorError(
             name, f"expected {entry.label} values from {limits.min} to {limits.max}, got {lost[0]}"
         )
-    return len(cast), cast.tobytes()
+    return cast
 
 
 def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
@@ -163,7 +181,7 @@ def decode_response(body: bytes) -> dict[str, Tensor]:
         arrays = eas_pb2.PredictResponse.FromString(body)
         arrays.DiscardUnknownFields()
         packed = {name: array.SerializeToString() for name, array in sorted(arrays.outputs.items())}
-        return {name: _decode_array(name, eas_pb2.PackedArray.FromString(data)) for name, data in packed.items()}
+        return _decode_arrays({name: eas_pb2.PackedArray.FromString(data) for name, data in packed.items()})
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
 
@@ -179,11 +197,12 @@ def _array_head(map_field: int, name: str, number: int, shape: tuple[int, ...], 
 
 
 def _encode_values(name: str, tensor: Tensor, entry: TensorType) -> Buffer:
-    dtype, _, data = tensor
+    dtype = tensor.dtype
+    if dtype is STRING:
+        return eas_pb2.ArrayProto(string_val=unpack_strings(tensor.data)).SerializeToString()
+    data = raw_bytes(tensor.data)
     if dtype.numpy.kind == "f":
         return np.frombuffer(data, "<f2").astype("<f4").tobytes() if dtype is _FLOAT16 else data
-    if dtype is STRING:
-        return eas_pb2.ArrayProto(string_val=unpack_strings(data)).SerializeToString()
     if dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
         raise InvalidArgumentError(
             f"output {quote(name)} holds {dtype.name} values above 2^63-1, which EAS cannot carry; "

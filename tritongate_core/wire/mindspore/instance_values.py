@@ -22,7 +22,7 @@ TYPE_NAMES = {name: name for name in TYPES.values()} | {f"fp{bits}": f"float{bit
 def to_value(name: str, value: Any) -> Value:
     """Raises InvalidArgumentError."""
     if isinstance(value, str | bytes | bytearray | memoryview):
-        return Value(STR if isinstance(value, str) else BYTES, (1,), bytes(to_tensor(name, value, STRING).data[4:]))
+        return Value(STR if isinstance(value, str) else BYTES, (1,), bytes(to_tensor(name, value, STRING).data)[4:])
     if isinstance(value, np.generic):
         value = np.asarray(value)
     if isinstance(value, bool | int | float):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tritongate_core.contract import rows
 from tritongate_core.contract.rows import BYTES, STR, Failure
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, quote
-from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, Tensor, pack_strings, unpack_strings
+from tritongate_core.strings import pack_strings, unpack_strings
+from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, Tensor
 
 _MAX_INSTANCES = 1 << 16
 

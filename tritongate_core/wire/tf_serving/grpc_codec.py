@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -97,21 +97,13 @@ _cached_spec = functools.lru_cache(maxsize=1024)(_spec)
 def _tensors(body: bytes, message: Message, field: str, ordinary: type[Message], limit: int) -> dict[str, Tensor]:
     try:
         try:
-            return _decode_all(getattr(message, field), limit)
+            return tensor_proto.decode(getattr(message, field), limit)
         except tensor_proto.UnpackedValuesError:
             repacked = ordinary.FromString(body)
             repacked.DiscardUnknownFields()
-            return _decode_all(getattr(message.FromString(repacked.SerializeToString()), field), limit)
+            return tensor_proto.decode(getattr(message.FromString(repacked.SerializeToString()), field), limit)
     except DecodeError:
         raise _malformed(body) from None
-
-
-def _decode_all(messages: Any, max_bytes: int) -> dict[str, Tensor]:
-    tensors = {}
-    for name in messages:
-        tensors[name] = tensor = tensor_proto.decode(name, messages[name], max_bytes)
-        max_bytes -= len(tensor.data)
-    return tensors
 
 
 def encode_request(spec: ModelSpec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from tritongate_core.errors import InvalidArgumentError, quote
-from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array, unpack_strings
+from tritongate_core.strings import unpack_strings
+from tritongate_core.tensor import DTYPES, STRING, Tensor, to_array
 from tritongate_core.wire import varints
 from tritongate_core.wire.values import is_typed, to_columns, to_tensor
 from tritongate_core.wire.varints import prefix

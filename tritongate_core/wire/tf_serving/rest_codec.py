@@ -9,7 +9,8 @@ import orjson
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all
-from tritongate_core.tensor import STRING, DType, Tensor, element_count, pack_strings, to_array
+from tritongate_core.strings import pack_strings
+from tritongate_core.tensor import STRING, DType, Tensor, element_count, to_array
 from tritongate_core.wire import json_values
 from tritongate_core.wire.generated import tf_serving_pb2
 

@@ -1,0 +1,127 @@
+"""Runs every signature of a graph, on one copy of its weights, for Triton requests that carry packed calls.
+
+Several calls run at once, each on a thread, since the frameworks release the GIL. `execute` returns as soon as its
+calls have their threads. While it waits for a free one, Triton's dynamic batcher gathers the next batch.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from tritongate_core.contract import packed
+from tritongate_core.manifest import Manifest, PackedSignature
+from tritongate_core.tensor import NUMPY_DTYPES, STRING, Arrays, from_array, to_array
+
+from .batch import Job, TimedRunner, group_jobs, run_group
+from .deployment import Deployment
+from .graph_model import error_response
+from .runner import InputRejectedError
+from .watchdog import Watchdog
+
+_MIN_CONCURRENCY, _MAX_CONCURRENCY = 2, 16  # Of the default. With more threads, the GIL is the limit.
+_IN_PLACE_SECONDS = 0.001  # Handing a call to a thread costs about a tenth of this.
+
+
+@dataclass(frozen=True, eq=False)
+class _LoadedSignature:
+    runner: TimedRunner
+    input_types: Mapping[str, str]
+    outputs: tuple[str, ...]
+    max_rows: int
+    predictable: bool
+    """Whether a call's time follows from its size: it is batched, and its rows are numbers of a fixed shape."""
+
+
+class PackedModel:
+    def __init__(self, deployment: Deployment, manifest: Manifest, watchdog: Watchdog) -> None:
+        export = deployment.load()
+        self._signatures: dict[str, _LoadedSignature] = {}
+        for signature in manifest.packed:
+            runner = export.runner(signature.names[0], stateless=not signature.stateful)
+            loaded = _loaded(signature, TimedRunner(runner, watchdog, manifest.policy.deadline_ms))
+            self._signatures |= dict.fromkeys(signature.names, loaded)
+        cores = len(os.sched_getaffinity(0))
+        self._concurrency = manifest.concurrency or min(max(cores, _MIN_CONCURRENCY), _MAX_CONCURRENCY)
+        self._free_slots = threading.Semaphore(self._concurrency)
+        self._threads = ThreadPoolExecutor(self._concurrency)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        responses: list[Any] = [None] * len(requests)
+        jobs: dict[_LoadedSignature, dict[int, Job]] = {}
+        for number, request in enumerate(requests):
+            try:
+                signature, job = self._read(request)
+                jobs.setdefault(signature, {})[number] = job
+            except Exception as error:
+                responses[number] = error_response(InputRejectedError(f"it is not a valid packed call ({error!r})"))
+        for signature, numbered in jobs.items():
+            for group in group_jobs(numbered, signature.runner.max_merged_bytes(), signature.max_rows):
+                for number, response in zip(group, self._start(signature, list(group.values())), strict=True):
+                    responses[number] = response
+        return responses
+
+    def _read(self, request: Any) -> tuple[_LoadedSignature, Job]:
+        # A copy, because the tensor lies in memory that Triton may take back once `execute` returns.
+        call = packed.decode_call(request.inputs()[0].as_numpy().tobytes())
+        signature = self._signatures[call.signature]
+        inputs = {}
+        for name, tensor in call.inputs.items():
+            if tensor.dtype.triton != signature.input_types[name]:
+                raise TypeError(f"input {name} is not {signature.input_types[name]}")
+            inputs[name] = to_array(tensor)
+        return signature, Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows))
+
+    def _start(self, signature: _LoadedSignature, jobs: Sequence[Job]) -> list[Any]:
+        """Return each job's response, or a future of it."""
+        size = sum([job.size for job in jobs])
+        quick = signature.predictable and size <= signature.runner.cost.max_input_bytes(_IN_PLACE_SECONDS)
+        self._free_slots.acquire()
+        if quick or self._concurrency == 1:
+            return self._run(signature, jobs)
+        futures: list[Future[Any]] = [Future() for _ in jobs]
+
+        def run() -> None:
+            for future, response in zip(futures, self._run(signature, jobs), strict=True):
+                future.set_result(response)
+
+        self._threads.submit(run)
+        return futures
+
+    def _run(self, signature: _LoadedSignature, jobs: Sequence[Job]) -> list[Any]:
+        started = time.monotonic()
+        try:
+            results = run_group(signature.runner, jobs)
+        finally:
+            self._free_slots.release()
+        seconds_per_byte = (time.monotonic() - started) / sum([job.size or 1 for job in jobs])
+        return [
+            self._respond(result, seconds_per_byte * (job.size or 1)) for job, result in zip(jobs, results, strict=True)
+        ]
+
+    def _respond(self, result: Arrays | Exception, seconds: float) -> Any:
+        if isinstance(result, Exception):
+            return error_response(result)
+        try:
+            outputs = {name: from_array(array, NUMPY_DTYPES[array.dtype]) for name, array in result.items()}
+            reply = b"".join(packed.encode_reply(packed.PackedReply(outputs, seconds, self._concurrency)))
+            return triton.InferenceResponse([triton.Tensor(packed.OUTPUT, np.frombuffer(reply, np.uint8)[None])])
+        except Exception as error:
+            return error_response(error)
+
+
+def _loaded(signature: PackedSignature, runner: TimedRunner) -> _LoadedSignature:
+    fixed_rows = all(spec.dtype is not STRING and -1 not in (spec.shape or ())[1:] for spec in signature.inputs)
+    return _LoadedSignature(
+        runner,
+        input_types={spec.name: spec.dtype.triton for spec in signature.inputs},
+        outputs=tuple(spec.name for spec in signature.outputs),
+        max_rows=signature.max_batch_size,
+        predictable=bool(signature.max_batch_size) and fixed_rows,
+    )
