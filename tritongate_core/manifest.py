@@ -20,7 +20,7 @@ PACKED_FORMAT = 2
 """A gateway that does not know the packed call must refuse such a model, so its manifest has a higher format."""
 DEFAULT_SIGNATURE = "serving_default"
 PREDICT_METHOD = "tensorflow/serving/predict"
-EAS_BODIES = ("tensorflow", "onnx")
+EAS_BODIES = ("tensorflow", "onnx", "torch")
 DECOMPRESSORS = ("gzip", "zlib", "zstd", "lz4", "snappy")
 
 
@@ -69,6 +69,12 @@ class Policy:
     rate_limit: int = 0
     decompressor: str | None = None
     eas_body: str = "tensorflow"
+    compressor: str | None = None
+    """The codec, one of DECOMPRESSORS, in which EAS replies are sent."""
+    group: str | None = None
+    """The EAS service group that it belongs to."""
+    group_weight: int = 1
+    """Its share of the calls to its group."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,13 +213,20 @@ def _read_packed(value: dict[str, Any]) -> PackedSignature:
 
 
 def _read_policy(value: dict[str, Any]) -> Policy:
-    if value["eas_body"] not in EAS_BODIES or value["decompressor"] not in (None, *DECOMPRESSORS):
-        raise ValueError("unknown eas_body or decompressor")
-    numbers = (int(value[key]) for key in ("deadline_ms", "max_queue", "rate_limit"))
-    deadline_ms, max_queue, rate_limit = numbers
-    return Policy(
-        bool(value["token_required"]), deadline_ms, max_queue, rate_limit, value["decompressor"], value["eas_body"]
+    policy = Policy(
+        token_required=bool(value["token_required"]),
+        deadline_ms=int(value["deadline_ms"]),
+        max_queue=int(value["max_queue"]),
+        rate_limit=int(value["rate_limit"]),
+        decompressor=value["decompressor"],
+        eas_body=value["eas_body"],
+        compressor=value.get("compressor"),
+        group=value.get("group"),
+        group_weight=int(value.get("group_weight", 1)),
     )
+    if policy.eas_body not in EAS_BODIES or not {policy.decompressor, policy.compressor} <= {None, *DECOMPRESSORS}:
+        raise ValueError("unknown eas_body or codec")
+    return policy
 
 
 def model_name(service: str, version: int, signature: str) -> str:

@@ -59,6 +59,7 @@ class Deployment:
             gpu=self.gpu,
             tensorrt="tensorrt" in accelerators,
             mixed_precision=half or "auto_mixed_precision" in accelerators,
+            tf32=self.parameters.get(keys.TF32) == "1",
             op_libraries=tuple(self.config.get("model_operations", {}).get("op_library_filename", [])),
             packages=tuple(filter(None, self.parameters.get(keys.PACKAGES, "").split(","))),
             threads=int(self.parameters.get(threads_parameter, 0)),

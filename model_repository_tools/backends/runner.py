@@ -26,6 +26,7 @@ class Runtime:
     gpu: int | None = None
     tensorrt: bool = False
     mixed_precision: bool = False
+    tf32: bool = False
     op_libraries: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
     threads: int = 0

@@ -10,6 +10,7 @@ import yaml
 from model_repository_tools.sources import locations, tf_serving_config
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import (
+    BACKENDS,
     DEVICES,
     MAX_BATCH_SIZE,
     MAX_CONCURRENCY,
@@ -136,6 +137,9 @@ def _apply_entry(base: ServiceConfig, keys: Section) -> ServiceConfig:
         default_signature=keys.text("default_signature"),
         tags=tuple(tag.strip() for tags in keys.texts("tags") for tag in tags.split(",")) or None,
         concurrency=keys.integer("concurrency", 1, MAX_CONCURRENCY),
+        backend=keys.choice("backend", BACKENDS),
+        threads=keys.integer("threads", 1, 1024),
+        tf32=keys.flag("tf32"),
         device=keys.choice("device", DEVICES),
         tensorrt=keys.flag("tensorrt"),
         mixed_precision=keys.flag("mixed_precision"),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tritongate_core.manifest import Policy
 
 DEVICES = ("cpu", "gpu")
+BACKENDS = ("native", "tritongate")
 MAX_BATCH_SIZE = 1 << 16
 MAX_CONCURRENCY = 1024
 
@@ -87,6 +88,14 @@ class ServiceConfig:
     target: Target = Target.PORTABLE
     concurrency: int | None = None
     """How many calls run at once on one copy of the weights; None leaves it to the cores. Needs packed calls."""
+    triton_release: str | None = None
+    """The release of NVIDIA's image, as YY.MM, on which the repository must load."""
+    backend: str | None = None
+    """One of BACKENDS, where Triton has a native backend for the format. None leaves it to the build."""
+    threads: int | None = None
+    """The threads of one operation; None leaves it to the backend."""
+    tf32: bool = False
+    """Whether a GPU may compute float32 products in TF32, which is faster and changes answers."""
     device: str = "cpu"
     tensorrt: bool = False
     mixed_precision: bool = False

@@ -11,7 +11,7 @@ from model_repository_tools.sources import tf_serving_config
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.service import ServiceConfig, Target, Versions
 from tritongate.commands import console, summary
-from tritongate.commands.options import BuildOptions, InspectOptions, SourceOptions
+from tritongate.commands.options import BuildOptions, InspectOptions, RepositoryOptions, SourceOptions
 from tritongate_core.errors import UserError
 
 
@@ -59,6 +59,7 @@ def _apply_options(service: ServiceConfig, options: SourceOptions) -> ServiceCon
     return dataclasses.replace(
         service,
         target=Target(options.target),
+        triton_release=options.triton_release if isinstance(options, RepositoryOptions) else None,
         versions=Versions(latest=None) if options.all_versions else service.versions,
         signatures=options.signature or service.signatures,
         warmup=options.warmup or service.warmup,

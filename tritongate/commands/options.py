@@ -34,6 +34,12 @@ def _choice(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _release(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{2}\.(0[1-9]|1[0-2])", text):
+        raise ValueError(f"expected a release of NVIDIA's image as YY.MM, such as 25.07, got {text!r}")
+    return text
+
+
 def _boolean(text: str) -> bool:
     if text.lower() not in BOOLEANS:
         raise ValueError(f"expected true or false, got {text!r}")
@@ -195,12 +201,20 @@ class ServeOptions(SourceOptions, _GatewayOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildOptions(SourceOptions):
-    output: str
+class RepositoryOptions(SourceOptions):
+    """For the commands that build for a Triton other than the embedded one."""
+
+    triton_release: str | None = _option(_release, "YY.MM", "the release of NVIDIA's image that must load it")
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectOptions(SourceOptions):
+class BuildOptions(RepositoryOptions):
+    output: str
+    strict: bool = _switch("exit with 1 if there is any warning")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(RepositoryOptions):
     json: bool
 
 
@@ -280,7 +294,7 @@ def _from_yaml(files: Mapping[Path, Section]) -> dict[str, _Given]:
     found: dict[str, _Given] = {}
     for path, top in files.items():
         section = top.child("options", top.raw("options"))
-        for name in _specs(ServeOptions) | _specs(TritonOptions):
+        for name in _specs(ServeOptions) | _specs(TritonOptions) | _specs(BuildOptions):
             # An empty value counts as not given, except that an empty token must be refused.
             texts = section.texts(name) or (("",) if name == "token" and section.has(name) else ())
             given = _Given(texts, f"{path}, at options.{name}", path.parent)

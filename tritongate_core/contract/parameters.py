@@ -7,6 +7,7 @@ MANIFEST = "tritongate"
 BINDING = "tritongate_servable"
 PACKAGES = "tritongate_packages"
 NEVER_EMPTY = "tritongate_never_empty"
+TF32 = "tritongate_tf32"
 SIGNATURE = "TF_SIGNATURE_DEF"
 TAGS = "TF_GRAPH_TAG"
 
