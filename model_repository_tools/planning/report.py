@@ -23,7 +23,7 @@ class ModelReport:
     """Where the warm-up came from, or why there is none."""
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
-    signatures: tuple[ModelReport, ...] = ()
+    signatures: tuple["ModelReport", ...] = ()
     """For a packed model: a report for each signature, as if that were the only one in the model."""
 
     def as_json(self) -> dict[str, Any]:
