@@ -16,7 +16,10 @@ services:
     <<: *triton
     build: {context: .., dockerfile: deploy/triton.Dockerfile}
     entrypoint: [tritongate, build]
-    command: ["${SOURCE:?name a model or a settings file inside the folder SOURCES}", --output=/models/repository]
+    command:
+      - "${SOURCE:?name a model or a settings file inside the folder SOURCES}"
+      - --output=/models/repository
+      - --target=tritongate
     working_dir: /sources
     environment:
       TRITONGATE_DEVICE: cpu

@@ -46,6 +46,9 @@ class Machine:
         self.path(inside).parent.mkdir(parents=True, exist_ok=True)
         self.path(inside).write_bytes(content)
 
+    def models(self):
+        return [config.parent.name for config in self.path("/models/repository").glob("*/config.pbtxt")]
+
     def _local(self, word):
         word = re.sub(r"\b80(0[012]|8[01])\b", lambda port: str(self.ports[int(port[0])]), word)
         word = re.sub(r"^(--[\w-]+=)?/(?=opt|models|settings|secrets)", rf"\1{self.root}/", word)
@@ -118,6 +121,7 @@ def test_the_charts_pods_build_serve_pass_their_probes_and_notice_a_dead_model(m
         commands.wait_for(lambda: machine.passes(front, "startupProbe"))
         assert machine.passes(front, "livenessProbe") and not machine.passes(front, "readinessProbe")
         machine.run([*build["command"], *build["args"]])
+        assert machine.models() == ["triple.1"]  # One packed model for the version.
         with machine.start_triton(deploy.Image.named(server["image"]), server["args"]) as triton:
             assert machine.passes(server, "startupProbe")
             machine.probe_triton(server["readinessProbe"]["exec"]["command"], triton)
@@ -147,6 +151,7 @@ def test_the_compose_services_build_serve_and_pass_their_health_checks(machine):
     command = [*build["entrypoint"], *build["command"]]
     given = {name: value for name, value in build["environment"].items() if value is not None}
     machine.run(command, variables=given, cwd=machine.path(build["working_dir"]))
+    assert machine.models() == ["t.1"]
     with machine.start_triton(server_image, server["command"] or ()) as triton:
         machine.probe_triton(server_image.healthcheck, triton)
         with machine.start_gateway(front_image, front["command"], front["environment"]):

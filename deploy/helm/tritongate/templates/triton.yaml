@@ -31,6 +31,7 @@ spec:
           args:
             - --config=/settings/services.yaml
             - --output=/models/repository
+            - --target=tritongate
             {{- if not $triton.gpus }}
             - --device=cpu
             {{- end }}
