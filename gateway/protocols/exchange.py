@@ -68,6 +68,7 @@ class Exchange:
         self.body_complete = False
         self.outcome = 200
         """The status for metrics and logs, since some protocols answer 200 whatever happened."""
+        self.reply_headers: list[tuple[bytes, bytes]] = []
         self.echoed: Any = None
         """The part of the request that its protocol repeats in an error reply."""
         self._receive = receive

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import Service
 from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, offload_if_large
 from gateway.protocols.tf_serving import Examples, TfServingBase
@@ -23,12 +24,27 @@ _PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"
 )
 _STATUS = {405: 400, 408: 504, 450: 503}  # Where TensorFlow Serving's HTTP status differs from the error's own.
+_CORS_HEADERS = (
+    (b"access-control-allow-origin", b"*"),
+    (b"access-control-allow-methods", b"POST, GET"),
+    (b"access-control-allow-headers", b"Content-Type, Authorization"),  # TensorFlow Serving has no tokens to allow.
+)
 
 
 class TfServingRestHandler(TfServingBase):
     name = "tf_serving_rest"
 
+    def __init__(self, dispatcher: Dispatcher, *, cors: bool = False) -> None:
+        super().__init__(dispatcher)
+        self._headers = _CORS_HEADERS if cors else ()
+
     async def handle(self, exchange: Exchange) -> Reply:
+        is_preflight = exchange.scope["method"] == "OPTIONS" and exchange.headers.get(b"origin")
+        reply = Reply(200, JSON, b"") if is_preflight else await self._answer(exchange)
+        exchange.reply_headers += self._headers
+        return reply
+
+    async def _answer(self, exchange: Exchange) -> Reply:
         method, path = exchange.scope["method"], exchange.scope["raw_path"].decode(errors="replace")
         found = _PATH.fullmatch(path)
         if not found or method != ("POST" if found[4].startswith(":") else "GET"):
@@ -47,7 +63,8 @@ class TfServingRestHandler(TfServingBase):
             return Reply(200, JSON, await self._answer_predict(exchange))
         return Reply(200, JSON, await self._answer_examples(exchange, action.lower()))
 
-    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
+    def error_reply(self, exchange: Exchange, error: CallError) -> Reply:
+        exchange.reply_headers += self._headers
         text = str(error).encode(errors="replace").decode()
         return Reply(_STATUS.get(error.status, error.status), JSON, dumps({"error": text}))
 
