@@ -1,7 +1,10 @@
 """Reads an EAS service JSON."""
 
+import contextlib
+import json
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from model_repository_tools.sources.section import Section
@@ -13,6 +16,11 @@ from tritongate_core.text import read_json
 # EAS's own defaults, which the service's clients may rely on.
 _DEFAULT_DEADLINE_MS = 5000
 _DEFAULT_MAX_QUEUE = 64
+_BODIES = {"tensorflow": "tensorflow", "onnx": "onnx", "pytorch": "torch", "easyrec-torch": "torch"}
+"""By how a processor's name starts."""
+_CUSTOM_PROCESSOR_KEYS = ("processor_path", "processor_entry", "processor_mainclass", "processor_type")
+_TF_SERVING = re.compile(r"tensorflow[-/_]serving|tensorflow_model_server|tf[-_]?serving")
+_MOVE_CLIENTS = "move that code into the model or the clients, which can then send tensors"
 
 
 def open_keys(path: Path) -> Section:
@@ -30,6 +38,8 @@ def read_service(path: Path) -> ServiceConfig:
     location, endpoint = _model_location(keys)
     processor = (keys.text("processor") or "").lower()
     token = keys.text("token")
+    group = group_name(keys, "metadata.group")
+    instances = keys.integer("metadata.instance", 0) if group else None
     max_queue = keys.integer("metadata.rpc.max_queue_size", 0)
     policy = Policy(
         token_required=bool(keys.flag("generate_token")) or bool(token),
@@ -37,8 +47,12 @@ def read_service(path: Path) -> ServiceConfig:
         max_queue=_DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         rate_limit=keys.integer("metadata.rpc.rate_limit", 0) or 0,
         decompressor=keys.choice("metadata.rpc.decompressor", DECOMPRESSORS),
-        eas_body="onnx" if processor.startswith("onnx") else "tensorflow",
+        eas_body=next((body for start, body in _BODIES.items() if processor.startswith(start)), "tensorflow"),
+        compressor=keys.choice("metadata.rpc.compressor", DECOMPRESSORS),
+        group=group,
+        group_weight=1 if instances is None else instances,
     )
+    empty = f'"token" in {path.name} is empty, so it guards nothing; give a token, or remove the key'
     return ServiceConfig(
         name=name,
         location=location,
@@ -46,13 +60,69 @@ def read_service(path: Path) -> ServiceConfig:
         oss_endpoint=keys.text("oss_endpoint") or endpoint,
         default_signature=keys.text("model_config.signature_name"),
         concurrency=keys.integer("metadata.rpc.worker_threads", 0, MAX_CONCURRENCY) or None,
-        device="gpu" if "gpu" in processor or "_cu" in processor else "cpu",
+        device=_device(keys, processor),
         warmup=keys.location("warm_up_data_path"),
         scheduling=_scheduling(keys),
         policy=policy,
         tokens=(token,) if token else (),
-        notes=_notes(keys, processor),  # Must come last: it lists the keys that were never read.
+        warnings=(empty,) if keys.has("token") and not token else (),
+        unserved=unserved_reason(keys),
+        notes=_notes(keys),  # Must come last: it lists the keys that were never read.
     )
+
+
+def group_name(keys: Section, key: str) -> str | None:
+    group = keys.text(key)
+    if group and not re.fullmatch(r"[\w-]{1,200}", group):
+        raise keys.error(key, "a group's name may hold only letters, digits, _ and -")
+    return group
+
+
+def unserved_reason(keys: Section) -> str | None:
+    """Why the service's clients cannot be served, if they send anything but tensors."""
+    processor = (keys.text("processor") or "").lower()
+    if container := _container_text(keys):
+        if _TF_SERVING.search(container):
+            return None
+        cause = f"it runs its own container, whose code decides what they send; {_MOVE_CLIENTS}"
+    elif any(map(keys.has, _CUSTOM_PROCESSOR_KEYS)):
+        cause = f"it has a custom processor, whose code decides what they send; {_MOVE_CLIENTS}"
+    elif processor.startswith(("easyrec", "torcheasyrec")):
+        if _feature_mode(keys) == "bypass":
+            return None
+        cause = (
+            "they send EasyRec's own body, PBRequest, from which its processor builds the features; "
+            'only clients that send the features as tensors, as under "fg_mode": "bypass", are served'
+        )
+    elif processor and not processor.startswith(tuple(_BODIES)):
+        cause = (
+            f"they send the body of processor {processor!r}; "
+            "only TFRequest, TorchRequest and OnnxRequest are served, on a SavedModel or an ONNX export"
+        )
+    else:
+        return None
+    return f"its clients cannot be served: {cause}"
+
+
+def _container_text(keys: Section) -> str:
+    """The images and commands of the service's containers. They may hold secrets, so never show them."""
+    containers = keys.raw("containers")
+    entries = [one for one in containers if isinstance(one, dict)] if isinstance(containers, list) else []
+    return " ".join(str(one.get(key, "")) for one in entries for key in ("image", "script", "command"))
+
+
+def _feature_mode(keys: Section) -> str:
+    mode = keys.text("model_config.fg_mode")
+    if isinstance(config := keys.raw("model_config"), str):  # It may be JSON inside a string.
+        with contextlib.suppress(ValueError, AttributeError, RecursionError):
+            mode = json.loads(config).get("fg_mode")
+    return str(mode).lower()
+
+
+def _device(keys: Section, processor: str) -> str:
+    # A service that shares a GPU asks for memory on it, and for no whole one.
+    has_none = keys.raw("metadata.gpu") in (0, "0") and keys.raw("metadata.gpu_memory") in (None, 0, "0")
+    return "gpu" if ("gpu" in processor or "_cu" in processor) and not has_none else "cpu"
 
 
 def _model_location(keys: Section) -> tuple[str, str | None]:
@@ -61,8 +131,16 @@ def _model_location(keys: Section) -> tuple[str, str | None]:
     storage = keys.raw("storage")
     entries = storage if isinstance(storage, list) else []
     mounts = [keys.child(f"storage[{index}]", _flatten(entry, keys.file)) for index, entry in enumerate(entries)]
-    found = [(location, mount.text("oss.endpoint")) for mount in mounts if (location := mount.location("oss.path"))]
+    mounts = [mount for mount in mounts if mount.location("oss.path")]
+    found = [(mount.location("oss.path") or "", mount.text("oss.endpoint")) for mount in mounts]
+    if base_path := re.search(r"""--model_base_path=["']?([^\s"']+)""", _container_text(keys)):
+        base = PurePosixPath(base_path[1])  # TensorFlow Serving's, inside its container.
+        for mount, (location, endpoint) in zip(mounts, found, strict=True):
+            if (mounted_at := mount.text("mount_path")) and base.is_relative_to(mounted_at):
+                return "/".join([location.rstrip("/"), *base.relative_to(mounted_at).parts]), endpoint
     if len(found) != 1:
+        if reason := unserved_reason(keys):
+            raise keys.error("", f"it names no model, and {reason}")
         raise keys.error("model_path", "missing; set it to the model's folder, archive or URL")
     return found[0]
 
@@ -75,13 +153,9 @@ def _scheduling(keys: Section) -> Scheduling:
     return Scheduling(Mode.ASKED, size, keys.microseconds("metadata.rpc.max_batch_timeout"))
 
 
-def _notes(keys: Section, processor: str) -> tuple[str, ...]:
-    notes = []
-    if processor and not processor.startswith(("tensorflow", "onnx")):
-        notes.append(f"the body format of processor {processor!r} is not served; clients must send TFRequest")
-    if unused := keys.unread_keys():
-        notes.append(f"{keys.file.name}: passed over {', '.join(map(ascii, sorted(unused)))}")
-    return tuple(notes)
+def _notes(keys: Section) -> tuple[str, ...]:
+    unused = sorted(keys.unread_keys())
+    return (f"{keys.file.name}: passed over {', '.join(map(ascii, unused))}",) if unused else ()
 
 
 def _flatten(value: Any, path: Path) -> dict[str, Any]:

@@ -94,11 +94,11 @@ def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) 
     for version, export in found.items():
         if export.name == CONFIG_FILE:
             # An archive may have no top folder.
-            name = service.name if export.parent == scratch else export.parent.name
+            name = service.name.rpartition("/")[2] if export.parent == scratch else export.parent.name
             exports[version] = Export(version, export, _SERVABLE, name)
         else:
             exports[version] = Export(version, export, _format_name(export))
-    return [exports[version] for version in _choose_versions(service, sorted(exports))], notes
+    return [exports[version] for version in _choose_versions(service, sorted(exports), notes)], notes
 
 
 def servable_versions(folder: Path) -> dict[int, Path]:
@@ -114,11 +114,15 @@ def _is_version(path: Path) -> bool:
     return path.name.isascii() and path.name.isdecimal() and int(path.name) > 0 and path.is_dir()
 
 
-def _choose_versions(service: ServiceConfig, present: list[int]) -> list[int]:
+def _choose_versions(service: ServiceConfig, present: list[int], notes: list[str]) -> list[int]:
     wanted = {*service.versions.named, *service.labels.values()}
-    if missing := wanted.difference(present):
-        raise UserError(f"it has no version {min(missing)}; choose among {', '.join(map(str, present))}")
-    chosen = sorted(wanted.union(present[::-1][: service.versions.latest]))
+    missing = wanted.difference(present)
+    chosen = sorted((wanted - missing).union(present[::-1][: service.versions.latest]))
+    if required := missing.difference(service.versions.optional) if chosen else missing:
+        raise UserError(f"it has no version {min(required)}; choose among {', '.join(map(str, present))}")
+    notes += [
+        f"it has no version {version}, which its settings name; the others are served" for version in sorted(missing)
+    ]
     if not chosen:
         raise UserError("its version policy names no version; list one")
     return chosen

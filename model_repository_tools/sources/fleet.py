@@ -1,19 +1,19 @@
 """Reads our own YAML, which lists a fleet of services. docs/sources.md specifies it."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import yaml
 
-from model_repository_tools.sources import locations, tf_serving_config
+from model_repository_tools.sources import eas_json, locations
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import (
     BACKENDS,
     DEVICES,
     MAX_BATCH_SIZE,
     MAX_CONCURRENCY,
+    MAX_THREADS,
     Distributed,
     Mode,
     Scheduling,
@@ -29,8 +29,14 @@ SUFFIXES = (".yaml", ".yml")
 _MAX_VERSION = 2**63 - 1
 _T = TypeVar("_T")
 
-ReadSource = Callable[[str, str | None], list[ServiceConfig | UserError]]
-"""Reads the services at a location, under the name given if there is one."""
+
+class Reader(Protocol):
+    """Reads the other files that an entry names."""
+
+    def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]:
+        """The services at a location, under the name given if there is one."""
+
+    def read_batching(self, location: str) -> Scheduling: ...
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,7 +81,7 @@ def open_fleet(path: Path) -> Section:
     return top
 
 
-def read_services(top: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
+def read_services(top: Section, reader: Reader) -> list[ServiceConfig | UserError]:
     """An invalid entry becomes an error in the list, so that the user sees all errors at once."""
     entries = top.raw("services") or []
     if not isinstance(entries, list):
@@ -83,15 +89,15 @@ def read_services(top: Section, read_source: ReadSource) -> list[ServiceConfig |
     found: list[ServiceConfig | UserError] = []
     for index, entry in enumerate(entries):
         try:
-            found += _read_entry(top.child(f"services[{index}]", entry), read_source)
+            found += _read_entry(top.child(f"services[{index}]", entry), reader)
         except UserError as error:
             found.append(error)
     return found
 
 
-def _read_entry(keys: Section, read_source: ReadSource) -> list[ServiceConfig | UserError]:
+def _read_entry(keys: Section, reader: Reader) -> list[ServiceConfig | UserError]:
     location, name = keys.location("source"), keys.text("name")
-    bare = _apply_entry(ServiceConfig(name or "", ""), keys)  # Check the entry before its source.
+    bare = _apply_entry(ServiceConfig(name or "", ""), keys, reader)  # Check the entry before its source.
     keys.reject_unknown_keys()
     if location is None and name and bare.tokens:
         return [bare]  # A gateway that builds nothing needs only the name and the tokens.
@@ -99,12 +105,11 @@ def _read_entry(keys: Section, read_source: ReadSource) -> list[ServiceConfig | 
         raise keys.error("source", "missing; set it to the model's folder, file or URL")
     if location.lower().endswith(SUFFIXES):
         raise keys.error("source", "one YAML file cannot include another; name both on the command line")
-    return [
-        _apply_entry(base, keys) if isinstance(base, ServiceConfig) else base for base in read_source(location, name)
-    ]
+    found = reader.read_source(location, name)
+    return [_apply_entry(base, keys, reader) if isinstance(base, ServiceConfig) else base for base in found]
 
 
-def _apply_entry(base: ServiceConfig, keys: Section) -> ServiceConfig:
+def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceConfig:
     """The entry's settings override those of its source, such as an EAS service JSON."""
     if keys.has("token") and not (keys.texts("token") and all(keys.texts("token"))):
         raise keys.error("token", "it is empty; give one, or remove the key to serve without")
@@ -116,10 +121,15 @@ def _apply_entry(base: ServiceConfig, keys: Section) -> ServiceConfig:
         rate_limit=keys.integer("rate_limit", 0),
         decompressor=keys.choice("decompressor", DECOMPRESSORS),
         eas_body=keys.choice("eas_body", EAS_BODIES),
+        compressor=keys.choice("compressor", DECOMPRESSORS),
+        group=eas_json.group_name(keys, "group"),
+        group_weight=keys.integer("group_weight", 0),
     )
+    if keys.text("eas_body"):  # The user says what the clients send, whatever the processor's name suggests.
+        base = dataclasses.replace(base, unserved=None)
     scheduling = base.scheduling
     if parameters := keys.location("batching_parameters"):
-        scheduling = tf_serving_config.read_batching(Path(parameters))
+        scheduling = reader.read_batching(parameters)
     warmup = keys.location("warmup")
     if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
         raise keys.error("warmup", f"there is no file {warmup}; check the path")
@@ -138,7 +148,7 @@ def _apply_entry(base: ServiceConfig, keys: Section) -> ServiceConfig:
         tags=tuple(tag.strip() for tags in keys.texts("tags") for tag in tags.split(",")) or None,
         concurrency=keys.integer("concurrency", 1, MAX_CONCURRENCY),
         backend=keys.choice("backend", BACKENDS),
-        threads=keys.integer("threads", 1, 1024),
+        threads=keys.integer("threads", 1, MAX_THREADS),
         tf32=keys.flag("tf32"),
         device=keys.choice("device", DEVICES),
         tensorrt=keys.flag("tensorrt"),

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from tritongate_core.errors import UserError
 from tritongate_core.model_formats import STANDALONE
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -32,6 +33,13 @@ def resolve(location: str, base: Path) -> str:
     if not os.path.exists(path) and os.path.exists(path.replace("\\", "/")):
         path = path.replace("\\", "/")  # Written on Windows.
     return os.path.abspath(path)
+
+
+def local_file(location: str) -> Path:
+    """For a settings file, which is never downloaded."""
+    if is_url(location):
+        raise UserError(f"{redacted(location)}: a settings file cannot be a URL; copy it to this machine")
+    return Path(location)
 
 
 def redacted(location: str) -> str:

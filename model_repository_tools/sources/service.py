@@ -13,6 +13,7 @@ DEVICES = ("cpu", "gpu")
 BACKENDS = ("native", "tritongate")
 MAX_BATCH_SIZE = 1 << 16
 MAX_CONCURRENCY = 1024
+MAX_THREADS = 1024
 
 
 class Target(enum.Enum):
@@ -57,6 +58,8 @@ class Versions:
 
     latest: int | None = 1
     named: tuple[int, ...] = ()
+    optional: tuple[int, ...] = ()
+    """Named or labelled versions whose absence is only a warning, as on TensorFlow Serving."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,10 @@ class ServiceConfig:
     tokens: tuple[str, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     """What the user should know about how the source was read."""
+    warnings: tuple[str, ...] = ()
+    """What the user should act on, such as an empty token."""
+    unserved: str | None = None
+    """Why the service's present clients cannot be served, as a sentence. Its model is built all the same."""
 
     def scheduling_of(self, signature: str) -> Scheduling:
         return self.signature_scheduling.get(signature, Scheduling()).over(self.scheduling)

@@ -1,5 +1,7 @@
 """Reads TensorFlow Serving's models.config and batching parameters."""
 
+import os
+import re
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,11 +15,24 @@ from tritongate_core.text import read_text
 from tritongate_core.wire.generated import tf_serving_files_pb2 as files
 
 _M = TypeVar("_M", bound=Message)
+_SUFFIXES = (".config", ".conf", ".cfg")
+_START = re.compile(r"\s*(#.*\n\s*)*model_config_list\b")
+
+
+def is_model_config(path: Path) -> bool:
+    """By its suffix, or else by its first word, since TensorFlow Serving takes a file of any name."""
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        return os.path.isfile(path) and bool(_START.match(read_text(path)))
+    except UserError:  # Too large, or not text.
+        return False
 
 
 def read_services(path: Path) -> list[ServiceConfig | UserError]:
-    models = _parse(path, files.ModelServerConfig()).model_config_list.config
-    if not models:
+    config = _parse(path, files.ModelServerConfig())
+    models = config.model_config_list.config
+    if not config.HasField("model_config_list"):
         raise UserError(f"{path}: it lists no model; expected model_config_list {{ config {{ name, base_path }} }}")
     return [_service(path, index, model) for index, model in enumerate(models, 1)]
 
@@ -27,10 +42,12 @@ def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig 
         return UserError(f"{path}, config {index}: it needs both name and base_path")
     policy = model.model_version_policy
     latest = {"all": None, "specific": 0}.get(policy.WhichOneof("choice") or "", policy.latest.num_versions or 1)
+    named = tuple(policy.specific.versions)
+    unlabelled = tuple(version for version in named if version not in model.version_labels.values())
     return ServiceConfig(
         name=model.name,
         location=locations.resolve(model.base_path, path.parent),
-        versions=Versions(latest, tuple(policy.specific.versions)),
+        versions=Versions(latest, named, optional=unlabelled),
         labels=dict(sorted(model.version_labels.items())),
     )
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from model_repository_tools.sources.arguments import read_arguments
+from model_repository_tools.sources.arguments import SourceReader, read_arguments
 from model_repository_tools.sources.fleet import open_fleet
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Versions
 from tritongate_core.manifest import Policy
@@ -197,7 +197,7 @@ def test_models_config_gives_versions_and_labels(read):
     assert [(service.versions, service.labels) for service in services] + faults == [
         (Versions(1), {}),
         (Versions(None), {"canary": 2}),
-        (Versions(0, (4, 7)), {}),
+        (Versions(0, (4, 7), optional=(4, 7)), {}),
         (Versions(2), {}),
     ]
 
@@ -230,5 +230,5 @@ def test_a_fleet_file_that_is_already_open_is_not_read_again(tmp_path, as_config
     opened = {path: open_fleet(path)}
     path.write_text("services: [{name: second, source: m}]")
     arguments, config = ([], str(path)) if as_config else ([str(path)], None)
-    services, errors = read_arguments(arguments, config, opened=opened)
+    services, errors = SourceReader(opened=opened).read_arguments(arguments, config)
     assert ([service.name for service in services], errors) == (["first"], [])

@@ -1,17 +1,15 @@
 """`tritongate build` and `tritongate inspect`, and the steps from options to a repository, which `serve` shares."""
 
-import dataclasses
 import json
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from model_repository_tools.build import BuiltService, build
-from model_repository_tools.sources import tf_serving_config
-from model_repository_tools.sources.arguments import read_arguments
-from model_repository_tools.sources.service import ServiceConfig, Target, Versions
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, summary
-from tritongate.commands.options import BuildOptions, InspectOptions, RepositoryOptions, SourceOptions
+from tritongate.commands.options import BuildOptions, InspectOptions, SourceOptions
+from tritongate.commands.services import read, report
 from tritongate_core.errors import UserError
 
 
@@ -44,30 +42,11 @@ def run_inspect(options: InspectOptions) -> int:
 
 def read_services(options: SourceOptions, *, required: bool = True) -> tuple[list[ServiceConfig], int]:
     """Return the services with the options applied, and the number that could not be read. Print each error."""
-    services, errors = read_arguments(options.sources, options.config, opened=options.yaml_files)
-    for error in errors:
-        console.error(error)
-    if required and not services and not errors:
+    reading = read(options)
+    report(reading)
+    if required and not reading.services and not reading.errors:
         raise UserError("there is no source; name a model, as in mnist=path/to/saved_model")
-    return [_apply_options(service, options) for service in services], len(errors)
-
-
-def _apply_options(service: ServiceConfig, options: SourceOptions) -> ServiceConfig:
-    scheduling = service.scheduling
-    if options.batching_parameters:
-        scheduling = scheduling.over(tf_serving_config.read_batching(Path(options.batching_parameters)))
-    return dataclasses.replace(
-        service,
-        target=Target(options.target),
-        triton_release=options.triton_release if isinstance(options, RepositoryOptions) else None,
-        versions=Versions(latest=None) if options.all_versions else service.versions,
-        signatures=options.signature or service.signatures,
-        warmup=options.warmup or service.warmup,
-        scheduling=scheduling,
-        device=options.device or service.device,
-        tensorrt=options.tensorrt or service.tensorrt,
-        mixed_precision=options.mixed_precision or service.mixed_precision,
-    )
+    return list(reading.services), len(reading.errors)
 
 
 def build_services(

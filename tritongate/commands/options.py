@@ -84,6 +84,20 @@ def _writable(text: str) -> str:
     return text
 
 
+def _folder(text: str) -> str:
+    if os.path.exists(text) and not os.path.isdir(text):
+        raise ValueError(f"{text} is a file; name a folder")
+    if locations.is_url(text):
+        raise ValueError("expected a folder on this machine, got a URL")
+    return text
+
+
+def _url_path(text: str) -> str:
+    if not re.fullmatch(r"(/[\w.~:-]+)+/?", text, re.ASCII):
+        raise ValueError("expected a URL's path, such as /monitoring/prometheus/metrics")
+    return text
+
+
 def _log_file(text: str) -> str:
     return text if text == "-" else _writable(text)
 
@@ -95,7 +109,7 @@ def _fraction(text: str) -> float:
 
 
 _PORT = _integer(1, 65535)
-_PATH_PARSERS = (_file_or_url, _readable, _writable, _log_file)
+_PATH_PARSERS = (_file_or_url, _readable, _writable, _folder, _log_file)
 _REQUIRES = {
     "tls_cert": "tls_key",
     "tls_key": "tls_cert",
@@ -142,6 +156,8 @@ class _CommonOptions:
     config: str | None = None
     yaml_files: Mapping[Path, Section] = field(default_factory=dict, repr=False)
     """The YAML files that were parsed for their options, kept so that their services can be read too."""
+    overridden: frozenset[str] = frozenset()
+    """The options that a flag or a variable sets, so that the YAML has no say in them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +189,8 @@ class _ServerOptions(_CommonOptions):
 class _GatewayOptions(_ServerOptions):
     port: tuple[int, ...] = _repeated(_integer(0, 65535), "PORT", "a port to listen on; 0 picks one", 8080)
     status_port: int | None = _option(_PORT, "PORT", "a plain HTTP port with only /healthz, /readyz and /metrics")
+    metrics_path: str | None = _option(_url_path, "PATH", "answer on this path as on /metrics")
+    cors: bool = _switch("let web pages of any origin call TensorFlow Serving's REST routes")
     token: tuple[str, ...] = _repeated(_token, "TOKEN", "a token that guards every service")
     token_file: tuple[str, ...] = _repeated(_readable, "FILE", "tokens, one a line: TOKEN or NAME: TOKEN")
     tls_cert: str | None = _option(_readable, "FILE", "serve TLS with this certificate chain")
@@ -198,6 +216,7 @@ class ServeOptions(SourceOptions, _GatewayOptions):
     """`--help` lists the options of the last base class first."""
 
     target: str = _target_option("tritongate")
+    repository: str | None = _option(_folder, "DIR", "keep the builds here, so that a restart builds nothing again")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,16 +278,29 @@ def resolve(kind: type[_Options], arguments: argparse.Namespace) -> _Options:
         values["sources"] = tuple(values["sources"])
     values["config"] = values["config"] or os.environ.get("TRITONGATE_CONFIG")
     names = [*filter(None, [values["config"]]), *fleet_files(values.get("sources", ()))]
-    yaml_files = {path: open_fleet(path) for path in (Path(locations.resolve(name, Path.cwd())) for name in names)}
-    from_yaml = _from_yaml(yaml_files)
+    paths = [locations.local_file(locations.resolve(name, Path.cwd())) for name in names]
+    yaml_files = {path: open_fleet(path) for path in paths}
+    from_yaml, overridden = _from_yaml(yaml_files), set()
     for name, spec in _specs(kind).items():
         from_flag = _Given(values[name], _flag(name), Path.cwd()) if values[name] else None
-        given = from_flag or _from_environment(name, spec) or from_yaml.get(name)
+        if given := from_flag or _from_environment(name, spec):
+            overridden.add(name)
+        given = given or from_yaml.get(name)
         values[name] = _parse(spec, given) if given else spec.default
     for name, required in _REQUIRES.items():
         if values.get(name) and not values[required]:
             raise UserError(f"{_flag(name)} needs {_flag(required)}; give both, or neither")
-    return kind(**values, yaml_files=yaml_files)
+    return kind(**values, yaml_files=yaml_files, overridden=frozenset(overridden))
+
+
+def changed_in_yaml(options: _CommonOptions, yaml_files: Mapping[Path, Section]) -> dict[str, Any]:
+    """The options that these newer contents of the YAML files would change, with their new values."""
+    before, after = _from_yaml(options.yaml_files), _from_yaml(yaml_files)
+    return {
+        name: _parse(spec, after[name]) if name in after else spec.default
+        for name, spec in _specs(type(options)).items()
+        if name not in options.overridden and before.get(name) != after.get(name)
+    }
 
 
 def _specs(kind: type[_CommonOptions]) -> dict[str, _Spec]:

@@ -1,0 +1,66 @@
+"""Reads the services that a command's options name, and applies the options to them. No model is opened."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from model_repository_tools.sources.arguments import SourceReader
+from model_repository_tools.sources.service import Scheduling, ServiceConfig, Target, Versions
+from tritongate.commands import console
+from tritongate.commands.options import RepositoryOptions, SourceOptions, changed_in_yaml
+from tritongate_core.errors import UserError
+
+
+@dataclass(frozen=True)
+class Reading:
+    services: tuple[ServiceConfig, ...]
+    errors: tuple[UserError, ...]
+    warnings: tuple[str, ...]
+    files: frozenset[Path]
+    """The settings files that it depends on, including any that are broken or missing."""
+    tokens: tuple[str, ...] = field(repr=False)
+    """The `token` option as it now stands: the one option of the YAML that changes without a restart."""
+
+
+def read(options: SourceOptions, previous: Reading | None = None) -> Reading:
+    """With `previous`, every settings file is read afresh. The options stay as they were at the start."""
+    known = previous.files if previous else frozenset()
+    reader = SourceReader(opened={} if previous else options.yaml_files, model_configs=known)
+    services, errors = reader.read_arguments(options.sources, options.config)
+    warnings = [f"{one.name}: {text}" for one in services for text in (one.unserved, *one.warnings) if text]
+    batching, changed = Scheduling(), {}
+    try:
+        if options.batching_parameters:
+            batching = reader.read_batching(options.batching_parameters)
+        if not errors:
+            changed = changed_in_yaml(options, reader.opened)
+    except UserError as error:
+        services, errors = [], [*errors, error]
+    tokens = changed.pop("token", getattr(options, "token", ()))
+    warnings += [f"options.{name} has changed in the YAML, which takes effect at the next restart" for name in changed]
+    # A broken file hides the files that it names, and those must still be watched.
+    files = frozenset(reader.files | known if errors else reader.files)
+    applied = tuple(_apply_options(service, options, batching) for service in services)
+    return Reading(applied, tuple(errors), tuple(warnings), files, previous.tokens if previous and errors else tokens)
+
+
+def report(reading: Reading) -> None:
+    for error in reading.errors:
+        console.error(error)
+    for warning in reading.warnings:
+        console.warn(warning)
+
+
+def _apply_options(service: ServiceConfig, options: SourceOptions, batching: Scheduling) -> ServiceConfig:
+    return dataclasses.replace(
+        service,
+        target=Target(options.target),
+        triton_release=options.triton_release if isinstance(options, RepositoryOptions) else None,
+        versions=Versions(latest=None) if options.all_versions else service.versions,
+        signatures=options.signature or service.signatures,
+        warmup=options.warmup or service.warmup,
+        scheduling=service.scheduling.over(batching),
+        device=options.device or service.device,
+        tensorrt=options.tensorrt or service.tensorrt,
+        mixed_precision=options.mixed_precision or service.mixed_precision,
+    )
