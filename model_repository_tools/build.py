@@ -1,7 +1,7 @@
 """The steps of a build, in order: fetch, skip the unchanged versions, open, plan and write the rest, commit."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,35 +27,66 @@ class BuiltService:
     reports: Sequence[ModelReport]
     changed: bool
     notes: Sequence[str]
+    warnings: Sequence[str] = ()
+    """About its source. Each report has the warnings about its own model."""
 
 
-def build(services: Sequence[ServiceConfig], repository: Path, size_limit: int) -> Iterator[BuiltService | UserError]:
-    """Yield each service's outcome as soon as it is known. A service that fails keeps its earlier models."""
+class BuildError(UserError):
+    def __init__(self, message: str, failed: Mapping[int, Path] | None = None) -> None:
+        super().__init__(message)
+        self.failed = failed or {}
+        """The exports that could not be built, by version. Empty if the fault is not a version's."""
+
+
+class BuildCache:
+    """What a caller remembers of earlier builds, beyond the repository. This one remembers nothing."""
+
+    def export_files(self, child: FrameworkProcess, export: Export) -> dict[str, Path]:
+        return export_files(child, export.format, export.path)
+
+    def restore(self, fingerprint: str) -> None:
+        """Put the models with this fingerprint back into the repository, if they were kept."""
+
+
+def build(services: Sequence[ServiceConfig], repository: Path, size_limit: int) -> Iterator[BuiltService | BuildError]:
+    """Yield each service's outcome as soon as it is known."""
     with open_repository(repository) as writer, FrameworkProcess() as child:
         for service in services:
-            outcome: BuiltService | UserError
-            try:
-                with tempfile.TemporaryDirectory(prefix="tritongate-") as downloads:
-                    outcome = _build_service(service, writer, child, Path(downloads), size_limit)
-            except (UserError, OSError) as error:
-                remedy = "; check the files' permissions and the free space" if isinstance(error, OSError) else ""
-                outcome = UserError(f"{service.name} ({locations.redacted(service.location)}): {error}{remedy}")
-            yield outcome
+            yield build_service(service, writer, child, size_limit, BuildCache())
 
 
-def _build_service(
-    service: ServiceConfig, writer: RepositoryWriter, child: FrameworkProcess, downloads: Path, limit: int
+def build_service(
+    service: ServiceConfig, writer: RepositoryWriter, child: FrameworkProcess, size_limit: int, cache: BuildCache
+) -> BuiltService | BuildError:
+    """A service that fails keeps its earlier models."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="tritongate-") as downloads:
+            return _build_versions(service, writer, child, Path(downloads), size_limit, cache)
+    except (UserError, OSError) as error:
+        remedy = "; check the files' permissions and the free space" if isinstance(error, OSError) else ""
+        failed = error.failed if isinstance(error, BuildError) else None
+        return BuildError(f"{service.name} ({locations.redacted(service.location)}): {error}{remedy}", failed)
+
+
+def _build_versions(
+    service: ServiceConfig,
+    writer: RepositoryWriter,
+    child: FrameworkProcess,
+    downloads: Path,
+    limit: int,
+    cache: BuildCache,
 ) -> BuiltService:
-    exports, sample_file, notes = fetch_source(service, downloads, limit)
+    exports, sample_file, warnings = fetch_source(service, downloads, limit)
     staging = writer.stage()
     built: list[tuple[str, ModelReport]] = []
     kept: list[ModelReport] = []
-    errors = []
+    errors, failed = [], {}
     for export in exports:
         try:
             settings = version_settings(service, export)
-            files = find_files(export, limit) if export.is_servable else export_files(child, export.format, export.path)
+            files = find_files(export, limit) if export.is_servable else cache.export_files(child, export)
             fingerprint = fingerprint_version(settings, export.version, files, sample_file)
+            cache.restore(fingerprint)
             if unchanged := writer.unchanged(service.name, fingerprint):
                 kept += unchanged
                 continue
@@ -68,13 +99,14 @@ def _build_service(
             built += [(fingerprint, report) for report in reports]
         except UserError as error:
             errors.append(f"version {export.version}: {error}" if len(exports) > 1 else str(error))
+            failed[export.version] = export.path
     if errors:
-        raise UserError("\n  ".join(errors))
+        raise BuildError("\n  ".join(errors), failed)
     reports = sorted([*kept, *(report for _, report in built)], key=lambda report: report.manifest.version)
     check_named_signatures(service, reports)
     removed = writer.commit(service.name, built, kept)
-    notes += [f"removed {name}, which these settings no longer ask for" for name in removed]
-    return BuiltService(service, reports, bool(built or removed), [*service.notes, *notes])
+    notes = [f"removed {name}, which these settings no longer ask for" for name in removed]
+    return BuiltService(service, reports, bool(built or removed), [*service.notes, *notes], warnings)
 
 
 def _build_export(

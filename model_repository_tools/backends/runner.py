@@ -1,6 +1,9 @@
 """What a backend asks of a framework. Each `<backend>_runner` module has a `load` function that fits `Loader`."""
 
 import importlib
+import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +13,15 @@ from numpy.typing import NDArray
 
 from tritongate_core.tensor import Arrays
 
+# CUDA's "sticky" errors, as ONNX Runtime, the driver and the CUDA runtime word them.
+_LASTING_CUDA_ERROR = re.compile(
+    r"CUDA failure (214|7(00|02|10|1[4-9])|999)\b"
+    r"|CUDA_ERROR_(ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC"
+    r"|LAUNCH_FAILED|LAUNCH_TIMEOUT|ASSERT|HARDWARE_STACK_ERROR|ECC_UNCORRECTABLE)"
+    r"|an illegal (memory access|instruction) was encountered|unspecified launch failure|misaligned address"
+    r"|device-side assert triggered|uncorrectable ECC error"
+)
+
 
 class LoadError(Exception):
     """The model cannot be loaded here. The message names the cause and the remedy."""
@@ -17,6 +29,10 @@ class LoadError(Exception):
 
 class InputRejectedError(Exception):
     """The graph objected to the values or shapes it was given: the caller's mistake."""
+
+
+class ModelFaultError(Exception):
+    """The graph failed in a way that no other values or shapes could avoid, such as reading a lost variable."""
 
 
 @dataclass(frozen=True)
@@ -69,3 +85,13 @@ def import_packages(packages: Iterable[str]) -> list[Any]:
                 f"the package {package!r} cannot be imported ({error}); install it in this environment"
             ) from error
     return modules
+
+
+def end_process_if_gpu_is_lost(error: Exception) -> None:
+    """After some errors, CUDA fails every later call of this process, so only a new process can serve.
+
+    A dead process fails the pod's probe, and `serve` replaces it. Never pass an error that may quote a caller's input.
+    """
+    if _LASTING_CUDA_ERROR.search(str(error)):
+        print(f"ending this process after a lasting CUDA error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -41,7 +41,11 @@ class Signature:
     """Whether the export says that all inputs have the same number of rows."""
     native_limits: tuple[str, ...] = ()
     """What would not work on Triton's native backend."""
+    crash_risks: tuple[str, ...] = ()
+    """How a request's values could end the process that runs it, in ways that the gateway cannot foresee."""
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What the user should act on. Notes only inform."""
     parameters: Mapping[str, str] = field(default_factory=dict)
     """The config parameters that select it among the export's signatures."""
 

@@ -45,6 +45,7 @@ class SignatureAnalysis:
     warmup_source: str
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
 
 
 def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path | None) -> SampleFile:
@@ -93,6 +94,7 @@ def analyse_signature(
         warmup_source=source,
         native_limits=(*signature.native_limits, *_shape_limits((*signature.inputs, *unranked))),
         notes=(*signature.notes, *trial.notes, *columns, *padding.notes),
+        warnings=signature.warnings,
     )
 
 

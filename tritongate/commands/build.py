@@ -33,7 +33,11 @@ def run_inspect(options: InspectOptions) -> int:
         built = build_services(services, Path(folder, "repository"), options, show)
     if options.json:
         entries = [
-            {"name": one.service.name, "notes": one.notes, "models": [report.as_json() for report in one.reports]}
+            {
+                "name": one.service.name,
+                "notes": [*one.warnings, *one.notes],
+                "models": [report.as_json() for report in one.reports],
+            }
             for one in built
         ]
         console.say(json.dumps({"format": 1, "services": entries}, indent=2))

@@ -24,6 +24,7 @@ def show_everything(built: BuiltService) -> None:
 
 def _show(built: BuiltService, *, tensors: bool, suffix: str) -> None:
     lines = [f"{built.service.name}{suffix}", *(f"  note: {note}" for note in built.notes)]
+    lines += [f"  warning: {warning}" for warning in built.warnings]
     for report in (one for model in built.reports for one in model.signatures or [model]):
         manifest = report.manifest
         labels = f" ({', '.join(manifest.labels)})" if manifest.labels else ""
