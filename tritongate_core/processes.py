@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -33,6 +34,13 @@ def spawn(
     options["env"] = {**_QUIET_LIBRARIES, **inherited, **environment}
     options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(command, start_new_session=True, preexec_fn=die_with_parent, **options)  # noqa: PLW1509
+
+
+def cuda_environment() -> dict[str, str]:
+    """What a child needs for TensorFlow to see a GPU: its own search path omits the cuSOLVER that pip installs."""
+    found = [str(folder) for entry in sys.path if (folder := Path(entry, "nvidia/cusolver/lib").absolute()).is_dir()]
+    paths = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *found]))
+    return {"LD_LIBRARY_PATH": paths} if paths else {}
 
 
 def describe_exit(code: int) -> str:

@@ -40,6 +40,7 @@ class _Gateway:
             )
 
 
+@console.dropping_unwritable_lines()
 def run(options: ServeOptions) -> int:
     if options.triton and options.sources:
         raise UserError(
@@ -50,7 +51,7 @@ def run(options: ServeOptions) -> int:
     services, unreadable = build.read_services(options, required=not options.triton)
     if unreadable and (options.triton or not services):
         return 1
-    with children.open_workspace() as workspace:
+    with children.open_workspace(runs_triton=not options.triton) as workspace:
         return (_serve_remote if options.triton else _serve_embedded)(options, services, workspace)
 
 

@@ -11,6 +11,7 @@ from tritongate.supervisor.triton.server import TritonPorts, TritonSetup
 from tritongate_core.errors import UserError
 
 
+@console.dropping_unwritable_lines()
 def run(options: TritonOptions) -> int:
     installed = installation.find()
     source = Path(options.repository).absolute()

@@ -2,8 +2,8 @@
 
 import contextlib
 import fcntl
+import logging
 import os
-import re
 import secrets
 import signal
 import subprocess
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn
 
-from tritongate.supervisor.process import cleanup, signals
+from tritongate.supervisor.process import cleanup, folders, signals
 from tritongate_core.errors import UserError
 from tritongate_core.processes import describe_exit, spawn
 
@@ -33,7 +33,7 @@ MAX_STOPPED_CHECKS = 25
 The limit counts checks rather than seconds, so that suspending the whole machine kills nothing.
 """
 
-_MAX_TEMP_PATH = 60  # A Unix socket's whole path must fit in 107 bytes.
+_log = logging.getLogger(__name__)
 _LOG_TAIL_BYTES = 1 << 16
 _MAX_BACKOFF_SECONDS = 10
 _BACKOFF_RESET_SECONDS = 60
@@ -85,9 +85,11 @@ class Workspace:
     ) -> Iterator[Child]:
         """Start a child. On exit, send it SIGTERM, wait up to `grace` seconds, then kill its whole process group."""
         try:
-            with log.open("ab") if log else contextlib.nullcontext() as output:
+            with _open_log(log) if log else contextlib.nullcontext() as output:
                 # The listener imports from its working directory, so that must not be the user's.
-                process = spawn(command, environment, on_orphan=signal.SIGKILL, cwd="/", stdout=output, stderr=output)
+                # The child ignores SIGPIPE and SIGXFSZ as Python does, so that a log it cannot write does not kill it.
+                options = {"cwd": "/", "stdout": output, "stderr": output, "restore_signals": False}
+                process = spawn(command, environment, on_orphan=signal.SIGKILL, **options)
         except OSError as error:
             raise UserError(f"{name} cannot be started ({error}); check the installation and free memory") from None
         try:
@@ -106,13 +108,21 @@ class Workspace:
             self._cleanup_pipe.write(f"{line}\n".encode())
 
 
+def _open_log(log: Path) -> IO[bytes]:
+    try:
+        return log.open("ab")
+    except OSError as error:
+        _log.warning("cannot write to %s, so that log is lost: %s", log, error.strerror)
+        return open(os.devnull, "wb")
+
+
 @contextlib.contextmanager
-def open_workspace() -> Iterator[Workspace]:
-    default = tempfile.gettempdir()
-    # The path goes into gRPC addresses, and unquoted into the shell command that starts a model's process.
-    usable = len(default) <= _MAX_TEMP_PATH and re.fullmatch(r"[\w/.+-]+", default, re.ASCII)
-    parent = default if usable else "/tmp"
-    shm_prefix = Path(f"/dev/shm/tritongate_{os.getpid()}_{secrets.token_hex(4)}_")
+def open_workspace(*, runs_triton: bool = True) -> Iterator[Workspace]:
+    parent = folders.check_temp_folder(runs_triton=runs_triton)
+    if runs_triton:
+        folders.check_system_temp()
+        folders.check_shared_memory()
+    shm_prefix = folders.SHARED_MEMORY / f"tritongate_{os.getpid()}_{secrets.token_hex(4)}_"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tritongate-", dir=parent))
         lock = os.open(folder, os.O_RDONLY)

@@ -4,6 +4,7 @@ Without these checks, each problem would show up as a hang, or as empty outputs 
 """
 
 import importlib.util
+import os
 import platform
 import sys
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Installation:
     python_backend: tuple[Path, ...]
     """The files that make up `<backend directory>/python`."""
     libraries: tuple[Path, ...]
+    native_backends: tuple[Path, ...]
+    """Folders of backends that the wheel lacks, from TRITONGATE_NATIVE_BACKENDS."""
 
 
 def find() -> Installation:
@@ -42,9 +45,19 @@ def find() -> Installation:
         raise UserError(f"the embedded Triton has no backend for Python {_PYTHON}; use Python 3.11 or 3.12")
     backend = root / "backends" / "python"
     files = (backend / "libtriton_python.so", backend / "triton_python_backend_utils.py", stub)
-    return Installation(
-        root / "bin" / "tritonserver", files, (libpython().parent, package.parent / "nvidia_pytriton.libs")
-    )
+    libraries = (libpython().parent, package.parent / "nvidia_pytriton.libs")
+    return Installation(root / "bin" / "tritonserver", files, libraries, _native_backends())
+
+
+def _native_backends() -> tuple[Path, ...]:
+    if not (folder := os.environ.get("TRITONGATE_NATIVE_BACKENDS")):
+        return ()
+    found = {library.parent for library in Path(folder).absolute().glob("*/libtriton_*.so")}
+    if not found:
+        raise UserError(
+            f"TRITONGATE_NATIVE_BACKENDS: {folder} holds no NAME/libtriton_NAME.so; name a backend directory"
+        )
+    return tuple(sorted(backend for backend in found if backend.name != "python"))  # That one must match the server.
 
 
 def libpython() -> Path:

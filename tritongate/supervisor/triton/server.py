@@ -19,6 +19,8 @@ from tritongate.supervisor.process import children
 from tritongate.supervisor.process.ports import bracketed
 from tritongate.supervisor.triton.installation import Installation
 from tritongate_core.errors import UserError
+from tritongate_core.files import copy_tree
+from tritongate_core.processes import cuda_environment
 
 _EXIT_SECONDS = 10
 _IDLE_EXIT_SECONDS = 5
@@ -204,8 +206,8 @@ async def running(setup: TritonSetup, repository: Path) -> AsyncIterator[TritonP
     """Start Triton. Enters once it answers."""
     environment = {
         # The backend's stub ignores PYTHONPATH. It finds its packages through the first Python on PATH.
-        "PATH": _prepend("PATH", Path(sys.executable).parent),
-        "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", *setup.installation.libraries),
+        "PATH": _search_path(Path(sys.executable).parent, os.environ.get("PATH")),
+        "LD_LIBRARY_PATH": _search_path(*setup.installation.libraries, cuda_environment().get("LD_LIBRARY_PATH")),
     }
     # Without ports of its own, Triton has no calls left to finish when it is stopped. It still gets a short time,
     # since only a clean exit removes its folder in /tmp. That takes 2 s, plus 1 s or more per TensorFlow process.
@@ -257,9 +259,11 @@ def _install_backends(setup: TritonSetup) -> Path:
         (backends / "python").mkdir(parents=True)
         for file in setup.installation.python_backend:
             Path(shutil.copy(file, backends / "python")).chmod(0o755)
+        for native in setup.installation.native_backends:
+            copy_tree(native, backends / native.name)
         install(backends)
     return backends
 
 
-def _prepend(variable: str, *folders: Path) -> str:
-    return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(variable)])])
+def _search_path(*entries: Path | str | None) -> str:
+    return os.pathsep.join(map(str, filter(None, entries)))
