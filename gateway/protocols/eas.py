@@ -4,26 +4,31 @@ import json
 from urllib.parse import parse_qsl, urlsplit
 
 from gateway.dispatch.checks import InputTolerance
-from gateway.dispatch.context import LARGE_BYTES
+from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import Service, ServiceRef
-from gateway.protocols.eas_auth import EasCredential
+from gateway.protocols.eas_auth import HASH_COST, EasCredential
+from gateway.protocols.eas_routes import PREDICT as PREDICT
+from gateway.protocols.eas_routes import EasRoutes, split_path
 from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, ProtocolHandler, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import size_of
 from tritongate_core.wire import compression
-from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body
+from tritongate_core.wire.eas import EasRequest, tf_body
+from tritongate_core.wire.eas.bodies import BODIES
 
-PREDICT = "/api/predict/"
 _DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
 _TOLERANCE = InputTolerance(tf_body.STAND_INS)
-_BODY_FORMATS = {"tensorflow": "a TensorFlow PredictRequest (the SDKs' TFRequest)", "onnx": "the SDK's OnnxRequest"}
-_HASH_COST = 4  # Hashing a body takes about this many times as long as reading it.
+_COMPRESS_COST = 32  # Compressing a reply takes up to this many times as long as writing it.
 
 
 class EasHandler(ProtocolHandler):
     name = "eas"
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher)
+        self._routes = EasRoutes(dispatcher)
 
     def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
         # Never an empty body: one client parses every body as a response, and an empty one as a success.
@@ -31,33 +36,38 @@ class EasHandler(ProtocolHandler):
 
     async def handle(self, exchange: Exchange) -> Reply:
         scope = exchange.scope
-        # The client's endpoint may add any prefix to the route, and anything may follow the service's name.
-        _, found, rest = scope["path"].partition(PREDICT)
+        found = split_path(scope)
         if not found:
             return self._discover(exchange)
         if scope["method"] not in ("POST", "GET"):
             raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
         credential = EasCredential(scope, exchange.headers)
-        service = self._dispatcher.admit(exchange.context, ServiceRef(rest.partition("/")[0]), credential.proves)
+        service = self._routes.admit(exchange.context, ServiceRef(found[0]), credential.proves)
         body = await exchange.body() if scope["method"] == "POST" else b""
-        cost = LARGE_BYTES if service.policy.decompressor else _HASH_COST if credential.signed else 1
+        policy, body_format = service.policy, BODIES[service.policy.eas_body]
+        codec = policy.decompressor or body_format.own_codec
+        cost = compression.max_ratio(codec) if codec else HASH_COST if credential.signed else 1
         request = await offload_if_large(len(body) * cost, _decode, service, credential, body, exchange.body_limit)
         if request is None:
             query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
             return _describe(service, query.get("signature_name", ""))
         del body
-        signature, inputs, output_filter = request
+        signature, inputs, output_filter, _ = request
         outputs = await self._dispatcher.predict(exchange.context, signature, inputs, output_filter, _TOLERANCE)
-        encode = onnx_body.encode_response if service.policy.eas_body == "onnx" else tf_body.encode_response
-        return Reply(200, BINARY, await offload_if_large(size_of(outputs), encode, outputs))
+        reply = await offload_if_large(size_of(outputs), body_format.encode_response, outputs, request)
+        if policy.compressor:
+            cost = len(reply) * _COMPRESS_COST
+            reply, headers = await offload_if_large(cost, compression.compress, policy.compressor, reply)
+            exchange.reply_headers += headers
+        return Reply(200, BINARY, reply)
 
     def _discover(self, exchange: Exchange) -> Reply:
         """List this gateway, at the address that the client used, as the service's only instance."""
         path = exchange.scope["path"]
-        name = next((path.partition(route)[2] for route in _DISCOVERY if route in path), None)
-        if name is None:
+        found = next(filter(None, (split_path(exchange.scope, route) for route in _DISCOVERY)), None)
+        if found is None:
             raise errors.NotServedError(f"there is no route {quote(path)}; predict at {PREDICT}<service>")
-        self._dispatcher.catalog.find(ServiceRef(name.partition("/")[0]))
+        self._routes.find(found[0])
         if exchange.scope["method"] != "GET":
             raise MethodNotAllowedError("use GET for discovery")
         try:
@@ -70,26 +80,27 @@ class EasHandler(ProtocolHandler):
 
 def _decode(service: Service, credential: EasCredential, body: bytes, limit: int) -> EasRequest | None:
     """Returns None for an empty body, which asks for the service's description."""
-    policy = service.policy
+    body_format = BODIES[service.policy.eas_body]
+    codec = service.policy.decompressor or body_format.own_codec
     if credential.signed:
         credential.check_body(body)
     try:
-        if policy.decompressor and body:
-            body = compression.decompress(policy.decompressor, body, limit)
+        if codec and body:
+            body = compression.decompress(codec, body, limit)
         if not body:
             return None
-        if policy.eas_body == "onnx":
+        if body_format.by_position:
             signature = service.signature("")
-            request = onnx_body.decode_request(body, list(signature.inputs))
+            request = body_format.decode_request(body, list(signature.inputs), list(signature.outputs))
         else:
-            request = tf_body.decode_request(body)
+            request = body_format.decode_request(body, (), ())
             signature = service.signature(request.signature)
         if not request.inputs and not all(spec.optional for spec in signature.inputs.values()):
             raise InvalidArgumentError(f"the body holds no inputs: expected {errors.quote_all(signature.inputs)}")
     except InvalidArgumentError as error:
-        # A body does not state its format, so a Torch or string request can cause any of these errors.
-        packing = f", plain or packed with {policy.decompressor}" if policy.decompressor else ", not compressed"
-        raise InvalidArgumentError(f"{error}. This service takes {_BODY_FORMATS[policy.eas_body]}{packing}") from None
+        # A body does not state its format, so one of another format can cause any of these errors.
+        packing = f", plain or packed with {codec}" if codec else ", not compressed"
+        raise InvalidArgumentError(f"{error}. This service takes {body_format.title}{packing}") from None
     return request
 
 

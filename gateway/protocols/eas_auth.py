@@ -17,6 +17,8 @@ from urllib.parse import unquote_to_bytes
 from gateway.dispatch.admission import matches_token
 from tritongate_core.errors import UnauthenticatedError
 
+HASH_COST = 4
+"""Hashing a body takes about this many times as long as reading it."""
 _HMAC_SCHEME = b"EAS "
 _ROUTE = b"/api/predict/"
 _DEFAULT_CONTENT_TYPE = b"application/octet-stream"
@@ -72,16 +74,15 @@ class EasCredential:
 def _signed_forms(content_type: bytes, path: bytes, query: bytes) -> tuple[tuple[bytes, bytes], ...]:
     """Each content type and resource that an SDK may have signed, the usual pair first."""
     tail = b"?" + query if query else b""
-    start = max(path.find(_ROUTE), 0)
-    # No SDK signs the endpoint's prefix, or Java's doubled slash, so those are stripped. But a prefix that contains
-    # the route in percent-escapes decides which service is called, so it must be covered by the signature.
-    bare = path if _ROUTE in unquote_to_bytes(path[: start + len(_ROUTE) - 1]) else path[start:]
+    bare = path[max(path.find(_ROUTE), 0) :]  # No SDK signs the endpoint's prefix, or Java's doubled slash.
+    # Unescaped, the name `a%2Fb` would read as the service `a`, for which the signature may have been made.
+    has_slash = b"%2f" in bare.removeprefix(_ROUTE).partition(b"/")[0].lower()
     resources = (
         bare + tail,
         path + tail,
         bare,  # Java does not sign a query given to setUrl.
         path,
-        unquote_to_bytes(bare + tail),  # Python signs before it escapes.
+        bare if has_slash else unquote_to_bytes(bare + tail),  # Python signs before it escapes.
         bare + b"/" + tail,  # Go signs a trailing slash that it does not send.
     )
     # Go, and Python with an extra header, send another content type and still sign the default.

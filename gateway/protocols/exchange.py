@@ -13,6 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from gateway.dispatch.admission import matches_token
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget, RequestContext, TraceHeaders
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.protocols.eas_auth import EasCredential
 from tritongate_core.errors import AbandonedError, CallError, TooLargeError
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -68,6 +69,8 @@ class Exchange:
         self.body_complete = False
         self.outcome = 200
         """The status for metrics and logs, since some protocols answer 200 whatever happened."""
+        self.credential: EasCredential | None = None
+        """Set by a handler that has admitted the request, and has yet to check its body against the signature."""
         self.reply_headers: list[tuple[bytes, bytes]] = []
         self.echoed: Any = None
         """The part of the request that its protocol repeats in an error reply."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.protocols import eas, grpc_framing, mindspore, tf_serving_rest
+from gateway.protocols import eas, eas_routes, eas_tf_serving, grpc_framing, mindspore, tf_serving_rest
 from gateway.protocols.exchange import Exchange, ProtocolHandler
 from gateway.protocols.tf_serving_grpc import TfServingGrpcHandler
 from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDICT
@@ -13,6 +13,7 @@ class Router:
     def __init__(self, dispatcher: Dispatcher, own_grpc_routes: Mapping[str, ProtocolHandler], *, cors: bool) -> None:
         """`own_grpc_routes` are the server's own, by path. `cors` lets web pages call TensorFlow Serving's REST API."""
         self._eas = eas.EasHandler(dispatcher)
+        self._hosted_tf_serving = eas_tf_serving.HostedTfServingHandler(dispatcher, cors=cors)
         self._tf_serving_rest = tf_serving_rest.TfServingRestHandler(dispatcher, cors=cors)
         self._tf_serving_grpc = TfServingGrpcHandler(dispatcher)
         self._mindspore_rest = mindspore.MindSporeRestHandler(dispatcher)
@@ -20,8 +21,8 @@ class Router:
 
     def handler_for(self, exchange: Exchange) -> ProtocolHandler:
         path = exchange.scope["path"]
-        if eas.PREDICT in path:
-            return self._eas
+        if eas_routes.PREDICT in path:
+            return self._hosted_tf_serving if eas_tf_serving.is_hosted(exchange) else self._eas
         if exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE):
             return self._grpc_routes.get(path, self._tf_serving_grpc)
         if path.startswith(tf_serving_rest.ROUTE):

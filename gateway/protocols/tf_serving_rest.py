@@ -45,7 +45,7 @@ class TfServingRestHandler(TfServingBase):
         return reply
 
     async def _answer(self, exchange: Exchange) -> Reply:
-        method, path = exchange.scope["method"], exchange.scope["raw_path"].decode(errors="replace")
+        method, path = exchange.scope["method"], self._path(exchange)
         found = _PATH.fullmatch(path)
         if not found or method != ("POST" if found[4].startswith(":") else "GET"):
             raise InvalidArgumentError(
@@ -70,14 +70,16 @@ class TfServingRestHandler(TfServingBase):
 
     async def _answer_predict(self, exchange: Exchange) -> bytes:
         service = exchange.context.service
-        signature, inputs, by_row = await exchange.read_json(_read_predict, await _body(exchange), service)
+        signature, inputs, by_row = await exchange.read_json(
+            _read_predict, await self._unpacked_body(exchange), service
+        )
         outputs = await self._predict(exchange, signature, inputs)
         return await offload_if_large(
             size_of(outputs) * JSON_EXPANSION, rest_codec.encode_outputs, outputs, by_row=by_row
         )
 
     async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
-        signature, examples = await exchange.read_json(_read_examples, await _body(exchange))
+        signature, examples = await exchange.read_json(_read_examples, await self._unpacked_body(exchange))
         if action == ":regress":
             return dumps({"results": to_json_value(await self._regress(exchange, signature, examples))})
         labels, scores = await self._classify(exchange, signature, examples)
@@ -88,12 +90,19 @@ class TfServingRestHandler(TfServingBase):
 
         return await offload_if_large(256 * scores.size, write)
 
+    def _path(self, exchange: Exchange) -> str:
+        """Still escaped, since a model's name may hold a slash."""
+        path: bytes = exchange.scope["raw_path"]
+        return path.decode(errors="replace")
 
-async def _body(exchange: Exchange) -> bytes:
-    body = await exchange.body()
-    if exchange.headers.get(b"content-encoding", b"").lower() != b"gzip":
-        return body
-    return await asyncio.to_thread(compression.decompress, "gzip", body, exchange.body_limit)
+    async def _body(self, exchange: Exchange) -> bytes:
+        return await exchange.body()
+
+    async def _unpacked_body(self, exchange: Exchange) -> bytes:
+        body = await self._body(exchange)
+        if exchange.headers.get(b"content-encoding", b"").lower() != b"gzip":
+            return body
+        return await asyncio.to_thread(compression.decompress, "gzip", body, exchange.body_limit)
 
 
 def _read_examples(body: bytes) -> tuple[str, Examples]:

@@ -338,10 +338,11 @@ def test_mindspore_s_rest_oddities_are_kept_and_bounded(scenario, body, reply):
 
 
 @pytest.mark.parametrize("prefix", ["/api/predict%2Fplain", "/%61pi/predict/plain/x"])
-def test_a_signature_for_one_service_does_not_open_another(scenario, prefix):
+def test_an_escaped_route_in_the_prefix_does_not_take_a_signature_to_another_service(scenario, prefix):
     signed = {name.lower().encode(): value.encode() for name, value in eas.signed("t", "/api/predict/any", ROW).items()}
     path = f"{prefix}/api/predict/any"
-    assert scenario(lambda gateway: gateway.send(path, ROW, signed), tokens=["t"]).status == 401
+    answer = scenario(lambda gateway: gateway.send(path, ROW, signed), tokens=["t"])
+    assert (answer.status, b"unknown input 'x'" in answer.body) == (400, True)  # From `any`; `plain` takes an x.
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from tritongate.client.mindspore import InstanceResults
 from tritongate.client.tf_serving import TfServingCalls
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, Url, parse_url
-from tritongate_core.manifest import EAS_BODIES
+from tritongate_core.wire.eas import name_at
+from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.values import is_typed, to_own_array
 
 DEFAULT_TIMEOUT = 60.0  # seconds
@@ -51,8 +52,8 @@ class Client:
             raise ValueError("expected one or more URLs with the same protocol, service and version")
         if retries < 0:
             raise ValueError(f"expected 0 or more retries, got {retries}")
-        if eas_body not in EAS_BODIES:
-            raise ValueError(f"expected tensorflow or onnx as eas_body, got {eas_body!r}")
+        if eas_body not in BODIES:
+            raise ValueError(f"expected one of {', '.join(BODIES)} as eas_body, got {eas_body!r}")
         if private_key and not certificate:
             raise ValueError("a private key needs its certificate")
         if (ca or certificate) and not all(one.tls for one in urls):
@@ -62,7 +63,8 @@ class Client:
         self._timeout = _checked_timeout(timeout)
         self._idempotent = idempotent
         self._convert = convert
-        self._calls = EasCalls(onnx=eas_body == "onnx") if self.protocol == EAS else TfServingCalls(self._target)
+        self._calls = EasCalls(BODIES[eas_body]) if self.protocol == EAS else TfServingCalls(self._target)
+        self._takes_positions = self.protocol == EAS and BODIES[eas_body].by_position
         self._endpoints = Endpoints([_open_transport(one, credentials) for one in urls], retries)
         self._descriptions: dict[str, Description | None] = {}
         """Cached by signature. None means that the service was asked, and gave no description."""
@@ -152,10 +154,13 @@ class Client:
         self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], context: CallContext
     ) -> PreparedCall[Tensors]:
         description = self._descriptions.get(signature)
-        required = UNNAMED in values
-        needs_types = self._convert or not all(map(is_typed, values.values()))
+        unnamed = UNNAMED in values
+        required = unnamed and not (self._takes_positions and len(values) == 1)
+        needs_types = unnamed or self._convert or not all(map(is_typed, values.values()))
         if not description and (required or (needs_types and signature not in self._descriptions)):
             description = await self._try_describe(signature, context, required=required)
+        if unnamed and not description:
+            values = {name_at(0): values[UNNAMED]}
         with errors.encoding_request():
             return self._calls.predict(signature, to_tensors(values, description, convert=self._convert), outputs)
 

@@ -1,5 +1,6 @@
 """Encodes calls to EAS, and decodes its replies."""
 
+import importlib.util
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,28 +10,30 @@ from urllib.parse import urlencode
 from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors, select_outputs
 from tritongate.client.errors import InputError, NotFoundError
 from tritongate.client.transport import RawReply
-from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body
+from tritongate_core.wire.eas import EasRequest, tf_body
+from tritongate_core.wire.eas.bodies import EasBody
+
+_OWN_CODECS = ("zstd", "lz4", "snappy")  # urllib3 undoes gzip and deflate.
+_MAX_REPLY_BYTES = 2**31 - 1  # Protobuf's limit.
 
 
 @dataclass(frozen=True)
 class EasCalls:
-    onnx: bool
+    body_format: EasBody
 
     def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]:
-        if self.onnx and signature:
-            raise InputError("an ONNX body cannot name a signature; leave it out")
-        if self.onnx:
-            body = onnx_body.encode_request(inputs)
-        else:
-            body = tf_body.encode_request(EasRequest(signature, inputs, tuple(outputs)))
+        body_format = self.body_format
+        if body_format.by_position and signature:
+            raise InputError(f"{body_format.title} cannot name a signature; leave it out")
+        body = body_format.encode_request(EasRequest(signature, inputs, tuple(outputs)))
         if not body:
             raise InputError("the request is empty, which asks EAS for a description; give inputs, or a signature")
 
         def decode(reply: RawReply) -> Tensors:
-            tensors = (onnx_body if self.onnx else tf_body).decode_response(reply.body)
+            tensors = body_format.decode_response(_decompressed(reply), outputs)
             if not tensors:
                 raise ValueError("it holds no output")
-            return select_outputs(tensors, outputs, "service") if self.onnx else tensors
+            return select_outputs(tensors, outputs, "service") if body_format.by_position else tensors
 
         return PreparedCall("", body, decode)
 
@@ -46,6 +49,16 @@ class EasCalls:
             return found
 
         return PreparedCall(urlencode({"signature_name": signature}) if signature else "", None, decode)
+
+
+def _decompressed(reply: RawReply) -> bytes:
+    if reply.encoding not in _OWN_CODECS:
+        return reply.body
+    if not importlib.util.find_spec("cramjam"):
+        raise ValueError(f"it is compressed with {reply.encoding}, which needs: pip install cramjam")
+    from tritongate_core.wire import compression
+
+    return compression.decompress(reply.encoding, reply.body, _MAX_REPLY_BYTES)
 
 
 def _infos(tensors: Sequence[Mapping[str, Any]]) -> dict[str, TensorInfo]:

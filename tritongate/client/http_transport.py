@@ -87,7 +87,7 @@ class HttpTransport:
         if reply.status != 200:
             text = reply.data[:_MAX_ERROR_BYTES].decode(errors="replace").strip() or f"{address} gave no reason"
             raise errors.error_for(errors.cause_in_text(reply.status, text) or reply.status, text, reply.status)
-        return RawReply(reply.data)
+        return RawReply(reply.data, encoding=reply.headers.get("Content-Encoding", "").lower())
 
     async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         import asyncio

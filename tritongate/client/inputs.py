@@ -10,6 +10,7 @@ from tritongate.client.calls import Description, TensorInfo
 from tritongate.client.errors import InputError, encoding_request
 from tritongate_core.errors import CallError, quote_all
 from tritongate_core.tensor import DTYPES, STRING, Tensor
+from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.tf_serving import ranking
 from tritongate_core.wire.values import is_b64, is_typed, to_tensor
 
@@ -77,6 +78,8 @@ def by_name(inputs: Any) -> dict[str, Any]:
 def to_tensors(values: Mapping[str, Any], description: Description | None, *, convert: bool) -> dict[str, Tensor]:
     """Names and shapes are not checked here, because some graphs accept more than their signature declares."""
     described = description.inputs if description else {}
+    if name_at(0) in values:  # Inputs that are given by position.
+        described = {**{name_at(position): info for position, info in enumerate(described.values())}, **described}
     named = {name or _only_input(description, len(values)): value for name, value in values.items()}
     return {name: _to_tensor(name, value, described.get(name), convert) for name, value in named.items()}
 

@@ -48,6 +48,8 @@ class RawReply(NamedTuple):
     body: bytes
     cause: int | None = None
     """The gateway's CAUSE_HEADER trailer, which a MindSpore refusal carries although its gRPC status is OK."""
+    encoding: str = ""
+    """The HTTP Content-Encoding."""
 
 
 class Transport(Protocol):

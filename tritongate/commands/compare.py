@@ -19,11 +19,13 @@ from tritongate.compare import report
 from tritongate.compare.answers import Side
 from tritongate.compare.differences import Tolerance
 from tritongate.compare.findings import Findings, Verdict
+from tritongate.compare.positions import with_names
 from tritongate.compare.requests import read_requests
 from tritongate.compare.schedule import call_both, make_schedule
 from tritongate.compare.sides import RemoteSide, open_export, parse_side
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import EAS_BODIES
+from tritongate_core.wire.eas.bodies import BODIES
 
 _SIDES = ("old", "new")
 _RETRIES = 4  # Their back-offs add up to a few seconds, which outlasts a rate limit's window.
@@ -105,8 +107,9 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
             else:
                 client = stack.enter_context(_open_client(options, side, eas_body))
                 opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
+        sides = with_names(opened) if BODIES[eas_body].by_position else opened
         bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
-        for call in call_both(opened, schedule, bar.update):
+        for call in call_both(sides, schedule, bar.update):
             findings.add(*call)
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tritongate.client import Client, ClientError, inputs
 from tritongate.client.client import DEFAULT_TIMEOUT
-from tritongate.client.urls import FORMS_HELP, MINDSPORE, parse_url
+from tritongate.client.urls import EAS, FORMS_HELP, MINDSPORE, parse_url
 from tritongate.commands import console, credentials, predict_output
 from tritongate.commands.predict_inputs import input_files, read_requests
 from tritongate_core.errors import UserError
@@ -21,6 +21,7 @@ from tritongate_core.manifest import EAS_BODIES
 from tritongate_core.request_files import Sample, writing
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.text import file_errors
+from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.mindspore.instance_values import to_value
 
 _EPILOG = f"""URL:
@@ -82,11 +83,12 @@ def _describe(client: Client, options: PredictOptions) -> int:
 
 def _predict(client: Client, options: PredictOptions) -> int:
     signature = options.signature or parse_url(options.url).target.method
+    by_position = client.protocol == EAS and BODIES[options.eas_body].by_position
     requests = [
         dataclasses.replace(
             request,
-            # An ONNX body cannot name a signature, although a recording of one does.
-            signature=signature or (request.signature if options.eas_body != "onnx" else ""),
+            # Such a body cannot name a signature, although a recording of one does.
+            signature=signature or ("" if by_position else request.signature),
             outputs=tuple(options.outputs or request.outputs),
         )
         for request in read_requests(options.inputs, client.service, options.eas_body)

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -50,9 +50,21 @@ class Answer:
         )
 
 
+class TensorOrder(NamedTuple):
+    """The names of a signature's tensors, in the graph's order."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
 class Side(Protocol):
     remote: bool
     """A remote side may batch, and is called from several threads at once."""
+    takes_positions: bool
+    """Whether a request may give its tensors by position, as in `#0`."""
+
+    def tensor_order(self) -> TensorOrder | None:
+        """That of the default signature, if the side can tell."""
 
     def answer(self, sample: Sample) -> Answer:
         """A failed call is an Answer too. Raises UserError only if the side can answer no further request."""

@@ -19,8 +19,7 @@ from model_repository_tools.sources.exports import Export, find_exports
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
-from tritongate.compare.answers import Answer, CallFailure, FailureKind
-from tritongate.compare.requests import named_values
+from tritongate.compare.answers import Answer, CallFailure, FailureKind, TensorOrder
 from tritongate_core.errors import UserError, quote, quote_all
 from tritongate_core.request_files import Sample
 from tritongate_core.tensor import Arrays, to_array
@@ -35,10 +34,14 @@ _signatures: dict[str, Signature] = {}
 
 class LocalSide:
     remote = False
+    takes_positions = False
 
     def __init__(self, child: FrameworkProcess, service: ServiceConfig) -> None:
         self._child = child
         self._location = locations.redacted(service.location)
+
+    def tensor_order(self) -> TensorOrder | None:
+        return self._child.call(_tensor_order)
 
     def answer(self, sample: Sample) -> Answer:
         try:
@@ -73,6 +76,12 @@ def _open(service: ServiceConfig, export: Export, folder: Path) -> None:
         _signatures[""] = _signatures[default]
 
 
+def _tensor_order() -> TensorOrder | None:
+    if signature := _signatures.get(""):
+        return TensorOrder([spec.name for spec in signature.inputs], [spec.name for spec in signature.outputs])
+    return None
+
+
 def _answer(sample: Sample) -> Answer:
     signature = _signatures.get(sample.signature)
     if signature is None:
@@ -99,8 +108,7 @@ def _answer(sample: Sample) -> Answer:
 def _inputs(signature: Signature, sample: Sample) -> Arrays:
     """Make the same tensors that a remote side is sent, and reject the types that a server would reject."""
     described = {spec.name: TensorInfo(spec.dtype.name, spec.shape) for spec in signature.inputs}
-    values = named_values(sample, described.keys)
-    tensors = to_tensors(values, Description(signature.name, described, {}), convert=False)
+    tensors = to_tensors(sample.values, Description(signature.name, described, {}), convert=False)
     for spec in signature.inputs:
         if spec.name in tensors and (dtype := tensors[spec.name].dtype) not in (spec.dtype, STAND_INS.get(spec.dtype)):
             raise ValueError(f"input {quote(spec.name)}: expected {spec.dtype.name}, got {dtype.name}")

@@ -1,10 +1,9 @@
 """Reads the REQUESTS arguments, which are files and folders, and names each request for the report."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tritongate_core.errors import UserError
 from tritongate_core.files import visible_children
@@ -36,14 +35,6 @@ def read_requests(
             filled = dataclasses.replace(sample, signature=signature or sample.signature, values=values)
             requests.append(Request(f"{path}#{number}" if len(samples) > 1 else str(path), filled))
     return requests
-
-
-def named_values(sample: Sample, input_names: Callable[[], Iterable[str]]) -> Mapping[str, Any]:
-    """Names the inputs that an ONNX body gave by position, which are read as #0, #1 and so on."""
-    if not any(name.startswith("#") for name in sample.values):
-        return sample.values
-    names = {f"#{position}": name for position, name in enumerate(input_names())}
-    return {names.get(name, name): value for name, value in sample.values.items()}
 
 
 def _read(path: Path, services: Sequence[str], policy: Policy) -> list[Sample]:

@@ -13,11 +13,11 @@ from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, InvalidUrlError, Target, parse_url
-from tritongate.compare.answers import Answer, CallFailure, FailureKind, Outputs, Side
-from tritongate.compare.requests import named_values
+from tritongate.compare.answers import Answer, CallFailure, FailureKind, Outputs, Side, TensorOrder
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import Sample
+from tritongate_core.wire.eas.bodies import BODIES
 
 _UNREACHABLE_ADVICE = "check that the server runs, and the URL's scheme and port"
 SideSpec = Target | ServiceConfig
@@ -64,10 +64,18 @@ class RemoteSide:
     ) -> None:
         self._client = caller
         self._target = target
-        self._onnx = target.protocol == EAS and eas_body == "onnx"
+        self.takes_positions = target.protocol == EAS and BODIES[eas_body].by_position
         # If the other side answers with tensors, a servable's instances must be stacked into rows to match.
         self._as_tensors = not (isinstance(other, Target) and other.protocol == MINDSPORE)
         self._token_advice = token_advice
+
+    def tensor_order(self) -> TensorOrder | None:
+        """Only EAS lists a signature's tensors. TensorFlow Serving has a map, whose order means nothing."""
+        with contextlib.suppress(client.ClientError):
+            if self._target.protocol == EAS:
+                found = self._client.describe()
+                return TensorOrder(list(found.inputs), list(found.outputs))
+        return None
 
     def answer(self, sample: Sample) -> Answer:
         started = time.perf_counter()
@@ -78,9 +86,8 @@ class RemoteSide:
         return Answer(parts, time.perf_counter() - started)
 
     def _tensors(self, sample: Sample) -> Outputs:
-        signature = "" if self._onnx else sample.signature  # An ONNX body cannot name a signature.
-        values = named_values(sample, lambda: self._client.describe(signature).inputs)
-        return self._client.predict(values, signature=signature, outputs=sample.outputs)
+        signature = "" if self.takes_positions else sample.signature  # Such a body cannot name a signature.
+        return self._client.predict(sample.values, signature=signature, outputs=sample.outputs)
 
     def _instances(self, sample: Sample) -> Sequence[Outputs | CallFailure]:
         answers = self._client.predict_instances(sample.instances(), method=self._target.method or sample.signature)

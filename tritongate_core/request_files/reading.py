@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import hashlib
+import importlib.util
 import json
 import pickle
 from collections import Counter
@@ -19,7 +20,8 @@ from tritongate_core.request_files.sample import Sample
 from tritongate_core.request_files.tf_records import TF_SERVING_FILE, read_logs
 from tritongate_core.tensor import to_array
 from tritongate_core.text import InvalidJsonError, file_errors, read_json, read_text
-from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.eas import EasRequest
+from tritongate_core.wire.eas.bodies import BODIES, EasBody
 from tritongate_core.wire.mindspore.instance_values import from_value
 
 MAX_BYTES = 256 << 20
@@ -166,13 +168,37 @@ def _from_numpy(path: Path) -> Sample:
 
 
 def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample:
-    if policy.decompressor:
-        require_extra("build", "a compressed request", "cramjam")
-        from tritongate_core.wire import compression
-
-        body = compression.decompress(policy.decompressor, body, MAX_BYTES)
-    request = onnx_body.decode_request(body, input_names) if policy.eas_body == "onnx" else tf_body.decode_request(body)
+    expected = BODIES[policy.eas_body]
+    try:
+        request = _decode_eas(body, expected, policy.decompressor, input_names)
+    except CallError:
+        _refuse_other_body(body, expected, policy.decompressor)
+        raise
     values = {name: to_array(tensor) for name, tensor in request.inputs.items()}
+    if not values:  # One format can parse as another, with all its tensors lost.
+        _refuse_other_body(body, expected, policy.decompressor)
     if not values and not request.signature:
         raise UserError("it holds no request; a file that is not .json, .jsonl, .npy or .npz must be an EAS body")
-    return Sample(request.signature, {"": values["#0"]} if list(values) == ["#0"] else values, request.output_filter)
+    only_input = list(values) == ["#0"] and not request.output_filter
+    return Sample(request.signature, {"": values["#0"]} if only_input else values, request.output_filter)
+
+
+def _decode_eas(body: bytes, body_format: EasBody, codec: str | None, input_names: Sequence[str]) -> EasRequest:
+    if codec:
+        require_extra("build", "a compressed request", "cramjam")
+    # The base install has no codecs, and must still read a plain body.
+    if (codec := codec or body_format.own_codec) and importlib.util.find_spec("cramjam"):
+        from tritongate_core.wire import compression
+
+        body = compression.decompress(codec, body, MAX_BYTES)
+    return body_format.decode_request(body, input_names, ())
+
+
+def _refuse_other_body(body: bytes, expected: EasBody, codec: str | None) -> None:
+    for other in BODIES.values():
+        with contextlib.suppress(CallError):
+            if other is not expected and _decode_eas(body, other, codec, ()).inputs:
+                raise UserError(
+                    f"it looks like {other.title}, and was read as {expected.title}; give --eas-body {other.name} "
+                    f"to predict or compare, or set eas_body: {other.name} for a build"
+                )

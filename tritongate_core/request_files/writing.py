@@ -15,7 +15,8 @@ from tritongate_core.request_files.reading import EAS_BODY, JSON, LINES, TF_RECO
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.request_files.tf_records import TF_SERVING_FILE, write_log
 from tritongate_core.tensor import to_array
-from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body
+from tritongate_core.wire.eas import EasRequest
+from tritongate_core.wire.eas.bodies import BODIES
 
 
 def check_name(path: Path, requests: int, *, servable: bool) -> None:
@@ -51,9 +52,7 @@ def encode_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -
         inputs = {name: to_json(to_array(tensor)) for name, tensor in first.inputs.items()}
         return json.dumps({"signature_name": first.signature, "inputs": inputs}).encode() + b"\n"
     try:
-        if eas_body == "onnx":
-            return onnx_body.encode_request(first.inputs)
-        return tf_body.encode_request(EasRequest(first.signature, first.inputs, tuple(first.output_filter)))
+        return BODIES[eas_body].encode_request(EasRequest(first.signature, first.inputs, tuple(first.output_filter)))
     except CallError as error:
         raise UserError(f"{error}; end the name with .jsonl") from None
 

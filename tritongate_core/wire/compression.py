@@ -1,10 +1,11 @@
-"""Decompresses request bodies, as for an EAS service that sets `rpc.decompressor`.
+"""The codecs of EAS bodies: a service's `decompressor` reads its requests, and its `compressor` writes its replies.
 
 No header marks a body as compressed, and one Java client sends both compressed and plain bodies. So a body that does
 not start like the codec's format is returned unchanged. That is unambiguous: a plain request starts with a protobuf
 tag, which is neither a codec's magic number nor the start of a valid snappy or lz4 block.
 """
 
+import gzip
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,27 @@ _LZ4_FRAME_MAGIC = b"\x04\x22\x4d\x18"
 _REQUEST_TAGS = (b"\x0a", b"\x12", b"\x1a")
 _LZ4_MAX_RATIO = 255
 _SNAPPY_MAX_RATIO = 22
+_FAST_LEVEL = 1  # Tensors gain little from a higher level, at several times the cost.
+_UNBOUNDED_RATIO = 1 << 20
+
+
+def max_ratio(codec: str) -> int:
+    """How many times its size a body can unpack to, for judging the work in advance."""
+    return _SNAPPY_MAX_RATIO if codec == "snappy" else _UNBOUNDED_RATIO
+
+
+def compress(codec: str, body: bytes) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    """Also returns the HTTP headers that announce it, under the names that the Java SDK looks for."""
+    headers = [(b"content-encoding", b"deflate" if codec == "zlib" else codec.encode())]
+    if codec == "lz4":  # With this header, Java's LZ4 mode reads a frame, as its LZ4Frame and Auto modes do.
+        headers.append((b"x-lz4-original-length", b"%d" % len(body)))
+    return bytes(_COMPRESSORS[codec](body)), headers
+
+
+def _lz4_frame(body: bytes) -> Any:
+    stream = cramjam.lz4.Compressor(block_linked=False)  # Java refuses linked blocks, which are the default.
+    stream.compress(body)
+    return stream.finish()
 
 
 def decompress(codec: str, body: bytes, limit: int) -> bytes:
@@ -69,7 +91,11 @@ def _snappy(body: bytes, limit: int) -> bytes | None:
         size = cramjam.snappy.decompress_raw_len(body)
         if size > len(body) * _SNAPPY_MAX_RATIO:
             return body
-        return None if size > limit else bytes(cramjam.snappy.decompress_raw(body))
+        if size > limit:
+            return None
+        plain = bytes(cramjam.snappy.decompress_raw(body))
+        # A plain request of a few bytes can be a valid block by chance. What it unpacks to is then no request.
+        return body if body.startswith(_REQUEST_TAGS) and not plain.startswith(_REQUEST_TAGS) else plain
     except cramjam.DecompressionError:
         return body
 
@@ -88,5 +114,12 @@ def _into_buffer(decompress: Callable[[Any, Any], int], body: bytes, capacity: i
     return out[: decompress(body, out)].tobytes()
 
 
+_COMPRESSORS: dict[str, Callable[[bytes], Any]] = {
+    "gzip": lambda body: gzip.compress(body, _FAST_LEVEL, mtime=0),
+    "zlib": lambda body: zlib.compress(body, _FAST_LEVEL),
+    "zstd": lambda body: cramjam.zstd.compress(body, _FAST_LEVEL),
+    "lz4": _lz4_frame,
+    "snappy": cramjam.snappy.compress_raw,
+}
 _CODECS = {"gzip": _gzip, "zlib": _zlib, "zstd": _zstd, "lz4": _lz4, "snappy": _snappy}
 """Each takes the body and the limit. If the result is too large, it may return None instead."""

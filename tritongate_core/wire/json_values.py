@@ -3,6 +3,7 @@
 import binascii
 import contextlib
 import json
+import re
 import struct
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,16 +16,22 @@ from tritongate_core.tensor import MAX_RANK, DType
 
 _NOUNS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
 _STRUCT_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
+# TensorFlow Serving's parser has two more spellings than Python's. A string is matched so that it is left alone.
+_OTHER_SPELLINGS = {b"Inf": b"Infinity", b"-NaN": b"NaN"}
+_OTHER_SPELLING = re.compile(rb"Inf\b|-NaN")
+_STRING_OR_SPELLING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|' + _OTHER_SPELLING.pattern, re.DOTALL)
 
 
 def parse(body: bytes, *, lenient: bool) -> Any:
-    """`lenient` allows NaN and Infinity, strings that are not UTF-8, and text after the value."""
+    """`lenient` allows NaN, Inf and Infinity, strings that are not UTF-8, and text after the value."""
     body = body.removeprefix(b"\xef\xbb\xbf")
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
         cause = f"{error.msg} at line {error.lineno}, column {error.colno}"
     if lenient:
+        if _OTHER_SPELLING.search(body):
+            body = _STRING_OR_SPELLING.sub(lambda found: _OTHER_SPELLINGS.get(found[0], found[0]), body)
         with contextlib.suppress(ValueError, RecursionError):
             return json.JSONDecoder().raw_decode(body.decode(errors="surrogateescape").lstrip())[0]
     raise InvalidArgumentError(f"the body is not valid JSON: {cause}")

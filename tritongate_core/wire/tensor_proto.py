@@ -155,7 +155,11 @@ def _content_strings(name: str, content: bytes, count: int) -> list[bytes]:
     start = int(ends[count - 1]) + 1 if len(ends) >= count else 0
     lengths = varints.decode(content[:start])
     if not start or not 0 <= lengths.min() <= lengths.max() <= len(content) or lengths.sum() != len(content) - start:
-        raise _TensorParsingError(name, f"expected the lengths and bytes of {count} strings in tensor_content")
+        raise _TensorParsingError(
+            name,
+            f"expected the lengths and bytes of {count} strings in tensor_content; "
+            "put each string, such as an image file's bytes, in string_val instead",
+        )
     stops = (np.cumsum(lengths) + start).tolist()
     return list(map(content.__getitem__, map(slice, [start, *stops], stops)))
 

@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
 from tritongate_core.tensor import DTYPES, Tensor, check_names, element_count
-from tritongate_core.wire.eas import EasRequest
+from tritongate_core.wire.eas import EasRequest, name_at
 from tritongate_core.wire.generated import eas_pb2
 
 _NAMES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"}
@@ -23,7 +23,7 @@ def decode_request(body: bytes, input_names: Sequence[str]) -> EasRequest:
     check_names(len(tensors))
     inputs: dict[str, Tensor] = {}
     for position, tensor in enumerate(tensors):
-        name = tensor.name or (input_names[position] if position < len(input_names) else f"#{position}")
+        name = tensor.name or name_at(position, input_names)
         if name in inputs:
             raise InvalidTensorError(name, "expected once, got it twice")
         if tensor.data_type not in _NAMES:
@@ -41,13 +41,14 @@ def decode_request(body: bytes, input_names: Sequence[str]) -> EasRequest:
 def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
     """The SDK reads outputs by position, so their order is kept."""
     message = eas_pb2.OnnxData()
-    for name, (dtype, shape, data) in outputs.items():
+    for position, (name, (dtype, shape, data)) in enumerate(outputs.items()):
         if dtype not in NUMBERS:
             raise InvalidArgumentError(
                 f"output {quote(name)} is {dtype.name}, which an ONNX body cannot carry; "
                 "build the service with eas_body: tensorflow"
             )
-        message.tensors.add(name=name, dims=shape, data_type=NUMBERS[dtype], raw_data=bytes(data))
+        written = "" if name == name_at(position) else name
+        message.tensors.add(name=written, dims=shape, data_type=NUMBERS[dtype], raw_data=bytes(data))
     return message.SerializeToString()
 
 

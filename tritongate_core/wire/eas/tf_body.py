@@ -7,7 +7,7 @@ parsed the ordinary way, written out again packed, and then takes the same path.
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64
 STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
 
 
-class _UnpackedValuesError(Exception):
+class UnpackedValuesError(Exception):
     """A tensor holds fields that the packed schema did not read."""
 
 
@@ -67,7 +67,7 @@ def decode_request(body: bytes) -> EasRequest:
     try:
         try:
             return _decode(body)
-        except _UnpackedValuesError:
+        except UnpackedValuesError:
             ordinary = eas_pb2.PredictRequest.FromString(body)
             ordinary.DiscardUnknownFields()
             return _decode(ordinary.SerializeToString())
@@ -78,10 +78,11 @@ def decode_request(body: bytes) -> EasRequest:
 def _decode(body: bytes) -> EasRequest:
     message = eas_pb2.PackedRequest.FromString(body)
     check_names(len(message.inputs), len(message.output_filter))
-    return EasRequest(message.signature_name, _decode_arrays(message.inputs), tuple(message.output_filter[:]))
+    return EasRequest(message.signature_name, decode_arrays(message.inputs), tuple(message.output_filter[:]))
 
 
-def _decode_arrays(arrays: Mapping[str, eas_pb2.PackedArray]) -> dict[str, Tensor]:
+def decode_arrays(arrays: Mapping[str, eas_pb2.PackedArray]) -> dict[str, Tensor]:
+    """Raises UnpackedValuesError and DecodeError, as well as InvalidArgumentError."""
     tensors = {}
     integer_runs: dict[str, bytes] = {}
     for name in arrays:
@@ -93,7 +94,7 @@ def _decode_arrays(arrays: Mapping[str, eas_pb2.PackedArray]) -> dict[str, Tenso
         shape = tuple(array.array_shape.dim[:])
         expected = element_count(name, shape, dtype)
         if len(UnknownFieldSet(array)):
-            raise _UnpackedValuesError
+            raise UnpackedValuesError
         data: bytes | ProtoStrings
         if dtype is STRING:
             count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, array.SerializeToString())
@@ -155,48 +156,59 @@ def _narrow(name: str, entry: TensorType, values: NDArray[np.int64]) -> NDArray[
 
 
 def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
-    parts: list[Buffer] = []
-    for name, tensor in outputs.items():
-        entry = _BY_DTYPE[tensor.dtype]
-        values = _encode_values(name, tensor, entry)
-        parts += (_array_head(1, name, entry.number, tensor.shape, len(values)), values)
-    return b"".join(parts)
+    return b"".join(_encode_map(1, "output", outputs))
 
 
 def encode_request(request: EasRequest) -> bytes:
-    parts: list[Buffer] = [eas_pb2.PredictRequest(signature_name=request.signature).SerializeToString()]
-    for name, tensor in request.inputs.items():
-        entry = _BY_DTYPE[tensor.dtype]
-        if tensor.dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
-            raise InvalidArgumentError(f"input {quote(name)} holds values above 2^63-1, which EAS cannot carry")
-        values = _encode_values(name, tensor, entry)
-        parts += (_array_head(2, name, entry.number, tensor.shape, len(values)), values)
-    parts.append(eas_pb2.PredictRequest(output_filter=request.output_filter).SerializeToString())
-    return b"".join(parts)
+    signature = eas_pb2.PredictRequest(signature_name=request.signature).SerializeToString()
+    output_filter = eas_pb2.PredictRequest(output_filter=request.output_filter).SerializeToString()
+    return b"".join([signature, *_encode_map(2, "input", request.inputs), output_filter])
 
 
 def decode_response(body: bytes) -> dict[str, Tensor]:
-    """Each tensor is parsed and written out again by protobuf, which leaves its values as one packed run."""
     try:
-        arrays = eas_pb2.PredictResponse.FromString(body)
-        arrays.DiscardUnknownFields()
-        packed = {name: array.SerializeToString() for name, array in sorted(arrays.outputs.items())}
-        return _decode_arrays({name: eas_pb2.PackedArray.FromString(data) for name, data in packed.items()})
+        message = eas_pb2.PredictResponse.FromString(body)
+        message.DiscardUnknownFields()
+        return decode_ordinary_arrays(sorted(message.outputs.items()))
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
 
 
+def decode_ordinary_arrays(arrays: Iterable[tuple[str, eas_pb2.ArrayProto]]) -> dict[str, Tensor]:
+    """Each is written out again by protobuf, which leaves its values as one packed run."""
+    return decode_arrays({name: eas_pb2.PackedArray.FromString(array.SerializeToString()) for name, array in arrays})
+
+
+def _encode_map(field: int, role: str, tensors: Mapping[str, Tensor]) -> list[Buffer]:
+    parts: list[Buffer] = []
+    for name, tensor in tensors.items():
+        entry = _BY_DTYPE[tensor.dtype]
+        values = _encode_values(role, name, tensor, entry)
+        parts += (_entry_head(field, name, entry.number, tensor.shape, len(values)), values)
+    return parts
+
+
+def encode_array(role: str, name: str, tensor: Tensor) -> tuple[bytes, Buffer]:
+    """An ArrayProto, as a head and the values. `role` is "input" or "output"."""
+    entry = _BY_DTYPE[tensor.dtype]
+    values = _encode_values(role, name, tensor, entry)
+    return _array_head(entry.number, tensor.shape, len(values)), values
+
+
 @functools.lru_cache(maxsize=1024)
-def _array_head(map_field: int, name: str, number: int, shape: tuple[int, ...], length: int) -> bytes:
-    """Everything in a map entry that precedes the values. `array_shape` is there for a scalar too."""
-    array = eas_pb2.ArrayProto(dtype=number, array_shape=eas_pb2.ArrayShape(dim=shape)).SerializeToString()
+def _entry_head(map_field: int, name: str, number: int, shape: tuple[int, ...], length: int) -> bytes:
+    return varints.map_entry_head(map_field, name, _array_head(number, shape, length), length)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_head(number: int, shape: tuple[int, ...], length: int) -> bytes:
+    """Everything that precedes the values. `array_shape` is there for a scalar too."""
+    head = eas_pb2.ArrayProto(dtype=number, array_shape=eas_pb2.ArrayShape(dim=shape)).SerializeToString()
     field = _BY_NUMBER[number].field
-    if length and field != "string_val":
-        array += prefix(_FIELD_NUMBERS[field], length)
-    return varints.map_entry_head(map_field, name, array, length)
+    return head + prefix(_FIELD_NUMBERS[field], length) if length and field != "string_val" else head
 
 
-def _encode_values(name: str, tensor: Tensor, entry: TensorType) -> Buffer:
+def _encode_values(role: str, name: str, tensor: Tensor, entry: TensorType) -> Buffer:
     dtype = tensor.dtype
     if dtype is STRING:
         return eas_pb2.ArrayProto(string_val=unpack_strings(tensor.data)).SerializeToString()
@@ -204,8 +216,8 @@ def _encode_values(name: str, tensor: Tensor, entry: TensorType) -> Buffer:
     if dtype.numpy.kind == "f":
         return np.frombuffer(data, "<f2").astype("<f4").tobytes() if dtype is _FLOAT16 else data
     if dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
+        remedy = "; leave it out with output_filter" if role == "output" else ""
         raise InvalidArgumentError(
-            f"output {quote(name)} holds {dtype.name} values above 2^63-1, which EAS cannot carry; "
-            "leave it out with output_filter"
+            f"{role} {quote(name)} holds {dtype.name} values above 2^63-1, which EAS cannot carry{remedy}"
         )
     return varints.encode(np.frombuffer(data, dtype.numpy))

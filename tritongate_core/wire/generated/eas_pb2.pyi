@@ -122,3 +122,52 @@ class OnnxData(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[OnnxTensor]
     def __init__(self, tensors: _Optional[_Iterable[_Union[OnnxTensor, _Mapping]]] = ...) -> None: ...
+
+class TorchRequest(_message.Message):
+    __slots__ = ("inputs", "output_filter", "map_inputs")
+    class MapInputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ArrayProto
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ArrayProto, _Mapping]] = ...) -> None: ...
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FILTER_FIELD_NUMBER: _ClassVar[int]
+    MAP_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[ArrayProto]
+    output_filter: _containers.RepeatedScalarFieldContainer[int]
+    map_inputs: _containers.MessageMap[str, ArrayProto]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[ArrayProto, _Mapping]]] = ..., output_filter: _Optional[_Iterable[int]] = ..., map_inputs: _Optional[_Mapping[str, ArrayProto]] = ...) -> None: ...
+
+class PackedTorchRequest(_message.Message):
+    __slots__ = ("inputs", "output_filter", "map_inputs")
+    class MapInputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PackedArray
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PackedArray, _Mapping]] = ...) -> None: ...
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FILTER_FIELD_NUMBER: _ClassVar[int]
+    MAP_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[PackedArray]
+    output_filter: _containers.RepeatedScalarFieldContainer[int]
+    map_inputs: _containers.MessageMap[str, PackedArray]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[PackedArray, _Mapping]]] = ..., output_filter: _Optional[_Iterable[int]] = ..., map_inputs: _Optional[_Mapping[str, PackedArray]] = ...) -> None: ...
+
+class TorchResponse(_message.Message):
+    __slots__ = ("outputs", "map_outputs")
+    class MapOutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ArrayProto
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ArrayProto, _Mapping]] = ...) -> None: ...
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MAP_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[ArrayProto]
+    map_outputs: _containers.MessageMap[str, ArrayProto]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[ArrayProto, _Mapping]]] = ..., map_outputs: _Optional[_Mapping[str, ArrayProto]] = ...) -> None: ...

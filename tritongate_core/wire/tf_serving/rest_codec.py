@@ -78,8 +78,9 @@ def _string(name: str, item: str | dict[str, Any]) -> bytes:
     if isinstance(item, dict):
         if not _is_base64(item):
             raise InvalidTensorError(name, 'expected a string or {"b64": "..."}, got another object')
-        # TensorFlow Serving also accepts base64 without its padding.
-        return json_values.from_base64(name, item["b64"] + "=" * (-len(item["b64"]) % 4))
+        # TensorFlow Serving skips white space in base64, and does not need its padding.
+        text = "".join(item["b64"].split())
+        return json_values.from_base64(name, text + "=" * (-len(text) % 4))
     try:
         return item.encode(errors="surrogateescape")
     except UnicodeEncodeError:
