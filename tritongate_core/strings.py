@@ -13,12 +13,16 @@ from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
 
+_FIELD_NAMES = {6: "eas", 8: "tf_serving"}
+PROTO_FIELDS = tuple(_FIELD_NAMES)
+"""The number of `string_val` in EAS's tensors, and in TensorFlow's."""
+
 _LENGTH = struct.Struct("<I")
 
 
 @dataclass(slots=True)
 class ProtoStrings:
-    """A serialized protobuf message with the strings in one repeated field. Its other fields mean nothing."""
+    """A serialized protobuf message with the strings in one of PROTO_FIELDS. Its other fields mean nothing."""
 
     field: int
     message: bytes
@@ -42,7 +46,7 @@ def pack_strings(items: Iterable[bytes]) -> bytes:
 
 def unpack_strings(data: bytes | memoryview | ProtoStrings) -> list[bytes]:
     if isinstance(data, ProtoStrings):
-        strings: list[bytes] = _message_class(data.field).FromString(data.message).strings[:]
+        strings: list[bytes] = getattr(_message_class().FromString(data.message), _FIELD_NAMES[data.field])[:]
         return strings
     # The iterators are lazy, so the reads alternate: a length, that many bytes, the next length.
     read = io.BytesIO(data).read
@@ -57,14 +61,31 @@ def join_strings(parts: Sequence[Any]) -> bytes | ProtoStrings:
     return b"".join(map(bytes, parts))
 
 
-@functools.cache
-def _message_class(field: int) -> Any:
-    """Made at run time, because generated code would demand a newer protobuf than a Triton host may have."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+def to_proto_strings(data: bytes | memoryview | ProtoStrings, field: int) -> ProtoStrings:
+    if isinstance(data, ProtoStrings) and data.field == field:
+        return data
+    return ProtoStrings(field, _message_class()(**{_FIELD_NAMES[field]: unpack_strings(data)}).SerializeToString())
+
+
+def strings_schema() -> Any:
+    """A protobuf file with one message, which has PROTO_FIELDS.
+
+    It is made at run time, because generated code would demand a newer protobuf than a Triton host may have.
+    """
+    from google.protobuf import descriptor_pb2
 
     file = descriptor_pb2.FileDescriptorProto(name="strings.proto", syntax="proto3")
-    strings = file.message_type.add(name="Strings").field.add(name="strings", number=field)
-    strings.type, strings.label = strings.TYPE_BYTES, strings.LABEL_REPEATED
+    message = file.message_type.add(name="Strings")
+    for number, name in _FIELD_NAMES.items():
+        field = message.field.add(name=name, number=number)
+        field.type, field.label = field.TYPE_BYTES, field.LABEL_REPEATED
+    return file
+
+
+@functools.cache
+def _message_class() -> Any:
+    from google.protobuf import descriptor_pool, message_factory
+
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
+    pool.Add(strings_schema())
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Strings"))

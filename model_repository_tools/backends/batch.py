@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tritongate_core.call_cost import CallCost
-from tritongate_core.tensor import Arrays
+from tritongate_core.tensor import Arrays, Tensor, join_rows
 
 from .runner import Runner, ServingRunner
 from .watchdog import FIRST_CALL_SECONDS, Watchdog
@@ -19,11 +18,15 @@ from .watchdog import FIRST_CALL_SECONDS, Watchdog
 _SHARE_OF_DEADLINE = 0.25  # The longest that a merged call should take. Its requests have been queued already.
 
 
+Inputs = Mapping[str, Any]
+"""Arrays. For a runner that decodes strings itself, each string input is still a Tensor."""
+
+
 @dataclass(frozen=True)
 class Job:
     """One request, with its inputs in the shapes that the graph takes."""
 
-    inputs: Arrays
+    inputs: Inputs
     outputs: tuple[str, ...]
     mergeable: bool
     undeclared_shapes: bool = False
@@ -45,7 +48,7 @@ class TimedRunner:
         self._deadline_ms = deadline_ms
         self._has_run = False
 
-    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+    def run(self, inputs: Inputs, outputs: Sequence[str]) -> Arrays:
         started = time.monotonic()
         with self._watchdog.timing(0 if self._has_run else FIRST_CALL_SECONDS):
             results = self._runner.run(inputs, outputs)
@@ -60,8 +63,8 @@ class TimedRunner:
         return self.cost.max_input_bytes(self._deadline_ms / 1000 * _SHARE_OF_DEADLINE)
 
 
-def _size(arrays: Mapping[str, NDArray[Any]]) -> int:
-    return sum([array.nbytes for array in arrays.values()])
+def _size(inputs: Inputs) -> int:
+    return sum([len(value.data) if isinstance(value, Tensor) else value.nbytes for value in inputs.values()])
 
 
 def run_batch(runner: Runner, jobs: Sequence[Job], max_bytes: float = math.inf) -> list[Arrays | Exception]:
@@ -107,9 +110,9 @@ def run_group(runner: Runner, jobs: Sequence[Job]) -> list[Arrays | Exception]:
     return run_group(runner, jobs[:half]) + run_group(runner, jobs[half:])
 
 
-def run_merged(runner: Runner, requests: Sequence[Arrays], outputs: Sequence[str]) -> list[Arrays]:
+def run_merged(runner: Runner, requests: Sequence[Inputs], outputs: Sequence[str]) -> list[Arrays]:
     """Join the requests along axis 0, run them once, and cut the outputs apart again."""
-    merged = {name: np.concatenate([request[name] for request in requests]) for name in requests[0]}
+    merged = {name: _concatenate([request[name] for request in requests]) for name in requests[0]}
     results = runner.run(merged, outputs)
     total = row_count(merged)
     for name, array in results.items():
@@ -124,5 +127,9 @@ def run_merged(runner: Runner, requests: Sequence[Arrays], outputs: Sequence[str
     return parts
 
 
-def row_count(request: Arrays) -> int:
-    return len(next(iter(request.values())))
+def _concatenate(values: Sequence[Any]) -> Any:
+    return join_rows(values) if isinstance(values[0], Tensor) else np.concatenate(values)
+
+
+def row_count(request: Inputs) -> int:
+    return int(next(iter(request.values())).shape[0])

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import triton_python_backend_utils as triton
@@ -22,16 +22,23 @@ from tritongate_core.tensor import NUMPY_DTYPES, STRING, Arrays, from_array, to_
 from .batch import Job, TimedRunner, group_jobs, run_group
 from .deployment import Deployment
 from .graph_model import error_response
-from .runner import InputRejectedError
+from .runner import InputRejectedError, ServingRunner
 from .watchdog import Watchdog
 
 _MIN_CONCURRENCY, _MAX_CONCURRENCY = 2, 16  # Of the default. With more threads, the GIL is the limit.
 _IN_PLACE_SECONDS = 0.001  # Handing a call to a thread costs about a tenth of this.
 
 
+@runtime_checkable
+class _DecodesStrings(Protocol):
+    def decode_strings(self) -> None:
+        """From now on, take each string input as a Tensor. This is called before `prepare`."""
+
+
 @dataclass(frozen=True, eq=False)
 class _LoadedSignature:
     runner: TimedRunner
+    decodes_strings: bool
     input_types: Mapping[str, str]
     outputs: tuple[str, ...]
     max_rows: int
@@ -45,7 +52,7 @@ class PackedModel:
         self._signatures: dict[str, _LoadedSignature] = {}
         for signature in manifest.packed:
             runner = export.runner(signature.names[0], stateless=not signature.stateful)
-            loaded = _loaded(signature, TimedRunner(runner, watchdog, manifest.policy.deadline_ms))
+            loaded = _loaded(signature, runner, watchdog, manifest.policy.deadline_ms)
             self._signatures |= dict.fromkeys(signature.names, loaded)
         cores = len(os.sched_getaffinity(0))
         self._concurrency = manifest.concurrency or min(max(cores, _MIN_CONCURRENCY), _MAX_CONCURRENCY)
@@ -75,7 +82,7 @@ class PackedModel:
         for name, tensor in call.inputs.items():
             if tensor.dtype.triton != signature.input_types[name]:
                 raise TypeError(f"input {name} is not {signature.input_types[name]}")
-            inputs[name] = to_array(tensor)
+            inputs[name] = tensor if tensor.dtype is STRING and signature.decodes_strings else to_array(tensor)
         return signature, Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows))
 
     def _start(self, signature: _LoadedSignature, jobs: Sequence[Job]) -> list[Any]:
@@ -116,10 +123,15 @@ class PackedModel:
             return error_response(error)
 
 
-def _loaded(signature: PackedSignature, runner: TimedRunner) -> _LoadedSignature:
+def _loaded(
+    signature: PackedSignature, runner: ServingRunner, watchdog: Watchdog, deadline_ms: int
+) -> _LoadedSignature:
+    if isinstance(runner, _DecodesStrings):
+        runner.decode_strings()
     fixed_rows = all(spec.dtype is not STRING and -1 not in (spec.shape or ())[1:] for spec in signature.inputs)
     return _LoadedSignature(
-        runner,
+        TimedRunner(runner, watchdog, deadline_ms),
+        decodes_strings=isinstance(runner, _DecodesStrings),
         input_types={spec.name: spec.dtype.triton for spec in signature.inputs},
         outputs=tuple(spec.name for spec in signature.outputs),
         max_rows=signature.max_batch_size,

@@ -37,8 +37,12 @@ class _Prepared:
 class Callables:
     """Safe to use from several threads."""
 
-    def __init__(self, session: Any, *, may_fetch_more: bool) -> None:
-        """`may_fetch_more` says that computing an extra output has no side effect."""
+    def __init__(self, session: Any, *, may_fetch_more: bool, connections: Mapping[str, str] | None = None) -> None:
+        """`may_fetch_more` says that computing an extra output has no side effect.
+
+        `connections` gives, for a tensor that is not fed, another tensor whose value it takes.
+        """
+        self._connections = [{"from_tensor": new, "to_tensor": old} for old, new in (connections or {}).items()]
         self._session = session
         self._may_fetch_more = may_fetch_more
         self._prepared: dict[tuple[_Names, _Names], _Prepared] = {}
@@ -61,7 +65,8 @@ class Callables:
             if (feeds, fetches) in self._prepared:
                 return self._prepared[feeds, fetches]
             started = time.monotonic()
-            call = self._session._make_callable_from_options(config_pb2.CallableOptions(feed=feeds, fetch=fetches))
+            options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, tensor_connection=self._connections)
+            call = self._session._make_callable_from_options(options)
             if len(self._prepared) >= _MAX_CALLABLES:
                 # The oldest of the narrowest, so that those which can stand in for others stay.
                 del self._prepared[min(self._prepared, key=lambda key: len(key[1]))]
