@@ -1,7 +1,8 @@
 """Our errors. A CallError goes to a client, in its protocol's own code; a UserError goes to the command line."""
 
+import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import ClassVar
 
@@ -10,6 +11,9 @@ CAUSE_HEADER = "tritongate-cause"
 
 gRPC and MindSpore Serving use one code for several causes. With this, our client need not read the message.
 """
+
+_MAX_LISTED = 8
+_MAX_SUGGESTIONS = 3  # Each takes a search through all known names.
 
 
 class CallError(Exception):
@@ -110,8 +114,41 @@ def quote(text: str) -> str:
 
 
 def quote_all(texts: Iterable[str]) -> str:
-    shown = [quote(text) for text in islice(texts, 41)]
-    return ", ".join(shown if len(shown) <= 40 else [*shown[:40], "..."]) or "none"
+    """The first few, and how many more there are."""
+    rest = iter(texts)
+    return _listed([quote(text) for text in islice(rest, _MAX_LISTED)], sum(1 for _ in rest))
+
+
+def _listed(shown: list[str], more: int) -> str:
+    return (", ".join(shown) or "none") + (f" and {more} more" if more else "")
+
+
+def nearest_name(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` is most likely a misspelling of. Letter case does not count."""
+    folded = {one.casefold(): one for one in known}
+    matches = difflib.get_close_matches(name[:200].casefold(), folded, n=1)
+    return folded[matches[0]] if matches else None
+
+
+def wrong_names(
+    kind: str, given: Collection[str], known: Collection[str], required: Iterable[str] = ()
+) -> InvalidArgumentError:
+    """The error for unknown or missing names. It lists only those, since a model may have hundreds of right ones."""
+    unknown = [name for name in given if name not in known]
+    unused = [name for name in known if name not in given]
+    meant = {name: match for name in unknown[:_MAX_SUGGESTIONS] if (match := nearest_name(name, unused))}
+    missing = [name for name in required if name not in given and name not in meant.values()]
+    problems = []
+    if missing:
+        problems.append(
+            f"{kind}s {quote_all(missing)} are missing" if missing[1:] else f"{kind} {quote(missing[0])} is missing"
+        )
+    if unknown:
+        hints = {name: f" (did you mean {quote(match)}?)" for name, match in meant.items()}
+        shown = [quote(name) + hints.get(name, "") for name in unknown[:_MAX_LISTED]]
+        expected = "" if meant or missing else f": expected {quote_all(known)}"
+        problems.append(f"unknown {kind} {_listed(shown, len(unknown) - len(shown))}{expected}")
+    return InvalidArgumentError("; ".join(problems))
 
 
 class UserError(Exception):

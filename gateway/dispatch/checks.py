@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gateway.dispatch.services import ServedSignature
-from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, wrong_names
 from tritongate_core.manifest import TensorSpec
-from tritongate_core.tensor import DType, Tensor, cast_exactly
+from tritongate_core.strings import unpack_strings
+from tritongate_core.tensor import STRING, DType, Tensor, cast_exactly
 
 
 class InputTolerance(NamedTuple):
@@ -28,7 +29,7 @@ def check_inputs(
         if tensor is None:
             if spec.optional:
                 continue
-            raise InvalidArgumentError(f"input {quote(name)} is missing: expected {spec}, got only {quote_all(inputs)}")
+            raise _wrong_inputs(signature, inputs)
         if tensor.dtype is not spec.dtype:
             tensor = _convert(spec, tensor, tolerance.substitute_dtypes)
         if not spec.fits(tensor.shape):
@@ -37,8 +38,22 @@ def check_inputs(
             misfit = misfit or spec
         checked[name] = tensor
     if len(checked) != len(inputs):
-        unknown = quote_all(name for name in inputs if name not in checked)
-        raise InvalidArgumentError(f"unknown input {unknown}: expected only {quote_all(signature.inputs)}")
+        raise _wrong_inputs(signature, inputs)
+    for name in signature.model.never_empty:
+        if name in checked and 0 in checked[name].shape:
+            raise InvalidTensorError(
+                name,
+                f"expected at least one value, got shape {list(checked[name].shape)}; "
+                "ONNX Runtime's LSTM, GRU, RNN and Einsum cannot take an empty tensor",
+            )
+    if signature.model.cuts_strings_at_nul:
+        for name, tensor in checked.items():
+            if tensor.dtype is STRING and b"\0" in b"".join(unpack_strings(tensor.data)):
+                raise InvalidTensorError(
+                    name,
+                    "a string holds a NUL byte, at which Triton's native ONNX backend would cut it; "
+                    "remove it, or serve this model with Tritongate's backend",
+                )
     return checked, misfit
 
 
@@ -47,9 +62,14 @@ def check_outputs(signature: ServedSignature, names: Sequence[str]) -> tuple[str
     if not names:
         return ()
     wanted, known = set(names), signature.outputs
-    if unknown := wanted.difference(known):
-        raise InvalidArgumentError(f"unknown output {quote_all(sorted(unknown))}: expected {quote_all(known)}")
+    if not wanted <= known.keys():
+        raise wrong_names("output", dict.fromkeys(names), known)
     return () if len(wanted) == len(known) else tuple([name for name in known if name in wanted])
+
+
+def _wrong_inputs(signature: ServedSignature, inputs: Mapping[str, Tensor]) -> InvalidArgumentError:
+    required = [name for name, spec in signature.inputs.items() if not spec.optional]
+    return wrong_names("input", inputs, signature.inputs, required)
 
 
 def _convert(spec: TensorSpec, tensor: Tensor, substitute_dtypes: Mapping[DType, DType]) -> Tensor:

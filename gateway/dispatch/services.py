@@ -1,5 +1,6 @@
 """What the gateway serves, as read from Triton's configs: models, their signatures, and the services that they form."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,6 +37,9 @@ class TritonModel:
     native: bool
     """Whether one of Triton's C++ backends runs it. Those ignore the envelope."""
     checks_own_shapes: bool
+    never_empty: tuple[str, ...] = ()
+    """The inputs for which an empty tensor would crash the framework, or return an earlier caller's data."""
+    cuts_strings_at_nul: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,21 +100,43 @@ class Service:
 
 
 def read_model(config: Any, version: int) -> TritonModel:
-    text = config.parameters[parameters.MANIFEST].string_value if parameters.MANIFEST in config.parameters else ""
+    text = _parameter(config, parameters.MANIFEST)
     native = config.runtime != parameters.OUR_RUNTIME
     model_format = model_formats.BY_BACKEND.get(config.backend)
     return TritonModel(
         name=config.name,
         manifest=Manifest.loads(text) if text else _derive_manifest(config, version),
         built_by_us=bool(text),
-        stamp=parameters.stamp(config.max_batch_size, text) if text else "",
+        stamp=read_stamp(config),
         max_batch_size=config.max_batch_size,
         dynamic_batching=config.max_batch_size > 0 and config.HasField("dynamic_batching"),
         has_queue_delay=config.dynamic_batching.max_queue_delay_microseconds > 0,
         instances=sum(max(group.count, 1) * max(len(group.gpus), 1) for group in config.instance_group) or 1,
         native=native,
         checks_own_shapes=not native and model_format is not None and model_format.checks_own_shapes,
+        never_empty=_read_never_empty(config),
+        cuts_strings_at_nul=native and model_format is model_formats.ONNX,
     )
+
+
+def read_stamp(config: Any) -> str:
+    """Empty for a model that we did not build."""
+    text = _parameter(config, parameters.MANIFEST)
+    return parameters.stamp(config.max_batch_size, text) if text else ""
+
+
+def _read_never_empty(config: Any) -> tuple[str, ...]:
+    try:
+        names = json.loads(_parameter(config, parameters.NEVER_EMPTY) or "[]")
+    except ValueError:
+        names = None
+    if not isinstance(names, list):
+        raise ManifestError(f"its parameter {parameters.NEVER_EMPTY} is not a JSON list; build the repository again")
+    return tuple(map(str, names))
+
+
+def _parameter(config: Any, key: str) -> str:
+    return str(config.parameters[key].string_value) if key in config.parameters else ""
 
 
 def _derive_manifest(config: Any, version: int) -> Manifest:

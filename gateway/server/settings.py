@@ -19,6 +19,8 @@ class WorkerSettings:
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
     """Workers reload the tokens when the file is saved again. Other changes need a restart."""
+    token_names_checked: bool = False
+    """Whether the supervisor reports tokens that name no service. It cannot when Triton is not its own."""
     clients_verified: bool = False
     """Whether the listener requires a verified client certificate, which then replaces the token."""
     triton_tls: bool = False

@@ -31,8 +31,8 @@ def tensor(values, dtype="float32"):
     [
         ({"x": tensor([1, 2])}, "input 'x': expected float32 [-1, 2], got float32 [2]"),
         ({"x": tensor([[1, 2]], "float64")}, "input 'x': expected float32 [-1, 2], got float64 [1, 2]"),
-        ({"z": tensor([[1, 2]])}, "input 'x' is missing: expected float32 [-1, 2], got only 'z'"),
-        ({"x": tensor([[1, 2]]), "z\n": tensor(1)}, r"unknown input 'z\n': expected only 'x'"),
+        ({"z": tensor([[1, 2]])}, "input 'x' is missing; unknown input 'z'"),
+        ({"x": tensor([[1, 2]]), "z\n": tensor(1)}, r"unknown input 'z\n': expected 'x'"),
     ],
 )
 def test_a_mismatch_names_the_tensor_what_was_expected_and_what_came(inputs, message):
