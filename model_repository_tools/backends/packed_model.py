@@ -48,6 +48,7 @@ class _LoadedSignature:
 
 class PackedModel:
     def __init__(self, deployment: Deployment, manifest: Manifest, watchdog: Watchdog) -> None:
+        self._started = time.monotonic()
         export = deployment.load()
         self._signatures: dict[str, _LoadedSignature] = {}
         for signature in manifest.packed:
@@ -64,8 +65,13 @@ class PackedModel:
         jobs: dict[_LoadedSignature, dict[int, Job]] = {}
         for number, request in enumerate(requests):
             try:
-                signature, job = self._read(request)
-                jobs.setdefault(signature, {})[number] = job
+                # A copy, because the tensor lies in memory that Triton may take back once `execute` returns.
+                call = packed.decode_call(request.inputs()[0].as_numpy().tobytes())
+                if call.signature:
+                    signature = self._signatures[call.signature]
+                    jobs.setdefault(signature, {})[number] = _job(signature, call)
+                else:
+                    responses[number] = self._respond({}, 0)
             except Exception as error:
                 responses[number] = error_response(InputRejectedError(f"it is not a valid packed call ({error!r})"))
         for signature, numbered in jobs.items():
@@ -73,17 +79,6 @@ class PackedModel:
                 for number, response in zip(group, self._start(signature, list(group.values())), strict=True):
                     responses[number] = response
         return responses
-
-    def _read(self, request: Any) -> tuple[_LoadedSignature, Job]:
-        # A copy, because the tensor lies in memory that Triton may take back once `execute` returns.
-        call = packed.decode_call(request.inputs()[0].as_numpy().tobytes())
-        signature = self._signatures[call.signature]
-        inputs = {}
-        for name, tensor in call.inputs.items():
-            if tensor.dtype.triton != signature.input_types[name]:
-                raise TypeError(f"input {name} is not {signature.input_types[name]}")
-            inputs[name] = tensor if tensor.dtype is STRING and signature.decodes_strings else to_array(tensor)
-        return signature, Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows))
 
     def _start(self, signature: _LoadedSignature, jobs: Sequence[Job]) -> list[Any]:
         """Return each job's response, or a future of it."""
@@ -117,10 +112,20 @@ class PackedModel:
             return error_response(result)
         try:
             outputs = {name: from_array(array, NUMPY_DTYPES[array.dtype]) for name, array in result.items()}
-            reply = b"".join(packed.encode_reply(packed.PackedReply(outputs, seconds, self._concurrency)))
-            return triton.InferenceResponse([triton.Tensor(packed.OUTPUT, np.frombuffer(reply, np.uint8)[None])])
+            reply = packed.PackedReply(outputs, seconds, self._concurrency, time.monotonic() - self._started)
+            data = np.frombuffer(b"".join(packed.encode_reply(reply)), np.uint8)
+            return triton.InferenceResponse([triton.Tensor(packed.OUTPUT, data[None])])
         except Exception as error:
             return error_response(error)
+
+
+def _job(signature: _LoadedSignature, call: packed.PackedCall) -> Job:
+    inputs = {}
+    for name, tensor in call.inputs.items():
+        if tensor.dtype.triton != signature.input_types[name]:
+            raise TypeError(f"input {name} is not {signature.input_types[name]}")
+        inputs[name] = tensor if tensor.dtype is STRING and signature.decodes_strings else to_array(tensor)
+    return Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows))
 
 
 def _loaded(

@@ -34,12 +34,18 @@ class PackedCall(NamedTuple):
     """The rows of every input if the call may be merged with others, else 0."""
 
 
+PING = PackedCall("", {})
+"""Is answered at once, with no outputs."""
+
+
 class PackedReply(NamedTuple):
     outputs: Mapping[str, Tensor]
     seconds: float
     """How long the framework took for this call's share of the rows."""
     concurrency: int
     """How many calls the instance runs at once. By default that depends on its host's cores."""
+    uptime: float
+    """The seconds since the instance's process started to load the model."""
 
 
 def encode_call(call: PackedCall) -> list[Buffer]:
@@ -53,12 +59,12 @@ def decode_call(data: Buffer) -> PackedCall:
 
 
 def encode_reply(reply: PackedReply) -> list[Buffer]:
-    return _encode({"seconds": reply.seconds, "concurrency": reply.concurrency}, reply.outputs)
+    return _encode({"seconds": reply.seconds, "concurrency": reply.concurrency, "uptime": reply.uptime}, reply.outputs)
 
 
 def decode_reply(data: Buffer) -> PackedReply:
     header, outputs = _decode(data)
-    return PackedReply(outputs, header["seconds"], header["concurrency"])
+    return PackedReply(outputs, header["seconds"], header["concurrency"], header["uptime"])
 
 
 def _encode(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[Buffer]:

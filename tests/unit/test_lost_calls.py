@@ -1,0 +1,84 @@
+"""Finding calls that died with their process, with a function in place of Triton's replicas."""
+
+import asyncio
+import dataclasses
+import time
+
+import pytest
+from tritonclient.grpc import service_pb2
+
+from gateway.dispatch import lost_calls
+from gateway.dispatch.lost_calls import CallLostError, LostCallDetector
+from tests.support import models
+from tritongate_core.contract import packed
+from tritongate_core.errors import DeadlineExceededError, NotReadyError, NotSentError
+from tritongate_core.manifest import PackedSignature
+
+
+def packed_model(concurrency=0):
+    model = models.model([], [], max_batch_size=1)
+    manifest = dataclasses.replace(model.manifest, packed=(PackedSignature(("s",), (), (), 0, 8),))
+    return dataclasses.replace(model, manifest=dataclasses.replace(manifest, concurrency=concurrency))
+
+
+def alive(uptime):
+    data = b"".join(packed.encode_reply(packed.PackedReply({}, 0, 2, uptime)))
+    return service_pb2.ModelInferResponse(raw_output_contents=[data]).SerializeToString()
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(lost_calls, "_OVERDUE_SECONDS", 0.005)
+
+
+def outcomes(pings, attempts=1):
+    """Each attempt is a call that stays unanswered until the pings have run out."""
+
+    async def test():
+        left, answered = iter(pings), asyncio.Event()
+
+        async def send_to_each(_model, _request):
+            if (ping := next(left, None)) is None:
+                answered.set()
+            return {"replica": ping or alive(1000)}
+
+        async def call():
+            await answered.wait()
+            return b"answer"
+
+        detector, found = LostCallDetector(send_to_each), []
+        for _ in range(attempts):
+            try:
+                found.append(await detector.guard(packed_model(), call()))
+            except CallLostError:
+                found.append("lost")
+        return found
+
+    return asyncio.run(asyncio.wait_for(test(), 30))
+
+
+@pytest.mark.parametrize("ping", [alive(1000), DeadlineExceededError("busy"), NotSentError("being unloaded")])
+def test_a_long_call_is_left_alone_while_its_process_may_live(ping):
+    assert outcomes([ping] * 3) == [b"answer"]
+
+
+@pytest.mark.parametrize("ping", [NotReadyError("dead"), alive(0)], ids=["dead", "replaced"])
+def test_a_call_is_lost_with_its_process(ping):
+    assert outcomes([alive(1000), ping]) == ["lost"]
+
+
+def test_one_death_does_not_also_fail_the_repeated_call():
+    def pings():
+        yield from [NotReadyError("dead")] * 10
+        replaced = time.monotonic()
+        for _ in range(3):
+            yield alive(time.monotonic() - replaced + 0.002)
+
+    assert outcomes(pings(), attempts=2) == ["lost", b"answer"]
+
+
+def test_a_model_that_runs_one_call_at_a_time_is_never_pinged():
+    async def test():
+        return await LostCallDetector(None).guard(packed_model(concurrency=1), asyncio.sleep(0.05, b"answer"))
+
+    assert asyncio.run(test()) == b"answer"
