@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from tritongate import __version__
-from tritongate.commands import console, options
+from tritongate.commands import console, options, tf_serving_flags
+from tritongate.commands.parser import Parser
 from tritongate.supervisor.process import signals
 from tritongate_core.errors import UserError, require_extra
 
@@ -56,6 +57,8 @@ def _run(arguments: argparse.Namespace) -> int:
         require_extra("gateway", "`tritongate serve`", *modules)
         from tritongate.commands import serve
 
+        if ignored := arguments.tf_serving.ignored:
+            console.warn(f"these flags of TensorFlow Serving are ignored: {', '.join(ignored)}")
         return serve.run(options.resolve(options.ServeOptions, arguments))
     if name == "triton":
         require_extra("triton", "`tritongate triton`", "tritonclient", "grpc", "json5", "envoy", "psutil")
@@ -73,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="tritongate", description="Move models onto Triton without touching clients.")
+    parser = Parser(prog="tritongate", description="Move models onto Triton without touching clients.")
     parser.add_argument("--version", action="version", version=f"tritongate {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     commands = {
@@ -82,6 +85,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     }
     for name in ("serve", "build", "inspect"):
         commands[name].add_argument("sources", nargs="*", metavar="[NAME=]SOURCE", help=_SOURCE)
+    commands["serve"].epilog = tf_serving_flags.HELP
     commands["build"].add_argument("-o", "--output", required=True, metavar="REPOSITORY", help="the folder to write")
     commands["inspect"].add_argument("--json", action="store_true", help="print JSON instead of a table")
     commands["triton"].add_argument("repository", metavar="REPOSITORY")
@@ -91,7 +95,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
         elif argv[:1] == [name]:
             importlib.import_module(f"tritongate.commands.{name}").add_arguments(command)
         command.set_defaults(command=name)
+    if not argv or argv[0] not in commands:
+        return parser.read(argv, intermixed=False)
+    command, argv = commands[argv[0]], argv[1:]
+    if command is commands["serve"]:
+        argv, flags = tf_serving_flags.translate(argv, command.flags)
+        command.set_defaults(tf_serving=flags)
     # Sources may come before and after flags, which argparse allows only in a parser without subcommands.
-    return (
-        commands[argv[0]].parse_intermixed_args(argv[1:]) if argv and argv[0] in commands else parser.parse_args(argv)
-    )
+    return command.read(argv, intermixed=True)

@@ -30,12 +30,15 @@ class SourceReader:
         self._model_configs = model_configs
 
     def read_arguments(
-        self, arguments: Sequence[str], config: str | None = None
+        self, arguments: Sequence[str], config: str | None = None, also: Sequence[ServiceConfig | UserError] = ()
     ) -> tuple[list[ServiceConfig], list[UserError]]:
-        """Return the services that could be read, and every error found. `config` is YAML, whatever its suffix."""
+        """Return the services that could be read, and every error found.
+
+        `config` is a YAML file, whatever its suffix. `also` is what the caller has read by this reader's other methods.
+        """
         services: dict[str, ServiceConfig] = {}
         errors = []
-        for found in chain(self._read_config(config), *map(self._read_argument, arguments)):
+        for found in chain(self._read_config(config), *map(self._read_argument, arguments), also):
             if isinstance(found, UserError):
                 errors.append(found)
             elif problem := _name_problem(found, services):
@@ -54,7 +57,7 @@ class SourceReader:
         elif may_be_file and path.suffix.lower() in fleet.SUFFIXES:
             found = self._read_fleet(location)
         elif may_be_file and (path in self._model_configs or tf_serving_config.is_model_config(path)):
-            found = tf_serving_config.read_services(self._settings_file(location))
+            found = self.read_model_config(location)
         else:
             found = [ServiceConfig(locations.default_name(location), location)]
         if name and len(found) > 1:
@@ -62,6 +65,9 @@ class SourceReader:
         return [
             dataclasses.replace(one, name=name) if name and isinstance(one, ServiceConfig) else one for one in found
         ]
+
+    def read_model_config(self, location: str) -> list[ServiceConfig | UserError]:
+        return tf_serving_config.read_services(self._settings_file(location))
 
     def read_batching(self, location: str) -> Scheduling:
         return tf_serving_config.read_batching(self._settings_file(location))

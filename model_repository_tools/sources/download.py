@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -27,6 +28,11 @@ def fetch(location: str, folder: Path, limit: int, oss_endpoint: str | None) -> 
         return _fetch_http(location, folder, SizeBudget(limit))
     if scheme.lower() in ("s3", "oss"):
         bucket, _, key = rest.partition("/")
+        if not re.fullmatch(r"[\w.-]*", bucket) or re.search(r"\?.*=", key):
+            raise UserError(
+                f"expected {scheme}://BUCKET/KEY with no credentials or query; "
+                "give credentials in the environment, or use a signed https:// URL"
+            )
         return _fetch_objects(scheme.lower(), bucket, key, oss_endpoint, folder, SizeBudget(limit))
     raise UserError(f"{scheme}:// is not supported; use http(s)://, s3:// or oss://, or copy the model here first")
 
@@ -35,7 +41,7 @@ def _fetch_http(url: str, folder: Path, budget: SizeBudget) -> Path:
     import requests
 
     try:
-        name = PurePosixPath(unquote(urlsplit(url).path)).name
+        name = PurePosixPath(unquote(urlsplit(locations.redacted(url)).path)).name
         target = inside(folder, name or "download")
         with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
             if not response.ok:
@@ -74,7 +80,8 @@ def _fetch_objects(scheme: str, bucket: str, key: str, endpoint: str | None, fol
                 with target.open("wb") as file:
                     client.download_fileobj(bucket, name, file, Callback=bar.update)
     except (BotoCoreError, ClientError, ValueError) as error:
-        raise UserError(f"the download failed ({error}); check the URL, the endpoint and the credentials") from None
+        cause = " ".join(map(locations.redacted, str(error).split()))  # It may quote the endpoint.
+        raise UserError(f"the download failed ({cause}); check the URL, the endpoint and the credentials") from None
     return root
 
 

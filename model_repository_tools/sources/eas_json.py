@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from model_repository_tools.sources.section import Section
+from model_repository_tools.sources.section import Section, excerpt, scrubbed
 from model_repository_tools.sources.service import MAX_BATCH_SIZE, MAX_CONCURRENCY, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, Policy
@@ -32,7 +32,7 @@ def read_service(path: Path) -> ServiceConfig:
     keys = open_keys(path)
     name, inner_name = keys.text("name"), keys.text("metadata.name")
     if name and inner_name and name != inner_name:
-        raise keys.error("name", f"{name!r} differs from metadata.name, {inner_name!r}; remove one")
+        raise keys.error("name", f"{excerpt(name)} differs from metadata.name, {excerpt(inner_name)}; remove one")
     if not (name := name or inner_name):
         raise keys.error("name", "missing; an EAS service JSON needs name (or metadata.name) and model_path")
     location, endpoint = _model_location(keys)
@@ -96,7 +96,7 @@ def unserved_reason(keys: Section) -> str | None:
         )
     elif processor and not processor.startswith(tuple(_BODIES)):
         cause = (
-            f"they send the body of processor {processor!r}; "
+            f"they send the body of processor {excerpt(processor)}; "
             "only TFRequest, TorchRequest and OnnxRequest are served, on a SavedModel or an ONNX export"
         )
     else:
@@ -154,7 +154,7 @@ def _scheduling(keys: Section) -> Scheduling:
 
 
 def _notes(keys: Section) -> tuple[str, ...]:
-    unused = sorted(keys.unread_keys())
+    unused = sorted(map(scrubbed, keys.unread_keys()))
     return (f"{keys.file.name}: passed over {', '.join(map(ascii, unused))}",) if unused else ()
 
 
@@ -165,7 +165,7 @@ def _flatten(value: Any, path: Path) -> dict[str, Any]:
 
     def walk(prefix: str, mapping: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         for key, item in mapping.items():
-            if isinstance(item, dict):
+            if isinstance(item, dict) and f"{prefix}{key}".lower() != "token":  # Or the token would go unseen.
                 yield from walk(f"{prefix}{key}.", item)
             else:
                 yield f"{prefix}{key}", item
@@ -173,5 +173,5 @@ def _flatten(value: Any, path: Path) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, item in walk("", value):
         if str(flat.setdefault(key, item)) != str(item):
-            raise UserError(f"{path}, at {key}: given twice with different values; remove one")
+            raise UserError(f"{path}, at {scrubbed(key)}: given twice with different values; remove one")
     return flat

@@ -13,6 +13,15 @@ from tritongate_core.model_formats import FORMATS, STANDALONE, recognise
 
 _SERVABLE = "servable"
 _MAX_DEPTH = 4  # How many folders may wrap an export.
+TORCH_EXPORT = (
+    "torch.onnx.export(torch.jit.load(FILE).eval(), (example,), 'model.onnx', dynamo=False, "
+    "input_names=['x'], output_names=['y'], dynamic_axes={'x': {0: 'batch'}, 'y': {0: 'batch'}})"
+)
+"""The default exporter takes no TorchScript, and an axis that is not listed is fixed at the example's size."""
+_TORCH_ADVICE = (
+    "Export it to ONNX, naming every input and output and each axis that varies; "
+    f"if it is not TorchScript, put your model in place of torch.jit.load(FILE): {TORCH_EXPORT}"
+)
 _ADVICE = {
     (".h5", ".hdf5", ".keras"): "a Keras file. Export it where it was trained: "
     "keras.models.load_model(FILE).export('exported')",
@@ -20,7 +29,8 @@ _ADVICE = {
     "Restore it in the code that trained it, then export: tf.saved_model.save(model, 'exported')",
     (".pb", ".pbtxt", ".graphdef"): "a frozen graph, which has no signature. Import it with tf.import_graph_def, then "
     "export: tf.compat.v1.saved_model.simple_save(session, 'exported', inputs={...}, outputs={...})",
-    (".pt", ".pth"): "a PyTorch file. Export it: torch.onnx.export(model, example_inputs, 'model.onnx')",
+    (".pt", ".pth", ".torchscript"): f"a PyTorch file. {_TORCH_ADVICE}",
+    ("constants.pkl", "data.pkl"): f"part of a PyTorch file. {_TORCH_ADVICE}",  # Such a file is a zip archive.
 } | {
     (one.suffix,): f"{one.title}, which is served as part of a servable. Name the folder that holds {CONFIG_FILE}"
     for one in FORMATS

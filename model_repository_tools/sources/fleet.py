@@ -1,13 +1,14 @@
 """Reads our own YAML, which lists a fleet of services. docs/sources.md specifies it."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import yaml
 
 from model_repository_tools.sources import eas_json, locations
-from model_repository_tools.sources.section import Section
+from model_repository_tools.sources.section import Section, excerpt
 from model_repository_tools.sources.service import (
     BACKENDS,
     DEVICES,
@@ -27,7 +28,12 @@ from tritongate_core.text import read_text
 FORMAT = 1
 SUFFIXES = (".yaml", ".yml")
 _MAX_VERSION = 2**63 - 1
+_QUOTED = re.compile(r""" (['"])((?:\\.|(?!\1).)*)\1""")
 _T = TypeVar("_T")
+
+
+class _RepeatedKeyError(yaml.MarkedYAMLError):
+    pass
 
 
 class Reader(Protocol):
@@ -47,7 +53,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                    raise _RepeatedKeyError(problem=f"{excerpt(key.value)} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -65,9 +71,20 @@ def _read_yaml(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UserError(f"{path}{place}: not valid YAML ({error.problem}); correct it") from None
+        problem, advice = error.problem or "", "correct it"
+        if not isinstance(error, _RepeatedKeyError):
+            problem = _without_input(problem)
+            advice += ", and put a value in quotes if it starts with a sign, such as * or !"
+        raise UserError(f"{path}{place}: not valid YAML ({problem}); {advice}") from None
+    except (ValueError, KeyError, AttributeError):  # PyYAML's, for a value that does not fit its tag.
+        raise UserError(f"{path}: a value does not fit its tag, such as !!int; remove the tag") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}); correct it") from None
+
+
+def _without_input(problem: str) -> str:
+    """PyYAML quotes the alias or tag that it stumbled on, which may be a token. Keep only quoted signs."""
+    return _QUOTED.sub(lambda found: found[0] if re.fullmatch(r"\W|\\t|<[a-z ]+>", found[2]) else "", problem)
 
 
 def open_fleet(path: Path) -> Section:
@@ -132,7 +149,7 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         scheduling = reader.read_batching(parameters)
     warmup = keys.location("warmup")
     if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
-        raise keys.error("warmup", f"there is no file {warmup}; check the path")
+        raise keys.error("warmup", f"there is no file {locations.redacted(warmup)}; check the path")
     labels = {
         label: keys.as_integer(f"labels.{label}", version, 0, _MAX_VERSION)
         for label, version in keys.named("labels").items()

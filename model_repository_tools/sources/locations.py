@@ -4,12 +4,16 @@ import os
 import re
 import sys
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from tritongate_core.errors import UserError
 from tritongate_core.model_formats import STANDALONE
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# These two also match in a URL that was mistyped, and so was taken for a path.
+_CREDENTIALS = re.compile(r"(?<![^/])[^/:?@\[]*:(?!\d*/).*@|(?:(?<=://)|(?<=:/))[^/?]*@")
+_QUERY = re.compile(r"\?|%3F|[&#;\s][\w-]+=|\s-*token\b", re.IGNORECASE)
+_MAX_SHOWN = 4096
 _FILE_FORMATS = "|".join(model_format.suffix[1:] for model_format in STANDALONE if not model_format.marker_files)
 _SUFFIX = re.compile(rf"\.({_FILE_FORMATS}|zip|tgz|tbz2?|(tar\.)?(gz|bz2|xz)|tar)$", re.IGNORECASE)
 
@@ -23,6 +27,8 @@ def is_url(location: str) -> bool:
 
 def resolve(location: str, base: Path) -> str:
     """Make a path absolute, starting from `base`. A URL stays as it is."""
+    if is_url(location.strip()):
+        location = location.strip()
     if location.lower().startswith("file://"):
         location = unquote(location[len("file://") :])
     if is_url(location):
@@ -39,17 +45,27 @@ def local_file(location: str) -> Path:
     """For a settings file, which is never downloaded."""
     if is_url(location):
         raise UserError(f"{redacted(location)}: a settings file cannot be a URL; copy it to this machine")
+    if redacted(location) != location:
+        raise UserError(f"{redacted(location)}...: there is no such file; check the path")
     return Path(location)
 
 
 def redacted(location: str) -> str:
     """The location for messages, without a URL's credentials and query, which may be secrets."""
-    return re.sub(r"(?<=://)[^/]*@", "", location.partition("?")[0]) if is_url(location) else location
+    if os.path.exists(location):
+        return location
+    return _QUERY.split(_CREDENTIALS.sub("", location[:_MAX_SHOWN]), maxsplit=1)[0]
+
+
+def has_model_suffix(path: Path) -> bool:
+    """Whether it is named like a model's file, or an archive."""
+    return bool(_SUFFIX.search(path.name))
 
 
 def default_name(location: str) -> str:
     """The default service name: that of the folder or file, or of a version folder's parent."""
-    path = Path(unquote(urlsplit(location).path) if is_url(location) else location)
+    shown = redacted(location)
+    path = Path(unquote(re.sub(r"^[^/]*//[^/]*|#.*", "", shown)) if is_url(shown) else shown)
     if path.name.startswith(MARKER_FILES):
         path = path.parent
     if path.name.isdecimal() and path.parent.name:

@@ -11,6 +11,19 @@ from model_repository_tools.sources import locations
 from tritongate_core.errors import UserError
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_AFTER_SECRET_WORD = re.compile(r"(token|secret|password)s?\W.*", re.IGNORECASE | re.DOTALL)
+
+
+def scrubbed(text: str) -> str:
+    """A key or a value, for a message. A typing mistake can make a secret part of either."""
+    return _AFTER_SECRET_WORD.sub(r"\1...", locations.redacted(text))
+
+
+def excerpt(value: Any) -> str:
+    """A wrong value, for a message."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "a mapping"
+    return repr(scrubbed(value) if isinstance(value, str) else value)[:80]
 
 
 def _canonical(key: str) -> str:
@@ -34,7 +47,7 @@ class Section:
         self._read: dict[str, str] = {}
 
     def error(self, key: str, problem: str) -> UserError:
-        place = self._path_of(key)
+        place = self._path_of(scrubbed(key))
         return UserError(f"{self.file}{f', at {place}' if place else ''}: {problem}")
 
     def _path_of(self, key: str) -> str:
@@ -72,7 +85,7 @@ class Section:
     def choice(self, key: str, choices: Sequence[str]) -> str | None:
         value = self.text(key)
         if value is not None and value.lower() not in choices:
-            raise self.error(key, f"expected one of {', '.join(choices)}, got {value!r}")
+            raise self.error(key, f"expected one of {', '.join(choices)}, got {excerpt(value)}")
         return value and value.lower()
 
     def flag(self, key: str) -> bool | None:
@@ -80,7 +93,7 @@ class Section:
         if value is None:
             return None
         if isinstance(value, list | dict) or str(value).lower() not in BOOLEANS:
-            raise self.error(key, f"expected true or false, got {_brief(value)}")
+            raise self.error(key, "expected true or false" + ("" if "token" in key else f", got {excerpt(value)}"))
         return BOOLEANS[str(value).lower()]
 
     def integer(self, key: str, minimum: int, maximum: int = 2**31 - 1) -> int | None:
@@ -92,7 +105,7 @@ class Section:
         if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
             raise self.error(key, f"{value!r} is ambiguous; write the number without a separator")
         if number is None or not minimum <= number <= maximum or number != int(number):
-            raise self.error(key, f"expected a whole number from {minimum} to {maximum}, got {_brief(value)}")
+            raise self.error(key, f"expected a whole number from {minimum} to {maximum}, got {excerpt(value)}")
         return int(number)
 
     def microseconds(self, key: str) -> int | None:
@@ -102,7 +115,7 @@ class Section:
             return None
         number = _number(value)
         if number is None or not 0 <= number <= 3_600_000:
-            raise self.error(key, f"expected milliseconds from 0 to 3600000, got {_brief(value)}")
+            raise self.error(key, f"expected milliseconds from 0 to 3600000, got {excerpt(value)}")
         return round(number * 1000)
 
     def named(self, key: str) -> dict[str, Any]:
@@ -123,6 +136,8 @@ class Section:
             known = sorted(self._read.values())
             close = difflib.get_close_matches(key.lower(), known, 1)
             advice = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}"
+            if not close and self._entries[_canonical(key)][1] is None:  # As from {token: before,after}.
+                raise self.error("", f"unknown key with no value; put a value that has a comma in quotes, or {advice}")
             raise self.error(key, f"unknown key; {advice}")
 
 
@@ -134,7 +149,3 @@ def _number(value: Any) -> Decimal | None:
     except InvalidOperation:
         return None
     return number if number.is_finite() else None
-
-
-def _brief(value: Any) -> str:
-    return "a list" if isinstance(value, list) else "a mapping" if isinstance(value, dict) else repr(value)[:80]

@@ -16,6 +16,10 @@ from tritongate_core.wire.generated import tf_serving_files_pb2 as files
 
 _M = TypeVar("_M", bound=Message)
 _SUFFIXES = (".config", ".conf", ".cfg")
+_CAUSE = re.compile(
+    r"""Expected ("\W"|[a-z ]+[a-z])|String missing ending quote|Couldn't parse [a-z]+"""
+    r"""|should not have multiple "\w+" fields"""
+)
 _START = re.compile(r"\s*(#.*\n\s*)*model_config_list\b")
 
 
@@ -24,17 +28,30 @@ def is_model_config(path: Path) -> bool:
     if path.suffix.lower() in _SUFFIXES:
         return True
     try:
-        return os.path.isfile(path) and bool(_START.match(read_text(path)))
+        return not locations.has_model_suffix(path) and os.path.isfile(path) and bool(_START.match(read_text(path)))
     except UserError:  # Too large, or not text.
         return False
 
 
 def read_services(path: Path) -> list[ServiceConfig | UserError]:
-    config = _parse(path, files.ModelServerConfig())
+    text = read_text(path)
+    config = _parse(path, text, files.ModelServerConfig())
     models = config.model_config_list.config
     if not config.HasField("model_config_list"):
         raise UserError(f"{path}: it lists no model; expected model_config_list {{ config {{ name, base_path }} }}")
+    if _count_word(text, "base_path") > len(models):  # Unknown fields are skipped, and with them a misspelt entry.
+        raise UserError(
+            f"{path}: a base_path is not inside model_config_list {{ config {{ ... }} }}; check the spelling"
+        )
     return [_service(path, index, model) for index, model in enumerate(models, 1)]
+
+
+def _count_word(text: str, word: str) -> int:
+    count, tokens = 0, text_format.Tokenizer(text.split("\n"))
+    while not tokens.AtEnd():
+        count += tokens.token == word
+        tokens.NextToken()
+    return count
 
 
 def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig | UserError:
@@ -53,7 +70,7 @@ def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig 
 
 
 def read_batching(path: Path) -> Scheduling:
-    parameters = _parse(path, files.BatchingParameters())
+    parameters = _parse(path, read_text(path), files.BatchingParameters())
     size = parameters.max_execution_batch_size.value or parameters.max_batch_size.value
     delay, batches = parameters.batch_timeout_micros.value, parameters.max_enqueued_batches.value
     if not 0 <= size <= MAX_BATCH_SIZE or delay < 0 or batches < 0:
@@ -69,8 +86,20 @@ def read_bundled_batching(export: Path) -> Scheduling:
     return next((read_batching(path) for path in paths if path.is_file()), Scheduling())
 
 
-def _parse(path: Path, message: _M) -> _M:
+def read_metrics_path(path: Path) -> str | None:
+    """Where a monitoring config has Prometheus's metrics served, if it enables them."""
+    prometheus = _parse(path, read_text(path), files.MonitoringConfig()).prometheus_config
+    return (prometheus.path or "/monitoring/prometheus/metrics") if prometheus.enable else None
+
+
+def _parse(path: Path, text: str, message: _M) -> _M:
     try:
-        return text_format.Parse(read_text(path), message, allow_unknown_field=True)
+        return text_format.Parse(text, message, allow_unknown_field=True)
     except (text_format.ParseError, RecursionError) as error:
-        raise UserError(f"{path}: not valid protobuf text ({str(error)[:300]}); correct it") from None
+        # The error's own text quotes the line, which may hold a signed URL.
+        line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+        place = f", line {line}" if line else ""
+        cause = _CAUSE.search(str(error))
+        raise UserError(
+            f"{path}{place}: not valid protobuf text{f' ({cause[0]})' if cause else ''}; correct it"
+        ) from None

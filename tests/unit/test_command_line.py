@@ -51,7 +51,7 @@ def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch
         (["--tls-cert", __file__], "--tls-cert needs --tls-key"),
         (["--tls-client-ca", __file__], "--tls-client-ca needs --tls-cert"),
         (["--triton-ca", __file__], "--triton-ca needs --triton"),
-        (["--token-file", "absent"], "--token-file: there is no file /.*absent"),
+        (["--token-file", "absent"], "--token-file: there is no such file in /"),
         (["--access-log", "absent/log"], "--access-log: there is no folder /.*absent"),
         (["--record", "."], "is a folder"),
         (["--record-rate", "5"], "a share above 0 and up to 1"),

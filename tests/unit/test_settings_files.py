@@ -169,7 +169,11 @@ def test_a_yaml_entry_refines_the_service_json_that_it_names(read):
         ("a.yaml", YAML.replace("format: 1", "format: 2"), "upgrade Tritongate"),
         ("a.yaml", "services: [{source: a.yaml}]", "cannot include another"),
         ("a.yaml", "services: !!python/object/apply:os.getcwd []", "not valid YAML"),
-        ("models.config", "model_config_list {\n config { name: 5 } }", "models.config: not valid protobuf text (2:"),
+        (
+            "models.config",
+            "model_config_list {\n config { name: 5 } }",
+            "models.config, line 2: not valid protobuf text (Expected string",
+        ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
 )

@@ -6,20 +6,21 @@ A flag overrides its TRITONGATE_* environment variable, which overrides the `opt
 import argparse
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.section import BOOLEANS, Section
+from model_repository_tools.sources.section import BOOLEANS, Section, excerpt
+from tritongate.commands.tf_serving_flags import TfServingFlags
 from tritongate_core.errors import UserError
 
 
 def _integer(minimum: int, maximum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not re.fullmatch(r"[0-9]{1,12}", text) or not minimum <= int(text) <= maximum:
-            raise ValueError(f"expected a whole number from {minimum} to {maximum}, got {text!r}")
+            raise ValueError(f"expected a whole number from {minimum} to {maximum}, got {excerpt(text)}")
         return int(text)
 
     return parse
@@ -28,7 +29,7 @@ def _integer(minimum: int, maximum: int) -> Callable[[str], int]:
 def _choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
-            raise ValueError(f"expected {' or '.join(choices)}, got {text!r}")
+            raise ValueError(f"expected {' or '.join(choices)}, got {excerpt(text)}")
         return text.lower()
 
     return parse
@@ -36,32 +37,34 @@ def _choice(*choices: str) -> Callable[[str], str]:
 
 def _release(text: str) -> str:
     if not re.fullmatch(r"[0-9]{2}\.(0[1-9]|1[0-2])", text):
-        raise ValueError(f"expected a release of NVIDIA's image as YY.MM, such as 25.07, got {text!r}")
+        raise ValueError(f"expected a release of NVIDIA's image as YY.MM, such as 25.07, got {excerpt(text)}")
     return text
 
 
 def _boolean(text: str) -> bool:
     if text.lower() not in BOOLEANS:
-        raise ValueError(f"expected true or false, got {text!r}")
+        raise ValueError(f"expected true or false, got {excerpt(text)}")
     return BOOLEANS[text.lower()]
 
 
 def _token(text: str) -> str:
     if not text:  # Probably an unset shell variable. Ignoring it would leave the services open.
         raise ValueError("the token is empty; give one, or leave the option out to serve without")
+    if text.endswith(":"):  # The same mistake in "NAME: $TOKEN", which would make the name a token for every service.
+        raise ValueError("the token after NAME: is empty; give one, and put NAME: TOKEN in quotes")
     return text
 
 
 def _address(text: str) -> str:
     found = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", text)
     if not found or not 0 < int(found[2]) <= 65535:
-        raise ValueError(f"expected Triton's gRPC address as HOST:PORT, got {text!r}")
+        raise ValueError(f"expected Triton's gRPC address as HOST:PORT, got {excerpt(text)}")
     return text
 
 
 def _file_or_url(text: str) -> str:
     if not locations.is_url(text) and not os.path.isfile(text):
-        raise ValueError(f"there is no file {text}; check the path")
+        raise ValueError(f"there is no file {locations.redacted(text)}; check the path")
     return text
 
 
@@ -70,6 +73,19 @@ def _readable(text: str) -> str:
         raise ValueError(f"there is no file {locations.redacted(text)}; check the path")
     if not os.access(text, os.R_OK):
         raise ValueError(f"{text} cannot be read by this user; check its permissions")
+    return text
+
+
+def _secret_file(text: str) -> str:
+    if not os.path.isfile(text):  # The secret itself may stand where its file's path belongs.
+        folder = next(parent for parent in Path(locations.redacted(text)).absolute().parents if os.path.isdir(parent))
+        raise ValueError(f"there is no such file in {folder}; check the path, and that it is not the file's contents")
+    return _readable(text)
+
+
+def _host(text: str) -> str:
+    if re.search(r"[\s@?=]", text):
+        raise ValueError(f"expected a host's name or address, got {excerpt(text)}")
     return text
 
 
@@ -104,12 +120,13 @@ def _log_file(text: str) -> str:
 
 def _fraction(text: str) -> float:
     if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE]-?[0-9]+)?", text) or not 0 < float(text) <= 1:
-        raise ValueError(f"expected a share above 0 and up to 1, such as 0.01, got {text!r}")
+        raise ValueError(f"expected a share above 0 and up to 1, such as 0.01, got {excerpt(text)}")
     return float(text)
 
 
 _PORT = _integer(1, 65535)
-_PATH_PARSERS = (_file_or_url, _readable, _writable, _folder, _log_file)
+_PATH_PARSERS = (_file_or_url, _readable, _secret_file, _writable, _folder, _log_file)
+_GUARDS = ("token_file", "tls_cert", "tls_client_ca")
 _REQUIRES = {
     "tls_cert": "tls_key",
     "tls_key": "tls_cert",
@@ -158,6 +175,7 @@ class _CommonOptions:
     """The YAML files that were parsed for their options, kept so that their services can be read too."""
     overridden: frozenset[str] = frozenset()
     """The options that a flag or a variable sets, so that the YAML has no say in them."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,6 +183,7 @@ class SourceOptions(_CommonOptions):
     """For the commands that build."""
 
     sources: tuple[str, ...] = ()
+    tf_serving: TfServingFlags = field(default_factory=TfServingFlags)
     target: str = _target_option("portable")
     all_versions: bool = _switch("every version, not only the newest")
     signature: tuple[str, ...] = _repeated(str, "NAME", "serve only this signature")
@@ -178,7 +197,7 @@ class SourceOptions(_CommonOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class _ServerOptions(_CommonOptions):
-    host: str = _option(str, "HOST", "the address to listen on", "127.0.0.1")
+    host: str = _option(_host, "HOST", "the address to listen on", "127.0.0.1")
     triton_log: str | None = _option(_log_file, "FILE", "append Triton's log; - prints it")
 
     def triton_log_file(self, default_folder: Path) -> Path | None:
@@ -192,16 +211,16 @@ class _GatewayOptions(_ServerOptions):
     metrics_path: str | None = _option(_url_path, "PATH", "answer on this path as on /metrics")
     cors: bool = _switch("let web pages of any origin call TensorFlow Serving's REST routes")
     token: tuple[str, ...] = _repeated(_token, "TOKEN", "a token that guards every service")
-    token_file: tuple[str, ...] = _repeated(_readable, "FILE", "tokens, one a line: TOKEN or NAME: TOKEN")
-    tls_cert: str | None = _option(_readable, "FILE", "serve TLS with this certificate chain")
-    tls_key: str | None = _option(_readable, "FILE", "the key of --tls-cert")
+    token_file: tuple[str, ...] = _repeated(_secret_file, "FILE", "tokens, one a line: TOKEN or NAME: TOKEN")
+    tls_cert: str | None = _option(_secret_file, "FILE", "serve TLS with this certificate chain")
+    tls_key: str | None = _option(_secret_file, "FILE", "the key of --tls-cert")
     tls_client_ca: str | None = _option(_readable, "FILE", "let in only clients with a certificate from these CAs")
     workers: int = _option(_integer(1, 256), "N", "gateway processes", 1)
     triton: tuple[str, ...] = _repeated(_address, "HOST:PORT", "call this Triton instead of starting one")
     triton_tls: bool = _switch("call Triton over TLS")
     triton_ca: str | None = _option(_readable, "FILE", "trust these CAs for Triton; implies --triton-tls")
-    triton_cert: str | None = _option(_readable, "FILE", "show Triton this certificate; implies --triton-tls")
-    triton_key: str | None = _option(_readable, "FILE", "the key of --triton-cert")
+    triton_cert: str | None = _option(_secret_file, "FILE", "show Triton this certificate; implies --triton-tls")
+    triton_key: str | None = _option(_secret_file, "FILE", "the key of --triton-cert")
     max_body_mb: int = _option(_integer(1, 2000), "MB", "the largest request, packed or unpacked", 128)
     max_flight_mb: int = _option(_integer(1, 2**20), "MB", "request bytes that a worker holds at once", 512)
     max_flight_requests: int = _option(_integer(1, 2**20), "N", "requests that a worker holds at once", 8192)
@@ -287,10 +306,24 @@ def resolve(kind: type[_Options], arguments: argparse.Namespace) -> _Options:
             overridden.add(name)
         given = given or from_yaml.get(name)
         values[name] = _parse(spec, given) if given else spec.default
+    if tf_serving := values.get("tf_serving"):
+        values["port"] = tf_serving.ports(values["port"], given="port" in overridden or "port" in from_yaml)
+        if tf_serving.names_models and values["triton"]:
+            raise UserError("--triton serves what that Triton holds; remove --model_base_path and --model_config_file")
     for name, required in _REQUIRES.items():
         if values.get(name) and not values[required]:
             raise UserError(f"{_flag(name)} needs {_flag(required)}; give both, or neither")
-    return kind(**values, yaml_files=yaml_files, overridden=frozenset(overridden))
+    unset_guards = [name for name in _GUARDS if name in values and not values[name]]
+    warnings = tuple(text for name in unset_guards for text in _empty_settings(name, yaml_files))
+    return kind(**values, yaml_files=yaml_files, overridden=frozenset(overridden), warnings=warnings)
+
+
+def _empty_settings(name: str, yaml_files: Mapping[Path, Section]) -> Iterator[str]:
+    """An empty setting counts as not given, but is more likely a template's variable that was not set."""
+    places = [_variable(name)] if _variable(name) in os.environ else []
+    sections = {path: top.child("options", top.raw("options")) for path, top in yaml_files.items()}
+    places += [f"options.{name} in {path}" for path, section in sections.items() if section.has(name)]
+    return (f"{place} is empty, so it guards nothing; give it a value, or remove it" for place in places)
 
 
 def changed_in_yaml(options: _CommonOptions, yaml_files: Mapping[Path, Section]) -> dict[str, Any]:
@@ -311,8 +344,12 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _variable(name: str) -> str:
+    return f"TRITONGATE_{name.upper()}"
+
+
 def _from_environment(name: str, spec: _Spec) -> _Given | None:
-    variable = f"TRITONGATE_{name.upper()}"
+    variable = _variable(name)
     text, is_token = os.environ.get(variable), spec.parse is _token
     # If a Kubernetes Service is named tritongate, every pod gets TRITONGATE_PORT=tcp://..., which is not meant for us.
     if text is None or text.startswith("tcp://") or not (text or is_token):

@@ -26,8 +26,9 @@ def read(options: SourceOptions, previous: Reading | None = None) -> Reading:
     """With `previous`, every settings file is read afresh. The options stay as they were at the start."""
     known = previous.files if previous else frozenset()
     reader = SourceReader(opened={} if previous else options.yaml_files, model_configs=known)
-    services, errors = reader.read_arguments(options.sources, options.config)
-    warnings = [f"{one.name}: {text}" for one in services for text in (one.unserved, *one.warnings) if text]
+    services, errors = reader.read_arguments(options.sources, options.config, options.tf_serving.read_services(reader))
+    warnings = [] if previous else list(options.warnings)
+    warnings += [f"{one.name}: {text}" for one in services for text in (one.unserved, *one.warnings) if text]
     batching, changed = Scheduling(), {}
     try:
         if options.batching_parameters:
@@ -40,7 +41,7 @@ def read(options: SourceOptions, previous: Reading | None = None) -> Reading:
     warnings += [f"options.{name} has changed in the YAML, which takes effect at the next restart" for name in changed]
     # A broken file hides the files that it names, and those must still be watched.
     files = frozenset(reader.files | known if errors else reader.files)
-    applied = tuple(_apply_options(service, options, batching) for service in services)
+    applied = tuple(options.tf_serving.apply(_apply_options(service, options, batching)) for service in services)
     return Reading(applied, tuple(errors), tuple(warnings), files, previous.tokens if previous and errors else tokens)
 
 

@@ -76,6 +76,19 @@ class BatchingParameters(_message.Message):
     max_execution_batch_size: _wrappers_pb2.Int64Value
     def __init__(self, max_batch_size: _Optional[_Union[_wrappers_pb2.Int64Value, _Mapping]] = ..., batch_timeout_micros: _Optional[_Union[_wrappers_pb2.Int64Value, _Mapping]] = ..., max_enqueued_batches: _Optional[_Union[_wrappers_pb2.Int64Value, _Mapping]] = ..., pad_variable_length_inputs: _Optional[bool] = ..., max_execution_batch_size: _Optional[_Union[_wrappers_pb2.Int64Value, _Mapping]] = ...) -> None: ...
 
+class MonitoringConfig(_message.Message):
+    __slots__ = ("prometheus_config",)
+    class Prometheus(_message.Message):
+        __slots__ = ("enable", "path")
+        ENABLE_FIELD_NUMBER: _ClassVar[int]
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        enable: bool
+        path: str
+        def __init__(self, enable: _Optional[bool] = ..., path: _Optional[str] = ...) -> None: ...
+    PROMETHEUS_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    prometheus_config: MonitoringConfig.Prometheus
+    def __init__(self, prometheus_config: _Optional[_Union[MonitoringConfig.Prometheus, _Mapping]] = ...) -> None: ...
+
 class PredictionLog(_message.Message):
     __slots__ = ("classify_log", "regress_log", "multi_inference_log", "predict_log")
     class Log(_message.Message):
