@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -53,31 +53,51 @@ BY_DTYPE = {entry.dtype: entry for entry in _TYPES}
 _FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorProto.DESCRIPTOR.fields}
 _STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _BFLOAT16 = DTYPES["bfloat16"]
-_MAX_CACHED_SHAPE = 256  # bytes
+_parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
 class UnpackedValuesError(Exception):
     """The tensor holds fields that PackedTensor does not read. Write it again through TensorProto, which packs them."""
 
 
-def decode(messages: Mapping[str, tf_serving_pb2.PackedTensor], max_bytes: int) -> dict[str, Tensor]:
+class ShapeReader:
+    """Parses and checks a serialized shape. Most inputs of a wide request have the same one, so it keeps the last."""
+
+    def __init__(self, parse: Callable[[bytes], tuple[int, ...]]) -> None:
+        self._parse = parse
+        self._last: tuple[list[bytes] | None, DType | None, tuple[tuple[int, ...], int]] = (None, None, ((), 1))
+
+    def __call__(self, name: str, pieces: list[bytes], dtype: DType | None) -> tuple[tuple[int, ...], int]:
+        """Return the shape and its number of values."""
+        last_pieces, last_dtype, result = self._last
+        if pieces != last_pieces or (dtype is STRING and last_dtype is not STRING):  # Strings have a lower limit.
+            shape = self._parse(b"".join(pieces))
+            result = shape, element_count(name, shape, dtype)
+            self._last = pieces, dtype, result
+        return result
+
+
+def by_name(entries: Any) -> dict[str, bytes]:
+    """A map of tensors, each still serialized. As in protobuf, the last entry with a name wins."""
+    return {entry.key: b"".join(entry.value[:]) for entry in entries[:]}
+
+
+def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
     """TensorFlow repeats the last value to fill a shape, so a tiny message can expand hugely. `max_bytes` bounds it."""
     tensors = {}
     integer_runs: dict[str, bytes] = {}
-    for name in messages:
-        message = messages[name]
+    for name, serialized in messages.items():
+        message = _parse_tensor(serialized)
         entry = BY_NUMBER.get(message.dtype)
         if entry is None:
             raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
         if len(UnknownFieldSet(message)):
             raise UnpackedValuesError
         _, _, dtype, field = entry
-        packed_shape = b"".join(message.tensor_shape[:])
-        shape = (_cached_shape if len(packed_shape) < _MAX_CACHED_SHAPE else _shape)(packed_shape)
-        count = element_count(name, shape, dtype)
+        shape, count = _read_shape(name, message.tensor_shape[:], dtype)
         data: bytes | ProtoStrings = b""
         if count and dtype is STRING:
-            data = _strings(name, message, count, max_bytes)
+            data = _strings(name, message, serialized, count, max_bytes)
             max_bytes -= len(data)
         elif count:
             _check_size(name, count * dtype.numpy.itemsize, max_bytes)
@@ -95,12 +115,13 @@ def decode(messages: Mapping[str, tf_serving_pb2.PackedTensor], max_bytes: int) 
     return tensors
 
 
-def _strings(name: str, message: tf_serving_pb2.PackedTensor, count: int, max_bytes: int) -> bytes | ProtoStrings:
+def _strings(
+    name: str, message: tf_serving_pb2.PackedTensor, serialized: bytes, count: int, max_bytes: int
+) -> bytes | ProtoStrings:
     content = message.tensor_content
     if not content and len(message.string_val) == count:
-        as_written = message.SerializeToString()
-        _check_size(name, len(as_written), max_bytes)
-        return ProtoStrings(_STRING_FIELD, as_written)
+        _check_size(name, len(serialized), max_bytes)
+        return ProtoStrings(_STRING_FIELD, serialized)
     items = _content_strings(name, content, count) if content else message.string_val[:count] or [b""]
     data, last, missing = pack_strings(items), pack_strings(items[-1:]), count - len(items)
     _check_size(name, len(data) + len(last) * missing, max_bytes)
@@ -114,10 +135,11 @@ def _filled(data: bytes, count: int, dtype: DType) -> bytes:
     return data + (data[-size:] or bytes(size)) * missing if missing > 0 else data[: count * size]
 
 
-def least_size(name: str, message: tf_serving_pb2.PackedTensor) -> int:
+def least_size(name: str, serialized: bytes) -> int:
+    message = _parse_tensor(serialized)
     entry = BY_NUMBER.get(message.dtype)
     width = entry.dtype.numpy.itemsize if entry and entry.dtype is not STRING else 4
-    return width * element_count(name, _shape(b"".join(message.tensor_shape)))
+    return width * _read_shape(name, message.tensor_shape[:], None)[1]
 
 
 def _shape(packed: bytes) -> tuple[int, ...]:
@@ -125,7 +147,7 @@ def _shape(packed: bytes) -> tuple[int, ...]:
     return (-1,) if message.unknown_rank else tuple([dim.size for dim in message.dim[:64]])
 
 
-_cached_shape = functools.lru_cache(maxsize=1024)(_shape)
+_read_shape = ShapeReader(_shape)
 
 
 class _TensorParsingError(InvalidTensorError):

@@ -25,7 +25,6 @@ from tritongate_core.tensor import (
     Tensor,
     cast_exactly,
     check_names,
-    element_count,
     raw_bytes,
 )
 from tritongate_core.wire import tensor_proto, varints
@@ -45,6 +44,8 @@ _BY_NUMBER = {entry.number: entry for entry in _TYPES}
 _BY_DTYPE = {entry.dtype: entry for entry in _TYPES} | {DTYPES[name]: _BY_NUMBER[9] for name in ("uint32", "uint64")}
 _FIELD_NUMBERS = {field.name: field.number for field in eas_pb2.ArrayProto.DESCRIPTOR.fields}
 _STRING_FIELD = _FIELD_NUMBERS["string_val"]
+_parse_array = eas_pb2.PackedArray.FromString
+_read_shape = tensor_proto.ShapeReader(lambda packed: tuple(eas_pb2.ArrayShape.FromString(packed).dim[:]))
 _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64"]
 
 # The SDKs cannot send these types, so each may come as another, provided that no value changes.
@@ -78,26 +79,26 @@ def decode_request(body: bytes) -> EasRequest:
 def _decode(body: bytes) -> EasRequest:
     message = eas_pb2.PackedRequest.FromString(body)
     check_names(len(message.inputs), len(message.output_filter))
-    return EasRequest(message.signature_name, decode_arrays(message.inputs), tuple(message.output_filter[:]))
+    inputs = decode_arrays(tensor_proto.by_name(message.inputs))
+    return EasRequest(message.signature_name, inputs, tuple(message.output_filter[:]))
 
 
-def decode_arrays(arrays: Mapping[str, eas_pb2.PackedArray]) -> dict[str, Tensor]:
-    """Raises UnpackedValuesError and DecodeError, as well as InvalidArgumentError."""
+def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
+    """Takes serialized ArrayProtos. Raises UnpackedValuesError and DecodeError, as well as InvalidArgumentError."""
     tensors = {}
     integer_runs: dict[str, bytes] = {}
-    for name in arrays:
-        array = arrays[name]
+    for name, serialized in arrays.items():
+        array = _parse_array(serialized)
         entry = _BY_NUMBER.get(array.dtype)
         if entry is None:
             raise InvalidTensorError(name, f"expected a number, bool or string dtype, got dtype {array.dtype}")
         _, _, dtype, field = entry
-        shape = tuple(array.array_shape.dim[:])
-        expected = element_count(name, shape, dtype)
+        shape, expected = _read_shape(name, array.array_shape[:], dtype)
         if len(UnknownFieldSet(array)):
             raise UnpackedValuesError
         data: bytes | ProtoStrings
         if dtype is STRING:
-            count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, array.SerializeToString())
+            count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, serialized)
         elif field == "float_val" or field == "double_val":
             count, data = _decode_floats(name, entry, getattr(array, field)[:])
         else:  # Decoded and counted below, together with the other integers.
@@ -176,7 +177,7 @@ def decode_response(body: bytes) -> dict[str, Tensor]:
 
 def decode_ordinary_arrays(arrays: Iterable[tuple[str, eas_pb2.ArrayProto]]) -> dict[str, Tensor]:
     """Each is written out again by protobuf, which leaves its values as one packed run."""
-    return decode_arrays({name: eas_pb2.PackedArray.FromString(array.SerializeToString()) for name, array in arrays})
+    return decode_arrays({name: array.SerializeToString() for name, array in arrays})
 
 
 def _encode_map(field: int, role: str, tensors: Mapping[str, Tensor]) -> list[Buffer]:

@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
 from tritongate_core.tensor import DTYPES, Buffer, Tensor, check_names
-from tritongate_core.wire import varints
+from tritongate_core.wire import tensor_proto, varints
 from tritongate_core.wire.eas import EasRequest, name_at, position_of, tf_body
 from tritongate_core.wire.generated import eas_pb2
 
@@ -30,20 +30,18 @@ def _decode(body: bytes, input_names: Sequence[str], output_names: Sequence[str]
     message = eas_pb2.PackedTorchRequest.FromString(body)
     check_names(len(message.inputs) + len(message.map_inputs), len(message.output_filter))
     # The SDK fills each position that its caller skipped with an empty array.
-    listed = enumerate(message.inputs)
-    arrays = {name_at(position, input_names): array for position, array in listed if array.dtype or array.ByteSize()}
-    for name in message.map_inputs:
-        if name in arrays:
-            raise InvalidTensorError(name, "expected once, got it both by position and by name")
-        arrays[name] = message.map_inputs[name]
-    inputs = tf_body.decode_arrays(arrays)
+    arrays = {name_at(position, input_names): array for position, array in enumerate(message.inputs[:]) if array}
+    named = tensor_proto.by_name(message.map_inputs)
+    if twice := arrays.keys() & named.keys():
+        raise InvalidTensorError(min(twice), "expected once, got it both by position and by name")
+    inputs = tf_body.decode_arrays(arrays | named)
     positions = message.output_filter[:]
     if len(set(positions)) < len(positions):
         raise InvalidArgumentError("output_filter lists an output twice; list each once")
     if output_names and (unknown := [one for one in positions if not 0 <= one < len(output_names)]):
         raise InvalidArgumentError(f"expected output_filter from 0 to {len(output_names) - 1}, got {unknown[0]}")
     output_filter = tuple(name_at(position, output_names) for position in positions)
-    return EasRequest("", inputs, output_filter, named_reply=bool(message.map_inputs))
+    return EasRequest("", inputs, output_filter, named_reply=bool(named))
 
 
 def encode_response(outputs: Mapping[str, Tensor], request: EasRequest) -> bytes:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(tritongate_core/wire/generated/eas.proto\x12\x0etritongate.eas\"\x19\n\nArrayShape\x12\x0b\n\x03\x64im\x18\x01 \x03(\x03\"\xbd\x01\n\nArrayProto\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12/\n\x0b\x61rray_shape\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayShape\x12\x11\n\tfloat_val\x18\x03 \x03(\x02\x12\x12\n\ndouble_val\x18\x04 \x03(\x01\x12\x0f\n\x07int_val\x18\x05 \x03(\x05\x12\x12\n\nstring_val\x18\x06 \x03(\x0c\x12\x11\n\tint64_val\x18\x07 \x03(\x03\x12\x10\n\x08\x62ool_val\x18\x08 \x03(\x08\"\xc6\x01\n\x0ePredictRequest\x12\x16\n\x0esignature_name\x18\x01 \x01(\t\x12:\n\x06inputs\x18\x02 \x03(\x0b\x32*.tritongate.eas.PredictRequest.InputsEntry\x12\x15\n\routput_filter\x18\x03 \x03(\t\x1aI\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\"\x9c\x01\n\x0fPredictResponse\x12=\n\x07outputs\x18\x01 \x03(\x0b\x32,.tritongate.eas.PredictResponse.OutputsEntry\x1aJ\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\"\xbe\x01\n\x0bPackedArray\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12/\n\x0b\x61rray_shape\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayShape\x12\x11\n\tfloat_val\x18\x03 \x03(\x0c\x12\x12\n\ndouble_val\x18\x04 \x03(\x0c\x12\x0f\n\x07int_val\x18\x05 \x03(\x0c\x12\x12\n\nstring_val\x18\x06 \x03(\x0c\x12\x11\n\tint64_val\x18\x07 \x03(\x0c\x12\x10\n\x08\x62ool_val\x18\x08 \x03(\x0c\"\xc5\x01\n\rPackedRequest\x12\x16\n\x0esignature_name\x18\x01 \x01(\t\x12\x39\n\x06inputs\x18\x02 \x03(\x0b\x32).tritongate.eas.PackedRequest.InputsEntry\x12\x15\n\routput_filter\x18\x03 \x03(\t\x1aJ\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.tritongate.eas.PackedArray:\x02\x38\x01\"\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\"M\n\nOnnxTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64ims\x18\x02 \x03(\x03\x12\x11\n\tdata_type\x18\x03 \x01(\x05\x12\x10\n\x08raw_data\x18\x05 \x01(\x0c\"7\n\x08OnnxData\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.tritongate.eas.OnnxTensor\"\xe0\x01\n\x0cTorchRequest\x12*\n\x06inputs\x18\x01 \x03(\x0b\x32\x1a.tritongate.eas.ArrayProto\x12\x15\n\routput_filter\x18\x02 \x03(\x05\x12?\n\nmap_inputs\x18\x03 \x03(\x0b\x32+.tritongate.eas.TorchRequest.MapInputsEntry\x1aL\n\x0eMapInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\"\xee\x01\n\x12PackedTorchRequest\x12+\n\x06inputs\x18\x01 \x03(\x0b\x32\x1b.tritongate.eas.PackedArray\x12\x15\n\routput_filter\x18\x02 \x03(\x05\x12\x45\n\nmap_inputs\x18\x03 \x03(\x0b\x32\x31.tritongate.eas.PackedTorchRequest.MapInputsEntry\x1aM\n\x0eMapInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.tritongate.eas.PackedArray:\x02\x38\x01\"\xcf\x01\n\rTorchResponse\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.tritongate.eas.ArrayProto\x12\x42\n\x0bmap_outputs\x18\x02 \x03(\x0b\x32-.tritongate.eas.TorchResponse.MapOutputsEntry\x1aM\n\x0fMapOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(tritongate_core/wire/generated/eas.proto\x12\x0etritongate.eas\"\x19\n\nArrayShape\x12\x0b\n\x03\x64im\x18\x01 \x03(\x03\"\xbd\x01\n\nArrayProto\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12/\n\x0b\x61rray_shape\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayShape\x12\x11\n\tfloat_val\x18\x03 \x03(\x02\x12\x12\n\ndouble_val\x18\x04 \x03(\x01\x12\x0f\n\x07int_val\x18\x05 \x03(\x05\x12\x12\n\nstring_val\x18\x06 \x03(\x0c\x12\x11\n\tint64_val\x18\x07 \x03(\x03\x12\x10\n\x08\x62ool_val\x18\x08 \x03(\x08\"\xc6\x01\n\x0ePredictRequest\x12\x16\n\x0esignature_name\x18\x01 \x01(\t\x12:\n\x06inputs\x18\x02 \x03(\x0b\x32*.tritongate.eas.PredictRequest.InputsEntry\x12\x15\n\routput_filter\x18\x03 \x03(\t\x1aI\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\"\x9c\x01\n\x0fPredictResponse\x12=\n\x07outputs\x18\x01 \x03(\x0b\x32,.tritongate.eas.PredictResponse.OutputsEntry\x1aJ\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\"\xa2\x01\n\x0bPackedArray\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12\x13\n\x0b\x61rray_shape\x18\x02 \x03(\x0c\x12\x11\n\tfloat_val\x18\x03 \x03(\x0c\x12\x12\n\ndouble_val\x18\x04 \x03(\x0c\x12\x0f\n\x07int_val\x18\x05 \x03(\x0c\x12\x12\n\nstring_val\x18\x06 \x03(\x0c\x12\x11\n\tint64_val\x18\x07 \x03(\x0c\x12\x10\n\x08\x62ool_val\x18\x08 \x03(\x0c\"&\n\x08RawEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x03(\x0c\"h\n\rPackedRequest\x12\x16\n\x0esignature_name\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.tritongate.eas.RawEntry\x12\x15\n\routput_filter\x18\x03 \x03(\t\"\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\"M\n\nOnnxTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64ims\x18\x02 \x03(\x03\x12\x11\n\tdata_type\x18\x03 \x01(\x05\x12\x10\n\x08raw_data\x18\x05 \x01(\x0c\"7\n\x08OnnxData\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.tritongate.eas.OnnxTensor\"\xe0\x01\n\x0cTorchRequest\x12*\n\x06inputs\x18\x01 \x03(\x0b\x32\x1a.tritongate.eas.ArrayProto\x12\x15\n\routput_filter\x18\x02 \x03(\x05\x12?\n\nmap_inputs\x18\x03 \x03(\x0b\x32+.tritongate.eas.TorchRequest.MapInputsEntry\x1aL\n\x0eMapInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\"i\n\x12PackedTorchRequest\x12\x0e\n\x06inputs\x18\x01 \x03(\x0c\x12\x15\n\routput_filter\x18\x02 \x03(\x05\x12,\n\nmap_inputs\x18\x03 \x03(\x0b\x32\x18.tritongate.eas.RawEntry\"\xcf\x01\n\rTorchResponse\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.tritongate.eas.ArrayProto\x12\x42\n\x0bmap_outputs\x18\x02 \x03(\x0b\x32-.tritongate.eas.TorchResponse.MapOutputsEntry\x1aM\n\x0fMapOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tritongate.eas.ArrayProto:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREDICTREQUEST_INPUTSENTRY']._serialized_options = b'8\001'
   _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._loaded_options = None
   _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_PACKEDREQUEST_INPUTSENTRY']._loaded_options = None
-  _globals['_PACKEDREQUEST_INPUTSENTRY']._serialized_options = b'8\001'
   _globals['_TORCHREQUEST_MAPINPUTSENTRY']._loaded_options = None
   _globals['_TORCHREQUEST_MAPINPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_PACKEDTORCHREQUEST_MAPINPUTSENTRY']._loaded_options = None
-  _globals['_PACKEDTORCHREQUEST_MAPINPUTSENTRY']._serialized_options = b'8\001'
   _globals['_TORCHRESPONSE_MAPOUTPUTSENTRY']._loaded_options = None
   _globals['_TORCHRESPONSE_MAPOUTPUTSENTRY']._serialized_options = b'8\001'
   _globals['_ARRAYSHAPE']._serialized_start=60
@@ -56,27 +52,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_start=563
   _globals['_PREDICTRESPONSE_OUTPUTSENTRY']._serialized_end=637
   _globals['_PACKEDARRAY']._serialized_start=640
-  _globals['_PACKEDARRAY']._serialized_end=830
-  _globals['_PACKEDREQUEST']._serialized_start=833
-  _globals['_PACKEDREQUEST']._serialized_end=1030
-  _globals['_PACKEDREQUEST_INPUTSENTRY']._serialized_start=956
-  _globals['_PACKEDREQUEST_INPUTSENTRY']._serialized_end=1030
-  _globals['_INTEGERS']._serialized_start=1032
-  _globals['_INTEGERS']._serialized_end=1058
-  _globals['_ONNXTENSOR']._serialized_start=1060
-  _globals['_ONNXTENSOR']._serialized_end=1137
-  _globals['_ONNXDATA']._serialized_start=1139
-  _globals['_ONNXDATA']._serialized_end=1194
-  _globals['_TORCHREQUEST']._serialized_start=1197
-  _globals['_TORCHREQUEST']._serialized_end=1421
-  _globals['_TORCHREQUEST_MAPINPUTSENTRY']._serialized_start=1345
-  _globals['_TORCHREQUEST_MAPINPUTSENTRY']._serialized_end=1421
-  _globals['_PACKEDTORCHREQUEST']._serialized_start=1424
-  _globals['_PACKEDTORCHREQUEST']._serialized_end=1662
-  _globals['_PACKEDTORCHREQUEST_MAPINPUTSENTRY']._serialized_start=1585
-  _globals['_PACKEDTORCHREQUEST_MAPINPUTSENTRY']._serialized_end=1662
-  _globals['_TORCHRESPONSE']._serialized_start=1665
-  _globals['_TORCHRESPONSE']._serialized_end=1872
-  _globals['_TORCHRESPONSE_MAPOUTPUTSENTRY']._serialized_start=1795
-  _globals['_TORCHRESPONSE_MAPOUTPUTSENTRY']._serialized_end=1872
+  _globals['_PACKEDARRAY']._serialized_end=802
+  _globals['_RAWENTRY']._serialized_start=804
+  _globals['_RAWENTRY']._serialized_end=842
+  _globals['_PACKEDREQUEST']._serialized_start=844
+  _globals['_PACKEDREQUEST']._serialized_end=948
+  _globals['_INTEGERS']._serialized_start=950
+  _globals['_INTEGERS']._serialized_end=976
+  _globals['_ONNXTENSOR']._serialized_start=978
+  _globals['_ONNXTENSOR']._serialized_end=1055
+  _globals['_ONNXDATA']._serialized_start=1057
+  _globals['_ONNXDATA']._serialized_end=1112
+  _globals['_TORCHREQUEST']._serialized_start=1115
+  _globals['_TORCHREQUEST']._serialized_end=1339
+  _globals['_TORCHREQUEST_MAPINPUTSENTRY']._serialized_start=1263
+  _globals['_TORCHREQUEST_MAPINPUTSENTRY']._serialized_end=1339
+  _globals['_PACKEDTORCHREQUEST']._serialized_start=1341
+  _globals['_PACKEDTORCHREQUEST']._serialized_end=1446
+  _globals['_TORCHRESPONSE']._serialized_start=1449
+  _globals['_TORCHRESPONSE']._serialized_end=1656
+  _globals['_TORCHRESPONSE_MAPOUTPUTSENTRY']._serialized_start=1579
+  _globals['_TORCHRESPONSE_MAPOUTPUTSENTRY']._serialized_end=1656
 # @@protoc_insertion_point(module_scope)

@@ -73,31 +73,32 @@ class PackedArray(_message.Message):
     INT64_VAL_FIELD_NUMBER: _ClassVar[int]
     BOOL_VAL_FIELD_NUMBER: _ClassVar[int]
     dtype: int
-    array_shape: ArrayShape
+    array_shape: _containers.RepeatedScalarFieldContainer[bytes]
     float_val: _containers.RepeatedScalarFieldContainer[bytes]
     double_val: _containers.RepeatedScalarFieldContainer[bytes]
     int_val: _containers.RepeatedScalarFieldContainer[bytes]
     string_val: _containers.RepeatedScalarFieldContainer[bytes]
     int64_val: _containers.RepeatedScalarFieldContainer[bytes]
     bool_val: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, dtype: _Optional[int] = ..., array_shape: _Optional[_Union[ArrayShape, _Mapping]] = ..., float_val: _Optional[_Iterable[bytes]] = ..., double_val: _Optional[_Iterable[bytes]] = ..., int_val: _Optional[_Iterable[bytes]] = ..., string_val: _Optional[_Iterable[bytes]] = ..., int64_val: _Optional[_Iterable[bytes]] = ..., bool_val: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, dtype: _Optional[int] = ..., array_shape: _Optional[_Iterable[bytes]] = ..., float_val: _Optional[_Iterable[bytes]] = ..., double_val: _Optional[_Iterable[bytes]] = ..., int_val: _Optional[_Iterable[bytes]] = ..., string_val: _Optional[_Iterable[bytes]] = ..., int64_val: _Optional[_Iterable[bytes]] = ..., bool_val: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class RawEntry(_message.Message):
+    __slots__ = ("key", "value")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    value: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, key: _Optional[str] = ..., value: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class PackedRequest(_message.Message):
     __slots__ = ("signature_name", "inputs", "output_filter")
-    class InputsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: PackedArray
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PackedArray, _Mapping]] = ...) -> None: ...
     SIGNATURE_NAME_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FILTER_FIELD_NUMBER: _ClassVar[int]
     signature_name: str
-    inputs: _containers.MessageMap[str, PackedArray]
+    inputs: _containers.RepeatedCompositeFieldContainer[RawEntry]
     output_filter: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, signature_name: _Optional[str] = ..., inputs: _Optional[_Mapping[str, PackedArray]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, signature_name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[RawEntry, _Mapping]]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Integers(_message.Message):
     __slots__ = ("values",)
@@ -142,20 +143,13 @@ class TorchRequest(_message.Message):
 
 class PackedTorchRequest(_message.Message):
     __slots__ = ("inputs", "output_filter", "map_inputs")
-    class MapInputsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: PackedArray
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PackedArray, _Mapping]] = ...) -> None: ...
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FILTER_FIELD_NUMBER: _ClassVar[int]
     MAP_INPUTS_FIELD_NUMBER: _ClassVar[int]
-    inputs: _containers.RepeatedCompositeFieldContainer[PackedArray]
+    inputs: _containers.RepeatedScalarFieldContainer[bytes]
     output_filter: _containers.RepeatedScalarFieldContainer[int]
-    map_inputs: _containers.MessageMap[str, PackedArray]
-    def __init__(self, inputs: _Optional[_Iterable[_Union[PackedArray, _Mapping]]] = ..., output_filter: _Optional[_Iterable[int]] = ..., map_inputs: _Optional[_Mapping[str, PackedArray]] = ...) -> None: ...
+    map_inputs: _containers.RepeatedCompositeFieldContainer[RawEntry]
+    def __init__(self, inputs: _Optional[_Iterable[bytes]] = ..., output_filter: _Optional[_Iterable[int]] = ..., map_inputs: _Optional[_Iterable[_Union[RawEntry, _Mapping]]] = ...) -> None: ...
 
 class TorchResponse(_message.Message):
     __slots__ = ("outputs", "map_outputs")

@@ -112,22 +112,23 @@ class PredictRequest(_message.Message):
     output_filter: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, model_spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., inputs: _Optional[_Mapping[str, TensorProto]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class RawEntry(_message.Message):
+    __slots__ = ("key", "value")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    value: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, key: _Optional[str] = ..., value: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class PackedRequest(_message.Message):
     __slots__ = ("model_spec", "inputs", "output_filter")
-    class InputsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: PackedTensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PackedTensor, _Mapping]] = ...) -> None: ...
     MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FILTER_FIELD_NUMBER: _ClassVar[int]
     model_spec: _containers.RepeatedScalarFieldContainer[bytes]
-    inputs: _containers.MessageMap[str, PackedTensor]
+    inputs: _containers.RepeatedCompositeFieldContainer[RawEntry]
     output_filter: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model_spec: _Optional[_Iterable[bytes]] = ..., inputs: _Optional[_Mapping[str, PackedTensor]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, model_spec: _Optional[_Iterable[bytes]] = ..., inputs: _Optional[_Iterable[_Union[RawEntry, _Mapping]]] = ..., output_filter: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
     __slots__ = ("outputs", "model_spec")
@@ -146,18 +147,11 @@ class PredictResponse(_message.Message):
 
 class PackedResponse(_message.Message):
     __slots__ = ("outputs", "model_spec")
-    class OutputsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: PackedTensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PackedTensor, _Mapping]] = ...) -> None: ...
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     MODEL_SPEC_FIELD_NUMBER: _ClassVar[int]
-    outputs: _containers.MessageMap[str, PackedTensor]
+    outputs: _containers.RepeatedCompositeFieldContainer[RawEntry]
     model_spec: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, outputs: _Optional[_Mapping[str, PackedTensor]] = ..., model_spec: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, outputs: _Optional[_Iterable[_Union[RawEntry, _Mapping]]] = ..., model_spec: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Feature(_message.Message):
     __slots__ = ("bytes_list", "float_list", "int64_list")

@@ -65,7 +65,10 @@ class TfServingRequest:
     def least_size(self) -> int:
         """A lower bound on the bytes of its inputs, once they are expanded to their shapes."""
         try:
-            return sum(tensor_proto.least_size(name, tensor) for name, tensor in self._message.inputs.items())
+            return sum(
+                tensor_proto.least_size(name, tensor)
+                for name, tensor in tensor_proto.by_name(self._message.inputs).items()
+            )
         except DecodeError:
             raise _malformed(self._body) from None
 
@@ -97,11 +100,12 @@ _cached_spec = functools.lru_cache(maxsize=1024)(_spec)
 def _tensors(body: bytes, message: Message, field: str, ordinary: type[Message], limit: int) -> dict[str, Tensor]:
     try:
         try:
-            return tensor_proto.decode(getattr(message, field), limit)
+            return tensor_proto.decode(tensor_proto.by_name(getattr(message, field)), limit)
         except tensor_proto.UnpackedValuesError:
             repacked = ordinary.FromString(body)
             repacked.DiscardUnknownFields()
-            return tensor_proto.decode(getattr(message.FromString(repacked.SerializeToString()), field), limit)
+            entries = getattr(message.FromString(repacked.SerializeToString()), field)
+            return tensor_proto.decode(tensor_proto.by_name(entries), limit)
     except DecodeError:
         raise _malformed(body) from None
 
