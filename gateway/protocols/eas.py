@@ -7,8 +7,7 @@ from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.eas_auth import HASH_COST, EasCredential
-from gateway.protocols.eas_routes import PREDICT as PREDICT
-from gateway.protocols.eas_routes import EasRoutes, split_path
+from gateway.protocols.eas_routes import PREDICT, EasRoutes, split_path
 from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, ProtocolHandler, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote

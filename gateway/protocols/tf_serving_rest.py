@@ -113,7 +113,8 @@ def _read_examples(body: bytes) -> tuple[str, Examples]:
 def _read_predict(body: bytes, service: Service) -> tuple[str, dict[str, Tensor], bool]:
     signature, request = rest_codec.parse(body)
     specs = service.signature(signature or DEFAULT_SIGNATURE).inputs.values()
-    inputs = rest_codec.read_inputs(request, {spec.name: (spec.dtype, spec.shape) for spec in specs})
+    declared = {spec.name: (spec.dtype, spec.shape) for spec in specs}
+    inputs = rest_codec.read_inputs(request, declared, [spec.name for spec in specs if not spec.optional])
     return signature, inputs, "instances" in request
 
 

@@ -13,14 +13,12 @@ from gateway.dispatch.admission import RateLimiter, TokenChecker
 from gateway.dispatch.context import LARGE_BYTES, DeadlineWatcher, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.triton_pool import TritonPool
-from gateway.protocols import eas, grpc_framing, mindspore, tf_serving_rest
-from gateway.protocols.exchange import Exchange, ProtocolHandler, Receive, Reply
-from gateway.protocols.tf_serving_grpc import TfServingGrpcHandler
+from gateway.protocols.exchange import Exchange, Receive, Reply
+from gateway.protocols.routing import Router
 from gateway.server import logs, metrics, status
 from gateway.server.readiness import Readiness
 from gateway.server.settings import WorkerSettings
 from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
-from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDICT
 
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
@@ -49,14 +47,8 @@ class App:
         dispatcher = Dispatcher(pool, _token_checker(settings), RateLimiter(folder), self._metrics.count_call, record)
         self._dispatcher = dispatcher
         self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)
-        self._eas = eas.EasHandler(dispatcher)
-        self._tf_serving_rest = tf_serving_rest.TfServingRestHandler(dispatcher)
-        self._tf_serving_grpc = TfServingGrpcHandler(dispatcher)
-        self._mindspore_rest = mindspore.MindSporeRestHandler(dispatcher)
-        self._grpc_routes: dict[str, ProtocolHandler] = {
-            MINDSPORE_PREDICT: mindspore.MindSporeGrpcHandler(dispatcher),
-            status.GRPC_HEALTH_PATH: status.GrpcHealthHandler(dispatcher, self._readiness.all_ready),
-        }
+        health = status.GrpcHealthHandler(dispatcher, self._readiness.all_ready)
+        self._router = Router(dispatcher, {status.GRPC_HEALTH_PATH: health}, cors=settings.cors)
 
     async def run_background_tasks(self) -> None:
         """Runs until cancelled."""
@@ -93,21 +85,9 @@ class App:
                     _log.warning("there is a token for %r, but Triton serves no service of that name", name)
                 checked.update(self._settings.service_tokens)
 
-    def _handler_for(self, exchange: Exchange) -> ProtocolHandler:
-        path = exchange.scope["path"]
-        if eas.PREDICT in path:
-            return self._eas
-        if exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE):
-            return self._grpc_routes.get(path, self._tf_serving_grpc)
-        if path.startswith(tf_serving_rest.ROUTE):
-            return self._tf_serving_rest
-        if mindspore.ROUTE in path:
-            return self._mindspore_rest
-        return self._tf_serving_rest if path.startswith("/v1/") else self._eas
-
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, self._budget)
-        headers: list[tuple[bytes, bytes]] = []
+        headers = exchange.reply_headers
         route = self._status_routes.get(scope["path"])
         code, content_type, body, trailers = route() if route else await self._answer(exchange, headers)
         headers.append((b"content-type", content_type))
@@ -145,7 +125,7 @@ class App:
     async def _answer(self, exchange: Exchange, headers: list[tuple[bytes, bytes]]) -> Reply:
         """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
         started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
-        handler, context = self._handler_for(exchange), exchange.context
+        handler, context = self._router.handler_for(exchange), exchange.context
         try:
             if self._deadlines.watch(context) > self._settings.max_flight_requests:
                 raise QueueFullError(

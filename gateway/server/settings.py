@@ -29,6 +29,8 @@ class WorkerSettings:
     triton_key: str | None = None
     max_flight_bytes: int
     max_flight_requests: int
+    cors: bool = False
+    """Whether TensorFlow Serving's REST replies carry CORS headers."""
     access_log: str | None = None
     """A file to append to, or "-" for standard output."""
     record: str | None = None

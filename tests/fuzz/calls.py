@@ -40,15 +40,24 @@ def _bodies():
         "string" if name == "object" else name: arrays["string" if name == "object" else name] for name in eas.TYPES
     }
     onnx = eas_pb2.OnnxData(tensors=[{"name": "x", "dims": [1, 2], "data_type": 1, "raw_data": bytes(8)}])
+    array = {"dtype": 1, "array_shape": {"dim": [1, 2]}, "float_val": [1, 2]}
+    listed = eas_pb2.TorchRequest(inputs=[array], output_filter=[0]).SerializeToString()
+    named = eas_pb2.TorchRequest(map_inputs={"x": array}).SerializeToString()
     features = {"context": {"a": 1.5}, "examples": [{"b": [1, 2], "c": {"b64": "YQ=="}}, {"d": "e"}]}
     return {
         "/api/predict/plain": [eas.encode(ROW, "serving_default", ["y"])],
         "/api/predict/any": [eas.encode({name: array}) for name, array in sendable.items()],
         "/api/predict/onnx": [onnx.SerializeToString()],
+        "/api/predict/torch": [listed, named, PACKERS["snappy"][1](listed)],
+        "/api/predict/group/v1/models/m:predict": [_json(instances=[[1, 2.5]])],
         **{f"/api/predict/{codec}": [pack(eas.encode(ROW))] for codec, pack in PACKERS.values()},
-        "/v1/models/plain:predict": [_json(instances=[[1, 2.5]]), _json(inputs={"x": [float("nan")]})],
+        "/v1/models/plain:predict": [
+            _json(instances=[[1, 2.5]]),
+            _json(inputs={"x": [float("nan")]}),
+            b'{"a": "\\"Inf", "inputs": [-Inf, -NaN]}',
+        ],
         "/v1/models/any:predict": [
-            _json(instances=[{"string": {"b64": "YQ=="}, "bool": True, "int8": [1], "uint64": 2, "float16": 0.5}])
+            _json(instances=[{"string": {"b64": "Y Q==\n"}, "bool": True, "int8": [1], "uint64": 2, "float16": 0.5}])
         ],
         "/v1/models/head:classify": [_json(**features)],
         "/v1/models/value:regress": [_json(**features)],
@@ -102,6 +111,9 @@ def _heads():
 
     return [
         (lambda data: (data, row), b"/api/predict/plain"),
+        (lambda data: (data, row), b"/api/predict/group.team%2Fmember"),
+        (lambda data: (data, rows), b"/api/predict/team/v1/models/member/versions/1:predict"),
+        (lambda data: (data, b"", {}, "GET"), b"/api/v1/servicediscovery/upstreams/group"),
         (lambda data: (data, rows), b"/v1/models/plain/labels/stable:predict"),
         (lambda data: (data, b"", {}, "GET"), b"/v1/models/plain/versions/1/metadata"),
         (lambda data: (data, _json(instances={"value": 1})), b"/model/servable/version/1:same"),
@@ -114,6 +126,7 @@ def _heads():
         (lambda data: ("/v1/models/plain:predict", data, {b"content-encoding": b"gzip"}), gzip.compress(rows, mtime=0)),
         header(PREDICTION + "Predict", framed, {**GRPC, b"grpc-timeout": b"9H"}, b"grpc-timeout"),
         header(discovery, b"", {b"host": b"[::1]:80"}, b"host", "GET"),
+        header("/v1/models/plain:predict", b"", {b"origin": b"https://a"}, b"origin", "OPTIONS"),
         header("/api/predict/plain", row, {b"x-request-id": b"id"}, b"x-request-id"),
         *(header("/api/predict/guarded", row, signed, name) for name in signed),
         *(header("/api/predict/plain", row, traced, name) for name in traced),

@@ -18,11 +18,11 @@ from tritongate.client.urls import parse_url
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, UserError
-from tritongate_core.manifest import Manifest, ManifestError
+from tritongate_core.manifest import Manifest, ManifestError, Policy
 from tritongate_core.request_files import read_samples, recording, tf_records
 from tritongate_core.request_files.writing import encode_file
 from tritongate_core.tensor import DTYPES, STRING, from_array
-from tritongate_core.wire.eas import onnx_body, tf_body
+from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body, torch_body
 from tritongate_core.wire.mindspore import grpc_codec as mindspore
 from tritongate_core.wire.mindspore.instances import Value
 from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
@@ -105,6 +105,8 @@ def targets(folder):
     requests = [(through(name, _read_request), written(name)) for name in ("r.json", "r.jsonl", "r.bin", "r.tfrecord")]
     requests += [(through("r.json", _read_request), rows), (through("r.jsonl", _read_request), rows + b"\n" + rows)]
     requests += [(through("r.json", read_samples), ranked)]
+    torch = torch_body.encode_request(EasRequest("", {"#0": _TENSORS["x"], "y": _TENSORS["x"]}, ("#1",)))
+    requests += [(through("r.bin", lambda path: read_samples(path, Policy(eas_body="torch"))), torch)]
     # With its checksums mended, so that the damage reaches what they frame.
     requests += [(through("r.tfrecord", _read_request, tf_records.frame), written("r.tfrecord")[12:-4])]
     settings = [
@@ -120,6 +122,7 @@ def targets(folder):
         (lambda data: Manifest.loads(data.decode("latin-1")), offline.MANIFESTS[-1].dumps().encode()),
         (tf_body.decode_response, tf_body.encode_response(_TENSORS)),
         (onnx_body.decode_response, onnx_body.encode_response({"x": _TENSORS["x"]})),
+        (torch_body.decode_response, torch_body.encode_response(_TENSORS, EasRequest("", {}, (), named_reply=True))),
         (tf_serving.decode_response, tf_serving.encode_response(tf_serving.ModelSpec("s"), _TENSORS)),
         (
             mindspore.decode_reply,

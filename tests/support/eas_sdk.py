@@ -10,7 +10,10 @@ def python():
 
 
 def call(port, service, inputs, **settings):
-    """Describe a call for `send`. Settings: token, signature, outputs, onnx, direct, custom_url, prefix."""
+    """Describe a call for `send`. Settings: token, signature, outputs, onnx, direct, custom_url, prefix.
+
+    `torch` sends a TorchRequest, by "position" or by "name", and `snappy` compresses it.
+    """
     tensors = {
         name: {
             "dtype": array.dtype.name,

@@ -4,7 +4,15 @@ import json
 import sys
 
 import numpy as np
-from eas_prediction import ENDPOINT_TYPE_DIRECT, OnnxDataHelper, OnnxRequest, PredictClient, PredictException, TFRequest
+from eas_prediction import (
+    ENDPOINT_TYPE_DIRECT,
+    OnnxDataHelper,
+    OnnxRequest,
+    PredictClient,
+    PredictException,
+    TFRequest,
+    TorchRequest,
+)
 
 
 def connect(call):
@@ -47,10 +55,26 @@ def predict_onnx(client, call):
     return {name: [array.shape, array.ravel().tolist()] for name, array in arrays.items()}
 
 
+def predict_torch(client, call):
+    request = TorchRequest(call.get("snappy", False))
+    for position, (name, tensor) in enumerate(call["inputs"].items()):
+        add, key = (request.add_feed_map, name) if call["torch"] == "name" else (request.add_feed, position)
+        add(key, tensor["shape"], tensor["number"], tensor["values"])
+    for position in call.get("outputs", ()):
+        request.add_fetch(position)
+    response = client.predict(request)
+    positions, names = range(len(response.response.outputs)), list(response.response.map_outputs)
+    return {
+        **{key: [response.get_tensor_shape(key), list(response.get_values(key))] for key in positions},
+        **{key: [response.get_tensor_shape_map(key), list(response.get_values_map(key))] for key in names},
+    }
+
+
 def attempt(call):
+    predict = predict_torch if call.get("torch") else predict_onnx if call.get("onnx") else predict_tensorflow
     client = connect(call)
     try:
-        return {"outputs": (predict_onnx if call.get("onnx") else predict_tensorflow)(client, call)}
+        return {"outputs": predict(client, call)}
     except PredictException as error:
         text = error.message
         return {"status": error.code, "text": text.decode() if isinstance(text, bytes) else text}

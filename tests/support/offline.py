@@ -32,6 +32,8 @@ MANIFESTS = [
     manifest("plain", _X, _Y, labels=("stable",)),
     manifest("guarded", _X, _Y),
     manifest("onnx", _X, _Y, policy=Policy(eas_body="onnx")),
+    manifest("torch", _X, _Y, policy=Policy(eas_body="torch", compressor="lz4")),
+    *(manifest(name, _X, _Y, policy=Policy(group="group")) for name in ("member", "team/member")),
     manifest("any", [spec(name, name, None, optional=True) for name in DTYPES], _Y),
     manifest("head", [spec("inputs", "string", [-1])], [spec("scores", "float32", [-1, 2])]),
     manifest("value", [spec("inputs", "string", [-1])], [spec("outputs", "float32", [-1])]),

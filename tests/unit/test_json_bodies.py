@@ -41,9 +41,40 @@ def test_one_input_may_be_named_or_not(body, expected):
     assert read(body, x="int32")["x"].tolist() == expected
 
 
+@pytest.mark.parametrize("text", ["aGVsbG8=\n", "aGVs\r\nbG8=", " a G V s b G 8 = ", "aGVsbG8\t"])
+def test_base64_may_hold_white_space(text):
+    assert read(json.dumps({"instances": [{"b64": text}]}).encode(), x="string")["x"].tolist() == [b"hello"]
+
+
+def test_each_spelling_of_infinity_is_read_and_text_that_looks_like_one_is_kept():
+    body = rb'{"inputs": {"s": ["Inf", "\" Inf -NaN\\"], "x": [Inf, -Inf, Infinity, -Infinity, -NaN, NaN]}}'
+    inputs = read(body, x="float32", s="string")
+    np.testing.assert_array_equal(inputs["x"], [np.inf, -np.inf, np.inf, -np.inf, np.nan, np.nan])
+    assert inputs["s"].tolist() == [b"Inf", b'" Inf -NaN\\']
+
+
 def test_a_misspelt_input_is_named():
     with pytest.raises(InvalidArgumentError, match="unknown input 'z': expected 'x'"):
         read(b'{"inputs": {"z": 7}}', x="int32")
+
+
+WIDE = {f"feature_{number}": 1 for number in range(149)}
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"inputs": WIDE | {"usr_id": 1}},
+        {"instances": [WIDE | {"usr_id": 1}]},
+        {"instances": [WIDE | {"user_id": 1}, WIDE | {"usr_id": 1}]},
+    ],
+    ids=["columns", "first row", "later row"],
+)
+def test_among_150_inputs_only_the_misspelt_one_is_named(request_):
+    declared = dict.fromkeys([*WIDE, "user_id"], (DTYPES["int32"], None))
+    with pytest.raises(InvalidArgumentError, match=r"unknown input 'usr_id' \(did you mean 'user_id'\?\)$") as raised:
+        tf_serving_json.read_inputs(request_, declared, declared)
+    assert "feature" not in str(raised.value)
 
 
 def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
@@ -75,7 +106,7 @@ def test_a_value_of_the_wrong_kind_or_shape_is_refused(dtype, value, message):
 
 @pytest.mark.parametrize("body", [b'{"instances": [1]}', b'{"instances": [{"a": 1, "b": 1}, {"a": 1}]}'])
 def test_several_inputs_must_all_be_named_in_every_instance(body):
-    with pytest.raises(InvalidArgumentError, match="'a', 'b'"):
+    with pytest.raises(InvalidArgumentError, match="'b'"):
         read(body, a="int32", b="int32")
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tritongate_core.errors import TooLargeError
+from tritongate_core.errors import InvalidArgumentError, TooLargeError
 from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
@@ -24,3 +25,9 @@ def test_a_reply_that_spells_every_value_out_has_no_such_limit():
     ones = np.ones(3_000_000, np.int64)  # One byte each on the wire.
     body = tf_serving.encode_response(tf_serving.ModelSpec("s"), {"y": from_array(ones, DTYPES["int64"])})
     np.testing.assert_array_equal(to_array(tf_serving.decode_response(body)[1]["y"]), ones)
+
+
+def test_a_file_s_bare_bytes_in_tensor_content_are_told_to_go_in_string_val():
+    image = tf_serving_pb2.PackedTensor(dtype=7, tensor_content=b"\xff\xd8\xff\xe0\x00\x10JFIF")
+    with pytest.raises(InvalidArgumentError, match=r"tensor parsing error.*in string_val"):
+        tensor_proto.decode({"image": image.SerializeToString()}, 1000)

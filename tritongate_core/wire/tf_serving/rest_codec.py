@@ -1,14 +1,14 @@
 """TensorFlow Serving's REST bodies for predict, classify and regress."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all, wrong_names
 from tritongate_core.strings import pack_strings
 from tritongate_core.tensor import STRING, DType, Tensor, element_count, to_array
 from tritongate_core.wire import json_values
@@ -28,19 +28,21 @@ def parse(body: bytes) -> tuple[str, dict[str, Any]]:
     return signature, request
 
 
-def read_inputs(request: Mapping[str, Any], declared: InputTypes) -> dict[str, Tensor]:
+def read_inputs(request: Mapping[str, Any], declared: InputTypes, required: Collection[str] = ()) -> dict[str, Tensor]:
     if ("instances" in request) == ("inputs" in request):
         raise InvalidArgumentError("expected exactly one of the keys 'instances' and 'inputs'")
     if "inputs" in request:
         given = request["inputs"]
         values = {name: given[name] for name in declared if name in given} if _is_named(given) else None
-        if given and declared and values == {}:  # Unknown keys are ignored, unless every key is unknown.
-            raise InvalidArgumentError(f"unknown input {quote_all(given)}: expected {quote_all(declared)}")
+        # Unknown keys are ignored, unless they may explain why an input is absent.
+        has_unknown = values is not None and declared and len(values) < len(given)
+        if has_unknown and (not values or any(name not in given for name in required)):
+            raise wrong_names("input", given, declared, required)
     else:
         given = request["instances"]
         if not isinstance(given, list) or not given:
             raise InvalidArgumentError("expected 'instances' to be a list that is not empty")
-        values = _columns(given, declared) if _is_named(given[0]) else None
+        values = _columns(given, declared, required) if _is_named(given[0]) else None
     if values is None:
         if len(declared) != 1:
             raise InvalidArgumentError(f"expected the inputs by name, in an object: {quote_all(declared)}")
@@ -56,10 +58,14 @@ def _is_base64(value: dict[str, Any]) -> bool:
     return len(value) == 1 and isinstance(value.get("b64"), str)
 
 
-def _columns(rows: list[Any], declared: InputTypes) -> dict[str, list[Any]]:
+def _columns(rows: list[Any], declared: InputTypes, required: Collection[str]) -> dict[str, list[Any]]:
     names = rows[0].keys()
-    if not names <= declared.keys() or not all(isinstance(row, dict) and row.keys() == names for row in rows):
-        raise InvalidArgumentError(f"expected every instance to be an object with the keys {quote_all(declared)}")
+    if not names <= declared.keys():
+        raise wrong_names("input", names, declared, required)
+    for number, row in enumerate(rows):
+        if not isinstance(row, dict) or row.keys() != names:
+            cause = wrong_names("input", row, names, names) if isinstance(row, dict) else "it is not an object"
+            raise InvalidArgumentError(f"expected instance {number} to have the keys of instance 0: {cause}")
     return {name: [row[name] for row in rows] for name in names}
 
 
