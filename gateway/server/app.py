@@ -47,6 +47,8 @@ class App:
         dispatcher = Dispatcher(pool, _token_checker(settings), RateLimiter(folder), self._metrics.count_call, record)
         self._dispatcher = dispatcher
         self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)
+        if settings.metrics_path:
+            self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
         health = status.GrpcHealthHandler(dispatcher, self._readiness.all_ready)
         self._router = Router(dispatcher, {status.GRPC_HEALTH_PATH: health}, cors=settings.cors)
 

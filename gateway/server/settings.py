@@ -29,6 +29,8 @@ class WorkerSettings:
     triton_key: str | None = None
     max_flight_bytes: int
     max_flight_requests: int
+    metrics_path: str | None = None
+    """A second path for /metrics, for scrapers that were set up for TensorFlow Serving."""
     cors: bool = False
     """Whether TensorFlow Serving's REST replies carry CORS headers."""
     access_log: str | None = None
