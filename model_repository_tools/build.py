@@ -19,6 +19,7 @@ from model_repository_tools.sources import locations
 from model_repository_tools.sources.exports import Export, fetch_source
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
+from tritongate_core.processes import cuda_environment
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class BuildCache:
 
 def build(services: Sequence[ServiceConfig], repository: Path, size_limit: int) -> Iterator[BuiltService | BuildError]:
     """Yield each service's outcome as soon as it is known."""
-    with open_repository(repository) as writer, FrameworkProcess() as child:
+    with open_repository(repository) as writer, FrameworkProcess(cuda_environment()) as child:
         for service in services:
             yield build_service(service, writer, child, size_limit, BuildCache())
 

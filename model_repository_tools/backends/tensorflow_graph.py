@@ -1,5 +1,6 @@
 """Reads a SavedModel's protobuf: its MetaGraphs, and the tensors that its signatures name."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,12 @@ from tensorflow.python.saved_model import loader_impl
 
 from .runner import LoadError
 
+_TEXT_OPS = re.compile(
+    r"TFText>|(TF)?Sentencepiece|(Fast)?Wordpiece|FastBertNormalize|CaseFoldUTF8|NormalizeUTF8|FindSourceOffsets"
+    r"|(Whitespace|UnicodeScript|SplitMerge)Tokenize|RegexSplitWithOffsets|SentenceFragments|TokenizerFromLogits"
+    r"|ConstrainedSequence|MaxSpanningTree|RougeL"
+)
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -19,6 +26,8 @@ class Endpoint:
     tensor: str
     dtype: Any
     shape: tuple[int, ...] | None
+    dense_shape: tuple[int, ...] | None = None
+    """Set if it holds a sparse tensor's dense shape: the sizes that are declared for that, if any."""
 
 
 def read_meta_graph(path: Path, tags: Sequence[str] = (), *, gpu: bool = False) -> Any:
@@ -65,6 +74,11 @@ def missing_ops(graph_def: Any) -> list[str]:
     return sorted(op for op in used if op_def_registry.get(op) is None)
 
 
+def is_text_op(op: str) -> bool:
+    """Whether the op is known to come from TensorFlow Text."""
+    return bool(_TEXT_OPS.match(op))
+
+
 def endpoints(infos: Any) -> dict[str, Endpoint]:
     """Flatten a signature's inputs or outputs, by key. A sparse or ragged entry gives one tensor per part."""
     found: dict[str, Endpoint] = {}
@@ -83,7 +97,7 @@ def _parts(key: str, info: Any) -> Iterator[tuple[str, Endpoint]]:
         sparse, rank = info.coo_sparse, len(shape) if shape else -1
         yield f"{key}_indices", Endpoint(sparse.indices_tensor_name, tf.int64, (-1, rank))
         yield f"{key}_values", Endpoint(sparse.values_tensor_name, tf.as_dtype(info.dtype), (-1,))
-        yield f"{key}_dense_shape", Endpoint(sparse.dense_shape_tensor_name, tf.int64, (rank,))
+        yield f"{key}_dense_shape", Endpoint(sparse.dense_shape_tensor_name, tf.int64, (rank,), shape or ())
     elif encoding == "composite_tensor":
         for index, component in enumerate(info.composite_tensor.components):
             yield from _parts(f"{key}_{index}", component)

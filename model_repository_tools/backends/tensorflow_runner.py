@@ -7,6 +7,8 @@ op. Python's own loaders also rebuild collections and objects, which fails on so
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import math
 import re
 import tempfile
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -20,14 +22,37 @@ from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from tensorflow.python.saved_model import loader_impl
 
 from tritongate_core.contract import parameters as keys
-from tritongate_core.tensor import NUMPY_DTYPES, Arrays
+from tritongate_core.tensor import NUMPY_DTYPES, Arrays, Tensor, to_array
 
-from .runner import InputRejectedError, LoadError, Runtime, import_packages
+from .runner import InputRejectedError, LoadError, ModelFaultError, Runtime, end_process_if_gpu_is_lost, import_packages
 from .tensorflow_callables import Callables
-from .tensorflow_graph import all_nodes, endpoints, init_op, missing_ops, read_meta_graph
+from .tensorflow_graph import all_nodes, endpoints, init_op, is_text_op, missing_ops, read_meta_graph
+from .tensorflow_strings import StringDecoder
 
-_SERVER_FAULTS = (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnavailableError)
-_NODE_TAGS = re.compile(r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*", re.DOTALL)
+# Kernels object to values and shapes under all of these: DataLoss to a corrupt string, NotFound to a path,
+# Unimplemented to a rank, and Aborted is oneDNN's. Any other code is the server's.
+_REJECTIONS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.OutOfRangeError,
+    tf.errors.DataLossError,
+    tf.errors.NotFoundError,
+    tf.errors.UnimplementedError,
+    tf.errors.AbortedError,
+)
+# TensorFlow tells the faults below from a caller's only by their text. On a GPU, that follows a header.
+_HEADER = r"(?:\d+ root error\(s\) found\.\s+\(0\) [A-Z_a-z ]+: +)?"
+_MODEL_FAULT = re.compile(
+    _HEADER + r"(?:You must feed a value for placeholder|Could not find variable|Attempting to use uninitialized value"
+    r"|Table not initialized|(?:Resource|Container) \S+ does not exist|GetNext\(\) failed because the iterator)"
+)
+_HOST_FAULT = re.compile(
+    _HEADER + r"(?:No algorithm worked|DNN library|No registered '\w+' OpKernel|No OpKernel was registered"
+    r"|Cannot assign a device|Operation received an exception:.*could not (?:allocate|create a memory))"
+)
+_TEXT_PACKAGE = "tensorflow_text"
+_NODE_TAGS = re.compile(
+    r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*|\AGraph execution error:.*?\nNode: '[^\n]*\n", re.DOTALL
+)
 
 
 def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> SavedModel:
@@ -39,6 +64,9 @@ class SavedModel:
 
     def __init__(self, path: Path, meta_graph: Any, runtime: Runtime, config: Any = None) -> None:
         _register_ops(meta_graph.graph_def, runtime)
+        # TensorFlow's default is on. The switch is for the whole process, and each model has its own.
+        tf.config.experimental.enable_tensor_float_32_execution(runtime.tf32)
+        self._on_gpu = runtime.gpu is not None
         session_config = _session_config(runtime)
         if config is not None:
             session_config.MergeFrom(config)
@@ -70,13 +98,13 @@ class SavedModel:
     def runner(self, signature: str, *, stateless: bool = False) -> SignatureRunner:
         if signature not in self._signatures:
             raise LoadError(f"it has no signature {signature!r}; it has {', '.join(sorted(self._signatures))}")
-        return SignatureRunner(self.session, self._signatures[signature], stateless=stateless)
+        return SignatureRunner(self.session, self._signatures[signature], stateless=stateless, on_gpu=self._on_gpu)
 
 
 class SignatureRunner:
     """One signature, run through session callables, which cost a fifth of `Session.run`."""
 
-    def __init__(self, session: Any, signature: Any, *, stateless: bool) -> None:
+    def __init__(self, session: Any, signature: Any, *, stateless: bool, on_gpu: bool) -> None:
         self.inputs = endpoints(signature.inputs)
         self.outputs = endpoints(signature.outputs)
         self._tensors = {name: end.tensor for name, end in self.inputs.items()}
@@ -84,22 +112,46 @@ class SignatureRunner:
         # bfloat16 travels as float32, and the quantized types as plain integers.
         types = {name: np.dtype(end.dtype.as_numpy_dtype) for name, end in self.inputs.items() if end.dtype}
         self._casts = {name: dtype for name, dtype in types.items() if dtype not in NUMPY_DTYPES}
+        self._dense_shapes = [name for name, end in self.inputs.items() if end.dense_shape is not None]
+        self._on_gpu = on_gpu
+        self._session, self._stateless = session, stateless
         self._callables = Callables(session, may_fetch_more=stateless)
+        self._decoding: tuple[StringDecoder, Callables] | None = None
+        self._takes_tensors = False
+
+    def decode_strings(self) -> None:
+        """From now on, take each string input as a Tensor, and decode it inside the graph where that is possible."""
+        self._takes_tensors = True
+        strings = [end for end in self.inputs.values() if end.dtype == tf.string]
+        ranks = {end.tensor: None if end.shape is None else len(end.shape) for end in strings}
+        if ranks and not any(end.tensor in ranks for end in self.outputs.values()):
+            decoder = StringDecoder(self._session.graph, ranks)
+            callables = Callables(self._session, may_fetch_more=self._stateless, connections=decoder.connections)
+            self._decoding = decoder, callables
 
     def prepare(self) -> None:
         with contextlib.suppress(tf.errors.OpError):  # The first call will report it.
             feeds = tuple(dict.fromkeys(self._tensors.values()))
-            self._callables.prepare(feeds, self._fetches(self.outputs, feeds))
+            fetches = self._fetches(self.outputs, feeds)
+            if self._decoding:
+                self._decoding[1].prepare(self._decoding[0].feed_names(feeds), fetches)
+            else:
+                self._callables.prepare(feeds, fetches)
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
-        values = self.feeds(inputs)
+        for name in self._dense_shapes:
+            if name in inputs:
+                _check_dense_shape(name, inputs[name].ravel().tolist())
+        values, callables = self.feeds(inputs), self._callables
+        if self._decoding and (encoded := self._decoding[0].encode(values)):
+            values, callables = encoded, self._decoding[1]
+        elif self._takes_tensors:
+            values = {name: to_array(value) if isinstance(value, Tensor) else value for name, value in values.items()}
         if fetches := self._fetches(outputs, values):
             try:
-                values.update(self._callables.run(values, fetches))
-            except _SERVER_FAULTS:
-                raise
+                values.update(callables.run(values, fetches))
             except tf.errors.OpError as error:
-                raise InputRejectedError(_message(error)) from error
+                raise blame(error, on_gpu=self._on_gpu) from error
             except UnicodeDecodeError as error:  # TensorFlow's message quoted a binary input.
                 raise InputRejectedError(_NODE_TAGS.sub("", error.object.decode(errors="replace"))) from error
         return {name: _to_triton(values[self.outputs[name].tensor]) for name in outputs}
@@ -113,6 +165,24 @@ class SignatureRunner:
     def _fetches(self, outputs: Iterable[str], feeds: Container[str]) -> tuple[str, ...]:
         """A callable refuses a tensor that is fetched twice, or both fed and fetched."""
         return tuple(sorted({tensor for name in outputs if (tensor := self.outputs[name].tensor) not in feeds}))
+
+
+def blame(error: Any, *, on_gpu: bool) -> Exception:
+    """Our error for one of TensorFlow's. It is the caller's only if other values or shapes could succeed."""
+    message = _message(error)
+    if _MODEL_FAULT.match(message):
+        return ModelFaultError(message)
+    if isinstance(error, _REJECTIONS) and not _HOST_FAULT.match(message):
+        return InputRejectedError(message)
+    if on_gpu:
+        end_process_if_gpu_is_lost(error)
+    return RuntimeError(message)
+
+
+def _check_dense_shape(name: str, sizes: Sequence[int]) -> None:
+    """Some sparse kernels abort the process instead of rejecting it."""
+    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) >= 1 << 63:
+        raise InputRejectedError(f"input {name!r} is {sizes[:8]}, which is no tensor's shape; send the real sizes")
 
 
 @contextlib.contextmanager
@@ -147,11 +217,26 @@ def _register_ops(graph_def: Any, runtime: Runtime) -> None:
             raise LoadError(
                 f"the op library {library} cannot be loaded ({error.message}); build it for TensorFlow {tf.__version__}"
             ) from error
-    if missing := missing_ops(graph_def):
+    missing = missing_ops(graph_def)
+    # TensorFlow Serving links TensorFlow Text in, so its users have never had to name it.
+    if missing and importlib.util.find_spec(_TEXT_PACKAGE):
+        try:
+            importlib.import_module(_TEXT_PACKAGE)
+        except (ImportError, tf.errors.OpError) as error:
+            if any(map(is_text_op, missing)):
+                raise LoadError(f"tensorflow-text cannot be imported ({error}); {_install_text()}") from error
+        missing = missing_ops(graph_def)
+    if missing:
+        remedy = "name the library or package that provides it (op_libraries or packages in the YAML)"
         raise LoadError(
-            f"it uses the op {', '.join(missing)}, which TensorFlow {tf.__version__} does not have; name the "
-            "library or package that provides it (op_libraries or packages in the YAML), or export without it"
+            f"it uses the op {', '.join(missing)}, which TensorFlow {tf.__version__} does not have; "
+            f"{_install_text() if any(map(is_text_op, missing)) else remedy}, or export without it"
         )
+
+
+def _install_text() -> str:
+    release = ".".join(tf.__version__.split(".")[:2])
+    return f"install TensorFlow Text wherever it is built or served (pip install 'tensorflow-text=={release}.*')"
 
 
 def _session_config(runtime: Runtime) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -14,13 +15,22 @@ from pathlib import Path
 from typing import IO, Any, ParamSpec, Self, TypeVar
 
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, shorten
 from tritongate_core.processes import describe_exit, spawn
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _MAX_RUN_SECONDS = 180
 _LARGE_EXPORT_BYTES = 64 << 20
+_CRASH_REMEDY = "export it again or, if made-up inputs are the cause, set batching: off and give --warmup"
+_LOG_TAIL_BYTES = 64 << 10
+# The cause in a fatal line of Abseil, TensorFlow, MindSpore, C++, C or Python. A stack trace often follows it.
+_FATAL_LINE = re.compile(
+    r"^(?:F\d{4} [^\]\n]*\]|[-\d]+ [:.\d]+ F [^\]\n]*\]|\[CRITICAL\]|  what\(\):|Fatal Python error:"
+    r"|(?=.*: Assertion .* failed\.$))\s*(.+)",
+    re.MULTILINE,
+)
+_STACK_LINE = re.compile(r"\s+(@|File |\[\w+\] )|\*\*\* |PC: @")
 
 
 class ChildDiedError(UserError):
@@ -45,12 +55,13 @@ class FrameworkProcess:
     def call(self, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
         process, log = self._running = self._running or _start(self._environment)
         assert process.stdin and process.stdout
+        log_start = os.fstat(log.fileno()).st_size
         try:
             pickle.dump((function, args, kwargs), process.stdin)
             process.stdin.flush()
             outcome: _R | UserError = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError):
-            error = _explain_exit(process.wait(), log)
+            error = _explain_exit(process.wait(), log, log_start)
             self.stop()
             raise error from None
         if isinstance(outcome, UserError):
@@ -85,15 +96,18 @@ def time_limit(seconds: int = _MAX_RUN_SECONDS) -> Iterator[None]:
         signal.alarm(0)
 
 
-def _explain_exit(code: int, log: IO[bytes]) -> UserError:
+def _explain_exit(code: int, log: IO[bytes], log_start: int) -> UserError:
+    """What is in the log before `log_start` is from earlier calls, and so about other models."""
     if code == -signal.SIGALRM:
         return UserError(
             f"a trial run did not end within {_MAX_RUN_SECONDS} s; "
             "set batching: off, and give a real request with --warmup"
         )
-    log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
-    last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-    remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else "export it again"
+    log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, log_start))
+    printed = log.read().decode(errors="replace")
+    lines = [line for line in printed.splitlines() if line.strip() and not _STACK_LINE.match(line)]
+    last = shorten(next(iter(_FATAL_LINE.findall(printed) or lines[-1:]), "").strip(), 500)
+    remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else _CRASH_REMEDY
     return ChildDiedError(describe_exit(code) + (f" after printing {last!r}" if last else ""), remedy)
 
 

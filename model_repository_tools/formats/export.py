@@ -37,10 +37,16 @@ class Signature:
     """Equal for signatures that are aliases of each other."""
     state_changed: frozenset[str] = frozenset()
     state_used: frozenset[str] = frozenset()
+    uncomputable: Mapping[str, str] = field(default_factory=dict)
+    """The outputs that the graph shows no request can compute, each with the cause and the remedy."""
+    suggested_inputs: Arrays = field(default_factory=dict)
+    """Values that the export declares for inputs which are hard to guess, such as a sparse tensor's dense shape."""
     rows_declared_equal: bool = False
     """Whether the export says that all inputs have the same number of rows."""
     native_limits: tuple[str, ...] = ()
     """What would not work on Triton's native backend."""
+    keeps_declared_shapes: bool = False
+    """Whether the artifact keeps a wrongly declared shape, which a native backend then holds the config to."""
     crash_risks: tuple[str, ...] = ()
     """How a request's values could end the process that runs it, in ways that the gateway cannot foresee."""
     notes: tuple[str, ...] = ()
@@ -69,6 +75,8 @@ class OpenedExport:
     artifact: Path
     signatures: tuple[Signature, ...]
     parameters: Mapping[str, str] = field(default_factory=dict)
+    declare_outputs: Callable[[Sequence[TensorSpec]], None] | None = None
+    """Makes the artifact declare these outputs' shapes, where a native backend wants it to agree with the config."""
 
 
 def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: Path) -> OpenedExport:

@@ -1,7 +1,7 @@
 """Runs one signature to learn its outputs' real ranks, whether it may be batched, and what can warm it up."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,16 +10,12 @@ from model_repository_tools.planning.batching import BatchingDecision, decide_ba
 from model_repository_tools.planning.padding import PaddedOutputs, has_length, probe_padding
 from model_repository_tools.planning.probe import ProbeFailedError
 from model_repository_tools.planning.report import Warmup
-from model_repository_tools.planning.synthesis import Synthesiser, find_synthesiser
+from model_repository_tools.planning.trial import Trial, try_signature
 from model_repository_tools.planning.warmup import choose_warmups
-from model_repository_tools.sources.service import Scheduling, ServiceConfig
+from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.request_files import TF_SERVING_FILE, Sample, read_warmup
-from tritongate_core.tensor import Arrays
-
-_MAX_SAMPLES_TRIED = 32
-_MAX_OUTPUTS_TRIED_ALONE = 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class SignatureAnalysis:
     warmup_source: str
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...]
 
 
 def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path | None) -> SampleFile:
@@ -72,19 +68,26 @@ def analyse_signature(
     packed: bool = False,
 ) -> SignatureAnalysis:
     """`requests` are the user's samples for this signature, and `file_name` is where they came from."""
-    trial = _Trial(signature) if signature.state_changed else _try_signature(signature, requests, file_name)
-    ranked, unranked = _correct_ranks(signature, trial.example())
+    if not packed:
+        _check_names(signature)
+    trial, partial = try_signature(signature, requests, file_name, probe=scheduling.batching is not Mode.OFF)
+    ranked, unranked = _correct_outputs(signature, trial)
     with_ranks = dataclasses.replace(signature, outputs=ranked)
     batching = decide_batching(with_ranks, scheduling, trial.synthesiser, trial.samples)
     padding = _Padding()
     if batching.max_batch_size and has_length(signature):
         padding = _decide_padding(with_ranks, trial, wanted=bool(scheduling.pad_variable_length))
     # Only a packed warm-up can leave out an output that fails.
-    warm = _try_working_outputs(signature, requests) if packed and trial.failed else trial
+    warm = partial if packed else trial
     warmups, source = choose_warmups(
-        warm.signature, batching.trial_rows, warm.samples, file_name, warm.synthesiser, packed=packed
+        warm.signature, batching.trial_rows, warm.samples, warm.source, warm.synthesiser, packed=packed
     )
     columns = [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
+    forced = (
+        ["batching is forced on, and changes the answers; remove `batching: on`"]
+        if getattr(batching, "probe_failed", False)
+        else []
+    )
     return SignatureAnalysis(
         signature=signature,
         outputs=ranked if batching.max_batch_size else unranked,
@@ -92,44 +95,19 @@ def analyse_signature(
         padded_outputs=padding.outputs,
         warmups=warmups,
         warmup_source=source,
-        native_limits=(*signature.native_limits, *_shape_limits((*signature.inputs, *unranked))),
-        notes=(*signature.notes, *trial.notes, *columns, *padding.notes),
-        warnings=signature.warnings,
+        native_limits=(*signature.native_limits, *_shape_limits(signature, unranked)),
+        notes=(*signature.notes, *columns),
+        warnings=(*signature.warnings, *partial.warnings, *padding.warnings, *forced),
     )
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """The inputs that a signature was found to accept. A graph that changes its own state is never tried."""
-
-    signature: Signature
-    samples: Sequence[Arrays] = ()
-    synthesiser: Synthesiser | None = None
-    notes: Sequence[str] = ()
-    failed: bool = False
-
-    def example(self) -> Arrays | None:
-        return self.samples[0] if self.samples else self.synthesiser.make(1) if self.synthesiser else None
-
-
-def _try_signature(signature: Signature, requests: Sequence[Sample], file_name: str = "") -> _Trial:
-    samples, errors = _try_requests(signature, requests)
-    notes = [f"a request in {file_name} is not used: {error}" for error in errors[:1]]
-    synthesiser, error = find_synthesiser(signature)
-    if failed := not synthesiser and not samples:
-        notes.append(f"the build could not run it: {error}")
-    return _Trial(signature, samples, synthesiser, notes, failed)
-
-
-def _try_working_outputs(signature: Signature, requests: Sequence[Sample]) -> _Trial:
-    """Some exports list an output, such as the loss, that cannot be computed in serving. Clients filter it out."""
-
-    def trial_of(outputs: Iterable[TensorSpec]) -> _Trial:
-        return _try_signature(dataclasses.replace(signature, outputs=tuple(outputs)), requests)
-
-    candidates = signature.outputs if 1 < len(signature.outputs) <= _MAX_OUTPUTS_TRIED_ALONE else ()
-    working = [spec for spec in candidates if not trial_of([spec]).failed]
-    return trial_of(working) if working else _Trial(signature)
+def _check_names(signature: Signature) -> None:
+    for spec in (*signature.inputs, *signature.outputs):
+        if not spec.name or "\0" in spec.name:
+            raise UserError(
+                f"signature {signature.name!r} has a tensor called {spec.name!r}, which a Triton config cannot name; "
+                "build with --target tritongate, or export it under another key"
+            )
 
 
 @dataclass(frozen=True)
@@ -137,50 +115,45 @@ class _Padding:
     outputs: PaddedOutputs | None = None
     remark: str = ""
     """Continues the reason for batching."""
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
-def _decide_padding(signature: Signature, trial: _Trial, *, wanted: bool) -> _Padding:
+def _decide_padding(signature: Signature, trial: Trial, *, wanted: bool) -> _Padding:
     try:
         outputs = probe_padding(signature, trial.synthesiser, trial.samples)
     except ProbeFailedError as failure:
-        return _Padding(notes=(f"pad_variable_length is not used: {failure}",) if wanted else ())
+        return _Padding(warnings=(f"pad_variable_length is not used: {failure}",) if wanted else ())
     if wanted:
         return _Padding(outputs, "; requests of similar length are padded, which gave the same answers")
     return _Padding(remark="; only requests of equal length are merged, and pad_variable_length would merge more")
 
 
-def _try_requests(signature: Signature, requests: Sequence[Sample]) -> tuple[list[Arrays], list[str]]:
-    """Return the inputs of the requests that the graph accepts, and the errors of the others."""
-    accepted, errors = [], []
-    for request in requests[:_MAX_SAMPLES_TRIED]:
-        try:
-            arrays = request.arrays(signature.inputs)
-            signature.run(arrays)
-        except Exception as error:
-            errors.append(str(error).partition("\n")[0][:300])
-        else:
-            accepted.append(arrays)
-    return accepted, errors
+def _correct_outputs(signature: Signature, trial: Trial) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    """Return the outputs twice. One declared with no rank, or a wrong one, gets first its real rank, then none.
 
-
-def _correct_ranks(
-    signature: Signature, example: Arrays | None
-) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    """Return the outputs twice. One declared with no rank, or a wrong one, gets first its real rank, then none."""
-    results = (signature.try_run(example) if example is not None else None) or {}
+    A first size that is fixed, but turns out otherwise, becomes dynamic in both.
+    """
+    examples = [example] if (example := trial.example()) is not None else []
+    if any(spec.shape and spec.shape[0] != -1 for spec in signature.outputs):
+        examples += trial.with_more_rows()
+    runs = [results for example in examples if (results := signature.try_run(example))]
     ranked, unranked = [], []
-    for spec in signature.outputs:
-        wrong = spec.name in results and (spec.shape is None or len(spec.shape) != results[spec.name].ndim)
-        ranked.append(dataclasses.replace(spec, shape=(-1,) * results[spec.name].ndim) if wrong else spec)
+    for declared in signature.outputs:
+        shapes, spec = [results[declared.name].shape for results in runs], declared
+        wrong = bool(shapes) and (spec.shape is None or len(spec.shape) != len(shapes[0]))
+        if not wrong and spec.shape and any(shape[:1] != spec.shape[:1] for shape in shapes):
+            spec = dataclasses.replace(spec, shape=(-1, *spec.shape[1:]))
+        ranked.append(dataclasses.replace(spec, shape=(-1,) * len(shapes[0])) if wrong else spec)
         unranked.append(dataclasses.replace(spec, shape=None) if wrong else spec)
     return tuple(ranked), tuple(unranked)
 
 
-def _shape_limits(specs: Sequence[TensorSpec]) -> Iterator[str]:
-    """The shapes that no native backend can serve."""
-    for spec in specs:
+def _shape_limits(signature: Signature, outputs: Sequence[TensorSpec]) -> Iterator[str]:
+    """The shapes that no native backend can serve. `outputs` are the corrected ones."""
+    for spec, declared in zip((*signature.inputs, *outputs), (*signature.inputs, *signature.outputs), strict=True):
         if spec.shape is None:
             yield f"{spec.name!r} has no declared rank, or a wrong one, which it cannot serve in general"
         elif 0 in spec.shape:
             yield f"{spec.name!r} has an axis fixed at 0, which a config cannot express"
+        elif spec.shape != declared.shape and signature.keeps_declared_shapes:
+            yield f"{spec.name!r} is declared as {declared}, which it would insist on although its first size varies"

@@ -1,18 +1,19 @@
 """Opens a TensorFlow SavedModel."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from model_repository_tools.backends.runner import Runtime
-from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta_graph
-from model_repository_tools.backends.tensorflow_runner import SavedModel
+from model_repository_tools.backends.tensorflow_graph import Endpoint, is_text_op, read_meta_graph
+from model_repository_tools.backends.tensorflow_runner import SavedModel, SignatureRunner
 from model_repository_tools.formats.export import OpenedExport, Signature
-from model_repository_tools.formats.savedmodel import tracer
-from model_repository_tools.formats.savedmodel.graph import Graph
+from model_repository_tools.formats.savedmodel import state, tracer
+from model_repository_tools.formats.savedmodel.graph import Dependencies, Graph, node_name
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
@@ -22,6 +23,7 @@ from tritongate_core.model_formats import SAVEDMODEL
 from tritongate_core.tensor import DTYPES, TRITON_DTYPES
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_REMEDY = "export it without that, or serve only the other signatures with --signature"
 
 
 def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
@@ -35,9 +37,15 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     runtime = Runtime(device, op_libraries=service.op_libraries, packages=service.packages)
     tracer.allow_inlining(meta_graph.graph_def)
     model = SavedModel(artifact, meta_graph, runtime, tracer.session_config())
-    graph = Graph(meta_graph.graph_def)
     tags = sorted(meta_graph.meta_info_def.tags)
-    signatures = tuple(_signature(name, meta_graph.signature_def[name], model, graph, tags) for name in names)
+    graph = Graph(meta_graph.graph_def)
+    runners = {name: model.runner(name) for name in names}
+    needed = _dependencies(graph, model.session, runners)
+    lost = _lost_state(graph, model.session, needed.values())
+    signatures = tuple(
+        _signature(name, meta_graph.signature_def[name], runners[name], model.session, graph, needed[name], lost, tags)
+        for name in names
+    )
     return OpenedExport(SAVEDMODEL, artifact, signatures, {keys.TAGS: ",".join(tags)})
 
 
@@ -51,28 +59,95 @@ def _signature_names(meta_graph: Any, service: ServiceConfig) -> list[str]:
     return chosen
 
 
-def _signature(name: str, definition: Any, model: SavedModel, graph: Graph, tags: list[str]) -> Signature:
-    runner = model.runner(name)
-    remedy = "export it without that, or serve only the other signatures with --signature"
-    fed, fetched = ({key: end.tensor for key, end in ends.items()} for ends in (runner.inputs, runner.outputs))
-    if unknown := [tensor for tensor in (*fed.values(), *fetched.values()) if not graph.has(tensor)]:
-        raise UserError(f"signature {name!r} names the tensor {unknown[0]!r}, which the graph lacks; {remedy}")
-    if not fetched:
-        raise UserError(f"signature {name!r} has no output; {remedy}")
-    needed = graph.dependencies(fed.values(), fetched.values())
+def _tensors(ends: Mapping[str, Endpoint]) -> dict[str, str]:
+    return {key: end.tensor for key, end in ends.items()}
+
+
+def _dependencies(graph: Graph, session: Any, runners: Mapping[str, SignatureRunner]) -> dict[str, Dependencies]:
+    """What each signature may run. Tells the graph of the boolean variables that none of them changes."""
+
+    def scan() -> dict[str, Dependencies]:
+        return {
+            name: graph.dependencies(_tensors(runner.inputs).values(), _tensors(runner.outputs).values())
+            for name, runner in runners.items()
+        }
+
+    for name, runner in runners.items():
+        ends = (*runner.inputs.values(), *runner.outputs.values())
+        if unknown := [end.tensor for end in ends if not graph.has(end.tensor)]:
+            raise UserError(f"signature {name!r} names the tensor {unknown[0]!r}, which the graph lacks; {_REMEDY}")
+        if not runner.outputs:
+            raise UserError(f"signature {name!r} has no output; {_REMEDY}")
+    needed = scan()
+    changed = {name for one in needed.values() for name in one.changed}
+    graph.flags = state.read_flags(session, graph.state_holders(), changed)
+    return scan() if graph.flags else needed
+
+
+def _lost_state(graph: Graph, session: Any, needed: Collection[Dependencies]) -> dict[str, str]:
+    """The state that has no value after loading, and gets none from a request. Each with its cause and remedy."""
+    used = {name for one in needed for name in one.used}.difference(*(one.initialised for one in needed))
+    return state.find_uninitialised(session, {name: n for name, n in graph.state_holders().items() if name in used})
+
+
+def _uncomputable(runner: SignatureRunner, graph: Graph, lost: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for key, end in runner.outputs.items():
+        required = graph.requirements(_tensors(runner.inputs).values(), [end.tensor])
+        if names := required.state.intersection(lost):
+            yield key, lost[min(names)]
+        elif required.placeholders:
+            cause = f"it needs the placeholder {min(required.placeholders)!r}, which is no input of the signature"
+            yield key, f"{cause}; export it as an input, or give it a default"
+
+
+def _dense_shapes(runner: SignatureRunner, graph: Graph, needed: Dependencies) -> dict[str, list[int]]:
+    """The inputs that give the dense shape of a sparse tensor, with the sizes that the export declares.
+
+    A signature may list the three parts of a `sparse_placeholder` as plain tensors. Its default then gives it away.
+    """
+    found = {}
+    for key, end in runner.inputs.items():
+        node = graph.default(end.tensor)
+        is_vector = end.dtype == tf.int64 and node is not None and node.op == "Const" and len(end.shape or ()) == 1
+        default = tf.make_ndarray(node.attr["value"].tensor).tolist() if is_vector else []
+        if node_name(end.tensor) not in needed.consumed:
+            continue
+        if end.dense_shape is not None:
+            found[key] = default or list(end.dense_shape)
+        elif -1 in default and any("Sparse" in op for op in needed.ops):
+            found[key] = default
+    return found
+
+
+def _signature(
+    name: str,
+    definition: Any,
+    runner: SignatureRunner,
+    session: Any,
+    graph: Graph,
+    needed: Dependencies,
+    lost: Mapping[str, str],
+    tags: list[str],
+) -> Signature:
+    fed, fetched = _tensors(runner.inputs), _tensors(runner.outputs)
     if python_ops := needed.ops & _PYTHON_OPS:
-        raise UserError(f"signature {name!r} uses {min(python_ops)}, whose Python code is not in the export; {remedy}")
+        raise UserError(f"signature {name!r} uses {min(python_ops)}, whose Python code is not in the export; {_REMEDY}")
 
     def specs(ends: Mapping[str, Endpoint], optional: set[str]) -> Iterator[TensorSpec]:
         for key, end in ends.items():
-            dtype = model.session.graph.get_tensor_by_name(end.tensor).dtype.base_dtype.name
+            dtype = session.graph.get_tensor_by_name(end.tensor).dtype.base_dtype.name
             if dtype not in DTYPES:
                 raise UserError(
-                    f"signature {name!r} has the {dtype} tensor {key!r}, which Triton cannot carry; {remedy}"
+                    f"signature {name!r} has the {dtype} tensor {key!r}, which Triton cannot carry; {_REMEDY}"
                 )
             yield TensorSpec(key, DTYPES[dtype], end.shape, key in optional, tensor=end.tensor)
 
-    optional = {key for key, tensor in fed.items() if graph.has_default(tensor) or key in definition.defaults}
+    dense_shapes = _dense_shapes(runner, graph, needed)
+    # `sparse_placeholder` makes the declared shape the default, -1 and all. Some kernels abort the process on that.
+    unusable = {key for key, sizes in dense_shapes.items() if -1 in sizes}
+    optional = {key for key, tensor in fed.items() if graph.default(tensor) is not None and key not in unusable}
+    optional.update(definition.defaults)
+    suspect = "Placeholder" in needed.ops or needed.used.intersection(lost)
     inputs, outputs = tuple(specs(runner.inputs, optional)), tuple(specs(runner.outputs, set()))
     defaults = tuple((key, definition.defaults[key].SerializeToString()) for key in sorted(definition.defaults))
     return Signature(
@@ -81,11 +156,17 @@ def _signature(name: str, definition: Any, model: SavedModel, graph: Graph, tags
         inputs=inputs,
         outputs=outputs,
         runner=runner,
-        trace=functools.partial(tracer.trace, model.session, runner),
+        trace=functools.partial(tracer.trace, session, runner),
         identity=(graph.identity(fed, fetched), inputs, outputs, defaults),
         state_changed=needed.changed,
         state_used=needed.used,
-        native_limits=tuple(_native_limits(definition, inputs, outputs, tags)),
+        uncomputable=dict(_uncomputable(runner, graph, lost)) if suspect else {},
+        suggested_inputs={key: np.maximum(sizes, 1) for key, sizes in dense_shapes.items() if sizes},
+        native_limits=(
+            *_native_limits(definition, inputs, outputs, tags),
+            *(f"it lacks {op}, an op of TensorFlow Text" for op in sorted(filter(is_text_op, needed.ops))[:1]),
+        ),
+        keeps_declared_shapes=True,
         parameters={keys.SIGNATURE: name},
     )
 
