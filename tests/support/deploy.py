@@ -6,7 +6,9 @@ import os
 import re
 import shlex
 import shutil
+import string
 import subprocess
+from collections import defaultdict
 from dataclasses import dataclass
 
 import pytest
@@ -90,7 +92,10 @@ class Image:
 
     @property
     def environment(self):
-        return dict(word.split("=", 1) for line in self.all("ENV") for word in shlex.split(line))
+        """With each ARG's default put in, and nothing for the base image's own variables."""
+        defaults = defaultdict(str, (line.split("=", 1) for line in self.all("ARG") if "=" in line))
+        lines = [string.Template(line).substitute(defaults) for line in self.all("ENV")]
+        return dict(word.split("=", 1) for line in lines for word in shlex.split(line))
 
     @property
     def steps(self):

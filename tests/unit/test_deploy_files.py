@@ -3,11 +3,13 @@
 import re
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.service import Mode
@@ -25,13 +27,17 @@ MOST = {
     "build": {
         "args": ["--max-source-mb", 100],
         "envSecret": "oss",
+        "env": [{"name": "ZONE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
         "volumes": [{"name": "exports", "persistentVolumeClaim": {"claimName": "exports"}}],
         "volumeMounts": [{"name": "exports", "mountPath": "/mnt"}],
     },
     "triton": {
         "gpus": 2,
         "replicas": 3,
-        "args": ["--log-verbose", 1],
+        "args": ["--log-verbose", 1, "--pinned-memory-pool-byte-size", 268435456],
+        "env": [{"name": "LIMIT", "value": 1000000}, {"name": "ZONE", "value": "a"}],
+        "runtimeClassName": "nvidia",
+        "serviceAccountName": "bucket-reader",
         "autoscaling": {
             "enabled": True,
             "metrics": [
@@ -42,12 +48,14 @@ MOST = {
             ],
         },
         "maxDisrupted": "25%",
-        "podAnnotations": {"team": "search"},
+        "podAnnotations": {"team": "search", "prometheus.io/scrape": True, "prometheus.io/port": 8002},
         "nodeSelector": {"pool": "gpu"},
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
     },
     "gateway": {
         "args": ["--workers", 2],
+        "env": [{"name": "TRITONGATE_CORS", "value": True}],
+        "rollingUpdate": {"maxSurge": "0", "maxUnavailable": "25%"},
         "tls": {"secret": "tls", "verifyClients": True},
         "autoscaling": {"enabled": True},
         "service": {"type": "LoadBalancer", "port": 443},
@@ -74,7 +82,7 @@ def test_the_dockerfiles_pass_hadolint():
     assert commands.run("--failure-threshold=style", *files, command=[Path(sys.executable).with_name("hadolint")]) == ""
 
 
-@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"tensorflow", "onnx", "vision"})])
+@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"tensorflow", "vision"})])
 def test_an_image_copies_the_whole_package_installs_its_extras_and_is_not_root(image, extras):
     project = tomllib.loads((corpus.ROOT / "pyproject.toml").read_text())
     copied = {name for line in image.all("COPY") if "--from" not in line for name in line.split()[:-1]}
@@ -83,6 +91,22 @@ def test_an_image_copies_the_whole_package_installs_its_extras_and_is_not_root(i
     (installed,) = re.findall(r"'\.\[(.*?)\]'", " ".join(image.all("RUN")))
     assert set(installed.split(",")) == extras <= project["project"]["optional-dependencies"].keys()
     assert int(image.all("USER")[-1].partition(":")[0]) > 0  # Kubernetes can check runAsNonRoot only on a number.
+
+
+def test_the_triton_image_builds_for_its_own_release_and_imports_only_its_own_packages():
+    (base,) = TRITON.all("FROM")
+    assert "${TRITON_RELEASE}-py3" in base and "TRITON_RELEASE" in TRITON.all("ARG")  # FROM forgets an earlier ARG.
+    assert {"TRITON_RELEASE=25.07", "ONNXRUNTIME_VERSION=1.22.0"} <= set(TRITON.all("ARG"))
+    assert TRITON.environment.items() >= {"TRITONGATE_TRITON_RELEASE": "25.07", "PYTHONPATH": ""}.items()
+    assert TRITON.environment["LD_LIBRARY_PATH"].endswith("site-packages/nvidia/cusolver/lib")
+
+
+def test_the_triton_image_pins_every_cuda_wheel_to_a_version_that_tensorflow_accepts():
+    lines = (deploy.DEPLOY / "triton-requirements.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if "==" in line)
+    needed = [one for one in map(Requirement, metadata.requires("tensorflow")) if "and-cuda" in str(one.marker)]
+    assert needed and [one.name for one in needed if pins.get(one.name, "0") not in one.specifier] == []
+    assert pins["tensorflow-text"].split(".")[:2] == metadata.version("tensorflow").split(".")[:2]
 
 
 def test_every_file_names_this_release():
@@ -178,6 +202,36 @@ def test_gpus_are_asked_for_only_when_wanted(least, most):
         assert ("--device=cpu" in pod["initContainers"][0]["args"]) is (gpus is None)
 
 
+def test_the_runtime_class_the_account_and_the_variables_reach_their_pods(least, most):
+    pod, gateway = deploy.pod(most, "triton"), deploy.pod(most, "gateway")
+    assert (pod["runtimeClassName"], pod["serviceAccountName"]) == ("nvidia", "bucket-reader")
+    assert not {"runtimeClassName", "serviceAccountName"} & {*gateway, *deploy.pod(least, "triton")}
+    limit = {"name": "LIMIT", "value": "1000000"}
+    assert pod["containers"][0]["env"] == [limit, {"name": "ZONE", "value": "a"}]
+    assert pod["initContainers"][0]["env"] == [limit, *MOST["build"]["env"]]
+    assert gateway["containers"][0]["env"] == [{"name": "TRITONGATE_CORS", "value": "true"}]
+    assert deploy.pod(least, "triton")["containers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+
+
+def test_numbers_and_text_become_what_kubernetes_expects(most):
+    assert deploy.pod(most, "triton")["containers"][0]["args"][-1] == "268435456"
+    assert most["Deployment", "triton"]["spec"]["template"]["metadata"]["annotations"]["prometheus.io/port"] == "8002"
+    update = most["Deployment", "gateway"]["spec"]["strategy"]["rollingUpdate"]
+    assert update == {"maxSurge": 0, "maxUnavailable": "25%"}
+
+
+@pytest.mark.parametrize("name", ["1st", "shop.eu"])
+def test_the_chart_refuses_a_release_whose_name_cannot_begin_a_services(name):
+    assert "start it with a letter" in deploy.helm("template", name, values=LEAST, status=1)
+
+
+@pytest.mark.parametrize(("least", "limit"), [("8Gi", "8192Mi"), ("8G", "8Gi"), (8_000_000_000, "8G"), ("9Gi", None)])
+def test_a_limit_is_compared_with_its_request_in_any_unit(least, limit):
+    resources = {"requests": {"memory": least, "cpu": "500m"}, "limits": {"memory": limit, "cpu": 0.5}}
+    rendered = deploy.pod(deploy.render({**LEAST, "triton": {"resources": resources}}), "triton")
+    assert rendered["containers"][0]["resources"]["limits"].get("memory") == limit
+
+
 def test_the_build_reads_the_services_as_they_were_written(most, tmp_path):
     (tmp_path / "services.yaml").write_text(most["ConfigMap", "triton"]["data"]["services.yaml"])
     (first, second), faults = read_arguments([], str(tmp_path / "services.yaml"))
@@ -203,6 +257,19 @@ def test_a_changed_service_or_revision_replaces_tritons_pods_alone(least, change
         ({"gateway": {"args": ["--token=hunter2"]}}, "use tokenSecret"),
         ({"gateway": {"tls": {"verifyClients": True}}}, "needs gateway.tls.secret"),
         ({"triton": {"replicas": 9, "autoscaling": {"enabled": True}}}, "triton.autoscaling.maxReplicas"),
+        ({"gateway": {"env": [{"name": "TRITONGATE_TOKEN", "value": "hunter2"}]}}, "use tokenSecret"),
+        ({"triton": {"resources": {"requests": {"memory": "16Gi"}}}}, "limits.memory is 8Gi, below the request"),
+        ({"triton": {"resources": {"limits": {"memory": "8G"}}}}, "limits.memory is 8G, below the request"),
+        ({"gateway": {"resources": {"limits": {"cpu": "500m"}}}}, "gateway.resources.limits.cpu"),
+        ({"triton": {"resources": {"requests": {"nvidia.com/gpu": 1}}}}, "set triton.gpus"),
+        ({"triton": {"sharedMemory": "2GB"}}, "sharedMemory"),
+        ({"triton": {"rollingUpdate": {"maxSurge": 0}}}, "both 0"),
+        ({"gateway": {"rollingUpdate": {"maxSurge": "0%", "maxUnavailable": "0"}}}, "both 0"),
+        ({"gateway": {"rollingUpdate": {"maxUnavailable": "150%"}}}, "maxUnavailable"),
+        ({"triton": {"runtimeClassName": "NVIDIA"}}, "runtimeClassName"),
+        ({"build": {"volumes": [{"name": "models", "emptyDir": {}}]}}, "already has a volume of that name"),
+        ({"build": {"volumeMounts": [{"name": "exports", "mountPath": "/mnt"}]}}, "add it to build.volumes"),
+        ({"build": {**MOST["build"], "volumeMounts": [{"name": "exports", "mountPath": "/models/"}]}}, "another path"),
         ({"triton": {"gpu": 1}}, "gpu"),
         ({"tokensecret": "tokens"}, "tokensecret"),
     ],

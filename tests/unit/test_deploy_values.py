@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import re
 import runpy
 import stat
 
@@ -25,7 +27,16 @@ SERVICE = {
         "cpu": 8,
         "memory": 16000,
         "gpu": 2,
-        "rpc": {"keepalive": 900, "max_queue_size": 0, "rate_limit": 50, "decompressor": "zlib", "batching": False},
+        "group": "shop",
+        "rpc": {
+            "keepalive": 900,
+            "max_queue_size": 0,
+            "rate_limit": 50,
+            "decompressor": "zlib",
+            "compressor": "snappy",
+            "worker_threads": 6,
+            "batching": False,
+        },
     },
 }
 
@@ -76,7 +87,7 @@ def test_the_values_describe_the_same_service_without_its_token(convert, tmp_pat
 
 def test_a_file_as_people_save_it_gives_the_same_values(convert):
     sizes = {"Metadata.Instance": "3", "metadata.CPU": 8.0, "metadata.memory": " 16000", "metadata.gpu": "2"}
-    saved = {**SERVICE, "metadata": {"rpc": SERVICE["metadata"]["rpc"]}, **sizes}
+    saved = {**SERVICE, "metadata": {"rpc": SERVICE["metadata"]["rpc"], "group": "shop"}, **sizes}
     assert convert(saved, encoding="utf-16")[0] == convert(SERVICE)[0]
 
 
@@ -99,6 +110,8 @@ def test_the_token_goes_only_to_a_new_private_file(convert, tmp_path):
         ({"token": None}, "the service will be open", 2),
         ({"token": None, "generate_token": True}, "was made by EAS", 2),
         ({"model_path": "model"}, "on this machine", 2),
+        ({"processor_path": "oss://code/own.tar.gz"}, "its clients cannot be served", 2),
+        ({"processor": "pytorch_gpu_1.6"}, "must hold an ONNX export", 2),
     ],
 )
 def test_what_does_not_carry_over_is_said(convert, change, remark, gpus):
@@ -117,3 +130,57 @@ def test_what_does_not_carry_over_is_said(convert, change, remark, gpus):
 def test_a_fault_prints_no_values(convert, change, cause):
     values, remarks = convert({**SERVICE, **change}, status=1)
     assert values is None and cause in remarks
+
+
+def _write_fleet(folder, **services):
+    folder.mkdir()
+    for name, service in services.items():
+        (folder / f"{name}.json").write_text(json.dumps({"name": name, **service}))
+
+
+def test_a_fleet_becomes_one_release_with_room_for_every_service(convert, tmp_path):
+    canary = {"group": "shop", "instance": 1, "cpu": 3, "memory": 4000}
+    _write_fleet(
+        tmp_path / "fleet",
+        canary={"model_path": "oss://models/canary/", "token": "swordfish", "metadata": canary},
+        made={"model_path": "oss://models/made.onnx", "processor": "onnx", "generate_token": True},
+        public={"model_path": "oss://models/public/"},
+    )
+    values, remarks = convert(SERVICE, "--token-file", "tokens.txt", "fleet", "service.json")
+    assert [(one["name"], one["device"], one.get("group_weight")) for one in values["services"]] == [
+        ("Shop_Ranker", "gpu", 3),
+        ("canary", "cpu", 1),
+        ("made", "cpu", None),
+        ("public", "cpu", None),
+    ]
+    assert (tmp_path / "tokens.txt").read_text() == "Shop_Ranker: hunter2\ncanary: swordfish\n"
+    assert "`made: TOKEN` in tokens.txt" in remarks and "public: the file has no token" in remarks
+
+    objects = deploy.render(values)
+    assert [part for kind, part in objects if kind == "Service"] == ["gateway", "triton"]
+    assert (values["tokenSecret"], objects["Deployment", "triton"]["spec"]["replicas"]) == ("tritongate-tokens", 3)
+    requests = deploy.pod(objects, "triton")["containers"][0]["resources"]["requests"]
+    assert requests == {"cpu": math.ceil((3 * 8 + 3 + 1 + 1) / 3), "memory": f"{16000 + 4000 + 2 * 2048}Mi"}
+
+
+def test_each_service_of_a_fleet_that_will_not_work_is_left_out_with_its_reason(convert, tmp_path):
+    cases = {
+        "custom": ({"model_path": "oss://m/a/", "processor_path": "oss://code/own.tar.gz"}, "a custom processor"),
+        "boxed": ({"containers": [{"image": "own:1", "script": "run --key swordfish"}]}, "its own container"),
+        "easyrec": ({"model_path": "oss://m/b/", "processor": "easyrec-2.4"}, "EasyRec's own body"),
+        "script": ({"model_path": "oss://m/c.pt", "processor": "pytorch_cpu_1.6"}, "export it to ONNX"),
+        "signed": ({"model_path": "https://example.com/m.zip?Signature=swordfish"}, "may be a secret"),
+    }
+    _write_fleet(tmp_path / "fleet", **{name: service for name, (service, _) in cases.items()})
+    values, remarks = convert(SERVICE, "fleet", "--token-secret=shop")
+    assert ([one["name"] for one in values["services"]], values["tokenSecret"]) == (["Shop_Ranker"], "shop")
+    for name, (_, reason) in cases.items():
+        assert re.search(rf"{name}.json is left out, because .*{reason}", remarks)
+
+
+def test_every_unreadable_or_repeated_file_of_a_fleet_is_named_and_no_values_are_printed(convert, tmp_path):
+    _write_fleet(tmp_path / "fleet", copy=SERVICE, bare={})
+    (tmp_path / "fleet" / "cut.json").write_text('{"name": ')
+    values, remarks = convert(SERVICE, "fleet", "--token-file", "tokens.txt", status=1)
+    assert values is None and not (tmp_path / "tokens.txt").exists()
+    assert "copy.json both name the service" in remarks and "bare.json" in remarks and "cut.json" in remarks

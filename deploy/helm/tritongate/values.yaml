@@ -15,6 +15,8 @@ build:
   revision: ""
   # More options of `tritongate build`.
   args: []
+  # Variables for the build alone, after triton.env.
+  env: []
   # A Secret of environment variables, such as OSS_ACCESS_KEY_ID.
   envSecret: ""
   volumes: []
@@ -35,6 +37,12 @@ triton:
   startupSeconds: 1800
   # More options of `tritonserver`.
   args: []
+  # As a container's `env`, for Triton and the build: [{name: NAME, value: TEXT}], or with valueFrom.
+  env: []
+  # Such as nvidia, where NVIDIA's container runtime is not the nodes' default.
+  runtimeClassName: ""
+  # An existing account, such as one that the cloud lets read the models' bucket.
+  serviceAccountName: ""
   # An update starts a new pod before it stops an old one. With no GPU to spare, use 0 and 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   # From `replicas` up to `maxReplicas`. `metrics`, as in a HorizontalPodAutoscaler, overrides `cpuPercent`.
@@ -54,6 +62,9 @@ gateway:
     limits: {memory: 2Gi}
   # More options of `tritongate serve`.
   args: []
+  env: []
+  runtimeClassName: ""
+  serviceAccountName: ""
   service: {type: ClusterIP, port: 8080, annotations: {}}
   # A Secret of type kubernetes.io/tls. With verifyClients, its `ca.crt` signs the clients' certificates.
   tls: {secret: "", verifyClients: false}

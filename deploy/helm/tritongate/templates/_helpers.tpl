@@ -20,17 +20,44 @@ labels:
   app.kubernetes.io/managed-by: {{ $.Release.Service }}
 {{- end }}
 
-{{/* The start of a Deployment's spec. */}}
-{{- define "tritongate.rollout" -}}
-{{- $part := get (first .).Values (last .) -}}
-selector:
-  matchLabels: {{- include "tritongate.selector" . | nindent 4 }}
-{{- if not $part.autoscaling.enabled }}
-replicas: {{ $part.replicas | int }}
-{{- end }}
-strategy:
-  type: RollingUpdate
-  rollingUpdate: {{ toJson $part.rollingUpdate }}
+{{/*
+A Deployment, up to its strategy.
+
+With an autoscaler, the count is best left out. But removing it from a running Deployment resets it to 1, so one that
+was installed with a count goes on stating it, as the number that the cluster has now. The annotation remembers that.
+*/}}
+{{- define "tritongate.deployment" -}}
+{{- $ = first . -}}
+{{- $part := get $.Values (last .) -}}
+{{- $kept := 0 -}}
+{{- if $part.autoscaling.enabled -}}
+{{- $name := include "tritongate.name" . -}}
+{{- with lookup "apps/v1" "Deployment" $.Release.Namespace $name -}}
+{{- $scaler := lookup "autoscaling/v2" "HorizontalPodAutoscaler" $.Release.Namespace $name -}}
+{{- if or (not $scaler) (dig "metadata" "annotations" "tritongate/keeps-replicas" "" .) -}}
+{{- $kept = max .spec.replicas $part.replicas -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "tritongate.metadata" . | nindent 2 }}
+  {{- if $kept }}
+  annotations: {tritongate/keeps-replicas: "true"}
+  {{- end }}
+spec:
+  selector:
+    matchLabels: {{- include "tritongate.selector" . | nindent 6 }}
+  {{- if or $kept (not $part.autoscaling.enabled) }}
+  replicas: {{ $kept | default $part.replicas | int }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      {{- range $key, $value := $part.rollingUpdate }}
+      {{ $key }}: {{ include "tritongate.text" $value }}
+      {{- end }}
 {{- end }}
 
 {{/* The start of a pod's spec. */}}
@@ -39,7 +66,12 @@ strategy:
 automountServiceAccountToken: false
 enableServiceLinks: false
 imagePullSecrets: {{ toJson (first .).Values.imagePullSecrets }}
-nodeSelector: {{ toJson $part.nodeSelector }}
+{{- range $key := list "runtimeClassName" "serviceAccountName" }}
+{{- with get $part $key }}
+{{ $key }}: {{ quote . }}
+{{- end }}
+{{- end }}
+nodeSelector: {{ include "tritongate.textMap" $part.nodeSelector }}
 tolerations: {{ toJson $part.tolerations }}
 affinity: {{ toJson $part.affinity }}
 topologySpreadConstraints:
@@ -62,6 +94,47 @@ securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* These take a value. Kubernetes wants text where people write 8080 or true, and `quote` makes 1e+06 of 1000000. */}}
+
+{{- define "tritongate.text" -}}
+{{ kindIs "string" . | ternary . (toJson .) }}
+{{- end }}
+
+{{- define "tritongate.textMap" -}}
+{{- $texts := dict -}}
+{{- range $key, $value := . -}}
+{{- $_ := set $texts $key (include "tritongate.text" $value) -}}
+{{- end -}}
+{{ toJson $texts }}
+{{- end }}
+
+{{- define "tritongate.args" -}}
+{{- $texts := list -}}
+{{- range . -}}
+{{- $texts = append $texts (include "tritongate.text" .) -}}
+{{- end -}}
+{{ toJson $texts }}
+{{- end }}
+
+{{/* Of two variables with one name, the later is kept: server-side apply refuses a list that has both. */}}
+{{- define "tritongate.env" -}}
+{{- $latest := dict -}}
+{{- $names := list -}}
+{{- range . -}}
+{{- $variable := deepCopy . -}}
+{{- if hasKey . "value" -}}
+{{- $_ := set $variable "value" (include "tritongate.text" .value) -}}
+{{- end -}}
+{{- $_ := set $latest .name $variable -}}
+{{- $names = append $names .name -}}
+{{- end -}}
+{{- $variables := list -}}
+{{- range uniq $names -}}
+{{- $variables = append $variables (get $latest .) -}}
+{{- end -}}
+{{ toJson $variables }}
 {{- end }}
 
 {{/* These take the root. */}}

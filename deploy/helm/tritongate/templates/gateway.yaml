@@ -1,17 +1,10 @@
 {{- $self := list . "gateway" }}
 {{- $gateway := .Values.gateway }}
-{{- if and $gateway.tls.verifyClients (not $gateway.tls.secret) }}
-{{- fail "gateway.tls.verifyClients needs gateway.tls.secret; set both, or neither" }}
-{{- end }}
-apiVersion: apps/v1
-kind: Deployment
-metadata: {{- include "tritongate.metadata" $self | nindent 2 }}
-spec:
-  {{- include "tritongate.rollout" $self | nindent 2 }}
+{{ include "tritongate.deployment" $self }}
   template:
     metadata:
       labels: {{- include "tritongate.selector" $self | nindent 8 }}
-      annotations: {{ toJson $gateway.podAnnotations }}
+      annotations: {{ include "tritongate.textMap" $gateway.podAnnotations }}
     spec:
       {{- include "tritongate.pod" $self | nindent 6 }}
       # The pause before SIGTERM, and up to 30 s for the requests in flight.
@@ -32,11 +25,9 @@ spec:
             - --tls-client-ca=/secrets/tls/ca.crt
             {{- end }}
             {{- range $gateway.args }}
-            {{- if regexMatch "^--token(=|$)" (toString .) }}
-            {{- fail "gateway.args has a token, which anyone who can list pods would see; use tokenSecret" }}
+            - {{ include "tritongate.text" . | quote }}
             {{- end }}
-            - {{ quote . }}
-            {{- end }}
+          env: {{ include "tritongate.env" $gateway.env }}
           ports:
             - {name: serve, containerPort: 8080}
             - {name: status, containerPort: 8081}
@@ -79,7 +70,7 @@ apiVersion: v1
 kind: Service
 metadata:
   {{- include "tritongate.metadata" $self | nindent 2 }}
-  annotations: {{ toJson $gateway.service.annotations }}
+  annotations: {{ include "tritongate.textMap" $gateway.service.annotations }}
 spec:
   type: {{ $gateway.service.type }}
   selector: {{- include "tritongate.selector" $self | nindent 4 }}

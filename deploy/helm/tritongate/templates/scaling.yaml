@@ -6,14 +6,11 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata: {{- include "tritongate.metadata" $self | nindent 2 }}
 spec:
-  maxUnavailable: {{ toJson $part.maxDisrupted }}
+  maxUnavailable: {{ include "tritongate.text" $part.maxDisrupted }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "tritongate.selector" $self | nindent 6 }}
 {{- if $part.autoscaling.enabled }}
-{{- if or (lt (int $part.replicas) 1) (gt (int $part.replicas) (int $part.autoscaling.maxReplicas)) }}
-{{- fail (printf "%s.replicas is the autoscaler's least; set it from 1 to %s.autoscaling.maxReplicas" $name $name) }}
-{{- end }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

@@ -1,17 +1,18 @@
 {{- $self := list . "triton" }}
 {{- $triton := .Values.triton }}
 {{- $services := include "tritongate.services" . }}
+{{- $env := $triton.env | default list }}
+{{- if not $triton.gpus }}
+{{- /* NVIDIA's images ask for every GPU of the node otherwise. */}}
+{{- $env = prepend $env (dict "name" "NVIDIA_VISIBLE_DEVICES" "value" "void") }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "tritongate.metadata" $self | nindent 2 }}
 data:
   services.yaml: | {{- nindent 4 $services }}
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata: {{- include "tritongate.metadata" $self | nindent 2 }}
-spec:
-  {{- include "tritongate.rollout" $self | nindent 2 }}
+{{ include "tritongate.deployment" $self }}
   # Long enough for every gateway to find a new pod before the next old one goes.
   minReadySeconds: 45
   progressDeadlineSeconds: {{ add $triton.startupSeconds 1800 }}
@@ -19,7 +20,7 @@ spec:
     metadata:
       labels: {{- include "tritongate.selector" $self | nindent 8 }}
       {{- $built := dict "checksum/services" (print $services .Values.build.revision | sha256sum) }}
-      annotations: {{ merge $built $triton.podAnnotations | toJson }}
+      annotations: {{ merge $built $triton.podAnnotations | include "tritongate.textMap" }}
     spec:
       {{- include "tritongate.pod" $self | nindent 6 }}
       # The pause before SIGTERM, and up to 30 s for the requests in flight.
@@ -36,17 +37,13 @@ spec:
             - --device=cpu
             {{- end }}
             {{- range .Values.build.args }}
-            - {{ quote . }}
+            - {{ include "tritongate.text" . | quote }}
             {{- end }}
           {{- with .Values.build.envSecret }}
           envFrom:
             - secretRef: {name: {{ quote . }}}
           {{- end }}
-          {{- if not $triton.gpus }}
-          env: &noGpu
-            # NVIDIA's images ask for every GPU of the node otherwise.
-            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-          {{- end }}
+          env: {{ concat $env (.Values.build.env | default list) | include "tritongate.env" }}
           resources: {{ include "tritongate.tritonResources" . }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
@@ -59,10 +56,8 @@ spec:
       containers:
         - name: triton
           {{- include "tritongate.container" $self | nindent 10 }}
-          args: {{ toStrings $triton.args | toJson }}
-          {{- if not $triton.gpus }}
-          env: *noGpu
-          {{- end }}
+          args: {{ include "tritongate.args" $triton.args }}
+          env: {{ include "tritongate.env" $env }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
