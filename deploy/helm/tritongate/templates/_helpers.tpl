@@ -25,6 +25,7 @@ A Deployment, up to its strategy.
 
 With an autoscaler, the count is best left out. But removing it from a running Deployment resets it to 1, so one that
 was installed with a count goes on stating it, as the number that the cluster has now. The annotation remembers that.
+Under server-side apply that ends once the autoscaler has changed the count, and so owns it.
 */}}
 {{- define "tritongate.deployment" -}}
 {{- $ = first . -}}
@@ -34,7 +35,12 @@ was installed with a count goes on stating it, as the number that the cluster ha
 {{- $name := include "tritongate.name" . -}}
 {{- with lookup "apps/v1" "Deployment" $.Release.Namespace $name -}}
 {{- $scaler := lookup "autoscaling/v2" "HorizontalPodAutoscaler" $.Release.Namespace $name -}}
-{{- if or (not $scaler) (dig "metadata" "annotations" "tritongate/keeps-replicas" "" .) -}}
+{{- $owners := dict -}}
+{{- range .metadata.managedFields -}}
+{{- $_ := set $owners (.subresource | default (print .manager .operation)) true -}}
+{{- end -}}
+{{- $stated := or (not $scaler) (dig "metadata" "annotations" "tritongate/keeps-replicas" "" .) -}}
+{{- if and $stated (not (and $scaler $owners.helmApply $owners.scale)) -}}
 {{- $kept = max .spec.replicas $part.replicas -}}
 {{- end -}}
 {{- end -}}
