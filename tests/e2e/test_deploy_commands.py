@@ -5,8 +5,11 @@ embedded one. That has no native ONNX backend, so ours serves the model.
 """
 
 import contextlib
+import json
 import os
 import re
+import runpy
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -18,6 +21,8 @@ import trustme
 
 from tests.support import commands, deploy, eas, models
 from tests.support.comparing import compare
+from tritongate import cli
+from tritongate.commands import doctor, doctor_frameworks
 from tritongate.supervisor.triton import installation
 
 _X = np.array([[1, 2]], np.float32)
@@ -79,6 +84,14 @@ class Machine:
             running.wait_for_output("Started Metrics Service")
             yield running
 
+    def install_tritonserver(self):
+        """Returns the folder that NVIDIA's image has on PATH."""
+        libraries = os.pathsep.join(map(str, self._triton.libraries))
+        command = shlex.join(["env", f"LD_LIBRARY_PATH={libraries}", str(self._triton.server)])
+        self.write("/opt/tritonserver/bin/tritonserver", f'#!/bin/sh\nexec {command} "$@"\n'.encode())
+        self.path("/opt/tritonserver/bin/tritonserver").chmod(0o755)
+        return self.path("/opt/tritonserver/bin")
+
     def probe_triton(self, command, triton, status=0):
         return self.run(command, "--port", self.ports[8000], "--pid", triton.process.pid, status=status)
 
@@ -97,6 +110,13 @@ class Machine:
 def machine(tmp_path):
     models.times(tmp_path / "sources" / "triple.onnx", 3)
     return Machine(tmp_path)
+
+
+def _assert_the_probe_can_replay_the_warm_up(machine, model):
+    """It does so by itself only on a GPU."""
+    probe, port = runpy.run_path(str(deploy.DEPLOY / "triton_health.py")), machine.ports[8000]
+    config = json.loads(probe["_call"](port, f"/v2/models/{model}/config")[1])
+    assert probe["_replay_warm_up"](port, config, machine.path(f"/models/repository/{model}/warmup"), 60) == ""
 
 
 def test_the_charts_pods_build_serve_pass_their_probes_and_notice_a_dead_model(machine):
@@ -120,7 +140,7 @@ def test_the_charts_pods_build_serve_pass_their_probes_and_notice_a_dead_model(m
     with machine.start_gateway(deploy.Image.named(front["image"]), front["args"]) as gateway:
         commands.wait_for(lambda: machine.passes(front, "startupProbe"))
         assert machine.passes(front, "livenessProbe") and not machine.passes(front, "readinessProbe")
-        machine.run([*build["command"], *build["args"]])
+        machine.run([*build["command"], *build["args"]], variables=deploy.Image.named(build["image"]).environment)
         assert machine.models() == ["triple.1"]  # One packed model for the version.
         with machine.start_triton(deploy.Image.named(server["image"]), server["args"]) as triton:
             assert machine.passes(server, "startupProbe")
@@ -150,10 +170,11 @@ def test_the_compose_services_build_serve_and_pass_their_health_checks(machine):
 
     command = [*build["entrypoint"], *build["command"]]
     given = {name: value for name, value in build["environment"].items() if value is not None}
-    machine.run(command, variables=given, cwd=machine.path(build["working_dir"]))
+    machine.run(command, variables=server_image.environment | given, cwd=machine.path(build["working_dir"]))
     assert machine.models() == ["t.1"]
     with machine.start_triton(server_image, server["command"] or ()) as triton:
         machine.probe_triton(server_image.healthcheck, triton)
+        _assert_the_probe_can_replay_the_warm_up(machine, "t.1")
         with machine.start_gateway(front_image, front["command"], front["environment"]):
             client = eas.Client(machine.ports[front["ports"][0]["target"]], "secret")
             commands.wait_for(lambda: machine.answers(8081, "/readyz"))
@@ -162,3 +183,15 @@ def test_the_compose_services_build_serve_and_pass_their_health_checks(machine):
             assert eas.Client(client.port).post("t", eas.encode({"x": _X})).status == 401
         triton.process.terminate()
         assert triton.process.wait(60) == 0
+
+
+def test_doctor_tries_the_images_own_triton_and_quotes_why_a_model_does_not_load(machine, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(machine.install_tritonserver()), prepend=os.pathsep)
+    monkeypatch.setattr(doctor_frameworks, "FRAMEWORKS", doctor_frameworks.FRAMEWORKS[1:])
+    arguments = cli.parse(["doctor", "--device=cpu"])
+    assert doctor.run(arguments) == 0
+    assert re.search(r"ok +Triton +NVIDIA's.*ok +ONNX Runtime model", capsys.readouterr().out, re.DOTALL)
+
+    machine.write("/opt/tritonserver/backends/onnxruntime/model.py", b"import absent_package")
+    assert doctor.run(arguments) == 1
+    assert re.search(r"FAIL +ONNX Runtime model.*No module named 'absent_package'", capsys.readouterr().out)

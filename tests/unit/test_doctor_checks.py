@@ -1,0 +1,92 @@
+"""What `tritongate doctor` says of a machine that is not in order. The driver is a stand-in."""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+
+from tritongate import cli
+from tritongate.commands import doctor, doctor_frameworks, doctor_machine, doctor_triton
+from tritongate_core.errors import UserError
+
+
+class Driver:
+    """The calls of libcuda that `doctor` makes."""
+
+    def __init__(self, version=12090, capability=(7, 5), status=0):
+        self.cuInit = lambda _: status
+        self.cuGetErrorName = self._writes(b"CUDA_ERROR_NO_DEVICE", place=1)
+        self.cuDriverGetVersion = self._writes(version)
+        self.cuDeviceGetCount = self._writes(1)
+        self.cuDeviceGet = self._writes(0)
+        self.cuDeviceTotalMem_v2 = self._writes(16 << 30)
+        self.cuDeviceGetName = lambda name, *_: setattr(name, "value", b"Tesla")
+        self.cuDeviceGetAttribute = lambda out, key, _: self._writes(capability[key - 75])(out)
+
+    @staticmethod
+    def _writes(value, place=0):
+        return lambda *arguments: setattr(arguments[place]._obj, "value", value)
+
+
+@pytest.fixture
+def examine(monkeypatch, capsys):
+    """Runs `doctor` on a machine with no framework, and returns what it prints."""
+    monkeypatch.setattr(doctor_frameworks.Framework, "is_installed", lambda _: False)
+    load = ctypes.CDLL
+
+    def run(driver):
+        def library(name, *more, **options):
+            if name != "libcuda.so.1":
+                return load(name, *more, **options)
+            return driver or load("libabsent.so")
+
+        monkeypatch.setattr(ctypes, "CDLL", library)
+        assert doctor.run(cli.parse(["doctor", "--device", "GPU"])) == 1
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("driver", "line"),
+    [
+        (Driver(), r"ok +Driver .*CUDA 12\.9\nok +GPU +0: Tesla, 16384 MB, compute capability 7\.5\n"),
+        (Driver(), r"FAIL +Frameworks +none is installed; run: pip install"),
+        (None, r"FAIL +Driver .*install NVIDIA's driver, or .*--gpus all"),
+        (Driver(version=11040), r"FAIL +Driver +it supports only CUDA 11\.4.*install driver"),
+        (Driver(status=100), r"FAIL +Driver +cuInit failed with CUDA_ERROR_NO_DEVICE .*CUDA_VISIBLE_DEVICES"),
+        (Driver(capability=(7, 0)), r"FAIL +GPU .*compute capability 7\.0, and 7\.5 is needed; use a T4"),
+    ],
+)
+def test_each_finding_is_one_line_with_its_remedy(examine, driver, line):
+    assert re.search(line, examine(driver))
+
+
+def test_numpy_2_is_traced_to_its_folder(monkeypatch):
+    monkeypatch.setattr(np, "__version__", "2.1.0")
+    with pytest.raises(UserError, match=r"NumPy 2\.1\.0, which is in /.*PYTHONPATH"):
+        doctor_machine.check_python()
+
+
+def test_nvidias_triton_without_our_backends_gets_the_command_that_installs_them(tmp_path):
+    with pytest.raises(UserError, match=re.escape(f"backends.install {tmp_path}/backends")):
+        doctor_triton.Triton(tmp_path / "bin" / "tritonserver").check()
+
+
+def test_only_the_cuda_libraries_that_are_missing_are_named(tmp_path, monkeypatch):
+    (tmp_path / "nvidia/one/lib").mkdir(parents=True)
+    (tmp_path / "nvidia/one/lib/libwheel.so.1").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=r"^libabsent\.so\.1 cannot be found; install it$"):
+        doctor_frameworks._require_libraries(["libwheel.so.1", "libm.so.6", "libabsent.so.1"], "install it")
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda right: right.astype(np.float16), lambda right: right * np.nan, lambda right: right[:0]]
+)
+def test_an_answer_in_lower_precision_or_without_values_fails(spoil):
+    right = doctor_frameworks._expected().astype(np.float32)
+    assert "is the CPU's" in doctor_frameworks.compare_with_cpu(right)
+    with pytest.raises(UserError, match="its answer"):
+        doctor_frameworks.compare_with_cpu(spoil(right))

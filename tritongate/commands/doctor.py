@@ -1,0 +1,89 @@
+"""`tritongate doctor`: one line for each check of this machine, and of a tiny model of each framework on Triton."""
+
+import argparse
+import functools
+import os
+import platform
+from collections.abc import Callable
+
+from tritongate import __version__
+from tritongate.commands import console
+from tritongate_core.errors import UserError, require_extra
+
+_DEVICES = ("cpu", "gpu")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    default = os.environ.get("TRITONGATE_DEVICE") or "cpu"
+    parser.add_argument("--device", type=_device, default=default, metavar="cpu|gpu", help="default cpu")
+
+
+def _device(text: str) -> str:
+    if (device := text.strip().lower()) not in _DEVICES:
+        raise argparse.ArgumentTypeError(f"expected cpu or gpu, got {text!r}")
+    return device
+
+
+class Checklist:
+    def __init__(self) -> None:
+        self.failures = 0
+
+    def check(self, title: str, check: Callable[[], str]) -> bool:
+        """`check` returns what it found, or raises UserError with the cause and the remedy."""
+        try:
+            self._show("ok", title, check())
+        except UserError as error:
+            self.fail(title, str(error))
+            return False
+        return True
+
+    def fail(self, title: str, cause: str) -> None:
+        self.failures += 1
+        self._show("FAIL", title, cause)
+
+    def skip(self, title: str, reason: str) -> None:
+        self._show("skip", title, reason)
+
+    def _show(self, verdict: str, title: str, text: str) -> None:
+        console.say(f"{verdict:<4}  {title:<22}  {' '.join(text.split())}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require_extra("build", "`tritongate doctor`", "tritonclient", "grpc", "json5", "cramjam")
+    from tritongate.commands import doctor_frameworks, doctor_machine, doctor_triton
+
+    device, checks = arguments.device, Checklist()
+    console.say(f"tritongate {__version__} on {platform.platform()}, for the {device.upper()}")
+    triton = doctor_triton.find()
+    ready = [
+        checks.check("Python", doctor_machine.check_python),
+        checks.check("/dev/shm", doctor_machine.check_shared_memory),
+        checks.check("TMPDIR", lambda: doctor_machine.check_temp_folder(embedded=triton.embedded)),
+        checks.check("Triton", triton.check),
+    ]
+    if device == "gpu":
+        ready.append(checks.check("Driver", doctor_machine.check_driver))
+        if ready[-1]:
+            ready.append(checks.check("GPU", doctor_machine.check_gpus))
+    else:
+        checks.skip("Driver and GPU", "only with --device gpu")
+
+    installed = [framework for framework in doctor_frameworks.FRAMEWORKS if framework.is_installed()]
+    for framework in doctor_frameworks.FRAMEWORKS:
+        if framework not in installed:
+            checks.skip(framework.title, f"not installed; the [{framework.model_format.extra}] extra has it")
+            continue
+        with doctor_frameworks.Trial(framework, triton, device) as trial:
+            works = checks.check(framework.title, trial.check_version)
+            if works and device == "gpu":
+                works = checks.check(f"{framework.title}'s CUDA", trial.check_cuda)
+            for backend in triton.backends(framework.model_format):
+                title = f"{framework.title} model"
+                if works and all(ready):
+                    checks.check(title, functools.partial(trial.run_model, backend))
+                else:
+                    checks.skip(title, "mend the failures above first")
+    if not installed:
+        checks.fail("Frameworks", "none is installed; run: pip install '.[tensorflow,onnx]'")
+    console.say(f"{checks.failures} of the checks failed." if checks.failures else "Every check passed.")
+    return 1 if checks.failures else 0

@@ -1,0 +1,214 @@
+"""`doctor`'s checks of each framework: its version, its CUDA libraries, and a tiny model's answer through Triton.
+
+The model is a convolution and a matrix product, so that on a GPU it needs both cuDNN and cuBLAS. Whatever imports a
+framework runs in a child process, because a broken installation may crash.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_repository_tools.build import build
+from model_repository_tools.formats.child import FrameworkProcess
+from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Target
+from tritongate.commands.doctor_triton import Triton
+from tritongate.supervisor.process import folders
+from tritongate_core.errors import UserError
+from tritongate_core.model_formats import ONNX, SAVEDMODEL, ModelFormat
+from tritongate_core.processes import cuda_environment
+from tritongate_core.tensor import DTYPES, from_array, to_array
+
+_TOLERANCE = 5e-5
+"""Of the largest value. Rounding in float32 stays well below it, and TF32 goes above."""
+
+_random = np.random.default_rng(0)
+_IMAGES = _random.standard_normal((4, 8, 6, 6), np.float32)
+_FILTERS = _random.standard_normal((16, 8, 3, 3), np.float32)
+_WEIGHTS = _random.standard_normal((16 * 4 * 4, 32), np.float32)
+_TENSORFLOW_LIBRARIES = "cudart.so.12 cublas.so.12 cublasLt.so.12 cudnn.so.9 cufft.so.11 cusolver.so.11 cusparse.so.12"
+
+
+def _expected() -> NDArray[Any]:
+    patches = np.lib.stride_tricks.sliding_window_view(_IMAGES.astype(np.float64), (1, 1, 3, 3))
+    answer: NDArray[Any] = np.einsum("nchwabij,fcij->nfhw", patches, _FILTERS).reshape(len(_IMAGES), -1) @ _WEIGHTS
+    return answer
+
+
+def _write_savedmodel(path: Path) -> None:
+    import tensorflow as tf
+
+    def forward(x: Any) -> dict[str, Any]:
+        maps = tf.nn.conv2d(tf.transpose(x, (0, 2, 3, 1)), _FILTERS.transpose(2, 3, 1, 0), 1, "VALID")
+        return {"y": tf.reshape(tf.transpose(maps, (0, 3, 1, 2)), (-1, len(_WEIGHTS))) @ _WEIGHTS}
+
+    module = tf.Module()
+    module.forward = tf.function(forward, [tf.TensorSpec((None, *_IMAGES.shape[1:]), name="x")], autograph=False)
+    tf.saved_model.save(module, str(path), module.forward)
+
+
+def _write_onnx(path: Path) -> None:
+    import onnx
+
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]> doctor (float[n, 8, 6, 6] x) => (float[n, 32] y) {
+            maps = Conv(x, filters)
+            flat = Flatten(maps)
+            y = MatMul(flat, weights)
+        }"""
+    )
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (_FILTERS, _WEIGHTS), ("filters", "weights")))
+    onnx.save(model, path)
+
+
+def _check_tensorflow_cuda() -> str:
+    import tensorflow as tf
+
+    remedy = f"run: pip install 'tensorflow[and-cuda]=={tf.__version__}'"
+    _require_libraries((f"lib{name}" for name in _TENSORFLOW_LIBRARIES.split()), remedy)
+    if not tf.config.list_physical_devices("GPU"):
+        raise UserError("its libraries are there, but it sees no GPU; check the driver, and CUDA_VISIBLE_DEVICES")
+    return f"built for CUDA {tf.sysconfig.get_build_info()['cuda_version']}; it finds its libraries and a GPU"
+
+
+def _check_onnx_cuda() -> str:
+    import onnxruntime
+
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise UserError(
+            "this build has no GPU support; run: pip uninstall onnxruntime, then pip install "
+            "'onnxruntime-gpu[cuda,cudnn]==1.22.0'"
+        )
+    cuda = importlib.import_module("onnxruntime.capi.build_and_package_info").cuda_version
+    major = cuda.partition(".")[0]
+    libraries = (*(f"lib{name}.so.{major}" for name in ("cudart", "cublas", "cublasLt")), "libcudnn.so.9")
+    _require_libraries(libraries, f"run: pip install 'onnxruntime-gpu[cuda,cudnn]=={onnxruntime.__version__}'")
+    return f"built for CUDA {cuda}; its libraries are there"
+
+
+def _require_libraries(names: Iterable[str], remedy: str) -> None:
+    if missing := [name for name in names if not _has_library(name)]:
+        raise UserError(f"{', '.join(missing)} cannot be found; {remedy}")
+
+
+def _has_library(name: str) -> bool:
+    """In one of NVIDIA's wheels, or on the system."""
+    if any(any(Path(entry).glob(f"nvidia/*/lib/{name}")) for entry in sys.path):
+        return True
+    with contextlib.suppress(OSError):
+        return bool(ctypes.CDLL(name))
+    return False
+
+
+def _import_versions(model_format: ModelFormat) -> dict[str, str]:
+    try:
+        return {name: importlib.import_module(name).__version__ for name in model_format.modules}
+    except Exception as error:
+        raise UserError(f"it cannot be imported ({error}); install the [{model_format.extra}] extra again") from None
+
+
+def _native_onnx_version(library: Path) -> str:
+    get_api = ctypes.CDLL(str(library)).OrtGetApiBase
+    get_api.restype = ctypes.POINTER(ctypes.CFUNCTYPE(ctypes.c_char_p) * 2)  # GetApi, then GetVersionString.
+    return str(get_api().contents[1]().decode())
+
+
+@dataclass(frozen=True)
+class Framework:
+    title: str
+    model_format: ModelFormat
+    write_model: Callable[[Path], None]
+    check_cuda: Callable[[], str]
+
+    def is_installed(self) -> bool:
+        return all(map(importlib.util.find_spec, self.model_format.modules))
+
+
+FRAMEWORKS = (
+    Framework("TensorFlow", SAVEDMODEL, _write_savedmodel, _check_tensorflow_cuda),
+    Framework("ONNX Runtime", ONNX, _write_onnx, _check_onnx_cuda),
+)
+
+
+class Trial:
+    """The checks of one framework, which share the process that has imported it."""
+
+    def __init__(self, framework: Framework, triton: Triton, device: str) -> None:
+        self._framework, self._triton, self._device = framework, triton, device
+        self._child = FrameworkProcess(cuda_environment() if device == "gpu" else {"CUDA_VISIBLE_DEVICES": ""})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.stop()
+
+    def check_version(self) -> str:
+        versions = self._child.call(_import_versions, self._framework.model_format)
+        found = ", ".join(f"{name} {version}" for name, version in versions.items())
+        native = self._triton.native_backend(self._framework.model_format)
+        if not native or not (library := next(native.glob("libonnxruntime.so*"), None)):
+            return found
+        with FrameworkProcess() as child:  # Not the one that has another ONNX Runtime loaded.
+            served = child.call(_native_onnx_version, library)
+        if served.split(".")[:2] != versions["onnxruntime"].split(".")[:2]:
+            raise UserError(
+                f"{found}, but NVIDIA's backend has {served}, so the build checks models with another version than "
+                f"serves them; install onnxruntime-gpu=={served} (our image: --build-arg ONNXRUNTIME_VERSION={served})"
+            )
+        return f"{found}; NVIDIA's backend has {served}"
+
+    def check_cuda(self) -> str:
+        return self._child.call(self._framework.check_cuda)
+
+    def run_model(self, backend: str) -> str:
+        where = f"on the {self._device.upper()}, with {'the native' if backend == 'native' else 'our'} backend"
+        try:
+            answer = self._answer(backend)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        return f"{where}: {compare_with_cpu(answer)}"
+
+    def _answer(self, backend: str) -> NDArray[Any]:
+        parent = folders.check_temp_folder(runs_triton=False)
+        with tempfile.TemporaryDirectory(prefix="tritongate-", dir=parent) as folder:
+            export, repository = Path(folder, self._framework.model_format.filename), Path(folder, "repository")
+            self._child.call(self._framework.write_model, export)
+            self._child.stop()  # It may hold the GPU's memory.
+            service = ServiceConfig(
+                "doctor",
+                str(export),
+                target=Target.TRITONGATE,
+                triton_release=None if self._triton.embedded else os.environ.get("NVIDIA_TRITON_SERVER_VERSION"),
+                backend=backend,
+                device=self._device,
+                scheduling=Scheduling(Mode.OFF),
+            )
+            (built,) = build([service], repository, 1 << 20)
+            if isinstance(built, UserError):
+                raise built
+            outputs = self._triton.infer(repository, built.reports[0], {"x": from_array(_IMAGES, DTYPES["float32"])})
+        return to_array(outputs["y"])
+
+
+def compare_with_cpu(answer: NDArray[Any]) -> str:
+    expected = _expected()
+    if answer.shape != expected.shape:
+        raise UserError(f"its answer has the shape {answer.shape}, not {expected.shape}; report this output")
+    difference = np.abs(answer - expected).max() / np.abs(expected).max()
+    if not difference <= _TOLERANCE:
+        raise UserError(
+            f"its answer differs from the CPU's by {difference:.0e}, more than {_TOLERANCE:.0e}; "
+            "unset NVIDIA_TF32_OVERRIDE, or else report this output"
+        )
+    return f"the answer is the CPU's to within {difference:.0e}"

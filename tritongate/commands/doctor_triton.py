@@ -1,0 +1,136 @@
+"""The Triton that `doctor` tries: NVIDIA's if `tritonserver` is on PATH, as in our image, else the embedded one."""
+
+import contextlib
+import importlib.metadata
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from model_repository_tools.planning.report import ModelReport
+from tritongate.supervisor.triton import installation
+from tritongate_core.contract.packed import PackedCall
+from tritongate_core.contract.parameters import OUR_RUNTIME
+from tritongate_core.errors import UserError
+from tritongate_core.model_formats import STANDALONE, ModelFormat
+from tritongate_core.processes import describe_exit, spawn
+from tritongate_core.tensor import Tensor
+from tritongate_core.wire import triton as wire
+
+_START_SECONDS = 600  # A GPU that is newer than the framework compiles every kernel first.
+_CALL_SECONDS = 120
+_STOP_SECONDS = 30
+_LOGGED_ERROR = re.compile(r"^(?:E[0-9]{4} [^]]*\]|error:) (.+)", re.MULTILINE)
+_CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 200))
+
+
+@dataclass(frozen=True)
+class Triton:
+    server: Path | None
+    """NVIDIA's `tritonserver`; None for the embedded one."""
+
+    @property
+    def embedded(self) -> bool:
+        return self.server is None
+
+    def check(self) -> str:
+        if self.server is None:
+            installation.find()
+            return f"the embedded one, from nvidia-pytriton {importlib.metadata.version('nvidia-pytriton')}"
+        backends = self.server.parents[1] / "backends"
+        if not all((backends / model_format.backend / OUR_RUNTIME).exists() for model_format in STANDALONE):
+            remedy = f"python3 -m model_repository_tools.backends.install {backends}"
+            raise UserError(f"{self.server} lacks Tritongate's backends; run: {remedy}")
+        release = os.environ.get("NVIDIA_TRITON_SERVER_VERSION", "unknown")
+        return f"NVIDIA's, release {release}, at {self.server}"
+
+    def native_backend(self, model_format: ModelFormat) -> Path | None:
+        """The folder of NVIDIA's own backend for the format."""
+        folder = self.server and self.server.parents[1] / "backends" / model_format.backend
+        return folder if folder and (folder / f"libtriton_{model_format.backend}.so").exists() else None
+
+    def backends(self, model_format: ModelFormat) -> tuple[str, ...]:
+        """As the YAML's `backend` names them."""
+        return ("native", "tritongate") if self.native_backend(model_format) else ("tritongate",)
+
+    def infer(self, repository: Path, model: ModelReport, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Start Triton on a repository of this one model, call it once, and stop it."""
+        with self._running(repository) as channel:
+            call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+            try:
+                if not model.manifest.packed:
+                    return wire.decode_response(call(wire.encode_request(model.name, inputs, (), {}), _CALL_SECONDS))
+                packed = PackedCall(next(iter(model.manifest.signatures)), inputs)
+                reply = call(wire.encode_packed_request(model.name, packed, 1, ""), _CALL_SECONDS)
+                return dict(wire.decode_packed_response(reply).outputs)
+            except grpc.RpcError as error:
+                raise UserError(f"it loaded, but the call failed: {error.details()}; report this output") from None
+
+    @contextlib.contextmanager
+    def _running(self, repository: Path) -> Iterator[grpc.Channel]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        log = repository.with_suffix(".log")
+        # Triton's Python backend finds its packages through the first Python on PATH.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        with log.open("wb") as output:
+            command = self._command(repository, port)
+            process = spawn(command, {"PATH": path}, on_orphan=signal.SIGTERM, stdout=output, stderr=output)
+        try:
+            with grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS) as channel:
+                _wait_until_ready(process, channel, log)
+                yield channel
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+            process.kill()
+            process.wait()
+
+    def _command(self, repository: Path, port: int) -> list[str]:
+        if self.server is None:
+            options = ["--fixed", f"--grpc-port={port}"]
+            return [sys.executable, "-P", "-m", "tritongate", "triton", str(repository), *options]
+        return [
+            str(self.server),
+            f"--model-repository={repository}",
+            f"--backend-directory={self.server.parents[1] / 'backends'}",
+            "--backend-config=python,stub-timeout-seconds=120",
+            "--disable-auto-complete-config",
+            "--grpc-address=127.0.0.1",
+            f"--grpc-port={port}",
+            "--allow-http=false",
+            "--allow-metrics=false",
+        ]
+
+
+def find() -> Triton:
+    server = shutil.which("tritonserver")
+    return Triton(Path(server).resolve() if server else None)
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], channel: grpc.Channel, log: Path) -> None:
+    """Triton opens its port once it has tried to load the model, and ends if that failed."""
+    stub, deadline = service_pb2_grpc.GRPCInferenceServiceStub(channel), time.monotonic() + _START_SECONDS
+    while process.poll() is None:
+        with contextlib.suppress(grpc.RpcError):
+            stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=1, wait_for_ready=True)
+            if any(one.state == "READY" for one in stub.RepositoryIndex(service_pb2.RepositoryIndexRequest()).models):
+                return
+            time.sleep(0.1)
+        if time.monotonic() > deadline:
+            raise UserError(f"Triton did not load it within {_START_SECONDS} s; try again on an idle machine")
+    text = log.read_text(errors="replace").strip()
+    errors = _LOGGED_ERROR.findall(text) or [text.rpartition("\n")[2]]
+    cause = next((error for error in errors if "load" in error), errors[0])  # Triton also logs harmless errors.
+    raise UserError(f"Triton {describe_exit(process.returncode)}: {cause}; if that names no remedy, report this output")
