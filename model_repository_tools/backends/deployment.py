@@ -49,11 +49,17 @@ class Deployment:
         model_format = BY_BACKEND[self.config["backend"]]
         load: Loader = importlib.import_module(f".{model_format.backend}_runner", __package__).load
         path = self.version_folder / (self.config.get("default_model_filename") or model_format.filename)
-        return load(path, self._runtime(model_format.threads_parameter), self.parameters)
+        # The runner gets the accelerator's shape profiles and engine cache among the parameters.
+        parameters = {**self._accelerators.get("tensorrt", {}), **self.parameters}
+        return load(path, self._runtime(model_format.threads_parameter), parameters)
+
+    @property
+    def _accelerators(self) -> dict[str, dict[str, str]]:
+        listed = self.config.get("optimization", {}).get("execution_accelerators", {})
+        return {one["name"]: one.get("parameters", {}) for one in listed.get("gpu_execution_accelerator", [])}
 
     def _runtime(self, threads_parameter: str) -> Runtime:
-        listed = self.config.get("optimization", {}).get("execution_accelerators", {})
-        accelerators = {one["name"]: one.get("parameters", {}) for one in listed.get("gpu_execution_accelerator", [])}
+        accelerators = self._accelerators
         half = accelerators.get("tensorrt", {}).get("precision_mode") == "FP16"
         return Runtime(
             gpu=self.gpu,
@@ -62,6 +68,6 @@ class Deployment:
             tf32=self.parameters.get(keys.TF32) == "1",
             op_libraries=tuple(self.config.get("model_operations", {}).get("op_library_filename", [])),
             packages=tuple(filter(None, self.parameters.get(keys.PACKAGES, "").split(","))),
-            threads=int(self.parameters.get(threads_parameter, 0)),
+            threads=0 if keys.DEFAULT_THREADS in self.parameters else int(self.parameters.get(threads_parameter, 0)),
             never_empty=tuple(json.loads(self.parameters.get(keys.NEVER_EMPTY, "[]"))),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,23 +16,38 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from tritongate_core.model_formats import ONNX
 from tritongate_core.tensor import Arrays
 
-from .runner import InputRejectedError, LoadError, Runtime, import_packages
+from .runner import InputRejectedError, LoadError, Runtime, end_process_if_gpu_is_lost, import_packages
 
 # ONNX Runtime reports a bad index or mismatched shapes under any of these.
 _REJECTIONS = (state.InvalidArgument, state.Fail, state.RuntimeException)
-_OUT_OF_MEMORY = ("Failed to allocate memory", "bad_alloc", "out of memory")
+# It reports the host's own faults under the same types.
+_HOST_FAULT = re.compile(
+    r"Failed to allocate memory|bad_alloc|out of memory|is smaller than requested bytes"
+    r"|\b(CUDA|CUDNN|CUBLAS|CUBLASLT|CUFFT|CURAND|CUSPARSE) (failure|error)|TensorRT EP"
+)
+# cuDNN and TensorRT say these of a shape that they cannot take.
+_BAD_SHAPE = re.compile(r"CUDNN_STATUS_BAD_PARAM|setInputShape")
 _MISSING_LOCALE = re.compile(r"Failed to construct locale with name:([^:]+)")
 
 
-def load(path: Path, runtime: Runtime, _parameters: Mapping[str, str]) -> OnnxRunner:
-    """A model with external data is a folder."""
-    return OnnxRunner(path / ONNX.filename if path.is_dir() else path, runtime)
+def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> OnnxRunner:
+    """A model with external data is a folder. Parameters that start with trt_ are options for TensorRT."""
+    tensorrt = {key: value for key, value in parameters.items() if key.startswith("trt_")}
+    if runtime.tensorrt and not runtime.tf32:
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # ONNX Runtime has no option for TensorRT's use of it.
+    return OnnxRunner(path / ONNX.filename if path.is_dir() else path, runtime, tensorrt=tensorrt)
 
 
 class OnnxRunner:
     """An ONNX Runtime session on the device that Triton assigned."""
 
-    def __init__(self, path: Path, runtime: Runtime, settings: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        runtime: Runtime,
+        settings: Mapping[str, str] | None = None,
+        tensorrt: Mapping[str, str] | None = None,
+    ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # Errors are raised; logging them too lets callers fill the log.
         options.intra_op_num_threads = runtime.threads
@@ -40,7 +56,7 @@ class OnnxRunner:
             options.add_session_config_entry(key, value)
         # onnxruntime-extensions and similar packages give the path of their library instead of registering it.
         packaged = [m.get_library_path() for m in import_packages(runtime.packages) if hasattr(m, "get_library_path")]
-        providers = _providers(runtime)
+        providers = _providers(runtime, tensorrt or {})
         try:
             for library in (*runtime.op_libraries, *packaged):
                 options.register_custom_ops_library(library)
@@ -49,7 +65,7 @@ class OnnxRunner:
             raise LoadError(f"ONNX Runtime {ort.__version__} cannot load it: {_explained(error)}") from error
         _require([name for name, _ in providers], self.session.get_providers())
         self._text_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == "tensor(string)"]
-        self._never_empty = runtime.never_empty
+        self._runtime = runtime
 
     def runner(self, signature: str, *, stateless: bool) -> OnnxRunner:
         return self
@@ -58,18 +74,30 @@ class OnnxRunner:
         pass
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
-        for name in self._never_empty:
+        for name in self._runtime.never_empty:
             if not inputs[name].size:
-                raise InputRejectedError(f"input {name!r} is empty, which ONNX Runtime's LSTM and GRU cannot take")
+                raise InputRejectedError(f"input {name!r} is empty, which this model's ops cannot take")
         if self._text_inputs:
             inputs = {**inputs, **{name: _as_text(name, inputs[name]) for name in self._text_inputs}}
         try:
             results = self.session.run(outputs, inputs)
-        except _REJECTIONS as error:
-            if any(sign in str(error) for sign in _OUT_OF_MEMORY):
-                raise
-            raise InputRejectedError(str(error)) from error
+        except Exception as error:
+            if self._is_callers_fault(error, inputs):
+                raise InputRejectedError(str(error)) from error
+            if self._runtime.gpu is not None:
+                end_process_if_gpu_is_lost(error)
+            raise
         return {name: _as_bytes(a) if a.dtype == object else a for name, a in zip(outputs, results, strict=True)}
+
+    def _is_callers_fault(self, error: Exception, inputs: Mapping[str, NDArray[Any]]) -> bool:
+        text = str(error)
+        if not isinstance(error, (*_REJECTIONS, state.EPFail)):
+            return False
+        if not (fault := _HOST_FAULT.search(text)):
+            return not isinstance(error, state.EPFail)
+        # An error may quote a caller's string, which must not pass for a fault of the host.
+        quoted = any(fault[0] in value for name in self._text_inputs for value in inputs[name].flat)
+        return quoted or bool(_BAD_SHAPE.search(text))
 
 
 def _explained(error: Exception) -> str:
@@ -84,13 +112,16 @@ def _explained(error: Exception) -> str:
     )
 
 
-def _providers(runtime: Runtime) -> list[tuple[str, dict[str, Any]]]:
+def _providers(runtime: Runtime, tensorrt: Mapping[str, str]) -> list[tuple[str, dict[str, Any]]]:
     providers: list[tuple[str, dict[str, Any]]] = []
     if runtime.gpu is not None:
         device = {"device_id": runtime.gpu}
         if runtime.tensorrt:
-            providers.append(("TensorrtExecutionProvider", {**device, "trt_fp16_enable": runtime.mixed_precision}))
-        providers.append(("CUDAExecutionProvider", device))
+            options = {**tensorrt, **device, "trt_fp16_enable": runtime.mixed_precision}
+            providers.append(("TensorrtExecutionProvider", options))
+        # The default search tries every algorithm, inside the first request of each shape.
+        cuda = {**device, "use_tf32": int(runtime.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
+        providers.append(("CUDAExecutionProvider", cuda))
     providers.append(("CPUExecutionProvider", {}))
     _require([name for name, _ in providers], ort.get_available_providers())
     return providers

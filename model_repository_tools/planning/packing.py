@@ -39,6 +39,7 @@ def pack_signatures(plans: Sequence[ModelPlan], service: ServiceConfig) -> Model
         warmup=only.warmup if only else _PER_SIGNATURE,
         native_limits=("it takes packed calls",),
         notes=tuple(note for report in reports for note in report.notes),
+        warnings=tuple(warning for report in reports for warning in report.warnings),
         signatures=tuple(dataclasses.replace(report, native_limits=()) for report in reports),
     )
     return dataclasses.replace(

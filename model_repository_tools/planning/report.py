@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class ModelReport:
     notes: tuple[str, ...]
     signatures: tuple["ModelReport", ...] = ()
     """For a packed model: a report for each signature, as if that were the only one in the model."""
+    warnings: tuple[str, ...] = ()
+    """What the user should act on. Notes only inform."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -37,12 +39,14 @@ class ModelReport:
             },
             "warmup": self.warmup,
             "native_limits": list(self.native_limits),
-            "notes": list(self.notes),
+            "notes": [*self.warnings, *self.notes],  # A reader that knows no "warnings" still sees them.
+            "warnings": list(self.warnings),
             **({"signatures": [report.as_json() for report in self.signatures]} if self.signatures else {}),
         }
 
     @staticmethod
     def from_json(value: dict[str, Any]) -> "ModelReport":
+        warnings = tuple(value.get("warnings", ()))
         return ModelReport(
             name=value["model"],
             manifest=Manifest.loads(json.dumps(value["manifest"])),
@@ -50,8 +54,9 @@ class ModelReport:
             batching=value["batching"]["reason"],
             warmup=value["warmup"],
             native_limits=tuple(value["native_limits"]),
-            notes=tuple(value["notes"]),
+            notes=tuple(note for note in value["notes"] if note not in warnings),
             signatures=tuple(map(ModelReport.from_json, value.get("signatures", ()))),
+            warnings=warnings,
         )
 
 
@@ -86,6 +91,6 @@ class ModelPlan:
     instances: int
     batch_delay_us: int
     gpu: bool = False
-    tensorrt: bool = False
-    mixed_precision: bool = False
+    accelerators: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """The GPU's, each with its parameters."""
     op_libraries: tuple[str, ...] = ()

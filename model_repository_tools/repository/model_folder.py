@@ -70,11 +70,8 @@ def _add_instance_group(config: Any, plan: ModelPlan) -> None:
     group.kind = triton.ModelInstanceGroup.KIND_GPU
     if plan.report.manifest.stateful:
         group.gpus.append(0)  # Otherwise each GPU gets an instance, with its own copy of the state.
-    if plan.tensorrt:
-        accelerator = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="tensorrt")
-        accelerator.parameters["precision_mode"] = "FP16" if plan.mixed_precision else "FP32"
-    elif plan.mixed_precision:
-        config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="auto_mixed_precision")
+    for name, settings in plan.accelerators.items():
+        config.optimization.execution_accelerators.gpu_execution_accelerator.add(name=name, parameters=settings)
 
 
 def _write_warmups(config: Any, plan: ModelPlan, folder: Path) -> None:

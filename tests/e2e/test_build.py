@@ -161,7 +161,7 @@ def test_every_failure_in_a_fleet_is_listed_and_the_rest_is_built(tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "accelerator"),
     [
-        ("onnx_mlp_dynamic", [], None),
+        ("onnx_mlp_dynamic", [], ("cuda", {"use_tf32": "0"})),
         ("onnx_mlp_dynamic", ["--tensorrt", "--mixed-precision"], ("tensorrt", {"precision_mode": "FP16"})),
         ("keras3_mlp", ["--mixed-precision"], ("auto_mixed_precision", {})),
     ],
@@ -173,7 +173,7 @@ def test_a_gpu_build_needs_no_gpu(tmp_path, name, flags, accelerator):
     config = native_rules.read_config(folder)
     assert config.instance_group[0].kind == native_rules.triton.ModelInstanceGroup.KIND_GPU
     listed = config.optimization.execution_accelerators.gpu_execution_accelerator
-    assert [(entry.name, dict(entry.parameters)) for entry in listed] == ([accelerator] if accelerator else [])
+    assert [(entry.name, dict(entry.parameters)) for entry in listed] == [accelerator]
 
 
 def test_warm_up_comes_from_a_sample_that_works_and_never_from_one_that_does_not(tmp_path):

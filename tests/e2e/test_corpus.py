@@ -134,11 +134,12 @@ def test_every_model_is_warmed_at_one_row_and_at_full_batch(repository, records)
 
 
 def test_each_config_obeys_the_native_backends_or_says_why_not(repository, records):
-    excused = set()
+    excused, native = set(), []
     for record in records.values():
         native_rules.check_core(repository / record["model"])
-        if any("NUL" not in limit for limit in record["native_limits"]):
+        if record["native_limits"]:
             excused.add(record["model"].removesuffix(".1.serving_default"))
         else:
-            native_rules.check_backend(repository / record["model"])
+            native.append(repository / record["model"])
+    native_rules.check_backends(native)
     assert excused == {"tf1_mnist_softmax", "tf1_optional_input", "tf1_unknown_rank", "tf2_scalar_inputs"}

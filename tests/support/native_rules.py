@@ -4,11 +4,14 @@ They come from reading those backends' source. The model is read here with the f
 Tritongate, so that the check is independent of the build.
 """
 
+import functools
 import math
 import struct
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
+
+from tests.support import environments
 
 _SIZES = {"BOOL": 1, "INT8": 1, "UINT8": 1, "FP16": 2, "INT16": 2, "UINT16": 2, "FP32": 4, "INT32": 4, "UINT32": 4}
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
@@ -55,10 +58,38 @@ def _check_warmup(folder, config, warmup):
         assert len(data) == end
 
 
+def check_backends(folders):
+    """ONNX models are loaded by the ONNX Runtime of our default release, all in one process."""
+    configs = {folder: read_config(folder) for folder in folders}
+    artifacts = {folder: folder / "1" / config.default_model_filename for folder, config in configs.items()}
+    onnx = [folder for folder, config in configs.items() if config.backend == "onnxruntime"]
+    loaded = dict(zip(onnx, load_onnx([artifacts[folder] for folder in onnx]), strict=True))
+    for folder, config in configs.items():
+        assert "error" not in loaded.get(folder, {}), (folder.name, loaded[folder])
+        _check_tensors(config, *(_onnx(loaded[folder]) if folder in loaded else _tensorflow(artifacts[folder], config)))
+
+
 def check_backend(folder):
-    config = read_config(folder)
-    artifact = folder / "1" / config.default_model_filename
-    inputs, outputs = _tensorflow(artifact, config) if config.backend == "tensorflow" else _onnx(artifact)
+    check_backends([folder])
+
+
+def load_onnx(artifacts):
+    """For each, its "inputs" and "outputs" as ONNX Runtime 1.22 sees them, or its "error"."""
+    paths = [str(path / "model.onnx" if path.is_dir() else path) for path in artifacts]
+    return environments.drive(_python(), "onnxruntime_driver.py", paths) if paths else []
+
+
+@functools.cache
+def _python():
+    return environments.python_with("onnxruntime", "--no-deps onnxruntime==1.22.0 numpy<2")
+
+
+def old_onnxruntime():
+    """A folder that makes a build use ONNX Runtime 1.22, as in our image, when it is on PYTHONPATH."""
+    return max(_python().parents[1].glob("lib/python3.*/site-packages"))
+
+
+def _check_tensors(config, inputs, outputs):
     assert {tensor.name for tensor in config.input} == set(inputs)
     assert {tensor.name for tensor in config.output} == set(outputs)
     for tensors, declared in ((config.input, inputs), (config.output, outputs)):
@@ -66,7 +97,7 @@ def check_backend(folder):
             dtype, shape = declared[tensor.name]
             assert triton.DataType.Name(tensor.data_type) == "TYPE_" + dtype.upper().replace("FLOAT", "FP")
             dims = list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
-            assert ([-1, *dims] if config.max_batch_size else dims) == (shape or [1])
+            assert ([-1, *dims] if config.max_batch_size else dims) == (shape or [1]), (config.name, tensor.name)
 
 
 def _tensorflow(artifact, config):
@@ -84,16 +115,13 @@ def _tensorflow(artifact, config):
     return declared(graph.signature_def[name].inputs), declared(graph.signature_def[name].outputs)
 
 
-def _onnx(artifact):
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(artifact / "model.onnx" if artifact.is_dir() else artifact)
-
+def _onnx(loaded):
     def declared(arguments):
-        assert all(argument.type.startswith("tensor(") for argument in arguments)
+        assert all(kind.startswith("tensor(") for kind, _ in arguments.values())
+        assert ["tensor(string)", []] not in arguments.values()  # The backend cannot carry a scalar string.
         return {
-            a.name: (_ONNX_TYPES.get(a.type[7:-1], a.type[7:-1]), [n if isinstance(n, int) else -1 for n in a.shape])
-            for a in arguments
+            name: (_ONNX_TYPES.get(kind[7:-1], kind[7:-1]), [n if isinstance(n, int) else -1 for n in shape])
+            for name, (kind, shape) in arguments.items()
         }
 
-    return declared(session.get_inputs()), declared(session.get_outputs())
+    return declared(loaded["inputs"]), declared(loaded["outputs"])

@@ -1,18 +1,23 @@
 """Opens an ONNX model. It has one signature, which we call `serving_default`."""
 
+import dataclasses
+import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx.inliner
+import onnxruntime
 
 from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
-from model_repository_tools.backends.runner import Runtime
+from model_repository_tools.backends.runner import LoadError, Runtime
 from model_repository_tools.formats.export import OpenedExport, Signature
-from model_repository_tools.formats.onnx import files
+from model_repository_tools.formats.onnx import files, stamps
+from model_repository_tools.formats.onnx.hazards import Hazards
 from model_repository_tools.formats.onnx.tracer import Tracer
+from model_repository_tools.formats.releases import TritonRelease, find_release
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
@@ -37,8 +42,10 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     if service.signatures and DEFAULT_SIGNATURE not in service.signatures:
         raise UserError(f"an ONNX model has only the signature {DEFAULT_SIGNATURE}; name no signature")
     artifact = folder / ONNX.filename
-    working_copy, columns = _prepare(path, artifact, folder / "working_copy")
+    release = find_release(service.triton_release)
+    served, working_copy, columns, lowered = _prepare(path, artifact, folder / "working_copy", release)
     model = files.read(working_copy)
+    too_new = tuple(stamps.too_new(model, release.onnxruntime))
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)  # So that a trace sees inside them.
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -46,16 +53,22 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     declared_inputs = [value for value in model.graph.input if value.name not in weights]
     inputs = tuple(_spec(value) for value in declared_inputs)
     declared_outputs = list({value.name: value for value in model.graph.output}.values())
-    for value in declared_outputs:
-        _spec(value)  # Reject an unsupported type before the tracer changes the graph.
+    declared = {value.name: _spec(value, columns.get(value.name, ())) for value in declared_outputs}
+    hazards = Hazards(model, declared_inputs)
+    never_empty, divisors = hazards.never_empty(), hazards.divisors()
+    for dim in (dim for value in model.graph.output for dim in value.type.tensor_type.shape.dim[:1]):
+        dim.ClearField("dim_value")  # It is often wrong, and ONNX Runtime would report it to a trace as the real size.
     tracer = Tracer(model, [spec.name for spec in inputs])
+    hazards.guard_divisions()
     working_copy.write_bytes(model.SerializeToString())
-    never_empty = tracer.recurrent_inputs()  # ONNX Runtime aborts on an empty batch or sequence there.
     runtime = Runtime(op_libraries=service.op_libraries, packages=service.packages, never_empty=never_empty)
-    runner = OnnxRunner(working_copy, runtime, _SETTINGS)
+    try:
+        runner = OnnxRunner(working_copy, runtime, _SETTINGS)
+    except LoadError as error:
+        raise LoadError(". ".join((str(error), *too_new))) from None
     # The native backend checks a config against the shapes that ONNX Runtime infers, not those in the file.
     inferred = {argument.name: argument.shape for argument in runner.session.get_outputs()}
-    outputs = tuple(_spec(v, inferred[v.name], columns.get(v.name, ())) for v in declared_outputs)
+    outputs = tuple(_with_inferred_shape(spec, inferred[name]) for name, spec in declared.items())
     first_axes = {dim.dim_param for value in declared_inputs for dim in value.type.tensor_type.shape.dim[:1]}
     # Before IR version 4, every initializer had to be listed. Since then, a listed one is an optional input.
     fixed = [value.name for value in model.graph.input if value.name in weights and model.ir_version >= 4]
@@ -67,26 +80,58 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         runner=runner,
         trace=lambda arrays: tracer.trace(runner, arrays),
         rows_declared_equal=len(first_axes) == 1 and "" not in first_axes,
-        native_limits=tuple(_native_limits(inputs)),
-        notes=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
+        native_limits=(*too_new, *_native_limits(inputs, outputs)),
+        crash_risks=tuple(f"it divides integers by input {name!r}, so a zero there can crash it" for name in divisors),
+        notes=tuple(_release_notes(service, release, lowered)),
+        warnings=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
     )
     parameters = {keys.NEVER_EMPTY: json.dumps(never_empty)} if never_empty else {}
-    return OpenedExport(ONNX, artifact, (signature,), parameters)
+    return OpenedExport(ONNX, artifact, (signature,), parameters, functools.partial(_declare_outputs, served, declared))
 
 
 def data_files(path: Path) -> list[Path]:
     return [inside(path.parent, name) for name in files.external_data_names(files.read(path))]
 
 
-def _prepare(path: Path, artifact: Path, scratch: Path) -> tuple[Path, dict[str, tuple[str, ...]]]:
-    """Write the artifact, and a working copy for the build to run. Only this call holds all the weights in memory."""
+def _prepare(
+    path: Path, artifact: Path, scratch: Path, release: TritonRelease
+) -> tuple[Path, Path, dict[str, tuple[str, ...]], list[str]]:
+    """Write the model to serve, and a working copy for the build to run. All its weights are in memory only here.
+
+    Returns the two files, the labels of each ZipMap's columns, and the stamps that were lowered.
+    """
     model = files.read(path)
     columns = files.replace_zipmaps(model)
-    copied = files.copy(path, model, artifact, changed=bool(columns))
-    return files.save_with_external_data(model, copied.parent, scratch), columns
+    lowered = stamps.lower(model, release.onnxruntime)
+    served = files.copy(path, model, artifact, changed=bool(columns or lowered))
+    return served, files.save_with_external_data(model, served.parent, scratch), columns, lowered
 
 
-def _spec(value: onnx.ValueInfoProto, inferred: Sequence[Any] = (), columns: tuple[str, ...] = ()) -> TensorSpec:
+def _release_notes(service: ServiceConfig, release: TritonRelease, lowered: Sequence[str]) -> Iterator[str]:
+    if lowered:
+        yield f"lowered its {' and '.join(lowered)}, so that older releases load it; it uses nothing newer"
+    serving = release.onnxruntime.version
+    if service.triton_release and not onnxruntime.__version__.startswith(f"{serving}."):
+        yield (
+            f"it was checked with ONNX Runtime {onnxruntime.__version__}, but Triton {release.name} has {serving}, "
+            f"whose kernels differ; to be certain, build with onnxruntime=={serving}.*"
+        )
+
+
+def _declare_outputs(served: Path, declared: Mapping[str, TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+    """The native backend wants a config's shapes to be those that it infers, and versions differ in what they can."""
+    if shapes := {s.name: s.shape for s in outputs if s.shape is not None and s.shape != declared[s.name].shape}:
+        files.declare_output_shapes(served, shapes)
+
+
+def _with_inferred_shape(spec: TensorSpec, inferred: Sequence[Any]) -> TensorSpec:
+    shape = [size if isinstance(size, int) and size >= 0 else -1 for size in inferred]
+    if spec.shape and len(shape) == len(spec.shape) and shape[0] == -1:
+        shape[0] = spec.shape[0]  # The working copy does not declare it.
+    return dataclasses.replace(spec, shape=tuple(shape)) if shape else spec
+
+
+def _spec(value: onnx.ValueInfoProto, columns: tuple[str, ...] = ()) -> TensorSpec:
     tensor = value.type.tensor_type
     if tensor.elem_type not in _DTYPES:
         kind = (
@@ -97,16 +142,11 @@ def _spec(value: onnx.ValueInfoProto, inferred: Sequence[Any] = (), columns: tup
         raise UserError(
             f"{value.name!r} is of type {kind}, which Triton cannot carry; export the model with a plain tensor there"
         )
-    sizes = inferred or [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
-    shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in sizes)
-    return TensorSpec(
-        value.name, _DTYPES[tensor.elem_type], shape if shape or tensor.HasField("shape") else None, False, columns
-    )
+    return TensorSpec(value.name, _DTYPES[tensor.elem_type], files.declared_shape(value), False, columns)
 
 
-def _native_limits(inputs: Sequence[TensorSpec]) -> Iterator[str]:
-    for spec in inputs:
-        if spec.dtype is STRING:
-            yield f"input {spec.name!r} is a string, which it cuts at the first NUL byte"
-            if spec.shape == ():
-                yield f"input {spec.name!r} is a string scalar, which it would feed as [1]"
+def _native_limits(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Iterator[str]:
+    for role, specs, fault in (("input", inputs, "would feed as [1]"), ("output", outputs, "cannot return")):
+        for spec in specs:
+            if spec.dtype is STRING and spec.shape == ():
+                yield f"{role} {spec.name!r} is a string scalar, which it {fault}"

@@ -1,7 +1,7 @@
 """An ONNX model's files: reading them, and copying them into the form that Triton loads."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -28,7 +28,7 @@ def read(path: Path) -> onnx.ModelProto:
 
 def external_data_names(model: onnx.ModelProto) -> list[str]:
     """The files that hold its weights, relative to the model."""
-    entries = (entry for tensor in _tensors(model) for entry in tensor.external_data)
+    entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
@@ -77,7 +77,7 @@ def save_with_external_data(model: onnx.ModelProto, data_folder: Path, folder: P
     for name in external_data_names(model):
         link_file(inside(data_folder, name), inside(folder, name))
     with (folder / "tritongate.weights").open("wb") as file:
-        for tensor in _tensors(model):
+        for tensor in tensors(model):
             data = tensor.raw_data
             if len(data) > _LARGE_TENSOR_BYTES:
                 offset = file.seek(-file.tell() % 4096, os.SEEK_CUR)
@@ -91,15 +91,47 @@ def save_with_external_data(model: onnx.ModelProto, data_folder: Path, folder: P
     return path
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    graphs = [model.graph]
-    nodes = [node for function in model.functions for node in function.node]
-    while graphs or nodes:
-        if graphs:
-            graph = graphs.pop()
-            yield from graph.initializer
-            nodes += graph.node
-        else:
-            for attribute in nodes.pop().attribute:
-                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-                graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+def declare_output_shapes(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Rewrite the model at `path` so that these outputs are declared with these shapes, in which -1 is any size."""
+    model = read(path)
+    for output in (output for output in model.graph.output if output.name in shapes):
+        declared, shape = declared_shape(output) or (), shapes[output.name]
+        if any(old not in (-1, new) for old, new in zip(declared, shape, strict=False)):
+            model.graph.ClearField("value_info")  # ONNX Runtime could infer the wrong size again from these.
+        sizes = [None if size == -1 else size for size in shape]
+        output.type.CopyFrom(helper.make_tensor_type_proto(output.type.tensor_type.elem_type, sizes))
+    path.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> tuple[int, ...] | None:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        max(dim.dim_value, -1) if dim.HasField("dim_value") else -1 for dim in value.type.tensor_type.shape.dim
+    )
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for one in node.attribute for graph in ([one.g] if one.HasField("g") else one.graphs)]
+
+
+def graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    """The main graph and every subgraph, each before those inside it."""
+    pending = [graph for function in model.functions for node in function.node for graph in subgraphs(node)]
+    pending.append(model.graph)
+    while pending:
+        graph = pending.pop()
+        yield graph
+        pending += [inner for node in graph.node for inner in subgraphs(node)]
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    yield from (node for function in model.functions for node in function.node)
+    yield from (node for graph in graphs(model) for node in graph.node)
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    for graph in graphs(model):
+        yield from graph.initializer
+    for attribute in (attribute for node in nodes(model) for attribute in node.attribute):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors

@@ -1,0 +1,145 @@
+"""Finds the requests that make ONNX Runtime end its process, or answer from memory that it never wrote.
+
+LSTM, GRU, RNN and Einsum do one or the other when an operand is empty, and an integer division by zero is a SIGFPE.
+On the native backend, the process is the whole Triton.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+from onnx import TensorProto, helper
+
+from model_repository_tools.formats.onnx import files
+
+_RECURRENT = ("LSTM", "GRU", "RNN")  # As suffixes, for DynamicQuantizeLSTM and the like.
+_DIVISIONS = ("Div", "Mod")
+_MEASURES = ("Shape", "Size")
+_INTEGERS = {number for name, number in TensorProto.DataType.items() if "INT" in name}
+
+
+class Hazards:
+    def __init__(self, model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+        """`model` has no local functions, and `inputs` are those that requests feed."""
+        self._model = model
+        self._inputs = inputs
+        self._shape_sources: dict[str, list[str]] = defaultdict(list)
+        self._value_sources: dict[str, list[str]] = defaultdict(list)
+        for node in files.nodes(model):
+            for target, sources in _flows(node):
+                self._shape_sources[target] += sources
+                self._value_sources[target] += () if node.op_type in _MEASURES else sources
+
+    def never_empty(self) -> tuple[str, ...]:
+        """The inputs whose being empty can make such an operand empty, or a divisor zero."""
+        operands = []
+        for node in files.nodes(self._model):
+            if node.op_type.endswith(_RECURRENT):
+                operands.append(node.input[0])
+            elif node.op_type == "Einsum":
+                operands += node.input
+        axes = {value.name: _open_axes(value) for value in self._inputs}
+        of_inputs = {axis for own in axes.values() for axis in own} - {""}
+        # Where the operand's sizes are all known to be constants or axes of the inputs, only those axes matter.
+        by_axes: dict[frozenset[str] | None, list[str]] = defaultdict(list)
+        for operand in operands:
+            own = _open_axes(self._inferred.get(operand, onnx.ValueInfoProto()))
+            by_axes[own if own <= of_inputs else None].append(operand)
+        measures = {node.output[0] for node in files.nodes(self._model) if node.op_type in _MEASURES}
+        by_axes[None] += measures & self._divisor_sources()
+        found = {
+            name
+            for wanted, tensors in by_axes.items()
+            for name in _upstream(tensors, self._shape_sources).intersection(axes)
+            if axes[name] and (wanted is None or wanted & axes[name])
+        }
+        return tuple(name for name in axes if name in found)
+
+    def divisors(self) -> tuple[str, ...]:
+        """The inputs whose values reach the divisor of an integer division."""
+        reached = self._divisor_sources()
+        return tuple(value.name for value in self._inputs if value.name in reached)
+
+    def guard_divisions(self) -> None:
+        """Change the model so that an integer division by zero is an error, which a build's trial runs survive."""
+        types = {node.output[0]: self._integer_type(node) for node in self._integer_divisions}
+        for graph in list(files.graphs(self._model))[::-1]:
+            for index in reversed(range(len(graph.node))):
+                node = graph.node[index]
+                if node.op_type in _DIVISIONS and node.output[0] in types:
+                    guard = _guard(node.input[1], types[node.output[0]], f"tritongate/{node.output[0]}")
+                    node.input[1] = guard[-1].output[0]
+                    for step in reversed(guard):
+                        graph.node.insert(index, step)
+
+    def _divisor_sources(self) -> set[str]:
+        return _upstream((node.input[1] for node in self._integer_divisions), self._value_sources)
+
+    @functools.cached_property
+    def _integer_divisions(self) -> list[onnx.NodeProto]:
+        """Those whose divisor depends on the request."""
+        names = {value.name for value in self._inputs}
+        return [
+            node
+            for node in files.nodes(self._model)
+            if node.op_type in _DIVISIONS
+            and names & _upstream([node.input[1]], self._shape_sources)
+            and self._integer_type(node)
+        ]
+
+    def _integer_type(self, division: onnx.NodeProto) -> int:
+        values = (self._inferred[name] for name in (*division.input, *division.output) if name in self._inferred)
+        return max(_INTEGERS.intersection(value.type.tensor_type.elem_type for value in values), default=0)
+
+    @functools.cached_property
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+        graphs = files.graphs(onnx.shape_inference.infer_shapes(self._model))
+        return {value.name: value for graph in graphs for value in _values(graph)}
+
+
+def _values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    for tensor in graph.initializer:
+        yield helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+    yield from (*graph.output, *graph.value_info, *graph.input)
+
+
+def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, list[str]]]:
+    """Each tensor that the node gives a value, with those that it may take it from."""
+    subgraphs = files.subgraphs(node)
+    sources = [*filter(None, node.input), *(output.name for graph in subgraphs for output in graph.output)]
+    for target in (*filter(None, node.output), *(value.name for graph in subgraphs for value in graph.input)):
+        yield target, sources
+
+
+def _upstream(tensors: Iterable[str], sources: dict[str, list[str]]) -> set[str]:
+    found = set(tensors)
+    pending = list(found)
+    while pending:
+        fresh = set(sources.get(pending.pop(), ())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _open_axes(value: onnx.ValueInfoProto) -> frozenset[str]:
+    """The names of the axes that have no fixed size. An axis without a name, or an unknown rank, gives ""."""
+    if not value.type.tensor_type.HasField("shape"):
+        return frozenset({""})
+    return frozenset(dim.dim_param for dim in value.type.tensor_type.shape.dim if dim.dim_value <= 0)
+
+
+def _guard(divisor: str, element_type: int, prefix: str) -> list[onnx.NodeProto]:
+    """Nodes that pass `divisor` on, but look up an index that does not exist wherever it is zero."""
+    steps = "table", "wide", "nonzero", "is_zero", "index", "nothing", "sum", "divisor"
+    table, wide, nonzero, is_zero, index, nothing, total, checked = (f"{prefix}/{step}" for step in steps)
+    return [
+        helper.make_node("Constant", [], [table], value=helper.make_tensor(table, TensorProto.INT64, [1], [0])),
+        helper.make_node("Cast", [divisor], [wide], to=TensorProto.INT64),
+        helper.make_node("Cast", [divisor], [nonzero], to=TensorProto.BOOL),
+        helper.make_node("Not", [nonzero], [is_zero]),
+        helper.make_node("Cast", [is_zero], [index], to=TensorProto.INT64),
+        helper.make_node("Gather", [table, index], [nothing], f"{prefix}: integer division by zero"),
+        helper.make_node("Add", [wide, nothing], [total]),
+        helper.make_node("Cast", [total], [checked], to=element_type),
+    ]

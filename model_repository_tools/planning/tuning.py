@@ -1,0 +1,110 @@
+"""The settings of threads and GPUs that give the CPU's answers, and keep searches and compilation out of requests.
+
+They are written in the native ONNX backend's terms, which our backend reads too.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from model_repository_tools.formats.export import OpenedExport
+from model_repository_tools.planning.analysis import SignatureAnalysis
+from model_repository_tools.sources.service import ServiceConfig, Target
+from tritongate_core.contract import parameters as keys
+from tritongate_core.files import list_files
+from tritongate_core.manifest import TensorSpec
+from tritongate_core.model_formats import ONNX
+from tritongate_core.tensor import STRING
+
+_ENGINE_CACHE = "/tmp/tritongate-engines"  # On Triton's host. A repository is often mounted read-only.
+_SMALL_MODEL_BYTES = 1 << 20
+_TF32_VARIABLE = "unless Triton is started with NVIDIA_TF32_OVERRIDE=0"
+
+
+@dataclass
+class Tuning:
+    parameters: dict[str, str] = field(default_factory=dict)
+    accelerators: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    """The config's GPU accelerators, with their parameters."""
+    notes: list[str] = field(default_factory=list)
+
+
+def tune(service: ServiceConfig, opened: OpenedExport, analysis: SignatureAnalysis, key: str, *, ours: bool) -> Tuning:
+    """`key` is unique to this model and its weights, and safe in a file name."""
+    tuning = Tuning()
+    _tune_threads(tuning, service, opened, ours=ours)
+    if service.device != "gpu":
+        return tuning
+    if service.tf32:
+        tuning.parameters[keys.TF32] = "1"
+    if service.tensorrt:
+        tuning.accelerators["tensorrt"] = {"precision_mode": "FP16" if service.mixed_precision else "FP32"}
+    elif service.mixed_precision:
+        tuning.accelerators["auto_mixed_precision"] = {}
+    if opened.format is ONNX:
+        _tune_onnx_runtime(tuning, service, analysis, key, ours=ours)
+    # Neither TensorRT nor the native TensorFlow backend has a setting for it.
+    uncontrolled = service.tensorrt or (service.triton_release and opened.format is not ONNX)
+    if uncontrolled and not (ours or service.tf32 or service.mixed_precision):
+        tuning.notes.append(f"the native backend computes it in TF32, {_TF32_VARIABLE}")
+    return tuning
+
+
+def _tune_threads(tuning: Tuning, service: ServiceConfig, opened: OpenedExport, *, ours: bool) -> None:
+    parameter = opened.format.threads_parameter
+    if parameter and service.threads:
+        tuning.parameters[parameter] = str(service.threads)
+    elif opened.format is ONNX and not ours:
+        # The native backend's further threads spin between calls, on the cores that every other model needs.
+        tuning.parameters |= {parameter: "1", keys.DEFAULT_THREADS: "1"}
+        size = sum(file.stat().st_size for file in list_files(opened.artifact))
+        if service.device == "cpu" and size > _SMALL_MODEL_BYTES:
+            tuning.notes.append(
+                "on the native backend a call gets one thread, since idle ones would spin; "
+                "to use more cores, set instances or threads"
+            )
+
+
+def _tune_onnx_runtime(
+    tuning: Tuning, service: ServiceConfig, analysis: SignatureAnalysis, key: str, *, ours: bool
+) -> None:
+    # 1 is the heuristic search. The native backend overwrites the accelerator's own setting of it with this one.
+    tuning.parameters["cudnn_conv_algo_search"] = "1"
+    if service.tensorrt and not (ours or service.triton_release or service.target is Target.TRITONGATE):
+        # A release refuses a TensorRT parameter that it does not know, and such a repository may be for an old one.
+        tuning.notes.append(
+            "TensorRT may build engines inside requests; --triton-release adds shape profiles and a cache"
+        )
+        return
+    tuning.accelerators["cuda"] = {"use_tf32": str(int(service.tf32))}
+    if not service.tensorrt:
+        return
+    cache = {"trt_engine_cache_enable": "true", "trt_engine_cache_path": _ENGINE_CACHE, "trt_engine_cache_prefix": key}
+    inputs = [spec for spec in analysis.signature.inputs if spec.shape is None or -1 in spec.shape]
+    profiles = _shape_profiles(inputs, analysis)
+    tuning.accelerators["tensorrt"] = {**tuning.accelerators["tensorrt"], **cache, **profiles}
+    if inputs and not profiles:
+        tuning.notes.append(
+            "its shapes have no known bounds, so TensorRT builds an engine inside each request that exceeds those seen "
+            "before; give the smallest and the largest request with --warmup, and set max_batch_size"
+        )
+
+
+def _shape_profiles(inputs: Sequence[TensorSpec], analysis: SignatureAnalysis) -> dict[str, str]:
+    """A request outside a profile fails, so there is one only if the batch size bounds every dynamic axis."""
+    largest = analysis.batching.max_batch_size
+    if not inputs or not largest or not all(map(_fits_a_profile, inputs)):
+        return {}
+    typical = min(analysis.batching.trial_rows, math.isqrt(largest))
+    return {
+        f"trt_profile_{bound}_shapes": ",".join(
+            f"{spec.name}:{'x'.join(map(str, (rows, *(spec.shape or ())[1:])))}" for spec in inputs
+        )
+        for bound, rows in (("min", 1), ("opt", typical), ("max", largest))
+    }
+
+
+def _fits_a_profile(spec: TensorSpec) -> bool:
+    """A profile's syntax has no escape for the separators in a name."""
+    bounded = spec.shape is not None and -1 not in spec.shape[1:]
+    return bounded and spec.dtype is not STRING and not {":", ","} & set(spec.name)
