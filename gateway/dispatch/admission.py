@@ -1,15 +1,13 @@
 """Who may call a service, and how often: tokens and rate limits."""
 
-import fcntl
 import hmac
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 
 from gateway.dispatch.services import Service
-from tritongate_core.errors import RateLimitError, UnauthenticatedError, quote
-from tritongate_core.manifest import model_prefix
+from gateway.dispatch.shared_times import SharedTimes, make_key
+from tritongate_core.errors import RateLimitError, UnauthenticatedError, nearest_name, quote
 
 TokenProof = Callable[[bytes], bool]
 """Says, in constant time, whether the request proves that its caller holds the given token."""
@@ -27,6 +25,7 @@ class TokenChecker:
         self._waived = waived
         self._common = [os.fsencode(token) for token in common]
         self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
+        self._folded_names = {name.casefold() for name in by_service}
         tokens = [*self._common, *(token for own in self._by_service.values() for token in own)]
         self._valid_headers = {*tokens, *(b"Bearer " + token for token in tokens)}
 
@@ -48,36 +47,51 @@ class TokenChecker:
                 return
         if tokens:
             raise UnauthenticatedError(f"the token for service {quote(service.name)} is missing or wrong")
+        if self._folded_names and service.name.casefold() in self._folded_names:
+            raise UnauthenticatedError(
+                f"service {quote(service.name)} is closed, because its name has another letter case in the gateway's "
+                "tokens; correct it there"
+            )
         if service.policy.token_required:
             raise UnauthenticatedError(
                 f"service {quote(service.name)} requires a token, and this gateway has none for it; "
                 "start the gateway with --token"
             )
 
+    def mistakes(self, services: Collection[str]) -> set[str]:
+        """A warning for each token that names none of these services.
+
+        None quotes the name, which is the secret if NAME: TOKEN was written the wrong way round.
+        """
+        found = set()
+        for number, name in enumerate(self._by_service, 1):
+            if name not in services:
+                match = nearest_name(name, services)
+                if match and match.casefold() == name.casefold():
+                    cause = f"differs from {quote(match)} in letter case, so its tokens do not open that service"
+                else:
+                    cause = "is no service of Triton's" + (f"; did you mean {quote(match)}?" if match else "")
+                found.add(f"name {number} of {len(self._by_service)} in the tokens (NAME: TOKEN) {cause}")
+        return found
+
 
 class RateLimiter:
     """A token bucket per service that holds one second's requests.
 
-    A bucket is stored as the time at which it will be full again, in a file that all workers share. Giving each worker
+    A bucket is stored as the time at which it will be full again, in a table that all workers share. Giving each worker
     a share instead would refuse callers who are within the limit, because connections do not spread evenly.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str, int] = {}
+    def __init__(self, shared: SharedTimes) -> None:
+        self._shared = shared
+        self._keys: dict[str, bytes] = {}
 
     def take(self, service: Service) -> None:
-        limit = service.policy.rate_limit
-        if service.name not in self._files:
-            path = self._folder / f"{model_prefix(service.name)}rate"
-            self._files[service.name] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        file = self._files[service.name]
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
+        name, limit = service.name, service.policy.rate_limit
+        key = self._keys.get(name) or self._keys.setdefault(name, make_key(b"rate", ascii(name).encode()))
+        with self._shared:
             now = time.monotonic_ns()
-            full_at = max(int.from_bytes(os.pread(file, 8, 0)), now) + _SECOND_NS // limit
+            full_at = max(self._shared.get(key), now) + _SECOND_NS // limit
             if full_at > now + _SECOND_NS:
-                raise RateLimitError(f"service {quote(service.name)} takes {limit} requests per second; slow down")
-            os.pwrite(file, full_at.to_bytes(8), 0)
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)
+                raise RateLimitError(f"service {quote(name)} takes {limit} requests per second; slow down")
+            self._shared.put(key, full_at)

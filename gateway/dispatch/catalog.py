@@ -32,10 +32,12 @@ class Catalog:
         self._refresh_requested = asyncio.Event()
         self._next_refresh = asyncio.Event()
         self.services: dict[str, list[Service]] = {}
+        self.starting: frozenset[str] = frozenset()
+        """The services that the supervisor says are not ready yet, whatever Triton lists."""
 
     @property
     def ready(self) -> bool:
-        return self._reachable and self._first_load_done and bool(self.services)
+        return self._reachable and self._first_load_done and bool(self.services) and not self.starting
 
     def served_versions(self) -> set[tuple[str, int]]:
         return {(service.name, service.version) for versions in self.services.values() for service in versions}
@@ -43,8 +45,8 @@ class Catalog:
     def find(self, ref: ServiceRef) -> Service:
         name, version, label = ref
         versions = self.services.get(name)
-        if versions is None:
-            if not self._reachable or self._is_loading(name):
+        if versions is None or name in self.starting:
+            if not self._reachable or name in self.starting or self._is_loading(name):
                 raise NotReadyError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
             raise NotServedError(f"there is no service {quote(name)}; check the name")
         if version is None and label is None:

@@ -2,26 +2,61 @@
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.dispatch.services import Service, ServiceRef
-from tritongate_core.errors import QueueFullError
+from tritongate_core.errors import QueueFullError, quote
 
 TraceHeaders = tuple[tuple[str, str], ...]
 """A W3C trace context, `traceparent` first; empty if there is none."""
 
 LARGE_BYTES = 1 << 20
 _SWEEP_SECONDS = 0.01
+_MAX_SHARE = 0.75
 
 
-@dataclass(slots=True)
 class MemoryBudget:
-    """The bytes that all of a worker's requests may hold at once."""
+    """The bytes that all of a worker's requests may hold at once.
 
-    limit: int
-    used: int = 0
+    If there are several services, each may hold three quarters of what the others leave. So however many of them are
+    slow, there is room for one more.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.used = 0
+        self.by_service: defaultdict[str, int] = defaultdict(int)
+        """A request counts under "" until it is known to be for a service."""
+        self.uncontended = limit
+        """The most that one service may hold. While no more than this is used, no rule needs checking."""
+        self._limit = limit
+
+    def share_among(self, services: int) -> None:
+        self.uncontended = int(self._limit * _MAX_SHARE) if services > 1 else self._limit
+
+    def add(self, service: str, size: int) -> None:
+        self.used += size
+        self.by_service[service] += size
+
+    def require_room(self, service: str, held: int, size: int) -> None:
+        """Raise unless a request that has `held` bytes may have `size`."""
+        total = self.used - held + size
+        # A large request may exceed the budget while the worker is nearly idle, or it could never be served.
+        if total <= self.uncontended or size > LARGE_BYTES >= self.used - held:
+            return
+        if self.uncontended < self._limit:
+            # That exception must not let one service shut out the rest, so they are not charged for its excess.
+            largest = max([bytes_ for name, bytes_ in self.by_service.items() if name not in (service, "")], default=0)
+            total -= max(largest - self.uncontended, 0)
+            own = self.by_service[service] - held + size
+            if service and total <= self._limit and own > (self._limit - (total - own)) * _MAX_SHARE:
+                raise QueueFullError(f"service {quote(service)} holds its share of --max-flight-mb; try again later")
+        if total > self._limit:
+            raise QueueFullError(
+                "the gateway holds as many bytes of requests as --max-flight-mb allows; try again later"
+            )
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +71,8 @@ class RequestContext:
     _polling: bool = False
     _reserved: int = 0
     _client_timeout: float = math.inf
+    charged_to: str = ""
+    """The service whose share of the memory budget it uses."""
     is_bound: bool = False
     """Whether `bind` has set the two fields below."""
     ref: ServiceRef = field(init=False)
@@ -49,26 +86,29 @@ class RequestContext:
         self._client_timeout = seconds
         self.deadline = min(self.deadline, self.started + seconds)
 
+    def charge_to_service(self) -> None:
+        """Count this request against its service's share of the memory budget, or fail if that is used up."""
+        held = self._reserved
+        if held:
+            self.release()
+        self.charged_to = self.service.name
+        self.reserve(held)
+
     def reserve(self, size: int) -> None:
         """Raise this request's share of the memory budget to `size` bytes, or fail if there is no room."""
         if size > self._reserved:
             budget = self._budget
-            if budget.used + size > budget.limit:
+            if budget.used + size > budget.uncontended:
                 self.require_room(size)
-            budget.used += size - self._reserved
+            budget.add(self.charged_to, size - self._reserved)
             self._reserved = size
 
     def require_room(self, size: int) -> None:
-        """A large request may exceed the budget while the worker is nearly idle, or it could never be served."""
-        others = self._budget.used - self._reserved
-        is_alone = size > LARGE_BYTES >= others
-        if others + size > self._budget.limit and size > self._reserved and not is_alone:
-            raise QueueFullError(
-                "the gateway holds as many bytes of requests as --max-flight-mb allows; try again later"
-            )
+        if size > self._reserved:
+            self._budget.require_room(self.charged_to, self._reserved, size)
 
     def release(self) -> None:
-        self._budget.used -= self._reserved
+        self._budget.add(self.charged_to, -self._reserved)
         self._reserved = 0
 
     async def is_disconnected(self) -> bool:

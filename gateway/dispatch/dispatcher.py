@@ -12,6 +12,7 @@ from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs,
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors
 from gateway.dispatch.services import ServedSignature, Service, ServiceRef, TritonModel
+from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
 from tritongate_core.contract import rows
 from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, quote
@@ -26,7 +27,7 @@ class Dispatcher:
         self,
         pool: TritonPool,
         tokens: TokenChecker,
-        limiter: RateLimiter,
+        shared: SharedTimes,
         count_call: CallCounter,
         record: Callable[[RecordedRequest], None] | None,
     ) -> None:
@@ -34,7 +35,7 @@ class Dispatcher:
         self.tokens = tokens
         self._batchers: dict[str, ModelBatcher] = {}
         self._client = InferenceClient(pool)
-        self._limiter = limiter
+        self._limiter = RateLimiter(shared)
         self._count_call = count_call
         self._record = record
 
@@ -52,6 +53,7 @@ class Dispatcher:
             raise
         context.bind(ref, service)
         self.tokens.check(service, proof)
+        context.charge_to_service()
         if service.policy.rate_limit:
             self._limiter.take(service)
         return service

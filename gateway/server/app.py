@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gateway.dispatch.admission import RateLimiter, TokenChecker
+from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES, DeadlineWatcher, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.protocols.exchange import Exchange, Receive, Reply
 from gateway.protocols.routing import Router
@@ -26,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 _FIRST_CATALOG_SECONDS = 2
 _SLOW_READER_SECONDS = 30  # How long a client may take to read each piece of a large reply.
-_TOKEN_POLL_SECONDS = 0.5
+_SETTINGS_POLL_SECONDS, _STARTING_POLL_SECONDS = 0.5, 0.1
 
 
 class App:
@@ -44,8 +45,9 @@ class App:
         recording = logs.LogFile(settings.record, settings.record_max_bytes) if settings.record else None
         self._files = [file for file in (self._access_log, recording) if file]
         record = partial(logs.record_sample, recording, settings.record_rate) if recording else None
-        dispatcher = Dispatcher(pool, _token_checker(settings), RateLimiter(folder), self._metrics.count_call, record)
+        dispatcher = Dispatcher(pool, _token_checker(settings), SharedTimes(folder), self._metrics.count_call, record)
         self._dispatcher = dispatcher
+        dispatcher.catalog.starting = frozenset(settings.starting)
         self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)
         if settings.metrics_path:
             self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
@@ -57,7 +59,7 @@ class App:
         await asyncio.gather(
             self._dispatcher.catalog.watch(self._on_catalog_refresh),
             self._metrics.keep_saving(self._dispatcher.queued),
-            self._keep_reloading_tokens(),
+            self._keep_reloading_settings(),
             *(file.keep_flushing() for file in self._files),
         )
 
@@ -69,29 +71,37 @@ class App:
     async def close(self) -> None:
         for file in self._files:
             await file.flush()
+        self._metrics.close()
 
     def _on_catalog_refresh(self, ready: bool) -> None:
         self._readiness.report(ready)
+        self._budget.share_among(len(self._dispatcher.catalog.services))
         self._dispatcher.drop_unused_batchers()
 
-    async def _keep_reloading_tokens(self) -> None:
-        """The supervisor rotates tokens by saving the settings again."""
-        catalog, checked = self._dispatcher.catalog, set[str]()
+    async def _keep_reloading_settings(self) -> None:
+        """The supervisor rotates tokens, and opens each service at start-up, by saving the settings again."""
+        dispatcher, catalog, reported = self._dispatcher, self._dispatcher.catalog, set[str]()
+        checked: object = None
         while True:
-            await asyncio.sleep(_TOKEN_POLL_SECONDS)
+            await asyncio.sleep(_STARTING_POLL_SECONDS if catalog.starting else _SETTINGS_POLL_SECONDS)
             with contextlib.suppress(OSError, ValueError):
                 if (saved := WorkerSettings.load(self._folder)) != self._settings:
-                    self._settings, self._dispatcher.tokens = saved, _token_checker(saved)
-            if catalog.ready:  # Warn once about each unknown name: a misspelt one leaves the real service open.
-                for name in sorted(self._settings.service_tokens.keys() - checked - catalog.services.keys()):
-                    _log.warning("there is a token for %r, but Triton serves no service of that name", name)
-                checked.update(self._settings.service_tokens)
+                    self._settings, dispatcher.tokens = saved, _token_checker(saved)
+            if catalog.starting != (starting := frozenset(self._settings.starting)):
+                await catalog.refresh_now()  # First, so that a service is known by the time it opens.
+                catalog.starting = starting
+            current = dispatcher.tokens, set(catalog.services)
+            if catalog.ready and current != checked and not self._settings.token_names_checked:
+                checked, mistakes = current, dispatcher.tokens.mistakes(catalog.services)
+                for mistake in sorted(mistakes - reported):
+                    _log.warning("%s", mistake)
+                reported = mistakes
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, self._budget)
         headers = exchange.reply_headers
         route = self._status_routes.get(scope["path"])
-        code, content_type, body, trailers = route() if route else await self._answer(exchange, headers)
+        code, content_type, body, trailers = route() if route else await self._answer(exchange)
         headers.append((b"content-type", content_type))
         if not trailers:
             headers.append((b"content-length", b"%d" % len(body)))
@@ -101,7 +111,7 @@ class App:
         try:
             await send({"type": "http.response.start", "status": code, "headers": headers, "trailers": bool(trailers)})
             if len(body) > LARGE_BYTES:
-                body = await self._send_all_but_last(body, send)
+                body = await self._send_all_but_last(body, send, exchange.context.charged_to)
             await send({"type": "http.response.body", "body": body, "more_body": unread})
             if trailers:
                 await send({"type": "http.response.trailers", "headers": trailers})
@@ -111,20 +121,20 @@ class App:
         except OSError:
             pass  # The client disconnected, or stopped reading.
 
-    async def _send_all_but_last(self, body: bytes, send: Send) -> bytes:
+    async def _send_all_but_last(self, body: bytes, send: Send, service: str) -> bytes:
         """Send a large reply in pieces, and return the last. It counts against the memory budget until it is read."""
         last = (len(body) - 1) // LARGE_BYTES * LARGE_BYTES
-        self._budget.used += len(body)
+        self._budget.add(service, len(body))
         try:
             for start in range(0, last, LARGE_BYTES):
                 piece = body[start : start + LARGE_BYTES]
                 async with asyncio.timeout(_SLOW_READER_SECONDS):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
         finally:
-            self._budget.used -= len(body)
+            self._budget.add(service, -len(body))
         return body[last:]
 
-    async def _answer(self, exchange: Exchange, headers: list[tuple[bytes, bytes]]) -> Reply:
+    async def _answer(self, exchange: Exchange) -> Reply:
         """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
         started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         handler, context = self._router.handler_for(exchange), exchange.context
@@ -144,7 +154,7 @@ class App:
         self._metrics.count_request(service, handler.name, exchange.outcome, seconds)
         if self._access_log:
             request_id = logs.log_request(self._access_log, exchange, service, handler.name, reply, seconds)
-            headers.append((logs.REQUEST_ID_HEADER, request_id))
+            exchange.reply_headers.append((logs.REQUEST_ID_HEADER, request_id))
         return reply
 
     def _as_call_error(self, exchange: Exchange, error: BaseException) -> CallError:
@@ -161,8 +171,7 @@ class App:
         return DeadlineExceededError(f"no answer within the deadline of {allowed} ms")
 
     def _scrape(self) -> bytes:
-        self._metrics.save(self._dispatcher.queued())
-        return metrics.render(self._folder)
+        return self._metrics.scrape(self._dispatcher.queued())
 
 
 def _token_checker(settings: WorkerSettings) -> TokenChecker:

@@ -1,13 +1,17 @@
-"""The files that a worker appends to: the access log, and the recording of requests."""
+"""What a worker writes: its warnings, the access log, and the recording of requests. No write can hold up a request."""
 
 import asyncio
+import contextlib
+import errno
 import fcntl
 import json
 import logging
 import os
+import queue
 import random
 import re
 import secrets
+import threading
 from datetime import UTC, datetime
 
 from gateway.dispatch.services import Service
@@ -22,6 +26,25 @@ _STANDARD_OUTPUT = "-"
 _FLUSH_SECONDS = 0.2
 _MAX_BUFFERED_BYTES = 32 << 20  # If the disk or the reader falls further behind than this, lines are dropped.
 _MAX_RECORDED_BYTES = 8 << 20  # A larger request is not recorded.
+_MAX_QUEUED_WARNINGS = 1000
+
+
+class BackgroundStderr(logging.Handler):
+    """Writes from a thread, since a pipe that nobody reads would block the event loop. Drops what it cannot write."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.Queue[str] = queue.Queue(_MAX_QUEUED_WARNINGS)
+        threading.Thread(target=self._keep_writing, daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(self.format(record))
+
+    def _keep_writing(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                os.write(2, f"{self._lines.get()}\n".encode(errors="backslashreplace"))
 
 
 class LogFile:
@@ -64,15 +87,21 @@ class LogFile:
                 os.write(1, line)
             return
         # Opened each time, so that the file can be rotated by renaming it.
-        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            size = os.fstat(file.fileno()).st_size
+            size = start = os.fstat(file.fileno()).st_size
+            kept = []
             self.full = self.full and size > 0
             for line in lines:
                 if self._max_bytes is not None and size + len(line) > self._max_bytes:
                     self.full = self.full or len(line) <= self._max_bytes
                 else:
-                    size += file.write(line)
+                    kept.append(line)
+                    size += len(line)
+            data = b"".join(kept)
+            if (written := file.write(data)) < len(data):
+                file.truncate(start + data.rfind(b"\n", 0, written) + 1)  # Half a line would spoil the next one too.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def log_request(

@@ -1,19 +1,25 @@
 """Prometheus metrics, summed over all workers.
 
 Counting is a dictionary lookup and two additions, with no lock: a worker has one thread. Each worker saves
-its counts to the shared folder every second, and a scrape adds them all up.
+its counts to a file in the shared folder every second, and a scrape adds them all up.
+
+Saving needs no free space: a file is overwritten in place, and kept larger than its content. A worker that replaces a
+dead one takes over its file and its counts. The content is a zlib stream, which marks its own end and has a checksum.
 """
 
 import asyncio
 import contextlib
+import fcntl
+import itertools
 import json
 import os
 import time
+import zlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -26,6 +32,8 @@ CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 _MERGE_BUCKETS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
 _SAVE_SECONDS = 1.0
+_SPARE_BYTES = 32 << 10  # The least room that is kept for new series, each of which takes some tens of bytes.
+_READ_ATTEMPTS = 5
 
 # By label values: a count for each bucket, one for +Inf, and then the sum.
 _Histograms = dict[tuple[str | int, ...], list[float]]
@@ -37,8 +45,11 @@ class Metrics:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._requests: _Histograms = {}
-        self._calls: _Histograms = {}
+        self._path, self._file = _claim_file(folder)
+        requests, calls, _ = _read(self._path)
+        self._requests: _Histograms = {tuple(labels): cells for labels, cells in requests}
+        self._calls: _Histograms = {tuple(labels): cells for labels, cells in calls}
+        self._save({})
 
     def count_request(self, service: Service | None, protocol: str, status: int, seconds: float) -> None:
         # An unknown service gets empty labels, so that callers cannot create new time series.
@@ -51,13 +62,46 @@ class Metrics:
     async def keep_saving(self, queued: Callable[[], _Queues]) -> None:
         while True:
             await asyncio.sleep(_SAVE_SECONDS)
-            with contextlib.suppress(OSError):  # A full disk must not end this loop.
-                self.save(queued())
+            self._save(queued())
 
-    def save(self, queued: _Queues) -> None:
-        draft = self._folder / f"{os.getpid()}.draft"
-        draft.write_text(json.dumps([list(table.items()) for table in (self._requests, self._calls, queued)]))
-        draft.replace(draft.with_suffix(".metrics"))
+    def scrape(self, queued: _Queues) -> bytes:
+        self._save(queued)
+        return render(self._folder)
+
+    def close(self) -> None:
+        self._save({})
+        os.close(self._file)
+
+    def _save(self, queued: _Queues) -> None:
+        tables = [list(table.items()) for table in (self._requests, self._calls, queued)]
+        data = zlib.compress(json.dumps(tables).encode(), 1)
+        with contextlib.suppress(OSError):
+            if (size := os.fstat(self._file).st_size) < len(data) + _SPARE_BYTES:
+                os.pwrite(self._file, bytes(len(data) + 2 * _SPARE_BYTES), size)
+        with contextlib.suppress(OSError):
+            if len(data) <= os.fstat(self._file).st_size:  # A write that stopped halfway would lose the earlier counts.
+                os.pwrite(self._file, data, 0)
+
+
+def _claim_file(folder: Path) -> tuple[Path, int]:
+    """The first file that no live worker holds. The lock lasts until the file is closed, or the process ends."""
+    for number in itertools.count():
+        path = folder / f"worker{number}.metrics"
+        file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            os.close(file)
+    return path, file
+
+
+def _read(path: Path) -> Any:
+    """A worker's requests, calls and queues. A read that overlaps a save fails the checksum, and is repeated."""
+    for _ in range(_READ_ATTEMPTS):
+        with contextlib.suppress(zlib.error):
+            return json.loads(zlib.decompress(path.read_bytes()))
+    return [], [], []
 
 
 def render(folder: Path) -> bytes:
@@ -74,7 +118,7 @@ class _AllWorkers(Collector):
         calls: _Histograms = {}
         queued: Counter[tuple[str | int, ...]] = Counter()
         for path in self._folder.glob("*.metrics"):
-            saved_requests, saved_calls, saved_queues = json.loads(path.read_text())
+            saved_requests, saved_calls, saved_queues = _read(path)
             # Keep a dead worker's counts, so that no counter decreases, but ignore its queues.
             if time.time() - path.stat().st_mtime < 5 * _SAVE_SECONDS:
                 queued.update({tuple(labels): count for labels, count in saved_queues})
@@ -114,6 +158,6 @@ def _add(histograms: _Histograms, labels: list[str | int], cells: list[float]) -
 def _histogram(name: str, text: str, names: list[str], bounds: tuple[float, ...], histograms: _Histograms) -> Metric:
     family = HistogramMetricFamily(name, text, labels=names)
     for labels, cells in histograms.items():
-        buckets = list(zip([*map(str, bounds), "+Inf"], accumulate(cells[:-1]), strict=True))
+        buckets = list(zip([*map(str, bounds), "+Inf"], itertools.accumulate(cells[:-1]), strict=True))
         family.add_metric([*map(str, labels)], buckets, cells[-1])
     return family

@@ -4,6 +4,7 @@ Each worker keeps a marker file in the shared folder, whose suffix says whether 
 marker of a worker that died, so that the others carry the traffic until its replacement listens.
 """
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -28,16 +29,32 @@ class ReadinessMarkers:
 class Readiness:
     def __init__(self, folder: Path, workers: int) -> None:
         self._marks = ReadinessMarkers(folder, workers) if workers > 1 else None
-        self._mark = folder / f"{os.getpid()}.waiting"
-        self._mark.touch()
+        self._folder = folder
+        self._mark: Path | None = None
         self._ready = False
+        self.report(False)
 
     def report(self, ready: bool) -> None:
-        if ready != self._ready:
-            self._mark = self._mark.rename(self._mark.with_suffix(".ready" if ready else ".waiting"))
         self._ready = ready
+        wanted = self._folder / f"{os.getpid()}.{'ready' if ready else 'waiting'}"
+        if wanted != self._mark:
+            self._move_mark(wanted)
         if ready and self._marks:
             self._marks.all_ready()  # Lets it notice that start-up is over, even if no probe comes.
 
+    def _move_mark(self, wanted: Path) -> None:
+        """On a disk too full even for a name, go without a marker until the next report. An outdated one would lie."""
+        outdated, self._mark = self._mark, None
+        try:
+            if outdated:
+                outdated.rename(wanted)
+            else:
+                wanted.touch()
+            self._mark = wanted
+        except OSError:
+            if outdated:
+                with contextlib.suppress(OSError):
+                    outdated.unlink()
+
     def all_ready(self) -> bool:
-        return self._ready and (self._marks is None or self._marks.all_ready())
+        return self._ready and (self._marks is None or self._mark is None or self._marks.all_ready())

@@ -21,6 +21,8 @@ class WorkerSettings:
     """Workers reload the tokens when the file is saved again. Other changes need a restart."""
     token_names_checked: bool = False
     """Whether the supervisor reports tokens that name no service. It cannot when Triton is not its own."""
+    starting: list[str] = field(default_factory=list)
+    """The services that `serve` is still building or loading at start-up. Workers reload this too."""
     clients_verified: bool = False
     """Whether the listener requires a verified client certificate, which then replaces the token."""
     triton_tls: bool = False

@@ -13,6 +13,7 @@ import grpc
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.protocols.exchange import Receive
 from gateway.server.app import App, Send
+from gateway.server.logs import BackgroundStderr
 from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 
 
@@ -27,7 +28,7 @@ class WorkerApp:
 
     async def _run_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        logging.basicConfig(format="tritongate: %(message)s")
+        logging.basicConfig(format="tritongate: %(message)s", handlers=[BackgroundStderr()])
         asyncio.get_running_loop().set_exception_handler(_handle_loop_error)
         folder = Path(os.environ[FOLDER_VARIABLE])
         settings = WorkerSettings.load(folder)

@@ -10,6 +10,7 @@ from gateway.dispatch import inference
 from gateway.dispatch.admission import RateLimiter, TokenChecker
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs
 from gateway.dispatch.services import group_into_services, signatures_of
+from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import translate_error
 from tests.support.models import model, served, spec
 from tritongate_core import errors
@@ -138,7 +139,7 @@ def test_a_gateway_that_lacks_a_required_token_refuses_everyone():
 @pytest.mark.parametrize("limit", [1, 3, 10, 100])
 def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
     service = services(model([X], [Y], policy=Policy(rate_limit=limit)))["s"]
-    workers = [RateLimiter(tmp_path), RateLimiter(tmp_path)]
+    workers = [RateLimiter(SharedTimes(tmp_path)) for _ in range(2)]
 
     def admitted_at(now):
         monkeypatch.setattr("time.monotonic_ns", lambda: int(now * 1e9))

@@ -1,0 +1,144 @@
+"""One service's backlog, a mistake in the tokens, or a full disk stays its own."""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import json
+import resource
+
+import pytest
+
+from gateway.dispatch.admission import TokenChecker
+from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
+from gateway.dispatch.services import group_into_services
+from gateway.dispatch.shared_times import SharedTimes, make_key
+from gateway.server import metrics
+from gateway.server.logs import LogFile
+from gateway.server.readiness import Readiness
+from gateway.server.settings import WorkerSettings
+from tests.support import offline
+from tests.support.models import model
+from tritongate_core.errors import QueueFullError, UnauthenticatedError
+
+MB = LARGE_BYTES
+(RANKER,) = group_into_services({"ranker.1.serving_default": model([], [], service="ranker")})["ranker"]
+
+
+def fill(budget, service, size):
+    """How many requests of that size are admitted."""
+    count = 0
+    with contextlib.suppress(QueueFullError):
+        while True:
+            budget.require_room(service, 0, size)
+            budget.add(service, size)
+            count += 1
+    return count
+
+
+def budget_for(services):
+    budget = MemoryBudget(512 * MB)
+    budget.share_among(services)
+    return budget
+
+
+def test_each_slow_service_leaves_room_for_another_and_an_only_service_may_use_it_all():
+    budget = budget_for(3)
+    assert [fill(budget, name, 8 * MB) for name in "abc"] == [48, 12, 3]
+    assert fill(budget_for(1), "a", 8 * MB) == 64
+
+
+def test_a_request_larger_than_the_whole_budget_does_not_shut_out_other_services():
+    budget = budget_for(2)
+    assert [fill(budget, "a", 800 * MB), fill(budget, "a", 1), fill(budget, "b", 8 * MB)] == [1, 0, 12]
+
+
+def test_a_token_for_a_name_in_another_letter_case_closes_the_service_and_is_reported():
+    tokens = TokenChecker([], {"Ranker": ["s3"], "rankr": ["t"], "s3cret": ["ranker"]})
+    with pytest.raises(UnauthenticatedError, match="letter case"):
+        tokens.check(RANKER, lambda _: True)
+    assert [text.partition(") ")[2] for text in sorted(tokens.mistakes(["ranker"]))] == [
+        "differs from 'ranker' in letter case, so its tokens do not open that service",
+        "is no service of Triton's; did you mean 'ranker'?",
+        "is no service of Triton's",
+    ]
+
+
+def test_a_starting_service_is_not_ready_until_the_supervisor_opens_it(tmp_path):
+    async def steps():
+        async with offline.gateway(tmp_path, starting=["plain", "unbuilt"], metrics_path="/scrape") as gateway:
+
+            async def statuses():
+                paths = ("/v1/models/plain", "/v1/models/unbuilt", "/v1/models/any", "/readyz", "/scrape")
+                return [(await gateway.send(path, method="GET")).status for path in paths]
+
+            assert await statuses() == [503, 503, 200, 503, 200]
+            dataclasses.replace(WorkerSettings.load(tmp_path), starting=[]).save(tmp_path)
+            async with asyncio.timeout(60):
+                while await statuses() != [200, 404, 200, 200, 200]:
+                    await asyncio.sleep(0.05)
+
+    asyncio.run(steps())
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Python ignores SIGXFSZ, so a write past this size is cut short or fails, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_full_disk_leaves_no_half_line_in_a_log(tmp_path):
+    log = LogFile(str(tmp_path / "log"))
+    for number in (100, 200):
+        log.add(b"%d\n" % number)
+    with asyncio.Runner() as runner:
+        with files_limited_to(6), contextlib.suppress(OSError):
+            runner.run(log.flush())
+        log.add(b"300\n")
+        runner.run(log.flush())
+    assert list(map(json.loads, (tmp_path / "log").read_text().splitlines())) == [100, 300]
+
+
+def test_a_new_worker_continues_a_dead_one_s_counts_without_more_space(tmp_path):
+    first, second = metrics.Metrics(tmp_path), metrics.Metrics(tmp_path)
+    sizes = {path: path.stat().st_size for path in tmp_path.iterdir()}
+    for worker in (first, second):
+        worker.count_request(RANKER, "eas", 200, 0.1)
+        worker.close()
+    third = metrics.Metrics(tmp_path)
+    third.count_request(RANKER, "eas", 200, 0.1)
+    assert b'status="200",version="1"} 3.0' in third.scrape({})
+    assert {path: path.stat().st_size for path in tmp_path.iterdir()} == sizes
+
+
+def test_a_worker_that_cannot_write_the_shared_table_keeps_its_own(tmp_path, monkeypatch):
+    table, (early, late) = SharedTimes(tmp_path), (make_key(b"early"), make_key(b"late"))
+    table.put(early, 1)
+    monkeypatch.setattr("os.pwrite", no_space)
+    table.put(late, 2)
+    assert (table.get(early), table.get(late)) == (1, 2)
+
+
+def test_a_full_bucket_of_the_shared_table_drops_what_expires_first(tmp_path):
+    table, keys = SharedTimes(tmp_path), [b"\7" + make_key(b"%d" % number)[1:] for number in range(40)]
+    for time_ns, key in enumerate(keys, 1):
+        table.put(key, time_ns)
+    assert list(map(table.get, keys)) == [0] * 8 + list(range(9, 41))
+
+
+def test_a_marker_that_cannot_be_renamed_holds_no_worker_back(tmp_path, monkeypatch):
+    readiness = Readiness(tmp_path, 2)
+    monkeypatch.setattr("pathlib.Path.rename", no_space)
+    readiness.report(True)
+    assert (readiness.all_ready(), list(tmp_path.iterdir())) == (True, [])
+    readiness.report(True)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".ready"]
