@@ -6,9 +6,10 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import clients, compare, memory, overload, servable
+from benchmarks import clients, compare, fleet, memory, overload, servable
 from benchmarks.workloads import WORKLOADS
 
+_FLEET = {"click": fleet.click, "columns": fleet.columns, "towers": fleet.towers, "minilm": fleet.minilm}
 _PARTS = {
     "large-requests": memory.large_requests,
     "many-requests": memory.many_requests,
@@ -21,17 +22,20 @@ _PARTS = {
 
 
 def main() -> None:
-    parts = [*(workload.name for workload in WORKLOADS), "servable", *_PARTS]
+    parts = [*_FLEET, *(workload.name for workload in WORKLOADS), "servable", *_PARTS]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of each timed run")
     parser.add_argument("--chart", type=Path, default=Path("build/throughput.png"))
     arguments = parser.parse_args()
-    if not (shutil.which("wrk") and shutil.which("h2load")):
+    if not set(arguments.only) <= set(_FLEET) and not (shutil.which("wrk") and shutil.which("h2load")):
         raise SystemExit("The benchmark needs wrk and h2load; run: apt install wrk nghttp2-client")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for name, part in _FLEET.items():
+        if name in arguments.only:
+            _print(part())
     if workloads := [workload for workload in WORKLOADS if workload.name in arguments.only]:
         results = compare.run(workloads, arguments.rounds, arguments.seconds)
         _print(compare.ratios(results))

@@ -60,7 +60,7 @@ class EasTarget(Target):
 
 class TritonHttp(Target):
     def encode(self, inputs: Arrays) -> Request:
-        tensors = _for_triton(inputs)
+        tensors = for_triton(inputs)
         described = [
             {"name": name, "datatype": dtype.triton, "shape": shape, "parameters": {"binary_data_size": len(data)}}
             for name, (dtype, shape, data) in tensors.items()
@@ -91,7 +91,7 @@ class TritonGrpc(_Grpc):
     model: str
 
     def encode(self, inputs: Arrays) -> Request:
-        return self.frame(triton.encode_request(self.model, _for_triton(inputs), (), {}))
+        return self.frame(triton.encode_request(self.model, for_triton(inputs), (), {}))
 
     def decode(self, reply: bytes) -> NDArray[Any]:
         return to_array(triton.decode_response(reply)["y"])
@@ -99,7 +99,7 @@ class TritonGrpc(_Grpc):
 
 class TfServingGrpc(_Grpc):
     def encode(self, inputs: Arrays) -> Request:
-        return self.frame(tf_serving.encode_request(tf_serving.ModelSpec("bench"), _tensors(inputs)))
+        return self.frame(tf_serving.encode_request(tf_serving.ModelSpec("bench"), as_tensors(inputs)))
 
     def decode(self, reply: bytes) -> NDArray[Any]:
         return to_array(tf_serving.decode_response(reply)[1]["y"])
@@ -129,9 +129,9 @@ class MindSporeRest(Target):
         return np.array(json.loads(reply)["instances"][0]["label"])
 
 
-def _tensors(inputs: Arrays) -> dict[str, Tensor]:
+def as_tensors(inputs: Arrays) -> dict[str, Tensor]:
     return {name: from_array(array, DTYPES.get(array.dtype.name, STRING)) for name, array in inputs.items()}
 
 
-def _for_triton(inputs: Arrays) -> dict[str, Tensor]:
-    return _tensors({name: array if array.ndim > 1 else array[:, None] for name, array in inputs.items()})
+def for_triton(inputs: Arrays) -> dict[str, Tensor]:
+    return as_tensors({name: array if array.ndim > 1 else array[:, None] for name, array in inputs.items()})

@@ -78,6 +78,21 @@ def test_every_case_gets_its_stored_answer_and_compares_equal_to_its_export(name
             assert compared == {(case.signature, output) for case in cases for output in case.outputs}
 
 
+@pytest.mark.parametrize("names", GROUPS, ids=lambda names: f"{names[0]}..{names[-1]}")
+def test_every_case_gets_its_stored_answer_through_packed_calls(names):
+    with commands.serve(*map(corpus.source, names)) as server, ThreadPoolExecutor(16) as pool:
+
+        def check(name, case):
+            corpus.assert_same(server.client().predict(name, case.inputs, case.signature), case.outputs)
+
+        for name in names:
+            assert f"-> {name}.1\n" in server.output
+            for case in (cases := corpus.cases(name)):
+                tf_serving.check_case(server.port, name, case)
+            for future in [pool.submit(check, name, case) for case in cases * 8]:
+                future.result()
+
+
 def test_a_missing_op_is_refused_by_name(tmp_path):
     output = commands.run("build", corpus.source(corpus.REFUSED), "-o", tmp_path / "repository", status=1)
     assert "SparseFeatureCrossV2" in output
@@ -122,14 +137,17 @@ def test_zipmap_columns_are_reported(records):
     assert outputs[1]["columns"] == ["setosa", "versicolor", "virginica"]
 
 
-def test_every_model_is_warmed_at_one_row_and_at_full_batch(repository, records):
+def test_every_model_is_warmed_at_one_row_and_at_a_large_batch(repository, records):
     # It takes a tf.Example with required features, which only a sample could supply.
     cold = records["tf1_mnist_softmax", "serving_default"]
     assert "give a sample" in cold["warmup"]
     for record in records.values():
         config = native_rules.read_config(repository / record["model"])
-        sizes = set() if record is cold else {1, config.max_batch_size or 1}
-        assert {warmup.batch_size for warmup in config.model_warmup} == sizes
+        sizes = sorted({warmup.batch_size for warmup in config.model_warmup})
+        if config.max_batch_size and record is not cold:
+            assert len(sizes) == 2 and sizes[0] == 1 and 8 <= sizes[1] <= min(config.max_batch_size, 256)
+        else:
+            assert sizes == ([] if record is cold else [1])
     assert records["keras2_mlp_warmup", "serving_default"]["warmup"] == "assets.extra/tf_serving_warmup_requests"
 
 

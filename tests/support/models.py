@@ -1,6 +1,11 @@
-"""Small ONNX models, written in ONNX's text syntax."""
+"""Small ONNX models, written in ONNX's text syntax, and a real one."""
+
+import os
 
 import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from gateway.dispatch.services import TritonModel, signatures_of
 from tritongate_core.manifest import Manifest, Policy, TensorSpec
@@ -32,6 +37,16 @@ def slow(path):
             y = Add(x, zero)
         }""",
     )
+
+
+def minilm(folder):
+    """A real transformer, from Hugging Face."""
+    try:
+        (folder / "minilm.onnx").symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except LocalEntryNotFoundError as error:
+        stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
+        stop(f"the model cannot be downloaded: {error}")
+    return folder / "minilm.onnx"
 
 
 def spec(name, dtype, shape, **more):

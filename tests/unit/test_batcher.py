@@ -322,3 +322,83 @@ def test_outputs_that_do_not_follow_the_rows_are_never_cut_or_joined():
             await rig.start(request(1, rows=9))
 
     run(test())
+
+
+def test_nothing_is_merged_until_a_call_of_that_shape_has_been_measured():
+    async def test():
+        rig = Rig()
+        await rig.prime()
+        await asyncio.gather(*(rig.start(request(tag, width=3)) for tag in range(7)))
+        assert rig.rows_sent == [1, 1, 5]
+
+    run(test())
+
+
+@pytest.mark.parametrize(("seconds_left", "sent"), [(5, [3, 3, 1]), (1.7, [2, 2, 2, 1]), (0.9, [1] * 7)])
+def test_a_merged_call_is_bounded_by_its_measured_time_against_the_deadline(seconds_left, sent):
+    async def test():
+        rig = Rig(policy=Policy(deadline_ms=5000))
+        rig.seconds_per_row = 0.7
+        await rig.prime()
+        caller = Caller(deadline=asyncio.get_running_loop().time() + seconds_left)
+        await asyncio.gather(*(rig.start(request(tag), caller=caller) for tag in range(7)))
+        assert rig.rows_sent == sent
+
+    run(test())
+
+
+def test_a_merged_call_is_bounded_by_the_bytes_of_its_reply():
+    async def test():
+        rig = Rig(lambda x, text: {"twice": np.tile(x, 200_000)})  # 1.6 MB a row
+        await rig.prime()
+        await asyncio.gather(*(rig.start(request(tag)) for tag in range(5)))
+        assert rig.rows_sent == [2, 2, 1]
+
+    run(test())
+
+
+def test_a_request_that_would_run_far_too_long_in_one_call_is_split():
+    async def test():
+        rig = Rig(policy=Policy(deadline_ms=5000))
+        rig.seconds_per_row = 1.1
+        await rig.prime()
+        await rig.start({"x": np.zeros((8, 1), int), "text": np.array([b""] * 8, object)})
+        assert rig.rows_sent == [4, 4]
+
+    run(test())
+
+
+@pytest.mark.parametrize(("seconds", "at_once"), [(1, [1, 1, 1]), (1e-5, [1])], ids=["slow", "trivial"])
+def test_as_many_calls_are_in_flight_as_the_model_runs_at_once_unless_merging_is_cheaper(seconds, at_once, monkeypatch):
+    async def test():
+        rig = Rig()
+        rig.seconds_per_row, rig.concurrency = seconds, 3
+        await rig.prime()
+        rig.open.clear()
+        tasks = []
+        for tag in range(5):
+            tasks.append(rig.start(request(tag)))
+            await turns()
+        assert rig.rows_sent == at_once
+        rig.open.set()
+        await asyncio.gather(*tasks)
+
+    monkeypatch.setattr("gateway.dispatch.batcher._OVERDUE_SECONDS", 60)
+    run(test())
+
+
+def test_others_pass_a_call_that_turns_out_long_on_a_trivial_model():
+    async def test():
+        rig = Rig()
+        rig.concurrency = 2
+        await rig.prime()
+        rig.open.clear()
+        tasks = [rig.start(request(1))]
+        await turns()
+        tasks.append(rig.start(request(2)))
+        while len(rig.calls) < 2:
+            await asyncio.sleep(0.005)
+        rig.open.set()
+        assert len(await asyncio.gather(*tasks)) == 2
+
+    run(test())

@@ -1,0 +1,101 @@
+"""Models shaped like those of a production fleet, with random weights, and requests for them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritongate_core.tensor import Arrays
+
+
+def features(names: Iterable[str], rows: int) -> Arrays:
+    """The first letter of a name gives its kind: s a string, t tags joined by |, i an int64, f a float."""
+    random = np.random.default_rng(rows)
+
+    def words(most: int) -> NDArray[Any]:
+        counts = random.integers(1, most + 1, rows)
+        return np.array([b"|".join(b"v%d" % n for n in random.integers(0, 10**7, count)) for count in counts], object)
+
+    def column(kind: str) -> NDArray[Any]:
+        if kind in "st":
+            return words(1 if kind == "s" else 5)
+        return random.integers(0, 10**9, rows) if kind == "i" else random.random(rows, np.float32)
+
+    return {name: column(name[0]) for name in names}
+
+
+def tokens(length: int) -> Arrays:
+    """One sentence for MiniLM."""
+    ids = np.random.default_rng(length).integers(1000, 30000, (1, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def _weights(*shape: int, seed: int = 0) -> NDArray[np.float32]:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * np.float32(0.05)
+
+
+def click(path: Path, strings: int = 80, integers: int = 20, floats: int = 20, buckets: int = 50_000) -> Path:
+    """A TensorFlow 2 ranker with many hashed features and two heads."""
+    import tensorflow as tf
+
+    kinds = (("s", strings, tf.string), ("i", integers, tf.int64), ("f", floats, tf.float32))
+    specs = {f"{k}{n}": tf.TensorSpec([None], dtype, f"{k}{n}") for k, count, dtype in kinds for n in range(count)}
+    model = tf.Module()
+    model.table = tf.Variable(_weights(buckets, 8))
+    model.layers = [tf.Variable(_weights(*s)) for s in (((strings + integers) * 8 + floats, 128), (128, 64), (64, 2))]
+
+    def column(name: str, value: Any) -> Any:
+        if name[0] == "f":
+            return value[:, None]
+        ids = tf.strings.to_hash_bucket_fast(value, buckets) if name[0] == "s" else value % buckets
+        return tf.gather(model.table, ids)
+
+    def score(inputs: dict[str, Any]) -> dict[str, Any]:
+        hidden = tf.concat([column(name, inputs[name]) for name in specs], 1)
+        for layer in model.layers[:-1]:
+            hidden = tf.nn.relu(hidden @ layer)
+        heads = tf.sigmoid(hidden @ model.layers[-1])
+        return {"ctr": heads[:, 0], "cvr": heads[:, 1]}
+
+    tf.saved_model.save(model, str(path), tf.function(score, input_signature=[specs]))
+    return path
+
+
+def columns(path: Path, tags: int = 100, buckets: int = 1000) -> Path:
+    """A TensorFlow 1 ranker with the sparse ops that tf.feature_column and EasyRec emit."""
+    import tensorflow as tf
+
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        inputs = {f"t{n}": v1.placeholder(tf.string, [None]) for n in range(tags)}
+        parts = []
+        for n, value in enumerate(inputs.values()):
+            words = v1.string_split(value, "|")
+            ids = words.with_values(tf.strings.to_hash_bucket_fast(words.values, buckets))
+            table = v1.Variable(_weights(buckets, 8, seed=n))
+            parts.append(v1.nn.safe_embedding_lookup_sparse(table, ids, combiner="mean"))
+        logits = tf.nn.relu(tf.concat(parts, 1) @ v1.Variable(_weights(tags * 8, 64))) @ v1.Variable(_weights(64, 2))
+        outputs = {"ctr": tf.sigmoid(logits[:, 0]), "cvr": tf.sigmoid(logits[:, 1]), "logits": logits}
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(path), inputs, outputs)
+    return path
+
+
+def towers(path: Path, megabytes: int = 256, signatures: int = 4) -> Path:
+    """Several signatures over one large embedding table."""
+    import tensorflow as tf
+
+    rows = megabytes * 2**20 // (64 * 4)
+    model = tf.Module()
+    model.table = tf.Variable(_weights(rows, 64))
+
+    def tower(number: int) -> Any:
+        head = _weights(64, 4, seed=number)
+        spec = tf.TensorSpec([None], tf.int64, "i0")
+        return tf.function(lambda i0: {"y": tf.gather(model.table, i0 % rows) @ head}, input_signature=[spec])
+
+    names = ["serving_default", *(f"tower{number}" for number in range(1, signatures))]
+    tf.saved_model.save(model, str(path), {name: tower(number) for number, name in enumerate(names)})
+    return path

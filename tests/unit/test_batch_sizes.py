@@ -1,0 +1,52 @@
+"""The default batch size and the size of the warm-up, with a function in place of a graph."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from model_repository_tools.formats.export import Signature
+from model_repository_tools.planning.analysis import analyse_signature
+from model_repository_tools.sources.service import Mode, Scheduling
+from tests.support.models import spec
+from tritongate_core.request_files import Sample
+
+
+def analyse(inputs, sample_rows=0, mode=Mode.ON, size=None, **options):
+    def run(given, _outputs):
+        return {"y": np.zeros(len(next(iter(given.values()))), np.float32)}
+
+    signature = Signature("s", "", tuple(inputs), (spec("y", "float32", [-1]),), SimpleNamespace(run=run), None)
+    samples = (
+        [Sample("", {one.name: np.zeros((sample_rows, *one.shape[1:]), np.float32) for one in inputs})]
+        if sample_rows
+        else []
+    )
+    return analyse_signature(signature, Scheduling(mode, size), samples, **options)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "size"),
+    [
+        ([spec(f"s{n}", "string", [-1]) for n in range(120)], 4096),
+        ([spec(f"s{n}", "string", [-1]) for n in range(450)], 1024),
+        ([spec(f"h{n}", "int64", [-1, -1]) for n in range(20)], 512),
+        ([spec("image", "float32", [-1, 3, 224, 224])], 8),
+    ],
+    ids=["ranker", "very wide ranker", "sequences", "images"],
+)
+def test_the_default_size_holds_an_ordinary_request(inputs, size):
+    assert analyse(inputs).batching.max_batch_size == size
+
+
+@pytest.mark.parametrize(
+    ("mode", "given", "size"), [(Mode.ON, None, 10_000), (Mode.ASKED, 16, 5000), (Mode.ON, 16, 16)]
+)
+def test_only_the_user_s_own_setting_makes_a_batch_smaller_than_the_sample(mode, given, size):
+    assert analyse([spec("x", "float32", [-1])], 5000, mode, given).batching.max_batch_size == size
+
+
+@pytest.mark.parametrize(("packed", "sizes"), [(False, (1, 4)), (True, (1, 256))])
+def test_a_wide_model_is_not_warmed_with_thousands_of_tensors(packed, sizes):
+    (warmup,) = analyse([spec(f"f{n}", "float32", [-1]) for n in range(2000)], packed=packed).warmups
+    assert warmup.batch_sizes == sizes
