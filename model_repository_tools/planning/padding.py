@@ -20,6 +20,7 @@ PaddedOutputs = dict[str, tuple[int, ...]]
 _LENGTHS = (1, 2, 5, 13)
 _PADDINGS = (1, 19)
 _MAX_SAMPLES = 8
+_MAX_NEGATED_ALONE = 16
 
 
 def has_length(signature: Signature) -> bool:
@@ -54,8 +55,10 @@ def _requests(synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> Ite
             inputs = synthesiser.make(3, dataclasses.replace(synthesiser.recipe, length=length))
             yield inputs
             # Synthesised floats are positive, and zeros beside them would not show in a maximum.
-            if negative := {name: -array for name, array in inputs.items() if array.dtype.kind == "f"}:
-                yield inputs | negative
+            negated = {name: -array for name, array in inputs.items() if array.dtype.kind == "f" and array.ndim > 1}
+            yield from (inputs | {name: negated[name]} for name in list(negated)[:_MAX_NEGATED_ALONE])
+            if len(negated) > 1:
+                yield inputs | negated
 
 
 def _axes_of_length(alone: Arrays, padded: Arrays, length: int, padded_length: int) -> PaddedOutputs:

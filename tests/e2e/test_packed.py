@@ -45,7 +45,7 @@ with tf.Graph().as_default(), v1.Session() as session:
 with tf.Graph().as_default(), v1.Session() as session:
     total, x = v1.get_variable("total", initializer=0.0), v1.placeholder(tf.float32, [])
     signatures = {
-        "add": signature({"x": x}, {"total": v1.assign_add(total, x), "twice": x * 2}),
+        "add": signature({"x": x}, {"total": tf.identity(v1.assign_add(total, x)), "twice": x * 2}),
         "read": signature({"x": x}, {"y": total * x}),
     }
     save("counter", session, signatures)
@@ -63,7 +63,10 @@ PADDABLE = {"masked": MASKED, "unasked": MASKED, "mean": UNMASKED % "ReduceMean"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
     subprocess.run([sys.executable, "-c", EXPORTS, folder], check=True, capture_output=True)
-    services = [{"source": "text"}, {"source": "counter", "concurrency": 8, "instances": 2}]
+    services = [
+        {"source": "text", "per_signature": {"serving_default": {"batching": "on"}}},
+        {"source": "counter", "concurrency": 8, "instances": 2},
+    ]
     services += [{"source": models.slow(folder / "slow.onnx").name, "concurrency": 2}]
     services += [
         {"source": models.times(folder / "delayed.onnx", 2).name, "max_batch_size": 4, "batch_delay_ms": 50_000}
@@ -102,7 +105,7 @@ def test_a_version_is_one_warmed_and_dynamically_batched_model_with_one_tensor_e
     assert len(signatures) == 6 and {one["warmup"] for one in signatures} == {"synthesised"}
 
 
-@pytest.mark.parametrize("url", ["http://127.0.0.1:{}/api/predict/text", "tfserving://127.0.0.1:{}/text"])
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{}/api/predict/text", "grpc://127.0.0.1:{}/text"])
 @pytest.mark.parametrize(
     ("signature", "inputs", "expected"),
     [
@@ -138,7 +141,7 @@ def test_requests_of_all_protocols_can_share_a_call(server):
             answer = [item.decode() for item in clients[number % 3].predict({"word": word, "pair": pair})["y"]]
         assert answer == [f"<w{number}{number}>"] * len(word)
 
-    urls = (f"http://127.0.0.1:{server.port}/api/predict/text", f"tfserving://127.0.0.1:{server.port}/text")
+    urls = (f"http://127.0.0.1:{server.port}/api/predict/text", f"grpc://127.0.0.1:{server.port}/text")
     with Client(urls[0]) as first, Client(urls[1]) as second, ThreadPoolExecutor(24) as pool:
         clients = (first, second)
         commands.wait_for(lambda: list(pool.map(call, range(240))) and metrics.has_merged(server.client(), "text"))
