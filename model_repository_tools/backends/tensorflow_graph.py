@@ -84,9 +84,9 @@ def endpoints(infos: Any) -> dict[str, Endpoint]:
     found: dict[str, Endpoint] = {}
     for key in sorted(infos):
         for name, endpoint in _parts(key, infos[key]):
-            if name in found:
+            # An export may list a sparse tensor's parts as well, for servers that take only plain tensors.
+            if found.setdefault(name, endpoint).tensor != endpoint.tensor:
                 raise LoadError(f"a signature has two tensors that would both be called {name!r}; rename one")
-            found[name] = endpoint
     return found
 
 

@@ -99,6 +99,9 @@ def _plan_declared_model(
     signature = graphs.choose_signature(opened, model.declared)
     unbatched = Scheduling(Mode.OFF)  # The servable forms the batches, so Triton passes each run on as it is.
     analysis = analyse_signature(signature, unbatched)
+    if signature.uncomputable and not analysis.warmups:
+        output, cause = min(signature.uncomputable.items())
+        raise UserError(f"a stage takes all its outputs, but {output!r} cannot be computed: {cause}")
     graph, reason = graphs.bind(name, model.declared, analysis, opened.format, service.scheduling)
     notes = [f"{model.path.name} runs in place of {model.file}"] if model.path.name != Path(model.file).name else []
     if not opened.format.orders_tensors and len(graph.inputs) + len(graph.outputs) > 2:
@@ -132,10 +135,11 @@ def _plan_stages(
     )
     stage_sizes = [stage.batch_size or 1 for method in methods for stage in method.stages]
     size, reason = _batch_size(service.scheduling, max([1, *stage_sizes, *(g.batch_size for g in all_graphs)]))
-    notes = (*dict.fromkeys(definition.notes), *(f"it needs the Triton model {name}" for name in manifest.requires))
+    notes = tuple(f"it needs the Triton model {name}" for name in manifest.requires)
+    warnings = tuple(dict.fromkeys(definition.notes))
     warmup = "none: a build runs no stage function"
     return ModelPlan(
-        report=ModelReport(manifest.models[0], manifest, size, reason, warmup, (), notes),
+        report=ModelReport(manifest.models[0], manifest, size, reason, warmup, (), notes, warnings=warnings),
         backend=SERVABLE_BACKEND,
         artifact=directory,
         inputs=manifest.inputs,

@@ -22,10 +22,10 @@ def path(tmp_path):
     return tmp_path / "export"
 
 
-def analyse(path, batching=Mode.OFF):
+def analyse(path, batching=Mode.OFF, *, packed=True):
     opened = open_export("savedmodel", path, ServiceConfig("m", str(path)), path.parent)
     (signature,) = (one for one in opened.signatures if one.name == "serving_default")
-    return analyse_signature(signature, Scheduling(batching), packed=True)
+    return analyse_signature(signature, Scheduling(batching), packed=packed)
 
 
 def counted(y):
@@ -105,7 +105,7 @@ def test_a_graph_that_only_rejects_made_up_inputs_is_built(path, compute, v1_con
 
 
 def test_an_output_that_cannot_be_computed_is_a_warning_and_the_others_are_warmed(path):
-    saved_models.with_loss(path)
+    saved_models.faulty_in_part(path)
     analysis = analyse(path)
     (warning,) = analysis.warnings
     assert "leave out the output 'loss'" in warning and "placeholder 'labels'" in warning
@@ -160,9 +160,9 @@ def test_a_constant_that_is_passed_into_a_function_puts_its_branch_out_of_reach(
     assert not analyse(path).signature.state_changed
 
 
-@pytest.mark.parametrize("as_parts", [False, True])
-def test_a_sparse_placeholder_needs_its_dense_shape_and_is_warmed(path, as_parts):
-    saved_models.sparse(path, as_parts=as_parts)
+@pytest.mark.parametrize("listed", [["whole"], ["parts"], ["whole", "parts"]])
+def test_a_sparse_placeholder_needs_its_dense_shape_and_is_warmed(path, listed):
+    saved_models.sparse(path, listed)
     analysis = analyse(path, Mode.AUTO)
     assert not any(spec.optional for spec in analysis.signature.inputs)
     assert (analysis.warmup_source, analysis.warnings) == ("synthesised", ())
@@ -187,8 +187,15 @@ def test_an_output_whose_first_size_is_fixed_keeps_it(path):
     assert [spec.shape for spec in analyse(path).outputs] == [(1, 1)]
 
 
+@pytest.mark.parametrize("key", ["", "a\0b"])
+def test_a_key_that_triton_cannot_load_is_refused_for_named_tensors(path, key):
+    saved_models.with_keys(path, [key])
+    with pytest.raises(UserError, match="build with --target tritongate"):
+        analyse(path, packed=False)
+
+
 def test_a_missing_op_of_tensorflow_text_names_the_package_to_install(path):
-    saved_models.with_loss(path)
+    saved_models.faulty_in_part(path)
     saved = path / "saved_model.pb"
     saved.write_bytes(saved.read_bytes().replace(b"Placeholder", b"TFText>Fake"))
     with pytest.raises(UserError, match=r"TFText>Fake.*pip install 'tensorflow-text==2\.\d+\.\*'"):
@@ -196,7 +203,7 @@ def test_a_missing_op_of_tensorflow_text_names_the_package_to_install(path):
 
 
 def test_tf32_is_on_only_where_serving_asks_for_it(path):
-    saved_models.with_loss(path)
+    saved_models.faulty_in_part(path)
     enabled = tf.config.experimental.tensor_float_32_execution_enabled
     load(path, Runtime(tf32=True), {})
     assert enabled()

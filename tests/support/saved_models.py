@@ -68,27 +68,27 @@ def training_branch(path, flag=lambda: v1.placeholder_with_default(False, []), *
         save({"x": x, "training": training} if fed else {"x": x}, {"y": y}, probabilities={"y": tf.sigmoid(y)})
 
 
-def sparse(path, *, as_parts=False):
+def sparse(path, listed=("whole",)):
     with graph_mode(path) as save:
         x = v1.sparse_placeholder(tf.float32, [None, 3])
-        parts = {"x_indices": x.indices, "x_values": x.values, "x_dense_shape": x.dense_shape}
-        save(parts if as_parts else {"x": x}, {"y": tf.sparse.sparse_dense_matmul(x, [[1.0], [10.0], [100.0]])})
+        ways = {
+            "whole": {"x": x},
+            "parts": {"x_indices": x.indices, "x_values": x.values, "x_dense_shape": x.dense_shape},
+        }
+        inputs = {key: tensor for way in listed for key, tensor in ways[way].items()}
+        save(inputs, {"y": tf.sparse.sparse_dense_matmul(x, [[1.0], [10.0], [100.0]])})
 
 
-def with_loss(path):
-    with graph_mode(path) as save:
-        x = column()
-        save({"x": x}, {"y": 2 * x, "loss": x - v1.placeholder(tf.float32, [None, 1], name="labels")})
-
-
-def lost_for_large_values(path):
+def faulty_in_part(path):
+    """`y` is 2 * x, but reads a lost variable if x is 12345. `loss` needs labels, which are no input."""
     with graph_mode(path) as save:
         x, variable = column(), lost()
-        save({"x": x}, {"y": tf.cond(tf.reduce_max(x) == 12345, lambda: x * variable, lambda: x)})
+        y = tf.cond(tf.equal(tf.reduce_max(x), 12345), lambda: x * variable, lambda: 2 * x)
+        save({"x": x}, {"y": y, "loss": x - v1.placeholder(tf.float32, [None, 1], name="labels")})
 
 
-def with_keys(path, inputs, outputs):
-    """Output number N is N plus the sum of the inputs."""
+def with_keys(path, keys):
+    """The keys name both inputs and outputs. Output number N is N plus the sum of the inputs."""
     with graph_mode(path) as save:
-        fed = {key: column() for key in inputs}
-        save(fed, {key: tf.add_n(list(fed.values())) + number for number, key in enumerate(outputs)})
+        fed = {key: column() for key in keys}
+        save(fed, {key: tf.add_n(list(fed.values())) + number for number, key in enumerate(keys)})

@@ -9,20 +9,23 @@ from model_repository_tools.build import BuiltService, build
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, summary
 from tritongate.commands.options import BuildOptions, InspectOptions, SourceOptions
-from tritongate.commands.services import read, report
+from tritongate.commands.services import Reading, read, report
 from tritongate_core.errors import UserError
 
 
 def run_build(options: BuildOptions) -> int:
-    services, unreadable = read_services(options)
-    built = build_services(services, Path(options.output), options, summary.show_decisions)
-    total = len(services) + unreadable
-    if len(built) == total:
-        console.say(f"The repository is {options.output}")
-        return 0
-    if total > 1:
+    reading = _read_and_report(options, required=True)
+    built = build_services(reading.services, Path(options.output), options, summary.show_decisions)
+    total = len(reading.services) + len(reading.errors)
+    if len(built) < total:
+        if total == 1:
+            return 1
         raise UserError(f"{total - len(built)} of {total} services failed, as listed above; their models are as before")
-    return 1
+    console.say(f"The repository is {options.output}")
+    count = len(reading.warnings) + sum(len(one.warnings) + sum(len(r.warnings) for r in one.reports) for one in built)
+    if options.strict and count:
+        raise UserError(f"--strict fails on the {count} warning{'s' * (count > 1)} above; mend that, or drop --strict")
+    return 0
 
 
 def run_inspect(options: InspectOptions) -> int:
@@ -32,25 +35,32 @@ def run_inspect(options: InspectOptions) -> int:
     with tempfile.TemporaryDirectory(prefix="tritongate-") as folder:
         built = build_services(services, Path(folder, "repository"), options, show)
     if options.json:
-        entries = [
-            {
-                "name": one.service.name,
-                "notes": [*one.warnings, *one.notes],
-                "models": [report.as_json() for report in one.reports],
-            }
-            for one in built
-        ]
-        console.say(json.dumps({"format": 1, "services": entries}, indent=2))
+        console.say(json.dumps({"format": 1, "services": list(map(_as_json, built))}, indent=2))
     return 0 if len(built) == len(services) + unreadable else 1
+
+
+def _as_json(built: BuiltService) -> dict[str, object]:
+    warnings = [*filter(None, [built.service.unserved]), *built.service.warnings, *built.warnings]
+    return {
+        "name": built.service.name,
+        "notes": [*warnings, *built.notes],  # A reader that knows no "warnings" still sees them.
+        "warnings": warnings,
+        "models": [report.as_json() for report in built.reports],
+    }
 
 
 def read_services(options: SourceOptions, *, required: bool = True) -> tuple[list[ServiceConfig], int]:
     """Return the services with the options applied, and the number that could not be read. Print each error."""
+    reading = _read_and_report(options, required=required)
+    return list(reading.services), len(reading.errors)
+
+
+def _read_and_report(options: SourceOptions, *, required: bool) -> Reading:
     reading = read(options)
     report(reading)
     if required and not reading.services and not reading.errors:
         raise UserError("there is no source; name a model, as in mnist=path/to/saved_model")
-    return list(reading.services), len(reading.errors)
+    return reading
 
 
 def build_services(

@@ -62,6 +62,7 @@ def _decision_rows(report: ModelReport) -> Sequence[tuple[str, str]]:
         ("warm-up", report.warmup),
         *(("native", f"needs Tritongate's backend; on Triton's own, {limit}") for limit in report.native_limits),
         *(("note", note) for note in report.notes),
+        *(("warning", warning) for warning in report.warnings),
     ]
 
 
@@ -77,7 +78,7 @@ def show_addresses(
         lines += _servable_addresses(url, name, manifest.methods) if manifest.methods else _model_addresses(url, name)
     if first := next((name for name, manifest in newest.items() if not manifest.methods), None):
         token = ' -H "Authorization: $TOKEN"' if is_protected(first) else ""
-        lines.append(f"Try: curl{' --cert CERT --key KEY' if mutual_tls else token} {url}/api/predict/{quote(first)}")
+        lines.append(f"Try: curl{' --cert CERT --key KEY' if mutual_tls else token} {url}/api/predict/{_in_url(first)}")
     console.say("\n".join(lines))
 
 
@@ -87,13 +88,17 @@ def show_address_patterns(url: str) -> None:
 
 
 def _model_addresses(url: str, name: str) -> Iterator[str]:
-    yield f"    EAS              {url}/api/predict/{quote(name)}"
-    yield f"    TF Serving REST  {url}/v1/models/{quote(name)}:predict"
+    yield f"    EAS              {url}/api/predict/{_in_url(name)}"
+    yield f"    TF Serving REST  {url}/v1/models/{_in_url(name)}:predict"
     yield f"    TF Serving gRPC  {url.partition('://')[2]}, model {name}"
 
 
 def _servable_addresses(url: str, name: str, methods: Iterable[str]) -> Iterator[str]:
     for method in methods:
         if not method.startswith("@"):
-            yield f"    MindSpore REST   {url}/model/{quote(name)}:{quote(method)}"
+            yield f"    MindSpore REST   {url}/model/{_in_url(name)}:{_in_url(method)}"
     yield f"    MindSpore gRPC   {url.partition('://')[2]}, servable {name}"
+
+
+def _in_url(name: str) -> str:
+    return quote(name, safe="")
