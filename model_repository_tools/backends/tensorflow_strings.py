@@ -52,9 +52,10 @@ class StringDecoder:
 
     def encode(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
         """The feeds for a call; None if a string input is absent or has another rank than it declares."""
+        feeds = dict(values)
         strings: list[Tensor] = []
         for tensor, rank in self._ranks.items():
-            value = values.get(tensor)
+            value = feeds.pop(tensor, None)
             if not isinstance(value, Tensor) or rank not in (None, len(value.shape)):
                 return None
             strings.append(value)
@@ -64,6 +65,5 @@ class StringDecoder:
         counts = [math.prod(value.shape) for value in strings]
         counts = [0, *counts, -1] if field == PROTO_FIELDS[0] else [-1, *counts, 0]
         shapes = [np.array(values[tensor].shape, np.int64) for tensor in self._shape_feeds]
-        feeds = {tensor: value for tensor, value in values.items() if tensor not in self._ranks}
         feeds.update(zip(self._feeds, (np.array(message, object), np.array(counts, np.int64), *shapes), strict=True))
         return feeds

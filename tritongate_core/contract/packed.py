@@ -53,7 +53,7 @@ def encode_call(call: PackedCall) -> list[Buffer]:
     return _encode({"signature": call.signature, "outputs": call.outputs, "rows": call.rows}, call.inputs)
 
 
-def decode_call(data: Buffer) -> PackedCall:
+def decode_call(data: bytes) -> PackedCall:
     header, inputs = _decode(data)
     return PackedCall(header["signature"], inputs, tuple(header["outputs"]), header["rows"])
 
@@ -62,7 +62,7 @@ def encode_reply(reply: PackedReply) -> list[Buffer]:
     return _encode({"seconds": reply.seconds, "concurrency": reply.concurrency, "uptime": reply.uptime}, reply.outputs)
 
 
-def decode_reply(data: Buffer) -> PackedReply:
+def decode_reply(data: bytes) -> PackedReply:
     header, outputs = _decode(data)
     return PackedReply(outputs, header["seconds"], header["concurrency"], header["uptime"])
 
@@ -80,15 +80,15 @@ def _encode(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[Buffe
     return parts
 
 
-def _decode(data: Buffer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _decode(data: bytes) -> tuple[dict[str, Any], dict[str, Tensor]]:
     view = memoryview(data)
     end = 4 + int.from_bytes(view[:4], "little")
-    header = json.loads(str(view[4:end], "utf-8"))
+    header = json.loads(data[4:end].decode())
     tensors = {}
     for name, label, shape, size, field in header["tensors"]:
         start = end + -end % _ALIGNMENT
         end = start + size
-        values = ProtoStrings(field, bytes(view[start:end])) if field else view[start:end]
+        values = ProtoStrings(field, data[start:end]) if field else view[start:end]
         tensors[name] = Tensor(TRITON_DTYPES[label], tuple(shape), values)
     if end > len(view):
         raise ValueError("it is cut short")

@@ -19,6 +19,7 @@ _SHORT = 1024
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 _BLOCK = 1 << 16
 _MAX_VARINT_BYTES = 10
+_OWN_BITS = np.array([int.from_bytes(b"\x7f" * min(length, 8)) for length in range(_MAX_VARINT_BYTES + 1)], np.int64)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,13 +81,17 @@ def _decode_block(stream: NDArray[np.uint8]) -> tuple[NDArray[np.int64], int]:
     """Decode the whole varints at the start of `stream`; also return the bytes that they take."""
     ends = np.flatnonzero(stream < 0x80)
     lengths = np.diff(ends, prepend=-1)
-    if not len(ends) or lengths.max() > _MAX_VARINT_BYTES:
+    if not len(ends) or (longest := lengths.max()) > _MAX_VARINT_BYTES:
         raise DecodeError("a varint does not end")
-    # The last byte is the most significant; shift in the others from there backwards.
-    values = stream[ends].astype(np.int64)
-    for back in range(1, lengths.max()):
-        longer = lengths > back
-        values = np.where(longer, values << 7 | stream[ends - back * longer] & 0x7F, values)
+    # Read 8 bytes at the start of each varint, keep its own 7-bit groups, and close the gaps between them in pairs.
+    padded = np.concatenate((stream, np.zeros(_MAX_VARINT_BYTES, np.uint8)))
+    starts = ends - lengths + 1
+    values = np.ndarray(len(stream), "<i8", padded, strides=(1,))[starts] & _OWN_BITS[lengths]
+    for gap, low_halves in ((1, 0x007F007F007F007F), (2, 0x00003FFF00003FFF), (4, 0x000000000FFFFFFF)):
+        low = values & low_halves
+        values = low | (values ^ low) >> gap
+    for index in range(8, longest):
+        values |= (padded[starts + index] & 0x7F).astype(np.int64) * (lengths > index) << 7 * index
     return values, int(ends[-1]) + 1
 
 
