@@ -120,9 +120,10 @@ def _assert_the_probe_can_replay_the_warm_up(machine, model):
 
 
 def test_the_charts_pods_build_serve_pass_their_probes_and_notice_a_dead_model(machine):
+    source = str(machine.path("/sources/triple.onnx"))
     objects = deploy.render(
         {
-            "services": [{"source": str(machine.path("/sources/triple.onnx")), "token_required": True}],
+            "services": [{"source": source, "token_required": True, "backend": "tritongate"}],
             "tokenSecret": "tokens",
             "gateway": {"tls": {"secret": "tls"}},
         }
@@ -171,10 +172,11 @@ def test_the_compose_services_build_serve_and_pass_their_health_checks(machine):
     command = [*build["entrypoint"], *build["command"]]
     given = {name: value for name, value in build["environment"].items() if value is not None}
     machine.run(command, variables=server_image.environment | given, cwd=machine.path(build["working_dir"]))
-    assert machine.models() == ["t.1"]
+    assert "--target=tritongate" in command
+    assert machine.models() == ["t.1.serving_default"]  # With named tensors, for the image's native backend.
     with machine.start_triton(server_image, server["command"] or ()) as triton:
         machine.probe_triton(server_image.healthcheck, triton)
-        _assert_the_probe_can_replay_the_warm_up(machine, "t.1")
+        _assert_the_probe_can_replay_the_warm_up(machine, "t.1.serving_default")
         with machine.start_gateway(front_image, front["command"], front["environment"]):
             client = eas.Client(machine.ports[front["ports"][0]["target"]], "secret")
             commands.wait_for(lambda: machine.answers(8081, "/readyz"))
