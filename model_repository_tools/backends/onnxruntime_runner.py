@@ -57,6 +57,8 @@ class OnnxRunner:
         # onnxruntime-extensions and similar packages give the path of their library instead of registering it.
         packaged = [m.get_library_path() for m in import_packages(runtime.packages) if hasattr(m, "get_library_path")]
         providers = _providers(runtime, tensorrt or {})
+        if runtime.gpu is not None and hasattr(ort, "preload_dlls"):  # From 1.21.
+            ort.preload_dlls()  # Without this, it does not find the CUDA libraries that pip installs.
         try:
             for library in (*runtime.op_libraries, *packaged):
                 options.register_custom_ops_library(library)

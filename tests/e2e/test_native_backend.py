@@ -31,7 +31,9 @@ class Stack:
 def stack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     # In the image, our backend has the native one's ONNX Runtime, so neither loads an op that is too new.
-    awkward = awkward_onnx.write(folder, *(name for name in awkward_onnx.GRAPHS if name != "new_op"))
+    awkward = awkward_onnx.write(
+        folder, *(name for name in awkward_onnx.GRAPHS if name not in ("new_op", "new_kernel"))
+    )
     sources = (*awkward, *map(corpus.source, SAMPLES), servables.SAMPLES / "add")
     commands.run("build", *sources, "--target", "tritongate", "--triton-release", "25.07", "-o", folder / "repository")
     port = commands.free_port()
@@ -47,8 +49,10 @@ def test_every_model_loads_and_only_those_that_need_it_get_our_backend(stack):
     with commands.triton_stub(stack.triton.port) as stub:
         names = [model.name for model in stub.RepositoryIndex(service_pb2.RepositoryIndexRequest()).models]
         runtimes = {name: stub.ModelConfig(service_pb2.ModelConfigRequest(name=name)).config.runtime for name in names}
-    ours = {name for name, runtime in runtimes.items() if runtime != "libtriton_onnxruntime.so"}
+    ours = {name for name, runtime in runtimes.items() if runtime == "model.py"}
     assert ours == {"scalar_string.1", "divide.1", "add.2.servable"}
+    stubs = [process for process in stack.triton.processes("") if process.name().startswith("triton_python")]
+    assert len(stubs) == len(ours)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -80,8 +84,9 @@ def test_what_would_crash_or_fool_the_backend_is_refused(stack, name, refused, a
     assert stack.client.predict(name, {"x": accepted})["y"].size
 
 
-def test_a_division_by_zero_leaves_triton_and_the_other_services_running(stack):
+@pytest.mark.parametrize(("dividend", "divisor"), [(1, 0), (-(2**63), -1)])
+def test_a_division_that_crashes_leaves_triton_and_the_other_services_running(stack, dividend, divisor):
     (server,) = stack.triton.processes("--model-repository")
-    assert stack.client.post("divide", eas.encode({"a": np.int64([1]), "b": np.int64([0])})).status != 200
+    assert stack.client.post("divide", eas.encode({"a": np.int64([dividend]), "b": np.int64([divisor])})).status != 200
     assert stack.client.predict("plain", {"x": ROWS})["y"].shape == ROWS.shape
     assert server.is_running()

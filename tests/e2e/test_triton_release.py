@@ -15,7 +15,7 @@ from tritongate_core.model_formats import SAVEDMODEL
 
 IMAGE = {"target": Target.TRITONGATE, "triton_release": "25.07"}
 GPU = {**IMAGE, "device": "gpu"}
-NEED_OURS = ("new_op", "scalar_string")
+NEED_OURS = ("new_op", "new_kernel", "scalar_string")
 SERVICES = {
     **{name: (name, IMAGE) for name in awkward_onnx.GRAPHS},
     **{f"portable_{name}": (name, {"triton_release": "25.07"}) for name in (*NEED_OURS, "divide")},
@@ -89,13 +89,14 @@ def test_what_stays_native_loads_with_the_release_s_onnx_runtime(built):
 
 
 def test_that_onnx_runtime_refuses_the_exports_as_they_were(built):
-    exports = [built.repository.parent / f"{name}.onnx" for name in ("new_ir", "new_opset", "new_op")]
-    assert [list(result) for result in native_rules.load_onnx(exports)] == [["error"]] * 3
+    exports = [built.repository.parent / f"{name}.onnx" for name in ("new_ir", "new_opset", *NEED_OURS[:2])]
+    assert [list(result) for result in native_rules.load_onnx(exports)] == [["error"]] * 4
 
 
 def test_a_model_that_the_release_cannot_load_is_refused_with_the_remedy(built):
     for text in ("RMSNormalization", "export it with opset 22", "--target tritongate"):
         assert text in str(built.outcomes["portable_new_op"])
+    assert "1.22 has no Cos for double" in str(built.outcomes["portable_new_kernel"])
     assert "'y' is a string scalar" in str(built.outcomes["portable_scalar_string"])
     assert "remove backend: native" in str(built.outcomes["impossible"])
 

@@ -9,6 +9,7 @@ GRAPHS = {
     "new_ir": (14, 18, f"{_ROWS} {{ y = Relu(x) }}"),
     "new_opset": (10, 23, f"{_ROWS} {{ y = Relu(x) }}"),
     "new_op": (10, 23, f"{_ROWS} <float[2] scale = {{1, 1}}> {{ y = RMSNormalization(x, scale) }}"),
+    "new_kernel": (9, 18, "(double[n, 2] x) => (double[n, 2] y) { y = Cos(x) }"),
     "scalar_string": (9, 18, '(int64 x) => (string y) <string[2] words = {"a", "b"}> { y = Gather(words, x) }'),
     "text": (9, 18, "(string[n] x) => (string[n] y) { y = Identity(x) }"),
     "divide": (9, 18, "(int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }"),

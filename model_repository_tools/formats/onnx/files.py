@@ -1,5 +1,6 @@
 """An ONNX model's files: reading them, and copying them into the form that Triton loads."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -109,6 +110,19 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int, ...] | None:
     return tuple(
         max(dim.dim_value, -1) if dim.HasField("dim_value") else -1 for dim in value.type.tensor_type.shape.dim
     )
+
+
+def infer_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
+    """The type and shape of each tensor, in subgraphs too, as far as they are declared or can be inferred."""
+    with contextlib.suppress(
+        onnx.shape_inference.InferenceError
+    ):  # ONNX Runtime says better what is wrong, if anything.
+        model = onnx.shape_inference.infer_shapes(model)
+    found = {}
+    for graph in graphs(model):
+        weights = (helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in graph.initializer)
+        found |= {value.name: value for value in (*weights, *graph.output, *graph.value_info, *graph.input)}
+    return found
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -94,14 +94,7 @@ class Hazards:
 
     @functools.cached_property
     def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
-        graphs = files.graphs(onnx.shape_inference.infer_shapes(self._model))
-        return {value.name: value for graph in graphs for value in _values(graph)}
-
-
-def _values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    for tensor in graph.initializer:
-        yield helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-    yield from (*graph.output, *graph.value_info, *graph.input)
+        return files.infer_values(self._model)
 
 
 def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, list[str]]]:
