@@ -37,7 +37,7 @@ def stack(tmp_path_factory):
     sources = (*awkward, *map(corpus.source, SAMPLES), servables.SAMPLES / "add")
     commands.run("build", *sources, "--target", "tritongate", "--triton-release", "25.07", "-o", folder / "repository")
     port = commands.free_port()
-    arguments = ("triton", folder / "repository", "--fixed", "--grpc-port", port)
+    arguments = ("triton", folder / "repository", "--grpc-port", port)
     with commands.start(*arguments, port=port, env={VARIABLE: os.environ[VARIABLE]}) as triton:
         triton.wait_for_output("Triton serves")
         with commands.serve("--triton", f"127.0.0.1:{port}") as gateway:

@@ -12,8 +12,8 @@ def backends(tmp_path):
     return tmp_path
 
 
-def install(directory):
-    command = [sys.executable, "-m", "model_repository_tools.backends.install", directory]
+def install(directory, *flags):
+    command = [sys.executable, "-m", "model_repository_tools.backends.install", directory, *flags]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return dict(line.split(": ", 1) for line in printed.splitlines())
 
@@ -30,11 +30,14 @@ def test_an_earlier_installation_is_replaced_whole_and_a_native_backend_is_kept(
     (backends / "tensorflow/model.py").write_text("old")
     (backends / "onnxruntime").mkdir()
     (backends / "onnxruntime/libtriton_onnxruntime.so").write_text("native")
-    outcomes = install(backends)
+    assert "--beside-native adds ours" in install(backends)["onnxruntime"]
+    (backends / "tensorflow/model.py").write_text("old")
+    outcomes = install(backends, "--beside-native")
     assert outcomes["tensorflow"].startswith("upgraded") and "beside the native" in outcomes["onnxruntime"]
     assert not (backends / "tensorflow/tritongate_backends/stamps.py").exists()
     assert (backends / "tensorflow/model.py").read_text() == (backends / "servable/model.py").read_text()
     assert (backends / "onnxruntime/libtriton_onnxruntime.so").read_text() == "native"
+    assert install(backends)["onnxruntime"] == "already up to date"
 
 
 def test_somebody_elses_python_backend_is_left_alone(backends):

@@ -118,7 +118,7 @@ def infer_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
         onnx.shape_inference.InferenceError
     ):  # ONNX Runtime says better what is wrong, if anything.
         model = onnx.shape_inference.infer_shapes(model)
-    found = {}
+    found: dict[str, onnx.ValueInfoProto] = {}
     for graph in graphs(model):
         weights = (helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in graph.initializer)
         found |= {value.name: value for value in (*weights, *graph.output, *graph.value_info, *graph.input)}
