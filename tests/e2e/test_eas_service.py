@@ -309,6 +309,6 @@ def test_metrics_add_up_over_the_workers_and_unknown_names_add_no_label(client):
 def test_an_empty_input_to_a_recurrent_op_is_refused_and_the_model_lives_on(client, shape):
     other = np.ones((1, 0), np.float32)
     response = client.post("recurrent", eas.encode({"x": np.ones(shape, np.float32), "other": other}))
-    assert (response.status, "input 'x' is empty" in response.text) == (400, True)
+    assert (response.status, "cannot take an empty tensor" in response.text) == (400, True)
     answer = client.predict("recurrent", {"x": np.ones((1, 1, 1), np.float32), "other": other})
     assert (answer["y"].item(), answer["same"].shape) == (pytest.approx(np.tanh(1) / 2), (1, 0))

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tritongate.client import Client
+from tritongate.commands import console
 from tritongate_core.errors import UserError
-from tritongate_core.text import read_text
+from tritongate_core.text import file_errors, read_text
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,10 +34,15 @@ class CredentialOptions:
 
     def _read_token(self) -> str | None:
         if not self.token_file:
-            return os.environ.get(_variable(self.side)) if self.token is None else self.token
+            token = os.environ.get(_variable(self.side)) if self.token is None else self.token
+            if token == "":  # Usually a shell variable that is not set.
+                source = _variable(self.side) if self.token is None else _flag(self.side, "token")
+                console.warn(f"{source} is empty, so no token is sent")
+            return token
         if self.token is not None:
             raise UserError(f"give either {_flag(self.side, 'token')} or {_flag(self.side, 'token-file')}")
-        token = read_text(self.token_file).strip()
+        with file_errors(f"{_flag(self.side, 'token-file')}: "):  # Not the path: it may be the token, by mistake.
+            token = read_text(self.token_file).strip()
         if not token or "\n" in token:
             raise UserError(f"{self.token_file}: expected one line that holds the token; check the file")
         return token
