@@ -44,6 +44,10 @@ class UnknownSignatureError(InvalidArgumentError):
     """The service has no such signature."""
 
 
+class QuarantinedError(InvalidArgumentError):
+    """The request has crashed the model twice. It is a 400, which the fewest clients repeat."""
+
+
 class UnauthenticatedError(CallError):
     status = 401
 
@@ -99,9 +103,20 @@ class NotReadyError(CallError):
 
     status = 503
 
+    def __init__(self, message: str = "Triton or the model is not ready; try again later") -> None:
+        super().__init__(message)
+
+
+class ProcessDiedError(NotReadyError):
+    """The model's process is dead. It may have died during the call, or before."""
+
 
 class NotSentError(NotReadyError):
     """Triton is away or lacks the model, so the call never reached the model."""
+
+
+class StaleStampError(NotSentError):
+    """The model has been replaced since the gateway read its config."""
 
 
 def shorten(text: str, limit: int) -> str:

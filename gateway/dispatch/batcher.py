@@ -11,6 +11,7 @@ as in flight until Triton answers, even if its callers have given up.
 import asyncio
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 
 from gateway.dispatch import merging, retries
@@ -18,6 +19,7 @@ from gateway.dispatch.batch_queue import BatchQueue, RequestPart
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors, shared_rows
 from gateway.dispatch.services import ServedSignature
+from gateway.dispatch.triton_pool import Route
 from tritongate_core import errors
 from tritongate_core.call_cost import CallCost
 from tritongate_core.errors import quote
@@ -25,6 +27,8 @@ from tritongate_core.tensor import size_of, split_rows
 
 CallCounter = Callable[[tuple[str, int], int], None]
 """Counts a call to Triton, given its service and version, and the number of requests merged into it."""
+SuspectReporter = Callable[[ServedSignature, Tensors, tuple[str, ...]], None]
+"""Is given the inputs and output names of each request that may have crashed the model."""
 
 _MAX_PARTS = 1 << 13
 _PART_OVERHEAD_BYTES = 2048
@@ -39,11 +43,22 @@ _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth 
 _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU from the model.
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class _RoutedPart(RequestPart):
+    """Of a request that is split, or on trial. It is never merged."""
+
+    route: Route
+    whole_inputs: Tensors
+
+
 class ModelBatcher:
-    def __init__(self, signature: ServedSignature, client: InferenceClient, count_call: CallCounter) -> None:
+    def __init__(
+        self, signature: ServedSignature, client: InferenceClient, count_call: CallCounter, suspect: SuspectReporter
+    ) -> None:
         self.signature = signature
         self._client = client
         self._count_call = count_call
+        self._suspect = suspect
         self._loop = asyncio.get_running_loop()
         manifest = signature.model.manifest
         self._deadline_seconds = manifest.policy.deadline_ms / 1000
@@ -71,20 +86,30 @@ class ModelBatcher:
         return not self._senders and not self._queue.requests
 
     async def run(
-        self, inputs: Tensors, outputs: tuple[str, ...], context: RequestContext, undeclared_shapes: bool = False
+        self,
+        inputs: Tensors,
+        outputs: tuple[str, ...],
+        context: RequestContext,
+        undeclared_shapes: bool = False,
+        trial: Route | None = None,
     ) -> Tensors:
         """A request with `undeclared_shapes` is never merged or split, since its first axis may not be rows."""
         signature, queue = self.signature, self._queue
-        if queue.requests >= self._max_queued():
+        if queue.requests >= self._max_queued() and not trial:
             await self._require_room()
         rows = shared_rows(inputs) if signature.max_rows and not undeclared_shapes else 0
         key, length = merging.merge_key(signature, inputs, outputs) if rows and signature.mergeable else (None, 0)
         cost = self._cost_of(key) if key else None
         if rows > 1 and (part_rows := self._rows_per_part(inputs, rows, cost)) < rows:
-            return await self._run_split(inputs, outputs, rows, part_rows, context, cost)
+            return await self._run_split(inputs, outputs, rows, part_rows, context, cost, trial or Route())
         answer = self._loop.create_future()
-        part = RequestPart(inputs, outputs, rows, context, self._loop.time(), answer, undeclared_shapes, cost, length)
-        queue.add(key, part, mergeable=key is not None)
+        fields = inputs, outputs, rows, context, self._loop.time(), answer, undeclared_shapes
+        if trial:
+            part: RequestPart = _RoutedPart(*fields, route=trial, whole_inputs=inputs)
+            queue.add(trial, part, mergeable=False)
+        else:
+            part = RequestPart(*fields, cost, length)
+            queue.add(key, part, mergeable=key is not None)
         self._start_sender()
         try:
             return await part.answer
@@ -122,8 +147,9 @@ class ModelBatcher:
             raise errors.QueueFullError(f"service {service} has {self.queued} requests waiting; try again later")
 
     async def _drop_disconnected(self, parts: Sequence[RequestPart]) -> None:
-        cutoff = self._loop.time() - _POLL_AFTER_SECONDS
-        if polled := {part.context for part in parts if part.arrived < cutoff and not part.answer.done()}:
+        now = self._loop.time()
+        waiting = [part for part in parts if not part.answer.done() and part.context.deadline > now]
+        if polled := {part.context for part in waiting if now - part.arrived > _POLL_AFTER_SECONDS}:
             gone = set(compress(polled, await asyncio.gather(*(context.is_disconnected() for context in polled))))
             _fail([part for part in parts if part.context in gone], errors.AbandonedError("the caller left"))
             self._queue.withdraw(gone)
@@ -136,19 +162,21 @@ class ModelBatcher:
         size: int,
         context: RequestContext,
         cost: CallCost | None,
+        route: Route,
     ) -> Tensors:
         if rows > (limit := size * _MAX_PARTS if self.signature.mergeable else size):
             raise errors.TooLargeError(f"expected at most {limit} rows, got {rows}; send fewer at a time")
         context.reserve(size_of(inputs) + rows // size * _PART_OVERHEAD_BYTES)
         counts = [min(size, rows - start) for start in range(0, rows, size)]
         pieces = zip(*(split_rows(tensor, counts) for tensor in inputs.values()), strict=True)
-        now, key = self._loop.time(), object()
+        now = self._loop.time()
         parts: list[RequestPart] = []
         for piece, count in zip(pieces, counts, strict=True):
             part_inputs, last = dict(zip(inputs, piece, strict=True)), len(parts) == len(counts) - 1
             answer = self._loop.create_future()
-            parts.append(RequestPart(part_inputs, outputs, count, context, now, answer, cost=cost, counted=last))
-            self._queue.add(key, parts[-1], mergeable=False)
+            fields = part_inputs, outputs, count, context, now, answer
+            parts.append(_RoutedPart(*fields, cost=cost, counted=last, route=route, whole_inputs=inputs))
+            self._queue.add(route, parts[-1], mergeable=False)
         self._start_sender()
         try:
             answers = [await part.answer for part in parts]
@@ -234,6 +262,10 @@ class ModelBatcher:
         try:
             answers = await self._call(parts)
         except Exception as error:
+            if retries.may_have_crashed_model(error):
+                for part in parts:
+                    inputs = part.whole_inputs if isinstance(part, _RoutedPart) else part.inputs
+                    self._suspect(self.signature, inputs, part.outputs)
             if not retries.in_halves(len(parts), error):
                 _fail(parts, error)
                 return
@@ -254,7 +286,8 @@ class ModelBatcher:
             # A call can belong to only one trace. Prefer a sampled one, whose `traceparent` ends in the flags 01.
             traces = [part.context.trace for part in parts if part.context.trace]
             trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
-        result = await self._client.infer(signature, inputs, first.outputs, rows, first.undeclared_shapes, trace)
+        route = first.route if isinstance(first, _RoutedPart) else None
+        result = await self._client.infer(signature, inputs, first.outputs, rows, first.undeclared_shapes, trace, route)
         self._concurrency, self._last_seconds = result.concurrency, result.seconds
         if first.cost:
             first.cost.observe(size_of(inputs), result.seconds, size_of(result.outputs))

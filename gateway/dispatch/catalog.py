@@ -6,8 +6,9 @@ import logging
 import math
 from collections.abc import Callable
 
+from gateway.dispatch.replica import Replica
 from gateway.dispatch.services import Service, ServiceRef, TritonModel, group_into_services, read_model
-from gateway.dispatch.triton_pool import TritonChannel, TritonPool
+from gateway.dispatch.triton_pool import TritonPool
 from tritongate_core.errors import InvalidArgumentError, NotReadyError, NotServedError, quote
 from tritongate_core.manifest import ManifestError, model_prefix
 
@@ -115,7 +116,7 @@ class Catalog:
         self._first_load_done = self._first_load_done or not any(entry.state == "LOADING" for entry, _ in entries)
         self._reachable = True
 
-    async def _read_model(self, replica: TritonChannel, name: str, version: int) -> TritonModel | None:
+    async def _read_model(self, replica: Replica, name: str, version: int) -> TritonModel | None:
         try:
             return read_model(await self._pool.config(replica, name), version)
         except NotReadyError:  # The model or its replica went away after the listing. The next refresh will notice.

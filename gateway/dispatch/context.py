@@ -73,6 +73,8 @@ class RequestContext:
     _client_timeout: float = math.inf
     charged_to: str = ""
     """The service whose share of the memory budget it uses."""
+    answered_by: tuple[int, str] | None = None
+    """The version and build that gave its last answer. A reply may be made of several."""
     is_bound: bool = False
     """Whether `bind` has set the two fields below."""
     ref: ServiceRef = field(init=False)

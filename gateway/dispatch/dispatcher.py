@@ -2,7 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
 from gateway.dispatch import retries
 from gateway.dispatch.admission import RateLimiter, TokenChecker, TokenProof
@@ -11,11 +13,12 @@ from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors
+from gateway.dispatch.quarantine import Quarantine
 from gateway.dispatch.services import ServedSignature, Service, ServiceRef, TritonModel
 from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
 from tritongate_core.contract import rows
-from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, quote
+from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, QuarantinedError, quote
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire.mindspore import instances
@@ -27,7 +30,7 @@ class Dispatcher:
         self,
         pool: TritonPool,
         tokens: TokenChecker,
-        shared: SharedTimes,
+        folder: Path,
         count_call: CallCounter,
         record: Callable[[RecordedRequest], None] | None,
     ) -> None:
@@ -35,7 +38,9 @@ class Dispatcher:
         self.tokens = tokens
         self._batchers: dict[str, ModelBatcher] = {}
         self._client = InferenceClient(pool)
+        shared = SharedTimes(folder)
         self._limiter = RateLimiter(shared)
+        self._quarantine = Quarantine(shared, folder)
         self._count_call = count_call
         self._record = record
 
@@ -74,12 +79,18 @@ class Dispatcher:
             checked, misfit = check_inputs(signature, inputs, tolerance)
             try:
                 wanted = check_outputs(signature, outputs)
-                answer = await self._batcher(signature).run(checked, wanted, context, misfit is not None)
+                answer = await self._run(signature, checked, wanted, context, misfit is not None)
                 break
+            except QuarantinedError:
+                raise
             except CallError as error:
                 if misfit and isinstance(error, InvalidArgumentError):  # The undeclared shape is the likely cause.
                     raise InvalidArgumentError(f"{mismatch(misfit, inputs[misfit.name])}; {error}") from None
                 await self._rebind_or_raise(context, signature.model, error, attempt)
+        answered_by = service.version, signature.model.manifest.build
+        if context.answered_by and context.answered_by != answered_by:
+            raise NotReadyError(f"service {quote(service.name)} was replaced between this request's tasks; try again")
+        context.answered_by = answered_by
         if self._record:
             name = name or service.default_signature or ""
             self._record(RecordedRequest(service.name, service.version, name, inputs, outputs))
@@ -95,7 +106,7 @@ class Dispatcher:
         declared = signature.model.manifest.methods[method]
         for attempt in itertools.count():
             try:
-                answer = await self._batcher(signature).run(inputs, (), context)
+                answer = await self._run(signature, inputs, (), context)
                 break
             except CallError as error:
                 await self._rebind_or_raise(context, signature.model, error, attempt)
@@ -105,6 +116,20 @@ class Dispatcher:
         if self._record:
             self._record(RecordedRequest(context.service.name, context.service.version, method, instances=given))
         return instances.unpack(answer[rows.OUTPUT], declared.outputs)
+
+    def _run(
+        self,
+        signature: ServedSignature,
+        inputs: Tensors,
+        outputs: tuple[str, ...],
+        context: RequestContext,
+        undeclared_shapes: bool = False,
+    ) -> Awaitable[Tensors]:
+        run = self._batcher(signature).run
+        if self._quarantine.has_suspects(signature):
+            send = partial(run, inputs, outputs, context, undeclared_shapes)
+            return self._quarantine.run(signature, inputs, outputs, send)
+        return run(inputs, outputs, context, undeclared_shapes)
 
     async def _rebind_or_raise(
         self, context: RequestContext, model: TritonModel, error: CallError, earlier_retries: int
@@ -117,7 +142,8 @@ class Dispatcher:
         batcher = self._batchers.get(signature.key)
         # A changed config gets a new batcher, because the old one has grouped its requests by the old rules.
         if batcher is None or batcher.signature.model.stamp != signature.model.stamp:
-            batcher = self._batchers[signature.key] = ModelBatcher(signature, self._client, self._count_call)
+            batcher = ModelBatcher(signature, self._client, self._count_call, self._quarantine.suspect)
+            self._batchers[signature.key] = batcher
         batcher.signature = signature
         return batcher
 

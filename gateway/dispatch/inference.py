@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gateway.dispatch.context import TraceHeaders
 from gateway.dispatch.services import ServedSignature
-from gateway.dispatch.triton_pool import TritonPool
+from gateway.dispatch.triton_pool import Route, TritonPool
 from tritongate_core.contract import shapes
 from tritongate_core.contract.packed import PackedCall
 from tritongate_core.contract.shapes import Envelope
@@ -46,6 +46,7 @@ class InferenceClient:
         rows: int,
         undeclared_shapes: bool,
         trace: TraceHeaders,
+        route: Route | None,
     ) -> InferenceResult:
         """`rows` is the inputs' `shared_rows`. `undeclared_shapes` says that an input does not fit its spec."""
         model = signature.model
@@ -55,12 +56,12 @@ class InferenceClient:
             # Triton delays a call until its batch is full. One that cannot be merged claims a full batch, and so runs.
             batch_rows = rows or (model.max_batch_size if model.has_queue_delay else 1)
             request = triton.encode_packed_request(model.name, call, batch_rows, model.stamp)
-            reply = triton.decode_packed_response(await self.pool.infer(model, request, timeout, trace))
+            reply = triton.decode_packed_response(await self.pool.infer(model, request, timeout, trace, route))
             return InferenceResult(_requested(signature, reply.outputs, outputs), reply.seconds, reply.concurrency)
         sent, envelope = _in_envelope(signature, inputs) if undeclared_shapes else to_triton(signature, inputs, rows)
         request = triton.encode_request(model.name, sent, outputs, envelope, model.stamp)
         started = time.monotonic()
-        response = await self.pool.infer(model, request, timeout, trace)
+        response = await self.pool.infer(model, request, timeout, trace, route)
         seconds = time.monotonic() - started
         return InferenceResult(from_triton(signature, triton.decode_response(response), outputs, envelope), seconds)
 

@@ -7,9 +7,14 @@ from gateway.dispatch.services import TritonModel
 from tritongate_core.errors import CallError, InternalError, InvalidArgumentError, NotReadyError, NotSentError
 
 
-def on_another_replica(model: TritonModel, error: CallError) -> bool:
+def on_another_replica(error: CallError) -> bool:
     """For the pool: one replica may be down, or lack the model, while another can answer."""
-    return _is_safe_to_resend(model, error)
+    return isinstance(error, NotSentError)
+
+
+def may_have_crashed_model(error: Exception) -> bool:
+    """Such a call is not passed from replica to replica. Each of its requests is repeated alone: see quarantine.py."""
+    return isinstance(error, NotReadyError) and not isinstance(error, NotSentError)
 
 
 def in_halves(merged_requests: int, error: Exception) -> bool:
@@ -18,7 +23,7 @@ def in_halves(merged_requests: int, error: Exception) -> bool:
 
 
 def after_catalog_refresh(model: TritonModel, error: CallError, earlier_retries: int) -> bool:
-    """For the dispatcher: another version or config may just have replaced the model."""
+    """For the dispatcher: the call lost its replica, or another version or config has just replaced the model."""
     return _is_safe_to_resend(model, error) and earlier_retries < (2 if isinstance(error, NotSentError) else 1)
 
 

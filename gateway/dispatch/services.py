@@ -41,6 +41,10 @@ class TritonModel:
     """The inputs for which an empty tensor would crash the framework, or return an earlier caller's data."""
     cuts_strings_at_nul: bool = False
 
+    @property
+    def checks_stamp(self) -> bool:
+        return self.built_by_us and not self.native
+
 
 @dataclass(frozen=True, slots=True)
 class ServedSignature:

@@ -12,7 +12,6 @@ from typing import Any
 from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES, DeadlineWatcher, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.protocols.exchange import Exchange, Receive, Reply
 from gateway.protocols.routing import Router
@@ -45,7 +44,7 @@ class App:
         recording = logs.LogFile(settings.record, settings.record_max_bytes) if settings.record else None
         self._files = [file for file in (self._access_log, recording) if file]
         record = partial(logs.record_sample, recording, settings.record_rate) if recording else None
-        dispatcher = Dispatcher(pool, _token_checker(settings), SharedTimes(folder), self._metrics.count_call, record)
+        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics.count_call, record)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
         self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)

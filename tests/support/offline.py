@@ -71,7 +71,7 @@ class FakePool:
             config.dynamic_batching.SetInParent()
         return config
 
-    async def infer(self, model, body, _seconds, trace):
+    async def infer(self, model, body, _seconds, trace, _route):
         self.calls.append((model.name, trace))
         await self.before_answer(model)
         request = service_pb2.ModelInferRequest.FromString(body)

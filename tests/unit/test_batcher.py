@@ -65,7 +65,9 @@ class Rig:
         self.open.set()
         self._function = function
         client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1))
-        self.batcher = ModelBatcher(served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, lambda *_: None)
+        self.batcher = ModelBatcher(
+            served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, lambda *_: None, lambda *_: None
+        )
 
     async def _infer(self, _signature, inputs, outputs, *_):
         arrays = {name: to_array(tensor) for name, tensor in inputs.items()}

@@ -11,7 +11,7 @@ from gateway.dispatch.admission import RateLimiter, TokenChecker
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs
 from gateway.dispatch.services import group_into_services, signatures_of
 from gateway.dispatch.shared_times import SharedTimes
-from gateway.dispatch.triton_pool import translate_error
+from gateway.dispatch.triton_errors import translate_error
 from tests.support.models import model, served, spec
 from tritongate_core import errors
 from tritongate_core.contract.parameters import STALE_STAMP_ERROR
@@ -21,6 +21,8 @@ from tritongate_core.wire.eas.tf_body import STAND_INS
 
 X, Y = spec("x", "float32", [-1, 2]), spec("y", "float32", [-1])
 FAILED = "Failed to process the request(s) for model instance 'm_0', message: "
+BY_ENVOY = "upstream connect error or disconnect/reset before headers. reset reason: "
+IN_NODE = "onnx runtime error 6: Non-zero status code returned while running Conv node. Name:'c' Status Message: "
 
 
 def tensor(values, dtype="float32"):
@@ -159,7 +161,7 @@ def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
         ("INVALID_ARGUMENT", "bad image", False, errors.InvalidArgumentError),
         ("INTERNAL", "onnx runtime error 2", True, errors.InvalidArgumentError),
         ("INTERNAL", "out of memory", False, errors.InternalError),
-        ("INTERNAL", "Stub process 'm_0' is not healthy.", False, errors.NotReadyError),
+        ("INTERNAL", "Stub process 'm_0' is not healthy.", False, errors.ProcessDiedError),
         ("UNAVAILABLE", "Exceeds maximum queue size", True, errors.QueueFullError),
         ("UNAVAILABLE", "Request timeout expired", True, errors.DeadlineExceededError),
         ("NOT_FOUND", "Request for unknown model: 'm' has no available versions", True, errors.NotSentError),
@@ -168,9 +170,18 @@ def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
         ("UNAVAILABLE", "[request id: <id_unknown>] Server is stopping, scheduler", True, errors.NotSentError),
         ("UNAVAILABLE", "failed to connect to all addresses; last error: refused", True, errors.NotSentError),
         ("UNAVAILABLE", "Socket closed", False, errors.NotReadyError),
-        ("UNAVAILABLE", STALE_STAMP_ERROR, False, errors.NotSentError),
+        ("UNAVAILABLE", STALE_STAMP_ERROR, False, errors.StaleStampError),
+        ("UNAVAILABLE", BY_ENVOY + "remote connection failure, transport failure", True, errors.NotSentError),
+        ("UNAVAILABLE", BY_ENVOY + "connection termination", True, errors.NotReadyError),
+        ("INTERNAL", IN_NODE + "Failed to allocate memory for requested buffer of size 9", True, errors.InternalError),
+        ("INTERNAL", IN_NODE + "std::bad_alloc", True, errors.InternalError),
+        ("INTERNAL", IN_NODE + "CUDA failure 700: an illegal memory access", True, errors.InternalError),
+        ("INTERNAL", IN_NODE + "CUDNN failure 5000: CUDNN_STATUS_EXECUTION_FAILED", True, errors.InternalError),
+        ("INTERNAL", "onnx runtime error 11: the engine could not be built", True, errors.InternalError),
+        ("INTERNAL", IN_NODE + "indices element out of data bounds", True, errors.InvalidArgumentError),
+        ("INTERNAL", FAILED + "Failed to increase the shared memory pool size", True, errors.InternalError),
         ("UNAVAILABLE", STALE_STAMP_ERROR + "?", False, errors.NotReadyError),
-        ("INTERNAL", FAILED + "Stub process is not healthy.", False, errors.NotReadyError),
+        ("INTERNAL", FAILED + "Stub process is not healthy.", False, errors.ProcessDiedError),
         ("INTERNAL", FAILED + "Stub process is not healthy. is no number", False, errors.InternalError),
         ("INTERNAL", "Exceeds maximum queue size", False, errors.InternalError),
         ("INTERNAL", STALE_STAMP_ERROR, False, errors.InternalError),

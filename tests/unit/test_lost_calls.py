@@ -2,16 +2,15 @@
 
 import asyncio
 import dataclasses
-import time
 
 import pytest
 from tritonclient.grpc import service_pb2
 
 from gateway.dispatch import lost_calls
-from gateway.dispatch.lost_calls import CallLostError, LostCallDetector
+from gateway.dispatch.lost_calls import LostCallDetector
 from tests.support import models
 from tritongate_core.contract import packed
-from tritongate_core.errors import DeadlineExceededError, NotReadyError, NotSentError
+from tritongate_core.errors import DeadlineExceededError, NotSentError, ProcessDiedError
 from tritongate_core.manifest import PackedSignature
 
 
@@ -31,28 +30,27 @@ def _quick(monkeypatch):
     monkeypatch.setattr(lost_calls, "_OVERDUE_SECONDS", 0.005)
 
 
-def outcomes(pings, attempts=1):
-    """Each attempt is a call that stays unanswered until the pings have run out."""
+def outcomes(pings):
+    """Of a call that stays unanswered until the pings have run out."""
 
     async def test():
         left, answered = iter(pings), asyncio.Event()
 
-        async def send_to_each(_model, _request):
+        async def send(_model, _request, _timeout):
             if (ping := next(left, None)) is None:
                 answered.set()
-            return {"replica": ping or alive(1000)}
+            if isinstance(ping, Exception):
+                raise ping
+            return ping or alive(1000)
 
         async def call():
             await answered.wait()
             return b"answer"
 
-        detector, found = LostCallDetector(send_to_each), []
-        for _ in range(attempts):
-            try:
-                found.append(await detector.guard(packed_model(), call()))
-            except CallLostError:
-                found.append("lost")
-        return found
+        try:
+            return [await LostCallDetector(send).guard(packed_model(), call())]
+        except ProcessDiedError:
+            return ["lost"]
 
     return asyncio.run(asyncio.wait_for(test(), 30))
 
@@ -62,19 +60,32 @@ def test_a_long_call_is_left_alone_while_its_process_may_live(ping):
     assert outcomes([ping] * 3) == [b"answer"]
 
 
-@pytest.mark.parametrize("ping", [NotReadyError("dead"), alive(0)], ids=["dead", "replaced"])
+@pytest.mark.parametrize("ping", [ProcessDiedError(), alive(0)], ids=["dead", "replaced"])
 def test_a_call_is_lost_with_its_process(ping):
     assert outcomes([alive(1000), ping]) == ["lost"]
 
 
-def test_one_death_does_not_also_fail_the_repeated_call():
-    def pings():
-        yield from [NotReadyError("dead")] * 10
-        replaced = time.monotonic()
-        for _ in range(3):
-            yield alive(time.monotonic() - replaced + 0.002)
+def test_a_model_that_went_away_takes_no_call_until_its_unanswered_ones_are_settled():
+    async def test():
+        pinged, back = asyncio.Event(), asyncio.Event()
 
-    assert outcomes(pings(), attempts=2) == ["lost", b"answer"]
+        async def send(_model, _request, _timeout):
+            pinged.set()
+            if not back.is_set():
+                raise NotSentError
+            return alive(0)
+
+        detector = LostCallDetector(send)
+        first = asyncio.create_task(detector.guard(packed_model(), asyncio.Event().wait()))
+        await pinged.wait()
+        with pytest.raises(NotSentError):
+            await detector.guard(packed_model(), asyncio.sleep(0))
+        back.set()
+        with pytest.raises(ProcessDiedError):
+            await first
+        return await detector.guard(packed_model(), asyncio.sleep(0, b"answer"))
+
+    assert asyncio.run(asyncio.wait_for(test(), 30)) == b"answer"
 
 
 def test_a_model_that_runs_one_call_at_a_time_is_never_pinged():
