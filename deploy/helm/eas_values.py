@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from model_repository_tools.sources import eas_json, locations
+from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Mode, ServiceConfig
 from tritongate.commands import console
@@ -48,6 +49,8 @@ def read_fleet(files: Sequence[Path]) -> list[EasService]:
                 console.warn(f"{file.name} is left out, because {reason}")
                 continue
             config = eas_json.read_service(file)
+            if refused := read_arguments([str(file)])[1]:  # As the build would refuse its name.
+                raise refused[0]
             if (other := first_file.setdefault(config.name, file)) != file:
                 raise UserError(f"{other} and {file} both name the service {config.name}; leave one out")
             if reason := _why_it_cannot_build(config):

@@ -194,6 +194,7 @@ def test_doctor_tries_the_images_own_triton_and_quotes_why_a_model_does_not_load
     assert doctor.run(arguments) == 0
     assert re.search(r"ok +Triton +NVIDIA's.*ok +ONNX Runtime model", capsys.readouterr().out, re.DOTALL)
 
-    machine.write("/opt/tritonserver/backends/onnxruntime/model.py", b"import absent_package")
+    for entry in machine.path("/opt/tritonserver/backends").glob("*/model.py"):
+        entry.write_text("import absent_package")
     assert doctor.run(arguments) == 1
     assert re.search(r"FAIL +ONNX Runtime model.*No module named 'absent_package'", capsys.readouterr().out)

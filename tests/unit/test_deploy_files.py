@@ -20,7 +20,7 @@ LEAST = {"services": [{"name": "ranker", "source": "s3://models/ranker/"}]}
 MOST = {
     "services": [
         {"name": "no", "source": "/mnt/a: b", "versions": [1700000000], "batching": "on", "token_required": True},
-        {"name": "small", "source": "oss://models/small/", "Device": "cpu", "deadline_ms": 1000000},
+        {"name": "small", "source": "oss://models/small/", "Device": "cpu", "deadline_ms": 1000000, "TF32": "Yes"},
     ],
     "tokenSecret": "tokens",
     "imagePullSecrets": [{"name": "registry"}],
@@ -211,6 +211,12 @@ def test_the_runtime_class_the_account_and_the_variables_reach_their_pods(least,
     assert pod["initContainers"][0]["env"] == [limit, *MOST["build"]["env"]]
     assert gateway["containers"][0]["env"] == [{"name": "TRITONGATE_CORS", "value": "true"}]
     assert deploy.pod(least, "triton")["containers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+
+
+def test_tf32_is_off_in_the_whole_pod_unless_a_service_asks_for_it(most):
+    plain = deploy.render({**LEAST, "triton": {"gpus": 1}})
+    off = {"name": "NVIDIA_TF32_OVERRIDE", "value": "0"}
+    assert [off in deploy.pod(one, "triton")["containers"][0]["env"] for one in (plain, most)] == [True, False]
 
 
 def test_numbers_and_text_become_what_kubernetes_expects(most):

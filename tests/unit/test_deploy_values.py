@@ -124,6 +124,7 @@ def test_what_does_not_carry_over_is_said(convert, change, remark, gpus):
     [
         ({"model_path": "https://example.com/m.zip?Signature=hunter2"}, "may be a secret"),
         ({"warm_up_data_path": "https://me:hunter2@example.com/w.bin"}, "may be a secret"),
+        ({"name": "shop?"}, "cannot be a service's name"),
         ({"metadata": {"memory": "16G"}}, "at metadata.memory: expected a whole number"),
     ],
 )

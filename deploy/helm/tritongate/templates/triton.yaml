@@ -5,6 +5,9 @@
 {{- if not $triton.gpus }}
 {{- /* NVIDIA's images ask for every GPU of the node otherwise. */}}
 {{- $env = prepend $env (dict "name" "NVIDIA_VISIBLE_DEVICES" "value" "void") }}
+{{- else if not (regexMatch `(?im)^[ -]*tf[ _-]?32: "?(true|yes|on|1)"?$` $services) }}
+{{- /* TensorRT on the native backend has no other switch for TF32. This one holds for the whole pod. */}}
+{{- $env = prepend $env (dict "name" "NVIDIA_TF32_OVERRIDE" "value" "0") }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
