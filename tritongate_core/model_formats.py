@@ -38,6 +38,15 @@ class ModelFormat:
     """The variables with which a build starts the process that imports its framework."""
 
     @property
+    def own_backend(self) -> str:
+        """The name by which a config asks for our backend, even if Triton has a native one.
+
+        A config's `runtime` is not enough. Once Triton has loaded a Python-based backend, it gives that one to every
+        later model of the same backend name.
+        """
+        return f"tritongate_{self.backend}" if self.platform else self.backend
+
+    @property
     def suffix(self) -> str:
         return Path(self.filename).suffix
 
@@ -87,7 +96,7 @@ MINDIR = ModelFormat(
 FORMATS = (SAVEDMODEL, ONNX, MINDIR)
 STANDALONE = tuple(model_format for model_format in FORMATS if model_format.standalone)
 BY_NAME = {model_format.name: model_format for model_format in FORMATS}
-BY_BACKEND = {model_format.backend: model_format for model_format in FORMATS}
+BY_BACKEND = {name: row for row in FORMATS for name in (row.backend, row.own_backend)}
 
 SERVABLE_BACKEND = "servable"
 """Runs a servable's Python stages. A servable is not a model format: it declares models of the formats above."""

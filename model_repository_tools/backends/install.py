@@ -24,19 +24,18 @@ from {_PACKAGE}.triton_model import TritonPythonModel
 '''
 
 
-def install(backend_directory: Path, *, beside_native: bool = True) -> dict[str, str]:
+def install(backend_directory: Path) -> dict[str, str]:
     """Return what was done about each backend."""
-    return {name: _install_one(backend_directory / name, beside_native) for name in (*BY_BACKEND, SERVABLE_BACKEND)}
+    return {name: _install_one(backend_directory / name) for name in (*BY_BACKEND, SERVABLE_BACKEND)}
 
 
-def _install_one(target: Path, beside_native: bool) -> str:
-    """If a native backend is in the same folder, Triton prefers it unless a config's `runtime` says not."""
+def _install_one(target: Path) -> str:
+    """A native backend keeps its name. Ours is then there only under its own, such as tritongate_onnxruntime."""
     present = (target / _PACKAGE).is_dir()
     if (target / OUR_RUNTIME).exists() and not present:
         return "left alone: it is another Python backend"
-    native = any(target.glob("libtriton_*.so"))
-    if native and not (present or beside_native):
-        return "left alone: it is a native backend; --beside-native adds ours, which --target tritongate needs"
+    if any(target.glob("libtriton_*.so")):
+        return "left alone: it is a native backend"
     target.mkdir(exist_ok=True)
     # The new files are written in full first, so that a full disk leaves the old ones whole.
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tritongate-") as staging:
@@ -49,9 +48,7 @@ def _install_one(target: Path, beside_native: bool) -> str:
             if (target / name).exists():
                 (target / name).rename(Path(staging, name))
             (staged / name).rename(target / name)
-    if present:
-        return "upgraded; restart Triton to use it"
-    return "installed beside the native backend" if native else "installed"
+    return "upgraded; restart Triton to use it" if present else "installed"
 
 
 def _write(folder: Path) -> None:
@@ -70,13 +67,11 @@ def _digest(folder: Path, names: Sequence[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="such as /opt/tritonserver/backends")
-    parser.add_argument("--beside-native", action="store_true", help="also where Triton has a native backend")
-    arguments = parser.parse_args()
-    directory = arguments.directory
+    directory = parser.parse_args().directory
     if not (directory / "python").is_dir():
         parser.error(f"{directory} holds no `python` backend, which ours run on; name Triton's backend directory")
     try:
-        outcomes = install(directory, beside_native=arguments.beside_native)
+        outcomes = install(directory)
     except OSError as error:
         sys.exit(f"cannot write to {directory} ({error.strerror or error}); check its permissions and the free space")
     for name, outcome in outcomes.items():

@@ -45,7 +45,6 @@ def pack_signatures(plans: Sequence[ModelPlan], service: ServiceConfig) -> Model
     return dataclasses.replace(
         plans[0],
         report=report,
-        runtime=parameters.OUR_RUNTIME,
         inputs=(TensorSpec(packed.INPUT, DTYPES["uint8"], (-1, -1)),),
         outputs=(TensorSpec(packed.OUTPUT, DTYPES["uint8"], (-1, -1)),),
         parameters={key: value for key, value in plans[0].parameters.items() if key != parameters.SIGNATURE},

@@ -121,12 +121,14 @@ def plan_signature(
         notes.append(
             f"a native instance runs one call at a time, so concurrency makes {instances} copies of the weights"
         )
+    # A portable config keeps the standard names, under which our backends are installed where there is no native one.
+    named = choice.ours and (service.target is Target.TRITONGATE or service.backend is not None)
     packages = {keys.PACKAGES: ",".join(service.packages)} if service.packages else {}
     return ModelPlan(
         report=dataclasses.replace(report, notes=tuple(notes), warnings=(*report.warnings, *choice.warnings)),
-        backend=opened.format.backend,
-        platform=opened.format.platform,
-        runtime=keys.OUR_RUNTIME if choice.ours else "",
+        backend=opened.format.own_backend if named else opened.format.backend,
+        platform="" if named else opened.format.platform,
+        runtime=keys.OUR_RUNTIME if named else "",
         artifact=opened.artifact,
         inputs=signature.inputs,
         outputs=analysis.outputs,

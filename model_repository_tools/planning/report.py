@@ -80,7 +80,7 @@ class ModelPlan:
     backend: str
     platform: str = ""
     runtime: str = ""
-    """Set to choose our backend where Triton also has a native one of that name."""
+    """Set if only our backend may run it."""
     artifact: Path
     """The file or folder that goes into the model's version folder."""
     inputs: tuple[TensorSpec, ...]

@@ -77,6 +77,7 @@ def test_a_model_stays_on_the_native_backend_unless_it_needs_ours(built):
     ours = {name for name in awkward_onnx.GRAPHS if built.config(name).runtime == parameters.OUR_RUNTIME}
     assert ours == {*NEED_OURS, "divide"}
     assert ours == {name for name in awkward_onnx.GRAPHS if built.report(name).manifest.packed}
+    assert ours == {name for name in awkward_onnx.GRAPHS if built.config(name).backend != "onnxruntime"}
     assert "string scalar" in " ".join(built.report("scalar_string").notes)
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-OURS = ("tensorflow", "onnxruntime", "mindir", "servable")
+OURS = ("tensorflow", "onnxruntime", "mindir", "servable", "tritongate_tensorflow", "tritongate_onnxruntime")
 
 
 @pytest.fixture
@@ -12,8 +12,8 @@ def backends(tmp_path):
     return tmp_path
 
 
-def install(directory, *flags):
-    command = [sys.executable, "-m", "model_repository_tools.backends.install", directory, *flags]
+def install(directory):
+    command = [sys.executable, "-m", "model_repository_tools.backends.install", directory]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return dict(line.split(": ", 1) for line in printed.splitlines())
 
@@ -30,14 +30,12 @@ def test_an_earlier_installation_is_replaced_whole_and_a_native_backend_is_kept(
     (backends / "tensorflow/model.py").write_text("old")
     (backends / "onnxruntime").mkdir()
     (backends / "onnxruntime/libtriton_onnxruntime.so").write_text("native")
-    assert "--beside-native adds ours" in install(backends)["onnxruntime"]
-    (backends / "tensorflow/model.py").write_text("old")
-    outcomes = install(backends, "--beside-native")
-    assert outcomes["tensorflow"].startswith("upgraded") and "beside the native" in outcomes["onnxruntime"]
+    outcomes = install(backends)
+    assert outcomes["tensorflow"].startswith("upgraded") and outcomes["onnxruntime"].startswith("left alone")
+    assert outcomes["tritongate_onnxruntime"] == "installed"
     assert not (backends / "tensorflow/tritongate_backends/stamps.py").exists()
     assert (backends / "tensorflow/model.py").read_text() == (backends / "servable/model.py").read_text()
     assert (backends / "onnxruntime/libtriton_onnxruntime.so").read_text() == "native"
-    assert install(backends)["onnxruntime"] == "already up to date"
 
 
 def test_somebody_elses_python_backend_is_left_alone(backends):
