@@ -22,7 +22,7 @@ from tritongate.supervisor.triton import installation
 from tritongate_core.contract.packed import PackedCall
 from tritongate_core.contract.parameters import OUR_RUNTIME
 from tritongate_core.errors import UserError
-from tritongate_core.model_formats import SERVABLE_BACKEND, ModelFormat
+from tritongate_core.model_formats import STANDALONE, ModelFormat
 from tritongate_core.processes import describe_exit, spawn
 from tritongate_core.tensor import Tensor
 from tritongate_core.wire import triton as wire
@@ -48,7 +48,7 @@ class Triton:
             installation.find()
             return f"the embedded one, from nvidia-pytriton {importlib.metadata.version('nvidia-pytriton')}"
         backends = self.server.parents[1] / "backends"
-        if not (backends / SERVABLE_BACKEND / OUR_RUNTIME).exists():  # The one that no release has natively.
+        if not all((backends / model_format.own_backend / OUR_RUNTIME).exists() for model_format in STANDALONE):
             remedy = f"python3 -m model_repository_tools.backends.install {backends}"
             raise UserError(f"{self.server} lacks Tritongate's backends; run: {remedy}")
         release = os.environ.get("NVIDIA_TRITON_SERVER_VERSION", "unknown")
