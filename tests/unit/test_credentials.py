@@ -31,7 +31,9 @@ def test_tokens_come_from_options_services_and_files(tmp_path, encoding):
     )
 
 
-@pytest.mark.parametrize("text", ["", "# secret", "m secret", "m:secret", "m=secret", "secret:", "m: a secret"])
+@pytest.mark.parametrize(
+    "text", ["", "# secret", "m secret", "m:secret", "m=secret", "secret:", "m: a secret", "M:secret"]
+)
 def test_an_unclear_token_file_is_refused_without_being_quoted(tmp_path, text):
     (tmp_path / "tokens").write_text(text)
     with pytest.raises(UserError, match=r"no token|line 1: expected") as caught:
@@ -41,10 +43,11 @@ def test_an_unclear_token_file_is_refused_without_being_quoted(tmp_path, text):
 
 def test_taking_away_the_last_common_token_opens_nothing(tmp_path):
     file = tmp_path / "tokens"
-    tokens = TokenSources([], [], [file])
     file.write_text("old")
+    tokens = TokenSources([], [], [file])
     before = tokens.apply(BLANK)
     file.write_text("m: new")
+    tokens.read_files()
     assert set(tokens.apply(before).tokens) - {"old"}
 
 

@@ -13,9 +13,8 @@ import pytest
 
 from gateway.server.readiness import Readiness, ReadinessMarkers
 from model_repository_tools.repository.writer import is_being_written, open_repository
-from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.process import children, file_changes
-from tritongate.supervisor.triton import lifecycle, server, sources, updates
+from tritongate.supervisor.triton import lifecycle, server, updates
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import PrivateRepository, read_models
 from tritongate.supervisor.triton.server import TritonLoadError
@@ -41,43 +40,6 @@ def test_a_change_is_reported_once_and_only_when_the_writing_has_stopped(tmp_pat
             (tmp_path / "model").write_text("x" * second)
         reports += [second] * watched.poll()
     assert reports == [6]
-
-
-def test_a_build_from_a_source_that_changed_meanwhile_is_held_back(tmp_path, clock):
-    held = []
-    watched = sources.SourceWatcher([ServiceConfig("m", str(tmp_path))])
-    outcomes = iter(["changes", "fails", "succeeds"])
-
-    def build(_):
-        outcome = next(outcomes)
-        if outcome != "succeeds":
-            (tmp_path / outcome).touch()
-        return outcome != "fails"
-
-    (tmp_path / "model").touch()
-    for _ in range(3):
-        for _ in range(2):
-            clock.now += 5
-            (tmp_path / "serve.log").write_text(str(clock.now))
-            watched.rebuild_changed(build)
-        held.append(set(watched.held_back()))
-    assert held == [{"m."}, {"m."}, set()]
-
-
-@pytest.mark.parametrize("source", [".", "servable_config.py", "saved_model.pb"])
-def test_a_log_or_a_recording_inside_a_source_neither_starts_nor_holds_up_a_build(source, tmp_path, clock):
-    watched, built = (
-        sources.SourceWatcher([ServiceConfig("m", str(tmp_path / source))], [None, str(tmp_path / "live.jsonl")]),
-        [],
-    )
-    for second in range(1, 20):
-        clock.now = second
-        for name in ("live.jsonl", "serve.log") if second > 4 or second == 1 else ():
-            (tmp_path / name).write_text("x" * second)
-        if second == 10:
-            (tmp_path / "model").touch()
-        watched.rebuild_changed(lambda _: built.append(clock.now))
-    assert built == [12]
 
 
 def test_restarts_slow_down_and_start_afresh_after_a_quiet_minute(clock):
@@ -171,8 +133,8 @@ class Bench:
             await self.models.restore(self)
             self.calls = []
             found = read_models(self.repository)
-            failures = await self.updater.load(found, ())
-            await self.updater.unload_removed(found, ())
+            failures = await self.updater.load(found)
+            await self.updater.unload_removed(found)
             return self.calls, failures
 
         return asyncio.run(run())

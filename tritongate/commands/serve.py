@@ -3,26 +3,57 @@
 import contextlib
 import ipaddress
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from gateway.server.settings import WorkerSettings
-from model_repository_tools.build import BuiltService
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.commands import build, console, summary
+from tritongate.commands import console, services, summary
 from tritongate.commands.options import ServeOptions
 from tritongate.supervisor.gateway import status, tokens
 from tritongate.supervisor.gateway.config import TlsFiles, WorkerConfig
 from tritongate.supervisor.gateway.workers import WorkerPool
 from tritongate.supervisor.process import children, ports
+from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate.supervisor.triton import installation
-from tritongate.supervisor.triton.sources import SourceWatcher
 from tritongate_core.errors import UserError
 
 _WARN_AFTER_SECONDS = 5
+_SETTINGS_QUIET_SECONDS = 1.0
 _WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class _Settings:
+    """The services and tokens, from the command line and the settings files that it leads to."""
+
+    def __init__(self, options: ServeOptions) -> None:
+        self._options = options
+        self.reading = services.read(options)
+        self._changes = ChangeDetector(lambda: snapshot(*self.reading.files), _SETTINGS_QUIET_SECONDS)
+        services.report(self.reading)
+
+    def follow_edits(
+        self,
+        apply: Callable[[Sequence[ServiceConfig], Sequence[str]], object],
+        on_broken: Callable[[], None] = lambda: None,
+    ) -> None:
+        if not self._changes.poll():
+            return
+        self.reading = services.read(self._options, self.reading)
+        if self._changes.changed_again():  # Or the edit names another file. Either way, the next poll reads again.
+            return
+        services.report(self.reading)
+        # An empty YAML is valid, but is far more likely a save that failed than a wish to remove its services.
+        emptied = [path for path in self._options.yaml_files if any(not file.size for file in snapshot(path))]
+        for path in emptied:
+            console.error(f"{path} is empty; to serve none of its services, write `services: []`")
+        if self.reading.errors or emptied:
+            console.error("the edit is not applied, and every service stays as it was")
+            on_broken()
+        else:
+            apply(self.reading.services, self.reading.tokens)
 
 
 @dataclass(frozen=True)
@@ -33,8 +64,8 @@ class _Gateway:
     host: str
     url: str
 
-    def warn_if_open(self, services: Sequence[str]) -> None:
-        if not ipaddress.ip_address(self.host).is_loopback and not all(map(self.config.is_protected, services)):
+    def warn_if_open(self, names: Sequence[str]) -> None:
+        if not ipaddress.ip_address(self.host).is_loopback and not all(map(self.config.is_protected, names)):
             console.warn(
                 f"anyone who can reach {self.host} can call the services that have no token; set one with --token"
             )
@@ -48,76 +79,93 @@ def run(options: ServeOptions) -> int:
             "and give their tokens with --token-file or --config"
         )
     installation.libpython()  # The listener embeds Python, so it needs the shared library just as Triton does.
-    services, unreadable = build.read_services(options, required=not options.triton)
-    if unreadable and (options.triton or not services):
+    settings = _Settings(options)
+    if settings.reading.errors and (options.triton or not settings.reading.services):
         return 1
+    if not (options.triton or settings.reading.services):
+        raise UserError("there is no source; name a model, as in mnist=path/to/saved_model")
     with children.open_workspace(runs_triton=not options.triton) as workspace:
-        return (_serve_remote if options.triton else _serve_embedded)(options, services, workspace)
+        return (_serve_remote if options.triton else _serve_embedded)(options, settings, workspace)
 
 
-def _serve_remote(options: ServeOptions, services: Sequence[ServiceConfig], workspace: children.Workspace) -> NoReturn:
-    with _run_gateway(options, options.triton, services, workspace) as gateway:
+def _serve_remote(options: ServeOptions, settings: _Settings, workspace: children.Workspace) -> NoReturn:
+    with _run_gateway(options, options.triton, settings.reading.services, workspace) as gateway:
+
+        def check() -> None:
+            gateway.check()
+            settings.follow_edits(gateway.config.set_services)
+
         gateway.warn_if_open([""])  # Triton may hold any service, so only a token for all of them counts.
         console.say(f"Serving the models of Triton at {', '.join(options.triton)} on {gateway.url}")
         summary.show_address_patterns(gateway.url)
-        if services:
+        if settings.reading.services:
             console.say(f"Of the services in {options.config}, only the tokens are used; the rest takes a build")
-        if not children.wait_until(gateway.workers.ready, _WARN_AFTER_SECONDS, gateway.check):
+        if not children.wait_until(gateway.workers.ready, _WARN_AFTER_SECONDS, check):
             console.warn(
                 "Triton does not answer, or has no model ready; check that --triton names its gRPC port, "
                 "and that both sides agree on TLS and its certificates"
             )
-            children.wait_until(gateway.workers.ready, check=gateway.check)
+            children.wait_until(gateway.workers.ready, check=check)
             console.say("Triton is ready")
-        children.check_forever(gateway.check)
+        children.check_forever(check)
 
 
-def _serve_embedded(
-    options: ServeOptions, services: Sequence[ServiceConfig], workspace: children.Workspace
-) -> NoReturn:
+def _serve_embedded(options: ServeOptions, settings: _Settings, workspace: children.Workspace) -> NoReturn:
     installed = installation.find()
-    from tritongate.supervisor.triton import lifecycle, server  # These need psutil, which a gateway-only install lacks.
+    # These need psutil, which a gateway-only install lacks.
+    from tritongate.supervisor.fleet.builder import Builder
+    from tritongate.supervisor.fleet.fleet import Fleet
+    from tritongate.supervisor.triton import lifecycle, server
+    from tritongate.supervisor.triton.services import ServiceRepository
 
     setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder))
-    output, socket = workspace.folder / "repository", workspace.folder / "triton"
+    output, socket = Path(options.repository or workspace.folder / "repository"), workspace.folder / "triton"
     tempfile.tempdir = str(workspace.folder)  # So that the downloads of a killed build are removed too.
+    own_paths = [path for path in (options.record, options.access_log, options.triton_log, options.repository) if path]
+    first = settings.reading.services
 
-    def rebuild(service: ServiceConfig) -> bool:
-        return bool(build.build_services([service], output, options, summary.show_if_changed))
-
-    # The workers start before the build, so that a taken port fails at once and /healthz answers meanwhile.
+    # The workers start first, so that a taken port fails at once and /healthz answers meanwhile.
     # Triton starts after them but must also stop after them, so that they can drain. Hence the outer stack.
-    with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{socket}"], services, workspace) as gateway:
-        services = _drop_if_token_missing(services, gateway)
-        gateway.warn_if_open([service.name for service in services])
-        sources = SourceWatcher(services, [options.record, options.access_log, options.triton_log])
-        repository = lifecycle.WatchedRepository(
-            output, workspace.folder, lambda: _symlink(socket, setup.grpc_socket), sources.held_back
-        )
-        built = build.build_services(services, output, options, summary.show_decisions)
-        if built:
-            load, check_triton = outer.enter_context(lifecycle.running(setup, repository))
-            _show_load_failures(built, load.failures)
-        if not any(report.name in load.served for one in built for report in one.reports):
-            raise UserError("no service can be served, for the causes above")
-        while not children.wait_until(gateway.workers.ready, 1, gateway.check):
+    with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{socket}"], first, workspace) as gateway:
+        gateway.warn_if_open([one.name for one in first if not one.policy.token_required])
+        repository = ServiceRepository(workspace.folder, lambda: _symlink(socket, setup.grpc_socket))
+        _, check_triton = outer.enter_context(lifecycle.running(setup, repository))
+        builder = Builder(output, options.max_source_mb << 20, keeps_earlier=bool(options.repository))
+        outer.callback(builder.release_memory)
+        fleet = Fleet(builder, repository, gateway.config, summary.show_decisions, own_paths)
+
+        def check() -> None:
+            gateway.check()
             check_triton()
-        manifests, is_protected = filter(None, load.served.values()), gateway.config.is_protected
-        summary.show_addresses(gateway.url, manifests, is_protected, mutual_tls=bool(options.tls_client_ca))
+
+        def edit(edited: Sequence[ServiceConfig], given: Sequence[str]) -> None:
+            fleet.edit(edited, given)
+            gateway.warn_if_open([one.name for one in edited if not one.policy.token_required])
+
+        fleet.start(first)
+        children.wait_until(fleet.finish_start, check=check)
+        if not fleet.manifests:
+            raise UserError("no service can be served, for the causes above")
+        children.wait_until(gateway.workers.ready, check=check)
+        is_protected = gateway.config.is_protected
+        summary.show_addresses(gateway.url, fleet.manifests, is_protected, mutual_tls=bool(options.tls_client_ca))
         console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
-        children.check_forever(gateway.check, check_triton, lambda: sources.rebuild_changed(rebuild))
+        children.check_forever(
+            check, lambda: settings.follow_edits(edit, fleet.forget_refused_edit), fleet.follow_changes
+        )
 
 
 @contextlib.contextmanager
 def _run_gateway(
-    options: ServeOptions, tritons: Sequence[str], services: Sequence[ServiceConfig], workspace: children.Workspace
+    options: ServeOptions, tritons: Sequence[str], known: Sequence[ServiceConfig], workspace: children.Workspace
 ) -> Iterator[_Gateway]:
     host, free = ports.check_free(options.host, [*options.port, *filter(None, [options.status_port])])
     tls = None
     if options.tls_cert and options.tls_key:
         tls = TlsFiles(options.tls_cert, options.tls_key, options.tls_client_ca)
-    token_sources = tokens.TokenSources(options.token, services, options.token_file)
-    config = WorkerConfig(_worker_settings(options, tritons), token_sources, tls, workspace.folder)
+    token_sources = tokens.TokenSources(options.token, known, options.token_file, all_known=not options.triton)
+    starting = [] if options.triton else [service.name for service in known]
+    config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder)
     workers = WorkerPool(workspace, config, host, free[: len(options.port)])
     url = f"{'https' if tls else 'http'}://{ports.bracketed(_WILDCARD_TO_LOOPBACK.get(host, host))}:{free[0]}"
     with contextlib.ExitStack() as stack:
@@ -126,9 +174,13 @@ def _run_gateway(
         yield _Gateway(workers, stack.enter_context(workers.running()), config, host, url)
 
 
-def _worker_settings(options: ServeOptions, tritons: Sequence[str]) -> WorkerSettings:
+def _worker_settings(options: ServeOptions, tritons: Sequence[str], starting: list[str]) -> WorkerSettings:
     return WorkerSettings(
         triton=list(tritons),
+        starting=starting,
+        token_names_checked=not options.triton,
+        cors=options.cors,
+        metrics_path=options.metrics_path,
         max_body_bytes=options.max_body_mb << 20,
         workers=options.workers,
         clients_verified=bool(options.tls_client_ca),
@@ -146,31 +198,10 @@ def _worker_settings(options: ServeOptions, tritons: Sequence[str]) -> WorkerSet
 
 
 @contextlib.contextmanager
-def _symlink(link: Path, target: Path) -> Iterator[children.Check]:
+def _symlink(link: Path, target: Path) -> Iterator[None]:
     """The workers reach Triton's socket through this link, and so only while it exists."""
     link.symlink_to(target)
     try:
-        yield lambda: None
+        yield
     finally:
         link.unlink()
-
-
-def _drop_if_token_missing(services: Sequence[ServiceConfig], gateway: _Gateway) -> list[ServiceConfig]:
-    """Nobody could call a service that requires a token and has none."""
-    usable = []
-    for service in services:
-        if service.policy.token_required and not gateway.config.is_protected(service.name):
-            console.error(f"{service.name} requires a token that its file does not hold; give its token with --token")
-        else:
-            usable.append(service)
-    return usable
-
-
-def _show_load_failures(built: Sequence[BuiltService], failures: Mapping[str, str]) -> None:
-    services = {report.name: one.service for one in built for report in one.reports}
-    for name, cause in failures.items():
-        if service := services.get(name):
-            hint = "; on a machine without a GPU, add --device cpu" if service.device == "gpu" else ""
-            console.error(f"{service.name}: Triton could not load {name}: {cause}{hint}")
-        else:
-            console.error(f"Triton could not load {name}: {cause}")

@@ -2,10 +2,13 @@
 
 import dataclasses
 import logging
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gateway.server import listener
 from gateway.server.settings import WorkerSettings
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.gateway import certificates
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
@@ -23,40 +26,92 @@ class TlsFiles:
 
 
 class WorkerConfig:
-    """Creating one validates the user's files, and writes the first config."""
+    """Creating one validates the user's files, and writes the first config. Any thread may use it."""
 
     def __init__(self, settings: WorkerSettings, tokens: TokenSources, tls: TlsFiles | None, folder: Path) -> None:
-        self.settings = _copy_triton_certificates(settings, folder)
         self.tls_folder = folder if tls else None
         self._tokens = tokens
         self._tls = tls
         self._folder = folder
+        self._lock = threading.Lock()
+        self._leaving: dict[str, ServiceConfig] = {}
         pem_files = [Path(file) for file in dataclasses.astuple(tls) if file] if tls else []
         self._watched = {
-            "tokens": (ChangeDetector(lambda: snapshot(*tokens.files), _QUIET_SECONDS), self._save_tokens),
+            "tokens": (ChangeDetector(lambda: snapshot(*tokens.files), _QUIET_SECONDS), self._read_tokens),
             "certificates": (ChangeDetector(lambda: snapshot(*pem_files), _QUIET_SECONDS), self._save_tls),
         }
-        self._save_tokens()
+        self._errors: dict[str, str] = {}
+        """What has failed, and is tried again until it succeeds."""
+        self.settings = self._saved = tokens.apply(_copy_triton_certificates(settings, folder))
+        self.settings.save(folder)
         self._save_tls()
 
     def is_protected(self, service: str) -> bool:
         """Whether the service has a token, or its callers must present a client certificate."""
         return bool(self.settings.clients_verified or self.settings.tokens or service in self.settings.service_tokens)
 
-    def reload_if_changed(self) -> None:
-        for what, (changes, save) in self._watched.items():
-            if changes.poll():
-                try:
-                    save()
-                except (UserError, OSError) as error:
-                    _log.error("%s. The earlier %s stay in use", error, what)
-                else:
-                    _log.info("Read the %s again", what)
+    def has_token_for(self, service: ServiceConfig, given: Sequence[str] | None) -> bool:
+        return self.settings.clients_verified or self._tokens.has_token_for(service, given)
 
-    def _save_tokens(self) -> None:
-        settings = self._tokens.apply(self.settings)
-        settings.save(self._folder)
-        self.settings = settings
+    def set_services(
+        self, services: Sequence[ServiceConfig], given: Sequence[str], leaving: Sequence[ServiceConfig] = ()
+    ) -> bool:
+        """Return whether any token changed. Services that are `leaving` stay guarded until `forget_service`."""
+        with self._lock:
+            for name in (service.name for service in services):
+                self._leaving.pop(name, None)
+            self._leaving |= {service.name: service for service in leaving}
+            self._tokens.given, self._tokens.services = given, self._leaving | {one.name: one for one in services}
+            before, self.settings = self.settings, self._tokens.apply(self.settings)
+            self._save_settings()
+            return before != self.settings
+
+    def forget_service(self, name: str) -> None:
+        with self._lock:
+            del self._leaving[name], self._tokens.services[name]
+            self.settings = self._tokens.apply(self.settings)
+
+    def mark_started(self, service: str) -> None:
+        with self._lock:
+            starting = [name for name in self.settings.starting if name != service]
+            self.settings = dataclasses.replace(self.settings, starting=starting)
+            self._save_settings()
+
+    def reload_if_changed(self) -> None:
+        with self._lock:
+            for what, (changes, read) in self._watched.items():
+                if changes.poll():
+                    self._errors[what] = ""
+                # A file that is being written again must settle first.
+                if what in self._errors and not changes.changed_again() and self._attempt(what, read):
+                    _log.info("Read the %s again", what)
+            self._save_settings()
+
+    def _attempt(self, what: str, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except (UserError, OSError) as error:
+            cause = str(error)
+            if isinstance(error, OSError):
+                cause = f"cannot write to {self._folder} ({error.strerror}); free some space there"
+            if cause != self._errors.get(what):
+                _log.error("%s. The earlier %s stay in use", cause, what)
+            self._errors[what] = cause
+            return False
+        self._errors.pop(what, None)
+        return True
+
+    def _read_tokens(self) -> None:
+        self._tokens.read_files()
+        self.settings = self._tokens.apply(self.settings)
+
+    def _save_settings(self) -> None:
+        what = "tokens and settings"
+        retry = what in self._errors
+        if self.settings != self._saved and self._attempt(what, lambda: self.settings.save(self._folder)):
+            self._saved = self.settings
+            if retry:
+                _log.info("Saved the %s", what)
 
     def _save_tls(self) -> None:
         if tls := self._tls:

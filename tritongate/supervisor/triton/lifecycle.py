@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from model_repository_tools.repository.writer import is_being_written
 from tritongate.supervisor.process import children
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
-from tritongate.supervisor.triton import server
+from tritongate.supervisor.triton import server, shared_memory
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository, read_models, require_shell_safe
-from tritongate.supervisor.triton.updates import Updater
+from tritongate.supervisor.triton.updates import Updater, log_changes
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Manifest
 
@@ -33,7 +34,17 @@ class InitialLoad:
     total: int
 
 
-_OnReady = Callable[[InitialLoad], None]
+OnReady = Callable[[InitialLoad], None]
+
+
+class Repository(Protocol):
+    path: Path
+    """The folder that Triton loads from."""
+    interrupted_loads: int
+    """How often Triton died during the initial load."""
+
+    async def serve(self, triton: server.TritonProcess, tasks: asyncio.TaskGroup, on_ready: OnReady, /) -> None:
+        """Runs for as long as this Triton does. It raises to have Triton restarted."""
 
 
 class FixedRepository:
@@ -47,7 +58,7 @@ class FixedRepository:
         self.path = folder / "models"  # A link, since the user's own path may not be shell-safe.
         self.path.symlink_to(source)
 
-    async def serve(self, triton: server.TritonProcess, _tasks: asyncio.TaskGroup, on_ready: _OnReady) -> None:
+    async def serve(self, triton: server.TritonProcess, _tasks: asyncio.TaskGroup, on_ready: OnReady) -> None:
         errors, processes = await triton.load_errors(), triton.model_processes()
         failures = {name: cause for name, cause in errors.items() if cause}
         on_ready(InitialLoad(dict.fromkeys(errors.keys() - failures.keys()), failures, len(errors)))
@@ -62,7 +73,7 @@ class WatchedRepository:
     """Triton serves a private copy, to which each change in `source` is applied through the load API.
 
     `expose` makes Triton reachable. It is entered only after the initial load, so that no caller sees an older
-    version first. `held_back` returns the model prefixes of the services whose changes must not be applied yet.
+    version first.
     """
 
     def __init__(
@@ -70,22 +81,20 @@ class WatchedRepository:
         source: Path,
         folder: Path,
         expose: Callable[[], contextlib.AbstractContextManager[children.Check]],
-        held_back: Callable[[], frozenset[str]] = frozenset,
     ) -> None:
         private = PrivateRepository(folder)
         self.path = private.path
         self.interrupted_loads = 0
-        """How often Triton died during the initial load."""
         self._source = source
         self._expose = expose
-        self._held_back = held_back
         self._models = LoadedModels(private)
         self._updater = Updater(private, self._models)
         self._initial: InitialLoad | None = None
 
-    async def serve(self, triton: server.TritonProcess, tasks: asyncio.TaskGroup, on_ready: _OnReady) -> None:
+    async def serve(self, triton: server.TritonProcess, tasks: asyncio.TaskGroup, on_ready: OnReady) -> None:
         await self._models.restore(triton)
         tasks.create_task(self._models.reload_dead_models())
+        tasks.create_task(shared_memory.keep_free(triton, self._models))
         changes = ChangeDetector(self._read_state, _QUIET_SECONDS)
         restarted = self._initial is not None  # If so, the source may have changed while Triton was down.
         self._initial = self._initial or await self._load_initial()
@@ -97,7 +106,7 @@ class WatchedRepository:
                 await asyncio.sleep(children.CHECK_SECONDS)
 
     def _read_state(self) -> object:
-        return snapshot(self._source), is_being_written(self._source), self._held_back()
+        return snapshot(self._source), is_being_written(self._source)
 
     async def _load_initial(self) -> InitialLoad:
         self.interrupted_loads += 1  # Taken back below, if the load finishes.
@@ -106,7 +115,7 @@ class WatchedRepository:
         while is_being_written(self._source):
             await asyncio.sleep(children.CHECK_SECONDS)
         found = read_models(self._source)
-        failures = await self._updater.load(found, ())
+        failures = await self._updater.load(found)
         self.interrupted_loads -= 1
         return InitialLoad({name: model.manifest for name, model in self._models.served.items()}, failures, len(found))
 
@@ -114,33 +123,30 @@ class WatchedRepository:
         while True:
             pending = await asyncio.to_thread(changes.poll) or pending
             if pending and not is_being_written(self._source):
-                pending, held_back = False, self._held_back()
+                pending = False
                 found = await asyncio.to_thread(read_models, self._source)
                 try:
                     if not await asyncio.to_thread(changes.changed_again):
-                        await self._update(found, held_back)
+                        await self._update(found)
                 except* OSError as group:  # Restarting Triton would not help with, say, a full disk.
                     _log.error("the update failed (%s); the next change starts another", group.exceptions[0])
             await asyncio.sleep(children.CHECK_SECONDS)
 
-    async def _update(self, found: Mapping[str, ModelFolder], held_back: frozenset[str]) -> None:
+    async def _update(self, found: Mapping[str, ModelFolder]) -> None:
         if not found:  # Probably a lost mount or the start of a copy, rather than a wish to serve nothing.
             _log.warning("%s is gone or empty; its models go on serving", self._source)
             return
         before = self._models.served
-        for name, cause in (await self._updater.load(found, held_back)).items():
+        for name, cause in (await self._updater.load(found)).items():
             _log.error("%s did not load, so its service stays as it was: %s", name, cause)
-        for name, model in self._models.served.items():
-            if before.get(name) != model:
-                _log.info("Loaded %s", name)
-        for name in await self._updater.unload_removed(found, held_back):
-            _log.info("Unloaded %s", name)
+        loaded = self._models.served
+        log_changes(before, loaded)
+        await self._updater.unload_removed(found)
+        log_changes(loaded, self._models.served)
 
 
 @contextlib.contextmanager
-def running(
-    setup: server.TritonSetup, repository: FixedRepository | WatchedRepository
-) -> Iterator[tuple[InitialLoad, children.Check]]:
+def running(setup: server.TritonSetup, repository: Repository) -> Iterator[tuple[InitialLoad, children.Check]]:
     """Supervise Triton on a thread and an event loop of its own. Enters once the initial load has finished."""
     # gRPC's fork handlers stall or log errors while its threads are busy. Our children exec at once, and need none.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -159,9 +165,7 @@ def running(
         yield initial.result(), check
 
 
-async def _supervise(
-    setup: server.TritonSetup, repository: FixedRepository | WatchedRepository, initial: Future[InitialLoad]
-) -> None:
+async def _supervise(setup: server.TritonSetup, repository: Repository, initial: Future[InitialLoad]) -> None:
     """Restart Triton whenever it or `repository.serve` fails. Give up only on a Triton that has never been ready."""
 
     def on_ready(load: InitialLoad) -> None:

@@ -23,6 +23,17 @@ class _ServedModel:
     processes: Sequence[ModelProcess]
     backoff: children.Backoff = field(default_factory=children.Backoff)
     loaded: bool = True
+    shared_bytes_at_load: int = 0
+
+    def __post_init__(self) -> None:
+        self.set_processes(self.processes)
+
+    def set_processes(self, processes: Sequence[ModelProcess]) -> None:
+        self.processes = processes
+        self.shared_bytes_at_load = self.shared_bytes()
+
+    def shared_bytes(self) -> int:
+        return sum(process.shared_bytes() for process in self.processes)
 
     def healthy(self) -> bool:
         alive = sum(process.check_alive() for process in self.processes)
@@ -38,6 +49,8 @@ class LoadedModels:
         self._repository = repository
         self._served: dict[str, _ServedModel] = {}
         self._locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self.suspect_load = asyncio.Lock()
+        """Held while loading a version that may have crashed Triton, so that another crash can be blamed on it."""
 
     @property
     def served(self) -> dict[str, ModelFolder]:
@@ -59,6 +72,17 @@ class LoadedModels:
             self._served[model.name] = _ServedModel(model, await self._triton.load(model.name))
         if earlier and not earlier.healthy():
             self._triton.record_leaked_model()
+
+    async def replace_processes(self, name: str) -> None:
+        """Load the model again. Its old processes serve until the new ones are warm, and go on if that fails."""
+        async with self._locks[name]:
+            if served := self._served.get(name):
+                self._repository.touch(name)
+                served.set_processes(await self._triton.load(name, urgent=True))
+
+    def shared_memory_growth(self) -> dict[str, int]:
+        """The bytes in /dev/shm that each model has taken since it was loaded."""
+        return {name: one.shared_bytes() - one.shared_bytes_at_load for name, one in self._served.items()}
 
     async def unload(self, names: Iterable[str]) -> None:
         """Models that call others are unloaded first, and finish their calls before the rest are unloaded."""
@@ -100,7 +124,7 @@ class LoadedModels:
         served.loaded = False
         self._repository.touch(name)
         try:
-            served.processes = await self._triton.load(name, urgent=urgent)
+            served.set_processes(await self._triton.load(name, urgent=urgent))
         except TritonLoadError as error:
             _log.error("%s did not load again, and will be tried again: %s", name, error)
         else:

@@ -53,7 +53,7 @@ def read_models(repository: Path) -> dict[str, ModelFolder]:
         folders = sorted(path for path in repository.iterdir() if path.is_dir() and not path.name.startswith("."))
     except OSError:
         return {}
-    return {folder.name: _read_model(folder) for folder in folders if folder.name != "lost+found"}
+    return {folder.name: read_model(folder) for folder in folders if folder.name != "lost+found"}
 
 
 def require_shell_safe(name: str) -> None:
@@ -62,7 +62,7 @@ def require_shell_safe(name: str) -> None:
         raise UserError(f"Triton cannot run a folder named {name!r}; rename it with only letters, digits and _ . -")
 
 
-def _read_model(folder: Path) -> ModelFolder:
+def read_model(folder: Path) -> ModelFolder:
     files, config, manifest = snapshot(folder), model_config_pb2.ModelConfig(), None
     try:
         text_format.Parse((folder / "config.pbtxt").read_text(errors="replace"), config, allow_unknown_field=True)

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,7 +83,8 @@ class TritonSetup:
 class ModelProcess:
     """A child of Triton that runs one instance of a model."""
 
-    def __init__(self, process: psutil.Process) -> None:
+    def __init__(self, process: psutil.Process, regions: Sequence[Path]) -> None:
+        self._regions = regions
         self.pid = process.pid
         self._process = process
         self._stopped_checks = 0
@@ -99,22 +100,32 @@ class ModelProcess:
             self.kill()
         return status not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
+    def shared_bytes(self) -> int:
+        """The space that it holds in /dev/shm."""
+        return _total_size(self._regions)
+
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
             self._process.kill()
 
 
 class TritonProcess:
-    def __init__(self, child: children.Child, channel: grpc.aio.Channel, repository: Path) -> None:
+    def __init__(self, child: children.Child, channel: grpc.aio.Channel, repository: Path, shm_prefix: Path) -> None:
         self.leaked_models = 0
         """How many models lost a process. Triton never finishes unloading those, and never frees their memory."""
         self._child = child
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         self._repository = repository
+        self._shm_prefix = shm_prefix
         self._loads = asyncio.Semaphore(_MAX_PARALLEL_LOADS)
 
     def record_leaked_model(self) -> None:
         self.leaked_models += 1
+
+    def leaked_shared_bytes(self) -> int:
+        """The space in /dev/shm that belongs to no living process."""
+        held = _total_size(self._shm_prefix.parent.glob(f"{self._shm_prefix.name}*"))
+        return held - sum(process.shared_bytes() for process in self.model_processes())
 
     def check(self) -> None:
         self._child.check()
@@ -177,13 +188,15 @@ class TritonProcess:
         return {model.name: "" if model.name in ready else self._cause(model.name, model.reason) for model in models}
 
     def model_processes(self, name: str = "") -> list[ModelProcess]:
-        """The processes of one model, or of all. Each has its model's path on its command line."""
+        """The processes of one model, or of all. Each one's command line has its model's path and its region."""
         folder, found = f"{self._repository / name}/", []
         with contextlib.suppress(psutil.NoSuchProcess):  # `monitor` deals with a Triton that has exited.
             for process in psutil.Process(self._child.process.pid).children():
                 with contextlib.suppress(psutil.Error):
-                    if any(word.startswith(folder) for word in process.cmdline()):
-                        found.append(ModelProcess(process))
+                    words = process.cmdline()
+                    if any(word.startswith(folder) for word in words):
+                        regions = [word for word in words if word.startswith(self._shm_prefix.name)]
+                        found.append(ModelProcess(process, [self._shm_prefix.with_name(one) for one in regions]))
         return found
 
     async def _ping(self, seconds: float, *, wait: bool = True) -> bool:
@@ -215,7 +228,7 @@ async def running(setup: TritonSetup, repository: Path) -> AsyncIterator[TritonP
     try:
         with setup.workspace.run("Triton", _command(setup, repository), environment, setup.log, grace) as child:
             async with grpc.aio.insecure_channel(setup.grpc_address, _CHANNEL_OPTIONS) as channel:
-                triton = TritonProcess(child, channel, repository)
+                triton = TritonProcess(child, channel, repository, setup.workspace.shm_prefix)
                 try:
                     await triton.wait_until_live()
                     yield triton
@@ -263,6 +276,14 @@ def _install_backends(setup: TritonSetup) -> Path:
             copy_tree(native, backends / native.name)
         install(backends)
     return backends
+
+
+def _total_size(files: Iterable[Path]) -> int:
+    total = 0
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
 
 
 def _search_path(*entries: Path | str | None) -> str:

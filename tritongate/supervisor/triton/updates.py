@@ -27,7 +27,9 @@ _UNLOAD_DELAY_SECONDS = 2.5  # Time for the gateways, which read Triton's index 
 
 
 class Updater:
-    def __init__(self, repository: PrivateRepository, models: LoadedModels) -> None:
+    def __init__(self, repository: PrivateRepository, models: LoadedModels, prefix: str = "") -> None:
+        """It looks after the models whose names start with `prefix`."""
+        self._prefix = prefix
         self._repository = repository
         self._models = models
         self._failed: dict[_ServiceVersion, list[Snapshot]] = {}
@@ -37,15 +39,19 @@ class Updater:
         self._unreported: dict[str, str] = {}
         """Failures are kept here until `load` returns, so that a crash of Triton partway through loses none."""
 
-    async def load(self, found: Mapping[str, ModelFolder], held_back: Collection[str]) -> dict[str, str]:
-        """Load the new and changed models, except those of held-back services. Return each failed model's cause."""
+    @property
+    def served(self) -> dict[str, ModelFolder]:
+        return {name: model for name, model in self._models.served.items() if name.startswith(self._prefix)}
+
+    async def load(self, found: Mapping[str, ModelFolder]) -> dict[str, str]:
+        """Load the new and changed models. Return each failed model's cause."""
         versions: dict[_ServiceVersion, list[ModelFolder]] = {}
         for model in found.values():
             versions.setdefault(model.service_version, []).append(model)
         self._failed = {key: files for key, files in self._failed.items() if key in versions}
         for key in self._crashes.keys() - versions.keys():
             del self._crashes[key]
-        to_try = [members for members in versions.values() if self._should_try(members, held_back)]
+        to_try = [members for members in versions.values() if self._should_try(members)]
         for phase in range(3):
             pending = [members for members in to_try if _load_phase(members) == phase]
             suspects = [members for members in pending if members[0].service_version in self._crashes]
@@ -54,15 +60,16 @@ class Updater:
                     if members not in suspects:
                         loads.create_task(self._load_version(members))
             for members in suspects:  # One at a time, so that another crash can be blamed on one version.
-                await self._load_version(members)
+                async with self._models.suspect_load:
+                    await self._load_version(members)
         failures, self._unreported = self._unreported, {}
         return failures
 
-    async def unload_removed(self, found: Mapping[str, ModelFolder], held_back: Collection[str]) -> list[str]:
-        """Unload the models that are no longer in the repository and that no other requires. Return their names."""
+    async def unload_removed(self, found: Mapping[str, ModelFolder]) -> None:
+        """Unload the models that are no longer in the repository and that no other requires."""
         newest = dict(sorted(model.service_version for model in found.values()))
-        kept = {*held_back, *(service for service, version in newest.items() if (service, version) in self._failed)}
-        served = self._models.served
+        kept = {service for service, version in newest.items() if (service, version) in self._failed}
+        served = self.served
         stale = {name for name, model in served.items() if name not in found and model.service_version[0] not in kept}
         for name, model in served.items():
             if name not in stale and model.manifest:
@@ -71,14 +78,14 @@ class Updater:
             await asyncio.sleep(_UNLOAD_DELAY_SECONDS)
             await self._models.unload(stale)
         for name in self._repository.names() - found.keys() - self._models.served.keys():
-            self._repository.remove(name)
-        return sorted(stale)
+            if name.startswith(self._prefix):
+                self._repository.remove(name)
 
-    def _should_try(self, members: Sequence[ModelFolder], held_back: Collection[str]) -> bool:
+    def _should_try(self, members: Sequence[ModelFolder]) -> bool:
         key = members[0].service_version
         # A version that calls other models may have failed because one was missing, so it is retried even unchanged.
         retry = _load_phase(members) > 0 and key not in self._crashes
-        return key[0] not in held_back and (retry or self._failed.get(key) != [member.files for member in members])
+        return retry or self._failed.get(key) != [member.files for member in members]
 
     async def _load_version(self, members: Sequence[ModelFolder]) -> None:
         key, before = members[0].service_version, self._models.served
@@ -142,6 +149,14 @@ class Updater:
                     _log.error("%s could not go back to its earlier files: %s", model.name, error)
             await self._models.unload([model.name for model in loaded if model.name not in before])
         return failures
+
+
+def log_changes(before: Mapping[str, ModelFolder], after: Mapping[str, ModelFolder]) -> None:
+    for name, model in after.items():
+        if before.get(name) != model:
+            _log.info("Loaded %s", name)
+    for name in sorted(before.keys() - after.keys()):
+        _log.info("Unloaded %s", name)
 
 
 def _load_phase(members: Sequence[ModelFolder]) -> int:

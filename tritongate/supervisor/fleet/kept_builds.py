@@ -1,0 +1,100 @@
+"""What `serve` remembers between builds, in a hidden folder of its repository.
+
+A build removes the models that it replaces. So each version's models are also hard-linked into that folder, under
+their fingerprint, from where a rollback restores them. The build then checks them like any others that it finds.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from model_repository_tools.build import BuildCache
+from model_repository_tools.formats.child import FrameworkProcess
+from model_repository_tools.formats.export import export_files
+from model_repository_tools.repository.writer import RECORD, swap_in
+from model_repository_tools.sources.exports import Export
+from tritongate.supervisor.process.file_changes import snapshot
+from tritongate_core.errors import require_extra
+from tritongate_core.files import link_file
+from tritongate_core.manifest import model_prefix
+from tritongate_core.model_formats import ONNX
+
+_FOLDER = ".tritongate-kept"
+_EARLIER_BUILDS = 3
+_DATA_FILES = "data-files.json"
+
+
+class KeptBuilds(BuildCache):
+    """One service's. Use it only while holding the repository's lock."""
+
+    def __init__(self, repository: Path, service: str, on_data_files: Callable[[Path, list[Path]], None]) -> None:
+        self._repository = repository
+        self._folder = repository / _FOLDER / model_prefix(service).rstrip(".")
+        self._on_data_files = on_data_files
+
+    def export_files(self, child: FrameworkProcess, export: Export) -> dict[str, Path]:
+        """Only a child can list an ONNX model's data files. The list is kept, so that a restart needs no child."""
+        if export.format != ONNX.name:
+            return export_files(child, export.format, export.path)
+        state = hashlib.sha256(ascii(sorted(snapshot(export.path))).encode()).hexdigest()
+        known = _read_json(self._folder / _DATA_FILES)
+        entry = known.get(str(export.version))
+        if isinstance(entry, list) and entry[:1] == [state]:
+            files = [Path(str(name)) for name in entry[1:]]
+        else:
+            files = child.call(_list_data_files, export.path)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            known[str(export.version)] = [state, *map(str, files)]
+            (self._folder / _DATA_FILES).write_text(json.dumps(known))
+        self._on_data_files(export.path, files)
+        return {os.path.relpath(file, export.path): file for file in (export.path, *files) if file.is_file()}
+
+    def restore(self, fingerprint: str) -> None:
+        for model in self._folder.glob(f"{fingerprint}/*"):
+            target = self._repository / model.name
+            if not os.path.lexists(target) or _fingerprint(target) not in (None, fingerprint):
+                self._link(model, target)
+
+    def keep(self, models: Iterable[str], *, changed: bool) -> None:
+        """Keep the service's current models, and drop all but the most recently used of its earlier builds."""
+        current = set()
+        for name in models:
+            build = self._folder / str(_fingerprint(self._repository / name))
+            if changed or not (build / name).exists():
+                self._link(self._repository / name, build / name)
+            os.utime(build)
+            current.add(build)
+        earlier = [path for path in self._folder.iterdir() if path.is_dir() and path not in current]
+        for build in sorted(earlier, key=os.path.getmtime, reverse=True)[_EARLIER_BUILDS:]:
+            shutil.rmtree(build)
+
+    def _link(self, model: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            staged = Path(scratch, model.name)
+            shutil.copytree(model, staged, copy_function=lambda one, other: link_file(Path(one), Path(other)))
+            swap_in(staged, target)
+
+
+def _list_data_files(model: Path) -> list[Path]:
+    """Runs in the child process. Unlike a build's list, this one includes the files that are missing."""
+    require_extra(ONNX.extra, ONNX.title, *ONNX.modules)
+    from model_repository_tools.formats.onnx.export import data_files
+
+    return data_files(model)
+
+
+def _fingerprint(model: Path) -> object:
+    return _read_json(model / RECORD).get("fingerprint")
+
+
+def _read_json(path: Path) -> dict[str, object]:
+    """Empty if the file is missing or damaged, which only costs the time to do the work again."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_text()))
+    return {}
