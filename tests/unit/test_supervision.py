@@ -202,6 +202,12 @@ def test_start_up_gives_up_if_triton_cannot_be_exposed(tmp_path, monkeypatch):
     assert len(attempts) == 3
 
 
+def test_a_packed_version_that_does_not_load_leaves_the_old_one_loaded(bench):
+    bench.remove("s.1.*")
+    bench.put_plain("s.2", "bad")
+    assert bench.update() == ([], {"s.2": "it is bad"})
+
+
 def test_half_of_a_version_is_not_loaded(bench):
     bench.put(2, servable="new", weights="new")
     bench.remove("s.[12].weights")

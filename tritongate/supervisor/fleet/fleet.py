@@ -160,7 +160,7 @@ class Fleet:
         hint = "; on a machine without a GPU, add --device cpu" if service.device == "gpu" else ""
         for name, cause in outcome.failures.items():
             _log.error("%s: Triton could not load %s: %s%s", service.name, name, cause, hint)
-        versions = {name: model.service_version[1] for name, model in build.models.items()}
+        versions = {report.name: report.manifest.version for report in build.built.reports}
         failed = {version for name, version in versions.items() if name not in outcome.served}
         member.versions = {one.version for one in outcome.served.values()} if failed else set(versions.values())
         if not outcome.served:

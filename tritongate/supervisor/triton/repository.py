@@ -21,7 +21,7 @@ from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, link_file
 from tritongate_core.manifest import Manifest, ManifestError
 
-_BUILT_NAME = re.compile(r"([\w-]+\.)([0-9]+)\..+", re.ASCII)
+_BUILT_NAME = re.compile(r"([\w-]+\.)([0-9]+)(\..+)?", re.ASCII)  # A packed model is named without a signature.
 _SHELL_SAFE_NAME = re.compile(r"[\w@%+=:,.-]+")
 # Larger files are hard-linked. Small ones are copied, since people edit those in place and a link would share the edit.
 _MAX_COPIED_BYTES = 1 << 20
