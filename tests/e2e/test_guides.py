@@ -53,7 +53,7 @@ def follow(page, folder):
 
 def with_free_ports(path):
     page = (corpus.ROOT / path).read_text()
-    for port in set(re.findall(r"--port (\d+)", page)):
+    for port in set(re.findall(r"--(?:rest_api_)?port (\d+)", page)):
         page = re.sub(rf"(?<=[ :]){port}\b", str(commands.free_port()), page)
     return page
 
