@@ -28,6 +28,8 @@ class BatchingDecision:
     """What would have kept batching off, if Mode.ASKED had not turned it on."""
     trial_rows: int = 0
     """The largest batch that the probe and the warm-up run. A full one could take a heavy model minutes."""
+    probe_failed: bool = False
+    """Whether Mode.ON turned batching on although merged requests gave wrong answers."""
 
 
 def decide_batching(
@@ -44,15 +46,15 @@ def decide_batching(
         probed = probe(signature, synthesiser, samples, trial_rows)
     except ProbeFailedError as failure:
         if mode is Mode.ON:
-            return batched(f"forced on, although the probe failed and answers will be wrong: {failure}")
+            reason = f"forced on, although the probe failed and answers will be wrong: {failure}"
+            return batched(reason, probe_failed=True)
         return BatchingDecision(0, f"the probe failed: {failure}")
     if mode is Mode.ON:
         return batched("forced on by the settings")
     if not probed:
         doubt: str | None = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
     else:
-        synthesised = [synthesiser.make(max(TRACED_ROWS))] if synthesiser else []
-        doubt = _find_doubt(signature, [*sample_pools(samples), *synthesised][0])
+        doubt = _find_doubt(signature, _pools_to_trace(signature, synthesiser, samples))
     if doubt is None:
         return batched("nothing in the graph couples rows, and merged requests gave the same answers")
     if mode is Mode.ASKED:
@@ -99,19 +101,32 @@ def _typical_row_bytes(spec: TensorSpec) -> int:
     return values * (_TYPICAL_STRING_BYTES if spec.dtype is STRING else spec.dtype.numpy.itemsize)
 
 
-def _find_doubt(signature: Signature, pool: Arrays) -> str | None:
+def _pools_to_trace(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> list[Arrays]:
+    """Rows of two lengths if the signature allows it, because a reshape can line up with the rows at only one."""
+    pools = sample_pools(samples)[:1]
+    for recipe in synthesiser.probe_recipes() if synthesiser else ():
+        assert synthesiser is not None
+        pool = synthesiser.make(max(TRACED_ROWS), recipe)
+        is_new = all(any(pool[name].shape[1:] != array.shape[1:] for name, array in one.items()) for one in pools)
+        if not pools or (is_new and recipe.length > 2 and signature.try_run(pool) is not None):
+            pools.append(pool)
+    return pools[:2]
+
+
+def _find_doubt(signature: Signature, pools: Sequence[Arrays]) -> str | None:
     """Why batching may be unsafe although the probe passed."""
-    try:
-        few, many = (signature.trace(take_rows(pool, range(rows))) for rows in TRACED_ROWS)
-    except Exception as error:
-        return f"the graph could not be traced ({type(error).__name__})"
-    if coupling := find_coupling(few, many):
-        return coupling
+    for pool in pools:
+        try:
+            few, many = (signature.trace(take_rows(pool, range(rows))) for rows in TRACED_ROWS)
+        except Exception as error:
+            return f"the graph could not be traced ({type(error).__name__})"
+        if coupling := find_coupling(few, many):
+            return coupling
     needed = few.needed()
     used = [name for name, tensor in few.inputs.items() if tensor in needed]
     if len(used) > 1 and not signature.rows_declared_equal:
         # A model of one user and N items passes the probe, which gives all inputs the same number of rows.
-        three, one = take_rows(pool, range(3)), take_rows(pool, [0])
+        three, one = take_rows(pools[0], range(3)), take_rows(pools[0], [0])
         for name in used:
             if any(
                 signature.try_run({**rest, name: odd[name]}) is not None for rest, odd in ((three, one), (one, three))

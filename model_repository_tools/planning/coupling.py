@@ -1,82 +1,145 @@
-"""Looks in a graph for anything that couples rows.
+"""Shows from a graph that a row's answer does not depend on the other rows of its call, or says why it cannot.
 
-A probe can miss a coupling that only rare values trigger, such as clipping by the largest value in the call.
-The graph shows it whatever the values. So the graph is run at two row counts and every shape is recorded. Then:
+Theory of operation
 
-- Each tensor between the inputs' values and the outputs must have exactly one axis that grew with the rows.
-  None means that rows were reduced or selected, and two that they were paired.
-- No op may work along that axis, as a softmax over rows would. An op that we have no rule for is a doubt.
-- The number of rows may size tensors, but must not reach an output's values.
+A probe misses a coupling that only rare values set off. So this check does not look for couplings: it follows the rows
+from the inputs to the outputs, and keeps one fact about each tensor (formats/rows/facts.py). The main ones are:
+
+- FIXED: it depends on neither the rows' values nor their number. Weights are fixed, and so is a text's length,
+  because only requests of one length are merged.
+- Rows: one axis runs over the rows, and each row's part of the tensor is what that row would get alone. The axis may be
+  merged with others, or list the entries of a sparse tensor. The values may be indexes that stay within their own row.
+- Numbers: a shape, followed element by element, so that the number of rows can size a tensor but not enter its values.
+- Doubt: nothing is known.
+
+Each op's rule derives the facts about its outputs from those about its inputs. An op with no rule, or whose rule does
+not apply, gives a doubt, and so does every op that reads one. The exception is an op that reads only fixed tensors and
+no state: whatever it does, the result is fixed. A loop is followed until its facts stop changing. Rows are independent
+if each output has the same fact as the inputs.
+
+The rules take ranks, and the sizes of the other axes, from a traced run. That is safe, because no rule lets these
+depend on the rows. A second run, with more rows, guards against a mistake in a rule: each shape has to grow as its
+fact says. The result holds for all values and row counts, at the lengths that were traced.
 """
 
-from collections.abc import Iterator, Sequence
+import graphlib
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
 
-from model_repository_tools.formats.trace import Op, OpKind, Trace, places
+from model_repository_tools.formats.rows.facts import (
+    ACROSS_ROWS,
+    COUNTS_ROWS,
+    DEAD,
+    FIXED,
+    NOT_KNOWN,
+    NOT_TRACED,
+    OWN,
+    PADS_ROWS,
+    Doubt,
+    Fact,
+    Numbers,
+    OneRow,
+    Op,
+    Padded,
+    Rows,
+    Step,
+    UnprovenError,
+    is_fixed,
+)
+from model_repository_tools.formats.rows.sizes import ROW, ROW_COUNT
+from model_repository_tools.formats.trace import Trace
 
 TRACED_ROWS = (3, 5)
-_IGNORE_VALUES = (OpKind.MEASURES, OpKind.MIMICS)
+_INDEPENDENT = Rows(0, ROW_COUNT)
 
 
 def find_coupling(few: Trace, many: Trace) -> str | None:
     """Given runs at TRACED_ROWS, say what might couple rows, or return None."""
-    # TensorFlow lists ops in no fixed order, and a build must give the same reason every time.
-    if finding := min(_mixing_ops(few, many), default=None):
-        return f"the graph's {finding[1]} {finding[2]}"
-    if _row_count_tensors(few, many).intersection(few.results):
-        return "the graph's answers may depend on the number or the order of the rows"
-    return None
+    facts = _follow_rows(few, many)
+    # TensorFlow lists results in no fixed order, and a build must give the same reason every time.
+    return min(filter(None, (_problem(facts[result]) for result in few.results)), default=None)
 
 
-def _row_axes(few: Trace, many: Trace, tensor: str) -> list[int] | None:
-    """The axes that grew with the rows: None if the tensor was never computed, and [] if it grew in another way."""
+def _problem(fact: Fact) -> str | None:
+    if isinstance(fact, Doubt):
+        return f"the graph's {fact.op} {fact.problem}"
+    if isinstance(fact, Padded):
+        return f"the graph's output {PADS_ROWS}"
+    if isinstance(fact, Numbers) or (isinstance(fact, Rows) and fact.content is not OWN):
+        return f"the graph's answers {COUNTS_ROWS}"
+    return None if fact == _INDEPENDENT else "the graph's output does not have one entry for each row, in their order"
+
+
+def _follow_rows(few: Trace, many: Trace) -> dict[str, Fact]:
+    needed, fed = few.needed(), set(few.inputs.values())
+    ops = _in_order([op for op in few.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
+    facts: dict[str, Fact] = dict.fromkeys(needed.difference(*(op.outputs for op in ops)), FIXED)
+    facts |= dict.fromkeys(fed, _INDEPENDENT)
+    readers: dict[str, list[int]] = defaultdict(list)
+    for place, op in enumerate(ops):
+        for tensor in filter(None, (*op.inputs, *op.conditions, *op.after, op.feedback)):
+            readers[tensor].append(place)
+    # Always take the earliest op whose inputs changed, so that a loop settles before what follows it is looked at.
+    pending, queued = list(range(len(ops))), set(range(len(ops)))
+    while pending:
+        queued.remove(place := heapq.heappop(pending))
+        op = ops[place]
+        for tensor, derived in zip(op.outputs, _derive(Step(op, facts, few.shapes)), strict=False):
+            fact = derived if _grows_as_stated(derived, tensor, few, many) else Doubt(op.type, ACROSS_ROWS)
+            if tensor and facts.get(tensor) != fact and not (op.feedback and isinstance(facts.get(tensor), Doubt)):
+                facts[tensor] = fact
+                for reader in set(readers[tensor]) - queued:
+                    queued.add(reader)
+                    heapq.heappush(pending, reader)
+    return facts
+
+
+def _in_order(ops: Sequence[Op]) -> list[Op]:
+    producers = {tensor: place for place, op in enumerate(ops) for tensor in op.outputs if tensor}
+    earlier = {
+        place: [producers[tensor] for tensor in (*op.inputs, *op.conditions, *op.after) if tensor in producers]
+        for place, op in enumerate(ops)
+    }
+    return [ops[place] for place in graphlib.TopologicalSorter(earlier).static_order()]
+
+
+def _derive(step: Step) -> list[Fact]:
+    """The facts about all of an op's outputs."""
+    op = step.op
+    given = [step.facts[tensor] for tensor in (*op.inputs, *op.conditions) if tensor]
+    if DEAD in given and (not op.joins_branches or set(given) == {DEAD}):
+        return step.for_all_outputs(DEAD)
+    if doubt := next((fact for fact in given if isinstance(fact, Doubt)), None):
+        return step.for_all_outputs(doubt)
+    if op.stateful:
+        return step.for_all_outputs(Doubt(op.type, NOT_KNOWN))
+    varying = [fact for fact in given if not is_fixed(fact) and fact is not DEAD]
+    # Within one turn of a loop over the rows, any op may work on that row.
+    if varying and isinstance(varying[0], OneRow) and len(set(varying)) == 1 and not op.feedback:
+        return step.for_all_outputs(varying[0])
+    problem = NOT_KNOWN
+    facts: list[Fact] = []
+    if any(isinstance(step.facts[tensor], OneRow) for tensor in op.conditions):
+        problem = ACROSS_ROWS
+    elif op.rule:
+        try:
+            derived = op.rule(step)
+            facts = derived if isinstance(derived, list) else [derived]
+        except UnprovenError as error:
+            problem = str(error)
+        except (ValueError, IndexError):  # The op was not run, or has a form that its rule does not expect.
+            problem = NOT_TRACED
+    return [*facts, *step.for_all_outputs(Doubt(op.type, problem) if varying or op.feedback else FIXED)]
+
+
+def _grows_as_stated(fact: Fact, tensor: str, few: Trace, many: Trace) -> bool:
     before, after = few.shapes.get(tensor), many.shapes.get(tensor)
-    if before is None or after is None:
-        return None if before is after else []
-    if len(before) != len(after):
-        return []
-    grown = [axis for axis in range(len(before)) if before[axis] != after[axis]]
-    return grown if all(before[axis] * TRACED_ROWS[1] == after[axis] * TRACED_ROWS[0] for axis in grown) else []
-
-
-def _mixing_ops(few: Trace, many: Trace) -> Iterator[tuple[int, str, str]]:
-    """Yield (priority, op type, problem). The most informative finding has the lowest priority number."""
-    dependent = few.downstream(few.inputs.values(), lambda op: () if op.rule.kind in _IGNORE_VALUES else op.inputs)
-    suspects = few.needed() & dependent
-    for op in few.ops:
-        outputs = suspects.intersection(op.outputs)
-        if not outputs or op.rule.kind is OpKind.CARRIER or outputs.issubset(few.inputs.values()):
-            continue
-        if op.rule.kind is OpKind.UNKNOWN:
-            yield 2, op.type, "is an op whose effect on rows is not known"
-        elif any((axes := _row_axes(few, many, tensor)) is not None and len(axes) != 1 for tensor in outputs):
-            had_them = any(_row_axes(few, many, tensor) for tensor in suspects.intersection(op.inputs))
-            yield 0 if had_them else 3, op.type, "combines or selects rows"
-        elif op.inputs and op.inputs[0] in dependent:
-            mixed = places(op.rule.axes, len(few.shapes.get(op.inputs[0], ())))
-            if any(axis in mixed for axis in _row_axes(few, many, op.inputs[0]) or ()):
-                yield 1, op.type, "works across rows"
-
-
-def _row_count_tensors(few: Trace, many: Trace) -> set[str]:
-    """The tensors whose values may depend on how many rows there are."""
-    # For each measurement that includes the rows: which of its sizes vary.
-    varying: dict[str, Sequence[bool]] = {}
-    for op in few.ops:
-        if op.rule.kind is OpKind.MEASURES:
-            before, after = (trace.shapes.get(op.inputs[0], ()) for trace in (few, many))
-            differs = [before[axis : axis + 1] != after[axis : axis + 1] for axis in places(op.rule.axes, len(before))]
-            varying |= dict.fromkeys(op.outputs if any(differs) else (), differs)
-    for op in few.ops:
-        if op.type == "Cast" and op.inputs[0] in varying:
-            varying |= dict.fromkeys(op.outputs, varying[op.inputs[0]])
-
-    def reads(op: Op) -> Sequence[str]:
-        if op.rule.kind in _IGNORE_VALUES:
-            return ()
-        if op.rule.picks is not None and (sizes := varying.get(op.inputs[0])):
-            picked = places(op.rule.picks, len(sizes))
-            return op.inputs if any(varies and place in picked for place, varies in enumerate(sizes)) else ()
-        sizing = places(op.rule.sizing, len(op.inputs))
-        return [tensor for place, tensor in enumerate(op.inputs) if place not in sizing]
-
-    return few.downstream(varying, reads)
+    if before is None or after is None or not (fact is FIXED or isinstance(fact, Rows | Numbers)):
+        return True
+    if not isinstance(fact, Rows):
+        return before == after
+    axis = fact.axis
+    if axis >= len(before) or before[:axis] != after[:axis] or before[axis + 1 :] != after[axis + 1 :]:
+        return False
+    return fact.size.unit != ROW or [before[axis], after[axis]] == [fact.size.factor * rows for rows in TRACED_ROWS]

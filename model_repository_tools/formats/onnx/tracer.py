@@ -1,7 +1,8 @@
 """Traces an ONNX graph by asking for the shape of every tensor."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from model_repository_tools.backends.runner import Runner
+from model_repository_tools.formats.onnx.idioms import with_flat_indexes
 from model_repository_tools.formats.onnx.rules import rule
-from model_repository_tools.formats.trace import Op, OpKind, Trace
+from model_repository_tools.formats.rows.facts import FIXED, MAX_NUMBERS, Op, constant
+from model_repository_tools.formats.trace import Trace, downstream
 from tritongate_core.tensor import Arrays
+
+_GIVE_TENSORS = ("DynamicQuantizeLinear", "EyeLike", "NonZero")  # They have no rule, but may work on weights.
 
 
 class Tracer:
@@ -19,16 +24,15 @@ class Tracer:
         """Add an output to `model` for each tensor's shape. `trace` needs a runner of this changed model."""
         graph = model.graph
         opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-        constants: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
-        for node in graph.node:
-            if node.op_type == "Constant":
-                constants[node.output[0]] = helper.get_attribute_value(node.attribute[0])
-        ops = [_op(node, opset, constants) for node in graph.node]
+        ops = [_op(node, opset) for node in graph.node]
+        ops += [_constant(tensor.name, tensor) for tensor in graph.initializer]
+        ops = with_flat_indexes(ops)
+        self._weight_shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
         self._graph = Trace(ops, {name: name for name in inputs}, tuple(output.name for output in graph.output), {})
         # An unknown op's output may not be a tensor, so its shape cannot be asked for.
-        unknown = [name for op in ops if op.rule.kind is OpKind.UNKNOWN for name in op.outputs]
-        opaque = self._graph.downstream(unknown, lambda op: op.inputs if op.rule.kind is OpKind.CARRIER else ())
-        tensors = [*inputs, *(name for op in ops for name in op.outputs if name not in opaque)]
+        unknown = [name for op in ops if op.rule is None and op.type not in _GIVE_TENSORS for name in op.outputs]
+        opaque = downstream(ops, unknown, lambda op: op.type == "Identity")
+        tensors = [*inputs, *(name for node in graph.node for name in node.output if name and name not in opaque)]
         self._shape_outputs = {f"tritongate/shape/{name}": name for name in tensors}
         if not opset:
             model.opset_import.add(domain="", version=13)
@@ -40,30 +44,27 @@ class Tracer:
         """The inputs whose values become the sequence of an LSTM or GRU."""
         graph = self._graph
         sequences = {op.inputs[0] for op in graph.ops if op.type.endswith(("LSTM", "GRU"))}
-
-        def reads(op: Op) -> Sequence[str]:
-            return () if op.rule.kind is OpKind.MEASURES else op.inputs
-
-        return tuple(name for name in graph.inputs if sequences and sequences & graph.downstream([name], reads))
+        by_value = partial(downstream, graph.ops, through=lambda op: op.type not in ("Shape", "Size"))
+        return tuple(name for name in graph.inputs if sequences and sequences & by_value([name]))
 
     def trace(self, runner: Runner, inputs: Arrays) -> Trace:
         results = runner.run(inputs, list(self._shape_outputs))
-        shapes = {self._shape_outputs[output]: tuple(shape) for output, shape in results.items()}
-        return Trace(self._graph.ops, self._graph.inputs, self._graph.results, shapes)
+        shapes = {self._shape_outputs[output]: tuple(shape.tolist()) for output, shape in results.items()}
+        return Trace(self._graph.ops, self._graph.inputs, self._graph.results, self._weight_shapes | shapes)
 
 
-def _op(node: onnx.NodeProto, opset: int, constants: Mapping[str, Any]) -> Op:
-    constant = functools.partial(_constant, node, constants)
-    return Op(node.op_type, _sources(node), tuple(filter(None, node.output)), rule(node, opset, constant))
+def _op(node: onnx.NodeProto, opset: int) -> Op:
+    if node.op_type == "Constant":
+        return _constant(node.output[0], helper.get_attribute_value(node.attribute[0]))
+    return Op(node.op_type, _sources(node), tuple(node.output), rule(node, opset))
 
 
-def _constant(node: onnx.NodeProto, constants: Mapping[str, Any], index: int) -> tuple[int, ...] | None:
-    if index >= len(node.input) or not node.input[index]:
-        return ()
-    value = constants.get(node.input[index])
+def _constant(name: str, value: Any) -> Op:
     if isinstance(value, onnx.TensorProto):
-        value = None if value.external_data else numpy_helper.to_array(value)
-    return None if value is None else tuple(np.ravel(value).tolist())
+        small = not value.external_data and math.prod(value.dims) <= MAX_NUMBERS
+        value = numpy_helper.to_array(value) if small else None
+    fact = constant(np.asarray(value)) if isinstance(value, np.ndarray | list | int | float) else FIXED
+    return Op("Constant", (), (name,), lambda step: fact)
 
 
 def _sources(node: onnx.NodeProto) -> tuple[str, ...]:

@@ -1,116 +1,290 @@
-"""How each TensorFlow op treats rows."""
+"""Which rule each TensorFlow op follows. An op that is not here is a doubt."""
 
+import functools
+import math
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from model_repository_tools.formats.trace import ALL_AXES, AXES_AFTER_FIRST, Axes, Constant, OpKind, Rule
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
-_CARRIERS = re.compile(
-    r"(Ref)?(Identity|Enter|Exit|Switch|Merge|NextIteration)|_SwitchN|StopGradient|Snapshot"
-    r"|TensorList(FromTensor|SetItem|PushBack)|TensorArray(Scatter|Write)V3"
+from model_repository_tools.formats.rows import compute, index, move, sizes
+from model_repository_tools.formats.rows.compute import except_axes, folded, follow
+from model_repository_tools.formats.rows.facts import (
+    FIXED,
+    MAX_NUMBERS,
+    Fact,
+    Padded,
+    Rule,
+    Step,
+    constant,
+    numbers,
+    require,
 )
-# If one of these mixes rows, that shows in a shape or on any input of the probe.
-_PLAIN = set(
-    """
-    Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin AsString Asin Asinh Atan Atan2 Atanh BatchMatMul BatchMatMulV2
-    BatchMatMulV3 BatchToSpaceND BiasAdd Bitcast BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Bucketize Cast Ceil
-    CheckNumerics ClipByValue Concat ConcatV2 Cos Cosh DecodeBase64 DecodeCSV DecodeRaw DenseBincount DepthToSpace
-    Dequantize Digamma Div DivNoNan Einsum Elu EncodeBase64 EnsureShape Equal Erf Erfc Exp ExpandDims Expm1
-    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel Fill Floor FloorDiv FloorMod
-    GatherNd Greater GreaterEqual Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p
-    LogicalAnd LogicalNot LogicalOr LookupTableFind LookupTableFindV2 MatMul Max Maximum Mean Min Minimum MirrorPad
-    Mod Mul MulNoNan Neg NotEqual OneHot Pack Pad PadV2 PlaceholderWithDefault Pow Prod RealDiv Reciprocal
-    RegexFullMatch RegexReplace Relu Relu6 Reshape ResourceGather ResourceGatherNd RightShift Rint Round Rsqrt
-    ScatterNd Select SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign SpaceToBatchND SpaceToDepth
-    SparseFillEmptyRows SparseReshape SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum Split SplitV Sqrt Square
-    SquaredDifference Squeeze StaticRegexFullMatch StaticRegexReplace StringJoin StringLength StringLower StringStrip
-    StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Sub Substr Sum Tan
-    Tanh TensorArrayGatherV3 TensorArrayReadV3 TensorListGetItem TensorListStack Tile Transpose TruncateDiv
-    TruncateMod Unpack Where Xdivy Xlog1py Xlogy
-    """.split()
+from model_repository_tools.formats.rows.sizes import UNKNOWN, Count, Number
+from model_repository_tools.formats.savedmodel import flow_rules as flow
+from model_repository_tools.formats.savedmodel import sparse_rules as sparse
+
+# TensorFlow calls these stateful, but they only read weights or pass on what the graph's edges show. A signature
+# that changes its weights is never batched.
+_SHOW_THEIR_INPUTS = re.compile(
+    r"_Arg|\w*Recv|VarHandleOp|Variable(V2|Shape)?|ReadVariableOp|ResourceGather(Nd)?|\w*HashTable\w*"
+    r"|LookupTable(Find|Size)(V2)?|TensorArray\w*V3|CheckNumerics|Print"
 )
-_IMAGE_OPS = re.compile(
-    r"Conv([23]D)?(BackpropInput(V2)?)?|DepthwiseConv2dNative|(Avg|Max)Pool(3D|V2)?|LRN"
-    r"|Resize(Area|Bicubic|Bilinear|NearestNeighbor)"
-    r"|Conv2DWithBias|PadWithConv2D"  # On some CPUs oneDNN merges these pairs, whatever the session's config says.
-)
-_SIZING: dict[str, Axes] = {
-    **dict.fromkeys(("Reshape", "Tile", "BroadcastTo", "Pad", "GatherNd", "SplitV", "TensorListStack"), (1,)),
-    **dict.fromkeys(("TensorListFromTensor", "TensorArrayGatherV3", "TensorArrayScatterV3"), (1,)),
-    **dict.fromkeys(("Fill", "Conv2DBackpropInput", "Conv3DBackpropInputV2", "TensorListReserve"), (0,)),
-    **dict.fromkeys(("SparseReshape", "Slice", "StridedSlice"), AXES_AFTER_FIRST),
-    **dict.fromkeys(("ScatterNd", "SparseFillEmptyRows"), (0, 2)),
-    "TensorListGetItem": (2,),
-}
+
+_NodeRule = Callable[..., Fact | list[Fact]]
 
 
-def rule(op: str, node: Any, constant: Constant) -> Rule:
-    sizing = _SIZING.get(op, ())
-    if op in ("Shape", "Size"):
-        return Rule(OpKind.MEASURES, ALL_AXES)
-    if op in ("Rank", "ZerosLike", "OnesLike"):
-        return Rule(OpKind.MIMICS)
-    if _CARRIERS.fullmatch(op) or op.endswith("Recv"):
-        return Rule(OpKind.CARRIER, sizing=sizing)
-    if op in ("Gather", "GatherV2"):
-        axis = constant(2) if op == "GatherV2" else (0,)
-        return Rule(OpKind.COMPUTES, ALL_AXES if axis is None else axis, picks=constant(1))
-    if op == "StridedSlice":
-        return Rule(OpKind.COMPUTES, _reversed_axes(node, constant(3)), sizing, _strided_picks(node, constant))
-    if op == "Slice":
-        begin, size = constant(1), constant(2)
-        picks = slice(begin[0], None if size[0] < 0 else begin[0] + size[0]) if begin and size else None
-        return Rule(OpKind.COMPUTES, (), sizing, picks)
-    axes = _axes(op, node, constant)
-    return Rule(OpKind.UNKNOWN, sizing=sizing) if axes is None else Rule(OpKind.COMPUTES, axes, sizing)
+def rule(op: str, node: Any) -> Rule | None:
+    return functools.partial(_RULES[op], node=node) if op in _RULES else None
 
 
-def _axes(op: str, node: Any, constant: Constant) -> Axes | None:
-    """The axes of its first input along which the op mixes values; None if we do not know the op."""
-    if op in _PLAIN:
-        return ()
-    if op in ("Softmax", "LogSoftmax", "TopKV2"):
-        return (-1,)
-    if _IMAGE_OPS.fullmatch(op):
-        return AXES_AFTER_FIRST
-    if op.startswith("FusedBatchNorm"):
-        return _all_but_channels(node) if node.attr["is_training"].b else ()
-    if op in ("Cumsum", "Cumprod", "ReverseV2", "Roll"):
-        axes = constant(-1)
-        return ALL_AXES if axes is None else axes
-    if op in ("ParseExample", "ParseExampleV2"):
-        # A variable-length feature is padded to the longest in the call.
-        padded = any(dim.size < 0 for shape in node.attr["dense_shapes"].list.shape for dim in shape.dim)
-        return ALL_AXES if padded else ()
-    if op == "ReverseSequence":
-        return (node.attr["seq_dim"].i,)
-    return (-2, -1) if op == "MatrixBandPart" else None
+@functools.cache
+def is_stateful(op: str) -> bool:
+    """An iterator, for one, gives values that no edge of the graph leads to."""
+    definition = op_def_registry.get(op)
+    return not _SHOW_THEIR_INPUTS.fullmatch(op) and (op not in _RULES if definition is None else definition.is_stateful)
 
 
-def _all_but_channels(node: Any) -> Axes:
+def _const(step: Step, node: Any) -> Fact:
+    tensor = node.attr["value"].tensor
+    small = math.prod(dim.size for dim in tensor.tensor_shape.dim) <= MAX_NUMBERS
+    return constant(tf.make_ndarray(tensor)) if small else FIXED
+
+
+def _elementwise(arithmetic: Callable[..., Number] = sizes.blur) -> _NodeRule:
+    return lambda step, node: compute.elementwise(step, arithmetic)
+
+
+def _cast(step: Step, node: Any) -> Fact:
+    dtype = tf.as_dtype(node.attr["DstT"].type)
+    return compute.cast(step, wide_integer=dtype in (tf.int32, tf.int64), wide_float=dtype in (tf.float32, tf.float64))
+
+
+def _select(step: Step, node: Any) -> Fact:
+    """Unlike in SelectV2, a vector as the condition chooses along the first axis."""
+    if step.rank(0) == step.rank(1):
+        return compute.elementwise(step, sizes.choose)
+    return follow(step, {place: range(step.rank(place)) for place in range(3)})
+
+
+def _reduce(step: Step, node: Any) -> Fact:
+    keep = "keep_dims" in node.attr and node.attr["keep_dims"].b
+    step.require_fixed(but=[0])
+    return compute.reduce(step, step.integers(1), keep=keep, kind=node.op)
+
+
+def _one_hot(step: Step, node: Any) -> Fact:
+    if isinstance(padded := step.fact(0), Padded):
+        return sparse.padded_one_hot(step, padded, node.attr["axis"].i)
+    return compute.one_hot(step, node.attr["axis"].i)
+
+
+def _matmul(*flags: str) -> _NodeRule:
+    return lambda step, node: compute.matmul(step, transposed=[node.attr[flag].b for flag in flags])
+
+
+def _batch_norm(step: Step, node: Any) -> Fact:
     """Keras 2's layer normalization is a batch normalization in training, with the rows as its channels."""
-    return tuple(axis for axis, letter in enumerate(node.attr["data_format"].s.decode()) if letter != "C")
+    if not node.attr["is_training"].b:
+        return compute.along(step)
+    channels = node.attr["data_format"].s.index(b"C")
+    return follow(step, {0: [*[None] * channels, channels], 1: [channels], 2: [channels]})
 
 
-def _reversed_axes(node: Any, strides: tuple[int, ...] | None) -> Axes:
-    if strides is not None and min(strides, default=1) > 0:
-        return ()
-    if strides is None or node.attr["new_axis_mask"].i:
-        return ALL_AXES
-    ellipsis = node.attr["ellipsis_mask"].i.bit_length() or len(strides)  # Axes after it count from the end.
-    return tuple(place - len(strides) * (place >= ellipsis) for place, stride in enumerate(strides) if stride < 0)
+def _pool(step: Step, node: Any) -> Fact:
+    window = step.integers(1) + step.integers(2) or [*node.attr["ksize"].list.i, *node.attr["strides"].list.i]
+    require(window[0] == window[len(window) // 2] == 1)
+    return compute.batch_first(step)
 
 
-def _strided_picks(node: Any, constant: Constant) -> Axes | None:
-    begin, end, strides = constant(1), constant(2), constant(3)
-    if (
-        not (begin and end and strides)
-        or len(begin) != 1
-        or node.attr["new_axis_mask"].i | node.attr["ellipsis_mask"].i
-    ):
-        return None
-    if node.attr["shrink_axis_mask"].i:
-        return begin
-    return slice(
-        None if node.attr["begin_mask"].i else begin[0], None if node.attr["end_mask"].i else end[0], strides[0]
+def _transposed_convolution(step: Step, node: Any) -> Fact:
+    step.require_fixed(but=[0, 2])
+    require((rows := step.own_rows(2)).axis == 0)
+    move.require_only_rows_vary(step.vector(0), rows)
+    return rows
+
+
+def _space_and_batch(step: Step, node: Any) -> Fact:
+    """A dilated convolution moves blocks of each image to the first axis, where they come before the rows, and back."""
+    step.require_fixed(but=[0])
+    rows, blocks = step.own_rows(0), math.prod(step.integers(1))
+    times, parts = (blocks, 1) if node.op == "SpaceToBatchND" else (1, blocks)
+    require(rows.axis == 0 and rows.outer % parts == 0)
+    return replace(
+        rows, size=Count(rows.size.factor * times // parts, rows.size.unit), outer=rows.outer * times // parts
     )
+
+
+def _reverse_sequence(step: Step, node: Any) -> Fact:
+    return follow(step, {0: except_axes(step.rank(0), [node.attr["seq_dim"].i]), 1: [node.attr["batch_dim"].i]})
+
+
+def _pad(step: Step, node: Any) -> Fact:
+    pads = step.vector(1)
+    return move.pad(step, list(zip(pads[::2], pads[1::2], strict=True)))
+
+
+def _slice(step: Step, node: Any) -> Fact:
+    bounds = zip(step.vector(1), step.vector(2), strict=True)
+    return move.subscript(step, [slice(at, None if size == -1 else sizes.add(at, size)) for at, size in bounds])
+
+
+def _strided_slice(step: Step, node: Any) -> Fact:
+    def flagged(mask: str, place: int) -> bool:
+        return bool(node.attr[f"{mask}_mask"].i >> place & 1)
+
+    items: list[move.Subscript] = []
+    ellipsis = None
+    for place, (begin, end, stride) in enumerate(zip(*map(step.vector, (1, 2, 3)), strict=True)):
+        if flagged("ellipsis", place):
+            ellipsis = place
+        elif flagged("new_axis", place):
+            items.append(None)
+        elif flagged("shrink_axis", place):
+            items.append(begin)
+        else:
+            items.append(
+                slice(None if flagged("begin", place) else begin, None if flagged("end", place) else end, stride)
+            )
+    at = len(items) if ellipsis is None else ellipsis
+    items[at:at] = [slice(None)] * (step.rank(0) - sum(item is not None for item in items))
+    return move.subscript(step, items)
+
+
+def _unpack(step: Step, node: Any) -> list[Fact]:
+    places = range(node.attr["num"].i)
+    return [move.subscript(step, move.on_axis(step.rank(0), node.attr["axis"].i, place)) for place in places]
+
+
+def _split(step: Step, node: Any) -> list[Fact]:
+    require(len(step.op.outputs) == node.attr["num_split"].i)
+    if node.op == "Split":
+        return move.split(step, 1, step.integers(0)[0])
+    return move.split(step, 0, step.integers(2)[0], step.vector(1))
+
+
+def _gather(step: Step, node: Any) -> Fact:
+    batch_axes = node.attr["batch_dims"].i if "batch_dims" in node.attr else 0
+    return index.gather(step, step.integers(2)[0] if step.has(2) else batch_axes, batch_axes)
+
+
+def _bincount(step: Step, node: Any) -> Fact:
+    return compute.batch_first(step, (0,) if 0 in step.shape(2) else (0, 2))
+
+
+def _broadcast_shapes(step: Step, node: Any) -> Fact:
+    left, right = step.vector(0), step.vector(1)
+    padded: list[list[Number]] = [[1] * (len(right) - len(left)), [1] * (len(left) - len(right))]
+    return numbers(list(map(sizes.broadcast, padded[0] + left, padded[1] + right)))
+
+
+_GROUPS: dict[str, _NodeRule] = {
+    """Acos Acosh AsString Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Bucketize CheckNumerics
+    ClipByValue Cos Cosh DecodeBase64 Digamma DivNoNan Elu EncodeBase64 Erf Erfc Exp Expm1 FakeQuantWithMinMaxArgs
+    GreaterEqual Inv Invert IsFinite IsInf IsNan LeakyRelu LeftShift LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
+    LogicalOr MulNoNan NotEqual Pow Reciprocal RegexFullMatch RegexReplace Relu Relu6 RightShift Rsqrt Selu Sigmoid Sign
+    Sin Sinh Softplus Softsign Sqrt Square SquaredDifference StaticRegexFullMatch StaticRegexReplace StringJoin
+    StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast StringToHashBucketStrong
+    StringToNumber StringUpper Substr Tan Tanh Xdivy Xlog1py Xlogy""": _elementwise(),
+    "Add AddN AddV2": _elementwise(folded(sizes.add)),
+    "Sub": _elementwise(sizes.subtract),
+    "Neg": _elementwise(functools.partial(sizes.subtract, 0)),
+    "Mul": _elementwise(sizes.multiply),
+    "Div RealDiv TruncateDiv": _elementwise(sizes.divide),
+    "FloorDiv": _elementwise(sizes.floor_divide),
+    "Mod TruncateMod": _elementwise(sizes.remainder),
+    "FloorMod": _elementwise(sizes.floor_remainder),
+    "Maximum": _elementwise(sizes.maximum),
+    "Minimum": _elementwise(sizes.minimum),
+    "Abs": _elementwise(sizes.absolute),
+    "Ceil Floor Rint Round": _elementwise(sizes.whole),
+    "Equal": _elementwise(sizes.equal),
+    "Less": _elementwise(sizes.less),
+    "Greater": _elementwise(sizes.greater),
+    "SelectV2": _elementwise(sizes.choose),
+    "Select": _select,
+    "Cast": _cast,
+    """BiasAdd DecodeRaw DecodePaddedRaw Dequantize FakeQuantWithMinMaxVars
+    FakeQuantWithMinMaxVarsPerChannel""": lambda step, node: compute.along(step),
+    "DecodeCSV": lambda step, node: step.for_all_outputs(compute.along(step)),
+    "Bitcast": lambda step, node: follow(step, {0: range(len(step.output_shape()))}),
+    "LookupTableFind LookupTableFindV2": lambda step, node: follow(step, {1: range(len(step.output_shape()))}),
+    "LogSoftmax Softmax TopKV2": lambda step, node: step.for_all_outputs(compute.along(step, [-1])),
+    "Cumprod Cumsum ReverseV2 Roll": lambda step, node: compute.along(step, step.integers(step.arity - 1)),
+    "MatrixBandPart": lambda step, node: compute.along(step, [-2, -1]),
+    "ReverseSequence": _reverse_sequence,
+    "All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod ReduceJoin Sum": _reduce,
+    "OneHot": _one_hot,
+    "DenseBincount": _bincount,
+    "MatMul": _matmul("transpose_a", "transpose_b"),
+    "BatchMatMul BatchMatMulV2 BatchMatMulV3": _matmul("adj_x", "adj_y"),
+    "Einsum": lambda step, node: compute.einsum(step, node.attr["equation"].s.decode()),
+    # On some CPUs oneDNN makes Conv2DWithBias and PadWithConv2D of two ops, whatever the session's config says.
+    """Conv Conv2D Conv2DWithBias Conv3D DepthToSpace DepthwiseConv2dNative LRN PadWithConv2D ResizeArea ResizeBicubic
+    ResizeBilinear ResizeNearestNeighbor SpaceToDepth""": lambda step, node: compute.batch_first(step),
+    "AvgPool AvgPool3D MaxPool MaxPool3D MaxPoolV2": _pool,
+    "Conv2DBackpropInput Conv3DBackpropInputV2": _transposed_convolution,
+    "BatchToSpaceND SpaceToBatchND": _space_and_batch,
+    "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": _batch_norm,
+    "Const": _const,
+    """EnsureShape Enter Identity NextIteration PlaceholderWithDefault PreventGradient Print Snapshot StopGradient
+    _HostRecv _Recv""": lambda step, node: move.carry(step),
+    "Shape": lambda step, node: numbers(move.shape_of(step)),
+    "Size": lambda step, node: move.size(step),
+    "Rank": lambda step, node: move.rank(step),
+    "BroadcastArgs": _broadcast_shapes,
+    "ZerosLike": lambda step, node: move.like(step, 0),
+    "OnesLike": lambda step, node: move.like(step, 1),
+    "Fill": lambda step, node: move.fill(step.vector(0), step.vector(1)[0]),
+    "Range": lambda step, node: move.arange(step),
+    "Transpose": lambda step, node: move.transpose(step, step.integers(1)),
+    "ExpandDims": lambda step, node: move.unsqueeze(step, step.integers(1)),
+    "Squeeze": lambda step, node: move.squeeze(step, node.attr["squeeze_dims"].list.i),
+    "Reshape": lambda step, node: move.reshape(step, step.vector(1)),
+    "BroadcastTo": lambda step, node: move.expand(step, step.vector(1)),
+    "Tile": lambda step, node: move.tile(step),
+    "MirrorPad Pad PadV2": _pad,
+    "Concat": lambda step, node: move.concat(step, range(1, step.arity), step.integers(0)[0]),
+    "ConcatV2": lambda step, node: move.concat(step, range(step.arity - 1), step.integers(step.arity - 1)[0]),
+    "Pack": lambda step, node: move.stack(step, range(step.arity), node.attr["axis"].i),
+    "Unpack": _unpack,
+    "Split SplitV": _split,
+    "Slice": _slice,
+    "StridedSlice": _strided_slice,
+    "Gather GatherV2 ResourceGather": _gather,
+    "GatherNd ResourceGatherNd": lambda step, node: index.gather_nd(step),
+    "ScatterNd": lambda step, node: index.scatter_nd(step, move.fill(step.vector(2), UNKNOWN), 0, 1),
+    "TensorScatterAdd TensorScatterUpdate": lambda step, node: index.scatter_nd(step, step.fact(0), 1, 2),
+    "Where": lambda step, node: sparse.where(step),
+    "StringSplit StringSplitV2": lambda step, node: sparse.string_split(step),
+    "ParseExample ParseExampleV2": sparse.parse_example,
+    "SparseReshape": lambda step, node: sparse.sparse_reshape(step),
+    "SparseFillEmptyRows": lambda step, node: sparse.fill_empty_rows(step),
+    "SparseCross SparseCrossHashed SparseCrossV2": sparse.cross,
+    "Unique": lambda step, node: sparse.unique(step),
+    """SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum UnsortedSegmentMax UnsortedSegmentMin
+    UnsortedSegmentProd UnsortedSegmentSum""": lambda step, node: sparse.segment_reduce(step),
+    """SparseSegmentMean SparseSegmentMeanWithNumSegments SparseSegmentSqrtN SparseSegmentSqrtNWithNumSegments
+    SparseSegmentSum SparseSegmentSumWithNumSegments""": lambda step, node: sparse.sparse_segment_reduce(step),
+    "SparseToDense": lambda step, node: sparse.to_dense(step),
+    "SparseTensorDenseMatMul": sparse.dense_matmul,
+    "RaggedTensorToTensor": sparse.ragged_to_dense,
+    "DynamicPartition": sparse.partition,
+    "Merge": lambda step, node: flow.merge(step),
+    "TensorListReserve": lambda step, node: flow.new_list(step, 1),
+    "TensorArrayV3": lambda step, node: flow.new_list(step, 0),
+    "TensorListLength": lambda step, node: flow.list_length(step, 0),
+    "TensorArraySizeV3": lambda step, node: flow.list_length(step, 1),
+    "TensorListFromTensor": lambda step, node: flow.unstack(step, 0),
+    "TensorArrayScatterV3": lambda step, node: flow.unstack(step, 2, places=1),
+    "TensorListStack": lambda step, node: flow.stack(step, 0),
+    "TensorArrayGatherV3": lambda step, node: flow.stack(step, 2, places=1),
+    "TensorListGetItem": lambda step, node: flow.read(step, 0, 1),
+    "TensorArrayReadV3": lambda step, node: flow.read(step, 2, 1),
+    "TensorListSetItem": lambda step, node: flow.write(step, 0, 1, 2),
+    "TensorArrayWriteV3": lambda step, node: flow.write(step, 3, 1, 2),
+}
+_RULES = {op: group_rule for ops, group_rule in _GROUPS.items() for op in ops.split()}

@@ -1,20 +1,22 @@
 """Traces a signature with TensorFlow's own step statistics."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 from model_repository_tools.backends.tensorflow_runner import SignatureRunner
+from model_repository_tools.formats.rows.facts import Op
+from model_repository_tools.formats.savedmodel.flow_rules import with_control_flow
 from model_repository_tools.formats.savedmodel.graph import node_name
-from model_repository_tools.formats.savedmodel.rules import rule
-from model_repository_tools.formats.trace import ALL_AXES, Op, OpKind, Rule, Trace
+from model_repository_tools.formats.savedmodel.idioms import with_idioms
+from model_repository_tools.formats.savedmodel.rules import is_stateful, rule
+from model_repository_tools.formats.trace import Trace
 from tritongate_core.tensor import Arrays
 
-_ONEDNN_PREFIX = re.compile(r"^_Mkl(Native)?")
+_ALIAS_PREFIX = re.compile(r"^(_Mkl(Native)?|Ref)")  # oneDNN's ops, and those for TensorFlow 1's variables.
 
 
 def session_config() -> Any:
@@ -36,70 +38,69 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     options = config_pb2.RunOptions(trace_level=config_pb2.RunOptions.SOFTWARE_TRACE, output_partition_graphs=True)
     metadata = config_pb2.RunMetadata()
     session.run([end.tensor for end in runner.outputs.values()], runner.feeds(inputs), options, metadata)
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, tuple[int, ...] | None] = {}
     for device in metadata.step_stats.dev_stats:
         for node in device.node_stats:
             for output in node.output:
                 shape = tuple(dim.size for dim in output.tensor_description.shape.dim)
-                shapes.setdefault(f"{node.node_name}:{output.slot}", shape)
+                if shapes.setdefault(tensor := f"{node.node_name}:{output.slot}", shape) != shape:
+                    shapes[tensor] = None
     nodes = {node.name: node for graph in metadata.partition_graphs for node in graph.node}
     sources = {name: _data_inputs(node) for name, node in nodes.items()}
     # Between devices a tensor goes from a _Send to the _Recv that names it.
     sent = {node.attr["tensor_name"].s: sources[name] for name, node in nodes.items() if node.op.endswith("Send")}
     sources |= {name: sent[node.attr["tensor_name"].s] for name, node in nodes.items() if node.op.endswith("Recv")}
-    # Ops read a dataset through an iterator, so the graph has no edge for it. Add one.
-    datasets = tuple(sources[name][0] for name, node in nodes.items() if node.op == "MakeIterator")
-    sources |= {name: sources[name] + datasets for name, node in nodes.items() if node.op.startswith("IteratorGetNext")}
     results = tuple(tensor for name, node in nodes.items() if node.op == "_Retval" for tensor in sources[name])
-    outputs: dict[str, set[str]] = {name: set() for name in nodes}
-    for tensors in sources.values():
-        for tensor in tensors:
-            outputs[tensor.rpartition(":")[0]].add(tensor)
-    ops = [op for name, node in nodes.items() for op in _ops(node, sources[name], outputs[name], nodes)]
     # The session feeds the tensor `x:0` through a node named `_arg_x_0_<index>`.
     arguments = {name.rpartition("_")[0]: f"{name}:0" for name, node in nodes.items() if node.op == "_Arg"}
     fed = {key: "_arg_" + "_".join(end.tensor.rsplit(":", 1)) for key, end in runner.inputs.items()}
     used = {key: arguments.pop(name) for key, name in fed.items() if name in arguments}
     if arguments:
         raise LookupError("TensorFlow has changed how it names what it feeds")
-    return Trace(ops, used, results, shapes)
+    of_any_length = [used[key] for key in used if (declared := runner.inputs[key].shape) is None or -1 in declared[1:]]
+    return Trace(with_idioms(with_control_flow(_ops(nodes, sources, shapes), of_any_length)), used, results, shapes)
 
 
 def _data_inputs(node: Any) -> tuple[str, ...]:
-    return tuple(name if ":" in name else f"{name}:0" for name in node.input if not name.startswith("^"))
+    return tuple(_tensor(name) for name in node.input if not name.startswith("^"))
 
 
-def _ops(node: Any, inputs: tuple[str, ...], outputs: set[str], nodes: Mapping[str, Any]) -> Iterator[Op]:
-    def constant(index: int) -> tuple[int, ...] | None:
-        source = nodes[node_name(inputs[index])]
-        return tuple(np.ravel(tf.make_ndarray(source.attr["value"].tensor)).tolist()) if source.op == "Const" else None
+def _tensor(reference: str) -> str:
+    return reference if ":" in reference else f"{reference}:0"
 
-    op, conditions = _ONEDNN_PREFIX.sub("", node.op), _conditions(node, nodes)
-    if op not in ("ShapeN", "IdentityN", "Unpack"):
-        yield Op(op, inputs, tuple(sorted(outputs)), rule(op, node, constant), conditions)
-        return
-    for output in outputs:  # Treat each output as a separate op.
-        index = int(output.rpartition(":")[2])
-        if op == "Unpack":
-            yield Op(op, inputs, (output,), Rule(OpKind.COMPUTES, picks=(index,)), conditions)
+
+def _ops(nodes: Mapping[str, Any], sources: Mapping[str, tuple[str, ...]], traced: Iterable[str]) -> list[Op]:
+    counts = {name: 2 if node.op.endswith("Switch") else 1 for name, node in nodes.items()}
+    for tensor in itertools.chain(traced, *sources.values()):
+        name, _, slot = tensor.rpartition(":")
+        counts[name] = max(counts.get(name, 1), int(slot) + 1)
+    ops: list[Op] = []
+    for name, node in nodes.items():
+        kind = _ALIAS_PREFIX.sub("", node.op)
+        outputs = tuple(f"{name}:{slot}" for slot in range(counts[name]))
+        op = Op(kind, sources[name], outputs, None, _conditions(node, nodes), is_stateful(kind), kind == "Merge")
+        if kind in ("ShapeN", "IdentityN"):  # A doubt about one input says nothing of the other outputs.
+            op = op._replace(type=kind.removesuffix("N"), rule=rule(kind.removesuffix("N"), node))
+            ops += [op._replace(inputs=(one,), outputs=(out,)) for one, out in zip(op.inputs, outputs, strict=False)]
         else:
-            each = Rule(OpKind.MEASURES, ALL_AXES) if op == "ShapeN" else Rule(OpKind.CARRIER)
-            yield Op(op, (inputs[index],), (output,), each, conditions)
+            ops.append(op._replace(rule=rule(kind, node)))
+    return ops
 
 
 def _conditions(node: Any, nodes: Mapping[str, Any]) -> tuple[str, ...]:
-    """The predicates of the branches that the node is in.
+    """The outputs of the Switch ops whose branches the node is in.
 
     A constant is tied to its branch only by a control edge. The search stops where branches meet again, so
     that an assertion, which only has to run first, is not mistaken for a condition.
     """
     found, seen = set(), set()
-    pending = [node_name(name) for name in node.input if name.startswith("^")]
+    pending = [name for name in node.input if name.startswith("^")]
     while pending:
-        source = nodes[pending.pop()]
+        reference = pending.pop()
+        source = nodes[node_name(reference)]
         if source.op in ("Switch", "RefSwitch", "_SwitchN"):
-            found.add(_data_inputs(source)[1])
+            found.add(_data_inputs(source)[1] if reference.startswith("^") else _tensor(reference))
         elif source.op in ("Identity", "NoOp") and source.name not in seen:
             seen.add(source.name)
-            pending += map(node_name, source.input)
+            pending += source.input
     return tuple(sorted(found))

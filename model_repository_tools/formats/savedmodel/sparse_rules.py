@@ -1,0 +1,166 @@
+"""Rules for TensorFlow's sparse ops, as tf.feature_column and EasyRec use them.
+
+A sparse tensor is three tensors. Its indices and values list entries, of which each row has its own number. Column 0
+of the indices says which row an entry belongs to. The dense shape starts with the number of rows, and its other sizes
+are often those of the longest row in the call, so they vary.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from model_repository_tools.formats.rows import index, move, sizes
+from model_repository_tools.formats.rows.facts import (
+    COUNTS_ROWS,
+    NOT_KNOWN,
+    OWN,
+    PADS_ROWS,
+    POSITIONAL,
+    Doubt,
+    Fact,
+    Padded,
+    Rows,
+    Step,
+    by_column,
+    is_fixed,
+    numbers,
+    require,
+)
+from model_repository_tools.formats.rows.index import entries_of, selection
+from model_repository_tools.formats.rows.sizes import ROW_COUNT, UNKNOWN, VARIES, Count, Unit
+
+_ROWS = Rows(0, ROW_COUNT)
+
+
+def where(step: Step) -> Fact:
+    mask = entries_of(step, 0)
+    entries = Count(1, selection(("where", step.op.inputs[0]), mask))
+    return Rows(0, entries, content=by_column([mask.size, *[OWN] * (step.rank(0) - 1)]))
+
+
+def _sparse_tensor(origin: object, source: Rows) -> list[Fact]:
+    """A matrix that gives each element of the vector `source` a list of values."""
+    entries = Count(1, selection(origin, source))
+    return [Rows(0, entries, content=(source.size, OWN)), Rows(0, entries), numbers([source.size, VARIES])]
+
+
+def string_split(step: Step) -> list[Fact]:
+    step.require_fixed(but=[0])
+    return _sparse_tensor(step.op.outputs[0], entries_of(step, 0))
+
+
+def parse_example(step: Step, node: Any) -> list[Fact]:
+    step.require_fixed(but=[0])
+    examples = entries_of(step, 0)
+    require(step.rank(0) == 1 and examples.content is OWN)
+    features = range(len(node.attr["sparse_types"].list.type))
+    sparse = [_sparse_tensor((step.op.outputs[0], feature), examples) for feature in features]
+    dense = [
+        Doubt(step.op.type, PADS_ROWS) if any(dim.size < 0 for dim in shape.dim) else examples
+        for shape in node.attr["dense_shapes"].list.shape
+    ]
+    return [*(tensor[part] for part in range(3) for tensor in sparse), *dense]
+
+
+def _indices(step: Step, indices: int, shape: int, values: int | None = None) -> Rows:
+    """Check that these inputs form a sparse tensor with the rows on its first axis."""
+    rows = entries_of(step, indices)
+    require(rows.columns(1)[0] == step.vector(shape)[0] == ROW_COUNT)
+    require(values is None or step.own_rows(values).layout == rows.layout)
+    return rows
+
+
+def sparse_reshape(step: Step) -> list[Fact]:
+    """If the number of rows stays, each keeps its entries."""
+    indices, old, new = _indices(step, 0, 1), step.vector(1), step.vector(2)
+    require(new[0] == ROW_COUNT)
+    if len(old) == len(new) == 2:
+        return [indices, step.fact(1)]
+    own = all(map(sizes.is_fixed, [*old[1:], *new[1:]])) and set(indices.columns(len(old))[1:]) <= {OWN}
+    content = by_column([ROW_COUNT, *[OWN if own else POSITIONAL] * (len(new) - 1)])
+    return [replace(indices, content=content), numbers([ROW_COUNT, *[UNKNOWN if own else VARIES] * (len(new) - 1)])]
+
+
+def fill_empty_rows(step: Step) -> list[Fact]:
+    step.require_fixed(but=[0, 1, 2])
+    indices = _indices(step, 0, 2, 1)
+    entries = Count(1, Unit(("filled", indices.size), in_every_row=True))
+    rest = [OWN if column is OWN else POSITIONAL for column in indices.columns(step.shape(0)[1])[1:]]
+    return [Rows(0, entries, content=by_column([ROW_COUNT, *rest])), Rows(0, entries), _ROWS]
+
+
+def cross(step: Step, node: Any) -> list[Fact]:
+    count, dense = node.attr["N"].i, len(node.attr["dense_types"].list.type)
+    step.require_fixed(but=range(3 * count + dense))
+    for feature in range(count):
+        _indices(step, feature, 2 * count + feature, count + feature)
+    require(all(step.fact(3 * count + feature) == _ROWS for feature in range(dense)))
+    return _sparse_tensor(step.op.outputs[0], _ROWS)
+
+
+def unique(step: Step) -> list[Fact]:
+    """The distinct values belong to no row, but a row that looks its own up again gets what it would alone."""
+    distinct = Count(1, Unit(step.op.outputs[0], shared=True))
+    return [Rows(0, distinct), replace(step.own_rows(0), content=distinct)]
+
+
+def _segments(step: Step, ids: int, total: int | None) -> Rows:
+    """Check that an input gives each entry its row, and that the output has every row."""
+    rows = entries_of(step, ids)
+    require(rows.content == ROW_COUNT)
+    # If no total is given, the output ends with the last row that has an entry.
+    require(rows.size.unit.in_every_row if total is None else step.vector(total) == [ROW_COUNT], COUNTS_ROWS)
+    return rows
+
+
+def segment_reduce(step: Step) -> Fact:
+    require(step.own_rows(0).layout == _segments(step, 1, 2 if step.has(2) else None).layout)
+    return _ROWS
+
+
+def sparse_segment_reduce(step: Step) -> Fact:
+    gathered = index.gather(step, 0) if isinstance(step.fact(0), Rows) else step.own_rows(1)
+    require(is_fixed(step.fact(0)) or entries_of(step, 0).content is OWN)
+    require(gathered == replace(_segments(step, 2, 3 if step.has(3) else None), content=OWN))
+    return _ROWS
+
+
+def to_dense(step: Step) -> Fact:
+    step.require_fixed(but=[0, 1, 2])
+    shape = step.vector(1)
+    require(step.rank(0) == 2, NOT_KNOWN)
+    if shape == [ROW_COUNT, VARIES]:
+        index.scatter_nd(step, _ROWS, 0, 2)
+        return Padded(ROW_COUNT, step.vector(3)[0])
+    require(VARIES not in shape, PADS_ROWS)
+    return index.scatter_nd(step, move.fill(shape, UNKNOWN), 0, 2)
+
+
+def padded_one_hot(step: Step, padded: Padded, axis: int) -> Fact:
+    """An indicator column pads with -1, which becomes zeros, and then sums over the padded axis."""
+    step.require_fixed(but=[0])
+    require(padded.padding == -1 and axis == -1, PADS_ROWS)
+    return replace(padded, padding=step.vector(3)[0])
+
+
+def dense_matmul(step: Step, node: Any) -> Fact:
+    step.require_fixed(but=[0, 1, 2])
+    require(not node.attr["adjoint_a"].b and _indices(step, 0, 2, 1).content == (ROW_COUNT, OWN))
+    return _ROWS
+
+
+def ragged_to_dense(step: Step, node: Any) -> Fact:
+    """Its inputs are the shape, the values, the padding, the number of rows, and each value's row."""
+    require(list(node.attr["row_partition_types"].list.s) == [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"], NOT_KNOWN)
+    step.require_fixed(but=[0, 1, 3, 4])
+    shape = step.vector(0)
+    require(len(shape) > 1 and isinstance(shape[1], int) and shape[1] >= 0, PADS_ROWS)
+    require(shape[0] in (-1, ROW_COUNT) and all(map(sizes.is_fixed, shape[1:])), COUNTS_ROWS)
+    require(step.own_rows(1).layout == _segments(step, 4, 3).layout)
+    return _ROWS
+
+
+def partition(step: Step, node: Any) -> list[Fact]:
+    data, choices = entries_of(step, 0), entries_of(step, 1)
+    require(data.layout == choices.layout and step.rank(1) == 1)
+    parts = range(node.attr["num_partitions"].i)
+    return [replace(data, size=Count(1, selection((step.op.inputs[1], part), choices))) for part in parts]
