@@ -104,11 +104,12 @@ def _typical_row_bytes(spec: TensorSpec) -> int:
 def _pools_to_trace(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> list[Arrays]:
     """Rows of two lengths if the signature allows it, because a reshape can line up with the rows at only one."""
     pools = sample_pools(samples)[:1]
-    for recipe in synthesiser.probe_recipes() if synthesiser else ():
-        assert synthesiser is not None
+    if synthesiser is None:
+        return pools
+    for recipe in dict.fromkeys((synthesiser.recipe, synthesiser.probe_recipes()[-1])):
         pool = synthesiser.make(max(TRACED_ROWS), recipe)
         is_new = all(any(pool[name].shape[1:] != array.shape[1:] for name, array in one.items()) for one in pools)
-        if not pools or (is_new and recipe.length > 2 and signature.try_run(pool) is not None):
+        if not pools or (is_new and signature.try_run(pool) is not None):
             pools.append(pool)
     return pools[:2]
 

@@ -38,6 +38,7 @@ from model_repository_tools.formats.rows.facts import (
     PADS_ROWS,
     Doubt,
     Fact,
+    Mark,
     Numbers,
     OneRow,
     Op,
@@ -107,7 +108,8 @@ def _in_order(ops: Sequence[Op]) -> list[Op]:
 def _derive(step: Step) -> list[Fact]:
     """The facts about all of an op's outputs."""
     op = step.op
-    given = [step.facts[tensor] for tensor in (*op.inputs, *op.conditions) if tensor]
+    conditions = [fact for name in op.conditions if isinstance(fact := step.facts[name], Mark | Doubt | OneRow)]
+    given = [*(step.facts[tensor] for tensor in op.inputs if tensor), *conditions]
     if DEAD in given and (not op.joins_branches or set(given) == {DEAD}):
         return step.for_all_outputs(DEAD)
     if doubt := next((fact for fact in given if isinstance(fact, Doubt)), None):
@@ -120,7 +122,7 @@ def _derive(step: Step) -> list[Fact]:
         return step.for_all_outputs(varying[0])
     problem = NOT_KNOWN
     facts: list[Fact] = []
-    if any(isinstance(step.facts[tensor], OneRow) for tensor in op.conditions):
+    if any(isinstance(fact, OneRow) for fact in conditions):
         problem = ACROSS_ROWS
     elif op.rule:
         try:

@@ -69,7 +69,7 @@ def tensorflow_signature(inputs, function):
     v1 = tf.compat.v1
     with tf.Graph().as_default():
         fed = {name: v1.placeholder(dtype, [None, *shape], name) for name, (dtype, shape) in inputs.items()}
-        ends = {name: {"name": end.name, "dtype": end.dtype.as_datatype_enum} for name, end in fed.items()}
+        ends = {name: v1.saved_model.build_tensor_info(end) for name, end in fed.items()}
         definition = v1.MetaGraphDef().signature_def["y"]
         definition.MergeFrom(type(definition)(inputs=ends, outputs={"y": {"name": function(*fed.values()).name}}))
         session = v1.Session(config=tracer.session_config())

@@ -56,7 +56,8 @@ def rank(step: Step) -> Fact:
 
 def like(step: Step, value: int) -> Fact:
     """A constant in the shape of the input."""
-    return fill(shape_of(step), value)
+    fact = step.fact(0)
+    return replace(fact, content=OWN) if isinstance(fact, Rows) else fill(shape_of(step), value)
 
 
 def fill(shape: Sequence[Number], value: Number) -> Fact:

@@ -15,7 +15,6 @@ from model_repository_tools.formats.rows.facts import (
     DEAD,
     FIXED,
     NOT_TRACED,
-    OWN,
     Doubt,
     Fact,
     Numbers,
@@ -33,7 +32,7 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import ROW_COUNT
+from model_repository_tools.formats.rows.sizes import ROW, ROW_COUNT
 from model_repository_tools.formats.trace import downstream
 
 _ROWS = Rows(0, ROW_COUNT)
@@ -217,11 +216,12 @@ def list_length(step: Step, source: int) -> Fact:
 
 
 def unstack(step: Step, source: int, places: int | None = None) -> Fact:
-    order = None if places is None else step.fact(places)
+    """A TensorArray's op also takes the places to write to, and last the array, which has to be new."""
+    order, old = (None, None) if places is None else (step.fact(places), step.fact(step.arity - 1))
     if step.fact(source) == _ROWS:
-        require(order in (None, _ROW_NUMBERS))
+        require((order, old) in ((None, None), (_ROW_NUMBERS, RowList(filled=False))))
         return RowList(filled=True)
-    require(order is None or is_fixed(order))
+    require(order is None or (is_fixed(order) and old == TensorList(None)))
     if is_fixed(step.fact(source)):
         return TensorList(FIXED)
     rows = step.own_rows(source)
@@ -260,5 +260,6 @@ def write(step: Step, target: int, place: int, value: int) -> Fact:
         require(old == RowList(filled=False) and (element == OneRow(turn.loop) or is_fixed(element)), COUNTS_ROWS)
         return OneRowWritten(turn.loop)
     require(is_fixed(turn) and isinstance(old, TensorList))
-    require(is_fixed(element) or step.rows(value).content is OWN, COUNTS_ROWS)
+    # Sparse entries are known by the op that lists them, which lists others in each turn.
+    require(is_fixed(element) or step.own_rows(value).size.unit == ROW)
     return _either([old, TensorList(element if isinstance(element, Rows) else FIXED)])

@@ -70,14 +70,10 @@ def _indices(step: Step, indices: int, shape: int, values: int | None = None) ->
 
 
 def sparse_reshape(step: Step) -> list[Fact]:
-    """If the number of rows stays, each keeps its entries."""
-    indices, old, new = _indices(step, 0, 1), step.vector(1), step.vector(2)
-    require(new[0] == ROW_COUNT)
-    if len(old) == len(new) == 2:
-        return [indices, step.fact(1)]
-    own = all(map(sizes.is_fixed, [*old[1:], *new[1:]])) and set(indices.columns(len(old))[1:]) <= {OWN}
-    content = by_column([ROW_COUNT, *[OWN if own else POSITIONAL] * (len(new) - 1)])
-    return [replace(indices, content=content), numbers([ROW_COUNT, *[UNKNOWN if own else VARIES] * (len(new) - 1)])]
+    """Feature columns reshape a matrix to the shape that it has. Another reshape can move an entry to the next row."""
+    old, new = step.vector(1), step.vector(2)
+    require(len(old) == len(new) == 2 and new[0] == ROW_COUNT)
+    return [_indices(step, 0, 1), step.fact(1)]
 
 
 def fill_empty_rows(step: Step) -> list[Fact]:

@@ -57,7 +57,7 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     used = {key: arguments.pop(name) for key, name in fed.items() if name in arguments}
     if arguments:
         raise LookupError("TensorFlow has changed how it names what it feeds")
-    of_any_length = [used[key] for key in used if (declared := runner.inputs[key].shape) is None or -1 in declared[1:]]
+    of_any_length = [used[key] for key in used if not (declared := runner.inputs[key].shape) or -1 in declared[1:]]
     return Trace(with_idioms(with_control_flow(_ops(nodes, sources, shapes), of_any_length)), used, results, shapes)
 
 
