@@ -5,7 +5,11 @@ import contextlib
 import dataclasses
 import errno
 import json
+import logging
+import queue
 import resource
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,8 +17,7 @@ from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
 from gateway.dispatch.services import group_into_services
 from gateway.dispatch.shared_times import SharedTimes, make_key
-from gateway.server import metrics
-from gateway.server.logs import LogFile
+from gateway.server import logs, metrics
 from gateway.server.readiness import Readiness
 from gateway.server.settings import WorkerSettings
 from tests.support import offline
@@ -97,7 +100,7 @@ def no_space(*_):
 
 
 def test_a_full_disk_leaves_no_half_line_in_a_log(tmp_path):
-    log = LogFile(str(tmp_path / "log"))
+    log = logs.LogFile(str(tmp_path / "log"))
     for number in (100, 200):
         log.add(b"%d\n" % number)
     with asyncio.Runner() as runner:
@@ -142,3 +145,22 @@ def test_a_marker_that_cannot_be_renamed_holds_no_worker_back(tmp_path, monkeypa
     assert (readiness.all_ready(), list(tmp_path.iterdir())) == (True, [])
     readiness.report(True)
     assert [path.suffix for path in tmp_path.iterdir()] == [".ready"]
+
+
+def test_a_warning_never_waits_for_a_reader_and_outlives_a_closed_pipe(monkeypatch):
+    may_write, written = threading.Event(), queue.SimpleQueue()
+
+    def write(_file, line):
+        may_write.wait()
+        written.put(line)
+        raise BrokenPipeError
+
+    monkeypatch.setattr(logs, "os", SimpleNamespace(write=write))
+    monkeypatch.setattr(logs, "_MAX_QUEUED_WARNINGS", 2)
+    handler = logs.BackgroundStderr()
+    for number in range(10):
+        handler.emit(logging.makeLogRecord({"msg": number}))
+    may_write.set()
+    assert [written.get(timeout=60) for _ in range(2)] == [b"0\n", b"1\n"]
+    with contextlib.suppress(queue.Empty):
+        written.get(timeout=0.1)  # The thread may have made room for a third.
