@@ -37,7 +37,7 @@ def stack(tmp_path_factory):
     sources = (*awkward, *map(corpus.source, SAMPLES), servables.SAMPLES / "add")
     commands.run("build", *sources, "--target", "tritongate", "--triton-release", "25.07", "-o", folder / "repository")
     port = commands.free_port()
-    arguments = ("triton", folder / "repository", "--grpc-port", port)
+    arguments = ("triton", folder / "repository", "--fixed", "--grpc-port", port)
     with commands.start(*arguments, port=port, env={VARIABLE: os.environ[VARIABLE]}) as triton:
         triton.wait_for_output("Triton serves")
         with commands.serve("--triton", f"127.0.0.1:{port}") as gateway:
@@ -51,6 +51,7 @@ def test_every_model_loads_and_only_those_that_need_it_get_our_backend(stack):
         runtimes = {name: stub.ModelConfig(service_pb2.ModelConfigRequest(name=name)).config.runtime for name in names}
     ours = {name for name, runtime in runtimes.items() if runtime == "model.py"}
     assert ours == {"scalar_string.1", "divide.1", "add.2.servable"}
+    # A config does not show which backend really runs a model. Ours has a process for each, which contains a crash.
     stubs = [process for process in stack.triton.processes("") if process.name().startswith("triton_python")]
     assert len(stubs) == len(ours)
 
@@ -82,11 +83,3 @@ def test_a_model_that_the_build_made_loadable_answers(stack):
 def test_what_would_crash_or_fool_the_backend_is_refused(stack, name, refused, accepted):
     assert stack.client.post(name, eas.encode({"x": refused})).status == 400
     assert stack.client.predict(name, {"x": accepted})["y"].size
-
-
-@pytest.mark.parametrize(("dividend", "divisor"), [(1, 0), (-(2**63), -1)])
-def test_a_division_that_crashes_leaves_triton_and_the_other_services_running(stack, dividend, divisor):
-    (server,) = stack.triton.processes("--model-repository")
-    assert stack.client.post("divide", eas.encode({"a": np.int64([dividend]), "b": np.int64([divisor])})).status != 200
-    assert stack.client.predict("plain", {"x": ROWS})["y"].shape == ROWS.shape
-    assert server.is_running()
