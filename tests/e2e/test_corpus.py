@@ -114,6 +114,18 @@ def test_most_numeric_signatures_with_independent_rows_are_batched(records):
     assert sum(batched) >= 0.8 * len(batched) > 0
 
 
+@pytest.mark.parametrize(
+    ("name", "signature"),
+    [
+        ("tf1_estimator_wide_deep", "predict"),
+        ("tf1_jpeg_batch", "serving_default"),
+        ("tfr_ranking_dense", "custom_predict_method"),
+    ],
+)
+def test_sparse_features_ranking_lists_and_images_decoded_row_by_row_are_batched(records, name, signature):
+    assert records[name, signature]["batching"]["enabled"], records[name, signature]["batching"]
+
+
 def test_aliases_share_a_model_and_lookalikes_do_not(records):
     assert records["keras3_mlp", "serve"] is records["keras3_mlp", "serving_default"]
     assert records["tf2_batch_mean", "project"] is not records["tf2_batch_mean", "serving_default"]

@@ -16,12 +16,14 @@ from model_repository_tools.formats.rows.facts import FIXED, MAX_NUMBERS, Op, co
 from model_repository_tools.formats.trace import Trace, downstream
 from tritongate_core.tensor import Arrays
 
+_SHAPES, _END = "tritongate/shapes", -1
+_GROUP_SIZE = 128
 _GIVE_TENSORS = ("DynamicQuantizeLinear", "EyeLike", "NonZero")  # They have no rule, but may work on weights.
 
 
 class Tracer:
     def __init__(self, model: onnx.ModelProto, inputs: Sequence[str]) -> None:
-        """Add an output to `model` for each tensor's shape. `trace` needs a runner of this changed model."""
+        """Add an output to `model` with each tensor's shape. `trace` needs a runner of this changed model."""
         graph = model.graph
         opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
         ops = [_op(node, opset) for node in graph.node]
@@ -32,13 +34,11 @@ class Tracer:
         # An unknown op's output may not be a tensor, so its shape cannot be asked for.
         unknown = [name for op in ops if op.rule is None and op.type not in _GIVE_TENSORS for name in op.outputs]
         opaque = downstream(ops, unknown, lambda op: op.type == "Identity")
-        tensors = [*inputs, *(name for node in graph.node for name in node.output if name and name not in opaque)]
-        self._shape_outputs = {f"tritongate/shape/{name}": name for name in tensors}
+        computed = (name for node in graph.node for name in node.output if name and name not in opaque)
+        self._traced = [*inputs, *computed]
         if not opset:
             model.opset_import.add(domain="", version=13)
-        for output, name in self._shape_outputs.items():
-            graph.node.append(helper.make_node("Shape", [name], [output]))
-            graph.output.append(helper.make_tensor_value_info(output, onnx.TensorProto.INT64, None))
+        _add_shapes_output(graph, self._traced)
 
     def recurrent_inputs(self) -> tuple[str, ...]:
         """The inputs whose values become the sequence of an LSTM or GRU."""
@@ -48,9 +48,24 @@ class Tracer:
         return tuple(name for name in graph.inputs if sequences and sequences & by_value([name]))
 
     def trace(self, runner: Runner, inputs: Arrays) -> Trace:
-        results = runner.run(inputs, list(self._shape_outputs))
-        shapes = {self._shape_outputs[output]: tuple(shape.tolist()) for output, shape in results.items()}
+        sizes = iter(runner.run(inputs, [_SHAPES])[_SHAPES].tolist())
+        shapes = {name: tuple(iter(sizes.__next__, _END)) for name in self._traced}
         return Trace(self._graph.ops, self._graph.inputs, self._graph.results, self._weight_shapes | shapes)
+
+
+def _add_shapes_output(graph: onnx.GraphProto, tensors: Sequence[str]) -> None:
+    """One vector holds all shapes. It is joined in groups, as ONNX Runtime is slow to plan for many live tensors."""
+    end, groups = f"{_SHAPES}/end", []
+    graph.node.append(helper.make_node("Constant", [], [end], value=numpy_helper.from_array(np.array([_END], "i8"))))
+    for start in range(0, len(tensors), _GROUP_SIZE):
+        parts = []
+        for name in tensors[start : start + _GROUP_SIZE]:
+            graph.node.append(helper.make_node("Shape", [name], [f"{_SHAPES}/of/{name}"]))
+            parts += [f"{_SHAPES}/of/{name}", end]
+        groups.append(f"{_SHAPES}/from/{start}")
+        graph.node.append(helper.make_node("Concat", parts, groups[-1:], axis=0))
+    graph.node.append(helper.make_node("Concat", [*groups, end], [_SHAPES], axis=0))
+    graph.output.append(helper.make_tensor_value_info(_SHAPES, onnx.TensorProto.INT64, None))
 
 
 def _op(node: onnx.NodeProto, opset: int) -> Op:
