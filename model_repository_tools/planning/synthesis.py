@@ -84,7 +84,8 @@ class Synthesiser:
             # "sizes" suits a sparse tensor: its indexes get zeros, and its dense shape, of fixed length, gets ones.
             return np.full(shape, recipe.integers == "ones" or -1 not in declared, dtype)
         bits = np.asarray(self._random.integers(0, 2, shape), dtype)
-        if bits.ndim > 1 and bits.shape[-1] > 1:
+        # A single column has to vary, unless it is only the shortest of the lengths that are tried.
+        if bits.ndim > 1 and (bits.shape[-1] > 1 or (declared[-1] == -1 and self.recipe.length > 1)):
             bits[..., 0] = 1  # A mask of only zeros gives answers that are all rounding error.
         elif bits.ndim and bits.size > 1:
             bits.flat[:2] = (0, 1)
