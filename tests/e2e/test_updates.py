@@ -46,7 +46,7 @@ def test_serve_follows_its_sources_and_loses_no_request(tmp_path):
         server.wait_for_output("error: m (")
         load.wait_for_factor(2)
         (source / "2/model.onnx").write_bytes(whole)
-        for name in ("m.1.serving_default", "staged.1.servable"):
+        for name in ("m.1\n", "staged.1"):
             server.wait_for_output(f"Unloaded {name}")
         load.wait_for_factor(3)
         stages.wait_for_factor(3)

@@ -3,6 +3,7 @@
 Without these checks, each problem would show up as a hang, or as empty outputs with no error.
 """
 
+import functools
 import importlib.util
 import os
 import platform
@@ -46,10 +47,11 @@ def find() -> Installation:
     backend = root / "backends" / "python"
     files = (backend / "libtriton_python.so", backend / "triton_python_backend_utils.py", stub)
     libraries = (libpython().parent, package.parent / "nvidia_pytriton.libs")
-    return Installation(root / "bin" / "tritonserver", files, libraries, _native_backends())
+    return Installation(root / "bin" / "tritonserver", files, libraries, find_native_backends())
 
 
-def _native_backends() -> tuple[Path, ...]:
+@functools.cache
+def find_native_backends() -> tuple[Path, ...]:
     if not (folder := os.environ.get("TRITONGATE_NATIVE_BACKENDS")):
         return ()
     found = {library.parent for library in Path(folder).absolute().glob("*/libtriton_*.so")}

@@ -16,6 +16,7 @@ from tritonclient.grpc import model_config_pb2
 
 from model_repository_tools.repository.writer import swap_in
 from tritongate.supervisor.process.file_changes import Snapshot, snapshot
+from tritongate.supervisor.triton.installation import find_native_backends
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, link_file
@@ -70,7 +71,8 @@ def read_model(folder: Path) -> ModelFolder:
     except (OSError, text_format.ParseError, ManifestError):
         pass  # Triton or the gateway will report what is wrong with it.
     ensemble = config.HasField("ensemble_scheduling")
-    processes = 0 if ensemble else sum(group.count for group in config.instance_group) or 1
+    native = any(config.backend == backend.name for backend in find_native_backends())  # It runs inside Triton.
+    processes = 0 if ensemble or native else sum(group.count for group in config.instance_group) or 1
     return ModelFolder(folder, files, manifest, ensemble or bool(manifest and manifest.methods), processes)
 
 
