@@ -69,6 +69,7 @@ class ModelBatcher:
         self._senders: set[asyncio.Task[None]] = set()
         self._in_flight = 0
         self._rows_in_flight = 0
+        self._overdue: set[RequestPart] = set()  # The first part of each call in flight that is not a trivial one.
         self._last_seconds = math.inf
         self._polled_at = 0.0
 
@@ -127,9 +128,9 @@ class ModelBatcher:
 
     def _rows_per_part(self, inputs: Tensors, rows: int, cost: CallCost | None) -> int:
         """A request is also split if it would run so long that the backend's watchdog ended the model's process."""
-        max_bytes = cost.max_input_bytes(max(self._deadline_seconds, _MIN_PART_SECONDS)) if cost else 0
+        max_bytes = cost.max_unsplit_bytes(max(self._deadline_seconds, _MIN_PART_SECONDS)) if cost else 0
         in_time = int(max_bytes * rows / (size_of(inputs) or 1)) if max_bytes else rows
-        return max(min(in_time, self.signature.max_rows), 1)
+        return min(max(in_time, math.ceil(rows / _MAX_PARTS)), self.signature.max_rows)
 
     def _max_queued(self) -> int:
         limit = self.signature.max_queue
@@ -199,11 +200,10 @@ class ModelBatcher:
         if not self._queue.has_room():
             return slots + instances
         # For a trivial model, a second call would cost more than waiting for the first and merging.
-        return instances if self._last_seconds < _TRIVIAL_CALL_SECONDS else slots
+        return min(instances + len(self._overdue), slots) if self._last_seconds < _TRIVIAL_CALL_SECONDS else slots
 
-    def _no_longer_trivial(self) -> None:
-        """A call is taking longer than the last one did. Let others pass it, if the model can run several."""
-        self._last_seconds = max(self._last_seconds, _TRIVIAL_CALL_SECONDS)
+    def _let_others_pass(self, overdue: RequestPart) -> None:
+        self._overdue.add(overdue)
         if self._queue.requests:
             self._start_sender()
 
@@ -224,8 +224,9 @@ class ModelBatcher:
                 parts = queue.take(self._loop.time())
                 was_merged = len(parts) > 1
                 rows = sum([part.rows or 1 for part in parts])
-                holds_back_others = self._concurrency > 1 and self._last_seconds < _TRIVIAL_CALL_SECONDS
-                overdue = holds_back_others and self._loop.call_later(_OVERDUE_SECONDS, self._no_longer_trivial)
+                timer = self._concurrency > 1 and self._loop.call_later(
+                    _OVERDUE_SECONDS, self._let_others_pass, parts[0]
+                )
                 self._in_flight += 1
                 self._rows_in_flight += rows
                 try:
@@ -235,8 +236,9 @@ class ModelBatcher:
                 finally:
                     self._in_flight -= 1
                     self._rows_in_flight -= rows
-                    if overdue:
-                        overdue.cancel()
+                    if timer:
+                        timer.cancel()
+                        self._overdue.discard(parts[0])
         finally:
             self._senders.discard(asyncio.current_task())
 

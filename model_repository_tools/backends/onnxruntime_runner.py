@@ -47,8 +47,10 @@ class OnnxRunner:
         runtime: Runtime,
         settings: Mapping[str, str] | None = None,
         tensorrt: Mapping[str, str] | None = None,
+        plan_memory: bool = True,
     ) -> None:
         options = ort.SessionOptions()
+        options.enable_mem_pattern = plan_memory
         options.log_severity_level = 4  # Errors are raised; logging them too lets callers fill the log.
         options.intra_op_num_threads = runtime.threads
         # Threads that spin between calls take the cores that Triton and the gateway need.

@@ -4,6 +4,7 @@ Several calls run at once, each on a thread, since the frameworks release the GI
 calls have their threads. While it waits for a free one, Triton's dynamic batcher gathers the next batch.
 """
 
+import math
 import os
 import threading
 import time
@@ -15,8 +16,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import triton_python_backend_utils as triton
 
-from tritongate_core.contract import packed
+from tritongate_core.contract import packed, parameters
 from tritongate_core.manifest import Manifest, PackedSignature
+from tritongate_core.strings import unpack_strings
 from tritongate_core.tensor import NUMPY_DTYPES, STRING, Arrays, from_array, to_array
 
 from .batch import Job, TimedRunner, group_jobs, run_group
@@ -69,6 +71,8 @@ class PackedModel:
                 call = packed.decode_call(request.inputs()[0].as_numpy().tobytes())
                 if call.signature:
                     signature = self._signatures[call.signature]
+                    if parameters.STAMP not in request.parameters():
+                        _check_call(signature, call)
                     jobs.setdefault(signature, {})[number] = _job(signature, call)
                 else:
                     responses[number] = self._respond({}, 0)
@@ -117,6 +121,17 @@ class PackedModel:
             return triton.InferenceResponse([triton.Tensor(packed.OUTPUT, data[None])])
         except Exception as error:
             return error_response(error)
+
+
+def _check_call(signature: _LoadedSignature, call: packed.PackedCall) -> None:
+    """What a gateway has checked already. A wrong count would shift the values of the calls merged with this one."""
+    if unknown := set(call.outputs) - set(signature.outputs):
+        raise ValueError(f"there is no output {min(unknown)}")
+    for name, (dtype, shape, values) in call.inputs.items():
+        if not all(isinstance(size, int) and size >= 0 for size in shape) or (call.rows and shape[:1] != (call.rows,)):
+            raise ValueError(f"input {name} has the shape {list(shape)}, in a call of {call.rows} rows")
+        if dtype is STRING and len(unpack_strings(values)) != math.prod(shape):
+            raise ValueError(f"input {name} does not hold {math.prod(shape)} strings")
 
 
 def _job(signature: _LoadedSignature, call: packed.PackedCall) -> Job:

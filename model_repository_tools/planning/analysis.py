@@ -83,11 +83,7 @@ def analyse_signature(
         warm.signature, batching.trial_rows, warm.samples, warm.source, warm.synthesiser, packed=packed
     )
     columns = [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
-    forced = (
-        ["batching is forced on, and changes the answers; remove `batching: on`"]
-        if getattr(batching, "probe_failed", False)
-        else []
-    )
+    forced = ["batching is forced on, and changes the answers; remove `batching: on`"] if batching.probe_failed else []
     return SignatureAnalysis(
         signature=signature,
         outputs=ranked if batching.max_batch_size else unranked,
@@ -106,7 +102,7 @@ def _check_names(signature: Signature) -> None:
         if not spec.name or "\0" in spec.name:
             raise UserError(
                 f"signature {signature.name!r} has a tensor called {spec.name!r}, which a Triton config cannot name; "
-                "build with --target tritongate, or export it under another key"
+                "build with --target tritongate and without backend: native, or export it under another key"
             )
 
 

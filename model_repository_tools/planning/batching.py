@@ -92,6 +92,9 @@ def _sizes(signature: Signature, scheduling: Scheduling, samples: Sequence[Array
     fitting = min(1 << max(_BATCH_BYTES // max(row_bytes, 1), _MIN_ROWS).bit_length() - 1, _MAX_ROWS)
     unknown = any(-1 in (spec.shape or ())[1:] or spec.dtype is STRING for spec in signature.inputs)
     trial_rows = min(fitting, _TRIAL_ROWS_OF_UNKNOWN_SIZE if unknown else _TRIAL_ROWS)
+    if unknown:  # A real row, such as a large image, can be far larger than a typical one.
+        real_row_bytes = max((sum(array[:1].nbytes for array in sample.values()) for sample in samples), default=0)
+        trial_rows = min(trial_rows, max(_BATCH_BYTES // max(real_row_bytes, 1), 2))
     # Other requests will be somewhat larger than the sample.
     return min(max(fitting, 2 * sample_rows), MAX_BATCH_SIZE), max(trial_rows, sample_rows)
 

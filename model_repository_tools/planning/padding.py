@@ -31,11 +31,11 @@ def probe_padding(signature: Signature, synthesiser: Synthesiser | None, samples
     """Raises ProbeFailedError unless padding left every answer as it was."""
     axes = {spec.name: length_axes(spec.shape) for spec in signature.inputs}
     found: PaddedOutputs | None = None
-    for inputs in _requests(synthesiser, samples):
+    for inputs, paddings in _requests(axes, synthesiser, samples):
         length = shared_length(axes, inputs)
         if not length or (alone := signature.try_run(inputs)) is None:
             continue
-        for padded_length in (length + padding for padding in _PADDINGS):
+        for padded_length in (length + padding for padding in paddings):
             padded = signature.try_run(_resized(inputs, axes, padded_length))
             if padded is None:
                 raise ProbeFailedError("a request that works fails when it is padded")
@@ -47,18 +47,36 @@ def probe_padding(signature: Signature, synthesiser: Synthesiser | None, samples
     return found
 
 
-def _requests(synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> Iterator[Arrays]:
+def _requests(
+    axes: PaddedOutputs, synthesiser: Synthesiser | None, samples: Sequence[Arrays]
+) -> Iterator[tuple[Arrays, Sequence[int]]]:
+    """Each request, with the amounts by which to pad it."""
     for pool in sample_pools(samples)[:_MAX_SAMPLES]:
-        yield take_rows(pool, range(3))
+        # A sample may be as long as the model allows, so it is cut short and padded back.
+        sample = take_rows(pool, range(3))
+        length = shared_length(axes, sample) or 0
+        for padding in {1, length // 2} if length > 1 else ():
+            yield _resized(sample, axes, length - padding), [padding]
     if synthesiser and synthesiser.varies:
         for length in _LENGTHS:
             inputs = synthesiser.make(3, dataclasses.replace(synthesiser.recipe, length=length))
-            yield inputs
-            # Synthesised floats are positive, and zeros beside them would not show in a maximum.
-            negated = {name: -array for name, array in inputs.items() if array.dtype.kind == "f" and array.ndim > 1}
-            yield from (inputs | {name: negated[name]} for name in list(negated)[:_MAX_NEGATED_ALONE])
-            if len(negated) > 1:
-                yield inputs | negated
+            yield from ((variant, _PADDINGS) for variant in _with_negatives(inputs))
+
+
+def _with_negatives(inputs: Arrays) -> Iterator[Arrays]:
+    """Synthesised numbers are never negative, and zeros beside them would not show in a maximum.
+
+    An integer mask is left alone, since a model need not make sense of one that holds other values than 0 and 1.
+    """
+    negated = {
+        name: -array - (array.dtype.kind == "i")
+        for name, array in inputs.items()
+        if array.ndim > 1 and (array.dtype.kind == "f" or (array.dtype.kind == "i" and "mask" not in name.lower()))
+    }
+    yield inputs
+    yield from (inputs | {name: negated[name]} for name in list(negated)[:_MAX_NEGATED_ALONE])
+    if len(negated) > 1:
+        yield inputs | negated
 
 
 def _axes_of_length(alone: Arrays, padded: Arrays, length: int, padded_length: int) -> PaddedOutputs:

@@ -193,5 +193,5 @@ def _check_shared_state(signatures: Sequence[Signature]) -> None:
             raise UserError(
                 f"signature {writer.name!r} changes the state {min(shared)!r}, which {other.name!r} shares. Each "
                 "signature is a Triton model with a copy of its own, so their answers would differ from today's; "
-                "build with --target tritongate, or serve only one of them with --signature"
+                "build with --target tritongate and without backend: native, or serve only one of them with --signature"
             )

@@ -56,7 +56,7 @@ def test_a_model_process_is_replaced_and_other_services_do_not_notice(server, nu
 def test_no_older_version_answers_for_a_dead_one(server):
     with traffic.steady(server.port, "bystander") as load:
         server.model_process("bystander.2").kill()
-        server.wait_for_output("bystander.2.serving_default is ready again")
+        server.wait_for_output("bystander.2 is ready again")
         load.wait_for_factor(4, RECOVERY_SECONDS)
     assert set(load.factors) == {4}
     assert set(load.failures) <= traffic.UNAVAILABLE

@@ -8,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tritonclient.grpc as plain
 
 from tests.support import commands, eas, metrics, models, native_rules
 from tritongate import Client
+from tritongate_core.contract import packed
+from tritongate_core.tensor import STRING, from_array, to_array
 from tritongate_core.wire.generated import eas_pb2
 
 EXPORTS = """
@@ -80,11 +83,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
-    with (
-        commands.triton(folder / "repository") as triton,
-        commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway,
-    ):
+def triton(folder):
+    with commands.triton(folder / "repository") as triton:
+        yield triton
+
+
+@pytest.fixture(scope="module")
+def server(triton):
+    with commands.serve("--triton", f"127.0.0.1:{triton.port}") as gateway:
         yield gateway
 
 
@@ -129,6 +135,29 @@ def test_values_in_another_field_of_a_string_tensor_shift_no_string(server):
     for tensor in request.inputs.values():
         tensor.bool_val.append(True)  # EAS gives this field the number that TensorFlow gives to strings.
     assert eas.decode(server.client().post("text", request.SerializeToString()).body)["y"].tolist() == [b"<w>"]
+
+
+def test_a_plain_triton_client_can_send_a_packed_call_but_not_one_that_would_shift_other_strings(triton):
+    def call(word, rows=1, outputs=()):
+        inputs = {"word": word, "pair": from_array(words([b"<", b">"]), STRING)}
+        data = np.frombuffer(
+            b"".join(packed.encode_call(packed.PackedCall("serving_default", inputs, outputs, rows))), "u1"
+        )
+        tensor = plain.InferInput(packed.INPUT, [1, len(data)], "UINT8").set_data_from_numpy(data[None])
+        reply = client.infer("text.1", [tensor]).as_numpy(packed.OUTPUT)
+        return to_array(packed.decode_reply(reply.tobytes()).outputs["y"]).tolist()
+
+    one, two = from_array(words(b"a"), STRING), from_array(words(b"a", b"b"), STRING)
+    with plain.InferenceServerClient(f"127.0.0.1:{triton.port}") as client:
+        assert call(one) == [b"<a>"]
+        for arguments, problem in (
+            ([two._replace(shape=(1,))], "does not hold 1 strings"),
+            ([one._replace(shape=())], "in a call of 1 rows"),
+            ([one, 2], "in a call of 2 rows"),
+            ([one, 1, ("z",)], "no output z"),
+        ):
+            with pytest.raises(plain.InferenceServerException, match=problem):
+                call(*arguments)
 
 
 def test_requests_of_all_protocols_can_share_a_call(server):

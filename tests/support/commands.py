@@ -79,7 +79,8 @@ class Running:
         return sorted(found, key=psutil.Process.create_time)
 
     def model_process(self, service):
-        return self.processes(f"/{service}.")[-1]
+        """`service` may end in a version. Only a portable model's name goes on with its signature."""
+        return (self.processes(f"/{service}.") or self.processes(f"/{service}/"))[-1]
 
     def interrupt(self):
         """As a terminal does on Ctrl-C: to the whole foreground group."""

@@ -50,3 +50,18 @@ def test_only_the_user_s_own_setting_makes_a_batch_smaller_than_the_sample(mode,
 def test_a_wide_model_is_not_warmed_with_thousands_of_tensors(packed, sizes):
     (warmup,) = analyse([spec(f"f{n}", "float32", [-1]) for n in range(2000)], packed=packed).warmups
     assert warmup.batch_sizes == sizes
+
+
+def test_a_large_sample_is_not_repeated_into_a_huge_warm_up():
+    run = SimpleNamespace(run=lambda given, _outputs: {"y": np.zeros(len(given["image"]), np.float32)})
+    signature = Signature("s", "", (spec("image", "float32", [-1, -1, -1]),), (spec("y", "float32", [-1]),), run, None)
+    sample = Sample("", {"image": np.zeros((1, 1024, 1024), np.float32)})
+    (warmup,) = analyse_signature(signature, Scheduling(Mode.ON), [sample], packed=True).warmups
+    assert warmup.batch_sizes == (1, 2)
+
+
+def test_batching_that_is_forced_on_against_the_probe_is_a_warning():
+    run = SimpleNamespace(run=lambda given, _outputs: {"y": given["x"] - given["x"].mean()})
+    signature = Signature("s", "", (spec("x", "float32", [-1]),), (spec("y", "float32", [-1]),), run, None)
+    (warning,) = analyse_signature(signature, Scheduling(Mode.ON), []).warnings
+    assert "forced on, and changes the answers" in warning

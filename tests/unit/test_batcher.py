@@ -389,18 +389,32 @@ def test_as_many_calls_are_in_flight_as_the_model_runs_at_once_unless_merging_is
     run(test())
 
 
-def test_others_pass_a_call_that_turns_out_long_on_a_trivial_model():
+def test_one_call_after_another_passes_a_call_that_turns_out_long_on_a_trivial_model():
     async def test():
         rig = Rig()
         rig.concurrency = 2
         await rig.prime()
-        rig.open.clear()
-        tasks = [rig.start(request(1))]
+        held, rig.open = rig.open, asyncio.Event()
+        long = rig.start(request(1))
         await turns()
-        tasks.append(rig.start(request(2)))
-        while len(rig.calls) < 2:
-            await asyncio.sleep(0.005)
-        rig.open.set()
-        assert len(await asyncio.gather(*tasks)) == 2
+        held, rig.open = rig.open, held
+        for tag in (2, 3, 4):
+            assert to_array((await rig.start(request(tag)))["twice"]).tolist() == [[2000 * tag]]
+        assert not long.done()
+        held.set()
+        await long
+
+    run(test())
+
+
+def test_a_small_call_that_was_slow_does_not_get_ordinary_requests_split():
+    async def test():
+        rig = Rig(max_batch_size=512)
+        await rig.start(request(1, rows=450))
+        rig.seconds_per_row = 3
+        await rig.start(request(2))
+        rig.seconds_per_row = 1e-5
+        await rig.start(request(3, rows=450))
+        assert rig.rows_sent == [450, 1, 450]
 
     run(test())

@@ -57,7 +57,7 @@ _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
 class UnpackedValuesError(Exception):
-    """The tensor holds fields that PackedTensor does not read. Write it again through TensorProto, which packs them."""
+    """A tensor has fields that its packed schema does not read. Writing it through the ordinary schema packs them."""
 
 
 class ShapeReader:
@@ -105,7 +105,8 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             if content := message.tensor_content:
                 data = _content_numbers(name, content, count, dtype)
             elif field == "float_val" or field == "double_val":
-                data = _filled(_floats(getattr(message, field)[:], dtype), count, dtype)
+                size = dtype.numpy.itemsize
+                data = _filled(join_floats(getattr(message, field)[:], size), count, size)
             else:  # Decoded below, together with the other integers.
                 integer_runs[name] = varints.join_runs(getattr(message, field)[:])
         tensors[name] = Tensor(dtype, shape, data)
@@ -186,9 +187,9 @@ def _content_strings(name: str, content: bytes, count: int) -> list[bytes]:
     return list(map(content.__getitem__, map(slice, [start, *stops], stops)))
 
 
-def _floats(runs: Sequence[bytes], dtype: DType) -> bytes:
+def join_floats(runs: Sequence[bytes], itemsize: int) -> bytes:
     for run in runs:
-        if len(run) % dtype.numpy.itemsize:
+        if len(run) % itemsize:
             raise DecodeError
     return b"".join(runs)
 

@@ -64,7 +64,8 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     working_copy.write_bytes(model.SerializeToString())
     runtime = Runtime(op_libraries=service.op_libraries, packages=service.packages, never_empty=never_empty)
     try:
-        runner = OnnxRunner(working_copy, runtime, _SETTINGS)
+        # Planning memory is quadratic in the ops and is done for each new shape, which a build never runs twice.
+        runner = OnnxRunner(working_copy, runtime, _SETTINGS, plan_memory=False)
     except LoadError as error:
         raise LoadError(". ".join((str(error), *too_new))) from None
     # The native backend checks a config against the shapes that ONNX Runtime infers, not those in the file.

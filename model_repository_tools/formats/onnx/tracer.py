@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,13 +38,6 @@ class Tracer:
         if not opset:
             model.opset_import.add(domain="", version=13)
         _add_shapes_output(graph, self._traced)
-
-    def recurrent_inputs(self) -> tuple[str, ...]:
-        """The inputs whose values become the sequence of an LSTM or GRU."""
-        graph = self._graph
-        sequences = {op.inputs[0] for op in graph.ops if op.type.endswith(("LSTM", "GRU"))}
-        by_value = partial(downstream, graph.ops, through=lambda op: op.type not in ("Shape", "Size"))
-        return tuple(name for name in graph.inputs if sequences and sequences & by_value([name]))
 
     def trace(self, runner: Runner, inputs: Arrays) -> Trace:
         sizes = iter(runner.run(inputs, [_SHAPES])[_SHAPES].tolist())

@@ -52,10 +52,6 @@ _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64
 STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
 
 
-class UnpackedValuesError(Exception):
-    """A tensor holds fields that the packed schema did not read."""
-
-
 def type_label(dtype: DType) -> str:
     return _BY_DTYPE[dtype].label
 
@@ -68,7 +64,7 @@ def decode_request(body: bytes) -> EasRequest:
     try:
         try:
             return _decode(body)
-        except UnpackedValuesError:
+        except tensor_proto.UnpackedValuesError:
             ordinary = eas_pb2.PredictRequest.FromString(body)
             ordinary.DiscardUnknownFields()
             return _decode(ordinary.SerializeToString())
@@ -95,7 +91,7 @@ def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
         _, _, dtype, field = entry
         shape, expected = _read_shape(name, array.array_shape[:], dtype)
         if len(UnknownFieldSet(array)):
-            raise UnpackedValuesError
+            raise tensor_proto.UnpackedValuesError
         data: bytes | ProtoStrings
         if dtype is STRING:
             count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, serialized)
@@ -126,10 +122,7 @@ def _wrong_count(name: str, entry: TensorType, shape: tuple[int, ...], count: in
 
 def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int, bytes]:
     size = 4 if entry.field == "float_val" else 8
-    for run in runs:
-        if len(run) % size:
-            raise DecodeError
-    data = b"".join(runs)
+    data = tensor_proto.join_floats(runs, size)
     count = len(data) // size
     if entry.dtype is _FLOAT16:
         # The caller asked for half precision, so rounding is intended. Overflow to infinity is not.

@@ -18,7 +18,7 @@ def decode_request(body: bytes, input_names: Sequence[str] = (), output_names: S
     try:
         try:
             return _decode(body, input_names, output_names)
-        except tf_body.UnpackedValuesError:
+        except tensor_proto.UnpackedValuesError:
             ordinary = eas_pb2.TorchRequest.FromString(body)
             ordinary.DiscardUnknownFields()
             return _decode(ordinary.SerializeToString(), input_names, output_names)
