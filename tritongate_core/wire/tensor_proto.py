@@ -105,8 +105,7 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             if content := message.tensor_content:
                 data = _content_numbers(name, content, count, dtype)
             elif field == "float_val" or field == "double_val":
-                size = dtype.numpy.itemsize
-                data = _filled(join_floats(getattr(message, field)[:], size), count, size)
+                data = _filled(join_floats(getattr(message, field)[:], dtype.numpy.itemsize), count, dtype)
             else:  # Decoded below, together with the other integers.
                 integer_runs[name] = varints.join_runs(getattr(message, field)[:])
         tensors[name] = Tensor(dtype, shape, data)
