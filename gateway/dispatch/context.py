@@ -75,6 +75,8 @@ class RequestContext:
     """The service whose share of the memory budget it uses."""
     answered_by: tuple[int, str] | None = None
     """The version and build that gave its last answer. A reply may be made of several."""
+    choose_again: "Callable[[RequestContext], object] | None" = None
+    """For a call to a group: admits it to another member."""
     is_bound: bool = False
     """Whether `bind` has set the two fields below."""
     ref: ServiceRef = field(init=False)

@@ -136,7 +136,10 @@ class Dispatcher:
     ) -> None:
         if not (retries.after_catalog_refresh(model, error, earlier_retries) and await self.catalog.refresh_now()):
             raise retries.error_for_client(model, error)
-        context.bind(context.ref, self.catalog.find(context.ref))
+        if context.choose_again and context.ref.name not in self.catalog.services:
+            context.choose_again(context)
+        else:
+            context.bind(context.ref, self.catalog.find(context.ref))
 
     def _batcher(self, signature: ServedSignature) -> ModelBatcher:
         batcher = self._batchers.get(signature.key)

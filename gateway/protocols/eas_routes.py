@@ -51,6 +51,8 @@ class EasRoutes:
     def admit(self, context: RequestContext, ref: ServiceRef, proof: TokenProof) -> Service:
         """As `Dispatcher.admit`. A call to a group goes to one of those members whose token the caller holds."""
         members = self.find(ref.name)
+        if len(members) > 1:
+            context.choose_again = lambda same: self.admit(same, ref, proof)
         while len(members) > 1:
             (chosen,) = random.choices(list(members), list(members.values()))
             with contextlib.suppress(UnauthenticatedError):

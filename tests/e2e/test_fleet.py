@@ -79,6 +79,33 @@ def test_edits_add_change_and_remove_services_and_lose_no_request(tmp_path):
     assert (set(load.factors), load.failures) == ({2}, [])
 
 
+def test_a_group_loses_no_call_while_its_members_are_replaced_even_by_one_that_cannot_load(tmp_path):
+    def write_yaml(*entries):
+        services = [{"source": "two.onnx", "group": "g"} | entry for entry in entries]
+        (tmp_path / "fleet.yaml").write_text(json.dumps({"services": services}))
+
+    models.times(tmp_path / "two.onnx", 2)
+    guarded = {"name": "guarded", "group": "other", "token_required": True}
+    write_yaml({"name": "a"}, {"name": "b"}, guarded)
+    with (
+        commands.serve(tmp_path / "fleet.yaml", env={"CUDA_VISIBLE_DEVICES": ""}) as server,
+        traffic.steady(server.port, "g", [traffic.over_eas] * 3) as load,
+    ):
+        assert factor(server, "guarded") == 404
+        write_yaml({"name": "a"}, guarded | {"token": "s3cret"})
+        wait_for_factor(server, "guarded", 2, "s3cret")
+        wait_for_factor(server, "b", 404)
+
+        write_yaml({"name": "c", "device": "gpu"})
+        server.wait_for_output("Serving a, guarded until Triton has loaded c")
+        server.wait_for_output("error: c")
+        assert [factor(server, name) for name in ("a", "guarded")] == [2, 401]
+        write_yaml({"name": "c"})
+        wait_for_factor(server, "a", 404)
+        load.wait_for_factor(2)
+    assert (set(load.factors), load.failures) == ({2}, [])
+
+
 def test_a_restart_and_a_rollback_take_their_builds_from_the_repository(tmp_path):
     source, flags = tmp_path / "m", ("--repository", tmp_path / "builds")
     with_data_file(source / "1/model.onnx", "weights", 2)

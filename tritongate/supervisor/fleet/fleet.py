@@ -31,6 +31,7 @@ class _Member:
     versions: Collection[int] = ()
     """Those that it is meant to serve, and does."""
     loading: tuple[Build, Update] | None = None
+    lacks_token: bool = False
 
 
 class Fleet:
@@ -49,8 +50,11 @@ class Fleet:
         self._own_paths = own_paths
         self._members: dict[str, _Member] = {}
         self._leaving: dict[str, Update] = {}
-        self._refused_edit: tuple[WatchedSource, Sequence[ServiceConfig], Sequence[str]] | None = None
-        """The source that failed an edit, and that edit, which is tried again when the source changes."""
+        self._refused_edit: tuple[_Member, Sequence[ServiceConfig], Sequence[str]] | None = None
+        """The service that failed an edit, and that edit, which is tried again when the cause may be gone."""
+        self._to_remove: set[str] = set()
+        self._awaited: set[str] = set()
+        """Added services. They may replace those to remove, which therefore serve on until these have loaded."""
         self._started = False
 
     @property
@@ -75,17 +79,23 @@ class Fleet:
 
     def follow_changes(self) -> None:
         self._collect_loads()
+        self._awaited = {name for name in self._awaited & self._members.keys() if not self._members[name].served}
+        while self._to_remove and not self._awaited:
+            name = self._to_remove.pop()
+            _log.info("Removing %s", name)
+            self._leaving[name] = self._triton.update(name, {})
+            self._builder.remove(name)
         for name in [name for name, update in self._leaving.items() if update.finished.is_set()]:
             del self._leaving[name]
             self._gateway.forget_service(name)
         for member in self._members.values():
-            if not member.loading and member.source.changes.poll():
+            if not member.loading and self._needs_build(member):
                 build = self._build(member)
                 if not build:
                     _log.info("%s stays as it was, until its source changes again", member.service.name)
                 elif not member.source.changes.changed_again():  # Or else it may come from a half-copied source.
                     self._load(member, build)
-        if self._refused_edit and self._refused_edit[0].changes.poll():
+        if self._refused_edit and self._needs_build(self._refused_edit[0], self._refused_edit[2]):
             self.edit(*self._refused_edit[1:])
         self._builder.release_memory()
 
@@ -105,7 +115,7 @@ class Fleet:
                 member.versions = old.versions
             if not (build := self._build(member, tokens)):
                 _log.error("the edit is not applied, and every service stays as it was, until %s builds", service.name)
-                self._refused_edit = (member.source, services, tokens)
+                self._refused_edit = (member, services, tokens)
                 return
             builds.append((member, build))
         removed = [self._members.pop(name).service for name in self._members.keys() - {one.name for one in services}]
@@ -114,20 +124,28 @@ class Fleet:
         for member, build in builds:
             name = member.service.name
             _log.info("%s %s", "Changing" if name in self._members else "Adding", name)
+            if removed and name not in self._members:
+                self._awaited.add(name)
             self._members[name] = member
+            self._to_remove.discard(name)
             self._leaving.pop(name, None)
             self._load(member, build)
         for service in services:
             self._members[service.name].service = service
-        for service in removed:
-            _log.info("Removing %s", service.name)
-            self._leaving[service.name] = self._triton.update(service.name, {})
-            self._builder.remove(service.name)
+        self._to_remove.update(service.name for service in removed)
+        if self._to_remove and self._awaited:
+            waiting, awaited = (", ".join(sorted(names)) for names in (self._to_remove, self._awaited))
+            _log.info("Serving %s until Triton has loaded %s", waiting, awaited)
         _log.info("Read the settings again")
+
+    def _needs_build(self, member: _Member, tokens: Sequence[str] | None = None) -> bool:
+        got_token = member.lacks_token and self._gateway.has_token_for(member.service, tokens)
+        return member.source.changes.poll() or got_token
 
     def _build(self, member: _Member, tokens: Sequence[str] | None = None) -> Build | None:
         service = member.service
-        if service.policy.token_required and not self._gateway.has_token_for(service, tokens):
+        member.lacks_token = service.policy.token_required and not self._gateway.has_token_for(service, tokens)
+        if member.lacks_token:
             _log.error("%s requires a token that its file does not hold; give its token with --token", service.name)
             return None
         return self._builder.build(service, member.source, member.versions)
