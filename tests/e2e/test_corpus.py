@@ -1,15 +1,15 @@
 """Every sample model, built once and served by the real Triton through the gateway."""
 
+import contextlib
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from model_repository_tools.formats.child import FrameworkProcess
 from tests.support import commands, comparing, corpus, native_rules, tf_serving
-from tritongate.compare import sides
+from tritongate.compare import local
 
 # A TensorFlow process takes half a gigabyte, so only a few are loaded at a time.
 _GROUP = 5
@@ -35,7 +35,7 @@ def framework():
     """One process opens every export in turn. `compare` starts its own, and TensorFlow takes seconds to import."""
     child = FrameworkProcess()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sides, "FrameworkProcess", lambda: SimpleNamespace(call=child.call, stop=lambda: None))
+        patch.setattr(local, "FrameworkProcess", lambda: contextlib.nullcontext(child))
         yield
     child.stop()
 
