@@ -76,6 +76,14 @@ class Policy:
     group_weight: int = 1
     """Its share of the calls to its group."""
 
+    def as_json(self) -> dict[str, Any]:
+        """The optional keys are left out where they have their defaults."""
+        value = dataclasses.asdict(self)
+        for key in ("compressor", "group", "group_weight"):
+            if value[key] == getattr(Policy(), key):
+                del value[key]
+        return value
+
 
 @dataclass(frozen=True, slots=True)
 class Method:
@@ -149,7 +157,7 @@ class Manifest:
                 "inputs": [spec.as_json() for spec in self.inputs],
                 "outputs": [spec.as_json() for spec in self.outputs],
                 "stateful": self.stateful,
-                "policy": dataclasses.asdict(self.policy),
+                "policy": self.policy.as_json(),
                 **{key: value for key, value in extras.items() if value},
             },
             separators=(",", ":"),

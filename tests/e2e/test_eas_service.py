@@ -288,7 +288,7 @@ def test_a_packed_empty_body_asks_for_the_description(client):
 def test_a_token_for_a_misspelt_service_is_reported(triton, tmp_path):
     (tmp_path / "tokens.yaml").write_text("services: [{name: duoble, token: a}, {name: echo, token: b}]")
     with commands.serve("--triton", f"127.0.0.1:{triton.port}", "--config", tmp_path / "tokens.yaml") as gateway:
-        gateway.wait_for_output("there is a token for 'duoble'")
+        gateway.wait_for_output("is no service of Triton's; did you mean 'double'?")
         assert [gateway.client(token).get("/api/predict/echo").status for token in "ab"] == [401, 200]
 
 

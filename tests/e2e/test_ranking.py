@@ -92,7 +92,7 @@ def test_the_example_puts_the_best_match_first(server, folder):
 
 def test_a_recording_of_one_row_requests_settles_the_doubt_about_batching(server, folder, tmp_path):
     recording = folder / "traffic.jsonl"
-    assert re.search(r"dense\.1\.serving_default\n.*in doubt", server.output)
+    assert re.search(r"\(default\).* -> dense\.1\n.*in doubt", server.output)
     with Client(f"grpc://127.0.0.1:{server.port}/ranking") as other:
         other.predict(make_list("ranking", 2)[2], signature=RAW)
     with Client(f"grpc://127.0.0.1:{server.port}/dense") as client:

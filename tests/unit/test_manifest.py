@@ -38,7 +38,7 @@ def test_an_unknown_key_is_passed_over():
 @pytest.mark.parametrize(
     ("text", "remedy"),
     [
-        (FORMAT_1.replace('"format":1', '"format":2'), "upgrade"),
+        (FORMAT_1.replace('"format":1', '"format":3'), "upgrade"),
         (FORMAT_1[:-9], "build the repository again"),
         (FORMAT_1.replace("lz4", "rar"), "build the repository again"),
         ("[]", "build the repository again"),

@@ -31,7 +31,7 @@ def test_each_row_has_its_folder_and_its_runner(row):
 
 
 def test_each_folder_and_each_runner_has_its_row():
-    folders = sorted(path.parent.name for path in TOOLS.glob("formats/*/__init__.py"))
+    folders = sorted(path.parent.name for path in TOOLS.glob("formats/*/export.py"))
     runners = sorted(path.name.removesuffix("_runner.py") for path in TOOLS.glob("backends/*_runner.py"))
     assert (folders, runners) == (sorted(row.name for row in FORMATS), sorted(row.backend for row in FORMATS))
 
