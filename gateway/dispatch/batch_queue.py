@@ -89,7 +89,7 @@ class BatchQueue:
         (group,) = self._groups.values()
         return len(group.parts) * group.parts[0].rows < group.capacity
 
-    def take(self, now: float) -> list[RequestPart]:
+    def take(self, now: float, max_parts: int) -> list[RequestPart]:
         """Remove and return the parts for the next call: as many as fit, from the next group."""
         key = next(iter(self._groups))
         group = self._groups.pop(key)
@@ -98,7 +98,7 @@ class BatchQueue:
         if queue and group.mergeable and (max_bytes := self._max_bytes(first, now)):
             # Every row is counted at the size of the largest, which is what padding makes of it.
             rows, row_bytes = first.rows, first.size / first.rows
-            while queue:
+            while queue and len(parts) < max_parts:
                 part = queue[0]
                 rows, row_bytes = rows + part.rows, max(row_bytes, part.size / part.rows)
                 if rows > self._max_rows or rows * row_bytes > max_bytes:

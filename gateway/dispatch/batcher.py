@@ -69,6 +69,7 @@ class ModelBatcher:
         self._senders: set[asyncio.Task[None]] = set()
         self._in_flight = 0
         self._rows_in_flight = 0
+        self._parts_in_flight = 0
         self._overdue: set[RequestPart] = set()  # The first part of each call in flight that is not a trivial one.
         self._last_seconds = math.inf
         self._polled_at = 0.0
@@ -202,6 +203,11 @@ class ModelBatcher:
         # For a trivial model, a second call would cost more than waiting for the first and merging.
         return min(instances + len(self._overdue), slots) if self._last_seconds < _TRIVIAL_CALL_SECONDS else slots
 
+    def _fair_share(self) -> int:
+        """The most requests for one call. If it took nearly all, the calls beside it would run the rest singly."""
+        at_once = 1 if self._last_seconds < _TRIVIAL_CALL_SECONDS else self._concurrency
+        return math.ceil((self._queue.requests + self._parts_in_flight) / at_once)
+
     def _let_others_pass(self, overdue: RequestPart) -> None:
         self._overdue.add(overdue)
         if self._queue.requests:
@@ -221,7 +227,7 @@ class ModelBatcher:
                     await self._wait_for_arrivals()
                     if not queue.requests:
                         break
-                parts = queue.take(self._loop.time())
+                parts = queue.take(self._loop.time(), self._fair_share())
                 was_merged = len(parts) > 1
                 rows = sum([part.rows or 1 for part in parts])
                 timer = self._concurrency > 1 and self._loop.call_later(
@@ -229,6 +235,7 @@ class ModelBatcher:
                 )
                 self._in_flight += 1
                 self._rows_in_flight += rows
+                self._parts_in_flight += len(parts)
                 try:
                     if queue.requests:
                         self._start_sender()
@@ -236,6 +243,7 @@ class ModelBatcher:
                 finally:
                     self._in_flight -= 1
                     self._rows_in_flight -= rows
+                    self._parts_in_flight -= len(parts)
                     if timer:
                         timer.cancel()
                         self._overdue.discard(parts[0])

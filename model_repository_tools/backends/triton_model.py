@@ -9,9 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import triton_python_backend_utils as triton
+from numpy.typing import NDArray
 
 from tritongate_core.contract import parameters
 from tritongate_core.model_formats import SERVABLE_BACKEND
+from tritongate_core.strings import unpack_strings
 
 from .deployment import Deployment
 from .graph_model import GraphModel
@@ -29,6 +31,8 @@ class TritonPythonModel:
     """Triton makes one of these for each model instance, in a process of its own."""
 
     def initialize(self, args: dict[str, str]) -> None:
+        # Triton calls this for each string tensor of a request. Its own version is a Python loop over the strings.
+        triton.deserialize_bytes_tensor = _string_array
         deployment = Deployment.from_triton(args)
         self._stamp = deployment.stamp
         self._watchdog = Watchdog(time_limits(deployment.deadline_ms, deployment.config.get("model_warmup", [])))
@@ -75,6 +79,11 @@ class TritonPythonModel:
         return bool(json.loads(request.parameters() or "{}").get(parameters.STAMP, self._stamp) == self._stamp)
 
 
+def _string_array(data: Any) -> NDArray[np.object_]:
+    strings = unpack_strings(bytes(data))
+    return np.fromiter(strings, object, len(strings))
+
+
 def _stale_response() -> Any:
     return triton.InferenceResponse(
         error=triton.TritonError(parameters.STALE_STAMP_ERROR, triton.TritonError.UNAVAILABLE)
@@ -117,7 +126,7 @@ def _warm_up_request(deployment: Deployment, sample: dict[str, Any]) -> Any:
     for name, entry in sample["inputs"].items():
         data = (deployment.version_folder.parent / "warmup" / entry["input_data_file"]).read_bytes()
         if entry["data_type"] == "TYPE_STRING":
-            values = triton.deserialize_bytes_tensor(data)
+            values = _string_array(data)
         else:
             values = np.frombuffer(data, triton.triton_string_to_numpy(entry["data_type"])).copy()
         shape = [1] * (config["max_batch_size"] > 0) + [int(size) for size in reshapes.get(name, entry["dims"])]

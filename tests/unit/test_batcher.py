@@ -407,6 +407,21 @@ def test_one_call_after_another_passes_a_call_that_turns_out_long_on_a_trivial_m
     run(test())
 
 
+def test_waiting_requests_are_shared_evenly_among_the_calls_that_run_at_once():
+    async def test():
+        rig = Rig(max_batch_size=64)
+        rig.concurrency, rig.seconds_per_row = 2, 0.06
+        await rig.prime()
+        rig.open.clear()
+        tasks = [rig.start(request(tag)) for tag in range(16)]
+        await turns()
+        assert rig.rows_sent == [8, 8]
+        rig.open.set()
+        await asyncio.gather(*tasks)
+
+    run(test())
+
+
 def test_a_small_call_that_was_slow_does_not_get_ordinary_requests_split():
     async def test():
         rig = Rig(max_batch_size=512)
