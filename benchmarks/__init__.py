@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md gives the method."""
+"""`make bench`. docs/reference/performance.md gives the method."""

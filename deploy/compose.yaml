@@ -1,4 +1,4 @@
-# Builds the repository, then runs Triton and the gateway. docs/deployment.md has the variables.
+# Builds the repository, then runs Triton and the gateway. docs/guides/deployment.md has the variables.
 name: tritongate
 
 x-locked: &locked

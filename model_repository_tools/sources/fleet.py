@@ -1,4 +1,4 @@
-"""Reads our own YAML, which lists a fleet of services. docs/sources.md specifies it."""
+"""Reads our own YAML, which lists a fleet of services. docs/reference/sources.md specifies it."""
 
 import dataclasses
 import re

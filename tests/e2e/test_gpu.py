@@ -1,4 +1,4 @@
-"""The tier for a GPU. It needs the frameworks' GPU packages too; docs/gpu.md says how to install them."""
+"""The tier for a GPU. It needs the frameworks' GPU packages too; docs/guides/gpu.md says how to install them."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

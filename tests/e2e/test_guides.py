@@ -65,7 +65,7 @@ def with_free_ports(path):
 def test_a_guides_commands_lead_to_equal_answers(guide, prepare, comparisons, tmp_path):
     (tmp_path / "requests").mkdir()
     prepare(tmp_path)
-    page = with_free_ports(f"docs/migrate-{guide}.md")
+    page = with_free_ports(f"docs/guides/migrate-{guide}.md")
     new = re.search(r'compare "\$OLD" (\S+)', page)[1]
     page = re.sub(r"export OLD=\S+", f"export OLD={new}", page)
     assert follow(page, tmp_path).count("Equal: ") == comparisons

@@ -111,7 +111,7 @@ def test_the_triton_image_pins_every_cuda_wheel_to_a_version_that_tensorflow_acc
 
 def test_every_file_names_this_release():
     chart = yaml.safe_load((deploy.CHART / "Chart.yaml").read_text())
-    files = [*deploy.DEPLOY.glob("*.*"), corpus.ROOT / "docs" / "deployment.md"]
+    files = [*deploy.DEPLOY.glob("*.*"), corpus.ROOT / "docs" / "guides" / "deployment.md"]
     tags = {tag for file in files for tag in re.findall(r"tritongate-\w+:([\d.]+)", file.read_text())}
     assert {chart["version"], chart["appVersion"], *tags} == {__version__}
 

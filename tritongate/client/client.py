@@ -24,7 +24,7 @@ _REJECTIONS = (errors.BadRequestError, errors.NotFoundError, errors.Unauthorized
 
 
 class Client:
-    """Calls one service. Threads and event loops may share a client. docs/client.md is its manual.
+    """Calls one service. Threads and event loops may share a client. docs/reference/client.md is its manual.
 
     `url` selects the protocol. Give a list of URLs to spread calls over several replicas of the service:
 

@@ -1,4 +1,4 @@
-"""Formats the findings as JSON, and that JSON as text. docs/compare.md specifies the format."""
+"""Formats the findings as JSON, and that JSON as text. docs/reference/compare.md specifies the format."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,8 @@
 """A recording: the requests that the gateway decoded, as one JSON object per line.
 
-docs/compare.md specifies the format. Each line carries the format's version, so that several workers can append to
-one file, and recordings can be joined with `cat`. Request headers are not recorded, so neither are credentials.
+docs/reference/compare.md specifies the format. Each line carries the format's version, so that several workers can
+append to one file, and recordings can be joined with `cat`. Request headers are not recorded, so neither are
+credentials.
 """
 
 import base64

@@ -1,4 +1,4 @@
-# The `services` of Tritongate's YAML (docs/sources.md), without tokens. A source is a URL, or a path in build.volumeMounts.
+# The `services` of Tritongate's YAML (docs/reference/sources.md), without tokens. A source is a URL, or a path in build.volumeMounts.
 services: []
 #  - name: ranker
 #    source: oss://models/ranker/

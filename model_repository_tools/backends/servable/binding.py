@@ -1,6 +1,6 @@
 """What the build tells the workers: the servable's folder, and the Triton model behind each declared model.
 
-It is one JSON value in the config's `parameters`, and a stored format: docs/servables.md specifies it.
+It is one JSON value in the config's `parameters`, and a stored format: docs/reference/servables.md specifies it.
 """
 
 import dataclasses
