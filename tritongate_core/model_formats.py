@@ -1,4 +1,4 @@
-"""The table of model formats. A format is one row here, one folder and one runner: see The architecture page."""
+"""The table of model formats. A format is one row here, one folder and one runner: see the architecture page."""
 
 from dataclasses import dataclass
 from pathlib import Path

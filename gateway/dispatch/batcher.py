@@ -10,6 +10,7 @@ as in flight until Triton answers, even if its callers have given up.
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -25,8 +26,8 @@ from tritongate_core.call_cost import CallCost
 from tritongate_core.errors import quote
 from tritongate_core.tensor import size_of, split_rows
 
-CallCounter = Callable[[tuple[str, int], int], None]
-"""Counts a call to Triton, given its service and version, and the number of requests merged into it."""
+CallCounter = Callable[[tuple[str, int], int, float, float], None]
+"""Counts a call to Triton: its service and version, its requests, the oldest one's wait, and the call's seconds."""
 SuspectReporter = Callable[[ServedSignature, Tensors, tuple[str, ...]], None]
 """Is given the inputs and output names of each request that may have crashed the model."""
 
@@ -268,7 +269,6 @@ class ModelBatcher:
         parts = [part for part in parts if not part.answer.done()]
         if not parts:
             return
-        self._count_call(self.version, len(parts))
         try:
             answers = await self._call(parts)
         except Exception as error:
@@ -297,7 +297,13 @@ class ModelBatcher:
             traces = [part.context.trace for part in parts if part.context.trace]
             trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
         route = first.route if isinstance(first, _RoutedPart) else None
-        result = await self._client.infer(signature, inputs, first.outputs, rows, first.undeclared_shapes, trace, route)
+        waited, sent = self._loop.time() - first.arrived, time.perf_counter()
+        try:
+            result = await self._client.infer(
+                signature, inputs, first.outputs, rows, first.undeclared_shapes, trace, route
+            )
+        finally:
+            self._count_call(self.version, len(parts), waited, time.perf_counter() - sent)
         self._concurrency, self._last_seconds = result.concurrency, result.seconds
         if first.cost:
             first.cost.observe(size_of(inputs), result.seconds, size_of(result.outputs))

@@ -9,6 +9,7 @@ from typing import Any
 
 from gateway.dispatch.services import Service, ServiceRef
 from tritongate_core.errors import QueueFullError, quote
+from tritongate_core.request_files.recording import RecordedRequest
 
 TraceHeaders = tuple[tuple[str, str], ...]
 """A W3C trace context, `traceparent` first; empty if there is none."""
@@ -77,6 +78,9 @@ class RequestContext:
     """The version and build that gave its last answer. A reply may be made of several."""
     choose_again: "Callable[[RequestContext], object] | None" = None
     """For a call to a group: admits it to another member."""
+    on_decoded: Callable[[RecordedRequest], None] | None = None
+    """Is given each call of the request before it runs, and may raise CallError to keep it from running."""
+    rate_limited: bool = True
     is_bound: bool = False
     """Whether `bind` has set the two fields below."""
     ref: ServiceRef = field(init=False)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +32,6 @@ class Dispatcher:
         tokens: TokenChecker,
         folder: Path,
         count_call: CallCounter,
-        record: Callable[[RecordedRequest], None] | None,
     ) -> None:
         self.catalog = Catalog(pool)
         self.tokens = tokens
@@ -42,7 +41,6 @@ class Dispatcher:
         self._limiter = RateLimiter(shared)
         self._quarantine = Quarantine(shared, folder)
         self._count_call = count_call
-        self._record = record
 
     def precheck_token(self, authorization: bytes) -> None:
         """For a protocol that names the service in the body: reject a bad token before buffering that body."""
@@ -59,7 +57,7 @@ class Dispatcher:
         context.bind(ref, service)
         self.tokens.check(service, proof)
         context.charge_to_service()
-        if service.policy.rate_limit:
+        if service.policy.rate_limit and context.rate_limited:
             self._limiter.take(service)
         return service
 
@@ -73,6 +71,10 @@ class Dispatcher:
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
         context.reserve(size_of(inputs))
+        if context.on_decoded:
+            service = context.service
+            called = name or service.default_signature or ""
+            context.on_decoded(RecordedRequest(service.name, service.version, called, inputs, outputs))
         for attempt in itertools.count():
             service = context.service
             signature = service.signature(name)
@@ -91,9 +93,6 @@ class Dispatcher:
         if context.answered_by and context.answered_by != answered_by:
             raise NotReadyError(f"service {quote(service.name)} was replaced between this request's tasks; try again")
         context.answered_by = answered_by
-        if self._record:
-            name = name or service.default_signature or ""
-            self._record(RecordedRequest(service.name, service.version, name, inputs, outputs))
         return answer
 
     async def run_method(
@@ -102,6 +101,8 @@ class Dispatcher:
         """Run a servable's method. Each instance holds the method's inputs, in order."""
         inputs = {rows.INPUT: instances.pack(method, given)}
         context.reserve(size_of(inputs))
+        if context.on_decoded:
+            context.on_decoded(RecordedRequest(context.service.name, context.service.version, method, instances=given))
         signature = context.service.methods[method]
         declared = signature.model.manifest.methods[method]
         for attempt in itertools.count():
@@ -113,8 +114,6 @@ class Dispatcher:
             signature = context.service.methods.get(method, signature)
             if signature.model.manifest.methods[method] != declared:
                 raise NotReadyError(f"method {quote(method)} has just changed; try again")
-        if self._record:
-            self._record(RecordedRequest(context.service.name, context.service.version, method, instances=given))
         return instances.unpack(answer[rows.OUTPUT], declared.outputs)
 
     def _run(
@@ -149,6 +148,13 @@ class Dispatcher:
             self._batchers[signature.key] = batcher
         batcher.signature = signature
         return batcher
+
+    def is_congested(self, service: Service) -> bool:
+        """Whether one of the service's queues is a quarter full."""
+        version = service.name, service.version
+        return any(
+            one.queued > one.signature.max_queue // 4 for one in self._batchers.values() if one.version == version
+        )
 
     def drop_unused_batchers(self) -> None:
         """Forget the idle batchers of versions that are no longer served."""

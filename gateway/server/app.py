@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from gateway.server import logs, metrics, status
 from gateway.server.readiness import Readiness
 from gateway.server.settings import WorkerSettings
 from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
+from tritongate_core.request_files.recording import RecordedRequest
 
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
@@ -41,10 +41,12 @@ class App:
         self._readiness = Readiness(folder, settings.workers)
         self._metrics = metrics.Metrics(folder)
         self._access_log = logs.LogFile(settings.access_log) if settings.access_log else None
-        recording = logs.LogFile(settings.record, settings.record_max_bytes) if settings.record else None
-        self._files = [file for file in (self._access_log, recording) if file]
-        record = partial(logs.record_sample, recording, settings.record_rate) if recording else None
-        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics.count_call, record)
+        self._files = [self._access_log] if self._access_log else []
+        self._recorder = None
+        if settings.record:
+            self._recorder = logs.Recorder(settings.record, settings.record_max_bytes, settings.record_rate)
+            self._files.append(self._recorder.file)
+        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics.count_call)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
         self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)
@@ -137,12 +139,17 @@ class App:
         """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
         started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         handler, context = self._router.handler_for(exchange), exchange.context
+        sample: list[RecordedRequest] = []
+        if self._recorder and self._recorder.wants_sample():
+            context.on_decoded = sample.append
         try:
             if self._deadlines.watch(context) > self._settings.max_flight_requests:
                 raise QueueFullError(
                     "the gateway has as many requests as --max-flight-requests allows; try again later"
                 )
             reply = await handler.handle(exchange)
+            if sample and self._recorder:
+                self._recorder.add(sample)
         except (Exception, asyncio.CancelledError) as error:
             cause = self._as_call_error(exchange, error)
             exchange.outcome, reply = cause.status, handler.error_reply(exchange, cause)

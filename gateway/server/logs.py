@@ -12,6 +12,7 @@ import random
 import re
 import secrets
 import threading
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from gateway.dispatch.services import Service
@@ -129,10 +130,18 @@ def log_request(
     return request_id.encode()
 
 
-def record_sample(file: LogFile, rate: float, request: recording.RecordedRequest) -> None:
-    """Add an answered request to the recording, with the probability `rate`."""
-    if file.full or random.random() >= rate:
-        return
-    values = [*request.inputs.values(), *(value for instance in request.instances for value in instance.values())]
-    if sum(len(data) for *_, data in values) <= _MAX_RECORDED_BYTES:
-        file.add(recording.encode(request))
+class Recorder:
+    """Writes the requests that `compare` can replay."""
+
+    def __init__(self, path: str, max_bytes: int, rate: float) -> None:
+        self.file = LogFile(path, max_bytes)
+        self._rate = rate
+
+    def wants_sample(self) -> bool:
+        return not self.file.full and random.random() < self._rate
+
+    def add(self, requests: Iterable[recording.RecordedRequest]) -> None:
+        for request in requests:
+            values = [*request.inputs.values(), *(value for one in request.instances for value in one.values())]
+            if sum(len(data) for *_, data in values) <= _MAX_RECORDED_BYTES:
+                self.file.add(recording.encode(request))

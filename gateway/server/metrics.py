@@ -56,7 +56,7 @@ class Metrics:
         labels = (service.name, service.version, protocol, status) if service else ("", "", protocol, status)
         _observe(self._requests, labels, _LATENCY_BUCKETS, seconds)
 
-    def count_call(self, version: tuple[str, int], requests: int) -> None:
+    def count_call(self, version: tuple[str, int], requests: int, queue_seconds: float, triton_seconds: float) -> None:
         _observe(self._calls, version, _MERGE_BUCKETS, requests)
 
     async def keep_saving(self, queued: Callable[[], _Queues]) -> None:

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gateway.cutover.plan import CutoverPlan
+
 FOLDER_VARIABLE = "_TRITONGATE_RUN_FOLDER"
 
 
@@ -40,6 +42,8 @@ class WorkerSettings:
     record: str | None = None
     record_rate: float
     record_max_bytes: int
+    cutover: CutoverPlan | None = None
+    """Workers reload this too."""
 
     def save(self, folder: Path) -> None:
         draft = folder / "settings.unsaved"  # A worker may read at any moment.
@@ -49,4 +53,5 @@ class WorkerSettings:
 
     @staticmethod
     def load(folder: Path) -> "WorkerSettings":
-        return WorkerSettings(**json.loads((folder / "settings.json").read_text()))
+        saved = json.loads((folder / "settings.json").read_text())
+        return WorkerSettings(**{**saved, "cutover": saved["cutover"] and CutoverPlan.from_json(saved["cutover"])})

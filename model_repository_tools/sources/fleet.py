@@ -87,11 +87,16 @@ def _without_input(problem: str) -> str:
     return _QUOTED.sub(lambda found: found[0] if re.fullmatch(r"\W|\\t|<[a-z ]+>", found[2]) else "", problem)
 
 
-def open_fleet(path: Path) -> Section:
-    """Parse the file and return its top level, after checking its format number and its keys."""
+def open_yaml(path: Path, known_format: int) -> Section:
+    """Parse one of our YAML files and return its top level, after checking its format number."""
     top = Section(_read_yaml(path), path)
-    if (found := top.integer("format", 1) or FORMAT) != FORMAT:
-        raise top.error("format", f"this release reads format {FORMAT}, not {found}; upgrade Tritongate")
+    if (found := top.integer("format", 1) or known_format) != known_format:
+        raise top.error("format", f"this release reads format {known_format}, not {found}; upgrade Tritongate")
+    return top
+
+
+def open_fleet(path: Path) -> Section:
+    top = open_yaml(path, FORMAT)
     for key in ("options", "services"):
         top.raw(key)
     top.reject_unknown_keys()

@@ -108,6 +108,15 @@ class Section:
             raise self.error(key, f"expected a whole number from {minimum} to {maximum}, got {excerpt(value)}")
         return int(number)
 
+    def number(self, key: str, minimum: float, maximum: float, default: float) -> float:
+        value = self.raw(key)
+        if value is None:
+            return default
+        number = _number(value)
+        if number is None or not minimum <= number <= maximum:
+            raise self.error(key, f"expected a plain number from {minimum:g} to {maximum:g}, got {excerpt(value)}")
+        return float(number)
+
     def microseconds(self, key: str) -> int | None:
         """Read a delay that is written in milliseconds."""
         value = self.raw(key)

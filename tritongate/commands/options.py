@@ -224,6 +224,7 @@ class _GatewayOptions(_ServerOptions):
     max_body_mb: int = _option(_integer(1, 2000), "MB", "the largest request, packed or unpacked", 128)
     max_flight_mb: int = _option(_integer(1, 2**20), "MB", "request bytes that a worker holds at once", 512)
     max_flight_requests: int = _option(_integer(1, 2**20), "N", "requests that a worker holds at once", 8192)
+    cutover: str | None = _option(_readable, "FILE", "share the traffic with the old servers, as this file says")
     access_log: str | None = _option(_log_file, "FILE", "append a JSON line per request; - prints it")
     record: str | None = _option(_writable, "FILE", "append a sample of the requests, for `compare`")
     record_rate: float = _option(_fraction, "SHARE", "the share of requests to record", 0.01)

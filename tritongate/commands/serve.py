@@ -14,6 +14,7 @@ from tritongate.commands import console, services, summary
 from tritongate.commands.options import ServeOptions
 from tritongate.supervisor.gateway import status, tokens
 from tritongate.supervisor.gateway.config import TlsFiles, WorkerConfig
+from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate.supervisor.gateway.workers import WorkerPool
 from tritongate.supervisor.process import children, ports
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
@@ -165,7 +166,8 @@ def _run_gateway(
         tls = TlsFiles(options.tls_cert, options.tls_key, options.tls_client_ca)
     token_sources = tokens.TokenSources(options.token, known, options.token_file, all_known=not options.triton)
     starting = [] if options.triton else [service.name for service in known]
-    config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder)
+    cutover = CutoverFile(Path(options.cutover)) if options.cutover else None
+    config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder, cutover)
     workers = WorkerPool(workspace, config, host, free[: len(options.port)])
     url = f"{'https' if tls else 'http'}://{ports.bracketed(_WILDCARD_TO_LOOPBACK.get(host, host))}:{free[0]}"
     with contextlib.ExitStack() as stack:

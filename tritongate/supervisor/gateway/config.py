@@ -10,6 +10,7 @@ from gateway.server import listener
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.gateway import certificates
+from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate_core.errors import UserError
@@ -28,7 +29,14 @@ class TlsFiles:
 class WorkerConfig:
     """Creating one validates the user's files, and writes the first config. Any thread may use it."""
 
-    def __init__(self, settings: WorkerSettings, tokens: TokenSources, tls: TlsFiles | None, folder: Path) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        tokens: TokenSources,
+        tls: TlsFiles | None,
+        folder: Path,
+        cutover: CutoverFile | None = None,
+    ) -> None:
         self.tls_folder = folder if tls else None
         self._tokens = tokens
         self._tls = tls
@@ -40,6 +48,10 @@ class WorkerConfig:
             "tokens": (ChangeDetector(lambda: snapshot(*tokens.files), _QUIET_SECONDS), self._read_tokens),
             "certificates": (ChangeDetector(lambda: snapshot(*pem_files), _QUIET_SECONDS), self._save_tls),
         }
+        if cutover:
+            settings = dataclasses.replace(settings, cutover=cutover.read())
+            changes = ChangeDetector(lambda: snapshot(*cutover.files), _QUIET_SECONDS)
+            self._watched["cut-over settings"] = changes, lambda: self._read_cutover(cutover)
         self._errors: dict[str, str] = {}
         """What has failed, and is tried again until it succeeds."""
         self.settings = self._saved = tokens.apply(_copy_triton_certificates(settings, folder))
@@ -104,6 +116,9 @@ class WorkerConfig:
     def _read_tokens(self) -> None:
         self._tokens.read_files()
         self.settings = self._tokens.apply(self.settings)
+
+    def _read_cutover(self, file: CutoverFile) -> None:
+        self.settings = dataclasses.replace(self.settings, cutover=file.read())
 
     def _save_settings(self) -> None:
         what = "tokens and settings"

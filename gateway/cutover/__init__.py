@@ -1,0 +1,1 @@
+"""Moves live traffic from the old servers to ours, and compares their answers. It runs only under `--cutover`."""

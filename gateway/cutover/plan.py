@@ -1,0 +1,38 @@
+"""What the cut-over file says, in the form in which the supervisor hands it to the workers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class OldServer:
+    url: str
+    """A scheme, a host and perhaps a port."""
+    grpc_url: str
+    ca: str | None = None
+    """The authorities to trust in place of the system's, as PEM text."""
+    host_header: str | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one service's calls are shared between the two sides."""
+
+    old: OldServer
+    new_percent: float
+    compare_percent: float
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class CutoverPlan:
+    old: OldServer | None
+    """For the calls that no listed service claims. If there is none, we answer them."""
+    services: Mapping[str, Split]
+
+    @staticmethod
+    def from_json(value: Mapping[str, Any]) -> "CutoverPlan":
+        services = {name: Split(**{**one, "old": OldServer(**one["old"])}) for name, one in value["services"].items()}
+        return CutoverPlan(OldServer(**value["old"]) if value["old"] else None, services)

@@ -1,0 +1,84 @@
+"""Reads the file of `serve --cutover`. docs/guides/cutover.md specifies it."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from gateway.cutover.plan import CutoverPlan, OldServer, Split
+from model_repository_tools.sources.fleet import open_yaml
+from model_repository_tools.sources.section import Section, excerpt
+from tritongate.supervisor.gateway import certificates
+from tritongate_core.errors import UserError
+
+FORMAT = 1
+_AUTHORITY = r"(?:[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?"
+_URL = re.compile(rf"https?://{_AUTHORITY}/?", re.ASCII | re.IGNORECASE)
+_HOST = re.compile(_AUTHORITY, re.ASCII | re.IGNORECASE)
+
+
+class CutoverFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.files = [path]
+        """Itself, and the CA files that it named when it was last read."""
+
+    def read(self) -> CutoverPlan:
+        """Raises UserError."""
+        self.files = [self._path]
+        top = open_yaml(self._path, FORMAT)
+        ca = self._read_ca(top)
+        old = _read_old(top, None, ca)
+        entries = {name: top.child(f"services.{name}", entry) for name, entry in top.named("services").items()}
+        top.reject_unknown_keys()
+        if not old and not entries:
+            raise top.error("old", "it is missing; give the old server's URL, as in `old: https://old-host`")
+        services = {name: _read_split(entry, old, self._read_ca(entry) or ca) for name, entry in entries.items()}
+        return CutoverPlan(old, services)
+
+    def _read_ca(self, section: Section) -> str | None:
+        if not (name := section.text("old_ca")):
+            return None
+        self.files.append(path := self._path.parent / name)
+        try:
+            return certificates.read_certificates(str(path))
+        except UserError as error:
+            raise section.error("old_ca", str(error)) from None
+
+
+def _read_split(entry: Section, inherited: OldServer | None, ca: str | None) -> Split:
+    old = _read_old(entry, inherited, ca)
+    new_percent, compare_percent = (entry.number(key, 0, 100, 0) for key in ("new_percent", "compare_percent"))
+    rtol, atol = entry.number("rtol", 0, 1, 1e-4), entry.number("atol", 0, 1e30, 1e-5)
+    entry.reject_unknown_keys()
+    if old is None:
+        raise entry.error("old", "it is missing; give the old server's URL here, or at the top of the file")
+    return Split(old, new_percent, compare_percent, rtol, atol)
+
+
+def _read_old(section: Section, inherited: OldServer | None, ca: str | None) -> OldServer | None:
+    """A section that has its own `old` means another server, so it inherits no address."""
+    url, grpc_url = _read_url(section, "old"), _read_url(section, "old_grpc")
+    host_header = section.text("old_host_header")
+    if host_header and not _HOST.fullmatch(host_header):
+        raise section.error("old_host_header", f"expected a host's name, with no scheme, got {excerpt(host_header)}")
+    server = OldServer(url, url) if url else inherited
+    if server is None:
+        if grpc_url or host_header:
+            raise section.error("old", "it is missing; give it too, even if the old server has only gRPC")
+        return None
+    return dataclasses.replace(
+        server, grpc_url=grpc_url or server.grpc_url, ca=ca, host_header=host_header or server.host_header
+    )
+
+
+def _read_url(section: Section, key: str) -> str | None:
+    if not (text := section.text(key)):
+        return None
+    found = _URL.fullmatch(text)
+    if not found or not 0 < int(found[1] or 80) <= 65535:
+        raise section.error(
+            key,
+            f"expected http://HOST[:PORT] or https://HOST[:PORT], got {excerpt(text)}; leave out any path or user, "
+            "since each call keeps its own, and write gRPC's address in this form too",
+        )
+    return text.lower().removesuffix("/")
