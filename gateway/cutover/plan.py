@@ -12,7 +12,8 @@ class OldServer:
     grpc_url: str
     ca: str | None = None
     """The authorities to trust in place of the system's, as PEM text."""
-    host_header: str | None = None
+    address: str | None = None
+    """The IP address to connect to, if the URL's host name now leads to the gateway."""
 
 
 @dataclass(frozen=True)

@@ -37,24 +37,24 @@ class TokenChecker:
         if self._common or (services and all(name in self._by_service for name in services)):
             raise UnauthenticatedError("the token is missing or wrong")
 
-    def check(self, service: Service, proof: TokenProof) -> None:
-        """Raise unless the caller may use the service."""
+    def check(self, name: str, proof: TokenProof, *, token_required: bool = False) -> None:
+        """Raise unless the caller may use the service of this name."""
         if self._waived:
             return
-        tokens = self._by_service.get(service.name, self._common)
+        tokens = self._by_service.get(name, self._common)
         for token in tokens:
             if proof(token):
                 return
         if tokens:
-            raise UnauthenticatedError(f"the token for service {quote(service.name)} is missing or wrong")
-        if self._folded_names and service.name.casefold() in self._folded_names:
+            raise UnauthenticatedError(f"the token for service {quote(name)} is missing or wrong")
+        if self._folded_names and name.casefold() in self._folded_names:
             raise UnauthenticatedError(
-                f"service {quote(service.name)} is closed, because its name has another letter case in the gateway's "
+                f"service {quote(name)} is closed, because its name has another letter case in the gateway's "
                 "tokens; correct it there"
             )
-        if service.policy.token_required:
+        if token_required:
             raise UnauthenticatedError(
-                f"service {quote(service.name)} requires a token, and this gateway has none for it; "
+                f"service {quote(name)} requires a token, and this gateway has none for it; "
                 "start the gateway with --token"
             )
 

@@ -52,10 +52,11 @@ class Dispatcher:
             service = self.catalog.find(ref)
         except CallError:
             if versions := self.catalog.services.get(ref.name):
-                self.tokens.check(versions[0], proof)  # Check the token first, so that a 404 reveals no versions.
+                # Check the token first, so that a 404 reveals no versions.
+                self.tokens.check(ref.name, proof, token_required=versions[0].policy.token_required)
             raise
         context.bind(ref, service)
-        self.tokens.check(service, proof)
+        self.tokens.check(service.name, proof, token_required=service.policy.token_required)
         context.charge_to_service()
         if service.policy.rate_limit and context.rate_limited:
             self._limiter.take(service)

@@ -88,6 +88,10 @@ class Service:
     methods: Mapping[str, ServedSignature]
     """A servable has methods instead. They all run through one signature, which takes rows of instances."""
 
+    @property
+    def stateful(self) -> bool:
+        return any(one.model.manifest.stateful for one in (*self.signatures.values(), *self.methods.values()))
+
     def signature(self, name: str) -> ServedSignature:
         """An empty name means the default signature."""
         found = self.signatures.get(name or self.default_signature or "")

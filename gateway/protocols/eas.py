@@ -61,20 +61,28 @@ class EasHandler(ProtocolHandler):
         return Reply(200, BINARY, reply)
 
     def _discover(self, exchange: Exchange) -> Reply:
-        """List this gateway, at the address that the client used, as the service's only instance."""
-        path = exchange.scope["path"]
-        found = next(filter(None, (split_path(exchange.scope, route) for route in _DISCOVERY)), None)
-        if found is None:
-            raise errors.NotServedError(f"there is no route {quote(path)}; predict at {PREDICT}<service>")
-        self._routes.find(found[0])
-        if exchange.scope["method"] != "GET":
-            raise MethodNotAllowedError("use GET for discovery")
-        try:
-            host = urlsplit("//" + exchange.headers.get(b"host", b"").decode())
-            item = {"ip": host.hostname or exchange.scope["server"][0], "port": host.port or 80, "weight": 100}
-        except ValueError:
-            raise InvalidArgumentError("the Host header is not a host and port") from None
-        return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
+        if (name := discovered_name(exchange)) is None:
+            path = quote(exchange.scope["path"])
+            raise errors.NotServedError(f"there is no route {path}; predict at {PREDICT}<service>")
+        self._routes.find(name)
+        return discovery_reply(exchange)
+
+
+def discovered_name(exchange: Exchange) -> str | None:
+    """The service whose instances are asked for, if this is a discovery route."""
+    return next((found[0] for route in _DISCOVERY if (found := split_path(exchange.scope, route))), None)
+
+
+def discovery_reply(exchange: Exchange) -> Reply:
+    """List this gateway, at the address that the client used, as the service's only instance."""
+    if exchange.scope["method"] != "GET":
+        raise MethodNotAllowedError("use GET for discovery")
+    try:
+        host = urlsplit("//" + exchange.headers.get(b"host", b"").decode())
+        item = {"ip": host.hostname or exchange.scope["server"][0], "port": host.port or 80, "weight": 100}
+    except ValueError:
+        raise InvalidArgumentError("the Host header is not a host and port") from None
+    return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
 def _decode(service: Service, credential: EasCredential, body: bytes, limit: int) -> EasRequest | None:

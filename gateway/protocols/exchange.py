@@ -76,6 +76,12 @@ class Exchange:
         """The part of the request that its protocol repeats in an error reply."""
         self._receive = receive
 
+    @property
+    def target(self) -> str:
+        """The path and the query, as they were sent."""
+        query = self.scope["query_string"]
+        return str((self.scope["raw_path"] + (query and b"?" + query)).decode(errors="replace"))
+
     def has_token(self, token: bytes) -> bool:
         return matches_token(self.headers.get(b"authorization", b""), token)
 

@@ -34,7 +34,7 @@ _CODES = {
     503: StatusCode.UNAVAILABLE,
 }
 _OK = ((b"grpc-status", b"0"),)
-_PREFIX_BYTES = 5
+PREFIX_BYTES = 5
 _CODECS = {b"gzip": "gzip", b"deflate": "zlib"}
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -46,16 +46,19 @@ async def receive(exchange: Exchange) -> bytes:
     """Return the request's one message, decompressed."""
     if timeout := _TIMEOUT.fullmatch(exchange.headers.get(b"grpc-timeout", b"")):
         exchange.context.set_client_timeout(int(timeout[1]) * _UNITS[timeout[2]])
-    body = await exchange.body(_PREFIX_BYTES)
-    if int.from_bytes(body[1:_PREFIX_BYTES]) != len(body) - _PREFIX_BYTES:
+    return await unframe(exchange, await exchange.body(PREFIX_BYTES))
+
+
+async def unframe(exchange: Exchange, body: bytes) -> bytes:
+    if int.from_bytes(body[1:PREFIX_BYTES]) != len(body) - PREFIX_BYTES:
         raise InvalidArgumentError("expected the body to be exactly one gRPC message")
     if not body[0]:
-        return body[_PREFIX_BYTES:]
+        return body[PREFIX_BYTES:]
     encoding = exchange.headers.get(b"grpc-encoding", b"")
     if encoding not in _CODECS:
         raise UnimplementedError(f"the compression {quote(encoding.decode('latin-1'))} is unknown; use gzip or deflate")
     message = await asyncio.to_thread(
-        compression.decompress, _CODECS[encoding], body[_PREFIX_BYTES:], exchange.body_limit
+        compression.decompress, _CODECS[encoding], body[PREFIX_BYTES:], exchange.body_limit
     )
     exchange.context.reserve(len(message))
     return message
@@ -70,7 +73,7 @@ async def receive_as(kind: type[_M], exchange: Exchange, limit: int | None = Non
 def reply(message: bytes, error: CallError | None = None) -> Reply:
     """A reply with the status OK. Pass `error` if the message itself reports one."""
     trailers = (*_OK, _cause_trailer(error)) if error else _OK
-    return Reply(200, CONTENT_TYPE, len(message).to_bytes(_PREFIX_BYTES) + message, trailers)
+    return Reply(200, CONTENT_TYPE, len(message).to_bytes(PREFIX_BYTES) + message, trailers)
 
 
 def error_reply(error: CallError) -> Reply:

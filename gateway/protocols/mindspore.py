@@ -82,8 +82,7 @@ class MindSporeRestHandler(_MindSporeBase):
         scope = exchange.scope
         if scope["method"] != "POST":
             raise errors.MethodNotAllowedError("http message only support POST")
-        query = b"?" + scope["query_string"] if scope["query_string"] else b""
-        spec = _parse_path((scope["raw_path"] + query).decode(errors="replace"))
+        spec = parse_path(exchange.target)
         names = self._admit(exchange, spec)
         body = await exchange.body()
         instances = await exchange.read_json(rest_codec.decode_request, body, spec, names)
@@ -105,7 +104,7 @@ def _describe(spec: ServableSpec) -> str:
     return f"Request servable({spec.name[:200]}) method({spec.method[:200]}) {version}"
 
 
-def _parse_path(path: str) -> ServableSpec:
+def parse_path(path: str) -> ServableSpec:
     """Like MindSpore Serving, search the path without decoding it, and treat a query as part of the method."""
     target, _, method = path.partition(":")
     before, _, rest = target.partition(ROUTE)

@@ -44,7 +44,8 @@ class TfServingRestHandler(TfServingBase):
         exchange.reply_headers += self._headers
         return reply
 
-    async def _answer(self, exchange: Exchange) -> Reply:
+    def parse_route(self, exchange: Exchange) -> tuple[ModelSpec, str]:
+        """The model, and the action: "", "/metadata", ":predict", ":classify" or ":regress"."""
         method, path = exchange.scope["method"], self._path(exchange)
         found = _PATH.fullmatch(path)
         if not found or method != ("POST" if found[4].startswith(":") else "GET"):
@@ -54,14 +55,18 @@ class TfServingRestHandler(TfServingBase):
             )
         name, version, label, action = found.groups()
         spec = ModelSpec(unquote(name), "", int(version) if version else None, unquote(label) if label else None)
+        return spec, action.lower()
+
+    async def _answer(self, exchange: Exchange) -> Reply:
+        spec, action = self.parse_route(exchange)
         if not action:
             return Reply(200, JSON, dumps(_status(self._versions(exchange, spec))))
         service = self._admit(exchange, spec)
-        if method == "GET":
+        if action == "/metadata":
             return Reply(200, JSON, dumps(_metadata(service)))
-        if action.lower() == ":predict":
+        if action == ":predict":
             return Reply(200, JSON, await self._answer_predict(exchange))
-        return Reply(200, JSON, await self._answer_examples(exchange, action.lower()))
+        return Reply(200, JSON, await self._answer_examples(exchange, action))
 
     def error_reply(self, exchange: Exchange, error: CallError) -> Reply:
         exchange.reply_headers += self._headers

@@ -59,7 +59,7 @@ def test_a_request_larger_than_the_whole_budget_does_not_shut_out_other_services
 def test_a_token_for_a_name_in_another_letter_case_closes_the_service_and_is_reported():
     tokens = TokenChecker([], {"Ranker": ["s3"], "rankr": ["t"], "s3cret": ["ranker"]})
     with pytest.raises(UnauthenticatedError, match="letter case"):
-        tokens.check(RANKER, lambda _: True)
+        tokens.check(RANKER.name, lambda _: True)
     assert [text.partition(") ")[2] for text in sorted(tokens.mistakes(["ranker"]))] == [
         "differs from 'ranker' in letter case, so its tokens do not open that service",
         "is no service of Triton's; did you mean 'ranker'?",

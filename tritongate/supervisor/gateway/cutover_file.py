@@ -1,6 +1,7 @@
 """Reads the file of `serve --cutover`. docs/guides/cutover.md specifies it."""
 
 import dataclasses
+import ipaddress
 import re
 from pathlib import Path
 
@@ -11,9 +12,7 @@ from tritongate.supervisor.gateway import certificates
 from tritongate_core.errors import UserError
 
 FORMAT = 1
-_AUTHORITY = r"(?:[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?"
-_URL = re.compile(rf"https?://{_AUTHORITY}/?", re.ASCII | re.IGNORECASE)
-_HOST = re.compile(_AUTHORITY, re.ASCII | re.IGNORECASE)
+_URL = re.compile(r"https?://(?:[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?", re.ASCII | re.IGNORECASE)
 
 
 class CutoverFile:
@@ -58,17 +57,21 @@ def _read_split(entry: Section, inherited: OldServer | None, ca: str | None) -> 
 def _read_old(section: Section, inherited: OldServer | None, ca: str | None) -> OldServer | None:
     """A section that has its own `old` means another server, so it inherits no address."""
     url, grpc_url = _read_url(section, "old"), _read_url(section, "old_grpc")
-    host_header = section.text("old_host_header")
-    if host_header and not _HOST.fullmatch(host_header):
-        raise section.error("old_host_header", f"expected a host's name, with no scheme, got {excerpt(host_header)}")
+    address = _read_address(section)
     server = OldServer(url, url) if url else inherited
     if server is None:
-        if grpc_url or host_header:
+        if grpc_url or address:
             raise section.error("old", "it is missing; give it too, even if the old server has only gRPC")
         return None
-    return dataclasses.replace(
-        server, grpc_url=grpc_url or server.grpc_url, ca=ca, host_header=host_header or server.host_header
-    )
+    return dataclasses.replace(server, grpc_url=grpc_url or server.grpc_url, ca=ca, address=address or server.address)
+
+
+def _read_address(section: Section) -> str | None:
+    text = section.text("old_address")
+    try:
+        return text and str(ipaddress.ip_address(text))
+    except ValueError:
+        raise section.error("old_address", f"expected an IP address, with no port, got {excerpt(text)}") from None
 
 
 def _read_url(section: Section, key: str) -> str | None:
