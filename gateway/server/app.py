@@ -15,7 +15,7 @@ from gateway.dispatch.triton_pool import TritonPool
 from gateway.protocols.exchange import Exchange, Receive, Reply
 from gateway.protocols.routing import Router
 from gateway.server import logs, metrics, status
-from gateway.server.readiness import Readiness
+from gateway.server.probes import WorkerProbes
 from gateway.server.settings import WorkerSettings
 from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
 from tritongate_core.request_files.recording import RecordedRequest
@@ -38,7 +38,6 @@ class App:
         self._folder = folder
         self._budget = MemoryBudget(settings.max_flight_bytes)
         self._deadlines = DeadlineWatcher()
-        self._readiness = Readiness(folder, settings.workers)
         self._metrics = metrics.Metrics(folder)
         self._access_log = logs.LogFile(settings.access_log) if settings.access_log else None
         self._files = [self._access_log] if self._access_log else []
@@ -49,10 +48,12 @@ class App:
         dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics.count_call)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
-        self._status_routes = status.http_routes(self._readiness.all_ready, self._scrape)
+        self._probes = WorkerProbes(dispatcher.catalog, self._metrics, folder, settings.workers)
+        self._probes.set_plan(settings.cutover)
+        self._status_routes = status.http_routes(self._probes, lambda: self._metrics.totals(dispatcher.queued()))
         if settings.metrics_path:
             self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
-        health = status.GrpcHealthHandler(dispatcher, self._readiness.all_ready)
+        health = status.GrpcHealthHandler(dispatcher, self._probes)
         self._router = Router(dispatcher, {status.GRPC_HEALTH_PATH: health}, cors=settings.cors)
 
     async def run_background_tasks(self) -> None:
@@ -74,8 +75,8 @@ class App:
             await file.flush()
         self._metrics.close()
 
-    def _on_catalog_refresh(self, ready: bool) -> None:
-        self._readiness.report(ready)
+    def _on_catalog_refresh(self, _ready: bool) -> None:
+        self._probes.refresh()
         self._budget.share_among(len(self._dispatcher.catalog.services))
         self._dispatcher.drop_unused_batchers()
 
@@ -88,6 +89,7 @@ class App:
             with contextlib.suppress(OSError, ValueError):
                 if (saved := WorkerSettings.load(self._folder)) != self._settings:
                     self._settings, dispatcher.tokens = saved, _token_checker(saved)
+                    self._probes.set_plan(saved.cutover)
             if catalog.starting != (starting := frozenset(self._settings.starting)):
                 await catalog.refresh_now()  # First, so that a service is known by the time it opens.
                 catalog.starting = starting
@@ -102,7 +104,7 @@ class App:
         exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, self._budget)
         headers = exchange.reply_headers
         route = self._status_routes.get(scope["path"])
-        code, content_type, body, trailers = route() if route else await self._answer(exchange)
+        code, content_type, body, trailers = route(scope["query_string"]) if route else await self._answer(exchange)
         headers.append((b"content-type", content_type))
         if not trailers:
             headers.append((b"content-length", b"%d" % len(body)))
@@ -175,9 +177,6 @@ class App:
             raise error
         allowed = round((exchange.context.deadline - exchange.context.started) * 1000)
         return DeadlineExceededError(f"no answer within the deadline of {allowed} ms")
-
-    def _scrape(self) -> bytes:
-        return self._metrics.scrape(self._dispatcher.queued())
 
 
 def _token_checker(settings: WorkerSettings) -> TokenChecker:

@@ -1,163 +1,155 @@
-"""Prometheus metrics, summed over all workers.
+"""What is counted, and how a worker counts it. `prometheus.py` and `statusz.py` present the totals.
 
-Counting is a dictionary lookup and two additions, with no lock: a worker has one thread. Each worker saves
-its counts to a file in the shared folder every second, and a scrape adds them all up.
-
-Saving needs no free space: a file is overwritten in place, and kept larger than its content. A worker that replaces a
-dead one takes over its file and its counts. The content is a zlib stream, which marks its own end and has a checksum.
+Counting is a dictionary lookup and two additions, with no lock: a worker has one thread. Each worker saves its counts
+every second, so a reader sees the other workers' counts up to that late.
 """
 
 import asyncio
-import contextlib
-import fcntl
-import itertools
-import json
-import os
-import time
-import zlib
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
-
+from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.services import Service
+from gateway.server import shared_counts
+from gateway.server.shared_counts import CountsFile, Table, Tables, empty_histogram, increase, merge_row, observe
 
-CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+SIDES = ("old", "new")
+COMPARISON_RESULTS = ("equal", "different", "inconclusive")
 
-_LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
-_MERGE_BUCKETS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
-_SAVE_SECONDS = 1.0
-_SPARE_BYTES = 32 << 10  # The least room that is kept for new series, each of which takes some tens of bytes.
-_READ_ATTEMPTS = 5
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_MERGED = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0)
+_USUAL_FALLBACK_STATUSES = (404, 408, 450, 500, 503)
+_MAX_OUTPUT_NAME = 200
+_SERVICE, _VERSION = ("service",), ("service", "version")
 
-# By label values: a count for each bucket, one for +Inf, and then the sum.
-_Histograms = dict[tuple[str | int, ...], list[float]]
+REQUESTS = Table("requests", (*_VERSION, "protocol", "status"), _SECONDS)
+MERGED = Table("merged", _VERSION, _MERGED)
+QUEUE_SECONDS = Table("queue_seconds", _VERSION, _SECONDS)
+TRITON_SECONDS = Table("triton_seconds", _VERSION, _SECONDS)
+QUEUED = Table("queued", _VERSION, expires=True)
+"""It has a row for each version that is served."""
+# A request may reach any worker, so each of them must be ready.
+READY = Table("ready", (), combine=min, expires=True)
+SERVICE_READY = Table("service_ready", _SERVICE, combine=min, expires=True)
+
+NEW_PERCENT = Table("new_percent", _SERVICE, combine=max, expires=True)
+COMPARE_PERCENT = Table("compare_percent", _SERVICE, combine=max, expires=True)
+CUTOVER = Table("cutover", (*_SERVICE, "side", "result"), _SECONDS)
+FALLBACKS = Table("fallbacks", (*_SERVICE, "status"))
+COMPARED = Table("compared", (*_SERVICE, "result"))
+DROPPED = Table("dropped", _SERVICE)
+DIFFERENCE = Table("difference", _SERVICE, combine=max)
+"""Its cells, in the order of severity: whether it is beyond the tolerance, its size, and the output's name."""
+
+# The supervisor of the embedded Triton keeps these.
+CONFIGURED = Table("configured", _SERVICE, combine=max)
+"""The services that should be served, including those that no worker has seen."""
+MODEL_RESTARTS = Table("model_restarts", _SERVICE)
+FAILED_UPDATES = Table("failed_updates", _SERVICE)
+TRITON_RESTARTS = Table("triton_restarts", ())
+
+TABLES = (
+    *(REQUESTS, MERGED, QUEUE_SECONDS, TRITON_SECONDS, QUEUED, READY, SERVICE_READY),
+    *(NEW_PERCENT, COMPARE_PERCENT, CUTOVER, FALLBACKS, COMPARED, DROPPED, DIFFERENCE),
+    *(CONFIGURED, MODEL_RESTARTS, FAILED_UPDATES, TRITON_RESTARTS),
+)
+
 _Queues = Mapping[tuple[str, int], int]
 
 
+def read_totals(folder: Path) -> Tables:
+    totals = shared_counts.read_all(folder, TABLES)
+    for service in totals[CONFIGURED]:
+        totals[SERVICE_READY].setdefault(service, [0])
+    return totals
+
+
+def is_service_ready(folder: Path, service: str) -> bool:
+    return shared_counts.read_all(folder, [SERVICE_READY])[SERVICE_READY].get((service,)) == [1]
+
+
 class Metrics:
-    """One worker's counts."""
+    """One worker's counts.
+
+    No label may come from a caller, who could then create any number of time series. So in a cut-over's counts,
+    `service` is a name that the plan lists, or "" for everything else.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._path, self._file = _claim_file(folder)
-        requests, calls, _ = _read(self._path)
-        self._requests: _Histograms = {tuple(labels): cells for labels, cells in requests}
-        self._calls: _Histograms = {tuple(labels): cells for labels, cells in calls}
-        self._save({})
+        self._file = CountsFile(folder, "worker", TABLES)
+        self._tables = tables = self._file.tables
+        # These are on every request's path.
+        self._requests, self._merged = tables[REQUESTS], tables[MERGED]
+        self._queue_seconds, self._triton_seconds = tables[QUEUE_SECONDS], tables[TRITON_SECONDS]
 
     def count_request(self, service: Service | None, protocol: str, status: int, seconds: float) -> None:
-        # An unknown service gets empty labels, so that callers cannot create new time series.
         labels = (service.name, service.version, protocol, status) if service else ("", "", protocol, status)
-        _observe(self._requests, labels, _LATENCY_BUCKETS, seconds)
+        observe(self._requests, labels, _SECONDS, seconds)
 
     def count_call(self, version: tuple[str, int], requests: int, queue_seconds: float, triton_seconds: float) -> None:
-        _observe(self._calls, version, _MERGE_BUCKETS, requests)
+        observe(self._merged, version, _MERGED, requests)
+        observe(self._queue_seconds, version, _SECONDS, queue_seconds)
+        observe(self._triton_seconds, version, _SECONDS, triton_seconds)
+
+    def count_cutover(self, service: str, side: str, failed: bool, seconds: float) -> None:
+        """`side` is the one whose reply the caller got."""
+        observe(self._tables[CUTOVER], (service, side, "error" if failed else "ok"), _SECONDS, seconds)
+
+    def count_fallback(self, service: str, status: int) -> None:
+        """Our side failed with `status`, so the old one was asked."""
+        increase(self._tables[FALLBACKS], (service, status))
+
+    def count_comparison(self, service: str, result: str) -> None:
+        increase(self._tables[COMPARED], (service, result))
+
+    def count_dropped_comparison(self, service: str) -> None:
+        increase(self._tables[DROPPED], (service,))
+
+    def note_difference(self, service: str, output: str, size: float, beyond_tolerance: bool) -> None:
+        """Keeps only each service's most severe one."""
+        name = output[:_MAX_OUTPUT_NAME].encode(errors="replace").decode()
+        cells = [bool(beyond_tolerance), math.inf if math.isnan(size) else float(size), name]
+        merge_row(DIFFERENCE, self._tables[DIFFERENCE], (service,), cells)
+
+    def note_plan(self, plan: CutoverPlan | None) -> None:
+        """Also starts the counters at 0, since Prometheus sees no increase in a series that appears with a 1."""
+        tables, splits = self._tables, plan.services if plan else {}
+        tables[NEW_PERCENT] = {(name,): [split.new_percent] for name, split in splits.items()}
+        tables[COMPARE_PERCENT] = {(name,): [split.compare_percent] for name, split in splits.items()}
+        for name in splits:
+            increase(tables[DROPPED], (name,), 0)
+            for result in COMPARISON_RESULTS:
+                increase(tables[COMPARED], (name, result), 0)
+            for status in _USUAL_FALLBACK_STATUSES:
+                increase(tables[FALLBACKS], (name, status), 0)
+            for labels in ((name, side, result) for side in SIDES for result in ("ok", "error")):
+                tables[CUTOVER].setdefault(labels, empty_histogram(_SECONDS))
+
+    def note_readiness(self, whole: bool, services: Mapping[str, bool]) -> None:
+        """A change is saved at once, because other processes answer probes from it."""
+        rows: Mapping[Table, shared_counts.Rows] = {
+            READY: {(): [int(whole)]},
+            SERVICE_READY: {(name,): [int(ready)] for name, ready in services.items()},
+        }
+        if any(self._tables[table] != rows[table] for table in rows):
+            self._tables.update(rows)
+            self._file.save()
 
     async def keep_saving(self, queued: Callable[[], _Queues]) -> None:
         while True:
-            await asyncio.sleep(_SAVE_SECONDS)
+            await asyncio.sleep(shared_counts.SAVE_SECONDS)
             self._save(queued())
 
-    def scrape(self, queued: _Queues) -> bytes:
+    def totals(self, queued: _Queues) -> Tables:
+        """Of all processes, with this one's up to date."""
         self._save(queued)
-        return render(self._folder)
+        return read_totals(self._folder)
 
     def close(self) -> None:
-        self._save({})
-        os.close(self._file)
+        self._file.close()
 
     def _save(self, queued: _Queues) -> None:
-        tables = [list(table.items()) for table in (self._requests, self._calls, queued)]
-        data = zlib.compress(json.dumps(tables).encode(), 1)
-        with contextlib.suppress(OSError):
-            if (size := os.fstat(self._file).st_size) < len(data) + _SPARE_BYTES:
-                os.pwrite(self._file, bytes(len(data) + 2 * _SPARE_BYTES), size)
-        with contextlib.suppress(OSError):
-            if len(data) <= os.fstat(self._file).st_size:  # A write that stopped halfway would lose the earlier counts.
-                os.pwrite(self._file, data, 0)
-
-
-def _claim_file(folder: Path) -> tuple[Path, int]:
-    """The first file that no live worker holds. The lock lasts until the file is closed, or the process ends."""
-    for number in itertools.count():
-        path = folder / f"worker{number}.metrics"
-        file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            os.close(file)
-    return path, file
-
-
-def _read(path: Path) -> Any:
-    """A worker's requests, calls and queues. A read that overlaps a save fails the checksum, and is repeated."""
-    for _ in range(_READ_ATTEMPTS):
-        with contextlib.suppress(zlib.error):
-            return json.loads(zlib.decompress(path.read_bytes()))
-    return [], [], []
-
-
-def render(folder: Path) -> bytes:
-    return generate_latest(_AllWorkers(folder))
-
-
-class _AllWorkers(Collector):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def collect(self) -> Iterator[Metric]:
-        statuses: _Histograms = {}
-        durations: _Histograms = {}
-        calls: _Histograms = {}
-        queued: Counter[tuple[str | int, ...]] = Counter()
-        for path in self._folder.glob("*.metrics"):
-            saved_requests, saved_calls, saved_queues = _read(path)
-            # Keep a dead worker's counts, so that no counter decreases, but ignore its queues.
-            if time.time() - path.stat().st_mtime < 5 * _SAVE_SECONDS:
-                queued.update({tuple(labels): count for labels, count in saved_queues})
-            for labels, cells in saved_requests:
-                _add(statuses, labels, cells)
-                _add(durations, labels[:-1], cells)
-            for labels, cells in saved_calls:
-                _add(calls, labels, cells)
-        names = ["service", "version", "protocol"]
-        total = CounterMetricFamily("tritongate_requests", "Requests answered.", labels=[*names, "status"])
-        for labels, cells in statuses.items():
-            total.add_metric([*map(str, labels)], sum(cells[:-1]))
-        yield total
-        yield _histogram("tritongate_request_seconds", "From arrival to reply.", names, _LATENCY_BUCKETS, durations)
-        yield _histogram(
-            "tritongate_merged_requests", "Requests in each call to Triton.", names[:2], _MERGE_BUCKETS, calls
-        )
-        gauge = GaugeMetricFamily("tritongate_queued_requests", "Requests that wait for a model.", labels=names[:2])
-        for labels, count in queued.items():
-            gauge.add_metric([*map(str, labels)], count)
-        yield gauge
-
-
-def _observe(histograms: _Histograms, labels: tuple[str | int, ...], bounds: tuple[float, ...], value: float) -> None:
-    cells = histograms.get(labels)
-    if cells is None:
-        cells = histograms[labels] = [0] * (len(bounds) + 2)
-    cells[bisect_left(bounds, value)] += 1
-    cells[-1] += value
-
-
-def _add(histograms: _Histograms, labels: list[str | int], cells: list[float]) -> None:
-    known = histograms.get(tuple(labels), [0] * len(cells))
-    histograms[tuple(labels)] = [old + new for old, new in zip(known, cells, strict=True)]
-
-
-def _histogram(name: str, text: str, names: list[str], bounds: tuple[float, ...], histograms: _Histograms) -> Metric:
-    family = HistogramMetricFamily(name, text, labels=names)
-    for labels, cells in histograms.items():
-        buckets = list(zip([*map(str, bounds), "+Inf"], itertools.accumulate(cells[:-1]), strict=True))
-        family.add_metric([*map(str, labels)], buckets, cells[-1])
-    return family
+        self._tables[QUEUED] = {version: [count] for version, count in queued.items()}
+        self._file.save()

@@ -15,15 +15,21 @@ class ReadinessMarkers:
         self._needed = workers
 
     def all_ready(self) -> bool:
-        states = [name.partition(".")[2] for name in os.listdir(self._folder)]
+        states = self._states()
         if "waiting" in states or states.count("ready") < self._needed:
             return False
         self._needed = 1  # Only start-up waits for every worker. Later, one is enough.
         return True
 
+    def any_running(self) -> bool:
+        return not {"ready", "waiting"}.isdisjoint(self._states())
+
     def forget(self, pid: int) -> None:
         for state in ("ready", "waiting"):
             (self._folder / f"{pid}.{state}").unlink(missing_ok=True)
+
+    def _states(self) -> list[str]:
+        return [name.partition(".")[2] for name in os.listdir(self._folder)]
 
 
 class Readiness:

@@ -1,12 +1,15 @@
-"""The routes for probes and scrapers: /healthz, /readyz, /metrics, and gRPC's standard health check."""
+"""The routes for probes and scrapers: /healthz, /readyz, /metrics, /statusz, and gRPC's standard health check."""
 
 from collections.abc import Callable
+from typing import Protocol
+from urllib.parse import parse_qs
 
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import ServiceRef
 from gateway.protocols import grpc_framing
-from gateway.protocols.exchange import TEXT, Exchange, ProtocolHandler, Reply
-from gateway.server import metrics
+from gateway.protocols.exchange import JSON, TEXT, Exchange, ProtocolHandler, Reply
+from gateway.server import prometheus, statusz
+from gateway.server.shared_counts import Tables
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 
@@ -20,14 +23,32 @@ _WHOLE_SERVER = (
     "ModelService",
     "mindspore.serving.proto.MSService",
 )
+_READY = Reply(200, TEXT, b"ready\n")
+_NOT_READY = Reply(503, TEXT, b"not ready: Triton is away, still loading, or has no service\n")
+_SERVICE_NOT_READY = Reply(503, TEXT, b"not ready: the service is starting, has failed, or is not served here\n")
+
+Route = Callable[[bytes], Reply]
+"""It is given the query string."""
 
 
-def http_routes(is_ready: Callable[[], bool], scrape: Callable[[], bytes]) -> dict[str, Callable[[], Reply]]:
-    not_ready = Reply(503, TEXT, b"not ready: Triton is away, still loading, or has no service\n")
+class Probes(Protocol):
+    def is_ready(self) -> bool: ...
+
+    def is_service_ready(self, name: str) -> bool: ...
+
+
+def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, Route]:
+    def readiness(query: bytes) -> Reply:
+        # An empty name is kept: it is probably a template's unset variable, and must not pass for the whole server.
+        if names := parse_qs(query.decode(errors="replace"), keep_blank_values=True).get("service"):
+            return _READY if all(map(probes.is_service_ready, set(names))) else _SERVICE_NOT_READY
+        return _READY if probes.is_ready() else _NOT_READY
+
     return {
-        "/healthz": lambda: Reply(200, TEXT, b"ok\n"),
-        "/readyz": lambda: Reply(200, TEXT, b"ready\n") if is_ready() else not_ready,
-        "/metrics": lambda: Reply(200, metrics.CONTENT_TYPE, scrape()),
+        "/healthz": lambda _: Reply(200, TEXT, b"ok\n"),
+        "/readyz": readiness,
+        "/metrics": lambda _: Reply(200, prometheus.CONTENT_TYPE, prometheus.render(read_totals())),
+        "/statusz": lambda _: Reply(200, JSON, statusz.render(read_totals())),
     }
 
 
@@ -36,18 +57,23 @@ class GrpcHealthHandler(ProtocolHandler):
 
     name = "health"
 
-    def __init__(self, dispatcher: Dispatcher, is_ready: Callable[[], bool]) -> None:
+    def __init__(self, dispatcher: Dispatcher, probes: Probes) -> None:
         super().__init__(dispatcher)
-        self._is_ready = is_ready
+        self._probes = probes
 
     async def handle(self, exchange: Exchange) -> Reply:
         name = (await grpc_framing.receive_as(HealthRequest, exchange, grpc_framing.MAX_QUERY_BYTES)).service
-        try:
-            serving = (name in _WHOLE_SERVER or self._dispatcher.catalog.find(ServiceRef(name))) and self._is_ready()
-        except NotReadyError:
-            serving = False
+        serving = self._probes.is_ready() if name in _WHOLE_SERVER else self._is_serving(name)
         status = HealthResponse.SERVING if serving else HealthResponse.NOT_SERVING
         return grpc_framing.reply(HealthResponse(status=status).SerializeToString())
 
     def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
         return grpc_framing.error_reply(error)
+
+    def _is_serving(self, name: str) -> bool:
+        """Raises NotServedError for an unknown name, as the standard asks."""
+        try:
+            self._dispatcher.catalog.find(ServiceRef(name))
+        except NotReadyError:
+            return False
+        return self._probes.is_service_ready(name)

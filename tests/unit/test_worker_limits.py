@@ -17,7 +17,7 @@ from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
 from gateway.dispatch.services import group_into_services
 from gateway.dispatch.shared_times import SharedTimes, make_key
-from gateway.server import logs, metrics
+from gateway.server import logs, metrics, prometheus
 from gateway.server.readiness import Readiness
 from gateway.server.settings import WorkerSettings
 from tests.support import offline
@@ -119,7 +119,7 @@ def test_a_new_worker_continues_a_dead_one_s_counts_without_more_space(tmp_path)
         worker.close()
     third = metrics.Metrics(tmp_path)
     third.count_request(RANKER, "eas", 200, 0.1)
-    assert b'status="200",version="1"} 3.0' in third.scrape({})
+    assert b'status="200",version="1"} 3.0' in prometheus.render(third.totals({}))
     assert {path: path.stat().st_size for path in tmp_path.iterdir()} == sizes
 
 

@@ -207,7 +207,7 @@ class _ServerOptions(_CommonOptions):
 @dataclass(frozen=True, kw_only=True)
 class _GatewayOptions(_ServerOptions):
     port: tuple[int, ...] = _repeated(_integer(0, 65535), "PORT", "a port to listen on; 0 picks one", 8080)
-    status_port: int | None = _option(_PORT, "PORT", "a plain HTTP port with only /healthz, /readyz and /metrics")
+    status_port: int | None = _option(_PORT, "PORT", "a plain HTTP port with only the probes, /metrics and /statusz")
     metrics_path: str | None = _option(_url_path, "PATH", "answer on this path as on /metrics")
     cors: bool = _switch("let web pages of any origin call TensorFlow Serving's REST routes")
     token: tuple[str, ...] = _repeated(_token, "TOKEN", "a token that guards every service")

@@ -170,10 +170,12 @@ def _run_gateway(
     config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder, cutover)
     workers = WorkerPool(workspace, config, host, free[: len(options.port)])
     url = f"{'https' if tls else 'http'}://{ports.bracketed(_WILDCARD_TO_LOOPBACK.get(host, host))}:{free[0]}"
+    probes = status.PoolProbes(workers, config, workspace.folder)
     with contextlib.ExitStack() as stack:
         if options.status_port:
-            stack.enter_context(status.serving(host, options.status_port, workers.ready, workspace.folder))
-        yield _Gateway(workers, stack.enter_context(workers.running()), config, host, url)
+            stack.enter_context(status.serving(host, options.status_port, probes, workspace.folder))
+        with workers.running() as check, probes.listening():
+            yield _Gateway(workers, check, config, host, url)
 
 
 def _worker_settings(options: ServeOptions, tritons: Sequence[str], starting: list[str]) -> WorkerSettings:

@@ -5,26 +5,62 @@ import http.server
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gateway.protocols.exchange import TEXT, Reply
 from gateway.server import metrics
-from gateway.server.status import http_routes
+from gateway.server.probes import answers_without_triton
+from gateway.server.readiness import ReadinessMarkers
+from gateway.server.status import Probes, http_routes
+from tritongate.supervisor.gateway.config import WorkerConfig
+from tritongate.supervisor.gateway.workers import WorkerPool
 
-_NOT_FOUND = Reply(404, TEXT, b"this port has only /healthz, /readyz and /metrics\n")
+_NOT_FOUND = Reply(404, TEXT, b"this port has only /healthz, /readyz, /metrics and /statusz\n")
+
+
+class PoolProbes:
+    """Answers for the workers, from what they report in the shared folder."""
+
+    def __init__(self, workers: WorkerPool, config: WorkerConfig, folder: Path) -> None:
+        self._workers = workers
+        self._config = config
+        self._folder = folder
+        self._markers = ReadinessMarkers(folder, config.settings.workers)
+        self._listening = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Enter this once the workers listen, and leave it before they drain."""
+        self._listening = True
+        try:
+            yield
+        finally:
+            self._listening = False
+
+    def is_ready(self) -> bool:
+        if answers_without_triton(self._config.settings.cutover):
+            return self._takes_calls()
+        return self._workers.ready()
+
+    def is_service_ready(self, name: str) -> bool:
+        return self._takes_calls() and metrics.is_service_ready(self._folder, name)
+
+    def _takes_calls(self) -> bool:
+        return self._listening and self._markers.any_running()
 
 
 @contextlib.contextmanager
-def serving(host: str, port: int, ready: Callable[[], bool], folder: Path) -> Iterator[None]:
-    routes = http_routes(ready, lambda: metrics.render(folder))
+def serving(host: str, port: int, probes: Probes, folder: Path) -> Iterator[None]:
+    routes = http_routes(probes, lambda: metrics.read_totals(folder))
 
     class StatusHandler(http.server.BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            status, content_type, body, _ = routes.get(self.path.partition("?")[0], lambda: _NOT_FOUND)()
+            path, _, query = self.path.partition("?")
+            status, content_type, body, _trailers = routes.get(path, lambda _: _NOT_FOUND)(query.encode("latin-1"))
             self.send_response(status)
             self.send_header("Content-Type", content_type.decode())
             self.send_header("Content-Length", str(len(body)))
