@@ -13,11 +13,11 @@ from tests.support import commands, models, servables
 from tests.support.comparing import compare
 from tritongate.commands import console
 from tritongate.compare import report
-from tritongate.compare.answers import Answer, CallFailure, FailureKind
-from tritongate.compare.differences import Tolerance, find_difference
 from tritongate.compare.findings import Findings
 from tritongate.compare.requests import Request, read_requests
 from tritongate.compare.schedule import call_both, make_schedule
+from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
+from tritongate_core.compare.differences import Tolerance, find_difference
 from tritongate_core.errors import UserError
 from tritongate_core.request_files import Sample
 

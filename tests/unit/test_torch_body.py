@@ -9,8 +9,9 @@ from tests.support import corpus, eas
 from tests.support.models import spec
 from tests.support.packing import PACKERS
 from tritongate.client import Client
-from tritongate.compare.answers import Answer, TensorOrder
+from tritongate.compare.interface import TensorOrder
 from tritongate.compare.positions import with_names
+from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import InvalidArgumentError, UserError
 from tritongate_core.manifest import EAS_BODIES, Policy
 from tritongate_core.request_files import Sample, read_samples

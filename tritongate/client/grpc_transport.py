@@ -10,7 +10,7 @@ import grpc
 from tritongate.client import errors
 from tritongate.client.transport import CONNECT_SECONDS, Credentials, RawReply
 from tritongate.client.urls import Url
-from tritongate_core.errors import CAUSE_HEADER
+from tritongate_core.wire import causes
 
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -22,17 +22,6 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.min_reconnect_backoff_ms", int(CONNECT_SECONDS * 1000)),  # Despite its name, the connect timeout.
 )
-_CAUSES = {
-    "INVALID_ARGUMENT": 400,
-    "FAILED_PRECONDITION": 400,
-    "OUT_OF_RANGE": 400,
-    "UNAUTHENTICATED": 401,
-    "PERMISSION_DENIED": 403,
-    "NOT_FOUND": 404,
-    "DEADLINE_EXCEEDED": 408,
-    "RESOURCE_EXHAUSTED": 413,
-    "UNAVAILABLE": 503,
-}
 # The gRPC library reports its own connection failures as UNAVAILABLE too, and only the message tells them apart.
 # Its wording varies, so the second pattern looks at all the text up to the first quote, where a name would start.
 _NEVER_CONNECTED = re.compile(r"failed to connect to all addresses|errors resolving|DNS resolution failed", re.I)
@@ -95,12 +84,11 @@ class GrpcTransport:
             return errors.UnreachableError(f"cannot connect to {self._address} ({reason})", retryable=True)
         if code == "UNAVAILABLE" and _CONNECTION_LOST.match(text):
             return errors.UnreachableError(f"the connection to {self._address} broke ({text})", code)
-        return errors.error_for(errors.cause_in_text(code, text) or _CAUSES.get(code, 500), text, code)
+        return errors.error_for(causes.of_grpc(code, text), text, code)
 
     def close(self) -> None:
         self._channel.close()
 
 
 def _cause_trailer(call: Any) -> int | None:
-    value = dict(call.trailing_metadata() or ()).get(CAUSE_HEADER, "")
-    return int(value) if re.fullmatch(r"[45][0-9]{2}", value) else None
+    return causes.stated(dict(call.trailing_metadata() or ()))

@@ -15,10 +15,10 @@ from urllib3 import connection, exceptions
 from tritongate.client import errors
 from tritongate.client.transport import CONNECT_SECONDS, Credentials, RawReply
 from tritongate.client.urls import Url
+from tritongate_core.wire import causes
 
 _MAX_CONNECTIONS = 100
 _CONTENT_TYPE = "application/octet-stream"
-_MAX_ERROR_BYTES = 2000
 
 
 class _Connection(connection.HTTPConnection):
@@ -85,8 +85,8 @@ class HttpTransport:
                 raise errors.DeadlineError(f"{address} did not take the request within the timeout") from None
             raise errors.UnreachableError(f"the connection to {address} broke ({error.args[-1]!r})") from None
         if reply.status != 200:
-            text = reply.data[:_MAX_ERROR_BYTES].decode(errors="replace").strip() or f"{address} gave no reason"
-            raise errors.error_for(errors.cause_in_text(reply.status, text) or reply.status, text, reply.status)
+            text = causes.error_text(reply.data) or f"{address} gave no reason"
+            raise errors.error_for(causes.of_http(reply.status, text), text, reply.status)
         return RawReply(reply.data, encoding=reply.headers.get("Content-Encoding", "").lower())
 
     async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:

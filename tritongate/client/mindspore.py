@@ -8,12 +8,11 @@ from tritongate.client.calls import PreparedCall
 from tritongate.client.transport import RawReply
 from tritongate.client.urls import Target
 from tritongate_core.contract import rows
+from tritongate_core.wire import causes
 from tritongate_core.wire.mindspore import grpc_codec
 from tritongate_core.wire.mindspore.instance_values import from_value, to_value
 
 InstanceResults = list[dict[str, Any] | errors.ClientError]
-
-_CAUSES = {rows.INVALID_INPUT: 400, rows.STAGE_FAILED: 400, rows.WORKER_LOST: 502, rows.NO_WORKER: 503}
 
 
 @errors.encoding_request()
@@ -46,6 +45,6 @@ def predict(target: Target, method: str, instances: Sequence[Mapping[str, Any]])
 
 def _error(failure: rows.Failure, cause: int | None, *, whole_request: bool) -> errors.ClientError:
     code, text = failure
-    error = errors.error_for(cause or errors.cause_in_text(code, text) or _CAUSES.get(code, 500), text, code)
+    error = errors.error_for(cause or causes.of_mindspore(failure) or 500, text, code)
     error.retryable &= whole_request  # If only one instance failed, the others have already run.
     return error

@@ -16,13 +16,14 @@ from tritongate.client.client import DEFAULT_TIMEOUT, Client
 from tritongate.client.urls import FORMS_HELP
 from tritongate.commands import console, credentials
 from tritongate.compare import report
-from tritongate.compare.answers import Side
-from tritongate.compare.differences import Tolerance
-from tritongate.compare.findings import Findings, Verdict
+from tritongate.compare.findings import Findings
+from tritongate.compare.interface import Side
 from tritongate.compare.positions import with_names
 from tritongate.compare.requests import read_requests
 from tritongate.compare.schedule import call_both, make_schedule
 from tritongate.compare.sides import RemoteSide, open_export, parse_side
+from tritongate_core.compare.differences import Tolerance
+from tritongate_core.compare.verdict import Verdict
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import EAS_BODIES
 from tritongate_core.wire.eas.bodies import BODIES
@@ -61,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("new", metavar="NEW", help="the side to check")
     add("requests", nargs="+", metavar="REQUESTS", help="request files, warm-up records, recordings, or folders")
     add("--signature", "--method", default="", metavar="NAME", help="call this, whatever the requests name")
-    parser.set_defaults(rtol=1e-4, atol=1e-5, concurrency=16, timeout=DEFAULT_TIMEOUT)
+    parser.set_defaults(**dataclasses.asdict(Tolerance()), concurrency=16, timeout=DEFAULT_TIMEOUT)
     add("--rtol", type=_number(float, 0, 1), help="floats may differ by this share of OLD (default: %(default)g)")
     add("--atol", type=_number(float, 0, 1e30), help="and by this much more (default: %(default)g)")
     add("--concurrency", type=_number(int, 1, 100), metavar="N", help="calls at once (default: %(default)s)")

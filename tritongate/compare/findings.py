@@ -1,22 +1,13 @@
 """Accumulates statistics on both sides' answers, and derives the verdict."""
 
-import enum
 from dataclasses import dataclass, field
 
-from tritongate.compare.answers import Answer, CallFailure, FailureKind, Outputs
-from tritongate.compare.differences import Difference, Tolerance, find_difference
 from tritongate.compare.requests import Request
+from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
+from tritongate_core.compare.differences import Difference, Tolerance
+from tritongate_core.compare.verdict import UNCOMPARED, PartJudgement, Verdict, judge_parts, overall
 
 _ANSWERED = "answered"
-_UNCOMPARED = (FailureKind.UNSENT, FailureKind.NO_ANSWER)
-
-
-class Verdict(enum.Enum):
-    """Each value is the exit status."""
-
-    EQUAL = 0
-    DIFFERENT = 1
-    INCONCLUSIVE = 2
 
 
 @dataclass
@@ -25,7 +16,6 @@ class OutputStats:
 
     worst: Difference
     worst_request: str
-    values: int = 0
     requests: set[Request] = field(default_factory=set)
     differing: set[Request] = field(default_factory=set)
 
@@ -60,6 +50,8 @@ class Findings:
         self.errors: dict[tuple[str, str], ErrorGroup] = {}
         self.sides = {"old": SideStats(), "new": SideStats()}
         self.calls = 0
+        self.values = 0
+        """How many values were compared."""
         self.agreeing: set[Request] = set()
         self.differing: set[Request] = set()
         """A request is in both sets if only some of its calls differed."""
@@ -69,54 +61,35 @@ class Findings:
         for stats, answer in zip(self.sides.values(), (old, new), strict=True):
             kinds = {part.kind if isinstance(part, CallFailure) else None for part in answer.parts}
             stats.answered |= None in kinds
-            stats.found |= not kinds <= {FailureKind.NOT_FOUND, *_UNCOMPARED}
+            stats.found |= not kinds <= {FailureKind.NOT_FOUND, *UNCOMPARED}
             if None in kinds and answer.seconds is not None:
                 stats.seconds.append(answer.seconds)
             if answer.failure_under_load:
                 stats.calls_alone += 1
                 stats.load_error = stats.load_error or answer.failure_under_load.text
-        count = max(len(old.parts), len(new.parts))
-        verdicts = set()
-        for index in range(count):
-            # A call that failed as a whole has one part, which stands for every instance.
-            before, after = (answer.parts[index % len(answer.parts)] for answer in (old, new))
-            name = f"{request.name}, instance {index}" if count > 1 else request.name
-            if isinstance(before, CallFailure) or isinstance(after, CallFailure):
-                failures = [part if isinstance(part, CallFailure) else None for part in (before, after)]
-                verdicts.add(self._add_errors(request, name, *failures))
+        parts = list(judge_parts(old, new, self.tolerance))
+        for index, part in enumerate(parts):
+            name = f"{request.name}, instance {index}" if len(parts) > 1 else request.name
+            if any(part.failures):
+                key = outcome(part.failures[0]), outcome(part.failures[1])
+                self.errors.setdefault(key, ErrorGroup(part.verdict, name, *part.failures)).requests.add(request)
             else:
-                verdicts.add(self._add_outputs(request, name, before, after))
-        if Verdict.DIFFERENT in verdicts:
+                self._add_outputs(request, name, part)
+        verdict = overall({part.verdict for part in parts})
+        if verdict is Verdict.DIFFERENT:
             self.differing.add(request)
-        elif verdicts == {Verdict.EQUAL}:
+        elif verdict is Verdict.EQUAL:
             self.agreeing.add(request)
 
-    def _add_outputs(self, request: Request, name: str, old: Outputs, new: Outputs) -> Verdict:
-        verdict = Verdict.EQUAL
-        for key in {*old, *new}:
-            difference = find_difference(old.get(key), new.get(key), self.tolerance)
+    def _add_outputs(self, request: Request, name: str, part: PartJudgement) -> None:
+        self.values += part.values
+        for key, difference in part.differences.items():
             output = self.outputs.setdefault((request.sample.signature, key), OutputStats(difference, name))
             if difference.severity > output.worst.severity:
                 output.worst, output.worst_request = difference, name
             output.requests.add(request)
-            if difference.problem in (None, "values"):
-                output.values += old[key].size
             if difference.problem:
                 output.differing.add(request)
-                verdict = Verdict.DIFFERENT
-        return verdict
-
-    def _add_errors(self, request: Request, name: str, old: CallFailure | None, new: CallFailure | None) -> Verdict:
-        kinds = [
-            failure and (FailureKind.REFUSED if failure.kind is FailureKind.NOT_FOUND else failure.kind)
-            for failure in (old, new)
-        ]
-        if any(kind in _UNCOMPARED for kind in kinds):
-            verdict = Verdict.INCONCLUSIVE
-        else:
-            verdict = Verdict.EQUAL if kinds[0] is kinds[1] else Verdict.DIFFERENT
-        self.errors.setdefault((outcome(old), outcome(new)), ErrorGroup(verdict, name, old, new)).requests.add(request)
-        return verdict
 
     def conclude(self) -> tuple[Verdict, str]:
         """The verdict, and its reason in a sentence."""
@@ -161,7 +134,7 @@ class Findings:
             return f"no such service, version or method at {' or '.join(missing)}; check the URL"
         if not self.outputs:
             return "no request was answered by both sides; check that the requests fit the service, and --signature"
-        if not any(output.values for output in self.outputs.values()):
+        if not self.values:
             return "every output was empty; add requests whose answers hold values"
         if self.sides["new"].calls_alone > self.calls / 2:  # For example, if every batch crashes the model.
             return f"batching was hardly checked. {self._describe_load_failure('new')}"

@@ -19,7 +19,8 @@ from model_repository_tools.sources.exports import Export, find_exports
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
-from tritongate.compare.answers import Answer, CallFailure, FailureKind, TensorOrder
+from tritongate.compare.interface import TensorOrder
+from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
 from tritongate_core.errors import UserError, quote, quote_all
 from tritongate_core.request_files import Sample
 from tritongate_core.tensor import Arrays, to_array

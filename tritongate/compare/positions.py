@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tritongate.compare.answers import Answer, CallFailure, Outputs, Side, TensorOrder
+from tritongate.compare.interface import Side, TensorOrder
+from tritongate_core.compare.answers import Answer, CallFailure, Outputs
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas import real_name
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, Verdict, counted, outcome
+from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, counted, outcome
 from tritongate.compare.schedule import Schedule
+from tritongate_core.compare.verdict import Verdict
 from tritongate_core.errors import shorten
 
 FORMAT = 1

@@ -18,8 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.compare.answers import Answer, Side
+from tritongate.compare.interface import Side
 from tritongate.compare.requests import Request
+from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError
 from tritongate_core.tensor import Tensor, to_array
 from tritongate_core.wire.values import is_typed, to_tensor

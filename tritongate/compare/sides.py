@@ -13,7 +13,8 @@ from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, InvalidUrlError, Target, parse_url
-from tritongate.compare.answers import Answer, CallFailure, FailureKind, Outputs, Side, TensorOrder
+from tritongate.compare.interface import Side, TensorOrder
+from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import Sample
@@ -105,20 +106,17 @@ class RemoteSide:
 
         return {name: array(value) for name, value in answer.items() if name in (sample.outputs or answer)}
 
-    def _failure(self, error: Exception) -> CallFailure:
-        kinds = (
-            (ValueError, FailureKind.UNSENT, ""),
-            (client.BadRequestError, FailureKind.REFUSED, ""),
-            (client.NotFoundError, FailureKind.NOT_FOUND, ""),
-            (client.ServerError, FailureKind.FAILED, ""),
-            (client.UnauthorizedError, FailureKind.NO_ANSWER, self._token_advice),
-            (client.UnreachableError, FailureKind.NO_ANSWER, _UNREACHABLE_ADVICE),
-            (client.OverloadedError, FailureKind.NO_ANSWER, "lower --concurrency, or raise the service's limits"),
-            (client.DeadlineError, FailureKind.NO_ANSWER, "raise --timeout, or the service's deadline"),
-            (client.ClientError, FailureKind.NO_ANSWER, "if it was ready before, see its log for a crash"),
+    def _failure(self, error: client.ClientError | ValueError) -> CallFailure:
+        advice_by_type = (
+            (client.UnauthorizedError, self._token_advice),
+            (client.UnreachableError, _UNREACHABLE_ADVICE),
+            (client.OverloadedError, "lower --concurrency, or raise the service's limits"),
+            (client.DeadlineError, "raise --timeout, or the service's deadline"),
+            (client.UnavailableError, "if it was ready before, see its log for a crash"),
         )
-        kind, advice = next((kind, advice) for cause, kind, advice in kinds if isinstance(error, cause))
-        return CallFailure(kind, f"{error}; {advice}" if advice else str(error))
+        advice = next((f"; {advice}" for kind, advice in advice_by_type if isinstance(error, kind)), "")
+        kind = FailureKind.UNSENT if isinstance(error, ValueError) else FailureKind.of(error.category)
+        return CallFailure(kind, f"{error}{advice}")
 
 
 def _stack_instances(parts: Sequence[Outputs | CallFailure]) -> Outputs | CallFailure:

@@ -9,8 +9,8 @@ import orjson
 
 from tritongate_core.contract.rows import BYTES, STR, Failure
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, TooLargeError, quote_all
-from tritongate_core.tensor import DTYPES, MAX_RANK, check_names
-from tritongate_core.wire import json_values
+from tritongate_core.tensor import DTYPES, MAX_RANK, Arrays, check_names
+from tritongate_core.wire import causes, json_arrays, json_values
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec, missing_input
 from tritongate_core.wire.mindspore.instance_values import TYPE_NAMES
 from tritongate_core.wire.mindspore.instances import (
@@ -115,3 +115,19 @@ def _write_value(value: Value) -> Any:
         return array.tolist()
     # Like MindSpore Serving, print floats as doubles. NaN and the infinities become null.
     return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def decode_reply(body: bytes) -> list[Arrays | Failure] | Failure:
+    """A single Failure means that the request was rejected, or that all instances had that error."""
+    match json_values.parse(body, lenient=True):
+        case {"instances": list(instances)} if all(isinstance(instance, dict) for instance in instances):
+            return list(map(_read_answer, instances))
+        case {"error_msg": str(text)}:
+            return Failure(causes.NO_CODE, text)
+    raise InvalidArgumentError("expected a JSON object with 'instances' or 'error_msg'")
+
+
+def _read_answer(answer: dict[str, Any]) -> Arrays | Failure:
+    if len(answer) == 1 and isinstance(text := answer.get("error_msg"), str):
+        return Failure(causes.NO_CODE, text)
+    return {name: json_arrays.to_array(name, value) for name, value in answer.items()}

@@ -1,13 +1,17 @@
-"""TensorFlow Serving's Predict call, in both directions."""
+"""TensorFlow Serving's gRPC messages, in both directions."""
 
 import functools
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from tritongate_core.errors import InvalidArgumentError
-from tritongate_core.tensor import Buffer, Tensor, check_names
+from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.tensor import Arrays, Buffer, Tensor, check_names
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.varints import prefix
@@ -77,12 +81,46 @@ class TfServingRequest:
         return _tensors(self._body, self._message, "inputs", tf_serving_pb2.PredictRequest, limit)
 
 
-def decode_response(body: bytes) -> tuple[ModelSpec, dict[str, Tensor]]:
+def decode_response(body: bytes, limit: int | None = None) -> tuple[ModelSpec, dict[str, Tensor]]:
     message = parse(tf_serving_pb2.PackedResponse, body)
-    outputs = _tensors(
-        body, message, "outputs", tf_serving_pb2.PredictResponse, _MAX_EXPANSION * len(body) + _MAX_FILLED
-    )
-    return _read_spec(message.model_spec), outputs
+    limit = _MAX_EXPANSION * len(body) + _MAX_FILLED if limit is None else limit
+    return _read_spec(message.model_spec), _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, limit)
+
+
+def decode_classify(body: bytes) -> Arrays:
+    """Under the names of a classify signature's outputs, each of shape [examples, classes]."""
+    return _classification(parse(tf_serving_pb2.ClassificationResponse, body).result)
+
+
+def decode_regress(body: bytes) -> Arrays:
+    """Under the name of a regress signature's output, of shape [examples]."""
+    return _regression(parse(tf_serving_pb2.RegressionResponse, body).result)
+
+
+def decode_multi_inference(body: bytes) -> list[Arrays]:
+    """The outputs of each task, named as in `SIGNATURE/scores`."""
+    tasks = []
+    for task in parse(tf_serving_pb2.MultiInferenceResponse, body).results:
+        classified = task.HasField("classification_result")
+        outputs = _classification(task.classification_result) if classified else _regression(task.regression_result)
+        signature = task.model_spec.signature_name or DEFAULT_SIGNATURE
+        tasks.append({f"{signature}/{name}": array for name, array in outputs.items()})
+    return tasks
+
+
+def _classification(result: tf_serving_pb2.ClassificationResult) -> Arrays:
+    rows = [row.classes[:] for row in result.classifications]
+    if len(widths := set(map(len, rows))) > 1:
+        raise InvalidArgumentError("expected the same number of classes for each example")
+    classes, shape = list(chain.from_iterable(rows)), (len(rows), max(widths, default=0))
+    return {
+        "classes": np.fromiter(map(attrgetter("label"), classes), object, len(classes)).reshape(shape),
+        "scores": np.fromiter(map(attrgetter("score"), classes), np.float32, len(classes)).reshape(shape),
+    }
+
+
+def _regression(result: tf_serving_pb2.RegressionResult) -> Arrays:
+    return {"outputs": np.fromiter(map(attrgetter("value"), result.regressions), np.float32)}
 
 
 def _read_spec(pieces: Sequence[bytes]) -> ModelSpec:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all, wrong_names
 from tritongate_core.strings import pack_strings
-from tritongate_core.tensor import STRING, DType, Tensor, element_count, to_array
-from tritongate_core.wire import json_values
+from tritongate_core.tensor import STRING, Arrays, DType, Tensor, element_count, to_array
+from tritongate_core.wire import json_arrays, json_values
 from tritongate_core.wire.generated import tf_serving_pb2
 
 InputTypes = Mapping[str, tuple[DType, tuple[int, ...] | None]]
@@ -170,3 +170,37 @@ def _text(data: bytes) -> Any:
 
 def dumps(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def decode_reply(body: bytes, call: str) -> Arrays:
+    """Classify and regress give the outputs that gRPC does. A predict's only output is named after the reply's key."""
+    match call, json_values.parse(body, lenient=True):
+        case "predict", {"predictions": list(rows)} if rows and _is_named(rows[0]):
+            values = _columns(rows, rows[0], ())
+        case "predict", {"predictions": list(rows)}:
+            values = {"predictions": rows}
+        case "predict", {"outputs": outputs}:
+            values = outputs if _is_named(outputs) else {"outputs": outputs}
+        case "regress", {"results": list(rows)}:
+            values = {"outputs": rows}
+        case "classify", {"results": list(rows)}:
+            return _classes_and_scores(rows)
+        case _:
+            raise InvalidArgumentError(f"expected the JSON reply to a {call} call")
+    return {name: _output(name, value) for name, value in values.items()}
+
+
+def _classes_and_scores(rows: list[Any]) -> Arrays:
+    """Each row is a list of [label, score] pairs."""
+    pairs = np.array(rows, object) if any(rows) else np.empty((len(rows), 0, 2), object)
+    if pairs.ndim != 3 or pairs.shape[2] != 2:
+        raise InvalidArgumentError("expected the same number of [label, score] pairs for each example")
+    return {name: _output(name, pairs[..., column].tolist()) for column, name in enumerate(("classes", "scores"))}
+
+
+def _output(name: str, value: Any) -> NDArray[Any]:
+    array = json_arrays.to_array(name, value)
+    if array.dtype != object:
+        return array
+    items = [item if isinstance(item, bytes) else _string(name, item) for item in array.flat]
+    return np.array(items, object).reshape(array.shape)

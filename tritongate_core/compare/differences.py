@@ -14,8 +14,10 @@ _MAX_VALUE_LENGTH = 60
 
 @dataclass(frozen=True)
 class Tolerance:
-    rtol: float
-    atol: float
+    """Floats may differ by atol + rtol x |old|."""
+
+    rtol: float = 1e-4
+    atol: float = 1e-5
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.request_files import Sample
+from tritongate_core.wire.causes import Category
 
 
 class FailureKind(enum.Enum):
@@ -19,10 +20,31 @@ class FailureKind(enum.Enum):
     """Compared as equal to REFUSED, because protocols disagree on which of the two an unknown signature is."""
     FAILED = "failed"
     """The server or the model is at fault."""
+    UNSPECIFIED = "error"
+    """MindSpore's REST errors do not say who is at fault, so this is compared as equal to any of the three above."""
     UNSENT = "not sent"
     """The request cannot be encoded in the side's protocol."""
     NO_ANSWER = "no answer"
     """The request never reached the model, or the answer did not arrive."""
+
+    @staticmethod
+    def of(category: Category) -> "FailureKind":
+        return _KINDS.get(category, FailureKind.NO_ANSWER)
+
+
+_KINDS = {
+    Category.BAD_REQUEST: FailureKind.REFUSED,
+    Category.NOT_FOUND: FailureKind.NOT_FOUND,
+    Category.SERVER_ERROR: FailureKind.FAILED,
+}
+
+
+class Notation(enum.Enum):
+    """How a reply wrote its values, which decides what it could not say about them."""
+
+    TYPED = enum.auto()
+    TF_SERVING_JSON = enum.auto()
+    MINDSPORE_JSON = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -42,6 +64,9 @@ class Answer:
     """None if it was not measured."""
     failure_under_load: CallFailure | None = None
     """If the call was repeated alone, why its first, concurrent attempt got no answer."""
+    notation: Notation = Notation.TYPED
+    order: tuple[str, ...] = ()
+    """The outputs' names by position, if the reply gives both. The other side's may give only positions."""
 
     @property
     def no_answer(self) -> CallFailure | None:
@@ -50,21 +75,6 @@ class Answer:
         )
 
 
-class TensorOrder(NamedTuple):
-    """The names of a signature's tensors, in the graph's order."""
-
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-
-
-class Side(Protocol):
-    remote: bool
-    """A remote side may batch, and is called from several threads at once."""
-    takes_positions: bool
-    """Whether a request may give its tensors by position, as in `#0`."""
-
-    def tensor_order(self) -> TensorOrder | None:
-        """That of the default signature, if the side can tell."""
-
-    def answer(self, sample: Sample) -> Answer:
-        """A failed call is an Answer too. Raises UserError only if the side can answer no further request."""
+def instance_outputs(values: Mapping[str, Any]) -> Outputs:
+    """From the values of a servable's instance, which are arrays, str and bytes."""
+    return {name: np.array(one, object) if isinstance(one, str | bytes) else one for name, one in values.items()}
