@@ -23,6 +23,7 @@ _COMMANDS = {
     "inspect": "show what a build would make of a source, and why",
     "predict": "call a service and print its answer",
     "compare": "send the same requests to two sides and compare their answers",
+    "status": "show a running gateway's services, and the progress of a cut-over",
     "doctor": "check this machine or image, and run a tiny model of each framework through Triton",
 }
 _OPTIONS = {
@@ -31,7 +32,7 @@ _OPTIONS = {
     "triton": options.TritonOptions,
     "inspect": options.InspectOptions,
 }
-"""`predict`, `compare` and `doctor` are not here: they need only the base install, and declare their own arguments."""
+"""The other commands are not here: they need only the base install, and declare their own arguments."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

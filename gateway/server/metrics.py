@@ -65,8 +65,10 @@ def read_totals(folder: Path) -> Tables:
     return totals
 
 
-def is_service_ready(folder: Path, service: str) -> bool:
-    return shared_counts.read_all(folder, [SERVICE_READY])[SERVICE_READY].get((service,)) == [1]
+def read_readiness(folder: Path) -> dict[str, bool]:
+    """Of each service that a live worker knows."""
+    rows = shared_counts.read_all(folder, [SERVICE_READY])[SERVICE_READY]
+    return {str(service): bool(ready) for (service,), (ready,) in rows.items()}
 
 
 class Metrics:
@@ -109,8 +111,7 @@ class Metrics:
 
     def note_difference(self, service: str, output: str, size: float, beyond_tolerance: bool) -> None:
         """Keeps only each service's most severe one."""
-        name = output[:_MAX_OUTPUT_NAME].encode(errors="replace").decode()
-        cells = [bool(beyond_tolerance), math.inf if math.isnan(size) else float(size), name]
+        cells = [bool(beyond_tolerance), math.inf if math.isnan(size) else float(size), output[:_MAX_OUTPUT_NAME]]
         merge_row(DIFFERENCE, self._tables[DIFFERENCE], (service,), cells)
 
     def note_plan(self, plan: CutoverPlan | None) -> None:

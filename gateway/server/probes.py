@@ -46,7 +46,8 @@ class WorkerProbes:
         return answers_without_triton(self._plan) or self._readiness.all_ready()
 
     def is_service_ready(self, name: str) -> bool:
-        return self._services.get(name, False) and (self._alone or metrics.is_service_ready(self._folder, name))
+        here = self._services.get(name, False)
+        return here and (self._alone or metrics.read_readiness(self._folder).get(name, False))
 
     def _state(self, name: str) -> bool | None:
         """Whether the service is ready, or None if Triton has no such service."""

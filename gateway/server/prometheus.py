@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from gateway.server import metrics
-from gateway.server.shared_counts import Rows, Table, Tables, merge_row
+from gateway.server.shared_counts import Labels, Rows, Table, Tables, merge_row
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
@@ -65,7 +65,7 @@ class _Totals(Collector):
         table = family.table
         counter = CounterMetricFamily(f"tritongate_{family.name}", family.help, labels=table.labels)
         for labels, cells in self._totals[table].items():
-            counter.add_metric([*map(str, labels)], sum(cells[:-1]) if table.buckets else cells[0])
+            counter.add_metric(_texts(labels), sum(cells[:-1]) if table.buckets else cells[0])
         return counter
 
     def _histogram(self, family: _Family) -> Metric:
@@ -76,18 +76,23 @@ class _Totals(Collector):
         histogram = HistogramMetricFamily(f"tritongate_{family.name}", family.help, labels=table.labels[kept])
         for labels, cells in rows.items():
             buckets = list(zip([*map(str, table.buckets), "+Inf"], itertools.accumulate(cells[:-1]), strict=True))
-            histogram.add_metric([*map(str, labels)], buckets, cells[-1])
+            histogram.add_metric(_texts(labels), buckets, cells[-1])
         return histogram
 
     def _gauge(self, family: _Family) -> Metric:
         gauge = GaugeMetricFamily(f"tritongate_{family.name}", family.help, labels=family.table.labels)
         for labels, (value,) in self._totals[family.table].items():
-            gauge.add_metric([*map(str, labels)], value)
+            gauge.add_metric(_texts(labels), value)
         return gauge
 
     def _largest_difference(self) -> Metric:
         text = "The most severe difference between the two sides' answers since the gateway started."
         gauge = GaugeMetricFamily("tritongate_largest_difference", text, labels=["service", "output"])
         for (service,), (_, size, output) in self._totals[metrics.DIFFERENCE].items():
-            gauge.add_metric([str(service), output], size)
+            gauge.add_metric(_texts((service, output)), size)
         return gauge
+
+
+def _texts(labels: Labels) -> list[str]:
+    """A name that came from a path may not be valid UTF-8, and one such label would fail the whole scrape."""
+    return [str(label).encode(errors="replace").decode() for label in labels]

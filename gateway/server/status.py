@@ -47,9 +47,13 @@ def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, 
     return {
         "/healthz": lambda _: Reply(200, TEXT, b"ok\n"),
         "/readyz": readiness,
-        "/metrics": lambda _: Reply(200, prometheus.CONTENT_TYPE, prometheus.render(read_totals())),
+        "/metrics": metrics_route(read_totals),
         "/statusz": lambda _: Reply(200, JSON, statusz.render(read_totals())),
     }
+
+
+def metrics_route(read_totals: Callable[[], Tables]) -> Route:
+    return lambda _: Reply(200, prometheus.CONTENT_TYPE, prometheus.render(read_totals()))
 
 
 class GrpcHealthHandler(ProtocolHandler):

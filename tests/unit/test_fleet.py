@@ -15,6 +15,7 @@ from tritongate.supervisor.fleet.sources import WatchedSource
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process import file_changes
+from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.services import LoadOutcome, Update
 from tritongate_core.errors import UserError
 from tritongate_core.processes import cuda_environment
@@ -79,7 +80,8 @@ def test_a_build_from_a_source_that_changed_meanwhile_is_not_loaded(tmp_path, cl
 
     builder = types.SimpleNamespace(build=build, has_built=lambda _: False, release_memory=lambda: None)
     gateway = WorkerConfig(worker_settings(), TokenSources([], [], []), None, tmp_path)
-    fleet = Fleet(builder, types.SimpleNamespace(update=update), gateway, lambda one: loaded.extend(one.notes), ())
+    triton = types.SimpleNamespace(update=update, incidents=Incidents(tmp_path))
+    fleet = Fleet(builder, triton, gateway, lambda one: loaded.extend(one.notes), ())
     fleet.start([ServiceConfig("m", str(source))])
     (source / "model").touch()
     for _ in range(3):

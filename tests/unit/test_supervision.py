@@ -15,6 +15,7 @@ from gateway.server.readiness import Readiness, ReadinessMarkers
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from tritongate.supervisor.process import children, file_changes
 from tritongate.supervisor.triton import lifecycle, server, updates
+from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import PrivateRepository, read_models
 from tritongate.supervisor.triton.server import TritonLoadError
@@ -91,7 +92,7 @@ class Bench:
     def __init__(self, folder):
         self.repository, self.calls = folder / "repository", []
         self.private = PrivateRepository(folder)
-        self.models = LoadedModels(self.private)
+        self.models = LoadedModels(self.private, Incidents(folder))
         self.updater = updates.Updater(self.private, self.models)
 
     async def load(self, name, urgent=False):

@@ -199,6 +199,7 @@ class SourceOptions(_CommonOptions):
 class _ServerOptions(_CommonOptions):
     host: str = _option(_host, "HOST", "the address to listen on", "127.0.0.1")
     triton_log: str | None = _option(_log_file, "FILE", "append Triton's log; - prints it")
+    triton_metrics_port: int | None = _option(_PORT, "PORT", "serve the embedded Triton's own metrics on this port")
 
     def triton_log_file(self, default_folder: Path) -> Path | None:
         return None if self.triton_log == "-" else Path(self.triton_log or default_folder / "triton.log")
@@ -262,6 +263,7 @@ class TritonOptions(_ServerOptions):
     repository: str
     grpc_port: int = _option(_PORT, "PORT", "the port for gRPC", 8001)
     http_port: int | None = _option(_PORT, "PORT", "also serve HTTP, on this port")
+    metrics_port: int | None = _option(_PORT, "PORT", "serve /metrics, with restarts and failed updates, on this port")
     fixed: bool = _switch("read the repository once, and put no proxy before Triton")
 
 

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from gateway.server import metrics
+from gateway.server.probes import answers_without_triton
 from gateway.server.settings import WorkerSettings
+from gateway.server.status import http_routes
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, services, summary
+from tritongate.commands.cutover_notes import CutoverNotes
 from tritongate.commands.options import ServeOptions
 from tritongate.supervisor.gateway import status, tokens
 from tritongate.supervisor.gateway.config import TlsFiles, WorkerConfig
@@ -34,6 +38,11 @@ class _Settings:
         self.reading = services.read(options)
         self._changes = ChangeDetector(lambda: snapshot(*self.reading.files), _SETTINGS_QUIET_SECONDS)
         services.report(self.reading)
+
+    @property
+    def names(self) -> set[str]:
+        """Of the services, and of their EAS groups."""
+        return {name for one in self.reading.services for name in (one.name, one.policy.group) if name}
 
     def follow_edits(
         self,
@@ -79,6 +88,8 @@ def run(options: ServeOptions) -> int:
             "--triton serves what that Triton holds, and takes no source; build the sources into its repository, "
             "and give their tokens with --token-file or --config"
         )
+    if options.triton and "triton_metrics_port" in options.overridden:
+        console.warn("--triton-metrics-port is ignored with --triton; scrape that Triton's own port")
     installation.libpython()  # The listener embeds Python, so it needs the shared library just as Triton does.
     settings = _Settings(options)
     if settings.reading.errors and (options.triton or not settings.reading.services):
@@ -92,9 +103,16 @@ def run(options: ServeOptions) -> int:
 def _serve_remote(options: ServeOptions, settings: _Settings, workspace: children.Workspace) -> NoReturn:
     with _run_gateway(options, options.triton, settings.reading.services, workspace) as gateway:
 
+        def read_names() -> set[str] | None:
+            """Only the workers know what Triton holds."""
+            return settings.names.union(metrics.read_readiness(workspace.folder)) if gateway.workers.ready() else None
+
+        notes = CutoverNotes(read_names)
+
         def check() -> None:
             gateway.check()
             settings.follow_edits(gateway.config.set_services)
+            notes.show(gateway.config.settings)
 
         gateway.warn_if_open([""])  # Triton may hold any service, so only a token for all of them counts.
         console.say(f"Serving the models of Triton at {', '.join(options.triton)} on {gateway.url}")
@@ -119,7 +137,6 @@ def _serve_embedded(options: ServeOptions, settings: _Settings, workspace: child
     from tritongate.supervisor.triton import lifecycle, server
     from tritongate.supervisor.triton.services import ServiceRepository
 
-    setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder))
     output, socket = Path(options.repository or workspace.folder / "repository"), workspace.folder / "triton"
     tempfile.tempdir = str(workspace.folder)  # So that the downloads of a killed build are removed too.
     own_paths = [path for path in (options.record, options.access_log, options.triton_log, options.repository) if path]
@@ -129,6 +146,10 @@ def _serve_embedded(options: ServeOptions, settings: _Settings, workspace: child
     # Triton starts after them but must also stop after them, so that they can drain. Hence the outer stack.
     with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{socket}"], first, workspace) as gateway:
         gateway.warn_if_open([one.name for one in first if not one.policy.token_required])
+        notes = CutoverNotes(lambda: settings.names)
+        notes.show(gateway.config.settings)
+        own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
+        setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
         repository = ServiceRepository(workspace.folder, lambda: _symlink(socket, setup.grpc_socket))
         _, check_triton = outer.enter_context(lifecycle.running(setup, repository))
         builder = Builder(output, options.max_source_mb << 20, keeps_earlier=bool(options.repository))
@@ -143,24 +164,33 @@ def _serve_embedded(options: ServeOptions, settings: _Settings, workspace: child
             fleet.edit(edited, given)
             gateway.warn_if_open([one.name for one in edited if not one.policy.token_required])
 
+        def follow_changes() -> None:
+            check()
+            settings.follow_edits(edit, fleet.note_broken_edit)
+            fleet.follow_changes()
+            notes.show(gateway.config.settings)
+
         fleet.start(first)
         children.wait_until(fleet.finish_start, check=check)
         if not fleet.manifests:
-            raise UserError("no service can be served, for the causes above")
+            if not answers_without_triton(gateway.config.settings.cutover):
+                raise UserError("no service can be served, for the causes above")
+            # Clients may already depend on this gateway to reach the old server.
+            console.error("no service can be served, for the causes above; the old server answers until one can")
+            children.wait_until(lambda: fleet.manifests, check=follow_changes)
         children.wait_until(gateway.workers.ready, check=check)
         is_protected = gateway.config.is_protected
         summary.show_addresses(gateway.url, fleet.manifests, is_protected, mutual_tls=bool(options.tls_client_ca))
         console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
-        children.check_forever(
-            check, lambda: settings.follow_edits(edit, fleet.forget_refused_edit), fleet.follow_changes
-        )
+        children.check_forever(follow_changes)
 
 
 @contextlib.contextmanager
 def _run_gateway(
     options: ServeOptions, tritons: Sequence[str], known: Sequence[ServiceConfig], workspace: children.Workspace
 ) -> Iterator[_Gateway]:
-    host, free = ports.check_free(options.host, [*options.port, *filter(None, [options.status_port])])
+    other_ports = (options.status_port, None if options.triton else options.triton_metrics_port)
+    host, free = ports.check_free(options.host, [*options.port, *filter(None, other_ports)])
     tls = None
     if options.tls_cert and options.tls_key:
         tls = TlsFiles(options.tls_cert, options.tls_key, options.tls_client_ca)
@@ -173,7 +203,8 @@ def _run_gateway(
     probes = status.PoolProbes(workers, config, workspace.folder)
     with contextlib.ExitStack() as stack:
         if options.status_port:
-            stack.enter_context(status.serving(host, options.status_port, probes, workspace.folder))
+            routes = http_routes(probes, lambda: metrics.read_totals(workspace.folder))
+            stack.enter_context(status.serving(host, options.status_port, routes))
         with workers.running() as check, probes.listening():
             yield _Gateway(workers, check, config, host, url)
 

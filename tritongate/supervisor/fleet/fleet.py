@@ -45,6 +45,7 @@ class Fleet:
     ) -> None:
         self._builder = builder
         self._triton = triton
+        self._incidents = triton.incidents
         self._gateway = gateway
         self._show = show
         self._own_paths = own_paths
@@ -64,6 +65,7 @@ class Fleet:
     def start(self, services: Sequence[ServiceConfig]) -> None:
         """Build every service, those first that are likely to be quick. Each answers once Triton has loaded it."""
         self._members = {one.name: _Member(one, WatchedSource(one.location, self._own_paths)) for one in services}
+        self._incidents.expect(self._members)
         members = self._members.values()
         for member in sorted(members, key=lambda one: (not self._builder.has_built(one.service), one.source.size())):
             self._load(member, self._build(member))
@@ -99,8 +101,10 @@ class Fleet:
             self.edit(*self._refused_edit[1:])
         self._builder.release_memory()
 
-    def forget_refused_edit(self) -> None:
+    def note_broken_edit(self) -> None:
+        """The settings cannot be read. An edit that was refused before is outdated now."""
         self._refused_edit = None
+        self._incidents.count_failed_update()
 
     def edit(self, services: Sequence[ServiceConfig], tokens: Sequence[str]) -> None:
         """Apply new settings: all of them, or none if an added or changed service cannot be built."""
@@ -132,6 +136,7 @@ class Fleet:
             self._load(member, build)
         for service in services:
             self._members[service.name].service = service
+        self._incidents.expect(self._members)
         self._to_remove.update(service.name for service in removed)
         if self._to_remove and self._awaited:
             waiting, awaited = (", ".join(sorted(names)) for names in (self._to_remove, self._awaited))
@@ -147,8 +152,10 @@ class Fleet:
         member.lacks_token = service.policy.token_required and not self._gateway.has_token_for(service, tokens)
         if member.lacks_token:
             _log.error("%s requires a token that its file does not hold; give its token with --token", service.name)
-            return None
-        return self._builder.build(service, member.source, member.versions)
+        build = None if member.lacks_token else self._builder.build(service, member.source, member.versions)
+        if not build or build.broken:
+            self._incidents.count_failed_update(service.name)
+        return build
 
     def _load(self, member: _Member, build: Build | None) -> None:
         name = member.service.name
@@ -178,6 +185,8 @@ class Fleet:
         hint = "; on a machine without a GPU, add --device cpu" if service.device == "gpu" else ""
         for name, cause in outcome.failures.items():
             _log.error("%s: Triton could not load %s: %s%s", service.name, name, cause, hint)
+        if outcome.failures:
+            self._incidents.count_failed_update(service.name)
         versions = {report.name: report.manifest.version for report in build.built.reports}
         failed = {version for name, version in versions.items() if name not in outcome.served}
         member.versions = {one.version for one in outcome.served.values()} if failed else set(versions.values())

@@ -5,7 +5,7 @@ import http.server
 import socket
 import socketserver
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,9 @@ from gateway.protocols.exchange import TEXT, Reply
 from gateway.server import metrics
 from gateway.server.probes import answers_without_triton
 from gateway.server.readiness import ReadinessMarkers
-from gateway.server.status import Probes, http_routes
+from gateway.server.status import Route
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.workers import WorkerPool
-
-_NOT_FOUND = Reply(404, TEXT, b"this port has only /healthz, /readyz, /metrics and /statusz\n")
 
 
 class PoolProbes:
@@ -45,22 +43,22 @@ class PoolProbes:
         return self._workers.ready()
 
     def is_service_ready(self, name: str) -> bool:
-        return self._takes_calls() and metrics.is_service_ready(self._folder, name)
+        return self._takes_calls() and metrics.read_readiness(self._folder).get(name, False)
 
     def _takes_calls(self) -> bool:
         return self._listening and self._markers.any_running()
 
 
 @contextlib.contextmanager
-def serving(host: str, port: int, probes: Probes, folder: Path) -> Iterator[None]:
-    routes = http_routes(probes, lambda: metrics.read_totals(folder))
+def serving(host: str, port: int, routes: Mapping[str, Route]) -> Iterator[None]:
+    not_found = Reply(404, TEXT, f"this port has only {', '.join(routes)}\n".encode())
 
     class StatusHandler(http.server.BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
             path, _, query = self.path.partition("?")
-            status, content_type, body, _trailers = routes.get(path, lambda _: _NOT_FOUND)(query.encode("latin-1"))
+            status, content_type, body, _trailers = routes.get(path, lambda _: not_found)(query.encode("latin-1"))
             self.send_response(status)
             self.send_header("Content-Type", content_type.decode())
             self.send_header("Content-Length", str(len(body)))

@@ -16,6 +16,7 @@ from model_repository_tools.repository.writer import is_being_written
 from tritongate.supervisor.process import children
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate.supervisor.triton import server, shared_memory
+from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository, read_models, require_shell_safe
 from tritongate.supervisor.triton.updates import Updater, log_changes
@@ -42,6 +43,7 @@ class Repository(Protocol):
     """The folder that Triton loads from."""
     interrupted_loads: int
     """How often Triton died during the initial load."""
+    incidents: Incidents
 
     async def serve(self, triton: server.TritonProcess, tasks: asyncio.TaskGroup, on_ready: OnReady, /) -> None:
         """Runs for as long as this Triton does. It raises to have Triton restarted."""
@@ -57,6 +59,7 @@ class FixedRepository:
             require_shell_safe(name)
         self.path = folder / "models"  # A link, since the user's own path may not be shell-safe.
         self.path.symlink_to(source)
+        self.incidents = Incidents(folder)
 
     async def serve(self, triton: server.TritonProcess, _tasks: asyncio.TaskGroup, on_ready: OnReady) -> None:
         errors, processes = await triton.load_errors(), triton.model_processes()
@@ -87,7 +90,8 @@ class WatchedRepository:
         self.interrupted_loads = 0
         self._source = source
         self._expose = expose
-        self._models = LoadedModels(private)
+        self.incidents = Incidents(folder)
+        self._models = LoadedModels(private, self.incidents)
         self._updater = Updater(private, self._models)
         self._initial: InitialLoad | None = None
 
@@ -115,7 +119,7 @@ class WatchedRepository:
         while is_being_written(self._source):
             await asyncio.sleep(children.CHECK_SECONDS)
         found = read_models(self._source)
-        failures = await self._updater.load(found)
+        failures = await self._load(found)
         self.interrupted_loads -= 1
         return InitialLoad({name: model.manifest for name, model in self._models.served.items()}, failures, len(found))
 
@@ -130,6 +134,7 @@ class WatchedRepository:
                         await self._update(found)
                 except* OSError as group:  # Restarting Triton would not help with, say, a full disk.
                     _log.error("the update failed (%s); the next change starts another", group.exceptions[0])
+                    self.incidents.count_failed_update()
             await asyncio.sleep(children.CHECK_SECONDS)
 
     async def _update(self, found: Mapping[str, ModelFolder]) -> None:
@@ -137,12 +142,20 @@ class WatchedRepository:
             _log.warning("%s is gone or empty; its models go on serving", self._source)
             return
         before = self._models.served
-        for name, cause in (await self._updater.load(found)).items():
+        for name, cause in (await self._load(found)).items():
             _log.error("%s did not load, so its service stays as it was: %s", name, cause)
         loaded = self._models.served
         log_changes(before, loaded)
         await self._updater.unload_removed(found)
         log_changes(loaded, self._models.served)
+
+    async def _load(self, found: Mapping[str, ModelFolder]) -> dict[str, str]:
+        self.incidents.start_counting({model.service for model in found.values()})
+        failures = await self._updater.load(found)
+        # After a restart of Triton, a failure may be reported for a model that has been removed since.
+        for service in {found[name].service if name in found else "" for name in failures}:
+            self.incidents.count_failed_update(service)
+        return failures
 
 
 @contextlib.contextmanager
@@ -187,6 +200,7 @@ async def _supervise(setup: server.TritonSetup, repository: Repository, initial:
             if cannot_start or not isinstance(error, UserError | OSError):
                 raise error from None
             _log.warning("%s\nStarting Triton again", error)
+            repository.incidents.count_triton_restart()
         await asyncio.sleep(backoff.next_delay())
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tritongate.supervisor.process import children
+from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository
 from tritongate.supervisor.triton.server import ModelProcess, TritonLoadError, TritonProcess
 from tritongate_core.errors import UserError
@@ -45,8 +46,9 @@ class LoadedModels:
 
     _triton: TritonProcess
 
-    def __init__(self, repository: PrivateRepository) -> None:
+    def __init__(self, repository: PrivateRepository, incidents: Incidents) -> None:
         self._repository = repository
+        self._incidents = incidents
         self._served: dict[str, _ServedModel] = {}
         self._locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         self.suspect_load = asyncio.Lock()
@@ -106,6 +108,7 @@ class LoadedModels:
         name, (service, version) = served.model.name, served.model.service_version
         if served.loaded:
             _log.warning("a process of %s died or hung; loading the model again", name)
+            self._incidents.count_model_restart(served.model.service)
             self._triton.record_leaked_model()
             served.loaded = False
             # Unloading tells the gateways that the model is down. Skip it if they would fall back to an older version.

@@ -48,6 +48,10 @@ class ModelFolder:
         built = _BUILT_NAME.fullmatch(self.name)
         return (built[1], int(built[2])) if built else (self.name, 0)
 
+    @property
+    def service(self) -> str:
+        return self.manifest.service if self.manifest else self.service_version[0].removesuffix(".")
+
 
 def read_models(repository: Path) -> dict[str, ModelFolder]:
     try:

@@ -66,6 +66,8 @@ class TritonSetup:
     http: bool = False
     ports: TritonPorts | None = None
     """If set, Triton listens on these itself. It then loads the whole repository at start-up, and has no load API."""
+    metrics: tuple[str, int] | None = None
+    """The host and port on which Triton serves its own metrics."""
 
     @property
     def grpc_address(self) -> str:
@@ -246,6 +248,7 @@ def _command(setup: TritonSetup, repository: Path) -> list[str]:
     http = [f"--http-address=unix:{setup.http_socket}"]
     if setup.ports:
         http = [f"--http-address={setup.ports.host}", f"--http-port={setup.ports.http}"]
+    metrics = [f"--metrics-address={setup.metrics[0]}", f"--metrics-port={setup.metrics[1]}"] if setup.metrics else []
     return [
         str(setup.installation.server),
         f"--model-repository={repository}",
@@ -257,7 +260,8 @@ def _command(setup: TritonSetup, repository: Path) -> list[str]:
         f"--grpc-port={grpc_port}",
         f"--allow-http={setup.http}".lower(),
         *(http if setup.http else []),
-        "--allow-metrics=false",
+        f"--allow-metrics={bool(metrics)}".lower(),
+        *metrics,
         "--disable-auto-complete-config",  # Our configs are complete, and completing one loads the model twice.
         f"--model-load-thread-count={4 * _MAX_PARALLEL_LOADS}",  # Spare threads for the urgent loads.
         "--exit-on-error=false",  # One broken model must not stop the others.

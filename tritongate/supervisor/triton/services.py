@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import server, shared_memory
+from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.lifecycle import InitialLoad, OnReady
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository
@@ -46,7 +47,8 @@ class ServiceRepository:
         self._private = PrivateRepository(folder)
         self.path = self._private.path
         self._expose = expose
-        self._models = LoadedModels(self._private)
+        self.incidents = Incidents(folder)
+        self._models = LoadedModels(self._private, self.incidents)
         self._updaters: dict[str, Updater] = {}
         self._latest: dict[str, Update] = {}
 

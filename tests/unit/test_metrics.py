@@ -80,7 +80,7 @@ def test_only_the_most_severe_difference_of_any_worker_is_kept(workers, differen
 def test_a_service_is_ready_only_if_it_is_on_every_live_worker(workers, tmp_path):
     workers[0].note_readiness(True, {"a": True, "b": True})
     workers[1].note_readiness(False, {"a": True, "b": False})
-    assert [metrics.is_service_ready(tmp_path, name) for name in "abc"] == [True, False, False]
+    assert metrics.read_readiness(tmp_path) == {"a": True, "b": False}
     os.utime(tmp_path / "worker1.metrics", (0, 0))
     assert scrape(workers[0], "service_ready") == {("a",): 1, ("b",): 1}
 

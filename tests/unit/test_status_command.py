@@ -1,0 +1,151 @@
+"""`tritongate status` against scripted servers, and what `serve --cutover` says about its plan."""
+
+import contextlib
+import dataclasses
+import http.server
+import json
+import math
+import ssl
+import threading
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from gateway.cutover.plan import CutoverPlan, OldServer, Split
+from gateway.server import metrics, statusz
+from tests.support import commands
+from tests.support.settings import worker_settings
+from tritongate import cli
+from tritongate.commands.cutover_notes import CutoverNotes
+from tritongate.supervisor.triton.incidents import Incidents
+
+OLD = OldServer("http://127.0.0.1:1", "http://127.0.0.1:1")
+SPLIT = Split(OLD, 25, 10, 1e-4, 1e-5)
+
+
+@pytest.fixture
+def document(tmp_path):
+    incidents, worker = Incidents(tmp_path), metrics.Metrics(tmp_path)
+    incidents.expect(["ranker", "un\x1bbuilt\n"])
+    incidents.count_model_restart("ranker")
+    incidents.count_triton_restart()
+    worker.note_plan(CutoverPlan(OLD, {"ranker": SPLIT}))
+    worker.note_readiness(True, {"ranker": True})
+    worker.count_request(SimpleNamespace(name="ranker", version=3), "eas", 503, 0.004)
+    for side in ("old", "old", "old", "old", "new"):
+        worker.count_cutover("ranker", side, False, 0.02)
+    worker.count_cutover("", "old", True, 0.02)
+    worker.count_fallback("ranker", 503)
+    worker.count_comparison("ranker", "different")
+    worker.note_difference("ranker", "scores", math.inf, True)
+    return statusz.render(worker.totals({("ranker", 3): 0, ("ranker", 2): 0}))
+
+
+@contextlib.contextmanager
+def answering(body, code=200, tls=None):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(code if self.path == "/statusz" else 404)
+            self.send_header("Location", "/elsewhere")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def status(capsys, monkeypatch):
+    monkeypatch.setattr(cli.signals, "install_handlers", lambda: None)
+
+    def run(*arguments, code=0):
+        assert cli.main(["status", *map(str, arguments)]) == code
+        return capsys.readouterr()[code]
+
+    return run
+
+
+def test_the_tables_show_the_services_the_sides_and_the_comparisons(document, status):
+    with answering(document) as url:
+        lines = [" ".join(line.split()) for line in status(url).splitlines()]
+        assert json.loads(status(f"{url}/statusz/", "--json")) == json.loads(document)
+    assert [line for line in lines if line and not line.isupper()] == [
+        "Ready. Restarts of Triton: 1. Counts are since the gateway started.",
+        "ranker 2,3 ready 1 1 3.8 5.0 1 0",
+        r"un\x1bbuilt\n - not ready 0 0 - - 0 0",
+        "ranker old 75% 80.0% 4 0 17.5 24.9 -",
+        "ranker new 25% 20.0% 1 0 17.5 24.9 1",
+        "(unlisted) old - 100.0% 1 1 17.5 24.9 -",
+        "(unlisted) new - 0.0% 0 0 - - -",
+        "ranker 10% 0 1 0 0 a mismatch in scores",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "cause"),
+    [
+        (b"", 404, "answers with status 404"),
+        (b"", 302, "answers with status 302"),
+        (b"<html>", 200, "does not answer with a gateway's status"),
+        (b"[]", 200, "does not answer with a gateway's status"),
+        (b'{"format": 1, "services": [null]}', 200, "does not answer with a gateway's status"),
+        (b'{"format": 2}', 200, "upgrade Tritongate"),
+    ],
+)
+def test_another_server_s_answer_is_a_clear_error(status, body, code, cause):
+    with answering(body, code) as url:
+        assert cause in status(url, code=1)
+
+
+def test_a_wrong_address_is_a_clear_error(status):
+    closed = f"127.0.0.1:{commands.free_port()}"
+    assert "that the gateway runs" in status(f"http://{closed}", code=1)
+    assert "need TLS" in status(f"http://{closed}", "--ca=ca.pem", code=1)
+    assert "no valid host and port" in status("http://127.0.0.1:99999", code=1)
+    for url in (closed, f"grpc://{closed}", f"http://user:hunter2@{closed}"):
+        assert "expected the gateway's URL" in (message := status(url, code=1)) and "hunter2" not in message
+
+
+def test_it_speaks_mutual_tls(document, status, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.configure_trust(context)
+    context.verify_mode = ssl.CERT_REQUIRED
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(own := tmp_path / "own.pem")
+    with answering(document, tls=context) as url:
+        assert "ranker" in status(url, "--ca", ca, "--certificate", own, "--private-key", own)
+        assert "check --ca and --certificate" in status(url, code=1)
+        assert "check --ca and --certificate" in status(url, "--ca", ca, code=1)
+        assert "use https://" in status(url.replace("https", "http"), code=1)
+        assert "give a PEM file" in status(url, "--ca", tmp_path / "absent", code=1)
+
+
+def test_serve_says_each_thing_about_its_plan_once(capsys):
+    known = [None, {"ranker", "plain"}, {"ranker", "plain"}]
+    notes = CutoverNotes(lambda: known.pop(0))
+    plan = CutoverPlan(OLD, dict.fromkeys(("rankr", "group.plain", "plain", "zzz"), SPLIT))
+    settings = worker_settings(cutover=plan, tokens=["secret"])
+    for _ in range(3):
+        notes.show(settings)
+    said, warned = capsys.readouterr()
+    assert said == f"Calls that the cut-over file does not list go to {OLD.url}\n"
+    assert [line.rpartition("; ")[2] for line in warned.splitlines()] == [
+        "list a service to have its token checked here",
+        "did you mean 'ranker'?",
+        "check the name, or add the service",
+    ]
+    notes.show(dataclasses.replace(settings, cutover=CutoverPlan(None, plan.services)))
+    said, warned = capsys.readouterr()
+    assert ("are answered here" in said, warned) == (True, "")

@@ -1,0 +1,143 @@
+"""`tritongate status`: reads a gateway's /statusz, and prints it as tables."""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import urllib3
+
+from tritongate.client.transport import Credentials
+from tritongate.commands import console
+from tritongate_core.errors import UserError
+
+_FORMAT = 1
+_TIMEOUT_SECONDS = 10
+_MAX_BYTES = 16 << 20
+_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?(/[\w.~%/-]*)?", re.ASCII | re.IGNORECASE)
+_NOT_A_GATEWAY = "give the URL of a gateway of this release, or of its --status-port, with no service's path"
+_UNLISTED = "(unlisted)"
+
+_Json = Mapping[str, Any]
+_Row = Sequence[str | int]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the gateway or its --status-port, as http[s]://HOST[:PORT]")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--ca", metavar="FILE", help="the authority that signed the server's certificate, as PEM")
+    add("--certificate", metavar="FILE", help="our own certificate, for mutual TLS")
+    add("--private-key", metavar="FILE", help="its key")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # The text is not repeated, since it may hold a password.
+    if not _URL.fullmatch(arguments.url):
+        raise UserError("expected the gateway's URL as http[s]://HOST[:PORT], such as http://127.0.0.1:8080")
+    url = f"{arguments.url.rstrip('/').removesuffix('/statusz')}/statusz"
+    body = _fetch(url, _tls_settings(arguments))
+    try:
+        status = json.loads(body)
+        if (found := int(status["format"])) != _FORMAT:
+            raise UserError(f"{url} answers in format {found}, and this release reads {_FORMAT}; upgrade Tritongate")
+        tables = format_status(status)
+    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+        raise UserError(f"{url} does not answer with a gateway's status; {_NOT_A_GATEWAY}") from None
+    console.say(json.dumps(status, indent=2) if arguments.json else tables)
+    return 0
+
+
+def _tls_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    if not arguments.url.lower().startswith("https:"):
+        if arguments.ca or arguments.certificate or arguments.private_key:
+            raise UserError("--ca, --certificate and --private-key need TLS; use an https:// URL")
+        return {}
+    if arguments.private_key and not arguments.certificate:
+        raise UserError("--private-key needs --certificate; give both, or neither")
+    try:
+        return {
+            "ssl_context": Credentials("", arguments.ca, arguments.certificate, arguments.private_key).tls_context()
+        }
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _fetch(url: str, tls: Mapping[str, Any]) -> bytes:
+    try:
+        with urllib3.PoolManager(retries=False, timeout=_TIMEOUT_SECONDS, **tls) as pool:
+            reply = pool.request("GET", url, preload_content=False)
+            if reply.status != 200:
+                raise UserError(f"{url} answers with status {reply.status}; {_NOT_A_GATEWAY}")
+            return reply.read(_MAX_BYTES)
+    except urllib3.exceptions.LocationParseError:
+        raise UserError(f"{url} has no valid host and port; check them") from None
+    except urllib3.exceptions.NewConnectionError as error:
+        cause = getattr(error.__cause__, "strerror", None) or error
+        raise UserError(f"cannot connect to {url} ({cause}); check the address, and that the gateway runs") from None
+    except urllib3.exceptions.TimeoutError:
+        raise UserError(f"{url} did not answer within {_TIMEOUT_SECONDS} s; check the address") from None
+    except urllib3.exceptions.HTTPError as error:
+        remedy = "check --ca and --certificate, and that the port has TLS" if tls else "if it has TLS, use https://"
+        raise UserError(f"the connection to {url} failed ({error.args[-1]}); {remedy}") from None
+
+
+def format_status(status: _Json) -> str:
+    services = status["services"]
+    moving = [(service["name"], service["cutover"]) for service in services if service["cutover"]]
+    sides = [row for name, move in moving for row in _side_rows(name, move, move["new_percent"])]
+    if status["unlisted"]:
+        sides += _side_rows(_UNLISTED, status["unlisted"], None)
+    state = "Ready" if status["ready"] else "Not ready: Triton is away, still loading, or has no service"
+    restarts = f". Restarts of Triton: {status['triton_restarts']}" if status["triton_restarts"] else ""
+    parts = [
+        f"{state}{restarts}. Counts are since the gateway started.",
+        _table(
+            ("SERVICE", "VERSION", "STATE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "RESTARTS", "FAILED UPDATES"),
+            [_service_row(service) for service in services],
+        ),
+        _table(("CUT-OVER", "SIDE", "PLANNED", "SHARE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "FALLBACKS"), sides),
+        _table(
+            ("COMPARED", "PLANNED", "EQUAL", "DIFFERENT", "INCONCLUSIVE", "DROPPED", "LARGEST DIFFERENCE"),
+            [_comparison_row(name, move) for name, move in moving],
+        ),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _service_row(service: _Json) -> _Row:
+    versions = ",".join(map(str, service["versions"])) or "-"
+    incidents = ("-" if service[key] is None else service[key] for key in ("model_restarts", "failed_updates"))
+    return service["name"], versions, service["state"], *_traffic(service), *incidents
+
+
+def _side_rows(name: str, move: _Json, new_percent: float | None) -> Iterator[_Row]:
+    total = move["old"]["requests"] + move["new"]["requests"]
+    for side in ("old", "new"):
+        planned = "-" if new_percent is None else f"{new_percent if side == 'new' else 100 - new_percent:g}%"
+        share = f"{move[side]['requests'] / total:.1%}" if total else "-"
+        yield name, side, planned, share, *_traffic(move[side]), move.get("fallbacks", "-") if side == "new" else "-"
+
+
+def _comparison_row(name: str, move: _Json) -> _Row:
+    largest = "-"
+    if found := move["largest_difference"]:
+        size = "a mismatch" if found["size"] is None else f"{found['size']:.3g}"
+        where = f" in {found['output']}" if found["output"] else ""
+        largest = f"{size}{where}{'' if found['beyond_tolerance'] else ', within tolerance'}"
+    counts = (move["compared"][result] for result in ("equal", "different", "inconclusive"))
+    return name, f"{move['compare_percent']:g}%", *counts, move["comparisons_dropped"], largest
+
+
+def _traffic(counts: _Json) -> _Row:
+    latency = (f"{counts['latency'][key]:.1f}" if counts["latency"] else "-" for key in ("p50_ms", "p99_ms"))
+    return counts["requests"], counts["errors"], *latency
+
+
+def _table(titles: _Row, rows: Sequence[_Row]) -> str:
+    if not rows:
+        return ""
+    lines = [[str(cell).replace("\n", "\\n") for cell in row] for row in (titles, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
