@@ -8,8 +8,10 @@ import shlex
 import shutil
 import string
 import subprocess
+import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import yaml
@@ -18,26 +20,47 @@ from tests.support import commands, corpus
 
 DEPLOY = corpus.ROOT / "deploy"
 CHART = DEPLOY / "helm" / "tritongate"
+MONITORING = DEPLOY / "monitoring"
 _TOOLS = corpus.ROOT / ".venv-tools"
-_CONDA_PACKAGES = {"helm": "kubernetes-helm=4.2", "docker-compose": "docker-compose=5.5"}
+_CONDA_PACKAGES = {
+    "helm": "kubernetes-helm=4.2",
+    "docker-compose": "docker-compose=5.5",
+    "prometheus": "prometheus=2.34",
+}
+_DEBIAN_PACKAGES = {"promtool": "prometheus"}  # conda-forge's Prometheus lacks it.
 
 
 def tool(name):
-    """From PATH, else from conda-forge. A machine with neither skips the test, unless it is CI."""
+    """From PATH, else from conda-forge or Debian. A machine with neither skips the test, unless it is CI."""
     if found := shutil.which(name):
         return found
+    installer, install = ("micromamba", _from_conda) if name in _CONDA_PACKAGES else ("apt-get", _from_debian)
     program = _TOOLS / name / "bin" / name
     _TOOLS.mkdir(exist_ok=True)
     with (_TOOLS / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Test files may run side by side.
-        if not program.exists() and shutil.which("micromamba"):
+        if not program.exists() and shutil.which(installer):
             shutil.rmtree(_TOOLS / name, ignore_errors=True)
-            create = ["micromamba", "create", "--quiet", "--yes", "--prefix", _TOOLS / name]
-            subprocess.run([*create, "--channel", "conda-forge", _CONDA_PACKAGES[name]], check=True)
+            install(name)
     if not program.exists():
         stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
-        stop(f"this check of deploy/ needs {name}; put it, or micromamba, on PATH")
+        stop(f"this check of deploy/ needs {name}; put it, or {installer}, on PATH")
     return str(program)
+
+
+def _from_conda(name):
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", _TOOLS / name]
+    subprocess.run([*create, "--channel", "conda-forge", _CONDA_PACKAGES[name]], check=True)
+
+
+def _from_debian(name):
+    """Only unpacks the package, with package lists of its own, so it needs no root and changes no system."""
+    with tempfile.TemporaryDirectory(dir=_TOOLS) as folder:
+        apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}", "-o", f"Dir::Cache={folder}"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "download", _DEBIAN_PACKAGES[name]], check=True, cwd=folder)
+        subprocess.run(["dpkg-deb", "--extract", *Path(folder).glob("*.deb"), f"{folder}/root"], check=True)
+        Path(folder, "root/usr").rename(_TOOLS / name)
 
 
 def helm(*arguments, values, status=0):
@@ -60,6 +83,11 @@ def render(values):
 
 def pod(objects, part):
     return objects["Deployment", part]["spec"]["template"]["spec"]
+
+
+def alert_rules():
+    (group,) = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
+    return {rule["alert"]: rule for rule in group["rules"]}
 
 
 def compose(*files, status=0, **variables):

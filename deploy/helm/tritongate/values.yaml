@@ -7,6 +7,23 @@ services: []
 # A Secret whose key `tokens` has one token a line: TOKEN for every service, or NAME: TOKEN for one.
 tokenSecret: ""
 
+# The cut-over file (docs/guides/cutover.md). The gateways pick up an edit without a restart, once the kubelet has
+# refreshed their copy, which by default can take a minute or two. Only setting or emptying it replaces their pods.
+cutover: {}
+#  old: https://old-host
+#  old_ca: old.pem
+#  services:
+#    ranker: {new_percent: 5, compare_percent: 10}
+# The certificates that `old_ca` names, as PEM text by file name: --set-file 'cutoverCAs.old\.pem=ca.pem'
+cutoverCAs: {}
+
+# For the Prometheus Operator. It covers Triton's pods too if networkPolicy lets their metrics be read.
+podMonitor:
+  enabled: false
+  interval: 15s
+  # Those that your Prometheus selects PodMonitors by, such as {release: prometheus}.
+  labels: {}
+
 imagePullSecrets: []
 
 # The init step of each Triton pod. It runs in Triton's image, with Triton's resources.

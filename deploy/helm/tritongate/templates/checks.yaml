@@ -72,3 +72,27 @@ API server would refuse after half of the release had been applied.
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- /* A running gateway ignores a bad cut-over file, so the mistake would only show when a pod next fails to start. */}}
+{{- with $cutover := .Values.cutover }}
+{{- if not (or .old .services) }}
+{{- fail "cutover.old is missing; give the old server's URL, as in https://old-host" }}
+{{- end }}
+{{- $sections := dict "cutover" $cutover }}
+{{- range $name, $service := .services }}
+{{- $_ := set $sections (print "cutover.services." $name) ($service | default dict) }}
+{{- end }}
+{{- range $place, $section := $sections }}
+{{- if and (or (ne $place "cutover") $section.old_grpc) (not (or $section.old $cutover.old)) }}
+{{- fail (printf "%s.old is missing; give the old server's URL" $place) }}
+{{- end }}
+{{- if and $section.old_ca (not (hasKey ($.Values.cutoverCAs | default dict) $section.old_ca)) }}
+{{- fail (printf "%s.old_ca names %q; add that file to cutoverCAs" $place $section.old_ca) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $file, $text := .Values.cutoverCAs }}
+{{- if or (contains "PRIVATE KEY" $text) (not (contains "BEGIN CERTIFICATE" $text)) }}
+{{- fail (printf "cutoverCAs.%s must be certificates as PEM text, with no key, since it ends up in a ConfigMap; give it with --set-file" $file) }}
+{{- end }}
+{{- end }}

@@ -24,6 +24,9 @@
             {{- if $gateway.tls.verifyClients }}
             - --tls-client-ca=/secrets/tls/ca.crt
             {{- end }}
+            {{- if .Values.cutover }}
+            - --cutover=/settings/cutover.yaml
+            {{- end }}
             {{- range $gateway.args }}
             - {{ include "tritongate.text" . | quote }}
             {{- end }}
@@ -56,6 +59,10 @@
             {{- if $gateway.tls.secret }}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
             {{- end }}
+            {{- if .Values.cutover }}
+            # The whole folder: the kubelet never refreshes a file that is mounted with subPath.
+            - {name: settings, mountPath: /settings, readOnly: true}
+            {{- end }}
       volumes:
         # In memory, because the workers' settings in it hold the tokens.
         - {name: tmp, emptyDir: {medium: Memory}}
@@ -65,6 +72,20 @@
         {{- with $gateway.tls.secret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
+        {{- if .Values.cutover }}
+        - {name: settings, configMap: {name: {{ include "tritongate.name" $self }}}}
+        {{- end }}
+{{- if .Values.cutover }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "tritongate.metadata" $self | nindent 2 }}
+data:
+  cutover.yaml: | {{- merge (dict "format" 1) .Values.cutover | toYaml | nindent 4 }}
+  {{- range $file, $text := .Values.cutoverCAs }}
+  {{ $file }}: {{ toJson $text }}
+  {{- end }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,0 +1,9 @@
+# Add this to compose.yaml to share the traffic with the old servers, as docs/guides/cutover.md describes.
+# CUTOVER is a folder with cutover.yaml, and any CA file that it names. The gateway's user, 10001, must be able to read them.
+services:
+  gateway:
+    environment:
+      TRITONGATE_CUTOVER: /settings/cutover.yaml
+    volumes:
+      # The whole folder: an editor replaces the file, and a mount of the file alone would keep showing the old one.
+      - {type: bind, source: "${CUTOVER:?set it to the absolute path of the folder with cutover.yaml}", target: /settings, read_only: true}
