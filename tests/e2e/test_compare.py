@@ -10,15 +10,20 @@ import termios
 import numpy as np
 import onnx
 import pytest
+import tensorflow as tf
 import yaml
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from tests.support import commands, corpus, eas, models, servables
 from tests.support.comparing import compare, differing, save_cases
+from tritongate.client import pack_examples
 from tritongate_core.wire.generated import eas_pb2
 
 MLP = "onnx_mlp_dynamic"
 MEAN = "tf2_batch_mean"
 NORM = "onnx_batch_norm_live"
+EXACTLY = ("--rtol", 0, "--atol", 0)
+EXAMPLES = {"context": {"word": "é"}, "examples": [{"a": 1.0, "id": 2**53 + 1}, {"a": -1e20, "id": 0}]}
 _SERVABLE = """
     def triple(x):
         if x.min() < 0:
@@ -55,6 +60,32 @@ def with_one_weight_changed(path):
     return path
 
 
+def save_heads(path, weight):
+    """An estimator's heads. `scores` has no labels, and `regress` gives a column."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        examples = v1.placeholder(tf.string, [None])
+        types = {"a": tf.float32, "id": tf.int64, "word": tf.string}
+        parsed = tf.io.parse_example(examples, {name: tf.io.FixedLenFeature([], one) for name, one in types.items()})
+        total = (parsed["a"] * weight + tf.cast(parsed["id"] % 10, tf.float32))[:, None]
+        scores, classes = tf.concat([total, -total], 1), tf.stack([parsed["word"], parsed["word"] + "!"], 1)
+        heads = {
+            "serving_default": {"classes": classes, "scores": scores},
+            "scores": {"scores": scores},
+            "regress": {"outputs": total},
+            "ids": {"id": parsed["id"], "word_bytes": parsed["word"], "log": tf.math.log(total)},
+        }
+        info = v1.saved_model.build_tensor_info
+        signatures = {
+            name: v1.saved_model.build_signature_def({"inputs": info(examples)}, {k: info(v) for k, v in one.items()})
+            for name, one in heads.items()
+        }
+        builder = v1.saved_model.Builder(str(path))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    return path
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("compare")
@@ -72,6 +103,8 @@ def server(folder):
         "triple": {"source": triple, "token": "one"},
         "limited": {"source": triple, "token": "two", "rate_limit": 30},
         "minus": {"source": minus, "eas_body": "onnx"},
+        "heads": {"source": save_heads(folder / "heads", 0.1)},
+        "retrained": {"source": save_heads(folder / "retrained", 0.2), "signatures": ["serving_default", "regress"]},
         "stages": {"source": servables.write_servable(folder / "stages", _SERVABLE)},
     }
     entries = [{**entry, "name": name, "source": str(entry["source"])} for name, entry in services.items()]
@@ -84,7 +117,8 @@ def server(folder):
 @pytest.fixture(scope="module")
 def url(server):
     def of(service, scheme="http"):
-        return f"{scheme}://127.0.0.1:{server.port}{'/api/predict' * (scheme == 'http')}/{service}"
+        route = {"http": "/api/predict", "rest": "/v1/models", "mindspore rest": "/model"}.get(scheme, "")
+        return f"{'http' if route else scheme}://127.0.0.1:{server.port}{route}/{service}"
 
     return of
 
@@ -125,10 +159,19 @@ def test_wrong_batching_is_caught_on_the_old_side_too(url, tmp_path):
 def test_one_json_file_serves_sides_of_every_protocol(url, folder, tmp_path):
     request = save(tmp_path / "r.JSON", {"instances": [{"x": [1, 2]}, {"x": [3.5, 4]}]}, "utf-16")
     tokens = ("--old-token", "one", "--new-token", "one", "--repeat", 2)
-    sides = [url("triple"), url("triple", "grpc"), url("stages/plain", "mindspore"), folder / "triple.onnx"]
+    sides = [
+        url("triple"),
+        url("triple/v1/models/hosted:predict"),
+        url("triple", "grpc"),
+        url("stages/plain", "mindspore"),
+        url("triple/versions/1", "rest"),
+        url("stages/version/1:plain", "mindspore rest"),
+        folder / "triple.onnx",
+    ]
     for old, new in zip(sides, sides[1:] + sides[:1], strict=True):
         report = compare(old, new, request, *tokens)
         assert (report["verdict"], report["errors"]) == ("equal", []), report
+        assert [output["name"] for output in report["outputs"]] == ["y"]
         assert report["old"]["latency_ms"]["median"] > 0 < report["new"]["latency_ms"]["max"]
 
 
@@ -143,6 +186,60 @@ def test_servables_are_compared_instance_by_instance(url, tmp_path):
     note, y = compare(f"{stages}/before", f"{stages}/after", request, "--repeat", 2)["outputs"]
     assert y["problem"] is None
     assert note["worst"] == {"request": f"{request}, instance 1", "index": [], "old": "'before'", "new": "'after'"}
+
+
+def test_mindspores_rest_api_is_compared_with_its_grpc_and_with_itself(url, tmp_path):
+    request = save(tmp_path / "r.json", {"instances": [{"x": [-1]}, {"x": [0.1]}]})
+    before, after = (url(f"stages:{method}", "mindspore rest") for method in ("before", "after"))
+    same = compare(before, url("stages/before", "mindspore"), request, "--repeat", 2, *EXACTLY)
+    assert (same["verdict"], [one["old"]["kind"] for one in same["errors"]]) == ("equal", ["error"])
+    assert differing(compare(before, after, request, "--repeat", 2)) == ["note"]
+    assert "at NEW" in compare(before, url("stages:absent", "mindspore rest"), request, "--repeat", 1)["reason"]
+
+
+def test_a_changed_weight_is_named_over_rest(url, tmp_path):
+    requests = save_cases(MLP, tmp_path)
+    assert compare(url("mlp", "rest"), url("mlp"), requests, "--concurrency", 1, *EXACTLY)["verdict"] == "equal"
+    assert differing(compare(url("mlp", "rest"), url("changed", "rest"), requests, "--repeat", 1)) == ["output"]
+
+
+@pytest.mark.parametrize(
+    ("call", "signature", "output"),
+    [
+        ("classify", "serving_default", "scores"),
+        ("classify", "scores", "scores"),
+        ("regress", "regress", "outputs"),
+        ("predict", "ids", "word_bytes"),
+    ],
+)
+def test_each_call_on_examples_equals_the_others_and_a_predict(url, tmp_path, call, signature, output):
+    request = save(tmp_path / "r.json", {"signature_name": signature, **EXAMPLES})
+    sides = [url(f"heads:{call}", "rest"), url(f"heads:{call}", "grpc"), url("heads", "rest"), url("heads")]
+    for old, new in zip(sides, sides[1:] + sides[:1], strict=True):
+        report = compare(old, new, request, "--concurrency", 1, *EXACTLY)
+        assert (report["verdict"], report["errors"]) == ("equal", []), report
+        assert output in [one["name"] for one in report["outputs"]]
+
+
+def test_classify_and_regress_are_replayed_from_a_recording_and_from_warm_up_records(url, folder, tmp_path):
+    request = save(tmp_path / "r.json", EXAMPLES)
+    printed = commands.run("predict", url("retrained:classify", "rest"), request, "--json")
+    assert json.loads(printed)["outputs"]["classes"] == [["é", "é!"]] * 2
+    commands.wait_for(lambda: '"retrained"' in (folder / "live.jsonl").read_text())
+    recording = shutil.copy(folder / "live.jsonl", tmp_path)
+    sides = url("retrained:classify", "grpc"), url("heads:classify", "rest")
+    assert differing(compare(*sides, recording, "--repeat", 1)) == ["scores"]
+
+    examples = [tf.train.Example.FromString(one) for one in pack_examples(EXAMPLES["examples"])]
+    context = tf.train.Example.FromString(pack_examples([EXAMPLES["context"]])[0])
+    given = {"example_list_with_context": {"examples": examples, "context": context}}
+    log = PredictionLog(regress_log={"request": {"model_spec": {"signature_name": "regress"}, "input": given}})
+    with tf.io.TFRecordWriter(str(warmup := tmp_path / "tf_serving_warmup_requests")) as writer:
+        writer.write(log.SerializeToString())
+    assert compare(folder / "heads", url("heads:regress", "rest"), warmup, "--repeat", 2)["verdict"] == "equal"
+    sides = url("heads:regress", "rest"), url("retrained:regress", "grpc")
+    assert differing(compare(*sides, warmup, "--repeat", 1)) == ["outputs"]
+    assert "leave :regress out" in compare(*sides, save(request, {"x": [1]}), "--repeat", 1)["reason"]
 
 
 def test_a_recording_is_replayed_for_the_service_that_is_compared(server, url, folder, tmp_path):

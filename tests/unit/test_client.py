@@ -137,6 +137,16 @@ def predict(request):
         ("mindspore://h:1/add/versions/2/add_cast", ("mindspore", "add", 2, None, "add_cast"), "h:1"),
         ("mindspore+tls://h:1/add/version/2:add_cast", ("mindspore", "add", 2, None, "add_cast"), "h:1"),
         ("mindspore://h:1/add", ("mindspore", "add", None, None, ""), "h:1"),
+        ("grpc://h:1/m/versions/2:regress", ("tf_serving", "m", 2, None, "", False, "regress"), "h:1"),
+        (
+            "https://h/in/v1/models/a%2Fb/labels/c:classify",
+            ("tf_serving", "a/b", None, "c", "", True, "classify"),
+            "h:443",
+        ),
+        ("http://h:1/v1/models/model/", ("tf_serving", "model", None, None, "", True), "h:1"),
+        ("http://h/api/predict/s/v1/models/m:predict", ("tf_serving", "s", None, None, "", True), "h:80"),
+        ("http://h/api/predict/model/s:m", ("eas", "model", None, None, ""), "h:80"),
+        ("http://h:1/model/add/version/2:add_cast", ("mindspore", "add", 2, None, "add_cast", True), "h:1"),
     ],
 )
 def test_the_url_says_the_protocol_and_the_target(url, target, address):
@@ -147,7 +157,9 @@ def test_the_url_says_the_protocol_and_the_target(url, target, address):
     ("url", "settings", "cause"),
     [
         ("127.0.0.1:8080", {}, "not a service's URL"),
-        ("http://127.0.0.1:1/v1/models/m:predict", {}, r"grpc\[s\]://"),
+        ("http://127.0.0.1:1/v1/models/m:explain", {}, r"grpc\[s\]://"),
+        ("http://127.0.0.1:1/model/s:m?x=1", {}, "not a service's URL"),
+        ("http://127.0.0.1:1/v1/models/m", {"token": "a\r\nb: c"}, "printable ASCII"),
         ("grpc://127.0.0.1/m", {}, "not a service's URL"),
         ("grpc://127.0.0.1:99999/m", {}, "not a service's URL"),
         ("grpc://127.0.0.1:1/m/versions/latest", {}, "not a service's URL"),

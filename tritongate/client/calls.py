@@ -1,8 +1,8 @@
-"""What the protocol modules (eas, tf_serving and mindspore) have in common: a call, and what it can return."""
+"""What the protocol modules have in common: a call, and what it can return."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tritongate.client.errors import NotFoundError
 from tritongate.client.transport import RawReply
@@ -34,6 +34,14 @@ class Description:
     signature: str
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
+
+
+class TensorCalls(Protocol):
+    """The calls of a protocol that takes tensors."""
+
+    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]: ...
+
+    def describe(self, signature: str) -> PreparedCall[Description]: ...
 
 
 def select_outputs(outputs: Mapping[str, _T], names: Sequence[str], owner: str) -> dict[str, _T]:

@@ -1,19 +1,20 @@
 """`Client`: one API, blocking and asyncio, for all three protocols."""
 
+import importlib.util
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tritongate.client import errors, mindspore
-from tritongate.client.calls import Description, PreparedCall, Tensors, select_outputs
+from tritongate.client.calls import Description, PreparedCall, TensorCalls, Tensors, select_outputs
 from tritongate.client.eas import EasCalls
 from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
 from tritongate.client.inputs import UNNAMED, by_name, to_tensors
 from tritongate.client.mindspore import InstanceResults
 from tritongate.client.tf_serving import TfServingCalls
 from tritongate.client.transport import Credentials, File, Transport
-from tritongate.client.urls import EAS, MINDSPORE, Url, parse_url
+from tritongate.client.urls import EAS, MINDSPORE, PREDICT, Target, Url, parse_url
 from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.values import is_typed, to_own_array
@@ -30,7 +31,11 @@ class Client:
 
         http[s]://HOST[:PORT]/api/predict/SERVICE                      EAS
         grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]           TensorFlow Serving
+        http[s]://HOST[:PORT]/v1/models/MODEL[/versions/N|/labels/L]   its REST API
         mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]     MindSpore Serving
+        http[s]://HOST[:PORT]/model/SERVABLE[/version/N][:METHOD]      its REST API
+
+    TensorFlow Serving's URLs may end with :predict, :classify or :regress.
     """
 
     def __init__(
@@ -58,12 +63,14 @@ class Client:
             raise ValueError("a private key needs its certificate")
         if (ca or certificate) and not all(one.tls for one in urls):
             raise ValueError("certificates need TLS; start the URL with https://, grpcs:// or mindspore+tls://")
+        if urls[0].target.rest and not importlib.util.find_spec("orjson"):
+            raise ValueError("a REST URL needs orjson, which is not installed; run: pip install orjson")
         credentials = Credentials(token or "", ca, certificate, private_key)
         self._target = urls[0].target
         self._timeout = _checked_timeout(timeout)
         self._idempotent = idempotent
         self._convert = convert
-        self._calls = EasCalls(BODIES[eas_body]) if self.protocol == EAS else TfServingCalls(self._target)
+        self._calls = _tensor_calls(self._target, eas_body)
         self._takes_positions = self.protocol == EAS and BODIES[eas_body].by_position
         self._endpoints = Endpoints([_open_transport(one, credentials) for one in urls], retries)
         self._descriptions: dict[str, Description | None] = {}
@@ -154,9 +161,12 @@ class Client:
         self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], context: CallContext
     ) -> PreparedCall[Tensors]:
         description = self._descriptions.get(signature)
+        if self._target.call != PREDICT and list(values) == [UNNAMED]:
+            values = {"inputs": values[UNNAMED]}  # Every classify and regress signature calls its input this.
         unnamed = UNNAMED in values
         required = unnamed and not (self._takes_positions and len(values) == 1)
-        needs_types = unnamed or self._convert or not all(map(is_typed, values.values()))
+        # A REST reply needs the description too, for the name of its only output.
+        needs_types = unnamed or self._convert or self._target.rest or not all(map(is_typed, values.values()))
         if not description and (required or (needs_types and signature not in self._descriptions)):
             description = await self._try_describe(signature, context, required=required)
         if unnamed and not description:
@@ -186,7 +196,7 @@ class Client:
 
     async def _predict_instances(self, instances: Iterable[Any], method: str, context: CallContext) -> InstanceResults:
         if self.protocol != MINDSPORE:
-            raise errors.InputError("only a mindspore:// service takes instances; call predict")
+            raise errors.InputError("only MindSpore Serving takes instances; call predict")
         listed = [instances] if isinstance(instances, Mapping) else list(instances)
         if not listed:  # MindSpore Serving never answers a request that has no instance.
             return []
@@ -204,9 +214,19 @@ def _output_names(outputs: Sequence[str]) -> list[str]:
     return [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
 
 
+def _tensor_calls(target: Target, eas_body: str) -> TensorCalls:
+    if target.protocol == EAS:
+        return EasCalls(BODIES[eas_body])
+    if not target.rest:
+        return TfServingCalls(target)
+    from tritongate.client.tf_serving_rest import TfServingRestCalls  # It needs orjson.
+
+    return TfServingRestCalls(target)
+
+
 def _open_transport(url: Url, credentials: Credentials) -> Transport:
     """urllib3 and gRPC are slow to import, so a client imports only the one that it uses."""
-    if url.target.protocol == EAS:
+    if url.target.protocol == EAS or url.target.rest:
         from tritongate.client.http_transport import HttpTransport
 
         return HttpTransport(url, credentials)

@@ -48,7 +48,7 @@ class EasCalls:
                 raise NotFoundError(f"the service describes only its signature {found.signature!r}")
             return found
 
-        return PreparedCall(urlencode({"signature_name": signature}) if signature else "", None, decode)
+        return PreparedCall("?" + urlencode({"signature_name": signature}) if signature else "", None, decode)
 
 
 def _decompressed(reply: RawReply) -> bytes:

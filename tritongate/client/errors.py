@@ -10,12 +10,14 @@ from tritongate_core.wire.causes import Category, reason
 
 
 class ClientError(Exception):
-    category = Category.UNAVAILABLE
+    """Used itself only for an error of MindSpore's REST API that does not tell its cause."""
+
+    category: Category | None = None
 
     def __init__(self, message: str, status: int | str | None = None, *, retryable: bool = False) -> None:
         super().__init__(message)
         self.status = status
-        """EAS's HTTP status, the name of a gRPC code, or MindSpore's error code. None if no server gave one."""
+        """The HTTP status, the name of a gRPC code, or MindSpore's error code. None if no server gave one."""
         self.retryable = retryable
         """Whether the request did not run, and may succeed if it is sent again."""
 
@@ -51,6 +53,8 @@ class OverloadedError(ClientError):
 class UnavailableError(ClientError):
     """The service is not ready."""
 
+    category = Category.UNAVAILABLE
+
 
 class UnreachableError(UnavailableError):
     """No connection could be made, or it broke before the answer."""
@@ -83,7 +87,7 @@ _ERRORS = {
 _RETRYABLE = (429, 450, 503)
 
 
-def error_for(cause: int, text: str, status: int | str) -> ClientError:
+def error_for(cause: int, text: str, status: int | str | None) -> ClientError:
     """`status` is the code that the server answered with, in its own protocol."""
     return _ERRORS[Category.of(cause)](text, status, retryable=cause in _RETRYABLE)
 

@@ -34,11 +34,8 @@ _CONNECTION_LOST = re.compile(
 
 class GrpcTransport:
     def __init__(self, url: Url, credentials: Credentials) -> None:
-        token = credentials.token
-        if not (token.isascii() and token.isprintable()):
-            raise ValueError("gRPC can carry only a token of printable ASCII characters")
         self._address = url.address
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._metadata = (("authorization", credentials.bearer()),) if credentials.token else ()
         name = f"dns:///{url.address}"  # Without the scheme, a host called `unix` would mean a Unix socket.
         if url.tls:
             credentials.tls_context()  # Checks the files. Given a bad one, gRPC says only that it cannot connect.

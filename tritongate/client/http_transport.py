@@ -1,4 +1,4 @@
-"""Pooled, signed HTTP calls to one EAS endpoint."""
+"""Pooled HTTP calls to one endpoint. Those to EAS are signed."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ from tritongate.client.urls import Url
 from tritongate_core.wire import causes
 
 _MAX_CONNECTIONS = 100
-_CONTENT_TYPE = "application/octet-stream"
+_EAS_ROUTE = "/api/predict/"
 
 
 class _Connection(connection.HTTPConnection):
@@ -43,9 +43,13 @@ class HttpTransport:
     def __init__(self, url: Url, credentials: Credentials) -> None:
         self._url = url
         self._token = credentials.token.encode(errors="surrogateescape")
+        self._headers = {"Content-Type": "application/json" if url.target.rest else "application/octet-stream"}
+        self._signs = bool(self._token) and _EAS_ROUTE in url.resource
+        if self._token and not self._signs:
+            self._headers["Authorization"] = credentials.bearer()
         self._context = credentials.tls_context() if url.tls else None
         # The signature must cover the path exactly as it is sent, so escape it now, the way urllib3 will.
-        self._resource = urllib3.util.parse_url(f"http://host{url.resource}").request_uri
+        self._path, _, self._query = urllib3.util.parse_url(f"http://host{url.resource}").request_uri.partition("?")
         self._open()
 
     def _open(self) -> None:
@@ -65,17 +69,19 @@ class HttpTransport:
             self._open()
 
     def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
-        """`route` is a query string, which is appended to the URL's own."""
+        """The path and the query of `route` are appended to the URL's own."""
         self._reopen_after_fork()
-        resource = f"{self._resource}{'&' if '?' in self._resource else '?'}{route}" if route else self._resource
+        suffix, _, query = route.partition("?")
+        query = "&".join(filter(None, (self._query, query)))
+        resource = f"{self._path}{suffix}?{query}" if query else self._path + suffix
         method, address = "GET" if body is None else "POST", self._url.address
-        headers = self._headers(method, resource, body or b"")
+        headers = self._signed_headers(method, resource, body or b"") if self._signs else self._headers
         limit = urllib3.Timeout(total=timeout)
         try:
             reply = self._pool.urlopen(method, resource, body, headers, retries=False, redirect=False, timeout=limit)
         except exceptions.ConnectTimeoutError as error:  # Also what a refused connection raises.
-            cause = getattr(error.__cause__, "strerror", None) or "timed out"
-            raise errors.UnreachableError(f"cannot connect to {address} ({cause})", retryable=True) from None
+            reason = getattr(error.__cause__, "strerror", None) or "timed out"
+            raise errors.UnreachableError(f"cannot connect to {address} ({reason})", retryable=True) from None
         except exceptions.ReadTimeoutError:
             raise errors.DeadlineError(f"{address} did not answer within the timeout") from None
         except exceptions.SSLError as error:
@@ -84,10 +90,11 @@ class HttpTransport:
             if isinstance(error.args[-1], TimeoutError):
                 raise errors.DeadlineError(f"{address} did not take the request within the timeout") from None
             raise errors.UnreachableError(f"the connection to {address} broke ({error.args[-1]!r})") from None
+        cause = causes.stated(reply.headers)
         if reply.status != 200:
             text = causes.error_text(reply.data) or f"{address} gave no reason"
-            raise errors.error_for(causes.of_http(reply.status, text), text, reply.status)
-        return RawReply(reply.data, encoding=reply.headers.get("Content-Encoding", "").lower())
+            raise errors.error_for(cause or causes.of_http(reply.status, text), text, reply.status)
+        return RawReply(reply.data, cause, reply.headers.get("Content-Encoding", "").lower())
 
     async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         import asyncio
@@ -102,14 +109,13 @@ class HttpTransport:
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, send_in_time)
 
-    def _headers(self, method: str, resource: str, body: bytes) -> dict[str, str]:
-        if not self._token:
-            return {"Content-Type": _CONTENT_TYPE}
+    def _signed_headers(self, method: str, resource: str, body: bytes) -> dict[str, str]:
         md5, date = hashlib.md5(body, usedforsecurity=False).hexdigest(), formatdate(usegmt=True)
         # Like the official SDKs, leave any path prefix out of the signature: a proxy may strip it.
-        message = "\n".join((method, md5, _CONTENT_TYPE, date, resource[max(resource.find("/api/predict/"), 0) :]))
+        signed = resource[max(resource.find(_EAS_ROUTE), 0) :]
+        message = "\n".join((method, md5, self._headers["Content-Type"], date, signed))
         signature = base64.b64encode(hmac.digest(self._token, message.encode(), "sha1")).decode()
-        return {"Content-Type": _CONTENT_TYPE, "Content-MD5": md5, "Date": date, "Authorization": f"EAS {signature}"}
+        return {**self._headers, "Content-MD5": md5, "Date": date, "Authorization": f"EAS {signature}"}
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

@@ -22,6 +22,12 @@ class Credentials:
     certificate: File | None
     private_key: File | None
 
+    def bearer(self) -> str:
+        """The token as a header's value. Raises ValueError."""
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise ValueError("a header can carry only a token of printable ASCII characters")
+        return f"Bearer {self.token}"
+
     def tls_context(self) -> ssl.SSLContext:
         """Raises ValueError if a certificate or key file cannot be loaded."""
         import ssl
@@ -47,7 +53,7 @@ class Credentials:
 class RawReply(NamedTuple):
     body: bytes
     cause: int | None = None
-    """The gateway's CAUSE_HEADER trailer, which a MindSpore refusal carries although its gRPC status is OK."""
+    """The gateway's CAUSE_HEADER, which a MindSpore refusal may carry although its status is OK."""
     encoding: str = ""
     """The HTTP Content-Encoding."""
 

@@ -5,28 +5,54 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 EAS, TF_SERVING, MINDSPORE = "eas", "tf_serving", "mindspore"
+PREDICT, CLASSIFY, REGRESS = "predict", "classify", "regress"
 
-_SCHEMES = {
-    "http": (EAS, False),
-    "https": (EAS, True),
-    "grpc": (TF_SERVING, False),
-    "grpcs": (TF_SERVING, True),
-    "mindspore": (MINDSPORE, False),
-    "mindspore+tls": (MINDSPORE, True),
+
+class _Form(NamedTuple):
+    protocol: str
+    rest: bool
+    scheme: str
+    path: str
+
+
+_PLAIN_SCHEMES = {"https": "http", "grpcs": "grpc", "mindspore+tls": "mindspore"}
+"""Each scheme with TLS, and the same without."""
+_NAME, _NUMBER = r"[^/:]+", r"(?P<version>[0-9]{1,18})"
+_VERSION_OR_LABEL = rf"(?:/versions?/{_NUMBER}|/labels/(?P<label>{_NAME}))?"
+_REST_VERSION_OR_LABEL = _VERSION_OR_LABEL.replace("versions?", "versions")
+_CALL = rf":(?P<call>{PREDICT}|{CLASSIFY}|{REGRESS})"
+_EAS_ROUTE = r".*?/api/predict/(?P<service>[^/]+)"
+# The first that matches counts. `base` is the part of a REST path that a call or a method is appended to.
+_FORMS = (
+    _Form(TF_SERVING, True, "http", rf"(?P<base>{_EAS_ROUTE}/v1/models/{_NAME}{_REST_VERSION_OR_LABEL}){_CALL}"),
+    _Form(EAS, False, "http", rf"{_EAS_ROUTE}.*"),
+    _Form(
+        TF_SERVING, True, "http", rf"(?P<base>.*?/v1/models/(?P<service>{_NAME}){_REST_VERSION_OR_LABEL})(?:{_CALL}|/)?"
+    ),
+    _Form(
+        MINDSPORE,
+        True,
+        "http",
+        rf"(?P<base>.*?/model/(?P<service>{_NAME})(?:/version/{_NUMBER})?)(?::(?P<method>[^/]+))?",
+    ),
+    _Form(TF_SERVING, False, "grpc", rf"(?:/v1/models)?/(?P<service>{_NAME}){_VERSION_OR_LABEL}(?:{_CALL}|/)?"),
+    _Form(
+        MINDSPORE, False, "mindspore", rf"/(?P<service>{_NAME})(?:/versions?/{_NUMBER})?(?:[/:](?P<method>[^/]+))?/?"
+    ),
+)
+_SYNOPSES = {
+    "EAS": "http[s]://HOST[:PORT]/api/predict/SERVICE",
+    "TensorFlow Serving": "grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]",
+    "its REST API": "http[s]://HOST[:PORT]/v1/models/MODEL[/versions/N|/labels/LABEL]",
+    "MindSpore Serving": "mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]",
+    "MindSpore's REST API": "http[s]://HOST[:PORT]/model/SERVABLE[/version/N][:METHOD]",
 }
-_VERSION = r"/versions?/(?P<version>[0-9]{1,18})"
-_PATHS = {
-    EAS: r".*?/api/predict/(?P<service>[^/]+).*",
-    TF_SERVING: rf"(?:/v1/models)?/(?P<service>[^/:]+)(?:{_VERSION}|/labels/(?P<label>[^/:]+))?/?",
-    MINDSPORE: rf"/(?P<service>[^/:]+)(?:{_VERSION})?(?:[/:](?P<method>[^/]+))?/?",
-}
-FORMS = {
-    EAS: "http[s]://HOST[:PORT]/api/predict/SERVICE",
-    TF_SERVING: "grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]",
-    MINDSPORE: "mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]",
-}
-_TITLES = {EAS: "EAS", TF_SERVING: "TensorFlow Serving", MINDSPORE: "MindSpore Serving"}
-FORMS_HELP = "\n".join(f"  {form:<61}{_TITLES[protocol]}" for protocol, form in FORMS.items())
+FORMS_HELP = "\n".join(
+    [
+        *(f"  {synopsis:<66}{title}" for title, synopsis in _SYNOPSES.items()),
+        f"  TensorFlow Serving's URLs may end with :{PREDICT}, :{CLASSIFY} or :{REGRESS}.",
+    ]
+)
 
 
 class Target(NamedTuple):
@@ -37,6 +63,10 @@ class Target(NamedTuple):
     version: int | None
     label: str | None
     method: str
+    """A servable's."""
+    rest: bool = False
+    """Whether it is the REST API of TensorFlow Serving or MindSpore Serving."""
+    call: str = PREDICT
 
 
 class Url(NamedTuple):
@@ -45,7 +75,7 @@ class Url(NamedTuple):
     host: str
     port: int
     resource: str
-    """The path and the query."""
+    """The path and the query. A REST path stops before the colon of its call or method."""
 
     @property
     def address(self) -> str:
@@ -56,10 +86,8 @@ class InvalidUrlError(ValueError):
     """Its one argument is the URL, in the form in which it may be shown."""
 
     def __str__(self) -> str:
-        return (
-            f"{self.args[0][:200]!r} is not a service's URL; use {FORMS[EAS]} for EAS, {FORMS[TF_SERVING]} for "
-            f"TensorFlow Serving, or {FORMS[MINDSPORE]} for MindSpore Serving"
-        )
+        forms = ", ".join(f"{synopsis} for {title}" for title, synopsis in _SYNOPSES.items())
+        return f"{self.args[0][:200]!r} is not a service's URL; use one of {forms}"
 
 
 def parse_url(text: str) -> Url:
@@ -71,18 +99,25 @@ def parse_url(text: str) -> Url:
         raise InvalidUrlError(text) from None
     if "@" in parts.netloc:
         raise ValueError("a service's URL takes no user or password; give a token instead")
-    protocol, tls = _SCHEMES.get(parts.scheme, ("", False))
-    found = re.fullmatch(_PATHS[protocol], parts.path) if protocol else None
-    if not found or not text.strip().isprintable() or not _well_formed(parts, protocol, port):
+    tls, scheme = parts.scheme in _PLAIN_SCHEMES, _PLAIN_SCHEMES.get(parts.scheme, parts.scheme)
+    for form in _FORMS:
+        if form.scheme == scheme and (found := re.fullmatch(form.path, parts.path)):
+            break
+    else:
+        raise InvalidUrlError(text)
+    if not text.strip().isprintable() or not _well_formed(parts, form, port):
         raise InvalidUrlError(text)
     named = {key: unquote(value) for key, value in found.groupdict().items() if value}
     version = int(named["version"]) if "version" in named else None
-    target = Target(protocol, named["service"], version, named.get("label"), named.get("method", ""))
-    resource = f"{parts.path}?{parts.query}" if parts.query else parts.path
+    method, call = named.get("method", ""), named.get("call", PREDICT)
+    target = Target(form.protocol, named["service"], version, named.get("label"), method, form.rest, call)
+    path = found["base"] if form.rest else parts.path
+    resource = f"{path}?{parts.query}" if parts.query else path
     return Url(target, tls, parts.hostname or "", port or (443 if tls else 80), resource)
 
 
-def _well_formed(parts: SplitResult, protocol: str, port: int | None) -> bool:
+def _well_formed(parts: SplitResult, form: _Form, port: int | None) -> bool:
     if not re.fullmatch(r"[\w.:%-]+", parts.hostname or "") or port == 0 or parts.fragment:
         return False
-    return protocol == EAS or (port is not None and not parts.query)
+    # Both REST APIs would take a query for a part of the path.
+    return (form.scheme == "http" or port is not None) and (form.protocol == EAS or not parts.query)

@@ -13,9 +13,10 @@ from tqdm import tqdm
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client.client import DEFAULT_TIMEOUT, Client
-from tritongate.client.urls import FORMS_HELP
+from tritongate.client.urls import FORMS_HELP, PREDICT, Target
 from tritongate.commands import console, credentials
 from tritongate.compare import report
+from tritongate.compare.examples import ExamplesSide
 from tritongate.compare.findings import Findings
 from tritongate.compare.interface import Side
 from tritongate.compare.positions import with_names
@@ -32,8 +33,8 @@ _SIDES = ("old", "new")
 _RETRIES = 4  # Their back-offs add up to a few seconds, which outlasts a rate limit's window.
 _N = TypeVar("_N", int, float)
 _EPILOG = f"""OLD and NEW:
+  a SavedModel, an .onnx file, or an EAS service .json              run here, by its framework
 {FORMS_HELP}
-  a SavedModel, an .onnx file, or an EAS service .json         run here, by its framework
 
 Exits with 0 if the answers are equal, 1 if they differ, and 2 if they could not be compared.
 """
@@ -108,6 +109,8 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
             else:
                 client = stack.enter_context(_open_client(options, side, eas_body))
                 opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
+            if isinstance(other, Target) and other.call != PREDICT:
+                opened[-1] = ExamplesSide(opened[-1], other.call)
         sides = with_names(opened) if BODIES[eas_body].by_position else opened
         bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
         for call in call_both(sides, schedule, bar.update):

@@ -28,10 +28,10 @@ _EPILOG = f"""URL:
 {FORMS_HELP}
 
 INPUT:
-  request.json, .jsonl, .npy, .npz, .bin, .tfrecord            whole requests
-  '{{"x": [[1, 2]]}}', or - for standard input                   a request in JSON
-  NAME=x.npy, NAME=x.json, NAME='[[1, 2]]'                     one input
-  NAME=cat.jpg, or just cat.jpg                                a file's bytes; repeat it for a batch
+  request.json, .jsonl, .npy, .npz, .bin, .tfrecord                 whole requests
+  '{{"x": [[1, 2]]}}', or - for standard input                        a request in JSON
+  NAME=x.npy, NAME=x.json, NAME='[[1, 2]]'                          one input
+  NAME=cat.jpg, or just cat.jpg                                     a file's bytes; repeat it for a batch
 """
 
 
@@ -70,7 +70,7 @@ def run(namespace: argparse.Namespace) -> int:
         try:
             return _predict(client, options) if options.inputs else _describe(client, options)
         except ClientError as error:
-            raise UserError(predict_output.explain(error, client.protocol)) from None
+            raise UserError(predict_output.explain(error)) from None
 
 
 def _describe(client: Client, options: PredictOptions) -> int:

@@ -10,14 +10,12 @@ import numpy as np
 from tritongate.client import ClientError, Description, UnauthorizedError, UnreachableError
 from tritongate.client.calls import select_outputs
 from tritongate.client.mindspore import InstanceResults
-from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING
 from tritongate.commands import console, credentials
 from tritongate_core.request_files.writing import to_json
 
 _MAX_VALUES = 200
 _MIN_CLASSES = 5
 _MAX_STRING_LENGTH = 200
-_STATUS_NAMES = {EAS: "HTTP", TF_SERVING: "gRPC", MINDSPORE: "code"}
 
 
 def print_outputs(outputs: Mapping[str, Any], *, as_json: bool) -> None:
@@ -29,7 +27,7 @@ def print_instances(results: InstanceResults, output_filter: Sequence[str], *, a
     for number, result in enumerate(results):
         if isinstance(result, ClientError):
             listed.append({"error_msg": str(result)})
-            console.error(f"instance {number}: {explain(result, MINDSPORE)}")
+            console.error(f"instance {number}: {explain(result)}")
             continue
         listed.append(select_outputs(result, output_filter, "method"))
         if not as_json:
@@ -39,14 +37,19 @@ def print_instances(results: InstanceResults, output_filter: Sequence[str], *, a
         console.say(json.dumps({"instances": to_json(listed)}))
 
 
-def explain(error: ClientError, protocol: str) -> str:
+def explain(error: ClientError) -> str:
     """The error's message, with the server's status and any advice that the command line can give."""
-    status = "" if error.status is None else f" ({_STATUS_NAMES[protocol]} {error.status})"
+    status = "" if error.status is None else f" ({_status_name(error.status)} {error.status})"
     if isinstance(error, UnauthorizedError):
         return f"{error}{status}; {credentials.token_advice()}"
     if isinstance(error, UnreachableError):
         return f"{error}; check that the server runs, the URL's scheme and port, and any certificates"
     return f"{error}{status}"
+
+
+def _status_name(status: int | str) -> str:
+    """MindSpore's own codes are all below HTTP's."""
+    return "gRPC" if isinstance(status, str) else "HTTP" if status >= 100 else "code"
 
 
 def format_outputs(outputs: Mapping[str, Any]) -> str:

@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from model_repository_tools.backends.runner import InputRejectedError
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import Signature, open_export
@@ -20,12 +18,11 @@ from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
 from tritongate.compare.interface import TensorOrder
-from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
+from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, with_bytes
 from tritongate_core.errors import UserError, quote, quote_all
 from tritongate_core.request_files import Sample
 from tritongate_core.tensor import Arrays, to_array
 from tritongate_core.wire.eas.tf_body import STAND_INS
-from tritongate_core.wire.values import as_bytes
 
 _MAX_SOURCE_BYTES = 16 << 30  # The same as a build's default.
 
@@ -103,7 +100,7 @@ def _answer(sample: Sample) -> Answer:
     except Exception as error:
         kind = FailureKind.REFUSED if isinstance(error, InputRejectedError) else FailureKind.FAILED
         return Answer([CallFailure(kind, str(error))])
-    return Answer([_with_bytes(outputs)], time.perf_counter() - started)
+    return Answer([with_bytes(outputs)], time.perf_counter() - started)
 
 
 def _inputs(signature: Signature, sample: Sample) -> Arrays:
@@ -114,9 +111,3 @@ def _inputs(signature: Signature, sample: Sample) -> Arrays:
         if spec.name in tensors and (dtype := tensors[spec.name].dtype) not in (spec.dtype, STAND_INS.get(spec.dtype)):
             raise ValueError(f"input {quote(spec.name)}: expected {spec.dtype.name}, got {dtype.name}")
     return Sample("", {name: to_array(tensor) for name, tensor in tensors.items()}).arrays(signature.inputs)
-
-
-def _with_bytes(outputs: Arrays) -> Arrays:
-    """ONNX Runtime returns strings as `str`, but every protocol returns bytes."""
-    encode = np.vectorize(as_bytes, [object])
-    return {name: encode(array) if array.dtype == object else array for name, array in outputs.items()}

@@ -14,13 +14,22 @@ from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, InvalidUrlError, Target, parse_url
 from tritongate.compare.interface import Side, TensorOrder
-from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs
+from tritongate_core.compare.answers import (
+    Answer,
+    CallFailure,
+    FailureKind,
+    Notation,
+    Outputs,
+    instance_outputs,
+    with_bytes,
+)
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas.bodies import BODIES
 
 _UNREACHABLE_ADVICE = "check that the server runs, and the URL's scheme and port"
+_JSON_NOTATIONS = {TF_SERVING: Notation.TF_SERVING_JSON, MINDSPORE: Notation.MINDSPORE_JSON}
 SideSpec = Target | ServiceConfig
 """A service to call, or an export to run."""
 
@@ -69,6 +78,7 @@ class RemoteSide:
         # If the other side answers with tensors, a servable's instances must be stacked into rows to match.
         self._as_tensors = not (isinstance(other, Target) and other.protocol == MINDSPORE)
         self._token_advice = token_advice
+        self._notation = _JSON_NOTATIONS[target.protocol] if target.rest else Notation.TYPED
 
     def tensor_order(self) -> TensorOrder | None:
         """Only EAS lists a signature's tensors. TensorFlow Serving has a map, whose order means nothing."""
@@ -84,7 +94,7 @@ class RemoteSide:
             parts = self._instances(sample) if self._target.protocol == MINDSPORE else [self._tensors(sample)]
         except (client.ClientError, ValueError) as error:
             return Answer([self._failure(error)])
-        return Answer(parts, time.perf_counter() - started)
+        return Answer(parts, time.perf_counter() - started, notation=self._notation)
 
     def _tensors(self, sample: Sample) -> Outputs:
         signature = "" if self.takes_positions else sample.signature  # Such a body cannot name a signature.
@@ -99,12 +109,8 @@ class RemoteSide:
         return [_stack_instances(parts)] if self._as_tensors and sample.rows else parts
 
     def _outputs(self, answer: dict[str, Any], sample: Sample) -> Outputs:
-        def array(value: Any) -> Any:
-            if isinstance(value, str) and self._as_tensors:
-                value = value.encode()
-            return np.array(value, object) if isinstance(value, str | bytes) else value
-
-        return {name: array(value) for name, value in answer.items() if name in (sample.outputs or answer)}
+        outputs = instance_outputs({name: one for name, one in answer.items() if name in (sample.outputs or answer)})
+        return with_bytes(outputs) if self._as_tensors else outputs
 
     def _failure(self, error: client.ClientError | ValueError) -> CallFailure:
         advice_by_type = (

@@ -38,6 +38,10 @@ def _named(outputs: Outputs, notation: Notation, other: Outputs, order: tuple[st
 def _typed_alike(old: _Array, old_notation: Notation, new: _Array, new_notation: Notation) -> tuple[_Array, _Array]:
     if old_notation is new_notation is Notation.TYPED:
         return old, new
+    if old_notation is Notation.MINDSPORE_JSON is not new_notation:
+        old = _as_mindspore_meant(old, new)
+    if new_notation is Notation.MINDSPORE_JSON is not old_notation:
+        new = _as_mindspore_meant(new, old)
     if new_notation is Notation.TYPED:
         return _as_type_of(new, old, old_notation), new
     if old_notation is Notation.TYPED:
@@ -49,20 +53,23 @@ def _typed_alike(old: _Array, old_notation: Notation, new: _Array, new_notation:
     return _as_common_type(old, new) if _is_number(old) and _is_number(new) and old.shape == new.shape else (old, new)
 
 
+def _as_mindspore_meant(printed: _Array, other: _Array) -> _Array:
+    if printed.dtype == object and printed.shape == (*other.shape, 1):
+        return printed.reshape(other.shape)  # Over gRPC, clients get a string itself, even if its shape is [1].
+    if printed.dtype.kind == other.dtype.kind == "f" and printed.shape == other.shape:
+        return np.where(np.isnan(printed) & np.isinf(other), other, printed)  # Its null is NaN and both infinities.
+    return printed
+
+
 def _as_type_of(typed: _Array, printed: _Array, notation: Notation) -> _Array:
     if _is_empty_like(typed, printed, notation):
         return typed
-    if notation is Notation.MINDSPORE_JSON and printed.dtype == object and printed.shape == (*typed.shape, 1):
-        return printed.reshape(typed.shape)  # Over gRPC, clients get a string itself, even if its shape is [1].
     if not (_is_number(typed) and _is_number(printed)):
         return printed
     if typed.dtype.kind != "f":
         return _as_integers(printed, typed.dtype)
     with np.errstate(over="ignore"):
-        cast = printed.astype(typed.dtype)
-    if notation is Notation.MINDSPORE_JSON and cast.shape == typed.shape:
-        return np.where(np.isnan(cast) & np.isinf(typed), typed, cast)  # Its null is NaN and both infinities.
-    return cast
+        return printed.astype(typed.dtype)
 
 
 def _is_empty_like(other: _Array, printed: _Array, notation: Notation) -> bool:

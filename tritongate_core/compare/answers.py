@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritongate_core.wire.causes import Category
+from tritongate_core.wire.values import as_bytes
 
 
 class FailureKind(enum.Enum):
@@ -28,11 +29,12 @@ class FailureKind(enum.Enum):
     """The request never reached the model, or the answer did not arrive."""
 
     @staticmethod
-    def of(category: Category) -> "FailureKind":
+    def of(category: Category | None) -> "FailureKind":
         return _KINDS.get(category, FailureKind.NO_ANSWER)
 
 
 _KINDS = {
+    None: FailureKind.UNSPECIFIED,
     Category.BAD_REQUEST: FailureKind.REFUSED,
     Category.NOT_FOUND: FailureKind.NOT_FOUND,
     Category.SERVER_ERROR: FailureKind.FAILED,
@@ -78,3 +80,9 @@ class Answer:
 def instance_outputs(values: Mapping[str, Any]) -> Outputs:
     """From the values of a servable's instance, which are arrays, str and bytes."""
     return {name: np.array(one, object) if isinstance(one, str | bytes) else one for name, one in values.items()}
+
+
+def with_bytes(outputs: Outputs) -> Outputs:
+    """ONNX Runtime and servables may return strings as `str`, but every protocol of tensors returns bytes."""
+    encode = np.vectorize(as_bytes, [object])
+    return {name: encode(array) if array.dtype == object else array for name, array in outputs.items()}

@@ -129,7 +129,7 @@ def _listed(answers: Sequence[_T | Failure] | Failure) -> Sequence[_T | Failure]
 
 def _instance_failure(reply: RawReply, failure: Failure) -> CallFailure:
     cause = causes.stated(reply.headers) or causes.of_mindspore(failure)
-    return CallFailure(FailureKind.of(causes.Category.of(cause)) if cause else FailureKind.UNSPECIFIED, failure.text)
+    return CallFailure(FailureKind.of(causes.Category.of(cause) if cause else None), failure.text)
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> Arrays:

@@ -117,6 +117,22 @@ def _write_value(value: Value) -> Any:
     return array.astype(np.float64) if array.dtype.kind == "f" else array
 
 
+def encode_request(instances: Sequence[Instance]) -> bytes:
+    listed = [{name: _write_input(value) for name, value in instance.items()} for instance in instances]
+    try:
+        return orjson.dumps({"instances": listed})
+    except orjson.JSONEncodeError:
+        raise InvalidArgumentError("expected the names of the inputs to be valid Unicode") from None
+
+
+def _write_input(value: Value) -> Any:
+    """Numbers go in base64, the only form that keeps their type."""
+    kind, shape, data = value
+    if kind in (STR, BYTES):
+        return _write_value(Value(kind, (), data))
+    return {**json_values.to_base64(data), "type": kind, **({"shape": shape} if shape else {})}
+
+
 def decode_reply(body: bytes) -> list[Arrays | Failure] | Failure:
     """A single Failure means that the request was rejected, or that all instances had that error."""
     match json_values.parse(body, lenient=True):

@@ -1,11 +1,12 @@
 """TensorFlow Serving's REST bodies for predict, classify and regress."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import orjson
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all, wrong_names
@@ -170,6 +171,33 @@ def _text(data: bytes) -> Any:
 
 def dumps(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def encode_inputs(signature: str, inputs: Mapping[str, Tensor]) -> bytes:
+    """A predict request in columnar form, which unlike the row form can carry tensors of any shapes."""
+    return _request(signature, inputs={name: to_json_value(to_array(one), base64=True) for name, one in inputs.items()})
+
+
+def encode_examples(signature: str, examples: Iterable[bytes]) -> bytes:
+    """A classify or regress request, from serialized tf.Examples."""
+    try:
+        parsed = [tf_serving_pb2.Example.FromString(example).features.feature for example in examples]
+    except DecodeError:
+        raise InvalidArgumentError("expected serialized tf.Examples, got other bytes") from None
+    return _request(signature, examples=[{name: _feature_values(one[name]) for name in sorted(one)} for one in parsed])
+
+
+def _feature_values(feature: tf_serving_pb2.Feature) -> Any:
+    if feature.HasField("float_list"):
+        return to_json_value(np.array(feature.float_list.value[:], np.float32))
+    return feature.int64_list.value[:] or list(map(json_values.to_base64, feature.bytes_list.value))
+
+
+def _request(signature: str, **content: Any) -> bytes:
+    try:
+        return dumps({"signature_name": signature, **content} if signature else content)
+    except orjson.JSONEncodeError:
+        raise InvalidArgumentError("expected the names of the signature and the inputs to be valid Unicode") from None
 
 
 def decode_reply(body: bytes, call: str) -> Arrays:
