@@ -4,18 +4,18 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PORT ?= 8080
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Itritongate_core/wire/generated=proto
 
-# The first Python that the embedded Triton has a backend for. Override it with `make PYTHON=...`.
-PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
-	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
-	&& echo $$python && break; done)
+# Keep what pip and Keras save inside the checkout, rather than in the home folder.
+export PIP_CACHE_DIR ?= $(CURDIR)/.pip_cache
+export KERAS_HOME ?= $(CURDIR)/.keras_cache
 
 .PHONY: install run test unit lint format proto bench fuzz constraints
 
 install: .venv/installed
 
+# `make PYTHON=...` chooses the Python. Without it, the script finds or installs one.
 $(BIN)/pip:
-	@test -n "$(PYTHON)" || { echo "Tritongate needs Python 3.11 or 3.12; install one, or run make PYTHON=/path/to/python"; exit 1; }
-	$(PYTHON) -m venv .venv
+	@python=$$(sh scripts/find-python.sh "$(PYTHON)") && echo "Making .venv with $$python" \
+		&& "$$python" -m venv --clear .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv; the first time takes a few minutes."
