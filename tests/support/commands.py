@@ -1,6 +1,7 @@
 """Runs the real `tritongate` command."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -18,6 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tests.support.eas import Client
 
 COMMAND = (str(Path(sys.executable).with_name("tritongate")),)
+_START_SECONDS = 400  # Enough for a dozen TensorFlow processes on a busy machine. A start that fails ends the command.
 
 
 def environment(extra=None):
@@ -58,13 +60,17 @@ class Running:
     def output(self):
         return self.log.read_text()
 
-    def wait_for_output(self, text):
-        def printed():
-            ended = self.process.poll() is not None
-            assert text in self.output or not ended, self.output
-            return text in self.output
+    def wait_for_output(self, text, seconds=90):
+        """Fails at once if the command ends or prints a traceback first, and shows what it printed instead."""
+        deadline = time.monotonic() + seconds
 
-        wait_for(printed, 400)
+        def printed():
+            ended, output = self.process.poll() is not None, self.output
+            hopeless = ended or "Traceback" in output or time.monotonic() > deadline
+            assert text in output or not hopeless, f"{text!r} was not printed:\n{output}"
+            return text in output
+
+        wait_for(printed, math.inf)
 
     def client(self, token=""):
         return Client(self.port, token)
@@ -107,7 +113,7 @@ def start(*arguments, port=0, command=COMMAND, env=None, cwd=None):
 def serve(*arguments, **options):
     port = free_port()
     with start("serve", *arguments, "--port", port, port=port, **options) as running:
-        running.wait_for_output("Serving the models" if "--triton" in arguments else "Ready on")
+        running.wait_for_output("Serving the models" if "--triton" in arguments else "Ready on", _START_SECONDS)
         wait_for(lambda: running.client().get("/readyz").status == 200)
         yield running
 
@@ -116,7 +122,7 @@ def serve(*arguments, **options):
 def triton(repository, *arguments, port=None):
     port = port or free_port()
     with start("triton", repository, "--grpc-port", port, *arguments, port=port) as running:
-        running.wait_for_output("Triton serves")
+        running.wait_for_output("Triton serves", _START_SECONDS)
         yield running
 
 
