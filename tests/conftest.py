@@ -1,3 +1,6 @@
+import os
+import sys
+
 from hypothesis import HealthCheck, settings
 
 # Seeded, so that a run is repeatable, and never timed.
@@ -5,3 +8,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Container images often turn the bytecode cache off. Each of the hundreds of processes that the tests start would then
+# compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+_SLOWEST_FILES = ("test_corpus.py", "test_installation.py")
+
+
+def pytest_collection_modifyitems(items):
+    """`make test` hands out whole files in this order. A slow one that began late would end long after the others."""
+    items.sort(key=lambda item: item.path.name not in _SLOWEST_FILES)

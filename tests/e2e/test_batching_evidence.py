@@ -108,9 +108,8 @@ def tensorflow_models():
     return module, {name: signature(*entry) for name, entry in functions.items()}
 
 
-@pytest.fixture(scope="module", params=["0", "1"], ids=["plain", "oneDNN"])
-def decisions(request, tmp_path_factory):
-    """TensorFlow turns oneDNN on by the make of the CPU, and it changes the graph."""
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
     import tensorflow as tf
 
     folder = tmp_path_factory.mktemp("evidence")
@@ -132,8 +131,14 @@ def decisions(request, tmp_path_factory):
         )
     services.append({"name": "turned_off", "source": "softmax_within_a_row.onnx", "batching": "off"})
     (folder / "fleet.yaml").write_text(yaml.safe_dump({"services": services}))
+    return folder / "fleet.yaml"
+
+
+@pytest.fixture(scope="module", params=["0", "1"], ids=["plain", "oneDNN"])
+def decisions(request, fleet):
+    """TensorFlow turns oneDNN on by the make of the CPU, and it changes the graph."""
     found = {}
-    printed = commands.run("inspect", folder / "fleet.yaml", "--json", env={"TF_ENABLE_ONEDNN_OPTS": request.param})
+    printed = commands.run("inspect", fleet, "--json", env={"TF_ENABLE_ONEDNN_OPTS": request.param})
     for service in json.loads(printed)["services"]:
         for model in service["models"]:
             name = next(iter(model["manifest"]["signatures"])) if service["name"] == "tensorflow" else service["name"]

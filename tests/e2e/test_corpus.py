@@ -11,9 +11,8 @@ from model_repository_tools.formats.child import FrameworkProcess
 from tests.support import commands, comparing, corpus, native_rules, tf_serving
 from tritongate.compare import local
 
-# A TensorFlow process takes half a gigabyte, so only a few are loaded at a time.
-_GROUP = 5
-GROUPS = [corpus.SERVABLE[start : start + _GROUP] for start in range(0, len(corpus.SERVABLE), _GROUP)]
+# A TensorFlow process takes half a gigabyte, so the models take turns, each with its share of the TensorFlow ones.
+GROUPS = [corpus.SERVABLE[start::3] for start in range(3)]
 
 
 @pytest.fixture(scope="module")

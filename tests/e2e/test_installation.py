@@ -45,13 +45,13 @@ def clone(tmp_path):
 
 @pytest.mark.timeout(1500)
 def test_each_extra_serves_or_names_the_one_that_is_missing(clone, tmp_path):
-    sh(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    sh(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     outside = {"command": [tmp_path / "venv/bin/tritongate"], "cwd": tmp_path}
     source = f"mnist={corpus.export(MNIST)}"
     case = corpus.cases(MNIST, "predict_images")[1]
 
     def pip(*arguments):
-        sh(tmp_path / "venv/bin/pip", *arguments, cwd=tmp_path)
+        sh(sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python", *arguments, cwd=tmp_path)
 
     def install(requirement):
         pip("install", "--no-compile", "-c", corpus.ROOT / "constraints.txt", requirement)

@@ -65,9 +65,10 @@ def test_killing_serve_leaves_no_orphan_and_no_file():
     assert (bool(footprint.folders), footprint.files_left()) == (True, [])
 
 
-def test_every_port_answers():
+def test_every_port_answers_and_one_broken_source_does_not_stop_the_others(tmp_path):
     second = commands.free_port()
-    with commands.serve(corpus.source(MLP), "--port", second) as server:
+    with commands.serve(f"gone={tmp_path}/gone", corpus.source(MLP), "--port", second) as server:
+        assert "error: gone" in server.output
         for port in (server.port, second):
             corpus.assert_same(eas.Client(port).predict(MLP, CASE.inputs), CASE.outputs)
 
@@ -92,12 +93,6 @@ def test_a_gpu_model_fails_rather_than_run_on_a_machine_without_one():
     output = commands.run("serve", corpus.source(MLP), "--device", "gpu", "--port", 0, status=1)
     assert "GPU" in output
     assert "--device cpu" in output
-
-
-def test_one_broken_source_does_not_stop_the_others(tmp_path):
-    with commands.serve(f"gone={tmp_path}/gone", corpus.source(MLP)) as server:
-        assert "error: gone" in server.output
-        corpus.assert_same(server.client().predict(MLP, CASE.inputs), CASE.outputs)
 
 
 def test_a_gateway_waits_for_its_triton_and_notices_it_leave(tmp_path):
