@@ -18,6 +18,7 @@ PROTO_FIELDS = tuple(_FIELD_NAMES)
 """The number of `string_val` in EAS's tensors, and in TensorFlow's."""
 
 _LENGTH = struct.Struct("<I")
+LENGTH_BYTES = _LENGTH.size
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ def unpack_strings(data: bytes | memoryview | ProtoStrings) -> list[bytes]:
         return strings
     # The iterators are lazy, so the reads alternate: a length, that many bytes, the next length.
     read = io.BytesIO(data).read
-    return list(starmap(read, map(_LENGTH.unpack, iter(functools.partial(read, _LENGTH.size), b""))))
+    return list(starmap(read, map(_LENGTH.unpack, iter(functools.partial(read, LENGTH_BYTES), b""))))
 
 
 def join_strings(parts: Sequence[Any]) -> bytes | ProtoStrings:

@@ -7,13 +7,14 @@ along axis 0 is joining their bytes, and the gateway never reads the values them
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
-from tritongate_core.strings import ProtoStrings, join_strings, pack_strings, unpack_strings
+from tritongate_core.strings import LENGTH_BYTES, ProtoStrings, join_strings, pack_strings, unpack_strings
 
 Buffer = bytes | memoryview
 Arrays = dict[str, NDArray[Any]]
@@ -121,19 +122,17 @@ def split_rows(tensor: Tensor, counts: Iterable[int]) -> list[Tensor]:
     dtype, shape, data = tensor
     rest = shape[1:]
     width = math.prod(rest)
-    parts = []
-    start = 0
+    raw = raw_bytes(data)
+    offsets: Sequence[int]  # Of each value, and of the end.
     if dtype is STRING:
-        items = unpack_strings(data)
-        for count in counts:
-            parts.append(Tensor(dtype, (count, *rest), pack_strings(items[start : start + count * width])))
-            start += count * width
+        offsets = list(accumulate(map(LENGTH_BYTES.__add__, map(len, unpack_strings(raw))), initial=0))
     else:
-        view = memoryview(raw_bytes(data))
-        width *= dtype.numpy.itemsize
-        for count in counts:
-            parts.append(Tensor(dtype, (count, *rest), view[start : start + count * width]))
-            start += count * width
+        offsets = range(0, len(raw) + 1, dtype.numpy.itemsize)
+    view, parts, start = memoryview(raw), [], 0
+    for count in counts:
+        end = start + count * width
+        parts.append(Tensor(dtype, (count, *rest), view[offsets[start] : offsets[end]]))
+        start = end
     return parts
 
 

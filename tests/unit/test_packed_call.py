@@ -1,5 +1,7 @@
 """The packed call, and the two layouts of strings."""
 
+import struct
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -40,15 +42,20 @@ def test_a_call_reads_back_with_its_values_aligned_whatever_follows_it(items, fi
 
 
 def test_the_layout_is_as_documented():
-    call = packed.PackedCall("s", {"x": Tensor(DTYPES["uint8"], (2,), b"ab")})
-    header = b'{"signature":"s","outputs":[],"rows":0,"tensors":[["x","UINT8",[2],2,0]]}'
+    call = packed.PackedCall("s", {"x": Tensor(DTYPES["uint8"], (2,), b"ab")}, rows=7)
+    header = b'{"signature":"s","outputs":[],"tensors":[["x","UINT8",1,0]]}'
     data = b"".join(packed.encode_call(call))
-    assert data == (len(header).to_bytes(4, "little") + header).ljust(80, b"\0") + b"ab".ljust(16, b"\0")
+    assert data == (struct.pack("<I", len(header)) + header + struct.pack("<3Q", 7, 2, 2)).ljust(
+        96, b"\0"
+    ) + b"ab".ljust(16, b"\0")
+    reply = packed.PackedReply({}, 0.5, 3, 9.5)
+    written = struct.pack("<I", 14) + b'{"tensors":[]}' + struct.pack("<dQd", 0.5, 3, 9.5).ljust(30, b"\0")
+    assert (b"".join(packed.encode_reply(reply)), packed.decode_reply(written)) == (written, reply)
     with pytest.raises(ValueError, match="cut short"):
-        packed.decode_call(data[:81])
+        packed.decode_call(data[:97])
 
 
 @given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=150), max_size=4))
 def test_integer_runs_decoded_together_stay_apart(runs):
-    decoded = varints.decode_each([varints.encode(np.array(run, np.int64)) for run in runs])
-    assert [run.tolist() for run in decoded] == runs
+    decoded = varints.decode_each({str(n): varints.encode(np.array(run, np.int64)) for n, run in enumerate(runs)})
+    assert [run.tolist() for _, run in decoded] == runs

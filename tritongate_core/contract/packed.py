@@ -3,26 +3,34 @@
 Triton's Python backend spends Python time on each string and shared-memory work on each tensor. One UINT8 tensor avoids
 both. It also lets one Triton model serve every signature, and lets tensors keep shapes that a config cannot express.
 
-    4 bytes     the header's length, little-endian
-    header      a JSON object. Its `tensors` lists [name, Triton type, shape, size in bytes, protobuf field]
+    4 bytes     the header's length
+    header      a JSON object. Its `tensors` lists [name, Triton type, rank, protobuf field]
+    numbers     8 bytes each: the call's or the reply's own, and then each tensor's size in bytes and its shape
     values      each tensor's, in that order, starting at a multiple of 16 bytes
 
-Values are in Triton's layout, unless the protobuf field is not 0: they are then `ProtoStrings`.
+All of it is little-endian. Values are in Triton's layout, unless the protobuf field is not 0: they are then
+`ProtoStrings`. The header holds nothing that changes with the rows, so each side writes or parses it only once.
 """
 
+import functools
 import json
+import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tritongate_core.strings import ProtoStrings
-from tritongate_core.tensor import TRITON_DTYPES, Buffer, Tensor
+from tritongate_core.tensor import TRITON_DTYPES, Buffer, DType, Tensor
 
 INPUT, OUTPUT = "packed_call", "packed_reply"
 """The names of the Triton model's two tensors."""
 
 _ALIGNMENT = 16
 _PADDING = [bytes(size) for size in range(_ALIGNMENT)]
-_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_CALL_NUMBERS, _REPLY_NUMBERS = "Q", "dQd"  # As `struct` names the types of `rows`, and of a reply's three.
+_CACHED_HEADERS = 256
+
+_Described = tuple[tuple[str, DType, int, int], ...]
+"""The name, type, rank and protobuf field of each tensor."""
 
 
 class PackedCall(NamedTuple):
@@ -50,46 +58,79 @@ class PackedReply(NamedTuple):
 
 def encode_call(call: PackedCall) -> list[Buffer]:
     """In pieces, so that the caller can join them with its own framing and copy the values only once."""
-    return _encode({"signature": call.signature, "outputs": call.outputs, "rows": call.rows}, call.inputs)
+    signature, inputs, outputs, rows = call
+    return _encode((("signature", signature), ("outputs", outputs)), _CALL_NUMBERS, [rows], inputs)
 
 
 def decode_call(data: bytes) -> PackedCall:
-    header, inputs = _decode(data)
-    return PackedCall(header["signature"], inputs, tuple(header["outputs"]), header["rows"])
+    header, (rows,), inputs = _decode(data, _CALL_NUMBERS)
+    return PackedCall(header["signature"], inputs, tuple(header["outputs"]), rows)
 
 
 def encode_reply(reply: PackedReply) -> list[Buffer]:
-    return _encode({"seconds": reply.seconds, "concurrency": reply.concurrency, "uptime": reply.uptime}, reply.outputs)
+    outputs, *numbers = reply
+    return _encode((), _REPLY_NUMBERS, numbers, outputs)
 
 
 def decode_reply(data: bytes) -> PackedReply:
-    header, outputs = _decode(data)
-    return PackedReply(outputs, header["seconds"], header["concurrency"], header["uptime"])
+    _, numbers, outputs = _decode(data, _REPLY_NUMBERS)
+    return PackedReply(outputs, *numbers)
 
 
-def _encode(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> list[Buffer]:
-    header["tensors"] = described = []
+def _encode(
+    keys: tuple[tuple[str, object], ...], own_types: str, numbers: list[Any], tensors: Mapping[str, Tensor]
+) -> list[Buffer]:
+    described = []
     parts: list[Buffer] = [b""]
     for name, (dtype, shape, values) in tensors.items():
         field, data = (values.field, values.message) if isinstance(values, ProtoStrings) else (0, values)
         size = len(data)
-        described.append((name, dtype.triton, shape, size, field))
+        described.append((name, dtype, len(shape), field))
+        numbers.append(size)
+        numbers += shape
         parts += (data, _PADDING[-size % _ALIGNMENT])
-    text = _encode_json(header).encode()
-    parts[0] = len(text).to_bytes(4, "little") + text + _PADDING[-(4 + len(text)) % _ALIGNMENT]
+    header, number_layout = _write_header(keys, own_types, tuple(described))
+    parts[0] = header + number_layout.pack(*numbers)
     return parts
 
 
-def _decode(data: bytes) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    view = memoryview(data)
-    end = 4 + int.from_bytes(view[:4], "little")
-    header = json.loads(data[4:end].decode())
-    tensors = {}
-    for name, label, shape, size, field in header["tensors"]:
+def _decode(data: bytes, own_types: str) -> tuple[Mapping[str, Any], tuple[Any, ...], dict[str, Tensor]]:
+    end = 4 + int.from_bytes(data[:4], "little")
+    header, described, number_layout = _read_header(data[4:end], own_types)
+    numbers = number_layout.unpack_from(data, end)
+    end += number_layout.size
+    view, tensors, at = memoryview(data), {}, len(own_types)
+    for name, dtype, rank, field in described:
         start = end + -end % _ALIGNMENT
-        end = start + size
+        end = start + numbers[at]
+        at += 1 + rank
         values = ProtoStrings(field, data[start:end]) if field else view[start:end]
-        tensors[name] = Tensor(TRITON_DTYPES[label], tuple(shape), values)
-    if end > len(view):
+        tensors[name] = Tensor(dtype, numbers[at - rank : at], values)
+    if end > len(data):
         raise ValueError("it is cut short")
-    return header, tensors
+    return header, numbers[: len(own_types)], tensors
+
+
+@functools.lru_cache(maxsize=_CACHED_HEADERS)
+def _write_header(
+    keys: tuple[tuple[str, object], ...], own_types: str, described: _Described
+) -> tuple[bytes, struct.Struct]:
+    tensors = [(name, dtype.triton, rank, field) for name, dtype, rank, field in described]
+    text = json.dumps({**dict(keys), "tensors": tensors}, separators=(",", ":")).encode()
+    return len(text).to_bytes(4, "little") + text, _number_layout(len(text), own_types, described)
+
+
+@functools.lru_cache(maxsize=_CACHED_HEADERS)
+def _read_header(text: bytes, own_types: str) -> tuple[Mapping[str, Any], _Described, struct.Struct]:
+    header = json.loads(text)
+    described = tuple((name, TRITON_DTYPES[label], rank, field) for name, label, rank, field in header["tensors"])
+    if any(rank < 0 for _, _, rank, _ in described):
+        raise ValueError("a rank is negative")
+    return header, described, _number_layout(len(text), own_types, described)
+
+
+def _number_layout(header_size: int, own_types: str, described: _Described) -> struct.Struct:
+    """It includes the padding before the first tensor's values."""
+    count = sum(1 + rank for _, _, rank, _ in described)
+    padding = -(4 + header_size + 8 * (len(own_types) + count)) % _ALIGNMENT
+    return struct.Struct(f"<{own_types}{count}Q{padding}x")

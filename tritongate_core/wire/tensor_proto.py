@@ -15,6 +15,7 @@ from tritongate_core.strings import ProtoStrings, pack_strings, unpack_strings
 from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, raw_bytes
 from tritongate_core.wire import varints
 from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.known_layouts import KnownLayouts
 
 
 class TensorType(NamedTuple):
@@ -53,6 +54,8 @@ BY_DTYPE = {entry.dtype: entry for entry in _TYPES}
 _FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorProto.DESCRIPTOR.fields}
 _STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _BFLOAT16 = DTYPES["bfloat16"]
+_CONTENT_FIELD = _FIELD_NUMBERS["tensor_content"]
+_known_tensors = KnownLayouts[tuple[DType, tuple[int, ...], slice]]()
 _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
@@ -87,6 +90,11 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
     tensors = {}
     integer_runs: dict[str, bytes] = {}
     for name, serialized in messages.items():
+        if len(serialized) <= max_bytes and (known := _known_tensors.read(serialized)):
+            dtype, shape, run = known
+            tensors[name] = Tensor(dtype, shape, serialized[run])
+            max_bytes -= run.stop - run.start
+            continue
         message = _parse_tensor(serialized)
         entry = BY_NUMBER.get(message.dtype)
         if entry is None:
@@ -104,15 +112,23 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             max_bytes -= count * dtype.numpy.itemsize
             if content := message.tensor_content:
                 data = _content_numbers(name, content, count, dtype)
+                if dtype.name not in ("bool", "bfloat16"):  # Those are converted.
+                    _learn(serialized, entry, shape, _CONTENT_FIELD, data)
             elif field == "float_val" or field == "double_val":
                 data = _filled(join_floats(getattr(message, field)[:], dtype.numpy.itemsize), count, dtype)
+                _learn(serialized, entry, shape, _FIELD_NUMBERS[field], data)
             else:  # Decoded below, together with the other integers.
                 integer_runs[name] = varints.join_runs(getattr(message, field)[:])
         tensors[name] = Tensor(dtype, shape, data)
-    for name, values in zip(integer_runs, varints.decode_each(list(integer_runs.values())), strict=True):
+    for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]
         tensors[name] = Tensor(dtype, shape, _filled(_from_integers(values, dtype), math.prod(shape), dtype))
     return tensors
+
+
+def _learn(serialized: bytes, entry: TensorType, shape: tuple[int, ...], values_field: int, values: bytes) -> None:
+    head = _tensor_head(entry.number, shape, values_field, len(values))
+    _known_tensors.learn(serialized, (head, values), lambda runs: (entry.dtype, shape, runs[0]))
 
 
 def _strings(
@@ -213,7 +229,7 @@ def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple
     elif dtype is _BFLOAT16:
         data = varints.encode(np.frombuffer(data, "<u4") >> 16)
     elif not typed:
-        values_field = _FIELD_NUMBERS["tensor_content"]
+        values_field = _CONTENT_FIELD
     elif entry.field not in ("float_val", "double_val"):
         data = varints.encode(np.frombuffer(data, "<u2" if entry.field == "half_val" else dtype.numpy))
     return _entry_head(field, name, entry.number, shape, values_field, len(data)), data
@@ -226,7 +242,10 @@ def shape_message(shape: Sequence[int] | None) -> tf_serving_pb2.TensorShape:
 
 @functools.lru_cache(maxsize=1024)
 def _entry_head(field: int, name: str, number: int, shape: tuple[int, ...], values_field: int, length: int) -> bytes:
-    head = tf_serving_pb2.TensorProto(dtype=number, tensor_shape=shape_message(shape)).SerializeToString()
-    if length and values_field:
-        head += varints.prefix(values_field, length)
-    return varints.map_entry_head(field, name, head, length)
+    return varints.map_entry_head(field, name, _tensor_head(number, shape, values_field, length), length)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_head(number: int, shape: tuple[int, ...], values_field: int, length: int) -> bytes:
+    head: bytes = tf_serving_pb2.TensorProto(dtype=number, tensor_shape=shape_message(shape)).SerializeToString()
+    return head + varints.prefix(values_field, length) if length and values_field else head

@@ -5,7 +5,7 @@ several times faster, keeps the temporary arrays small and lets other threads ru
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -52,14 +52,16 @@ def join_runs(runs: Sequence[bytes]) -> bytes:
     return b"".join(runs)
 
 
-def decode_each(runs: Sequence[bytes]) -> list[NDArray[np.int64]]:
-    """Read several runs from `join_runs` in one pass, since each pass has a fixed cost of many NumPy calls."""
-    if len(runs) < 2:
-        return [decode(run) for run in runs]
-    values = decode(b"".join(runs))
+def decode_each(runs: Mapping[str, bytes]) -> Iterable[tuple[str, NDArray[np.int64]]]:
+    """Read named runs from `join_runs` in one pass, since each pass has a fixed cost of many NumPy calls."""
+    if not runs:
+        return ()
+    values = decode(b"".join(runs.values()))
+    if len(runs) == 1:
+        return zip(runs, [values], strict=True)
     # Every varint has exactly one byte below 0x80.
-    ends = accumulate([len(run.translate(None, _CONTINUATION_BYTES)) for run in runs], initial=0)
-    return [values[start:stop] for start, stop in pairwise(ends)]
+    ends = accumulate([len(run.translate(None, _CONTINUATION_BYTES)) for run in runs.values()], initial=0)
+    return zip(runs, [values[start:stop] for start, stop in pairwise(ends)], strict=True)
 
 
 def decode(packed: bytes) -> NDArray[np.int64]:

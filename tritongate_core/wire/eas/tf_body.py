@@ -8,7 +8,7 @@ parsed the ordinary way, written out again packed, and then takes the same path.
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -26,10 +26,12 @@ from tritongate_core.tensor import (
     cast_exactly,
     check_names,
     raw_bytes,
+    size_of,
 )
 from tritongate_core.wire import tensor_proto, varints
 from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.generated import eas_pb2
+from tritongate_core.wire.known_layouts import MAX_FIXED_BYTES, KnownLayouts
 from tritongate_core.wire.tensor_proto import TensorType
 from tritongate_core.wire.varints import prefix
 
@@ -47,9 +49,21 @@ _STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _parse_array = eas_pb2.PackedArray.FromString
 _read_shape = tensor_proto.ShapeReader(lambda packed: tuple(eas_pb2.ArrayShape.FromString(packed).dim[:]))
 _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64"]
+_RAW_DTYPES = {_FLOAT32, DTYPES["float64"]}  # Their values are on the wire as they are in memory.
 
 # The SDKs cannot send these types, so each may come as another, provided that no value changes.
 STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
+
+
+class _RawRequest(NamedTuple):
+    """A request whose inputs are all raw, with the places of their values in its body."""
+
+    signature: str
+    inputs: list[tuple[str, DType, tuple[int, ...], slice]]
+    output_filter: tuple[str, ...]
+
+
+_known_requests = KnownLayouts[_RawRequest]()
 
 
 def type_label(dtype: DType) -> str:
@@ -61,6 +75,27 @@ def labelled_type(label: str) -> DType | None:
 
 
 def decode_request(body: bytes) -> EasRequest:
+    if known := _known_requests.read(body):
+        signature, places, output_filter = known
+        inputs = {}
+        for name, dtype, shape, run in places:
+            inputs[name] = Tensor(dtype, shape, body[run])
+        return EasRequest(signature, inputs, output_filter)
+    request = _parse(body)
+    is_raw = all(tensor.dtype in _RAW_DTYPES for tensor in request.inputs.values())
+    if is_raw and len(body) - size_of(request.inputs) <= MAX_FIXED_BYTES:  # Writing it would cache its names.
+        _known_requests.learn(body, _request_pieces(request), functools.partial(_raw_request, request))
+    return request
+
+
+def _raw_request(request: EasRequest, runs: list[slice]) -> _RawRequest:
+    places = [
+        (name, dtype, shape, run) for (name, (dtype, shape, _)), run in zip(request.inputs.items(), runs, strict=True)
+    ]
+    return _RawRequest(request.signature, places, request.output_filter)
+
+
+def _parse(body: bytes) -> EasRequest:
     try:
         try:
             return _decode(body)
@@ -103,7 +138,7 @@ def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
         if count != expected:
             raise _wrong_count(name, entry, shape, count)
         tensors[name] = Tensor(dtype, shape, data)
-    for name, values in zip(integer_runs, varints.decode_each(list(integer_runs.values())), strict=True):
+    for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]
         tensors[name] = Tensor(dtype, shape, _narrow(name, _BY_DTYPE[dtype], values).tobytes())
         if len(values) != math.prod(shape):
@@ -154,9 +189,15 @@ def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
 
 
 def encode_request(request: EasRequest) -> bytes:
+    return b"".join(_request_pieces(request))
+
+
+def _request_pieces(request: EasRequest) -> list[Buffer]:
+    """The bytes around the inputs' values and those values, in turn."""
     signature = eas_pb2.PredictRequest(signature_name=request.signature).SerializeToString()
     output_filter = eas_pb2.PredictRequest(output_filter=request.output_filter).SerializeToString()
-    return b"".join([signature, *_encode_map(2, "input", request.inputs), output_filter])
+    first, *rest = *_encode_map(2, "input", request.inputs), output_filter
+    return [signature + first, *rest]
 
 
 def decode_response(body: bytes) -> dict[str, Tensor]:
