@@ -11,11 +11,11 @@ import asyncio
 from collections import deque
 from collections.abc import Hashable, Set
 from dataclasses import dataclass
+from itertools import islice
 
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
 from tritongate_core.call_cost import CallCost
-from tritongate_core.tensor import size_of
 
 _MAX_MERGED_BYTES = 4 << 20  # Each way. Beyond this, copying costs more than another call.
 # A merged call should end within its first request's deadline. The lower bound keeps calls large under overload, when
@@ -30,6 +30,8 @@ class RequestPart:
     inputs: Tensors
     outputs: tuple[str, ...]
     rows: int
+    size: int
+    """Of the inputs, in bytes."""
     context: RequestContext
     arrived: float
     answer: asyncio.Future[Tensors]
@@ -40,16 +42,14 @@ class RequestPart:
     """The size of its dynamic axes, if it may be padded along them."""
     counted: bool = True
     """Whether it counts as a waiting request. Of a split request, only the last part does."""
-    size: int = 0
-    """Of the inputs, in bytes. The queue sets it."""
 
 
 @dataclass(slots=True)
 class _MergeGroup:
     parts: deque[RequestPart]
     mergeable: bool
-    capacity: int
-    """About how many rows fit in one call, as estimated when the group was formed."""
+    capacity: int | None = None
+    """About how many rows fit in one call, as estimated when that was first asked."""
 
 
 class BatchQueue:
@@ -62,11 +62,9 @@ class BatchQueue:
 
     def add(self, key: Hashable, part: RequestPart, *, mergeable: bool) -> None:
         """Parts with the same key take one turn together, and share a call if they are `mergeable`."""
-        part.size = size_of(part.inputs)
         group = self._groups.get(key)
         if group is None:
-            fitting = self._max_bytes(part, part.arrived) * part.rows // (part.size or 1) if mergeable else 0
-            group = self._groups[key] = _MergeGroup(deque(), mergeable, min(self._max_rows, int(fitting)))
+            group = self._groups[key] = _MergeGroup(deque(), mergeable, None if mergeable else 0)
         group.parts.append(part)
         self.requests += part.counted
         self.bytes += part.size
@@ -87,7 +85,11 @@ class BatchQueue:
         if len(self._groups) != 1:
             return False
         (group,) = self._groups.values()
-        return len(group.parts) * group.parts[0].rows < group.capacity
+        first = group.parts[0]
+        if group.capacity is None:
+            fitting = self._max_bytes(first, first.arrived) * first.rows // (first.size or 1)
+            group.capacity = min(self._max_rows, int(fitting))
+        return len(group.parts) * first.rows < group.capacity
 
     def take(self, now: float, max_parts: int) -> list[RequestPart]:
         """Remove and return the parts for the next call: as many as fit, from the next group."""
@@ -97,13 +99,16 @@ class BatchQueue:
         parts = [first := queue.popleft()]
         if queue and group.mergeable and (max_bytes := self._max_bytes(first, now)):
             # Every row is counted at the size of the largest, which is what padding makes of it.
-            rows, row_bytes = first.rows, first.size / first.rows
-            while queue and len(parts) < max_parts:
-                part = queue[0]
-                rows, row_bytes = rows + part.rows, max(row_bytes, part.size / part.rows)
-                if rows > self._max_rows or rows * row_bytes > max_bytes:
+            rows, row_bytes, max_rows = first.rows, first.size / first.rows, self._max_rows
+            for part in islice(queue, max_parts - 1):
+                rows += part.rows
+                if part.size > row_bytes * part.rows:
+                    row_bytes = part.size / part.rows
+                if rows > max_rows or rows * row_bytes > max_bytes:
                     break
-                parts.append(queue.popleft())
+                parts.append(part)
+            for _ in parts[1:]:
+                queue.popleft()
         if queue:
             self._groups[key] = group
         self._subtract(parts)

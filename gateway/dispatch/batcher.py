@@ -38,6 +38,7 @@ _HEAVY_QUEUE_BYTES, _HEAVY_QUEUE_REQUESTS = 48 << 20, 64
 _ARRIVAL_TURNS = 4  # The turns of the event loop that a request takes to get from the listener to here.
 _FAST_CALL_SECONDS = 0.05  # After a slower call, the idle gap before the next one is negligible.
 _TRIVIAL_CALL_SECONDS, _OVERDUE_SECONDS = 0.002, 0.02
+_CLOCK_TICK = 0.001  # The event loop's, in seconds.
 _MAX_COSTS = 1024
 _MIN_PART_SECONDS = 5
 _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth polling for a disconnect.
@@ -71,7 +72,9 @@ class ModelBatcher:
         self._in_flight = 0
         self._rows_in_flight = 0
         self._parts_in_flight = 0
-        self._overdue: set[RequestPart] = set()  # The first part of each call in flight that is not a trivial one.
+        self._sent_at: dict[RequestPart, float] = {}
+        """By its first part, when each call in flight was sent. A call is removed once it is overdue."""
+        self._watches_overdue = False
         self._last_seconds = math.inf
         self._polled_at = 0.0
 
@@ -91,27 +94,29 @@ class ModelBatcher:
     async def run(
         self,
         inputs: Tensors,
+        size: int,
         outputs: tuple[str, ...],
         context: RequestContext,
         undeclared_shapes: bool = False,
         trial: Route | None = None,
     ) -> Tensors:
-        """A request with `undeclared_shapes` is never merged or split, since its first axis may not be rows."""
+        """`size` is in bytes. With `undeclared_shapes`, the first axis may not be rows: nothing is merged or split."""
         signature, queue = self.signature, self._queue
         if queue.requests >= self._max_queued() and not trial:
             await self._require_room()
         rows = shared_rows(inputs) if signature.max_rows and not undeclared_shapes else 0
         key, length = merging.merge_key(signature, inputs, outputs) if rows and signature.mergeable else (None, 0)
-        cost = self._cost_of(key) if key else None
-        if rows > 1 and (part_rows := self._rows_per_part(inputs, rows, cost)) < rows:
+        cost = (self._costs.get(key) or self._new_cost(key)) if key else None
+        if rows > 1 and (part_rows := self._rows_per_part(size, rows, cost)) < rows:
             return await self._run_split(inputs, outputs, rows, part_rows, context, cost, trial or Route())
         answer = self._loop.create_future()
-        fields = inputs, outputs, rows, context, self._loop.time(), answer, undeclared_shapes
+        now = self._loop.time()
         if trial:
+            fields = inputs, outputs, rows, size, context, now, answer, undeclared_shapes
             part: RequestPart = _RoutedPart(*fields, route=trial, whole_inputs=inputs)
             queue.add(trial, part, mergeable=False)
         else:
-            part = RequestPart(*fields, cost, length)
+            part = RequestPart(inputs, outputs, rows, size, context, now, answer, undeclared_shapes, cost, length)
             queue.add(key, part, mergeable=key is not None)
         self._start_sender()
         try:
@@ -120,18 +125,15 @@ class ModelBatcher:
             queue.withdraw({context})
             raise
 
-    def _cost_of(self, key: Hashable) -> CallCost:
-        cost = self._costs.get(key)
-        if cost is None:
-            if len(self._costs) >= _MAX_COSTS:  # Callers choose the shapes.
-                del self._costs[next(iter(self._costs))]
-            cost = self._costs[key] = CallCost()
-        return cost
+    def _new_cost(self, key: Hashable) -> CallCost:
+        if len(self._costs) >= _MAX_COSTS:  # Callers choose the shapes.
+            del self._costs[next(iter(self._costs))]
+        return self._costs.setdefault(key, CallCost())
 
-    def _rows_per_part(self, inputs: Tensors, rows: int, cost: CallCost | None) -> int:
+    def _rows_per_part(self, size: int, rows: int, cost: CallCost | None) -> int:
         """A request is also split if it would run so long that the backend's watchdog ended the model's process."""
         max_bytes = cost.max_unsplit_bytes(max(self._deadline_seconds, _MIN_PART_SECONDS)) if cost else 0
-        in_time = int(max_bytes * rows / (size_of(inputs) or 1)) if max_bytes else rows
+        in_time = int(max_bytes * rows / (size or 1)) if max_bytes else rows
         return min(max(in_time, math.ceil(rows / _MAX_PARTS)), self.signature.max_rows)
 
     def _max_queued(self) -> int:
@@ -177,7 +179,7 @@ class ModelBatcher:
         for piece, count in zip(pieces, counts, strict=True):
             part_inputs, last = dict(zip(inputs, piece, strict=True)), len(parts) == len(counts) - 1
             answer = self._loop.create_future()
-            fields = part_inputs, outputs, count, context, now, answer
+            fields = part_inputs, outputs, count, size_of(part_inputs), context, now, answer
             parts.append(_RoutedPart(*fields, cost=cost, counted=last, route=route, whole_inputs=inputs))
             self._queue.add(route, parts[-1], mergeable=False)
         self._start_sender()
@@ -202,38 +204,49 @@ class ModelBatcher:
         if not self._queue.has_room():
             return slots + instances
         # For a trivial model, a second call would cost more than waiting for the first and merging.
-        return min(instances + len(self._overdue), slots) if self._last_seconds < _TRIVIAL_CALL_SECONDS else slots
+        overdue = self._in_flight - len(self._sent_at)
+        return min(instances + overdue, slots) if self._last_seconds < _TRIVIAL_CALL_SECONDS else slots
+
+    def _may_send(self) -> bool:
+        return not self._in_flight or self._in_flight < self._max_in_flight()
 
     def _fair_share(self) -> int:
         """The most requests for one call. If it took nearly all, the calls beside it would run the rest singly."""
         at_once = 1 if self._last_seconds < _TRIVIAL_CALL_SECONDS else self._concurrency
         return math.ceil((self._queue.requests + self._parts_in_flight) / at_once)
 
-    def _let_others_pass(self, overdue: RequestPart) -> None:
-        self._overdue.add(overdue)
+    def _watch_overdue(self) -> None:
+        """Let others pass the calls that turn out not to be trivial. A timer for each call would cost more."""
+        overdue_if_sent = self._loop.time() - _OVERDUE_SECONDS
+        self._sent_at = {first: sent for first, sent in self._sent_at.items() if sent > overdue_if_sent}
+        self._watches_overdue = bool(self._sent_at)
+        if self._watches_overdue:
+            self._loop.call_later(min(self._sent_at.values()) - overdue_if_sent + _CLOCK_TICK, self._watch_overdue)
         if self._queue.requests:
             self._start_sender()
 
     def _start_sender(self) -> None:
         """Start a task that sends what is queued, unless one is about to, or no more calls may be in flight."""
-        if len(self._senders) == self._in_flight < self._max_in_flight():
+        if len(self._senders) == self._in_flight and self._may_send():
             self._senders.add(self._loop.create_task(self._send_all()))
 
     async def _send_all(self) -> None:
         queue = self._queue
         was_merged = False
         try:
-            while queue.requests and self._in_flight < self._max_in_flight():
+            while queue.requests and self._may_send():
                 if was_merged or queue.requests > 1:
                     await self._wait_for_arrivals()
                     if not queue.requests:
                         break
-                parts = queue.take(self._loop.time(), self._fair_share())
+                now = self._loop.time()
+                parts = queue.take(now, self._fair_share() if queue.requests > 1 else 1)
                 was_merged = len(parts) > 1
                 rows = sum([part.rows or 1 for part in parts])
-                timer = self._concurrency > 1 and self._loop.call_later(
-                    _OVERDUE_SECONDS, self._let_others_pass, parts[0]
-                )
+                self._sent_at[parts[0]] = now
+                if not self._watches_overdue and self._concurrency > 1:
+                    self._watches_overdue = True
+                    self._loop.call_later(_OVERDUE_SECONDS, self._watch_overdue)
                 self._in_flight += 1
                 self._rows_in_flight += rows
                 self._parts_in_flight += len(parts)
@@ -245,11 +258,9 @@ class ModelBatcher:
                     self._in_flight -= 1
                     self._rows_in_flight -= rows
                     self._parts_in_flight -= len(parts)
-                    if timer:
-                        timer.cancel()
-                        self._overdue.discard(parts[0])
+                    self._sent_at.pop(parts[0], None)
         finally:
-            self._senders.discard(asyncio.current_task())
+            self._senders.discard(asyncio.current_task(self._loop))
 
     async def _wait_for_arrivals(self) -> None:
         """Under load, more requests are only a few turns of the event loop behind. Let them join this call."""
@@ -264,8 +275,10 @@ class ModelBatcher:
         if self._loop.time() - parts[0].arrived > _POLL_AFTER_SECONDS:  # The first part is the oldest.
             await self._drop_disconnected(parts)
         now = self._loop.time()
-        if expired := [part for part in parts if part.context.deadline <= now]:
-            _fail(expired, errors.DeadlineExceededError("the request waited in the queue past the service's deadline"))
+        for part in parts:
+            if part.context.deadline <= now:
+                late = errors.DeadlineExceededError("the request waited in the queue past the service's deadline")
+                _fail([part], late)
         parts = [part for part in parts if not part.answer.done()]
         if not parts:
             return
@@ -290,9 +303,10 @@ class ModelBatcher:
     async def _call(self, parts: Sequence[RequestPart]) -> list[Tensors]:
         first, signature = parts[0], self.signature
         if len(parts) == 1:
-            inputs, rows, trace = first.inputs, first.rows, first.context.trace
+            inputs, rows, size, trace = first.inputs, first.rows, first.size, first.context.trace
         else:
             inputs, rows = merging.merge_inputs(signature, parts), sum([part.rows for part in parts])
+            size = size_of(inputs)
             # A call can belong to only one trace. Prefer a sampled one, whose `traceparent` ends in the flags 01.
             traces = [part.context.trace for part in parts if part.context.trace]
             trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
@@ -306,7 +320,7 @@ class ModelBatcher:
             self._count_call(self.version, len(parts), waited, time.perf_counter() - sent)
         self._concurrency, self._last_seconds = result.concurrency, result.seconds
         if first.cost:
-            first.cost.observe(size_of(inputs), result.seconds, size_of(result.outputs))
+            first.cost.observe(size, result.seconds, size_of(result.outputs))
         return [result.outputs] if len(parts) == 1 else merging.split_outputs(signature, parts, result.outputs)
 
 

@@ -24,19 +24,19 @@ def check_inputs(
 ) -> tuple[dict[str, Tensor], TensorSpec | None]:
     """Return the inputs in the signature's order, and the spec of the first one with an undeclared shape, if any."""
     checked, misfit = {}, None
-    for name, spec in signature.inputs.items():
-        tensor = inputs.get(name)
+    for spec, fits in signature.input_checks:
+        tensor = inputs.get(spec.name)
         if tensor is None:
             if spec.optional:
                 continue
             raise _wrong_inputs(signature, inputs)
         if tensor.dtype is not spec.dtype:
             tensor = _convert(spec, tensor, tolerance.substitute_dtypes)
-        if not spec.fits(tensor.shape):
+        if not fits(tensor.shape):
             if not (tolerance.any_shape and signature.model.checks_own_shapes):
                 raise mismatch(spec, tensor)
             misfit = misfit or spec
-        checked[name] = tensor
+        checked[spec.name] = tensor
     if len(checked) != len(inputs):
         raise _wrong_inputs(signature, inputs)
     for name in signature.model.never_empty:

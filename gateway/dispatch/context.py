@@ -96,11 +96,15 @@ class RequestContext:
 
     def charge_to_service(self) -> None:
         """Count this request against its service's share of the memory budget, or fail if that is used up."""
-        held = self._reserved
-        if held:
+        held, budget = self._reserved, self._budget
+        if held and budget.used > budget.uncontended:
             self.release()
-        self.charged_to = self.service.name
-        self.reserve(held)
+            self.charged_to = self.service.name
+            self.reserve(held)
+        else:
+            budget.by_service[self.charged_to] -= held
+            self.charged_to = self.service.name
+            budget.by_service[self.charged_to] += held
 
     def reserve(self, size: int) -> None:
         """Raise this request's share of the memory budget to `size` bytes, or fail if there is no room."""

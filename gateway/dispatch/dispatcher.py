@@ -71,7 +71,7 @@ class Dispatcher:
         tolerance: InputTolerance,
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
-        context.reserve(size_of(inputs))
+        context.reserve(size := size_of(inputs))
         if context.on_decoded:
             service = context.service
             called = name or service.default_signature or ""
@@ -82,7 +82,7 @@ class Dispatcher:
             checked, misfit = check_inputs(signature, inputs, tolerance)
             try:
                 wanted = check_outputs(signature, outputs)
-                answer = await self._run(signature, checked, wanted, context, misfit is not None)
+                answer = await self._run(signature, checked, size, wanted, context, misfit is not None)
                 break
             except QuarantinedError:
                 raise
@@ -101,14 +101,14 @@ class Dispatcher:
     ) -> list[Instance | rows.Failure]:
         """Run a servable's method. Each instance holds the method's inputs, in order."""
         inputs = {rows.INPUT: instances.pack(method, given)}
-        context.reserve(size_of(inputs))
+        context.reserve(size := size_of(inputs))
         if context.on_decoded:
             context.on_decoded(RecordedRequest(context.service.name, context.service.version, method, instances=given))
         signature = context.service.methods[method]
         declared = signature.model.manifest.methods[method]
         for attempt in itertools.count():
             try:
-                answer = await self._run(signature, inputs, (), context)
+                answer = await self._run(signature, inputs, size, (), context)
                 break
             except CallError as error:
                 await self._rebind_or_raise(context, signature.model, error, attempt)
@@ -121,15 +121,18 @@ class Dispatcher:
         self,
         signature: ServedSignature,
         inputs: Tensors,
+        size: int,
         outputs: tuple[str, ...],
         context: RequestContext,
         undeclared_shapes: bool = False,
     ) -> Awaitable[Tensors]:
-        run = self._batcher(signature).run
+        batcher = self._batchers.get(signature.key)
+        if batcher is None or batcher.signature is not signature:
+            batcher = self._update_batcher(signature)
         if self._quarantine.has_suspects(signature):
-            send = partial(run, inputs, outputs, context, undeclared_shapes)
+            send = partial(batcher.run, inputs, size, outputs, context, undeclared_shapes)
             return self._quarantine.run(signature, inputs, outputs, send)
-        return run(inputs, outputs, context, undeclared_shapes)
+        return batcher.run(inputs, size, outputs, context, undeclared_shapes)
 
     async def _rebind_or_raise(
         self, context: RequestContext, model: TritonModel, error: CallError, earlier_retries: int
@@ -141,7 +144,7 @@ class Dispatcher:
         else:
             context.bind(context.ref, self.catalog.find(context.ref))
 
-    def _batcher(self, signature: ServedSignature) -> ModelBatcher:
+    def _update_batcher(self, signature: ServedSignature) -> ModelBatcher:
         batcher = self._batchers.get(signature.key)
         # A changed config gets a new batcher, because the old one has grouped its requests by the old rules.
         if batcher is None or batcher.signature.model.stamp != signature.model.stamp:

@@ -68,8 +68,13 @@ class InferenceClient:
 
 def shared_rows(inputs: Tensors) -> int:
     """The row count that all inputs of a batched signature share, or 0 if they differ."""
-    counts = {tensor.shape[0] for tensor in inputs.values()}
-    return counts.pop() if len(counts) == 1 else 0
+    rows = None
+    for tensor in inputs.values():
+        if rows is None:
+            rows = tensor.shape[0]
+        elif tensor.shape[0] != rows:
+            return 0
+    return rows or 0
 
 
 def to_triton(signature: ServedSignature, inputs: Tensors, rows: int) -> tuple[Tensors, Envelope]:

@@ -19,6 +19,8 @@ from tritongate_core.wire import triton
 
 Send = Callable[[TritonModel, bytes, float], Awaitable[bytes]]
 """Sends a request to the replica with a timeout, and returns the response. Raises CallError."""
+_Calls = dict[asyncio.Task[Any], float]
+"""For each call in flight, the task that waits for it, and when it was sent."""
 
 _OVERDUE_SECONDS = 0.2
 _PING_SECONDS = 3
@@ -29,10 +31,11 @@ class LostCallDetector:
 
     def __init__(self, send: Send) -> None:
         self._send = send
+        self._loop = asyncio.get_running_loop()
         self._unloaded: set[str] = set()
         """The models that went away with calls unanswered. Whether those are lost shows once the model is back."""
-        self._started: dict[str, dict[asyncio.Timeout, float]] = {}
-        """By model name, when each call in flight was sent."""
+        self._started: dict[str, _Calls] = {}
+        """By model name."""
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def guard(self, model: TritonModel, call: Coroutine[Any, Any, bytes]) -> bytes:
@@ -42,41 +45,42 @@ class LostCallDetector:
         if model.name in self._unloaded:  # A copy of a call that killed the process must not reach the new one first.
             call.close()
             raise NotSentError
-        loop = asyncio.get_running_loop()
         calls = self._started.get(model.name)
         if calls is None:
             calls = self._started[model.name] = {}
-            self._watchers.add(watcher := loop.create_task(self._watch(model, calls)))
+            self._watchers.add(watcher := self._loop.create_task(self._watch(model, calls)))
             watcher.add_done_callback(self._watchers.discard)
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        calls[task] = self._loop.time()
         try:
-            async with asyncio.timeout(None) as lost:
-                calls[lost] = loop.time()
-                return await call
-        except TimeoutError:
+            return await call
+        except asyncio.CancelledError:
+            if task in calls or task.uncancel():  # Someone other than the watcher cancelled it.
+                raise
             raise ProcessDiedError from None
         finally:
-            calls.pop(lost, None)
+            calls.pop(task, None)
 
-    async def _watch(self, model: TritonModel, calls: dict[asyncio.Timeout, float]) -> None:
-        """Runs for as long as the model has calls in flight."""
-        loop = asyncio.get_running_loop()
+    async def _watch(self, model: TritonModel, calls: _Calls) -> None:
+        """Runs for as long as the model has calls in flight. It removes each lost one, and cancels its task."""
         try:
             while True:
                 await asyncio.sleep(_OVERDUE_SECONDS)
                 if not calls:
                     return
-                if loop.time() - min(calls.values()) >= _OVERDUE_SECONDS:
+                if self._loop.time() - min(calls.values()) >= _OVERDUE_SECONDS:
                     died = await self._last_death(model)
-                    for call in [call for call, started in calls.items() if started < died]:
-                        del calls[call]
-                        call.reschedule(loop.time())
+                    for task in [task for task, started in calls.items() if started < died]:
+                        del calls[task]
+                        task.cancel()
         finally:
             del self._started[model.name]
             self._unloaded.discard(model.name)
 
     async def _last_death(self, model: TritonModel) -> float:
         """The time before which calls went to a process that has since died."""
-        sent = asyncio.get_running_loop().time()
+        sent = self._loop.time()
         # The ping claims a full batch, so that Triton does not delay it. It has no stamp, as any config may answer.
         ping = triton.encode_packed_request(model.name, PING, model.max_batch_size if model.has_queue_delay else 1, "")
         try:

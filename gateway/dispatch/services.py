@@ -1,8 +1,9 @@
 """What the gateway serves, as read from Triton's configs: models, their signatures, and the services that they form."""
 
+import functools
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tritonclient.grpc import model_config_pb2
@@ -20,6 +21,10 @@ from tritongate_core.manifest import (
     TensorSpec,
 )
 from tritongate_core.tensor import TRITON_DTYPES
+
+ShapeCheck = Callable[[tuple[int, ...]], bool]
+
+_REMEMBERED_SHAPES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,8 @@ class ServedSignature:
     length_axes: dict[str, tuple[int, ...]]
     """For each input whose rows can differ between requests, in shape or by being absent: its dynamic axes."""
     padded_outputs: Mapping[str, tuple[int, ...]] | None
+    input_checks: tuple[tuple[TensorSpec, ShapeCheck], ...] = field(compare=False)
+    """Each input's spec with its `fits`, which remembers its answers."""
 
 
 class ServiceRef(NamedTuple):
@@ -191,9 +198,16 @@ def signatures_of(model: TritonModel) -> list[ServedSignature]:
             max_queue=one.max_queue,
             length_axes={s.name: axes for s in one.inputs if (axes := shapes.length_axes(s.shape)) or s.optional},
             padded_outputs=one.padded_outputs,
+            input_checks=_input_checks(one.inputs),
         )
         for number, one in enumerate(manifest.packed or [whole])
     ]
+
+
+def _input_checks(specs: Sequence[TensorSpec]) -> tuple[tuple[TensorSpec, ShapeCheck], ...]:
+    """A wide model declares few distinct shapes, so the inputs that share one share the answers too."""
+    by_shape = {spec.shape: functools.lru_cache(_REMEMBERED_SHAPES)(spec.fits) for spec in specs}
+    return tuple((spec, by_shape[spec.shape]) for spec in specs)
 
 
 def group_into_services(models: Mapping[str, TritonModel]) -> dict[str, list[Service]]:

@@ -5,9 +5,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.services import Service, ServiceRef
+from gateway.dispatch.services import Service
 from gateway.protocols.eas_auth import HASH_COST, EasCredential
-from gateway.protocols.eas_routes import PREDICT, EasRoutes, split_path
+from gateway.protocols.eas_routes import PREDICT, EasRoutes, called_service, split_path
 from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, ProtocolHandler, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
@@ -35,13 +35,13 @@ class EasHandler(ProtocolHandler):
 
     async def handle(self, exchange: Exchange) -> Reply:
         scope = exchange.scope
-        found = split_path(scope)
-        if not found:
+        ref = called_service(scope["raw_path"])
+        if ref is None:
             return self._discover(exchange)
         if scope["method"] not in ("POST", "GET"):
             raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
         credential = EasCredential(scope, exchange.headers)
-        service = self._routes.admit(exchange.context, ServiceRef(found[0]), credential.proves)
+        service = self._routes.admit(exchange.context, ref, credential.proves)
         body = await exchange.body() if scope["method"] == "POST" else b""
         policy, body_format = service.policy, BODIES[service.policy.eas_body]
         codec = policy.decompressor or body_format.own_codec

@@ -1,6 +1,7 @@
 """Finds the service that an EAS path calls: `<service>`, `<group>.<service>`, or one of the members of `<group>`."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +24,18 @@ def split_path(scope: Mapping[str, Any], route: str = PREDICT) -> tuple[str, str
 
     The client's endpoint may add any prefix. The path is split before it is unescaped, since a name may hold a slash.
     """
-    _, found, rest = scope["raw_path"].decode(errors="replace").partition(route)
+    return _split(scope["raw_path"], route)
+
+
+@functools.lru_cache(maxsize=64)
+def called_service(raw_path: bytes) -> ServiceRef | None:
+    """The name that a path of the predict route calls."""
+    found = _split(raw_path, PREDICT)
+    return ServiceRef(found[0]) if found else None
+
+
+def _split(raw_path: bytes, route: str) -> tuple[str, str] | None:
+    _, found, rest = raw_path.decode(errors="replace").partition(route)
     name, slash, suffix = rest.partition("/")
     return (unquote(name), slash + suffix) if found else None
 
@@ -51,6 +63,8 @@ class EasRoutes:
     def admit(self, context: RequestContext, ref: ServiceRef, proof: TokenProof) -> Service:
         """As `Dispatcher.admit`. A call to a group goes to one of those members whose token the caller holds."""
         members = self.find(ref.name)
+        if len(members) == 1 and ref.name in members:
+            return self._dispatcher.admit(context, ref, proof)
         if len(members) > 1:
             context.choose_again = lambda same: self.admit(same, ref, proof)
         while len(members) > 1:
@@ -59,7 +73,7 @@ class EasRoutes:
                 return self._dispatcher.admit(context, ref._replace(name=chosen), proof)
             members = {name: weight for name, weight in members.items() if name != chosen}
         (name,) = members
-        return self._dispatcher.admit(context, ServiceRef(name, ref.version, ref.label), proof)
+        return self._dispatcher.admit(context, ref._replace(name=name), proof)
 
 
 def _routes(services: Mapping[str, list[Service]]) -> dict[str, Weights]:

@@ -22,7 +22,7 @@ from tritongate_core.errors import (
     TooLargeError,
 )
 from tritongate_core.manifest import Policy
-from tritongate_core.tensor import DTYPES, STRING, from_array, to_array
+from tritongate_core.tensor import DTYPES, STRING, from_array, size_of, to_array
 
 INPUTS = [spec("x", "int64", [-1, -1]), spec("text", "string", [-1])]
 OUTPUTS = [spec("twice", "int64", [-1, -1]), spec("loud", "string", [-1])]
@@ -81,7 +81,8 @@ class Rig:
         return InferenceResult(tensors(answer), self.seconds_per_row * len(arrays["x"]), self.concurrency)
 
     def start(self, arrays, outputs=(), caller=None):
-        return asyncio.create_task(self.batcher.run(tensors(arrays), outputs, caller or Caller()))
+        inputs = tensors(arrays)
+        return asyncio.create_task(self.batcher.run(inputs, size_of(inputs), outputs, caller or Caller()))
 
     async def prime(self):
         """Show what a call costs, without which nothing is merged."""
