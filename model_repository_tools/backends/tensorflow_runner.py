@@ -241,6 +241,8 @@ def _install_text() -> str:
 
 def _session_config(runtime: Runtime) -> Any:
     config = config_pb2.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=runtime.threads)
+    # Threads that spin while they wait for an op take the cores that Triton and the gateway need.
+    config.experimental.disable_thread_spinning = True
     if runtime.gpu is None:
         config.device_count["GPU"] = 0
         return config

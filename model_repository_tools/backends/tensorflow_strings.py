@@ -6,7 +6,7 @@ its own. The original graph is not edited. A callable connects those outputs to 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,10 @@ class StringDecoder:
         """For each input tensor, the tensor that stands in for it."""
         schema = descriptor_pb2.FileDescriptorSet(file=[strings_schema()])
         (message,) = schema.file[0].message_type
-        with graph.as_default(), tf.name_scope("tritongate_strings"):
+        with graph.as_default(), tf.name_scope("tritongate_strings"), tf.device("/CPU:0"):
             encoded = tf.compat.v1.placeholder(tf.string, [])
-            counts = tf.compat.v1.placeholder(tf.int64, [len(ranks) + 2])
+            counts = tf.compat.v1.placeholder(tf.int64, [len(ranks) + 1])
+            field_index = tf.compat.v1.placeholder(tf.int32, [])
             _, by_field = tf.io.decode_proto(
                 encoded,
                 message.name,
@@ -36,15 +37,15 @@ class StringDecoder:
                 [tf.string] * len(message.field),
                 descriptor_source=b"bytes://" + schema.SerializeToString(),
             )
-            # A call uses one of the two fields. The first or the last piece takes whatever the other one holds.
-            pieces = tf.split(tf.concat(by_field, 0), counts, num=len(ranks) + 2)[1:-1]
+            # The last piece takes the default value that an empty field is decoded as.
+            pieces = tf.split(_pick(by_field, field_index), counts, num=len(ranks) + 1)[:-1]
             for (tensor, rank), piece in zip(ranks.items(), pieces, strict=True):
                 if rank == 1:
                     self.connections[tensor] = piece.name
                 else:
                     shape = tf.compat.v1.placeholder(tf.int64, [rank])
                     self._shape_feeds[tensor], self.connections[tensor] = shape.name, tf.reshape(piece, shape).name
-        self._feeds = (encoded.name, counts.name, *self._shape_feeds.values())
+        self._feeds = (encoded.name, counts.name, field_index.name, *self._shape_feeds.values())
 
     def feed_names(self, tensors: tuple[str, ...]) -> tuple[str, ...]:
         """The keys of what `encode` returns, given values for these tensors."""
@@ -62,8 +63,17 @@ class StringDecoder:
         first = strings[0].data
         field = first.field if isinstance(first, ProtoStrings) else PROTO_FIELDS[0]
         message = b"".join([to_proto_strings(value.data, field).message for value in strings])
-        counts = [math.prod(value.shape) for value in strings]
-        counts = [0, *counts, -1] if field == PROTO_FIELDS[0] else [-1, *counts, 0]
+        counts = np.array([*[math.prod(value.shape) for value in strings], -1], np.int64)
         shapes = [np.array(values[tensor].shape, np.int64) for tensor in self._shape_feeds]
-        feeds.update(zip(self._feeds, (np.array(message, object), np.array(counts, np.int64), *shapes), strict=True))
+        own = np.array(message, object), counts, np.array(PROTO_FIELDS.index(field), np.int32), *shapes
+        feeds.update(zip(self._feeds, own, strict=True))
         return feeds
+
+
+def _pick(vectors: Sequence[Any], index: Any) -> Any:
+    """One of these vectors. A list holds them by reference, where a concat or a gather would copy each string."""
+    shape = tf.constant([-1])
+    held = tf.raw_ops.EmptyTensorList(element_shape=shape, max_num_elements=-1, element_dtype=tf.string)
+    for vector in vectors:
+        held = tf.raw_ops.TensorListPushBack(input_handle=held, tensor=vector)
+    return tf.raw_ops.TensorListGetItem(input_handle=held, index=index, element_shape=shape, element_dtype=tf.string)
