@@ -1,9 +1,8 @@
 """Runs the requests of one Triton batch as one framework call, and keeps each fault with its request."""
 
-import functools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,25 +15,24 @@ from .runner import Runner, ServingRunner
 from .watchdog import FIRST_CALL_SECONDS, Watchdog
 
 _SHARE_OF_DEADLINE = 0.25  # The longest that a merged call should take. Its requests have been queued already.
+_QUICK_SECONDS = 0.001  # Handing a call to a thread costs about a tenth of this.
 
 
 Inputs = Mapping[str, Any]
 """Arrays. For a runner that decodes strings itself, each string input is still a Tensor."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Job:
     """One request, with its inputs in the shapes that the graph takes."""
 
     inputs: Inputs
     outputs: tuple[str, ...]
     mergeable: bool
+    size: int
+    """Of the inputs, in bytes."""
     undeclared_shapes: bool = False
     """Whether the inputs differ from their declared shapes, so that the outputs may too."""
-
-    @functools.cached_property
-    def size(self) -> int:
-        return _size(self.inputs)
 
 
 class TimedRunner:
@@ -42,36 +40,55 @@ class TimedRunner:
 
     def __init__(self, runner: ServingRunner, watchdog: Watchdog, deadline_ms: int | None) -> None:
         runner.prepare()
-        self.cost = CallCost()
+        self.quick_bytes = 0.0
+        """The size up to which a call should be too quick to be worth a thread, if its time follows its size."""
+        self._cost = CallCost()
         self._runner = runner
         self._watchdog = watchdog
         self._deadline_ms = deadline_ms
         self._has_run = False
 
     def run(self, inputs: Inputs, outputs: Sequence[str]) -> Arrays:
-        started = time.monotonic()
-        with self._watchdog.timing(0 if self._has_run else FIRST_CALL_SECONDS):
-            results = self._runner.run(inputs, outputs)
-        if self._has_run:  # The first call's time is mostly the framework's set-up.
-            self.cost.observe(_size(inputs), time.monotonic() - started)
+        results = self._watchdog.run(0 if self._has_run else FIRST_CALL_SECONDS, self._runner.run, inputs, outputs)
         self._has_run = True
         return results
+
+    def run_group(self, jobs: Sequence[Job]) -> list[Arrays | Exception]:
+        is_typical = self._has_run  # The first call's time is mostly the framework's set-up.
+        started = time.monotonic()
+        results = run_group(self, jobs)
+        seconds, size = time.monotonic() - started, 0
+        for job, result in zip(jobs, results, strict=True):
+            size += job.size
+            is_typical = is_typical and not isinstance(result, Exception)
+        if is_typical:
+            self._observe(size, seconds)
+        return results
+
+    def _observe(self, size: int, seconds: float) -> None:
+        self._cost.observe(size, seconds)
+        # Scaling up a quick call overestimates, because of its fixed cost. So only a slow call can lower the size.
+        scaled = size * _QUICK_SECONDS / max(seconds, 1e-6)
+        if seconds <= _QUICK_SECONDS:
+            self.quick_bytes = max(self.quick_bytes, scaled)
+        elif size <= self.quick_bytes:
+            self.quick_bytes = scaled
 
     def max_merged_bytes(self) -> float:
         if self._deadline_ms is None:
             return math.inf
-        return self.cost.max_input_bytes(self._deadline_ms / 1000 * _SHARE_OF_DEADLINE)
+        return self._cost.max_input_bytes(self._deadline_ms / 1000 * _SHARE_OF_DEADLINE)
 
 
-def _size(inputs: Inputs) -> int:
-    return sum([len(value.data) if isinstance(value, Tensor) else value.nbytes for value in inputs.values()])
-
-
-def run_batch(runner: Runner, jobs: Sequence[Job], max_bytes: float = math.inf) -> list[Arrays | Exception]:
-    """Return each job's outputs, or the error that it alone caused, in the order given."""
+def run_batch(
+    run: Callable[[Sequence[Job]], list[Arrays | Exception]], jobs: Sequence[Job], max_bytes: float = math.inf
+) -> list[Arrays | Exception]:
+    """Return each job's outputs, or the error that it alone caused, in the order given. `run` runs one group."""
+    if len(jobs) == 1:
+        return run(jobs)
     results: dict[int, Arrays | Exception] = {}
     for group in group_jobs(dict(enumerate(jobs)), max_bytes):
-        results.update(zip(group, run_group(runner, list(group.values())), strict=True))
+        results.update(zip(group, run(list(group.values())), strict=True))
     return [results[number] for number in range(len(jobs))]
 
 

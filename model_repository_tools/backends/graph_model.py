@@ -31,22 +31,27 @@ class GraphModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         jobs = [self._read(request) for request in requests]
         valid = [job for job in jobs if isinstance(job, Job)]
-        results = iter(run_batch(self._runner, valid, self._runner.max_merged_bytes()))
+        results = iter(run_batch(self._runner.run_group, valid, self._runner.max_merged_bytes()))
         return [self._respond(job, next(results)) if isinstance(job, Job) else error_response(job) for job in jobs]
 
     def _read(self, request: Any) -> Job | Exception:
         try:
-            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            for name in self._scalar_inputs.intersection(inputs):
-                inputs[name] = inputs[name].reshape(())
+            inputs, size = {}, 0
+            for tensor in request.inputs():
+                name, array = tensor.name(), tensor.as_numpy()
+                inputs[name] = array.reshape(()) if name in self._scalar_inputs else array
+                size += array.nbytes
             given = request.parameters()
             envelope = json.loads(json.loads(given)[parameters.ENVELOPE]) if parameters.ENVELOPE in given else {}
             for name, entry in envelope.items():
-                inputs[name] = shapes.restore_input(inputs[name], entry)
+                sent, inputs[name] = inputs[name], shapes.restore_input(inputs[name], entry)
+                size += inputs[name].nbytes - sent.nbytes
         except Exception as error:
             return InputRejectedError(f"{parameters.ENVELOPE} does not fit the inputs: {error}")
         outputs = tuple(sorted(request.requested_output_names())) or self._outputs
-        return Job(inputs, outputs, self._batched and not envelope, undeclared_shapes=shapes.carries_values(envelope))
+        if envelope:
+            return Job(inputs, outputs, False, size, undeclared_shapes=shapes.carries_values(envelope))
+        return Job(inputs, outputs, self._batched, size)
 
     def _respond(self, job: Job, result: Arrays | Exception) -> Any:
         if isinstance(result, Exception):

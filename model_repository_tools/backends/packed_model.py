@@ -6,7 +6,7 @@ calls have their threads. While it waits for a free one, Triton's dynamic batche
 
 import math
 import os
-import threading
+import queue
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,14 +21,13 @@ from tritongate_core.manifest import Manifest, PackedSignature
 from tritongate_core.strings import unpack_strings
 from tritongate_core.tensor import NUMPY_DTYPES, STRING, Arrays, from_array, to_array
 
-from .batch import Job, TimedRunner, group_jobs, run_group
+from .batch import Job, TimedRunner, group_jobs
 from .deployment import Deployment
 from .graph_model import error_response
 from .runner import InputRejectedError, ServingRunner
 from .watchdog import Watchdog
 
 _MIN_CONCURRENCY, _MAX_CONCURRENCY = 2, 16  # Of the default. With more threads, the GIL is the limit.
-_IN_PLACE_SECONDS = 0.001  # Handing a call to a thread costs about a tenth of this.
 
 
 @runtime_checkable
@@ -59,7 +58,9 @@ class PackedModel:
             self._signatures |= dict.fromkeys(signature.names, loaded)
         cores = len(os.sched_getaffinity(0))
         self._concurrency = manifest.concurrency or min(max(cores, _MIN_CONCURRENCY), _MAX_CONCURRENCY)
-        self._free_slots = threading.Semaphore(self._concurrency)
+        self._free_slots = queue.SimpleQueue[None]()  # As a semaphore, since threading's is written in Python.
+        for _ in range(self._concurrency):
+            self._free_slots.put(None)
         self._threads = ThreadPoolExecutor(self._concurrency)
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -68,12 +69,13 @@ class PackedModel:
         for number, request in enumerate(requests):
             try:
                 # A copy, because the tensor lies in memory that Triton may take back once `execute` returns.
-                call = packed.decode_call(request.inputs()[0].as_numpy().tobytes())
+                data = request.inputs()[0].as_numpy().tobytes()
+                call = packed.decode_call(data)
                 if call.signature:
                     signature = self._signatures[call.signature]
                     if parameters.STAMP not in request.parameters():
                         _check_call(signature, call)
-                    jobs.setdefault(signature, {})[number] = _job(signature, call)
+                    jobs.setdefault(signature, {})[number] = _job(signature, call, len(data))
                 else:
                     responses[number] = self._respond({}, 0)
             except Exception as error:
@@ -87,29 +89,26 @@ class PackedModel:
     def _start(self, signature: _LoadedSignature, jobs: Sequence[Job]) -> list[Any]:
         """Return each job's response, or a future of it."""
         size = sum([job.size for job in jobs])
-        quick = signature.predictable and size <= signature.runner.cost.max_input_bytes(_IN_PLACE_SECONDS)
-        self._free_slots.acquire()
-        if quick or self._concurrency == 1:
-            return self._run(signature, jobs)
+        self._free_slots.get()
+        if self._concurrency == 1 or (signature.predictable and size <= signature.runner.quick_bytes):
+            return self._run(signature, jobs, size)
         futures: list[Future[Any]] = [Future() for _ in jobs]
 
         def run() -> None:
-            for future, response in zip(futures, self._run(signature, jobs), strict=True):
+            for future, response in zip(futures, self._run(signature, jobs, size), strict=True):
                 future.set_result(response)
 
         self._threads.submit(run)
         return futures
 
-    def _run(self, signature: _LoadedSignature, jobs: Sequence[Job]) -> list[Any]:
+    def _run(self, signature: _LoadedSignature, jobs: Sequence[Job], size: int) -> list[Any]:
         started = time.monotonic()
         try:
-            results = run_group(signature.runner, jobs)
+            results = signature.runner.run_group(jobs)
         finally:
-            self._free_slots.release()
-        seconds_per_byte = (time.monotonic() - started) / sum([job.size or 1 for job in jobs])
-        return [
-            self._respond(result, seconds_per_byte * (job.size or 1)) for job, result in zip(jobs, results, strict=True)
-        ]
+            self._free_slots.put(None)
+        seconds_per_byte = (time.monotonic() - started) / size
+        return [self._respond(result, seconds_per_byte * job.size) for job, result in zip(jobs, results, strict=True)]
 
     def _respond(self, result: Arrays | Exception, seconds: float) -> Any:
         if isinstance(result, Exception):
@@ -128,19 +127,19 @@ def _check_call(signature: _LoadedSignature, call: packed.PackedCall) -> None:
     if unknown := set(call.outputs) - set(signature.outputs):
         raise ValueError(f"there is no output {min(unknown)}")
     for name, (dtype, shape, values) in call.inputs.items():
-        if not all(isinstance(size, int) and size >= 0 for size in shape) or (call.rows and shape[:1] != (call.rows,)):
+        if call.rows and shape[:1] != (call.rows,):
             raise ValueError(f"input {name} has the shape {list(shape)}, in a call of {call.rows} rows")
         if dtype is STRING and len(unpack_strings(values)) != math.prod(shape):
             raise ValueError(f"input {name} does not hold {math.prod(shape)} strings")
 
 
-def _job(signature: _LoadedSignature, call: packed.PackedCall) -> Job:
+def _job(signature: _LoadedSignature, call: packed.PackedCall, size: int) -> Job:
     inputs = {}
     for name, tensor in call.inputs.items():
         if tensor.dtype.triton != signature.input_types[name]:
             raise TypeError(f"input {name} is not {signature.input_types[name]}")
         inputs[name] = tensor if tensor.dtype is STRING and signature.decodes_strings else to_array(tensor)
-    return Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows))
+    return Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows), size)
 
 
 def _loaded(

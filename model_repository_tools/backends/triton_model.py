@@ -4,7 +4,6 @@ import importlib
 import json
 import threading
 from concurrent.futures import Future
-from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +34,7 @@ class TritonPythonModel:
         triton.deserialize_bytes_tensor = _string_array
         deployment = Deployment.from_triton(args)
         self._stamp = deployment.stamp
+        self._usual_parameters = {"{}", json.dumps({parameters.STAMP: self._stamp}, separators=(",", ":"))}
         self._watchdog = Watchdog(time_limits(deployment.deadline_ms, deployment.config.get("model_warmup", [])))
         self._executor = _executor(deployment, self._watchdog)
         self._unanswered: set[Future[Any]] = set()
@@ -43,11 +43,12 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         self._watchdog.start_batch()
-        is_current = [self._has_current_stamp(request) for request in requests]
-        current = list(compress(requests, is_current))
-        answered = iter(self._executor.execute(current) if current else ())
-        responses = [next(answered) if keep else _stale_response() for keep in is_current]
-        if not any(isinstance(response, Future) for response in responses):
+        current = list(filter(self._has_current_stamp, requests))
+        responses = self._executor.execute(current) if current else []
+        if len(current) < len(requests):
+            answered = dict(zip(map(id, current), responses, strict=True))
+            responses = [answered.get(id(request)) or _stale_response() for request in requests]
+        if Future not in map(type, responses):
             return responses
         # With None, Triton goes on to its next batch, and takes these responses from their senders when they come.
         for request, response in zip(requests, responses, strict=True):
@@ -76,7 +77,8 @@ class TritonPythonModel:
 
     def _has_current_stamp(self, request: Any) -> bool:
         """A request without a stamp is not from a gateway, and is always accepted."""
-        return bool(json.loads(request.parameters() or "{}").get(parameters.STAMP, self._stamp) == self._stamp)
+        text = request.parameters() or "{}"
+        return text in self._usual_parameters or json.loads(text).get(parameters.STAMP, self._stamp) == self._stamp
 
 
 def _string_array(data: Any) -> NDArray[np.object_]:

@@ -13,8 +13,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 FIRST_CALL_SECONDS = 60
 """A first call may compile kernels or build an engine."""
@@ -24,6 +24,7 @@ _WARM_UP_SECONDS = 900
 _SIGNAL = signal.SIGVTALRM
 _TIMER_ABSTIME = 1
 
+_R = TypeVar("_R")
 _this_thread = threading.local()
 
 
@@ -59,13 +60,12 @@ class Watchdog:
         """Triton has handed over a batch. Its first ones are the warm-up, whose calls get longer."""
         self._limit = self._first.pop() if self._first else self._usual
 
-    @contextlib.contextmanager
-    def timing(self, at_least: int = 0) -> Iterator[None]:
-        """Time one call."""
+    def run(self, at_least: int, function: Callable[..., _R], *arguments: Any) -> _R:
+        """Time one call, which is allowed `at_least` that many seconds."""
         _this_thread.watchdog = self
         self._allow(self._limit and max(self._limit, at_least))
         try:
-            yield
+            return function(*arguments)
         finally:
             _this_thread.watchdog = None
             self._allow(0)
@@ -77,7 +77,7 @@ class Watchdog:
                 self._due[threading.get_ident()] = time.monotonic() + seconds
             else:
                 self._due.pop(threading.get_ident(), None)
-            self._times[2] = math.ceil(min(self._due.values(), default=0))
+            self._times[2] = math.ceil(min(self._due.values())) if self._due else 0
             self._set_time(self._timer, _TIMER_ABSTIME, self._times, None)
 
 

@@ -17,18 +17,20 @@ def test_the_watchdog_ends_a_python_loop_that_swallows_every_exception_but_not_a
         from model_repository_tools.backends.watchdog import Watchdog
 
         def execute(spin):
+            while spin:
+                try: time.sleep(0.01)
+                except BaseException: pass
+
+        def batch(spin):
             watchdog.start_batch()
-            with watchdog.timing():
-                while spin:
-                    try: time.sleep(0.01)
-                    except BaseException: pass
+            watchdog.run(0, execute, spin)
 
         watchdog = Watchdog([1, 901])
-        execute(False)
-        execute(False)
+        batch(False)
+        batch(False)
         time.sleep(2.2)
         print("idle", flush=True)
-        execute(True)
+        batch(True)
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
     assert (done.returncode, done.stdout) == (-signal.SIGVTALRM, "idle\n")

@@ -4,13 +4,14 @@ Every request in a batch arrived before the batch began, so all of them have tim
 of a stage function that holds up other instances therefore has a shorter limit, which leaves time to answer those.
 """
 
-import contextlib
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+_R = TypeVar("_R")
 _REPEAT_SECONDS = 0.25  # The timeout is raised again and again, in case the user's code swallows it.
 _CALL_LIMIT_FRACTION = 0.75  # of the batch's deadline
 
@@ -30,9 +31,12 @@ class Deadline:
         self._call_limit = seconds * _CALL_LIMIT_FRACTION
         self._end: float | None = None
         self._call_end: float | None = None
+        self._main_thread = threading.main_thread().ident
 
     def __enter__(self) -> None:
-        signal.signal(signal.SIGALRM, self._on_alarm)  # Each time, since a stage may have set a handler of its own.
+        # Each time, since a stage may have set a handler of its own. The public wrapper costs ten times as much, as it
+        # tries to turn both handlers into enums.
+        _signal.signal(signal.SIGALRM, self._on_alarm)
         self._end = time.monotonic() + self.seconds
         self._set_timer(self._end)
 
@@ -48,15 +52,13 @@ class Deadline:
         finally:
             self._call_end = None
 
-    @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
+    def call_uninterrupted(self, function: Callable[[], _R]) -> _R:
         """Postpone any timeout during a call into Triton, which is not safe to interrupt."""
-        if (end := self._end) is None or threading.current_thread() is not threading.main_thread():
-            yield
-            return
+        if (end := self._end) is None or threading.get_ident() != self._main_thread:
+            return function()
         signal.setitimer(signal.ITIMER_REAL, 0)
         try:
-            yield
+            return function()
         finally:
             self._set_timer(end)
 

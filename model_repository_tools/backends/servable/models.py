@@ -144,7 +144,7 @@ def _wrong_type(index: int, port: Port, value: Value) -> ValueError:
 
 def _stack(arrays: _Arrays, rows: int) -> NDArray[Any]:
     """Like MindSpore Serving, pad a short batch with copies of its first instance."""
-    return np.stack(arrays + arrays[:1] * (rows - len(arrays)))
+    return np.concatenate([array[None] for array in arrays + arrays[:1] * (rows - len(arrays))])
 
 
 def _to_blob(index: int, port: Port, array: NDArray[Any]) -> Blob:

@@ -61,8 +61,8 @@ class ServableModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
             tables = [request.inputs()[0].as_numpy().tolist() for request in requests]
-            with self._watchdog.timing():
-                answers = np.array(self._pipeline.answer([row for table in tables for row in table]), object)
+            instances = [row for table in tables for row in table]
+            answers = np.array(self._watchdog.run(0, self._pipeline.answer, instances), object)
         except BaseException as error:  # Triton can crash if `execute` raises.
             text = f"the servable's worker failed: {error!a}"
             return [triton.InferenceResponse(error=triton.TritonError(text)) for _ in requests]
@@ -92,8 +92,7 @@ def infer(deadline: Deadline, graph: binding.BoundGraph, arrays: list[NDArray[An
         preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
         **options,
     )
-    with deadline.deferred():
-        response = request.exec()
+    response = deadline.call_uninterrupted(request.exec)
     if response.has_error():
         text = response.error().message()
         unavailable = _MODEL_UNAVAILABLE.fullmatch(text) is not None
