@@ -40,6 +40,11 @@ class Catalog:
     def ready(self) -> bool:
         return self._reachable and self._first_load_done and bool(self.services) and not self.starting
 
+    @property
+    def reachable(self) -> bool:
+        """Whether Triton answered when it was last asked."""
+        return self._reachable
+
     def served_versions(self) -> set[tuple[str, int]]:
         return {(service.name, service.version) for versions in self.services.values() for service in versions}
 

@@ -46,14 +46,18 @@ class Dispatcher:
         """For a protocol that names the service in the body: reject a bad token before buffering that body."""
         self.tokens.precheck(authorization, self.catalog.services)
 
+    def check_token(self, name: str, proof: TokenProof) -> None:
+        """The service need not be served at the moment."""
+        versions = self.catalog.services.get(name)
+        self.tokens.check(name, proof, token_required=bool(versions and versions[0].policy.token_required))
+
     def admit(self, context: RequestContext, ref: ServiceRef, proof: TokenProof) -> Service:
         """Bind the request to its service, and check its token and the rate limit."""
         try:
             service = self.catalog.find(ref)
         except CallError:
-            if versions := self.catalog.services.get(ref.name):
-                # Check the token first, so that a 404 reveals no versions.
-                self.tokens.check(ref.name, proof, token_required=versions[0].policy.token_required)
+            if ref.name in self.catalog.services:
+                self.check_token(ref.name, proof)  # First, so that a 404 reveals no versions.
             raise
         context.bind(ref, service)
         self.tokens.check(service.name, proof, token_required=service.policy.token_required)

@@ -6,7 +6,8 @@ import abc
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -17,6 +18,7 @@ from gateway.protocols.eas_auth import EasCredential
 from tritongate_core.errors import AbandonedError, CallError, TooLargeError
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -26,6 +28,8 @@ BINARY = b"application/octet-stream"
 
 JSON_EXPANSION = 8
 """Parsing JSON costs about as much memory and time as a binary body of this many times its size."""
+SLOW_READER_SECONDS = 30
+"""How long a client may take to read each piece of a large reply."""
 _DEFAULT_DEADLINE_SECONDS = 60  # Applies until the request is bound to a service, which has its own deadline.
 _DISCARD_SECONDS = 10
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -60,6 +64,7 @@ class Exchange:
         self, scope: Mapping[str, Any], receive: Receive, now: float, body_limit: int, budget: MemoryBudget
     ) -> None:
         self.scope = scope
+        self.arrived = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         trace = _trace_headers(self.headers) if b"traceparent" in self.headers else ()
         deadline = now + _DEFAULT_DEADLINE_SECONDS
@@ -69,12 +74,14 @@ class Exchange:
         self.body_complete = False
         self.outcome = 200
         """The status for metrics and logs, since some protocols answer 200 whatever happened."""
+        self.error = ""
+        """For the access log: why our side failed, if it did."""
         self.credential: EasCredential | None = None
         """Set by a handler that has admitted the request, and has yet to check its body against the signature."""
         self.reply_headers: list[tuple[bytes, bytes]] = []
         self.echoed: Any = None
         """The part of the request that its protocol repeats in an error reply."""
-        self._receive = receive
+        self.receive = receive
 
     @property
     def target(self) -> str:
@@ -92,7 +99,7 @@ class Exchange:
         while not self.body_complete:
             if expected > LARGE_BYTES or expected > self.body_limit:
                 self._require_fit(expected - prefix)
-            message = await self._receive()
+            message = await self.receive()
             if message["type"] != "http.request":
                 raise AbandonedError("the caller left")
             chunks.append(message.get("body", b""))
@@ -105,6 +112,17 @@ class Exchange:
         if size - prefix > self.body_limit:
             self._require_fit(size - prefix)
         return await asyncio.to_thread(b"".join, chunks) if size > 4 * LARGE_BYTES else b"".join(chunks)
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """The body as it arrives. Nothing is kept, so no limit applies."""
+        while not self.body_complete:
+            message = await self.receive()
+            if message["type"] != "http.request":
+                raise AbandonedError("the caller left")
+            self.body_complete = not message.get("more_body")
+            if chunk := message.get("body"):
+                self.bytes_received += len(chunk)
+                yield chunk
 
     async def read_json(
         self, read: Callable[Concatenate[bytes, _P], _R], body: bytes, *args: _P.args, **kwargs: _P.kwargs
@@ -124,7 +142,7 @@ class Exchange:
         """Most clients read the reply only after sending their whole body. Without this they would see a reset."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
-                while (await self._receive()).get("more_body"):
+                while (await self.receive()).get("more_body"):
                     pass
 
 

@@ -19,7 +19,7 @@ ROUTE = "/model/"
 
 # MindSpore Serving's code for each of our statuses. Any other is a general failure.
 _CODES = {**dict.fromkeys((400, 404, 405, 413), rows.INVALID_INPUT), 503: rows.NO_WORKER}
-_INSTANCE_FAILED = 422  # The status in metrics and logs of a request in which some instances failed.
+INSTANCE_FAILED = 422  # The status in metrics and logs of a request in which some instances failed.
 _VERSION = re.compile(r"version.([^/]*)|version$")
 _NUMBER = re.compile(r"\+?([0-9]{1,20})")
 _VALUE_OVERHEAD_BYTES = 256  # Encoding a value has a fixed cost, about that of this many more bytes.
@@ -50,7 +50,7 @@ class _MindSporeBase(ProtocolHandler):
         size = 0
         for answer in answers:
             if isinstance(answer, Failure):
-                exchange.outcome = _INSTANCE_FAILED
+                exchange.outcome, exchange.error = INSTANCE_FAILED, answer.text
             else:
                 size += sum([len(value.data) + _VALUE_OVERHEAD_BYTES for value in answer.values()])
         return await offload_if_large(size, encode, answers)

@@ -35,6 +35,9 @@ class TfServingGrpcHandler(TfServingBase):
             "/tensorflow.serving.ModelService/GetModelStatus": self._call_status,
         }
 
+    def serves(self, path: str) -> bool:
+        return path in self._calls
+
     async def handle(self, exchange: Exchange) -> Reply:
         call = self._calls.get(exchange.scope["path"])
         if call is None:

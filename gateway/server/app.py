@@ -3,29 +3,27 @@
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gateway.cutover.traffic import Cutover, Outcome
 from gateway.dispatch.admission import TokenChecker
-from gateway.dispatch.context import LARGE_BYTES, DeadlineWatcher, MemoryBudget
+from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.triton_pool import TritonPool
-from gateway.protocols.exchange import Exchange, Receive, Reply
+from gateway.protocols.exchange import SLOW_READER_SECONDS, Exchange, ProtocolHandler, Receive, Reply, Send
+from gateway.protocols.mindspore import INSTANCE_FAILED
 from gateway.protocols.routing import Router
+from gateway.protocols.runner import HandlerRunner
 from gateway.server import logs, metrics, status
 from gateway.server.probes import WorkerProbes
 from gateway.server.settings import WorkerSettings
-from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
 from tritongate_core.request_files.recording import RecordedRequest
-
-Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
 
 _FIRST_CATALOG_SECONDS = 2
-_SLOW_READER_SECONDS = 30  # How long a client may take to read each piece of a large reply.
 _SETTINGS_POLL_SECONDS, _STARTING_POLL_SECONDS = 0.5, 0.1
 
 
@@ -36,15 +34,19 @@ class App:
         self._loop = asyncio.get_running_loop()
         self._settings = settings
         self._folder = folder
-        self._budget = MemoryBudget(settings.max_flight_bytes)
-        self._deadlines = DeadlineWatcher()
         self._metrics = metrics.Metrics(folder)
+        self._runner = HandlerRunner(
+            settings.max_flight_bytes, settings.max_flight_requests, self._metrics.count_request
+        )
+        self._budget = self._runner.budget
         self._access_log = logs.LogFile(settings.access_log) if settings.access_log else None
         self._files = [self._access_log] if self._access_log else []
         self._recorder = None
         if settings.record:
-            self._recorder = logs.Recorder(settings.record, settings.record_max_bytes, settings.record_rate)
-            self._files.append(self._recorder.file)
+            self._recorder = logs.Recorder(
+                settings.record, settings.record_max_bytes, settings.record_rate, compares=bool(settings.cutover)
+            )
+            self._files += self._recorder.files
         dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics.count_call)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
@@ -55,6 +57,15 @@ class App:
             self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
         health = status.GrpcHealthHandler(dispatcher, self._probes)
         self._router = Router(dispatcher, {status.GRPC_HEALTH_PATH: health}, cors=settings.cors)
+        self._cutover = settings.cutover and Cutover(
+            settings.cutover,
+            dispatcher,
+            self._runner,
+            self._metrics,
+            self._recorder,
+            max_bytes=settings.max_flight_bytes,
+            max_requests=settings.max_flight_requests,
+        )
 
     async def run_background_tasks(self) -> None:
         """Runs until cancelled."""
@@ -63,6 +74,7 @@ class App:
             self._metrics.keep_saving(self._dispatcher.queued),
             self._keep_reloading_settings(),
             *(file.keep_flushing() for file in self._files),
+            *([self._cutover.old.keep_ending_abandoned_calls()] if self._cutover else []),
         )
 
     async def wait_for_catalog(self) -> None:
@@ -90,6 +102,8 @@ class App:
                 if (saved := WorkerSettings.load(self._folder)) != self._settings:
                     self._settings, dispatcher.tokens = saved, _token_checker(saved)
                     self._probes.set_plan(saved.cutover)
+                    if self._cutover and saved.cutover:
+                        self._cutover.plan = saved.cutover
             if catalog.starting != (starting := frozenset(self._settings.starting)):
                 await catalog.refresh_now()  # First, so that a service is known by the time it opens.
                 catalog.starting = starting
@@ -101,10 +115,31 @@ class App:
                 reported = mistakes
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, self._budget)
+        path = scope["path"]
+        cutover = self._cutover if path != status.GRPC_HEALTH_PATH else None
+        budget = cutover.budget if cutover else self._budget
+        exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, budget)
+        if route := self._status_routes.get(path):
+            reply = route(scope["query_string"])
+        elif cutover:
+            handler = self._router.handler_for(exchange)
+            outcome = await cutover.answer(handler, exchange, send)
+            self._log_request(handler, outcome)
+            if outcome.unfinished and scope["http_version"] == "2":
+                raise ConnectionResetError(outcome.exchange.error)  # Nothing else makes the listener reset the stream.
+            if outcome.reply is None:
+                return
+            exchange, reply = outcome.exchange, outcome.reply
+        else:
+            handler = self._router.handler_for(exchange)
+            recording = self._recorder and self._recorder.wants_sample()
+            reply = await (
+                self._run_and_record(handler, exchange) if recording else self._runner.run(handler, exchange)
+            )
+            if self._access_log:
+                self._log_request(handler, Outcome(exchange, reply))
+        code, content_type, body, trailers = reply
         headers = exchange.reply_headers
-        route = self._status_routes.get(scope["path"])
-        code, content_type, body, trailers = route(scope["query_string"]) if route else await self._answer(exchange)
         headers.append((b"content-type", content_type))
         if not trailers:
             headers.append((b"content-length", b"%d" % len(body)))
@@ -124,6 +159,19 @@ class App:
         except OSError:
             pass  # The client disconnected, or stopped reading.
 
+    async def _run_and_record(self, handler: ProtocolHandler, exchange: Exchange) -> Reply:
+        decoded: list[RecordedRequest] = []
+        exchange.context.on_decoded = decoded.append
+        reply = await self._runner.run(handler, exchange)
+        if self._recorder and exchange.outcome in (200, INSTANCE_FAILED):
+            self._recorder.add_sample(decoded)
+        return reply
+
+    def _log_request(self, handler: ProtocolHandler, outcome: Outcome) -> None:
+        if self._access_log:
+            request_id = logs.log_request(self._access_log, handler.name, outcome)
+            outcome.exchange.reply_headers.append((logs.REQUEST_ID_HEADER, request_id))
+
     async def _send_all_but_last(self, body: bytes, send: Send, service: str) -> bytes:
         """Send a large reply in pieces, and return the last. It counts against the memory budget until it is read."""
         last = (len(body) - 1) // LARGE_BYTES * LARGE_BYTES
@@ -131,52 +179,11 @@ class App:
         try:
             for start in range(0, last, LARGE_BYTES):
                 piece = body[start : start + LARGE_BYTES]
-                async with asyncio.timeout(_SLOW_READER_SECONDS):
+                async with asyncio.timeout(SLOW_READER_SECONDS):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
         finally:
             self._budget.add(service, -len(body))
         return body[last:]
-
-    async def _answer(self, exchange: Exchange) -> Reply:
-        """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
-        started = time.perf_counter()  # The loop's own clock counts whole milliseconds.
-        handler, context = self._router.handler_for(exchange), exchange.context
-        sample: list[RecordedRequest] = []
-        if self._recorder and self._recorder.wants_sample():
-            context.on_decoded = sample.append
-        try:
-            if self._deadlines.watch(context) > self._settings.max_flight_requests:
-                raise QueueFullError(
-                    "the gateway has as many requests as --max-flight-requests allows; try again later"
-                )
-            reply = await handler.handle(exchange)
-            if sample and self._recorder:
-                self._recorder.add(sample)
-        except (Exception, asyncio.CancelledError) as error:
-            cause = self._as_call_error(exchange, error)
-            exchange.outcome, reply = cause.status, handler.error_reply(exchange, cause)
-        finally:
-            self._deadlines.unwatch(context)
-            context.release()
-        service, seconds = context.service if context.is_bound else None, time.perf_counter() - started
-        self._metrics.count_request(service, handler.name, exchange.outcome, seconds)
-        if self._access_log:
-            request_id = logs.log_request(self._access_log, exchange, service, handler.name, reply, seconds)
-            exchange.reply_headers.append((logs.REQUEST_ID_HEADER, request_id))
-        return reply
-
-    def _as_call_error(self, exchange: Exchange, error: BaseException) -> CallError:
-        if isinstance(error, CallError):
-            # The traceback forms a reference cycle that would keep the request's tensors alive until the next GC.
-            error.__traceback__ = error.__context__ = None
-            return error
-        if not isinstance(error, asyncio.CancelledError):
-            _log.error("A request to %r failed", exchange.scope["path"][:200], exc_info=error)
-            return InternalError("the gateway failed; its log has the details")
-        if not self._deadlines.unwatch(exchange.context):
-            raise error
-        allowed = round((exchange.context.deadline - exchange.context.started) * 1000)
-        return DeadlineExceededError(f"no answer within the deadline of {allowed} ms")
 
 
 def _token_checker(settings: WorkerSettings) -> TokenChecker:

@@ -53,7 +53,7 @@ def config(host: str, ports: Sequence[int], settings: WorkerSettings, tls: Path 
     """Envoy's bootstrap config. `tls` is the folder that `save_tls` was given, or None to serve plain text."""
     server = PyvoyServer("gateway.server.worker:app", address=host, port=ports[0], lifespan=True)
     envoy: dict[str, Any] = server.get_envoy_config()
-    envoy["overload_manager"] = _connection_cap()
+    envoy["overload_manager"] = _connection_cap(2 if settings.cutover else 1)
     (listener,) = envoy["static_resources"]["listeners"]
     # One listener with several addresses, since each listener would get an app of its own.
     listener["additional_addresses"] = [
@@ -76,16 +76,20 @@ def config(host: str, ports: Sequence[int], settings: WorkerSettings, tls: Path 
     _refuse_undecodable_paths(http)
     http["common_http_protocol_options"] = {"idle_timeout": f"{_IDLE_SECONDS}s"}
     http["stream_idle_timeout"] = "3600s"  # Each service's own deadline ends its requests.
+    http["server_header_transformation"] = "APPEND_IF_ABSENT"  # An old server's reply keeps its own.
     return envoy
 
 
-def _connection_cap() -> dict[str, Any]:
-    """Envoy aborts when it runs out of file descriptors, so the cap also stays below the limit that it inherits."""
+def _connection_cap(files_each: int) -> dict[str, Any]:
+    """Envoy aborts when it runs out of file descriptors, so the cap also stays below the limit that it inherits.
+
+    During a cut-over, each caller's connection may need another one to the old server.
+    """
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     monitor = {
         "@type": "type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3"
         ".DownstreamConnectionsConfig",
-        "max_active_downstream_connections": min(MAX_CONNECTIONS, max(files - _SPARE_FILES, files // 2)),
+        "max_active_downstream_connections": min(MAX_CONNECTIONS, max(files - _SPARE_FILES, files // 2) // files_each),
     }
     name = "envoy.resource_monitors.global_downstream_max_connections"
     return {"resource_monitors": [{"name": name, "typed_config": monitor}]}

@@ -12,11 +12,12 @@ import random
 import re
 import secrets
 import threading
+import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from gateway.dispatch.services import Service
-from gateway.protocols.exchange import Exchange, Reply
+from gateway.cutover.traffic import Outcome
+from tritongate_core.errors import shorten
 from tritongate_core.request_files import recording
 
 _log = logging.getLogger(__name__)
@@ -26,8 +27,9 @@ _VALID_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _STANDARD_OUTPUT = "-"
 _FLUSH_SECONDS = 0.2
 _MAX_BUFFERED_BYTES = 32 << 20  # If the disk or the reader falls further behind than this, lines are dropped.
-_MAX_RECORDED_BYTES = 8 << 20  # A larger request is not recorded.
+_MAX_RECORDED_BYTES = 8 << 20  # A larger request is not recorded as a sample.
 _MAX_QUEUED_WARNINGS = 1000
+_MAX_ERROR_LENGTH = 300
 
 
 class BackgroundStderr(logging.Handler):
@@ -105,10 +107,10 @@ class LogFile:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def log_request(
-    file: LogFile, exchange: Exchange, service: Service | None, protocol: str, reply: Reply, seconds: float
-) -> bytes:
+def log_request(file: LogFile, protocol: str, outcome: Outcome) -> bytes:
     """Add a JSON line to the access log. Returns the request's id, which is the caller's own if it sent a valid one."""
+    exchange, reply = outcome.exchange, outcome.reply
+    service = exchange.context.service if exchange.context.is_bound else None
     given, scope = exchange.headers.get(REQUEST_ID_HEADER, b""), exchange.scope
     request_id = given.decode() if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
     entry = {
@@ -119,12 +121,14 @@ def log_request(
         "protocol": protocol,
         "method": scope["method"][:20],
         "path": scope["path"][:200],  # Without the query, in which some clients put secrets.
-        "service": service and service.name,
+        "service": service.name if service else outcome.service or None,
         "version": service and service.version,
         "status": exchange.outcome,
-        "ms": round(seconds * 1000, 3),
+        "error": shorten(exchange.error, _MAX_ERROR_LENGTH) or None,
+        "side": outcome.side,
+        "ms": round((time.perf_counter() - exchange.arrived) * 1000, 3),
         "bytes_in": exchange.bytes_received,
-        "bytes_out": len(reply.body),
+        "bytes_out": len(reply.body) if reply else outcome.relayed_bytes,
     }
     file.add(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
     return request_id.encode()
@@ -133,15 +137,22 @@ def log_request(
 class Recorder:
     """Writes the requests that `compare` can replay."""
 
-    def __init__(self, path: str, max_bytes: int, rate: float) -> None:
-        self.file = LogFile(path, max_bytes)
+    def __init__(self, path: str, max_bytes: int, rate: float, *, compares: bool) -> None:
+        """While answers are compared, samples stop at half of `max_bytes`, to leave room for those that differ."""
+        self._samples = LogFile(path, max_bytes // 2 if compares else max_bytes)
+        self._differences = LogFile(path, max_bytes)
+        self.files = self._samples, self._differences
         self._rate = rate
 
     def wants_sample(self) -> bool:
-        return not self.file.full and random.random() < self._rate
+        return not self._samples.full and random.random() < self._rate
 
-    def add(self, requests: Iterable[recording.RecordedRequest]) -> None:
+    def add_sample(self, requests: Iterable[recording.RecordedRequest]) -> None:
         for request in requests:
             values = [*request.inputs.values(), *(value for one in request.instances for value in one.values())]
             if sum(len(data) for *_, data in values) <= _MAX_RECORDED_BYTES:
-                self.file.add(recording.encode(request))
+                self._samples.add(recording.encode(request))
+
+    def add_difference(self, requests: Iterable[recording.RecordedRequest]) -> None:
+        for request in () if self._differences.full else requests:
+            self._differences.add(recording.encode(request))

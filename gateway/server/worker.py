@@ -11,8 +11,8 @@ from typing import Any
 import grpc
 
 from gateway.dispatch.triton_pool import TritonPool
-from gateway.protocols.exchange import Receive
-from gateway.server.app import App, Send
+from gateway.protocols.exchange import Receive, Send
+from gateway.server.app import App
 from gateway.server.logs import BackgroundStderr
 from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 

@@ -9,6 +9,10 @@ _INSTALLS = (
 )
 
 
+def python():
+    return environments.python_with("mindspore", *_INSTALLS)
+
+
 def call(port, servable, method, instances, **settings):
     """Describe a call for `send`. Settings: version, tls (the arguments of SSLConfig)."""
     written = [{name: [array.dtype.name, array.tolist()] for name, array in one.items()} for one in instances]
@@ -17,4 +21,4 @@ def call(port, servable, method, instances, **settings):
 
 def send(*calls):
     """For each call, what `infer` returned and what `infer_async` did. An array is [dtype, nested lists]."""
-    return environments.drive(environments.python_with("mindspore", *_INSTALLS), "mindspore_client_driver.py", calls)
+    return environments.drive(python(), "mindspore_client_driver.py", calls)

@@ -69,7 +69,7 @@ class Traffic:
             self.failures.append(error.args[0])
         except Exception as error:
             self.failures.append(type(error))
-            if call is not over_grpc:
+            if isinstance(link, http.client.HTTPConnection):
                 link.close()  # The next request connects again.
         else:
             self.factors.append(-float(y[0, 1]) if np.array_equal(y, x * -y[0, 1]) else "another request's answer")
@@ -87,7 +87,7 @@ def steady(port, service, calls=(over_eas, over_eas, over_grpc)):
     def caller(call):
         link = (
             commands.open_channel(port)
-            if call is over_grpc
+            if "grpc" in call.__name__
             else http.client.HTTPConnection("127.0.0.1", port, timeout=90)
         )
         with contextlib.closing(link):

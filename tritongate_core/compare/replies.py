@@ -65,6 +65,19 @@ def _never_raising(read: Callable[_P, Answer]) -> Callable[_P, Answer]:
     return guarded
 
 
+def status_of(reply: RawReply) -> int:
+    """The HTTP status or, for a gRPC error, the one that stands for its cause. The body is not looked at."""
+    code = _GRPC_CODES.get(reply.headers.get("grpc-status", "0"), "UNKNOWN")
+    if code == "OK":
+        return reply.status
+    cause = _CALLER_LEFT if code == "CANCELLED" else causes.of_grpc(code, _grpc_text(reply))
+    return causes.stated(reply.headers) or cause
+
+
+def _grpc_text(reply: RawReply) -> str:
+    return shorten(unquote(reply.headers.get("grpc-message", "")), causes.MAX_ERROR_LENGTH)
+
+
 @_never_raising
 def read_eas(reply: RawReply, policy: Policy, limit: int) -> Answer:
     body, body_format = _http_body(reply, limit), BODIES[policy.eas_body]
@@ -153,9 +166,7 @@ def _grpc_message(reply: RawReply, limit: int) -> bytes:
     if code is None:  # From a proxy, or cut short.
         raise ValueError(f"it has the HTTP status {reply.status}, and no gRPC status")
     if code != "OK":
-        text = shorten(unquote(headers.get("grpc-message", "")), causes.MAX_ERROR_LENGTH)
-        cause = _CALLER_LEFT if code == "CANCELLED" else causes.of_grpc(code, text)
-        raise _FailedError(causes.stated(headers) or cause, text or code)
+        raise _FailedError(status_of(reply), _grpc_text(reply) or code)
     if int.from_bytes(body[1:_GRPC_PREFIX_BYTES]) != len(body) - _GRPC_PREFIX_BYTES:
         raise ValueError("it is not exactly one gRPC message")
     return _unpacked(body[_GRPC_PREFIX_BYTES:], headers.get("grpc-encoding", "unnamed") if body[0] else "", limit)

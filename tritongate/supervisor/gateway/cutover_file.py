@@ -4,15 +4,19 @@ import dataclasses
 import ipaddress
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from model_repository_tools.sources.fleet import open_yaml
 from model_repository_tools.sources.section import Section, excerpt
 from tritongate.supervisor.gateway import certificates
+from tritongate_core.compare.differences import Tolerance
 from tritongate_core.errors import UserError
 
 FORMAT = 1
-_URL = re.compile(r"https?://(?:[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?", re.ASCII | re.IGNORECASE)
+_URL = re.compile(
+    r"https?://(?P<host>[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?", re.ASCII | re.IGNORECASE
+)
 
 
 class CutoverFile:
@@ -47,7 +51,7 @@ class CutoverFile:
 def _read_split(entry: Section, inherited: OldServer | None, ca: str | None) -> Split:
     old = _read_old(entry, inherited, ca)
     new_percent, compare_percent = (entry.number(key, 0, 100, 0) for key in ("new_percent", "compare_percent"))
-    rtol, atol = entry.number("rtol", 0, 1, 1e-4), entry.number("atol", 0, 1e30, 1e-5)
+    rtol, atol = entry.number("rtol", 0, 1, Tolerance.rtol), entry.number("atol", 0, 1e30, Tolerance.atol)
     entry.reject_unknown_keys()
     if old is None:
         raise entry.error("old", "it is missing; give the old server's URL here, or at the top of the file")
@@ -63,6 +67,8 @@ def _read_old(section: Section, inherited: OldServer | None, ca: str | None) -> 
         if grpc_url or address:
             raise section.error("old", "it is missing; give it too, even if the old server has only gRPC")
         return None
+    if address and _has_ip_address(server.url):
+        raise section.error("old_address", f"{server.url} already has an address; write the host's name there")
     return dataclasses.replace(server, grpc_url=grpc_url or server.grpc_url, ca=ca, address=address or server.address)
 
 
@@ -74,11 +80,25 @@ def _read_address(section: Section) -> str | None:
         raise section.error("old_address", f"expected an IP address, with no port, got {excerpt(text)}") from None
 
 
+def _is_server_url(text: str) -> bool:
+    found = _URL.fullmatch(text)
+    if not found or not 0 < int(found["port"] or 80) <= 65535:
+        return False
+    # A URL's host that ends in a number is read as an address, or not at all.
+    return _has_ip_address(text) or not (found["host"].startswith("[") or re.search(r"(^|\.)\d+\.?$", found["host"]))
+
+
+def _has_ip_address(url: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(urlsplit(url).hostname or ""))
+    except ValueError:
+        return False
+
+
 def _read_url(section: Section, key: str) -> str | None:
     if not (text := section.text(key)):
         return None
-    found = _URL.fullmatch(text)
-    if not found or not 0 < int(found[1] or 80) <= 65535:
+    if not _is_server_url(text):
         raise section.error(
             key,
             f"expected http://HOST[:PORT] or https://HOST[:PORT], got {excerpt(text)}; leave out any path or user, "

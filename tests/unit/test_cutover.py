@@ -1,0 +1,336 @@
+"""The gateway during a cut-over, with a function in Triton's place and a small HTTP server as the old side."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway.cutover.plan import CutoverPlan, OldServer, Split
+from tests.support import commands, eas, metrics, offline
+from tritongate_core import errors
+from tritongate_core.request_files import recording
+
+ROW = eas.encode({"x": np.array([[1, 2]], np.float32)})
+PLAIN, REST = "/api/predict/plain", "/v1/models/plain:predict"
+INSTANCES = b'{"instances": [[1, 2]]}'
+
+
+def http_reply(body=b"from old", status=200, headers=b""):
+    return b"HTTP/1.1 %d X\r\n%bcontent-length: %d\r\nconnection: close\r\n\r\n%b" % (status, headers, len(body), body)
+
+
+class Old:
+    """Keeps each request's head and body, and writes `reply`."""
+
+    def __init__(self):
+        self.requests, self.reply, self.closed = [], http_reply(), 0
+        self.before_reply = lambda _reader: asyncio.sleep(0)
+
+    async def serve(self, reader, writer):
+        with contextlib.closing(writer):
+            line, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            headers = dict(one.split(": ", 1) for one in lines)
+            self.requests.append((line, headers, await reader.readexactly(int(headers.get("content-length", 0)))))
+            await self.before_reply(reader)
+            writer.write(self.reply)
+            self.closed += 1
+
+
+@pytest.fixture
+def scenario(tmp_path, monkeypatch):
+    stateful = offline.manifest("counter", offline.MANIFESTS[0].inputs, offline.MANIFESTS[0].outputs, stateful=True)
+    limited = dataclasses.replace(stateful, service="limited", models=("limited.1.m",), stateful=False)
+    limited = dataclasses.replace(limited, policy=dataclasses.replace(limited.policy, rate_limit=1))
+    monkeypatch.setattr(offline, "MANIFESTS", [*offline.MANIFESTS, stateful, limited])
+
+    def run(steps, services=None, url=None, everything_else=True, **settings):
+        """`services` gives each listed one's new_percent and compare_percent."""
+
+        async def main():
+            old = Old()
+            async with await asyncio.start_server(old.serve, "127.0.0.1", 0) as listening:
+                old.url = f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}"
+                server = OldServer(url or old.url, url or old.url)
+                splits = {name: Split(server, *shares, 1e-4, 1e-5) for name, shares in (services or {}).items()}
+                plan = CutoverPlan(server if everything_else else None, splits)
+                async with offline.gateway(tmp_path, cutover=plan, **settings) as gateway, asyncio.timeout(30):
+                    return await steps(gateway, old)
+
+        return asyncio.run(main())
+
+    return run
+
+
+async def count(gateway, name, **labels):
+    text = (await gateway.send("/metrics", method="GET")).body.decode()
+    found = [one for family in text_string_to_metric_families(text) for one in family.samples]
+    return metrics.total(found, f"tritongate_{name}", **labels)
+
+
+async def compared(gateway, total):
+    while await count(gateway, "compared_total") < total:
+        await asyncio.sleep(0.01)
+    results = {
+        one: await count(gateway, "compared_total", result=one) for one in ("equal", "different", "inconclusive")
+    }
+    return {result: number for result, number in results.items() if number}
+
+
+def failing_with(error):
+    async def fail(_model):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("POST", "//api/predict/unlisted/a%2Fb"),
+        ("POST", "/api/predict/guarded"),
+        ("PUT", PLAIN),
+        ("GET", f"{PLAIN}/health"),
+        ("POST", "/v1/models/plain:explain"),
+        ("DELETE", "/anything/else"),
+    ],
+)
+def test_what_is_not_listed_or_not_known_goes_to_old_and_comes_back_unchanged(scenario, method, path, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{commands.free_port()}")
+    sent = {
+        "authorization": "EAS c2ln",
+        "date": "Tue, 01 Jan 2030 00:00:00 GMT",
+        "accept": "a/b",
+        "content-length": "4",
+    }
+
+    async def steps(gateway, old):
+        old.reply = http_reply(b"\x1f\x8b?", 302, b"location: /elsewhere\r\ncontent-encoding: gzip\r\n")
+        headers = {name.encode(): value.encode() for name, value in {**sent, "host": "gateway"}.items()}
+        answer = await gateway.send(path, [b"bo", b"dy"], headers, method, b"q=a%20b")
+        ((line, received, body),) = old.requests
+        assert (line, body) == (f"{method} {path}?q=a%20b HTTP/1.1", b"body")
+        assert received == {**sent, "host": old.url[7:], "tritongate-via": received["tritongate-via"]}
+        assert (answer.status, answer.body, gateway.pool.calls) == (302, b"\x1f\x8b?", [])
+        assert answer.headers == {b"location": b"/elsewhere", b"content-encoding": b"gzip", b"content-length": b"3"}
+
+    scenario(steps, {"plain": (100, 100)})
+
+
+def test_a_body_that_only_passes_through_has_no_size_limit(scenario):
+    async def steps(gateway, old):
+        chunks, length = [bytes([n]) * offline.LIMIT for n in range(40)], b"%d" % (40 * offline.LIMIT)
+        old.reply = http_reply(b"".join(chunks))
+        answer = await gateway.send("/api/predict/video", chunks, {b"content-length": length})
+        assert answer.body == old.requests[0][2] == b"".join(chunks)
+
+    scenario(steps)
+
+
+def test_status_routes_and_discovery_stay_ours_even_for_a_service_that_we_lack(scenario):
+    async def steps(gateway, old):
+        for path in ("/healthz", "/readyz", "/metrics", "/statusz"):
+            assert (await gateway.send(path, method="GET")).status == 200
+        assert (await gateway.grpc("/grpc.health.v1.Health/Check", b"")).headers[b"grpc-status"] == b"0"
+        found = await gateway.send("/api/v1/servicediscovery/upstreams/other", b"", {b"host": b"10.1.1.1:81"}, "GET")
+        assert json.loads(found.body)["endpoints"]["items"] == [{"ip": "10.1.1.1", "port": 81, "weight": 100}]
+        assert old.requests == []
+
+    scenario(steps)
+
+
+def test_with_no_old_server_at_the_top_we_answer_what_is_not_listed(scenario):
+    async def steps(gateway, _old):
+        assert eas.decode((await gateway.send("/api/predict/member", ROW)).body)["y"].tolist() == [[0, 0]]
+        assert (await gateway.send("/api/predict/stranger", ROW)).status == 404
+        assert (await gateway.send(PLAIN, ROW)).body == b"from old"
+
+    scenario(steps, {"plain": (0, 0)}, everything_else=False)
+
+
+def test_calls_are_shared_as_the_dial_says(scenario):
+    async def steps(gateway, old):
+        for _ in range(400):
+            assert (await gateway.send(PLAIN, ROW)).status == 200
+        assert 50 < len(gateway.pool.calls) == 400 - len(old.requests) < 150
+        assert await count(gateway, "cutover_requests_total", side="old") == len(old.requests)
+        assert await count(gateway, "requests_total") == len(gateway.pool.calls)
+
+    scenario(steps, {"plain": (25, 0)})
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "body", "status"),
+    [
+        ("plain", errors.NotReadyError(), ROW, 503),
+        ("plain", errors.InternalError("broken"), ROW, 500),
+        ("plain", None, b"a body of another kind", 400),
+        ("absent", None, ROW, 404),
+        ("counter", errors.NotSentError(), ROW, 503),
+    ],
+)
+def test_old_answers_when_our_side_fails(scenario, tmp_path, name, error, body, status):
+    async def steps(gateway, old):
+        gateway.pool.before_answer = failing_with(error)
+        answer = await gateway.send(f"/api/predict/{name}", body)
+        assert (answer.status, answer.body, old.requests[0][2]) == (200, b"from old", body)
+        assert await count(gateway, "fallbacks_total", service=name, status=str(status)) == 1
+
+    scenario(steps, {name: (100, 0)}, access_log=str(tmp_path / "log"))
+    entry = json.loads((tmp_path / "log").read_text())
+    assert (entry["service"], entry["side"], entry["status"], entry["bytes_out"]) == (name, "old", 200, 8)
+    assert entry["error"].startswith(f"our side failed with {status}: ")
+
+
+@pytest.mark.parametrize("limit", [{"max_flight_requests": 3}, {"max_flight_bytes": 6 * len(ROW)}], ids=str)
+def test_old_answers_when_our_side_is_overloaded(scenario, limit):
+    async def steps(gateway, _old):
+        gate = asyncio.Event()
+        gateway.pool.before_answer = lambda _: gate.wait()
+        held = [asyncio.create_task(gateway.send(PLAIN, ROW)) for _ in range(4)]
+        await asyncio.sleep(0.05)
+        assert (await gateway.send(PLAIN, ROW)).body == b"from old"
+        gate.set()
+        assert {answer.status for answer in await asyncio.gather(*held)} == {200}
+        assert await count(gateway, "fallbacks_total", status="450") >= 1
+
+    scenario(steps, {"plain": (100, 0)}, **limit)
+
+
+@pytest.mark.parametrize("new_percent", [0, 100])
+def test_a_stateful_graph_is_never_called_twice(scenario, new_percent):
+    async def steps(gateway, old):
+        assert (await gateway.send("/api/predict/counter", ROW)).status == 200
+        gateway.pool.before_answer = failing_with(errors.ProcessDiedError())
+        assert (await gateway.send("/api/predict/counter", ROW)).status == (500 if new_percent else 200)
+        assert await compared(gateway, 2) == {"inconclusive": 2}
+        assert (len(gateway.pool.calls), len(old.requests)) == ((2, 0) if new_percent else (0, 2))
+
+    scenario(steps, {"counter": (new_percent, 100)})
+
+
+@pytest.mark.parametrize("new_percent", [0, 100])
+@pytest.mark.parametrize("path", ["/api/predict/guarded", "/v1/models/guarded:predict", "/model/guarded:run"])
+def test_a_listed_service_s_token_is_checked_before_either_side_is_called(scenario, new_percent, path):
+    async def steps(gateway, old):
+        assert (await gateway.send(path, ROW, {b"authorization": b"wrong"})).status == 401
+        assert (old.requests, gateway.pool.calls) == ([], [])
+        assert (await gateway.send(path, ROW, {b"authorization": b"secret"})).status == 200
+
+    scenario(steps, {"guarded": (new_percent, 100)})
+
+
+@pytest.mark.parametrize("new_percent", [0, 100])
+def test_answers_are_compared_by_value_and_those_that_differ_are_recorded(scenario, tmp_path, new_percent):
+    async def steps(gateway, old):
+        for number, reply in enumerate([b'{"predictions": [[0.000001, 0]]}', b'{"predictions": [[0, 0.5]]}', b"?"], 1):
+            old.reply = http_reply(reply)
+            answer = await gateway.send(REST, b'{"instances": [[%d, 2]]}' % number)
+            assert (answer.body == reply) == (new_percent == 0)
+            results = await compared(gateway, number)
+        assert results == {"equal": 1, "different": 1, "inconclusive": 1}
+        assert await count(gateway, "largest_difference", output="predictions") == 0.5
+
+    scenario(steps, {"plain": (new_percent, 100)}, record=str(tmp_path / "kept"), record_rate=1e-12)
+    (kept,) = recording.decode((tmp_path / "kept").read_bytes().splitlines(keepends=True))
+    assert (kept.service, np.frombuffer(kept.inputs["x"].data, np.float32).tolist()) == ("plain", [2, 2])
+
+
+def test_requests_are_recorded_before_any_traffic_moves_and_leave_room_for_differences(scenario, tmp_path):
+    async def steps(gateway, old):
+        for _ in range(30):
+            await gateway.send(PLAIN, ROW)
+        await asyncio.sleep(0.5)
+        assert gateway.pool.calls == []
+        old.reply = http_reply(b'{"predictions": [[1, 1]]}')
+        await gateway.send("/v1/models/member:predict", INSTANCES)
+        await compared(gateway, 1)
+
+    services = {"plain": (0, 0), "member": (0, 100)}
+    scenario(steps, services, record=str(tmp_path / "kept"), record_rate=1, record_max_bytes=2000)
+    *samples, difference = recording.decode((tmp_path / "kept").read_bytes().splitlines(keepends=True))
+    assert ({one.service for one in samples}, difference.service) == ({"plain"}, "member")
+
+
+@pytest.mark.parametrize("new_percent", [0, 100])
+def test_no_caller_waits_for_a_comparison_and_too_many_are_dropped(scenario, new_percent):
+    async def steps(gateway, old):
+        gate = asyncio.Event()
+        old.reply = http_reply(b'{"predictions": [[0, 0]]}')
+        setattr(*((old, "before_reply") if new_percent else (gateway.pool, "before_answer")), lambda _: gate.wait())
+        for _ in range(20):
+            assert (await gateway.send(REST, INSTANCES)).status == 200
+        assert await count(gateway, "comparisons_dropped_total") == 4
+        gate.set()
+        assert await compared(gateway, 16) == {"equal": 16}
+
+    scenario(steps, {"plain": (new_percent, 100)})
+
+
+def test_a_copy_counts_against_no_rate_limit_and_as_no_request(scenario):
+    async def steps(gateway, old):
+        old.reply = http_reply(b'{"predictions": [[0, 0]]}')
+        for _ in range(3):
+            await gateway.send("/v1/models/limited:predict", INSTANCES)
+        assert (await compared(gateway, 3), await count(gateway, "requests_total")) == ({"equal": 3}, 0)
+
+    scenario(steps, {"limited": (0, 100)})
+
+
+def test_a_member_is_found_under_its_group_and_a_whole_group_is_not_compared(scenario):
+    async def steps(gateway, old):
+        assert (await gateway.send("/api/predict/group.member", ROW)).body != b"from old"
+        assert (await gateway.send("/api/predict/group", ROW)).body == b"from old"
+        assert (await compared(gateway, 1), len(gateway.pool.calls)) == ({"inconclusive": 1}, 1)
+
+    scenario(steps, {"member": (100, 0), "group": (0, 100)})
+
+
+def test_an_old_server_that_is_away_is_an_error_that_shows_no_address_or_query(scenario, caplog):
+    url = f"http://127.0.0.1:{commands.free_port()}"
+
+    async def steps(gateway, _old):
+        answer = await gateway.send(PLAIN, ROW, query=b"token=hunter2")
+        assert answer.status == 503 and b"127.0.0.1" not in answer.body
+        assert (await gateway.grpc("/some.Service/Call", b"")).headers[b"grpc-status"] == b"14"
+        assert await count(gateway, "cutover_requests_total", result="error") == 2
+
+    scenario(steps, {"plain": (0, 0)}, url)
+    assert caplog.text.count(f"The old server {url} does not answer") == 1 and "hunter2" not in caplog.text
+
+
+def test_a_request_that_comes_back_to_the_gateway_is_refused(scenario, caplog):
+    async def steps(gateway, old):
+        await gateway.send("/anything")
+        again = await gateway.send("/anything", b"", {b"tritongate-via": old.requests[0][1]["tritongate-via"].encode()})
+        assert (again.status, len(old.requests)) == (500, 1)
+
+    scenario(steps)
+    assert "leads back to this gateway" in caplog.text
+
+
+def test_a_path_cannot_change_the_host_that_is_called(scenario):
+    async def steps(gateway, old):
+        assert (await gateway.send(f"@{old.url[7:]}/")).status == 400
+        assert old.requests == []
+
+    scenario(steps, url=f"http://127.0.0.1:{commands.free_port()}")
+
+
+def test_a_call_to_an_old_server_that_hangs_ends_when_its_caller_leaves(scenario):
+    async def steps(gateway, old):
+        old.before_reply = lambda reader: reader.read()
+        messages = [{"type": "http.request", "body": ROW}]
+        scope = {"path": PLAIN, "raw_path": PLAIN.encode(), "query_string": b"", "method": "POST", "headers": []}
+
+        async def receive():
+            return messages.pop() if messages else {"type": "http.disconnect"}
+
+        await gateway.app(scope, receive, None)
+        while not old.closed:
+            await asyncio.sleep(0.01)
+
+    scenario(steps, {"plain": (0, 0)})

@@ -1,0 +1,86 @@
+"""The file of `serve --cutover`."""
+
+import codecs
+
+import pytest
+import trustme
+
+from gateway.cutover.plan import CutoverPlan, OldServer, Split
+from gateway.server.settings import WorkerSettings
+from tests.support.settings import worker_settings
+from tritongate.supervisor.gateway.cutover_file import CutoverFile
+from tritongate_core.errors import UserError
+
+OLD = OldServer("https://old-host", "https://old-host")
+PLAN = CutoverPlan(OLD, {"ranker": Split(OLD, 5, 0.5, 1e-4, 1e-5)})
+
+
+def read(folder, content):
+    (folder / "cutover.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return CutoverFile(folder / "cutover.yaml").read()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "format: 1\nold: https://old-host\nservices:\n  ranker: {new_percent: 5, compare_percent: 0.5}\n",
+        codecs.BOM_UTF8 + b"Old: 'HTTPS://Old-Host/ '\r\nSERVICES:\r\n  ranker: {newPercent: '5', compare-percent: .5}",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    assert read(tmp_path, content) == PLAN
+
+
+def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
+    plan = read(
+        tmp_path,
+        """
+        old: https://a:8501
+        old_grpc: https://a:8500
+        old_address: 10.0.0.5
+        old_ca: ca.pem
+        services: {same: , other: {old: "https://b"}, port: {old_grpc: "http://[::1]:9", rtol: 1e-2}}
+        """,
+    )
+    ca = plan.old.ca
+    assert "BEGIN CERTIFICATE" in ca
+    assert plan.services["same"] == Split(
+        OldServer("https://a:8501", "https://a:8500", ca, "10.0.0.5"), 0, 0, 1e-4, 1e-5
+    )
+    assert plan.services["other"].old == OldServer("https://b", "https://b", ca)
+    assert (plan.services["port"].old.grpc_url, plan.services["port"].rtol) == ("http://[::1]:9", 0.01)
+    worker_settings(cutover=plan).save(tmp_path)
+    assert WorkerSettings.load(tmp_path).cutover == plan
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "expected keys with values"),
+        ("format: 1", "at old: it is missing"),
+        ("format: 2\nold: http://a", "upgrade Tritongate"),
+        ("old: old-host", "at old: expected http://HOST"),
+        ("old: http://a/api/predict/ranker", "leave out any path"),
+        ("old: http://me:hunter2@a", "leave out any path or user"),
+        ("old: http://a:99999", "at old: expected http://HOST"),
+        ("old: http://999.1.1.1", "at old: expected http://HOST"),
+        ("old: 'http://[1:2]'", "at old: expected http://HOST"),
+        ("old_grpc: http://a:1", "at old: it is missing"),
+        ("old: http://a\nold_address: b", "expected an IP address"),
+        ("old: http://10.0.0.1\nold_address: 10.0.0.2", "already has an address"),
+        ("old: https://a\nold_ca: none.pem", "at old_ca: .*none.pem"),
+        ("services: {ranker: {new_percent: 5}}", "at services.ranker.old: it is missing"),
+        ("old: http://a\nservices: [ranker]", "expected names with values"),
+        ("old: http://a\nservices: {ranker: 5}", "at services.ranker: expected keys with values"),
+        ("old: http://a\nservices: {ranker: {new_percent: 101}}", "new_percent: expected a plain number from 0 to 100"),
+        ("old: http://a\nservices: {ranker: {new_percent: 5%}}", "expected a plain number"),
+        ("old: http://a\nservices: {ranker: {rtol: nan}}", "rtol: expected a plain number"),
+        ("old: http://a\nservices: {ranker: {new_precent: 5}}", "did you mean new_percent"),
+        ("old: http://a\nservices: {ranker: {}, ranker: {}}", "given twice"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, content, message):
+    with pytest.raises(UserError, match=message) as caught:
+        read(tmp_path, content)
+    assert "cutover.yaml" in str(caught.value) and "hunter2" not in str(caught.value)
