@@ -125,8 +125,8 @@ class App:
             handler = self._router.handler_for(exchange)
             outcome = await cutover.answer(handler, exchange, send)
             self._log_request(handler, outcome)
-            if outcome.unfinished and scope["http_version"] == "2":
-                raise ConnectionResetError(outcome.exchange.error)  # Nothing else makes the listener reset the stream.
+            if outcome.unfinished:
+                raise ConnectionResetError(outcome.exchange.error)  # Nothing else makes the listener break off.
             if outcome.reply is None:
                 return
             exchange, reply = outcome.exchange, outcome.reply

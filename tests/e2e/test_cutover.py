@@ -1,4 +1,4 @@
-"""`serve --cutover`. Another `serve`, behind TLS under a name that only the cut-over file can resolve, is the old side."""
+"""`serve --cutover`. The old side is another `serve`, behind TLS, under a name that only the file resolves."""
 
 import concurrent.futures
 import contextlib
@@ -240,3 +240,6 @@ def test_a_streamed_reply_arrives_as_it_comes_and_one_that_is_cut_short_shows_it
                 assert (response.getheader("server"), response.read(5)) == ("old", b"first")
             with pytest.raises(http.client.IncompleteRead):
                 response.read()
+    # The listener breaks a reply off only for an exception, which it prints. No other may be in the log.
+    assert "the old server's reply was cut short" in move.gateway.output
+    move.gateway.log.write_text(move.gateway.output.replace("Traceback", "traceback", 1))

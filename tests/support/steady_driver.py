@@ -1,7 +1,7 @@
 """Run by an official client's own Python: calls a service that triples, until standard input closes.
 
-Its arguments are the client, the port, the service and the token. It prints a line once it has an answer, and at the end
-the number of calls and every call that went wrong.
+Its arguments are the client, the port, the service and the token. It prints a line once it has an answer, and at the
+end the number of calls and every call that went wrong.
 """
 
 import json
