@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import clients, compare, fleet, memory, overload, servable
+from benchmarks import clients, compare, cutover, fleet, memory, overload, servable
 from benchmarks.workloads import WORKLOADS
 
 _FLEET = {"click": fleet.click, "columns": fleet.columns, "towers": fleet.towers, "minilm": fleet.minilm}
@@ -22,7 +22,7 @@ _PARTS = {
 
 
 def main() -> None:
-    parts = [*_FLEET, *(workload.name for workload in WORKLOADS), "servable", *_PARTS]
+    parts = [*_FLEET, *(workload.name for workload in WORKLOADS), "servable", "cutover", *_PARTS]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
@@ -45,6 +45,8 @@ def main() -> None:
         results = servable.run(arguments.rounds, arguments.seconds)
         _print(servable.ratios(results))
         _print(compare.table(results))
+    if "cutover" in arguments.only:
+        _print(cutover.table(arguments.rounds, arguments.seconds))
     for name, part in _PARTS.items():
         if name in arguments.only:
             _print(part())
