@@ -10,18 +10,19 @@ from collections.abc import Coroutine, Iterable
 from typing import Protocol
 
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide, is_comparable
-from gateway.cutover.old_side import OldSide, Relayed
+from gateway.cutover.old_side import OldSide
 from gateway.dispatch.context import MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols.exchange import JSON_EXPANSION, offload_if_large
 from tritongate_core.compare.differences import Tolerance
+from tritongate_core.compare.replies import RawReply
 from tritongate_core.compare.verdict import Judgement, Verdict, judge
 from tritongate_core.errors import CallError
 from tritongate_core.request_files.recording import RecordedRequest
 
 _log = logging.getLogger(__name__)
 
-MAX_REPLY_BYTES = 16 << 20
+_MAX_REPLY_BYTES = 16 << 20
 _MAX_PER_SERVICE, _MAX_TASKS, _MAX_HELD_BYTES = 16, 256, 64 << 20
 _OLD_COPY_SECONDS = 60
 _INCONCLUSIVE = Judgement(Verdict.INCONCLUSIVE)
@@ -64,7 +65,7 @@ class Comparisons:
         self._held_bytes = 0
 
     def follow(
-        self, request: ListedRequest, old: Relayed | None, new: Attempt | None, *, compare: bool, answered: bool
+        self, request: ListedRequest, old: RawReply | None, new: Attempt | None, *, compare: bool, answered: bool
     ) -> None:
         """`old` and `new` are the sides that have been called, and `answered` says that the caller got no error."""
         record = answered and self._recorder is not None and self._recorder.wants_sample()
@@ -73,7 +74,7 @@ class Comparisons:
             record = False
         if not (compare or record):
             return
-        size = len(request.body) + (len(old.reply.body) if old else 0) + (len(new.reply.body) if new else 0)
+        size = len(request.body) + (len(old.body) if old else 0) + (len(new.reply.body) if new else 0)
         if self._has_room(request, size):
             self._start(request.name, size, self._finish(request, old, new, compare=compare, record=record))
         elif compare:
@@ -103,7 +104,7 @@ class Comparisons:
         task.add_done_callback(release)
 
     async def _finish(
-        self, request: ListedRequest, old: Relayed | None, new: Attempt | None, *, compare: bool, record: bool
+        self, request: ListedRequest, old: RawReply | None, new: Attempt | None, *, compare: bool, record: bool
     ) -> None:
         new = new or await self._new.copy(request, decode_only=not compare)
         judgement = await self._compare(request, old, new) if compare else None
@@ -116,21 +117,19 @@ class Comparisons:
         elif self._recorder and record:
             self._recorder.add_sample(new.decoded)
 
-    async def _compare(self, request: ListedRequest, old: Relayed | None, new: Attempt) -> Judgement:
+    async def _compare(self, request: ListedRequest, old: RawReply | None, new: Attempt) -> Judgement:
         read, split = request.call.read_reply, request.split
         if read is None or not is_comparable(new.exchange.context):
             return _INCONCLUSIVE
         try:
             async with asyncio.timeout(_OLD_COPY_SECONDS):
-                old = old or await self._old.fetch(split.old, request.exchange, request.body, MAX_REPLY_BYTES)
+                old = old or await self._old.copy(split.old, request.exchange, request.body)
         except (CallError, TimeoutError):
             return _INCONCLUSIVE
-        if old.size > MAX_REPLY_BYTES:
-            return _INCONCLUSIVE
-        replies = old.reply, new.raw_reply()
+        replies = old, new.raw_reply()
 
         def run() -> Judgement:
-            before, after = (read(reply, new.policy, MAX_REPLY_BYTES) for reply in replies)
+            before, after = (read(reply, new.policy, _MAX_REPLY_BYTES) for reply in replies)
             return judge(before, after, Tolerance(split.rtol, split.atol))
 
         return await offload_if_large(sum(len(reply.body) for reply in replies) * JSON_EXPANSION, run)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -40,20 +40,20 @@ class CutShortError(NotReadyError):
 class Relayed(NamedTuple):
     reply: RawReply
     size: int
-    """Of the body. The reply holds that only if it was kept."""
+    """Of the body, which `reply` lacks if it was streamed."""
 
 
 class OldSide:
     def __init__(self, max_requests: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._max_requests = max_requests
-        self._clients: dict[tuple[OldServer, bool], pyqwest.HTTPTransport] = {}
+        self._clients: dict[tuple[OldServer, bool], pyqwest.Client] = {}
         self._waiting: dict[Exchange, asyncio.Timeout] = {}
         self._warned_at: dict[str, float] = {}
         self._own_mark = secrets.token_hex(8)
 
-    async def relay(self, server: OldServer, exchange: Exchange, body: Body, send: Send, keep_bytes: int) -> Relayed:
-        """Answer the caller with the old server's reply, and keep its body if that fits in `keep_bytes`.
+    async def relay(self, server: OldServer, exchange: Exchange, body: Body, send: Send, *, whole: bool) -> Relayed:
+        """Answer the caller with the old server's reply, which is streamed unless it is to be read `whole` first.
 
         The call has no deadline of ours: it lasts for as long as the caller waits. Raises CallError.
         """
@@ -62,15 +62,23 @@ class OldSide:
         sender = _ReplySender(send)
         try:
             async with asyncio.timeout(None) as self._waiting[exchange]:
-                return await self._call(server, exchange, body, sender, keep_bytes)
+                if not whole:
+                    return Relayed(await self._stream(server, exchange, body, sender), sender.size)
+                response = await self._fetch(server, exchange, body)
         except TimeoutError:
             raise AbandonedError("the caller left") from None
         finally:
             del self._waiting[exchange]
+        sender.begin(response.status, response.headers)
+        for start in range(0, len(content := response.content), LARGE_BYTES):
+            await sender.add(content[start : start + LARGE_BYTES])
+        await sender.finish(_end_to_end(response.trailers.items()))
+        return Relayed(_raw(response), sender.size)
 
-    async def fetch(self, server: OldServer, exchange: Exchange, body: bytes, keep_bytes: int) -> Relayed:
-        """As `relay`, for a reply that goes to no caller."""
-        return await self._call(server, exchange, body, _ReplySender(_discard), keep_bytes)
+    async def copy(self, server: OldServer, exchange: Exchange, body: bytes) -> RawReply:
+        """Send a request that our side has answered. Raises CallError."""
+        response = await self._fetch(server, exchange, body)
+        return _raw(response)
 
     async def keep_ending_abandoned_calls(self) -> None:
         """Without this, an old server that hangs would hold a connection for every caller who gave up on it."""
@@ -83,56 +91,61 @@ class OldSide:
                 if is_gone and (timeout := self._waiting.get(exchange)) and not timeout.expired():
                     timeout.reschedule(self._loop.time())
 
-    async def _call(
-        self, server: OldServer, exchange: Exchange, body: Body, sender: "_ReplySender", keep_bytes: int
-    ) -> Relayed:
-        is_grpc = exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE)
-        url = server.grpc_url if is_grpc else server.url
-        request, kept = self._request(url, exchange, body), []
+    async def _fetch(self, server: OldServer, exchange: Exchange, body: Body) -> pyqwest.FullResponse:
+        """This takes half the CPU that streaming does."""
+        url, client = self._connect(server, exchange)
+        with self._translating_failures(url):
+            headers = self._headers(url, exchange)
+            return await client.execute(exchange.scope["method"], url + exchange.target, headers, body or None)
+
+    async def _stream(self, server: OldServer, exchange: Exchange, body: Body, sender: "_ReplySender") -> RawReply:
+        url, client = self._connect(server, exchange)
         try:
-            async with await self._client(server, is_grpc).execute(request) as response:
-                headers = _end_to_end(response.headers.items())
-                sender.begin(response.status, headers)
-                async for chunk in response.content:
-                    await sender.add(data := bytes(chunk))
-                    if sender.size <= keep_bytes:
-                        kept.append(data)
-                trailers = _end_to_end(response.trailers.items())
-        except _FAILURES as error:
-            self._warn(url, error)
-            failure = NotReadyError("no healthy upstream: the old server did not answer; try again later")
+            with self._translating_failures(url):
+                request = exchange.scope["method"], url + exchange.target, self._headers(url, exchange), body or None
+                async with client.stream(*request) as response:
+                    sender.begin(response.status, response.headers)
+                    async for chunk in response.content:
+                        await sender.add(bytes(chunk))
+            trailers = _end_to_end(response.trailers.items())
+        except NotReadyError as error:
             if not sender.started:
-                raise failure from None
+                raise
             if not sender.has_trailers:
                 raise CutShortError("the old server's reply was cut short") from None
-            trailers = [(name.decode(), text.decode()) for name, text in grpc_framing.error_reply(failure).trailers]
+            trailers = [(name.decode(), text.decode()) for name, text in grpc_framing.error_reply(error).trailers]
         await sender.finish(trailers)
-        content = b"".join(kept) if sender.size <= keep_bytes else b""
-        return Relayed(RawReply(response.status, dict(headers + trailers), content), sender.size)
+        return RawReply(response.status, {**dict(response.headers.items()), **dict(trailers)}, b"")
 
-    def _request(self, url: str, exchange: Exchange, body: Body) -> pyqwest.Request:
-        scope = exchange.scope
-        given = [(name.decode(), value.decode()) for name, value in scope["headers"] if (name + value).isascii()]
-        headers = [(name, value) for name, value in _end_to_end(given) if name != "host"]
-        # Where one host name served all clients, `old` easily names what is now the gateway.
-        if any(name == _VIA and self._own_mark in value for name, value in headers):
-            self._warn(url, "it leads back to this gateway; give the old server's own address")
-            raise InternalError("the cut-over file's `old` leads back to this gateway")
-        if not exchange.target.startswith("/"):  # Anything else would become a part of the host's name.
+    def _connect(self, server: OldServer, exchange: Exchange) -> tuple[str, pyqwest.Client]:
+        if not exchange.scope["raw_path"].startswith(b"/"):  # Anything else would become a part of the host's name.
             raise InvalidArgumentError("expected a path that starts with a slash")
-        headers.append((_VIA, self._own_mark))
-        try:
-            return pyqwest.Request(scope["method"], url + exchange.target, pyqwest.Headers(headers), body or None)
-        except ValueError:
-            raise InvalidArgumentError("the method, the path or a header is not valid HTTP") from None
-
-    def _client(self, server: OldServer, is_grpc: bool) -> pyqwest.HTTPTransport:
-        client = self._clients.get((server, is_grpc))
+        is_grpc = exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE)
+        url, client = server.grpc_url if is_grpc else server.url, self._clients.get((server, is_grpc))
         if client is None:
             if len(self._clients) >= _MAX_CLIENTS:  # Edits to the file leave unused ones behind.
                 self._clients.clear()
-            client = self._clients[server, is_grpc] = _new_client(server, is_grpc)
-        return client
+            client = self._clients[server, is_grpc] = pyqwest.Client(_new_transport(server, url, is_grpc))
+        return url, client
+
+    def _headers(self, url: str, exchange: Exchange) -> pyqwest.Headers:
+        given = [(key.decode(), value.decode()) for key, value in exchange.scope["headers"] if (key + value).isascii()]
+        headers = [(name, value) for name, value in _end_to_end(given) if name != "host"]
+        # Where one host name served all clients, `old` easily names what is now the gateway.
+        if any(name == _VIA and self._own_mark in value for name, value in headers):
+            self._warn(url, "it leads back to this gateway; give the old server's own name, or its old_address")
+            raise InternalError("the cut-over file's `old` leads back to this gateway")
+        return pyqwest.Headers([*headers, (_VIA, self._own_mark)])
+
+    @contextlib.contextmanager
+    def _translating_failures(self, url: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError:
+            raise InvalidArgumentError("the method, the path or a header is not valid HTTP") from None
+        except _FAILURES as error:
+            self._warn(url, error)
+            raise NotReadyError("no healthy upstream: the old server did not answer; try again later") from None
 
     def _warn(self, url: str, cause: Exception | str) -> None:
         if (now := self._loop.time()) >= self._warned_at.get(url, -_WARN_SECONDS) + _WARN_SECONDS:
@@ -152,13 +165,12 @@ class _ReplySender:
         self._start: dict[str, Any] = {}
         self._length = -1
 
-    def begin(self, status: int, headers: list[tuple[str, str]]) -> None:
-        named = dict(headers)
+    def begin(self, status: int, named: pyqwest.Headers) -> None:
         # gRPC sends an error that has no message as headers alone.
         is_grpc = named.get("content-type", "").encode().startswith(grpc_framing.CONTENT_TYPE)
         self.has_trailers = is_grpc and "grpc-status" not in named
         self._start = {"type": "http.response.start", "status": status, "trailers": self.has_trailers}
-        self._start["headers"] = _encoded(headers)
+        self._start["headers"] = _encoded(_end_to_end(named.items()))
         self._length = -1 if self.has_trailers else int(named.get("content-length", -1))
 
     async def add(self, chunk: bytes) -> None:
@@ -183,13 +195,12 @@ class _ReplySender:
             raise AbandonedError("the caller left, or stopped reading") from None
 
 
-async def _discard(_message: Mapping[str, Any]) -> None:
-    pass
+def _raw(response: pyqwest.FullResponse) -> RawReply:
+    return RawReply(response.status, dict((*response.headers.items(), *response.trailers.items())), response.content)
 
 
-def _new_client(server: OldServer, is_grpc: bool) -> pyqwest.HTTPTransport:
+def _new_transport(server: OldServer, url: str, is_grpc: bool) -> pyqwest.HTTPTransport:
     """It calls the named host alone, and leaves a reply's bytes as they are."""
-    url = server.grpc_url if is_grpc else server.url
     return pyqwest.HTTPTransport(
         http_version=pyqwest.HTTPVersion.HTTP2 if is_grpc else pyqwest.HTTPVersion.HTTP1,
         tls_ca_cert=server.ca.encode() if server.ca else None,

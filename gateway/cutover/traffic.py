@@ -1,7 +1,7 @@
 """Decides which side answers each request.
 
 A request to a listed service is read whole, so that the old side can answer if ours fails, and so that it can be
-compared afterwards. Any other request is streamed, whatever its size.
+compared afterwards. So is a gRPC request that names its service in the body. Any other is streamed, whatever its size.
 """
 
 import asyncio
@@ -11,9 +11,9 @@ import time
 from typing import NamedTuple, Protocol
 
 from gateway.cutover import calls
-from gateway.cutover.comparisons import MAX_REPLY_BYTES, ComparisonMetrics, Comparisons, Recorder
+from gateway.cutover.comparisons import ComparisonMetrics, Comparisons, Recorder
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide
-from gateway.cutover.old_side import Body, CutShortError, OldSide, Relayed
+from gateway.cutover.old_side import Body, CutShortError, OldSide
 from gateway.cutover.plan import CutoverPlan, OldServer
 from gateway.dispatch.admission import TokenProof
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
@@ -23,7 +23,7 @@ from gateway.protocols.eas_routes import EasRoutes
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply, Send
 from gateway.protocols.runner import HandlerRunner, refuse
 from tritongate_core import errors
-from tritongate_core.compare.replies import status_of
+from tritongate_core.compare.replies import RawReply, status_of
 from tritongate_core.errors import AbandonedError, CallError, UnauthenticatedError
 
 _FINAL = (UnauthenticatedError.status, AbandonedError.status)
@@ -98,7 +98,7 @@ class Cutover:
             return Outcome(exchange, eas.discovery_reply(exchange))  # The old answer would lead clients past us.
         if server := plan.services[name].old if name else plan.old:
             unread = await _as_stream(exchange) if body is None else body
-            return (await self._ask_old(name, server, handler, exchange, unread, send))[0]
+            return (await self._ask_old(name, server, handler, exchange, unread, send, whole=body is not None))[0]
         if body is None:
             exchange = self._new.adopt(exchange)
             return Outcome(exchange, await self._runner.run(handler, exchange))
@@ -125,8 +125,7 @@ class Cutover:
             self._count(name, "new", exchange, new.exchange.outcome)
             outcome, old = Outcome(new.exchange, new.reply, "new", name), None
         else:
-            keep_bytes = MAX_REPLY_BYTES if compare else 0
-            outcome, old = await self._ask_old(name, split.old, handler, exchange, body, send, keep_bytes)
+            outcome, old = await self._ask_old(name, split.old, handler, exchange, body, send, whole=True)
         status = outcome.exchange.outcome
         if runs_model and (old or outcome.side == "new") and status not in _FINAL:
             self._comparisons.follow(request, old, new, compare=compare, answered=status == 200)
@@ -158,18 +157,19 @@ class Cutover:
         exchange: Exchange,
         body: Body,
         send: Send,
-        keep_bytes: int = 0,
-    ) -> tuple[Outcome, Relayed | None]:
-        relayed = None
+        *,
+        whole: bool,
+    ) -> tuple[Outcome, RawReply | None]:
+        answer = None
         try:
-            relayed = await self.old.relay(server, exchange, body, send, keep_bytes)
-            exchange.outcome, outcome = status_of(relayed.reply), Outcome(exchange, None, "old", name, relayed.size)
+            answer, size = await self.old.relay(server, exchange, body, send, whole=whole)
+            exchange.outcome, outcome = status_of(answer), Outcome(exchange, None, "old", name, size)
         except CallError as error:
             reply, is_cut = refuse(handler, exchange, error), isinstance(error, CutShortError)
             unsendable = is_cut or isinstance(error, AbandonedError)
             outcome = Outcome(exchange, None if unsendable else reply, "old", name, unfinished=is_cut)
         self._count(name, "old", exchange, exchange.outcome)
-        return outcome, relayed
+        return outcome, answer
 
     def _count(self, name: str, side: str, exchange: Exchange, status: int) -> None:
         self._metrics.count_cutover(name, side, status >= 400, time.perf_counter() - exchange.arrived)
