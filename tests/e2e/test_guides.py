@@ -1,82 +1,230 @@
-"""The shell commands of the README and the migration guides, taken from the pages and run by a shell.
-
-The old server is the one outside service, so the new one stands in for it. The ports become free ones.
-"""
+"""The README and the guides, followed from the pages themselves. A second gateway stands in for the old server."""
 
 import contextlib
 import json
-import os
 import re
 import shutil
-import sys
-from pathlib import Path
+import signal
 
 import numpy as np
 import pytest
+import yaml
 
-from tests.support import commands, corpus, eas, models, servables
+from tests.support import commands, corpus, deploy, eas, guides, models, servables
+from tests.support.commands import wait_for
+from tritongate import Client
 
-
-def for_eas(folder):
-    models.times(folder / "ranker.onnx", 3)
-    service = {"name": "ranker", "model_path": "ranker.onnx", "processor": "tensorflow_gpu_2.4", "generate_token": True}
-    (folder / "service.json").write_text(json.dumps(service))
-    (folder / "requests" / "warm_up.bin").write_bytes(eas.encode({"x": np.ones((1, 2), np.float32)}))
-
-
-def for_tf_serving(folder):
-    models.times(folder / "models" / "ranker" / "7" / "model.onnx", 3)
-    (folder / "models.config").write_text('model_config_list { config { name: "ranker" base_path: "models/ranker" } }')
-    (folder / "requests" / "body.json").write_text('{"instances": [[1.0, 2.0]]}')
+GUIDES = corpus.ROOT / "docs" / "guides"
+UNITS = deploy.DEPLOY / "systemd"
+X = {"x": np.array([[1, 2]], np.float32)}
 
 
-def for_mindspore(folder):
-    shutil.copytree(servables.SAMPLES / "mlp", folder / "servables" / "mlp")
-    (folder / "requests" / "body.json").write_text(json.dumps({"instances": [{"x": list(range(784))}]}))
+def write_models(folder):
+    models.times(folder / "models/ranker/7/model.onnx", 3)
+    models.times(folder / "models/recall/1/model.onnx", 5)
+    shutil.copytree(servables.SAMPLES, folder / "servables")
+    (folder / "requests").mkdir()
 
 
-def follow(page, folder):
-    """Runs the page's shell blocks in order, and returns what all but the servers printed."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    shell = {"command": ["bash", "-ec"], "cwd": folder, "env": {"PATH": path}}
-    printed = ""
-    with contextlib.ExitStack() as servers:
-        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
-            if "tritongate serve" in block:
-                # With `exec`, the process that is stopped and waited for is the server, not its shell.
-                server = commands.start(block.replace("tritongate serve", "exec tritongate serve"), **shell)
-                servers.enter_context(server).wait_for_output("Ready on")
-            else:
-                printed += commands.run(block, **shell)
-    return printed
+def write_service_jsons(folder, models_at):
+    (folder / "services").mkdir()
+    for name, access in {"ranker": {"generate_token": True}, "recall": {"token": "recall-token"}}.items():
+        service = {"name": name, "model_path": f"{models_at}/{name}/", "processor": "tensorflow_gpu_2.4", **access}
+        (folder / "services" / f"{name}.json").write_text(json.dumps(service))
 
 
-def with_free_ports(path):
-    page = (corpus.ROOT / path).read_text()
-    for port in set(re.findall(r"--(?:rest_api_)?port (\d+)", page)):
-        page = re.sub(rf"(?<=[ :]){port}\b", str(commands.free_port()), page)
-    return page
+def y_of(port, service="ranker", token=""):
+    return eas.Client(port, token).predict(service, X)["y"].tolist()
 
 
-@pytest.mark.parametrize(
-    ("guide", "prepare", "comparisons"),
-    [("eas", for_eas, 2), ("tf-serving", for_tf_serving, 2), ("mindspore", for_mindspore, 1)],
-)
-def test_a_guides_commands_lead_to_equal_answers(guide, prepare, comparisons, tmp_path):
-    (tmp_path / "requests").mkdir()
-    prepare(tmp_path)
-    page = with_free_ports(f"docs/guides/migrate-{guide}.md")
-    new = re.search(r'compare "\$OLD" (\S+)', page)[1]
-    page = re.sub(r"export OLD=\S+", f"export OLD={new}", page)
-    assert follow(page, tmp_path).count("Equal: ") == comparisons
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    """It also has `legacy`, which no guide moves."""
+    write_models(folder := tmp_path_factory.mktemp("old"))
+    with commands.serve("models/ranker", "legacy=models/recall", "servables/mlp", cwd=folder) as server:
+        yield server
 
 
-def test_the_readmes_commands_serve_call_compare_and_build(tmp_path):
-    shutil.copytree(corpus.export("tf1_mnist_softmax"), tmp_path / "path/to/saved_model")
-    models.times(tmp_path / "model.onnx", 3)
-    (tmp_path / "request.json").write_text('{"x": [[7, 9]]}')
-    # test_example.py does what `make run` does, and test_installation.py puts a gateway before another Triton.
-    page = re.sub(r"(?m)^(make |.* --triton ).*\n", "", with_free_ports("README.md"))
-    printed = follow(page, tmp_path)
-    assert re.search(r"21\.?0?,? +27", printed) and "Equal: " in printed
-    assert "KIND_GPU" in (tmp_path / "repository/ranker.1.serving_default/config.pbtxt").read_text()
+@pytest.fixture(scope="module")
+def at_the_end():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def reader(tmp_path, old, at_the_end):
+    """A server takes some seconds to stop, so it does that beside the next test."""
+    write_models(tmp_path)
+    yield (reader := at_the_end.enter_context(guides.Reader(tmp_path, old.port)))
+    for server in reader.servers.values():
+        server.process.terminate()
+
+
+@pytest.fixture(scope="module")
+def after_readme(tmp_path_factory):
+    """A reader whose server from the README still runs, and what the README's commands printed."""
+    write_models(folder := tmp_path_factory.mktemp("readme"))
+    (folder / "request.json").write_text('{"x": [[1, 2]]}')
+    with guides.Reader(folder) as reader:
+        yield reader, reader.follow("README.md")
+
+
+def test_every_guide_with_something_to_run_is_followed_here():
+    runnable = {page.name for page in GUIDES.glob("*.md") if guides.has_steps(page.read_text())}
+    with open(__file__) as this:
+        assert runnable == set(re.findall(r'GUIDES / "(\S+\.md)"', this.read()))
+
+
+def test_the_readmes_commands_print_what_it_shows(after_readme):
+    _, printed = after_readme
+    _, shown = guides.blocks((corpus.ROOT / "README.md").read_text())[-1]
+    assert "[[3., 6.]]" in printed and shown in printed
+
+
+def test_the_sizing_guides_load_is_answered(after_readme):
+    reader, _ = after_readme
+
+    def answered():
+        text = eas.Client(reader.port(8080)).get("/metrics").text
+        return float(re.search(r'tritongate_requests_total\{protocol="eas".*status="200".* (\S+)', text)[1])
+
+    before = answered()
+    reader.follow(GUIDES / "sizing.md")
+    wait_for(lambda: answered() >= before + 1000)
+
+
+def test_troubleshooting_starts_with_each_services_state(after_readme):
+    reader, _ = after_readme
+    assert re.search(r"ranker .*ready", reader.follow(GUIDES / "troubleshooting.md"))
+
+
+def test_a_version_is_released_and_taken_back_and_sighup_stops_the_server(after_readme):
+    reader, _ = after_readme
+    models.times(reader.folder / "staging/8/model.onnx", 4)
+    (reader.folder / "rejected").mkdir()
+    for _, expected in zip(reader.steps(GUIDES / "operations.md"), ([[4, 8]], [[3, 6]]), strict=True):
+        wait_for(lambda expected=expected: y_of(reader.port(8080)) == expected)
+    server = reader.servers["serve"].process
+    server.send_signal(signal.SIGHUP)
+    assert server.wait(60) == 0
+
+
+def test_every_client_gets_the_answer(reader):
+    _, *gateway_calls, _, triton_call = reader.steps(GUIDES / "calling.md")
+    answers = [re.findall(r"\[3\.0?,? ?6\.0?\]", printed) for printed in (*gateway_calls, triton_call)]
+    assert list(map(len, answers)) == [2, 1, 1, 1]
+
+
+def assert_migrates(reader, port, service, call):
+    """The guide's gateway passes `legacy` on, finds the service's answers equal, and takes it over at 100."""
+    gateway = eas.Client(reader.port(port))
+    assert y_of(gateway.port, "legacy") == [[5, 10]]
+
+    def counted_after_a_call(metric, label):
+        call()
+        lines = gateway.get("/metrics").text.splitlines()
+        return any(
+            line.startswith(metric) and label in line and f'service="{service}"' in line
+            for line in lines
+            if not line.endswith(" 0.0")
+        )
+
+    wait_for(lambda: counted_after_a_call("tritongate_compared_total", 'result="equal"'))
+    file = reader.folder / "cutover.yaml"
+    file.write_text(re.sub(r"new_percent: \d+", "new_percent: 100", file.read_text()))
+    wait_for(lambda: counted_after_a_call("tritongate_cutover_requests_total", 'side="new"'))
+
+
+def test_the_eas_guide_moves_a_fleet(reader):
+    write_service_jsons(reader.folder, "../models")
+    (reader.folder / "requests/warm_up.bin").write_bytes(eas.encode(X))
+    assert "Equal: " in reader.follow(GUIDES / "migrate-eas.md")
+    assert_migrates(reader, 8080, "ranker", lambda: y_of(reader.port(8080), token="ranker-token"))
+
+
+def test_the_tf_serving_guide_moves_a_fleet(reader):
+    entries = "".join(f'config {{ name: "{name}" base_path: "models/{name}" }}' for name in ("ranker", "recall"))
+    (reader.folder / "models.config").write_text(f"model_config_list {{ {entries} }}")
+    (reader.folder / "requests/body.json").write_text('{"instances": [[1.0, 2.0]]}')
+    assert "Equal: " in reader.follow(GUIDES / "migrate-tf-serving.md")
+    with Client(f"grpc://127.0.0.1:{reader.port(8500)}/ranker") as client:
+        assert_migrates(reader, 8501, "ranker", lambda: client.predict(X))
+
+
+def test_the_mindspore_guide_moves_a_fleet(reader):
+    instance = {"x": list(range(784))}
+    (reader.folder / "requests/body.json").write_text(json.dumps({"instances": [instance]}))
+    assert "Equal: " in reader.follow(GUIDES / "migrate-mindspore.md")
+    with Client(f"mindspore://127.0.0.1:{reader.port(5500)}/mlp/classify") as client:
+        assert_migrates(reader, 1500, "mlp", lambda: client.predict(instance))
+
+
+def test_the_cutover_guide_shares_a_services_calls(reader):
+    assert re.search(r"ranker +new +5%", reader.follow(GUIDES / "cutover.md"))
+    assert y_of(reader.port(8080), "legacy") == [[5, 10]]
+
+
+def test_the_ranking_guide_scores_a_list_alike_in_both_forms(reader):
+    shutil.copytree(
+        corpus.ROOT / "examples/ranking", reader.folder / "examples/ranking", ignore=shutil.ignore_patterns("model")
+    )
+    _, example, raw, raw_and_packed, from_shell = reader.steps(GUIDES / "ranking.md")
+    assert "red running shoes" in example
+    assert raw_and_packed == raw * 2
+    first_score = float(re.search(r"-?\d+\.\d+", raw)[0])
+    assert float(re.search(r"-?\d+\.\d+", from_shell)[0]) == pytest.approx(first_score, abs=1e-4)
+
+
+def test_the_chart_takes_the_deployment_guides_values(reader):
+    write_service_jsons(reader.folder, "s3://models")
+    (reader.folder / "deploy").symlink_to(deploy.DEPLOY)
+    services = []
+    for _ in reader.steps(GUIDES / "deployment.md"):
+        if (file := reader.folder / "values.yaml").exists():
+            values = yaml.safe_load(file.read_text())
+            assert ("Service", "gateway") in deploy.render(values)
+            services.append([service["name"] for service in values["services"]])
+    assert services == [["ranker"], ["ranker", "recall"]]
+    assert (reader.folder / "tokens.txt").read_text() == "recall: recall-token\n"
+
+
+def unit_command(reader, unit, key):
+    text = reader.localize((UNITS / f"{unit}.service").read_text()).replace("\\\n", "")
+    return re.search(rf"^{key}=-?(.+)", text, re.MULTILINE)[1]
+
+
+def set_up_one_machine(reader):
+    """Does the guide up to the point where systemd would start the units, and returns its other steps."""
+    shutil.copytree(reader.folder / "models", reader.folder / "srv/models")
+    (reader.folder / "var/lib/tritongate").mkdir(parents=True)  # As StateDirectory does.
+    steps = reader.steps(GUIDES / "one-machine.md")
+    next(steps), next(steps)
+    return steps
+
+
+def test_the_systemd_unit_serves_the_guides_fleet_behind_its_token(reader):
+    rest = set_up_one_machine(reader)
+    reader.shell(unit_command(reader, "tritongate", "ExecStart"))
+    list(rest)
+    assert y_of(reader.port(8080), token="my-token") == [[3, 6]]
+    assert eas.Client(reader.port(8080)).get("/api/predict/ranker").status == 401
+
+
+def test_the_two_systemd_units_serve_it_too_and_reload_a_new_version(reader):
+    rest = set_up_one_machine(reader)
+    reader.shell(unit_command(reader, "tritongate-triton", "ExecStartPre"))
+    reader.shell(unit_command(reader, "tritongate-triton", "ExecStart"))
+    reader.shell(unit_command(reader, "tritongate-gateway", "ExecStart"))
+    list(rest)
+    assert eas.Client(reader.port(8080)).get("/api/predict/ranker").status == 401
+    models.times(reader.folder / "srv/models/ranker/8/model.onnx", 4)
+    reader.shell(unit_command(reader, "tritongate-triton", "ExecReload"))
+    wait_for(lambda: y_of(reader.port(8080), token="my-token") == [[4, 8]])
+
+
+def test_systemd_finds_no_mistake_in_the_units(tmp_path):
+    guides.require("systemd-analyze")
+    for unit in UNITS.glob("*.service"):
+        (tmp_path / unit.name).write_text(guides.Reader(tmp_path).localize(unit.read_text()))
+    printed = commands.run("verify", *tmp_path.glob("*.service"), command=["systemd-analyze"])
+    assert "tritongate" not in printed  # An unknown key is only a warning, and other units may have their own.
