@@ -96,15 +96,16 @@ class RequestContext:
 
     def charge_to_service(self) -> None:
         """Count this request against its service's share of the memory budget, or fail if that is used up."""
-        held, budget = self._reserved, self._budget
-        if held and budget.used > budget.uncontended:
-            self.release()
-            self.charged_to = self.service.name
-            self.reserve(held)
-        else:
+        held, budget, name = self._reserved, self._budget, self.service.name
+        if held:
+            if budget.used > budget.uncontended:
+                self.release()
+                self.charged_to = name
+                self.reserve(held)
+                return
             budget.by_service[self.charged_to] -= held
-            self.charged_to = self.service.name
-            budget.by_service[self.charged_to] += held
+            budget.by_service[name] += held
+        self.charged_to = name
 
     def reserve(self, size: int) -> None:
         """Raise this request's share of the memory budget to `size` bytes, or fail if there is no room."""

@@ -43,7 +43,7 @@ class Quarantine:
         self._trials: set[asyncio.Task[Tensors]] = set()
 
     def has_suspects(self, signature: ServedSignature) -> bool:
-        return self._holds(_signature_key(signature.key, signature.model.stamp))
+        return self._shared.is_future(_signature_key(signature.key, signature.model.stamp))
 
     def suspect(self, signature: ServedSignature, inputs: Tensors, outputs: tuple[str, ...]) -> None:
         self._hold(signature, _request_key(signature, inputs, outputs))
@@ -65,9 +65,9 @@ class Quarantine:
 
     def _needs_trial(self, signature: ServedSignature, key: bytes) -> bool:
         """Raises if it has already failed one."""
-        if self._holds(_refused_key(key)):
+        if self._shared.is_future(_refused_key(key)):
             raise _refusal(signature)
-        return self._holds(key)
+        return self._shared.is_future(key)
 
     async def _wait_for_turn(self, turn: contextlib.ExitStack) -> None:
         await self._own_turn.acquire()
@@ -103,10 +103,6 @@ class Quarantine:
         self._trials.remove(trial)
         if not trial.cancelled():
             trial.exception()  # Stops asyncio from logging it, if the caller has left.
-
-    def _holds(self, key: bytes) -> bool:
-        until = self._shared.get(key)
-        return until > 0 and until > time.monotonic_ns()
 
     def _hold(self, signature: ServedSignature, key: bytes) -> None:
         until = time.monotonic_ns() + _MINUTES * 60 * 10**9

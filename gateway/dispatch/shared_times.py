@@ -10,6 +10,7 @@ import hashlib
 import logging
 import mmap
 import os
+import time
 from pathlib import Path
 
 _log = logging.getLogger(__name__)
@@ -53,6 +54,12 @@ class SharedTimes:
         start = key[0] * _BUCKET_BYTES
         at = self._table.find(key, start, start + _BUCKET_BYTES)
         return 0 if at < 0 else self._time_at(at)
+
+    def is_future(self, key: bytes) -> bool:
+        """Whether the key has a time that is still to come."""
+        start = key[0] * _BUCKET_BYTES
+        at = self._table.find(key, start, start + _BUCKET_BYTES)
+        return at >= 0 and self._time_at(at) > time.monotonic_ns()
 
     def put(self, key: bytes, time_ns: int) -> None:
         start, entry = key[0] * _BUCKET_BYTES, key + time_ns.to_bytes(_ENTRY_BYTES - _KEY_BYTES)

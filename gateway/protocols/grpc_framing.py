@@ -44,7 +44,7 @@ _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 async def receive(exchange: Exchange) -> bytes:
     """Return the request's one message, decompressed."""
-    if timeout := _TIMEOUT.fullmatch(exchange.headers.get(b"grpc-timeout", b"")):
+    if (header := exchange.headers.get(b"grpc-timeout")) and (timeout := _TIMEOUT.fullmatch(header)):
         exchange.context.set_client_timeout(int(timeout[1]) * _UNITS[timeout[2]])
     return await unframe(exchange, await exchange.body(PREFIX_BYTES))
 
