@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 
 import numpy as np
@@ -121,7 +122,8 @@ def test_a_restart_and_a_rollback_take_their_builds_from_the_repository(tmp_path
     # From here on, whatever tries to open an export fails.
     (tmp_path / "guard").mkdir()
     (tmp_path / "guard/onnx.py").write_text("raise ImportError('an export was opened')")
-    with commands.serve(source, *flags, env={"PYTHONPATH": str(tmp_path / "guard")}) as server:
+    paths = os.pathsep.join(filter(None, [str(tmp_path / "guard"), os.environ.get("PYTHONPATH")]))
+    with commands.serve(source, *flags, env={"PYTHONPATH": paths}) as server:
         assert "m (unchanged)" in server.output
         assert factor(server, "m") == 3
         shutil.rmtree(source / "2")
