@@ -2,6 +2,8 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PORT ?= 8080
+# Test processes. Three suit 2 cores, since an end-to-end test spends much of its time waiting for a server.
+JOBS ?= 3
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Itritongate_core/wire/generated=proto
 
 # Keep what pip and Keras save inside the checkout, rather than in the home folder.
@@ -34,7 +36,7 @@ run: install examples/mnist/model
 	@exec $(BIN)/tritongate serve examples/mnist/service.json --port $(PORT)
 
 test: install
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
 unit: install
 	$(BIN)/pytest tests/unit
