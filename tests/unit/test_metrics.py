@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import socket
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +20,7 @@ from tests.support import eas, offline
 from tritongate_core.errors import NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 
-OLD = OldServer("http://127.0.0.1:1", "http://127.0.0.1:1")
+OLD = OldServer("http://old.invalid", "http://old.invalid")  # Never called.
 SPLIT = Split(OLD, 5, 10, 1e-4, 1e-5)
 RANKER = SimpleNamespace(name="ranker", version=3)
 
@@ -171,12 +172,15 @@ def test_a_gateway_stays_ready_without_triton_only_while_an_old_server_takes_eve
         gateway.pool.index = away
         await until_gauge(gateway, "ready", (), 0)
         assert [await probe(gateway), await probe(gateway, "plain")] == [True, False]
-        plan = CutoverPlan(None, {"plain": dataclasses.replace(SPLIT, new_percent=50)})
+        plan = CutoverPlan(None, {"plain": dataclasses.replace(split, new_percent=50)})
         dataclasses.replace(WorkerSettings.load(tmp_path), cutover=plan).save(tmp_path)
         await until_gauge(gateway, "cutover_new_percent", ("plain",), 50)
         assert not await probe(gateway)
 
-    scenario(steps, cutover=CutoverPlan(OLD, {"plain": SPLIT}))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        split = dataclasses.replace(SPLIT, old=OldServer(url, url))
+        scenario(steps, cutover=CutoverPlan(split.old, {"plain": split}))
 
 
 def test_a_call_s_time_is_counted_in_the_queue_and_in_triton(scenario):

@@ -5,6 +5,7 @@ import dataclasses
 import http.server
 import json
 import math
+import socket
 import ssl
 import threading
 from types import SimpleNamespace
@@ -14,13 +15,12 @@ import trustme
 
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from gateway.server import metrics, statusz
-from tests.support import commands
 from tests.support.settings import worker_settings
 from tritongate import cli
 from tritongate.commands.cutover_notes import CutoverNotes
 from tritongate.supervisor.triton.incidents import Incidents
 
-OLD = OldServer("http://127.0.0.1:1", "http://127.0.0.1:1")
+OLD = OldServer("http://old.invalid", "http://old.invalid")  # Never called.
 SPLIT = Split(OLD, 25, 10, 1e-4, 1e-5)
 
 
@@ -108,8 +108,15 @@ def test_another_server_s_answer_is_a_clear_error(status, body, code, cause):
         assert cause in status(url, code=1)
 
 
-def test_a_wrong_address_is_a_clear_error(status):
-    closed = f"127.0.0.1:{commands.free_port()}"
+@pytest.fixture
+def closed():
+    """An address of our own that refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_a_wrong_address_is_a_clear_error(status, closed):
     assert "that the gateway runs" in status(f"http://{closed}", code=1)
     assert "need TLS" in status(f"http://{closed}", "--ca=ca.pem", code=1)
     assert "no valid host and port" in status("http://127.0.0.1:99999", code=1)
