@@ -1,4 +1,5 @@
 # Add this to compose.yaml to share the traffic with the old servers, as docs/guides/cutover.md describes.
+#   CUTOVER=/srv/cutover docker compose -f deploy/compose.yaml -f deploy/compose.cutover.yaml up
 # CUTOVER is a folder with cutover.yaml, and any CA file that it names. The gateway's user, 10001, must be able to read them.
 services:
   gateway:

@@ -69,6 +69,18 @@ groups:
         annotations:
           summary: "{{ $labels.service }} answers differently from the old server; `tritongate status` names the output"
 
+      - alert: TritongateCutoverErrors
+        # What callers get, so it also shows an old server that is down. It includes the callers' own mistakes.
+        expr: >-
+          sum by (job, service, side) (rate(tritongate_cutover_requests_total{result="error"}[5m]))
+          / sum by (job, service, side) (rate(tritongate_cutover_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the {{ $labels.side }} side's replies for
+            {{ or $labels.service "unlisted services" }} are errors
+
       - alert: TritongateFallingBack
         expr: sum by (job, service) (rate(tritongate_fallbacks_total[2m])) > 0
         for: 5m

@@ -35,10 +35,8 @@ class WorkerProbes:
         """Call this after each refresh of the catalog."""
         catalog = self._catalog
         self._known.update(catalog.services, catalog.starting, self._plan.services if self._plan else ())
-        # While Triton is away the catalog keeps its services, but answers "not ready" for any other name.
-        reachable = self._state("") is None
         states = {name: self._state(name) for name in self._known}
-        self._services = {name: state and reachable for name, state in states.items() if state is not None}
+        self._services = {name: state for name, state in states.items() if state is not None}
         self._counts.note_readiness(catalog.ready, self._services)
         self._readiness.report(catalog.ready)
 
@@ -57,4 +55,4 @@ class WorkerProbes:
             return False
         except NotServedError:
             return None
-        return True
+        return self._catalog.reachable  # It keeps its services while Triton is away.

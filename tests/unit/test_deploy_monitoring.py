@@ -16,6 +16,7 @@ MOVING = {
     "cutover": {
         "old": OLD,
         "old_ca": "old.pem",
+        "old_address": "192.0.2.1",
         "services": {"no": {"new_percent": 0.5, "atol": 1e-7}, "team/b": {"old": "http://[::1]:81"}, "c": {}},
     },
     "cutoverCAs": {"old.pem": CA},
@@ -24,6 +25,7 @@ MOVING = {
 # Each series has a value a minute, for an hour. `at` is when the alert fires, and `quiet` when it must not.
 _REQUESTS = 'tritongate_requests_total{{service="{}",status="{}"}}'.format
 _QUEUE = 'tritongate_queue_seconds_bucket{{service="{}",le="{}"}}'.format
+_CUTOVER = 'tritongate_cutover_requests_total{{service="a",side="{}",result="{}"}}'.format
 CASES = {
     "TritongateDown": (
         {'up{instance="a"}': "1x9 0x50", 'tritongate_ready{instance="a"}': "1x9", 'up{instance="other"}': "0x60"},
@@ -88,6 +90,20 @@ CASES = {
             "at": 11,
             "quiet": [9, 30],
             "summary": "a answers differently from the old server; `tritongate status` names the output",
+        },
+    ),
+    "TritongateCutoverErrors": (
+        {
+            _CUTOVER("old", "ok"): "0+80x60",
+            _CUTOVER("old", "error"): "0x9 20+20x20 420x30",
+            _CUTOVER("new", "ok"): "0+99x60",
+            _CUTOVER("new", "error"): "0+1x60",
+        },
+        {
+            "at": 20,
+            "quiet": [12, 45],
+            "labels": {"side": "old"},
+            "summary": "20% of the old side's replies for a are errors",
         },
     ),
     "TritongateFallingBack": (
@@ -168,6 +184,7 @@ def test_the_gateway_reads_the_chart_s_cut_over_file_as_it_was_written(tmp_path)
     plan = CutoverFile(tmp_path / "cutover.yaml").read()
     assert (plan.old.url, plan.old.ca.strip(), plan.services["team/b"].old.url) == (OLD, CA.strip(), "http://[::1]:81")
     assert (plan.services["no"].new_percent, plan.services["no"].atol, plan.services["c"].new_percent) == (0.5, 1e-7, 0)
+    assert plan.services["no"].old.address == "192.0.2.1"
     pod = deploy.pod(objects, "gateway")
     assert "--cutover=/settings/cutover.yaml" in pod["containers"][0]["args"]
     assert {"name": "settings", "mountPath": "/settings", "readOnly": True} in pod["containers"][0]["volumeMounts"]
@@ -186,6 +203,7 @@ def test_turning_the_dial_replaces_no_pod():
         ({"cutover": {"format": 1}}, "cutover.old is missing"),
         ({"cutover": {"services": {"a": {"new_percent": 5}}}}, "cutover.services.a.old is missing"),
         ({"cutover": {"old": "old-host"}}, "old"),
+        ({"cutover": {"old": OLD, "old_address": "192.0.2.1:443"}}, "old_address"),
         ({"cutover": {"old": OLD, "services": {"a": {"new_percent": 101}}}}, "new_percent"),
         ({"cutover": {"old": OLD, "services": {"a": {"percent": 5}}}}, "percent"),
         ({"cutover": {"old": OLD, "services": {"a": {"old_ca": "a.pem"}}}}, "add that file to cutoverCAs"),

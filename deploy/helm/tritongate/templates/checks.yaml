@@ -83,7 +83,7 @@ API server would refuse after half of the release had been applied.
 {{- $_ := set $sections (print "cutover.services." $name) ($service | default dict) }}
 {{- end }}
 {{- range $place, $section := $sections }}
-{{- if and (or (ne $place "cutover") $section.old_grpc) (not (or $section.old $cutover.old)) }}
+{{- if and (or (ne $place "cutover") $section.old_grpc $section.old_address) (not (or $section.old $cutover.old)) }}
 {{- fail (printf "%s.old is missing; give the old server's URL" $place) }}
 {{- end }}
 {{- if and $section.old_ca (not (hasKey ($.Values.cutoverCAs | default dict) $section.old_ca)) }}
