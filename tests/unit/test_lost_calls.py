@@ -93,3 +93,14 @@ def test_a_model_that_runs_one_call_at_a_time_is_never_pinged():
         return await LostCallDetector(None).guard(packed_model(concurrency=1), asyncio.sleep(0.05, b"answer"))
 
     assert asyncio.run(test()) == b"answer"
+
+
+def test_a_call_that_its_own_side_cancels_is_not_taken_for_lost():
+    async def test():
+        call = asyncio.create_task(LostCallDetector(None).guard(packed_model(), asyncio.Event().wait()))
+        await asyncio.sleep(0)
+        call.cancel()
+        await asyncio.wait([call])
+        return call.cancelled()
+
+    assert asyncio.run(test())
