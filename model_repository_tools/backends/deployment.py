@@ -1,6 +1,5 @@
 """What Triton tells a model instance as it starts: the config, the model's folder and the device."""
 
-import importlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import Manifest, ManifestError
 from tritongate_core.model_formats import BY_BACKEND
 
+from .frameworks import import_framework_module
 from .runner import LoadedExport, Loader, LoadError, Runtime
 
 
@@ -47,7 +47,7 @@ class Deployment:
     def load(self) -> LoadedExport:
         """Load the export with its framework. Only that framework is imported."""
         model_format = BY_BACKEND[self.config["backend"]]
-        load: Loader = importlib.import_module(f".{model_format.backend}_runner", __package__).load
+        load: Loader = import_framework_module(f"{__package__}.{model_format.backend}_runner").load
         path = self.version_folder / (self.config.get("default_model_filename") or model_format.filename)
         # The runner gets the accelerator's shape profiles and engine cache among the parameters.
         parameters = {**self._accelerators.get("tensorrt", {}), **self.parameters}

@@ -4,7 +4,6 @@ That module has `open_export(path, service, folder) -> OpenedExport`. If the for
 file, it also has `data_files(path) -> list[Path]`, which lists the other files that the export needs.
 """
 
-import importlib
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from model_repository_tools.backends.frameworks import import_framework_module
 from model_repository_tools.backends.runner import LoadError, Runner
 from model_repository_tools.formats.child import FrameworkProcess, time_limit
 from model_repository_tools.formats.trace import Trace
@@ -101,7 +101,7 @@ def _data_files(format_name: str, path: Path) -> list[Path]:
 
 
 def _format_module(format_name: str) -> Any:
-    return importlib.import_module(f"{__package__}.{format_name}.export")
+    return import_framework_module(f"{__package__}.{format_name}.export")
 
 
 def _require_framework(model_format: ModelFormat) -> None:
