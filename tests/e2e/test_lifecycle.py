@@ -80,6 +80,11 @@ def test_a_taken_port_is_named():
     assert f"cannot listen on 127.0.0.1:{port}" in output
 
 
+def test_a_path_without_bash_is_named(tmp_path):
+    output = commands.run("serve", corpus.source(MLP), "--port", 0, env={"PATH": str(tmp_path)}, status=1)
+    assert "bash, which is not on PATH" in output
+
+
 def test_serve_exits_with_the_causes_if_nothing_can_be_served(tmp_path):
     (tmp_path / "bad.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     output = commands.run("serve", tmp_path / "bad.onnx", f"gone={tmp_path}/gone", "--port", 0, status=1)

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import platform
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,8 @@ def find() -> Installation:
         raise UserError(
             f"the embedded Triton returns empty outputs under NumPy {np.__version__}; run: pip install 'numpy<2'"
         )
+    if not shutil.which("bash"):
+        raise UserError("the embedded Triton starts each model through bash, which is not on PATH; add its folder")
     spec = importlib.util.find_spec("pytriton")
     assert spec and spec.origin
     package = Path(spec.origin).parent
