@@ -1,12 +1,12 @@
 """Tells which service a request calls, without running it, and how to read a reply to it."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from gateway.dispatch.admission import TokenProof
-from gateway.protocols import eas, eas_tf_serving, grpc_framing, mindspore
+from gateway.protocols import grpc_framing, mindspore
 from gateway.protocols.eas_auth import EasCredential
 from gateway.protocols.eas_routes import split_path
 from gateway.protocols.exchange import Exchange, ProtocolHandler, offload_if_large
@@ -29,12 +29,14 @@ _GRPC_INFERENCES = ("Predict", "Classify", "Regress", "MultiInference")
 
 @dataclass(frozen=True)
 class Call:
-    names: tuple[str, ...] = ()
-    """The names under which the cut-over file may list its service, the most exact first."""
-    proof: TokenProof | None = None
-    """None if we do not serve this route."""
+    names: tuple[str, ...] | None
+    """The names under which the cut-over file may list its service, the most exact first. None if it may be any."""
+    proof: TokenProof
+    is_served: bool = True
+    """Whether we know its route, and could read its service's name."""
     read_reply: ReplyReader | None = None
     """None unless it runs a model."""
+    is_on_eas: bool = False
 
 
 def names_service_in_body(exchange: Exchange, handler: ProtocolHandler) -> bool:
@@ -43,45 +45,38 @@ def names_service_in_body(exchange: Exchange, handler: ProtocolHandler) -> bool:
     return isinstance(handler, mindspore.MindSporeGrpcHandler)
 
 
-def is_on_eas(handler: ProtocolHandler) -> bool:
-    return isinstance(handler, eas.EasHandler | eas_tf_serving.HostedTfServingHandler)
-
-
 async def from_body(exchange: Exchange, handler: ProtocolHandler, body: bytes) -> Call:
     with contextlib.suppress(CallError):
         message = await grpc_framing.unframe(exchange, body)
         if isinstance(handler, mindspore.MindSporeGrpcHandler):
             request = await offload_if_large(len(message), MindSporeRequest, message)
-            return Call((request.spec.name,), exchange.has_token, partial(_untyped, replies.read_mindspore_grpc))
+            return Call((request.spec.name,), exchange.has_token, read_reply=_reader(replies.read_mindspore_grpc))
         method = exchange.scope["path"].rpartition("/")[2]
         name = await offload_if_large(len(message), _model_name, method, message)
-        reader = partial(_of_call, replies.read_tf_serving_grpc, method) if method in _GRPC_INFERENCES else None
-        return Call((name,), exchange.has_token, reader)
-    return Call()
+        reader = _reader(replies.read_tf_serving_grpc, method) if method in _GRPC_INFERENCES else None
+        return Call((name,), exchange.has_token, read_reply=reader)
+    return Call(None, exchange.has_token, is_served=False)
 
 
 def from_path(exchange: Exchange, handler: ProtocolHandler) -> Call:
-    on_eas = split_path(exchange.scope)
+    scope, eas_proof = exchange.scope, EasCredential(exchange.scope, exchange.headers).proves
+    is_post, on_eas = scope["method"] == "POST", split_path(scope)
     # On EAS, `<group>.<service>` calls the service.
     eas_names = tuple(dict.fromkeys((on_eas[0], on_eas[0].rpartition(".")[2]))) if on_eas else ()
-    method = exchange.scope["method"]
-    if isinstance(handler, eas.EasHandler) and on_eas:
-        if method == "POST" or (method == "GET" and on_eas[1] in ("", "/")):
-            proof = EasCredential(exchange.scope, exchange.headers).proves
-            return Call(eas_names, proof, replies.read_eas if method == "POST" else None)
-    elif isinstance(handler, TfServingRestHandler):
-        with contextlib.suppress(CallError):
+    with contextlib.suppress(CallError):
+        if isinstance(handler, TfServingRestHandler):
             spec, action = handler.parse_route(exchange)
-            reader = partial(_of_call, replies.read_tf_serving_rest, action[1:]) if method == "POST" else None
-            if is_on_eas(handler):
-                names = (f"{eas_names[0]}/{spec.name}", *eas_names)
-                return Call(names, EasCredential(exchange.scope, exchange.headers).proves, reader)
-            return Call((spec.name,), exchange.has_token, reader)
-    elif isinstance(handler, mindspore.MindSporeRestHandler) and method == "POST":
-        with contextlib.suppress(CallError):
+            reader = _reader(replies.read_tf_serving_rest, action[1:]) if is_post else None
+            if on_eas:
+                return Call((f"{on_eas[0]}/{spec.name}", *eas_names), eas_proof, read_reply=reader, is_on_eas=True)
+            return Call((spec.name,), exchange.has_token, read_reply=reader)
+        if on_eas and (is_post or (scope["method"] == "GET" and on_eas[1] in ("", "/"))):
+            return Call(eas_names, eas_proof, read_reply=replies.read_eas if is_post else None, is_on_eas=True)
+        if isinstance(handler, mindspore.MindSporeRestHandler) and is_post:
             name = mindspore.parse_path(exchange.target).name
-            return Call((name,), exchange.has_token, partial(_untyped, replies.read_mindspore_rest))
-    return Call(eas_names)
+            return Call((name,), exchange.has_token, read_reply=_reader(replies.read_mindspore_rest))
+    # The old server may know spellings that we do not, so any word of the path may be the service.
+    return Call(eas_names or tuple(filter(None, re.split("[/:]", scope["path"]))), eas_proof, is_served=False)
 
 
 def _model_name(method: str, message: bytes) -> str:
@@ -90,11 +85,6 @@ def _model_name(method: str, message: bytes) -> str:
     return parse(pb.StatusRequest, message).model_spec.name  # Every other request has its model_spec in this field.
 
 
-def _untyped(read: Callable[[RawReply, int], Answer], reply: RawReply, _policy: Policy, limit: int) -> Answer:
-    return read(reply, limit)
-
-
-def _of_call(
-    read: Callable[[RawReply, str, int], Answer], call: str, reply: RawReply, _policy: Policy, limit: int
-) -> Answer:
-    return read(reply, call, limit)
+def _reader(read: Callable[..., Answer], *call: str) -> ReplyReader:
+    """Only EAS's replies depend on the service's policy."""
+    return lambda reply, _policy, limit: read(reply, *call, limit)

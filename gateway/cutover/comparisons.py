@@ -14,6 +14,7 @@ from gateway.cutover.old_side import OldSide
 from gateway.dispatch.context import MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols.exchange import JSON_EXPANSION, offload_if_large
+from tritongate_core.compare.answers import CallFailure
 from tritongate_core.compare.differences import Tolerance
 from tritongate_core.compare.replies import RawReply
 from tritongate_core.compare.verdict import Judgement, Verdict, judge
@@ -87,7 +88,7 @@ class Comparisons:
             return False
         services = self._dispatcher.catalog.services
         return not any(
-            self._dispatcher.is_congested(one) for name in request.call.names for one in services.get(name, ())
+            self._dispatcher.is_congested(one) for name in request.call.names or () for one in services.get(name, ())
         )
 
     def _start(self, name: str, size: int, work: Coroutine[None, None, None]) -> None:
@@ -130,6 +131,8 @@ class Comparisons:
 
         def run() -> Judgement:
             before, after = (read(reply, new.policy, _MAX_REPLY_BYTES) for reply in replies)
+            if all(isinstance(part, CallFailure) for part in (*before.parts, *after.parts)):
+                return _INCONCLUSIVE  # Two sides that both lack the service, say, prove nothing about its model.
             return judge(before, after, Tolerance(split.rtol, split.atol))
 
         return await offload_if_large(sum(len(reply.body) for reply in replies) * JSON_EXPANSION, run)

@@ -1,6 +1,9 @@
 """Runs a request whose body has already been read on our own side, for its caller or as a copy."""
 
 import asyncio
+import math
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,15 +11,18 @@ from typing import Any, NamedTuple
 from gateway.cutover.calls import Call
 from gateway.cutover.plan import Split
 from gateway.dispatch.context import RequestContext
+from gateway.protocols import grpc_framing
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply
 from gateway.protocols.mindspore import INSTANCE_FAILED
 from gateway.protocols.runner import HandlerRunner
 from tritongate_core.compare.replies import RawReply
-from tritongate_core.errors import CAUSE_HEADER, NotReadyError, QueueFullError, RateLimitError
+from tritongate_core.errors import CAUSE_HEADER, DeadlineExceededError, NotReadyError, QueueFullError
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files.recording import RecordedRequest
 
-_NEVER_RAN = (QueueFullError.status, RateLimitError.status, NotReadyError.status)
+_MIN_PATIENCE_SECONDS, _PATIENCE_FACTOR = 1.0, 2
+_KEPT_OF_SLOWEST = 0.999  # With each answer, so that one slow call is forgotten after some thousands.
+_NEVER_RAN = (QueueFullError.status, NotReadyError.status)
 """For a stateful graph, the dispatcher gives these only to a call that has not reached it."""
 
 
@@ -70,6 +76,9 @@ class NewSide:
     def __init__(self, runner: HandlerRunner) -> None:
         self._loop = asyncio.get_running_loop()
         self._runner = runner
+        self._slowest: defaultdict[str, float] = defaultdict(float)
+        """By listed service: the seconds of the slowest recent answer, from either side."""
+        self._late: defaultdict[str, set[asyncio.Task[Attempt]]] = defaultdict(set)
 
     def adopt(self, arrived: Exchange) -> Exchange:
         """Move a request whose body is still unread to our side's memory budget."""
@@ -78,9 +87,38 @@ class NewSide:
         )
 
     async def answer(self, handler: ProtocolHandler, arrived: Exchange, body: bytes) -> Attempt:
-        exchange, decoded = self._replay(arrived, body, for_caller=True), list[RecordedRequest]()
+        return await self._run(handler, self._replay(arrived, body, for_caller=True))
+
+    async def answer_in_time(self, request: ListedRequest) -> Attempt:
+        """Raises DeadlineExceededError while the caller still has time for the old side, unless the graph is stateful.
+
+        The late call goes on. Until it ends, our side is taken to hang, and gets no further call to that service.
+        """
+        name, late = request.name, self._late[request.name]
+        if late:
+            raise DeadlineExceededError("an earlier call is still waiting for the model")
+        exchange = self._replay(request.exchange, request.body, for_caller=True)
+        least = min(_MIN_PATIENCE_SECONDS, (grpc_framing.client_timeout(exchange) or math.inf) / 2)
+        patience = max(least, _PATIENCE_FACTOR * self._slowest[name])
+        task = asyncio.create_task(self._run(request.handler, exchange, name))
+        await asyncio.wait([task], timeout=patience)
+        context = exchange.context
+        if task.done() or not context.is_bound or context.service.stateful:
+            return await task
+        late.add(task)
+        task.add_done_callback(late.discard)
+        raise DeadlineExceededError(f"no answer within {round(patience * 1000)} ms")
+
+    def note_answer(self, name: str, seconds: float) -> None:
+        self._slowest[name] = max(seconds, self._slowest[name] * _KEPT_OF_SLOWEST)
+
+    async def _run(self, handler: ProtocolHandler, exchange: Exchange, listed: str = "") -> Attempt:
+        decoded: list[RecordedRequest] = []
         exchange.context.on_decoded = decoded.append
-        return Attempt(exchange, await self._runner.run(handler, exchange), decoded)
+        attempt = Attempt(exchange, await self._runner.run(handler, exchange), decoded)
+        if listed and not attempt.failed:
+            self.note_answer(listed, time.perf_counter() - exchange.arrived)
+        return attempt
 
     async def copy(self, request: ListedRequest, *, decode_only: bool) -> Attempt:
         """Of a request that the old side has answered. It counts against no rate limit, and as no request of ours."""

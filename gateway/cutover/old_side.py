@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,9 +15,8 @@ from gateway.cutover.plan import OldServer
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.protocols import grpc_framing
 from gateway.protocols.exchange import SLOW_READER_SECONDS, Exchange, Send
-from gateway.protocols.runner import TOO_MANY_REQUESTS
 from tritongate_core.compare.replies import RawReply
-from tritongate_core.errors import AbandonedError, InternalError, InvalidArgumentError, NotReadyError, QueueFullError
+from tritongate_core.errors import AbandonedError, InternalError, InvalidArgumentError, NotReadyError
 
 _log = logging.getLogger(__name__)
 
@@ -24,10 +24,12 @@ Body = bytes | AsyncIterator[bytes]
 
 _VIA = "tritongate-via"
 _OF_ONE_HOP = frozenset(("connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade", "expect"))
-_FAILURES = (OSError, RuntimeError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
+_BROKEN_CONNECTION = (pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
+_FAILURES = (OSError, RuntimeError, *_BROKEN_CONNECTION)
+_NOT_CANONICAL = re.compile(r"\\|/\.\.?(/|$)")
 _EVERY_HOST = "*,0.0.0.0/0,::/0"
 _CONNECT_SECONDS = 5
-_IDLE_SECONDS = 4  # Below servers' usual keep-alive, because a call that meets the server's close is lost.
+_IDLE_SECONDS = 1  # Below servers' usual keep-alive, because a call that meets the server's close is lost.
 _MAX_CLIENTS = 1024
 _SWEEP_SECONDS = 1.0
 _WARN_SECONDS = 60
@@ -44,27 +46,27 @@ class Relayed(NamedTuple):
 
 
 class OldSide:
-    def __init__(self, max_requests: int) -> None:
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._max_requests = max_requests
         self._clients: dict[tuple[OldServer, bool], pyqwest.Client] = {}
         self._waiting: dict[Exchange, asyncio.Timeout] = {}
         self._warned_at: dict[str, float] = {}
         self._own_mark = secrets.token_hex(8)
 
-    async def relay(self, server: OldServer, exchange: Exchange, body: Body, send: Send, *, whole: bool) -> Relayed:
+    async def relay(
+        self, server: OldServer, exchange: Exchange, body: Body, send: Send, *, whole: bool, repeatable: bool = False
+    ) -> Relayed:
         """Answer the caller with the old server's reply, which is streamed unless it is to be read `whole` first.
 
+        A `repeatable` call is sent again if its connection breaks, as one does that the server is just closing.
         The call has no deadline of ours: it lasts for as long as the caller waits. Raises CallError.
         """
-        if len(self._waiting) >= self._max_requests:
-            raise QueueFullError(TOO_MANY_REQUESTS)
         sender = _ReplySender(send)
         try:
             async with asyncio.timeout(None) as self._waiting[exchange]:
                 if not whole:
                     return Relayed(await self._stream(server, exchange, body, sender), sender.size)
-                response = await self._fetch(server, exchange, body)
+                response = await self._fetch(server, exchange, body, repeatable=repeatable)
         except TimeoutError:
             raise AbandonedError("the caller left") from None
         finally:
@@ -91,12 +93,17 @@ class OldSide:
                 if is_gone and (timeout := self._waiting.get(exchange)) and not timeout.expired():
                     timeout.reschedule(self._loop.time())
 
-    async def _fetch(self, server: OldServer, exchange: Exchange, body: Body) -> pyqwest.FullResponse:
+    async def _fetch(
+        self, server: OldServer, exchange: Exchange, body: Body, *, repeatable: bool = False
+    ) -> pyqwest.FullResponse:
         """This takes half the CPU that streaming does."""
         url, client = self._connect(server, exchange)
         with self._translating_failures(url):
-            headers = self._headers(url, exchange)
-            return await client.execute(exchange.scope["method"], url + exchange.target, headers, body or None)
+            request = exchange.scope["method"], url + exchange.target, self._headers(url, exchange), body or None
+            if repeatable:
+                with contextlib.suppress(*_BROKEN_CONNECTION):
+                    return await client.execute(*request)
+            return await client.execute(*request)
 
     async def _stream(self, server: OldServer, exchange: Exchange, body: Body, sender: "_ReplySender") -> RawReply:
         url, client = self._connect(server, exchange)
@@ -118,8 +125,9 @@ class OldSide:
         return RawReply(response.status, {**dict(response.headers.items()), **dict(trailers)}, b"")
 
     def _connect(self, server: OldServer, exchange: Exchange) -> tuple[str, pyqwest.Client]:
-        if not exchange.scope["raw_path"].startswith(b"/"):  # Anything else would become a part of the host's name.
-            raise InvalidArgumentError("expected a path that starts with a slash")
+        # The client would make such a path a part of the host's name, or turn it into another service's path.
+        if not exchange.scope["raw_path"].startswith(b"/") or _NOT_CANONICAL.search(exchange.scope["path"]):
+            raise InvalidArgumentError("expected a path that starts with a slash, and has no backslash, . or ..")
         is_grpc = exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE)
         url, client = server.grpc_url if is_grpc else server.url, self._clients.get((server, is_grpc))
         if client is None:
@@ -206,7 +214,7 @@ def _new_transport(server: OldServer, url: str, is_grpc: bool) -> pyqwest.HTTPTr
         tls_ca_cert=server.ca.encode() if server.ca else None,
         tls_include_system_certs=url.startswith("https:") and not server.ca,
         use_system_dns=True,
-        dns_overrides={urlsplit(url).hostname or "": [server.address]} if server.address else None,
+        dns_overrides={urlsplit(server.url).hostname or "": [server.address]} if server.address else None,
         proxy=pyqwest.Proxy(url, no_proxy=_EVERY_HOST),  # The only way to make it ignore HTTP_PROXY.
         follow_redirects=False,
         connect_timeout=_CONNECT_SECONDS,

@@ -5,29 +5,29 @@ compared afterwards. So is a gRPC request that names its service in the body. An
 """
 
 import asyncio
-import contextlib
 import random
 import time
+from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
 from gateway.cutover import calls
 from gateway.cutover.comparisons import ComparisonMetrics, Comparisons, Recorder
+from gateway.cutover.guard import TokenGuard
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide
-from gateway.cutover.old_side import Body, CutShortError, OldSide
-from gateway.cutover.plan import CutoverPlan, OldServer
-from gateway.dispatch.admission import TokenProof
+from gateway.cutover.old_side import Body, CutShortError, OldSide, Relayed
+from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols import eas, grpc_framing
-from gateway.protocols.eas_routes import EasRoutes
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply, Send
 from gateway.protocols.runner import HandlerRunner, refuse
 from tritongate_core import errors
 from tritongate_core.compare.replies import RawReply, status_of
-from tritongate_core.errors import AbandonedError, CallError, UnauthenticatedError
+from tritongate_core.errors import AbandonedError, CallError, RateLimitError, UnauthenticatedError
 
-_FINAL = (UnauthenticatedError.status, AbandonedError.status)
-"""Our answers that the old side is not asked to improve on."""
+_NO_FALLBACK = (UnauthenticatedError.status, RateLimitError.status, AbandonedError.status)
+"""The statuses with which we refuse a caller on purpose, or have lost it."""
+_WITHOUT_BODY = ("GET", "HEAD", "OPTIONS", "DELETE")
 
 
 class CutoverMetrics(ComparisonMetrics, Protocol):
@@ -36,7 +36,7 @@ class CutoverMetrics(ComparisonMetrics, Protocol):
     def count_fallback(self, service: str, status: int) -> None: ...
 
 
-class Outcome(NamedTuple):
+class Delivery(NamedTuple):
     exchange: Exchange
     """The one that was answered: that of the caller, or its replay on our side."""
     reply: Reply | None
@@ -65,121 +65,118 @@ class Cutover:
         self.plan = plan
         self.budget = MemoryBudget(max_bytes)
         """For the requests as they arrived. It is not our side's, which may be full when the old side is needed."""
-        self.old = OldSide(max_requests)
+        self.budget.share_among(2)  # There are always other services, on the old side.
+        self._least_charge = max_bytes // (2 * max_requests)
+        """Through this, the budget also limits the number of requests, and shares that out too."""
+        self.old = OldSide()
         self._new = NewSide(runner)
         self._dispatcher = dispatcher
         self._runner = runner
         self._metrics = metrics
-        self._eas_routes = EasRoutes(dispatcher)
+        self._guard = TokenGuard(dispatcher)
         self._comparisons = Comparisons(self.old, self._new, dispatcher, runner.budget, metrics, recorder)
 
-    async def answer(self, handler: ProtocolHandler, exchange: Exchange, send: Send) -> Outcome:
+    async def answer(self, handler: ProtocolHandler, exchange: Exchange, send: Send) -> Delivery:
         try:
             return await self._route(handler, exchange, send)
         except Exception as error:
-            return Outcome(exchange, refuse(handler, exchange, error))
+            return Delivery(exchange, refuse(handler, exchange, error))
         finally:
             exchange.context.release()
+            if not self.budget.by_service[account := exchange.context.charged_to]:
+                del self.budget.by_service[account]  # Callers choose the names.
 
-    async def _route(self, handler: ProtocolHandler, exchange: Exchange, send: Send) -> Outcome:
+    async def _route(self, handler: ProtocolHandler, exchange: Exchange, send: Send) -> Delivery:
+        if isinstance(handler, eas.EasHandler) and eas.discovered_name(exchange) is not None:
+            return Delivery(exchange, eas.discovery_reply(exchange))  # The old answer would lead clients past us.
         body = None
         if calls.names_service_in_body(exchange, handler):
             body = await _read(exchange, grpc_framing.PREFIX_BYTES)
             call = await calls.from_body(exchange, handler, body)
         else:
             call = calls.from_path(exchange, handler)
-        plan = self.plan
-        name = next((name for name in call.names if name in plan.services), "")
-        if name and call.proof:
-            self._check_token(name, handler, call.proof)
+        plan, names = self.plan, call.names or ()
+        self._guard.check(call, plan.services)
+        name = next((name for name in names if name in plan.services), "")
+        exchange.context.charge_to(name or (names[-1] if names and call.is_served else "other routes"))
+        exchange.context.reserve(self._least_charge)
+        if name and call.is_served:
             body = await _read(exchange) if body is None else body
             return await self._share(ListedRequest(name, plan.services[name], call, handler, exchange, body), send)
-        if not call.names and isinstance(handler, eas.EasHandler) and eas.discovered_name(exchange) is not None:
-            return Outcome(exchange, eas.discovery_reply(exchange))  # The old answer would lead clients past us.
         if server := plan.services[name].old if name else plan.old:
             unread = await _as_stream(exchange) if body is None else body
-            return (await self._ask_old(name, server, handler, exchange, unread, send, whole=body is not None))[0]
+            sending = self.old.relay(server, exchange, unread, send, whole=body is not None)
+            return (await self._ask_old(name, handler, exchange, sending))[0]
         if body is None:
             exchange = self._new.adopt(exchange)
-            return Outcome(exchange, await self._runner.run(handler, exchange))
+            return Delivery(exchange, await self._runner.run(handler, exchange))
         attempt = await self._new.answer(handler, exchange, body)
-        return Outcome(attempt.exchange, attempt.reply)
+        return Delivery(attempt.exchange, attempt.reply)
 
-    def _check_token(self, name: str, handler: ProtocolHandler, proof: TokenProof) -> None:
-        """Before either side is called. On EAS the name may be a group's, which any member's token opens."""
-        members = [name]
-        if calls.is_on_eas(handler):
-            with contextlib.suppress(CallError):
-                members = list(self._eas_routes.find(name))
-        for member in members[:-1]:
-            with contextlib.suppress(UnauthenticatedError):
-                return self._dispatcher.check_token(member, proof)
-        return self._dispatcher.check_token(members[-1], proof)
-
-    async def _share(self, request: ListedRequest, send: Send) -> Outcome:
+    async def _share(self, request: ListedRequest, send: Send) -> Delivery:
         name, split, call, handler, exchange, body = request
         runs_model = call.read_reply is not None and bool(body)
         compare = runs_model and random.random() * 100 < split.compare_percent
         new = await self._try_new(request) if random.random() * 100 < split.new_percent else None
         if new and not _falls_back(new):
             self._count(name, "new", exchange, new.exchange.outcome)
-            outcome, old = Outcome(new.exchange, new.reply, "new", name), None
+            delivery, old = Delivery(new.exchange, new.reply, "new", name), None
         else:
-            outcome, old = await self._ask_old(name, split.old, handler, exchange, body, send, whole=True)
-        status = outcome.exchange.outcome
-        if runs_model and (old or outcome.side == "new") and status not in _FINAL:
+            versions = self._dispatcher.catalog.services.get(name)
+            repeatable, asked = bool(versions and not versions[0].stateful), time.perf_counter()
+            sending = self.old.relay(split.old, exchange, body, send, whole=True, repeatable=repeatable)
+            delivery, old = await self._ask_old(name, handler, exchange, sending)
+            if exchange.outcome == 200:
+                self._new.note_answer(name, time.perf_counter() - asked)
+        status = delivery.exchange.outcome
+        if runs_model and (old or delivery.side == "new") and status not in _NO_FALLBACK:
             self._comparisons.follow(request, old, new, compare=compare, answered=status == 200)
         elif compare:
             self._metrics.count_comparison(name, "inconclusive")
-        return outcome
+        return delivery
 
     async def _try_new(self, request: ListedRequest) -> Attempt | None:
-        """Returns None, without trying, if that would only delay the old side's answer or use up its memory."""
-        attempt = None
-        if not self._dispatcher.catalog.reachable:
-            status = errors.NotReadyError.status
-        elif self.budget.used - len(request.body) > self.budget.uncontended // 2:
-            status = errors.QueueFullError.status
-        else:
-            attempt = await self._new.answer(request.handler, request.exchange, request.body)
-            status = attempt.exchange.outcome
+        """Returns None if our side is late, or was not asked."""
+        attempt, name = None, request.name
+        try:
+            if not self._dispatcher.catalog.reachable:
+                raise errors.NotReadyError
+            # Calls that wait for our side may take only half of the service's share. The old side needs the rest.
+            self.budget.require_room(name, 0, self.budget.by_service[name] - request.exchange.context.reserved)
+            attempt = await self._new.answer_in_time(request)
+            status, reason = attempt.exchange.outcome, attempt.exchange.error
+        except CallError as error:
+            status, reason = error.status, str(error)
         if attempt is None or _falls_back(attempt):
-            self._metrics.count_fallback(request.name, status)
-            reason = f": {attempt.exchange.error}" if attempt else ""
-            request.exchange.error = f"our side failed with {status}{reason}"
+            self._metrics.count_fallback(name, status)
+            request.exchange.error = f"our side failed with {status}: {reason}"
         return attempt
 
     async def _ask_old(
-        self,
-        name: str,
-        server: OldServer,
-        handler: ProtocolHandler,
-        exchange: Exchange,
-        body: Body,
-        send: Send,
-        *,
-        whole: bool,
-    ) -> tuple[Outcome, RawReply | None]:
+        self, name: str, handler: ProtocolHandler, exchange: Exchange, sending: Awaitable[Relayed]
+    ) -> tuple[Delivery, RawReply | None]:
         answer = None
         try:
-            answer, size = await self.old.relay(server, exchange, body, send, whole=whole)
-            exchange.outcome, outcome = status_of(answer), Outcome(exchange, None, "old", name, size)
+            answer, size = await sending
+            exchange.outcome, delivery = status_of(answer), Delivery(exchange, None, "old", name, size)
         except CallError as error:
             reply, is_cut = refuse(handler, exchange, error), isinstance(error, CutShortError)
             unsendable = is_cut or isinstance(error, AbandonedError)
-            outcome = Outcome(exchange, None if unsendable else reply, "old", name, unfinished=is_cut)
+            delivery = Delivery(exchange, None if unsendable else reply, "old", name, unfinished=is_cut)
         self._count(name, "old", exchange, exchange.outcome)
-        return outcome, answer
+        return delivery, answer
 
     def _count(self, name: str, side: str, exchange: Exchange, status: int) -> None:
         self._metrics.count_cutover(name, side, status >= 400, time.perf_counter() - exchange.arrived)
 
 
 def _falls_back(attempt: Attempt) -> bool:
-    return attempt.failed and attempt.exchange.outcome not in _FINAL and not attempt.may_have_changed_state
+    return attempt.failed and attempt.exchange.outcome not in _NO_FALLBACK and not attempt.may_have_changed_state
 
 
 async def _read(exchange: Exchange, prefix: int = 0) -> bytes:
+    if b"upgrade" in exchange.headers and b"content-length" not in exchange.headers:
+        return b""  # The listener would wait for the upgraded connection's bytes.
     try:
         async with asyncio.timeout_at(exchange.context.deadline):
             return await exchange.body(prefix)
@@ -188,7 +185,7 @@ async def _read(exchange: Exchange, prefix: int = 0) -> bytes:
 
 
 async def _as_stream(exchange: Exchange) -> Body:
-    """A short body costs less to read whole."""
-    length = exchange.headers.get(b"content-length", b"0" if exchange.scope["method"] in ("GET", "HEAD") else None)
-    is_short = length is not None and int(length) <= min(LARGE_BYTES, exchange.body_limit)
-    return await _read(exchange) if is_short else exchange.chunks()
+    """A short body costs less to read whole, and an absent one must not be sent on as an empty stream."""
+    if (length := exchange.headers.get(b"content-length")) is not None:
+        return await _read(exchange) if int(length) <= min(LARGE_BYTES, exchange.body_limit) else exchange.chunks()
+    return await _read(exchange) if exchange.scope["method"] in _WITHOUT_BODY else exchange.chunks()

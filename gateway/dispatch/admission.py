@@ -29,6 +29,9 @@ class TokenChecker:
         tokens = [*self._common, *(token for own in self._by_service.values() for token in own)]
         self._valid_headers = {*tokens, *(b"Bearer " + token for token in tokens)}
 
+    def has_own(self, name: str) -> bool:
+        return name in self._by_service
+
     def precheck(self, authorization: bytes, services: Collection[str]) -> None:
         """Raise if this header gives access to none of the services."""
         # A set lookup uses a keyed hash, so its timing reveals nothing about a token.

@@ -94,9 +94,9 @@ class RequestContext:
         self._client_timeout = seconds
         self.deadline = min(self.deadline, self.started + seconds)
 
-    def charge_to_service(self) -> None:
-        """Count this request against its service's share of the memory budget, or fail if that is used up."""
-        held, budget, name = self._reserved, self._budget, self.service.name
+    def charge_to(self, name: str) -> None:
+        """Count this request against a service's share of the memory budget, or fail if that is used up."""
+        held, budget = self._reserved, self._budget
         if held:
             if budget.used > budget.uncontended:
                 self.release()
@@ -106,6 +106,10 @@ class RequestContext:
             budget.by_service[self.charged_to] -= held
             budget.by_service[name] += held
         self.charged_to = name
+
+    @property
+    def reserved(self) -> int:
+        return self._reserved
 
     def reserve(self, size: int) -> None:
         """Raise this request's share of the memory budget to `size` bytes, or fail if there is no room."""

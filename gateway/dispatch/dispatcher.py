@@ -61,7 +61,7 @@ class Dispatcher:
             raise
         context.bind(ref, service)
         self.tokens.check(service.name, proof, token_required=service.policy.token_required)
-        context.charge_to_service()
+        context.charge_to(service.name)
         if service.policy.rate_limit and context.rate_limited:
             self._limiter.take(service)
         return service

@@ -44,9 +44,14 @@ _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
 async def receive(exchange: Exchange) -> bytes:
     """Return the request's one message, decompressed."""
-    if (header := exchange.headers.get(b"grpc-timeout")) and (timeout := _TIMEOUT.fullmatch(header)):
-        exchange.context.set_client_timeout(int(timeout[1]) * _UNITS[timeout[2]])
+    if (seconds := client_timeout(exchange)) is not None:
+        exchange.context.set_client_timeout(seconds)
     return await unframe(exchange, await exchange.body(PREFIX_BYTES))
+
+
+def client_timeout(exchange: Exchange) -> float | None:
+    header = exchange.headers.get(b"grpc-timeout")
+    return int(found[1]) * _UNITS[found[2]] if header and (found := _TIMEOUT.fullmatch(header)) else None
 
 
 async def unframe(exchange: Exchange, body: bytes) -> bytes:

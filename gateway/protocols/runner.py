@@ -15,8 +15,6 @@ _log = logging.getLogger(__name__)
 RequestCounter = Callable[[Service | None, str, int, float], None]
 """Counts an answered request, given its service, protocol, status and seconds."""
 
-TOO_MANY_REQUESTS = "the gateway has as many requests as --max-flight-requests allows; try again later"
-
 
 class HandlerRunner:
     def __init__(self, max_bytes: int, max_requests: int, count_request: RequestCounter) -> None:
@@ -30,7 +28,9 @@ class HandlerRunner:
         context = exchange.context
         try:
             if self._deadlines.watch(context) > self._max_requests:
-                raise QueueFullError(TOO_MANY_REQUESTS)
+                raise QueueFullError(
+                    "the gateway has as many requests as --max-flight-requests allows; try again later"
+                )
             reply = await handler.handle(exchange)
         except asyncio.CancelledError:
             if not self._deadlines.unwatch(context):

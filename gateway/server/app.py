@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gateway.cutover.traffic import Cutover, Outcome
+from gateway.cutover.traffic import Cutover, Delivery
 from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.dispatcher import Dispatcher
@@ -123,13 +123,13 @@ class App:
             reply = route(scope["query_string"])
         elif cutover:
             handler = self._router.handler_for(exchange)
-            outcome = await cutover.answer(handler, exchange, send)
-            self._log_request(handler, outcome)
-            if outcome.unfinished:
-                raise ConnectionResetError(outcome.exchange.error)  # Nothing else makes the listener break off.
-            if outcome.reply is None:
+            delivery = await cutover.answer(handler, exchange, send)
+            self._log_request(handler, delivery)
+            if delivery.unfinished:
+                raise ConnectionResetError(delivery.exchange.error)  # Nothing else makes the listener break off.
+            if delivery.reply is None:
                 return
-            exchange, reply = outcome.exchange, outcome.reply
+            exchange, reply = delivery.exchange, delivery.reply
         else:
             handler = self._router.handler_for(exchange)
             recording = self._recorder and self._recorder.wants_sample()
@@ -137,7 +137,7 @@ class App:
                 self._run_and_record(handler, exchange) if recording else self._runner.run(handler, exchange)
             )
             if self._access_log:
-                self._log_request(handler, Outcome(exchange, reply))
+                self._log_request(handler, Delivery(exchange, reply))
         code, content_type, body, trailers = reply
         headers = exchange.reply_headers
         headers.append((b"content-type", content_type))
@@ -167,10 +167,10 @@ class App:
             self._recorder.add_sample(decoded)
         return reply
 
-    def _log_request(self, handler: ProtocolHandler, outcome: Outcome) -> None:
+    def _log_request(self, handler: ProtocolHandler, delivery: Delivery) -> None:
         if self._access_log:
-            request_id = logs.log_request(self._access_log, handler.name, outcome)
-            outcome.exchange.reply_headers.append((logs.REQUEST_ID_HEADER, request_id))
+            request_id = logs.log_request(self._access_log, handler.name, delivery)
+            delivery.exchange.reply_headers.append((logs.REQUEST_ID_HEADER, request_id))
 
     async def _send_all_but_last(self, body: bytes, send: Send, service: str) -> bytes:
         """Send a large reply in pieces, and return the last. It counts against the memory budget until it is read."""

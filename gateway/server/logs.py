@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from gateway.cutover.traffic import Outcome
+from gateway.cutover.traffic import Delivery
 from tritongate_core.errors import shorten
 from tritongate_core.request_files import recording
 
@@ -107,9 +107,9 @@ class LogFile:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def log_request(file: LogFile, protocol: str, outcome: Outcome) -> bytes:
+def log_request(file: LogFile, protocol: str, delivery: Delivery) -> bytes:
     """Add a JSON line to the access log. Returns the request's id, which is the caller's own if it sent a valid one."""
-    exchange, reply = outcome.exchange, outcome.reply
+    exchange, reply = delivery.exchange, delivery.reply
     service = exchange.context.service if exchange.context.is_bound else None
     given, scope = exchange.headers.get(REQUEST_ID_HEADER, b""), exchange.scope
     request_id = given.decode() if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
@@ -121,14 +121,14 @@ def log_request(file: LogFile, protocol: str, outcome: Outcome) -> bytes:
         "protocol": protocol,
         "method": scope["method"][:20],
         "path": scope["path"][:200],  # Without the query, in which some clients put secrets.
-        "service": service.name if service else outcome.service or None,
+        "service": service.name if service else delivery.service or None,
         "version": service and service.version,
         "status": exchange.outcome,
         "error": shorten(exchange.error, _MAX_ERROR_LENGTH) or None,
-        "side": outcome.side,
+        "side": delivery.side,
         "ms": round((time.perf_counter() - exchange.arrived) * 1000, 3),
         "bytes_in": exchange.bytes_received,
-        "bytes_out": len(reply.body) if reply else outcome.relayed_bytes,
+        "bytes_out": len(reply.body) if reply else delivery.relayed_bytes,
     }
     file.add(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
     return request_id.encode()

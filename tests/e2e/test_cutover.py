@@ -122,13 +122,13 @@ def test_turning_the_dial_and_killing_our_triton_lose_no_request(move):
             sides = [side for side, share in (("new", percent), ("old", 100 - percent)) if share]
             for side in sides:
                 move.wait_for_more(2, names, "cutover_requests_total", side=side)
-            shares = {side: move.metric("cutover_requests_total", side=side) for side in ("old", "new")}
-            move.wait_for_more(10, names, "cutover_requests_total")
-            assert all(move.metric("cutover_requests_total", side=one) == shares[one] for one in shares.keys() - sides)
+            ours = move.metric("cutover_requests_total", side="new")
+            move.wait_for_more(10, names, "cutover_requests_total", side=sides[-1])
+            assert percent or move.metric("cutover_requests_total", side="new") == ours
             if percent == 50:
-                assert move.metric("fallbacks_total") == 0
+                assert move.metric("fallbacks_total", status="503") == 0
                 move.gateway.processes("tritonserver")[0].kill()
-                move.wait_for_more(3, names, "fallbacks_total")
+                move.wait_for_more(3, names, "fallbacks_total", status="503")
                 assert move.gateway.client().get("/readyz").status == 200
                 move.wait_for_more(3, names, "cutover_requests_total", side="new")
     assert (set(tf_clients.factors), tf_clients.failures) == ({3}, [])
@@ -179,6 +179,27 @@ def test_a_service_that_is_not_listed_checks_its_own_signature(move):
     calls = [eas_sdk.call(move.port, "unlisted", {"x": X}, token=OLD_TOKEN, direct=direct) for direct in (False, True)]
     *answers, refused = eas_sdk.send(*calls, eas_sdk.call(move.port, "unlisted", {"x": X}, token=TOKEN))
     assert [answer["y"].tolist() for answer in answers] == [[[7, -7]]] * 2 and refused[0] == 401
+
+
+def test_a_frozen_triton_loses_no_call_that_has_a_deadline(move):
+    move.set(["open"], new_percent=100)
+    triton = move.gateway.processes("tritonserver")[0]
+    triton.suspend()
+    try:
+        with commands.open_channel(move.port) as channel:
+            stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
+            answers = [stub.Predict(tf_serving.request("open", {"x": X}), timeout=20) for _ in range(3)]
+    finally:
+        triton.resume()
+    assert [tf_serving.arrays(answer)["y"].tolist() for answer in answers] == [[[3, -3]]] * 3
+    assert move.metric("fallbacks_total", service="open", status="408")
+
+
+def test_a_request_to_upgrade_is_answered_as_a_plain_one(move):
+    move.set(["open"])
+    for path in ("/v1/models/open", "/v1/models/changed"):
+        response = move.gateway.client().request("GET", path, None, {"Connection": "Upgrade", "Upgrade": "websocket"})
+        assert response.status == 200
 
 
 def test_a_broken_edit_changes_nothing(move):

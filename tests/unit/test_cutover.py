@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.cutover import new_side
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from tests.support import commands, eas, metrics, offline
 from tritongate_core import errors
@@ -185,7 +186,7 @@ def test_old_answers_when_our_side_fails(scenario, tmp_path, name, error, body, 
     assert entry["error"].startswith(f"our side failed with {status}: ")
 
 
-@pytest.mark.parametrize("limit", [{"max_flight_requests": 3}, {"max_flight_bytes": 6 * len(ROW)}], ids=str)
+@pytest.mark.parametrize("limit", [{"max_flight_requests": 3}, {"max_flight_bytes": 9 * len(ROW)}], ids=str)
 def test_old_answers_when_our_side_is_overloaded(scenario, limit):
     async def steps(gateway, _old):
         gate = asyncio.Event()
@@ -334,3 +335,101 @@ def test_a_call_to_an_old_server_that_hangs_ends_when_its_caller_leaves(scenario
             await asyncio.sleep(0.01)
 
     scenario(steps, {"plain": (0, 0)})
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/V1/Models/guarded:predict", 401),
+        ("/v1/models/guarded:explain", 401),
+        ("//v1/%6Dodels/guarded/versions/1:predict", 401),
+        ("/api/predict/other/../guarded", 400),
+        ("/api/predict/other/%2e%2E/guarded", 400),
+        ("/api/predict/other/a\\b", 400),
+    ],
+)
+def test_another_spelling_of_a_path_is_no_way_round_a_token(scenario, path, status):
+    async def steps(gateway, old):
+        assert ((await gateway.send(path, ROW)).status, old.requests) == (status, [])
+
+    scenario(steps, {"guarded": (0, 0)})
+
+
+def test_a_grpc_body_that_hides_its_service_needs_every_listed_token(scenario):
+    async def steps(gateway, _old):
+        answer = await gateway.grpc("/tensorflow.serving.PredictionService/Predict", b"\xff")
+        assert answer.headers[b"grpc-status"] == b"16"
+
+    scenario(steps, {"plain": (0, 0), "guarded": (0, 0)})
+
+
+def test_a_member_s_token_opens_its_group_while_it_starts_and_a_hosted_model_s_opens_its_service(scenario):
+    async def steps(gateway, _old):
+        calls = [("later", b"own"), ("later", b"wrong"), ("box/v1/models/m:predict", b"box"), ("box", b"box")]
+        answers = [await gateway.send(f"/api/predict/{path}", ROW, {b"authorization": token}) for path, token in calls]
+        assert [answer.status for answer in answers] == [200, 401, 200, 401]
+
+    own = {"starter": ["own"], "box/m": ["box"]}
+    scenario(steps, {"later": (0, 0), "box": (0, 0)}, tokens=["common"], service_tokens=own, starting=["starter"])
+
+
+def test_a_rate_limit_is_not_lifted_by_the_old_side(scenario):
+    async def steps(gateway, old):
+        assert [(await gateway.send("/api/predict/limited", ROW)).status for _ in range(2)] == [200, 429]
+        assert old.requests == []
+
+    scenario(steps, {"limited": (100, 0)})
+
+
+def test_old_answers_while_our_side_hangs_and_a_slow_model_is_then_waited_for(scenario, monkeypatch):
+    monkeypatch.setattr(new_side, "_MIN_PATIENCE_SECONDS", 0.01)
+
+    async def steps(gateway, _old):
+        gate = asyncio.Event()
+        gateway.pool.before_answer = lambda _: gate.wait()
+        assert [(await gateway.send(PLAIN, ROW)).body for _ in range(3)] == [b"from old"] * 3
+        assert (len(gateway.pool.calls), await count(gateway, "fallbacks_total", status="408")) == (1, 3)
+        stateful = asyncio.create_task(gateway.send("/api/predict/counter", ROW))
+        await asyncio.sleep(0.5)
+        gate.set()
+        assert (await stateful).body != b"from old"
+        gateway.pool.before_answer = lambda _: asyncio.sleep(0.05)
+        await asyncio.sleep(0.05)
+        assert (await gateway.send(PLAIN, ROW)).body != b"from old"
+
+    scenario(steps, {"plain": (100, 0), "counter": (100, 0)})
+
+
+@pytest.mark.parametrize(("name", "status", "sent"), [("plain", 200, 2), ("counter", 503, 1), ("absent", 503, 1)])
+def test_only_a_call_that_is_known_to_be_stateless_is_repeated_when_old_drops_it(scenario, name, status, sent):
+    async def steps(gateway, old):
+        async def drop_the_first(_reader):
+            old.reply = http_reply() if old.closed else b""
+
+        old.before_reply = drop_the_first
+        assert ((await gateway.send(f"/api/predict/{name}", ROW)).status, len(old.requests)) == (status, sent)
+
+    scenario(steps, {name: (0, 0)})
+
+
+@pytest.mark.parametrize("limit", [{"max_flight_requests": 8}, {"max_flight_bytes": 16 * len(ROW)}], ids=str)
+def test_a_service_that_hangs_on_the_old_side_leaves_room_for_the_others(scenario, limit):
+    async def steps(gateway, old):
+        gate, length = asyncio.Event(), {b"content-length": b"%d" % len(ROW)}
+        old.before_reply = lambda _: gate.wait()
+        held = [asyncio.create_task(gateway.send("/api/predict/hung", ROW, length)) for _ in range(20)]
+        await asyncio.sleep(0.05)
+        assert eas.decode((await gateway.send(PLAIN, ROW)).body)["y"].shape == (1, 2)
+        gate.set()
+        assert {answer.status for answer in await asyncio.gather(*held)} == {200, 450}
+
+    scenario(steps, {"plain": (100, 0)}, **limit)
+
+
+def test_two_sides_that_both_fail_prove_nothing(scenario):
+    async def steps(gateway, old):
+        old.reply = http_reply(status=404)
+        await gateway.send("/api/predict/absent", ROW)
+        assert await compared(gateway, 1) == {"inconclusive": 1}
+
+    scenario(steps, {"absent": (0, 100)})
