@@ -1,6 +1,5 @@
 """`Client`: one API, blocking and asyncio, for all three protocols."""
 
-import importlib.util
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +12,7 @@ from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
 from tritongate.client.inputs import UNNAMED, by_name, to_tensors
 from tritongate.client.mindspore import InstanceResults
 from tritongate.client.tf_serving import TfServingCalls
+from tritongate.client.tf_serving_rest import TfServingRestCalls
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, PREDICT, Target, Url, parse_url
 from tritongate_core.wire.eas import name_at
@@ -63,8 +63,6 @@ class Client:
             raise ValueError("a private key needs its certificate")
         if (ca or certificate) and not all(one.tls for one in urls):
             raise ValueError("certificates need TLS; start the URL with https://, grpcs:// or mindspore+tls://")
-        if urls[0].target.rest and not importlib.util.find_spec("orjson"):
-            raise ValueError("a REST URL needs orjson, which is not installed; run: pip install orjson")
         credentials = Credentials(token or "", ca, certificate, private_key)
         self._target = urls[0].target
         self._timeout = _checked_timeout(timeout)
@@ -217,11 +215,7 @@ def _output_names(outputs: Sequence[str]) -> list[str]:
 def _tensor_calls(target: Target, eas_body: str) -> TensorCalls:
     if target.protocol == EAS:
         return EasCalls(BODIES[eas_body])
-    if not target.rest:
-        return TfServingCalls(target)
-    from tritongate.client.tf_serving_rest import TfServingRestCalls  # It needs orjson.
-
-    return TfServingRestCalls(target)
+    return TfServingRestCalls(target) if target.rest else TfServingCalls(target)
 
 
 def _open_transport(url: Url, credentials: Credentials) -> Transport:

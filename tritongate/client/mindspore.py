@@ -12,7 +12,7 @@ from tritongate.client.transport import RawReply
 from tritongate.client.urls import Target
 from tritongate_core.contract import rows
 from tritongate_core.wire import causes
-from tritongate_core.wire.mindspore import grpc_codec
+from tritongate_core.wire.mindspore import grpc_codec, rest_codec
 from tritongate_core.wire.mindspore.instance_values import from_value, to_value
 from tritongate_core.wire.mindspore.instances import Value
 
@@ -34,8 +34,6 @@ def predict(target: Target, method: str, instances: Sequence[Mapping[str, Any]])
     method = method or target.method
     read: Callable[[bytes], _Answers]
     if target.rest:
-        from tritongate_core.wire.mindspore import rest_codec  # It needs orjson.
-
         route, body, read = f":{quote(method, safe='')}", rest_codec.encode_request(values), rest_codec.decode_reply
     else:
         spec = grpc_codec.ServableSpec(target.service, method, target.version or 0)
