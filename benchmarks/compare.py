@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.load import Figures, measure
-from benchmarks.targets import Target
+from benchmarks.targets import LoadTarget
 from benchmarks.workloads import Workload, open_runner
 from tritongate_core.tensor import Arrays
 
@@ -37,7 +37,7 @@ def run(workloads: Sequence[Workload], rounds: int, seconds: int) -> Results:
 
 
 def interleave(
-    name: str, targets: Collection[Target], checked: Sequence[tuple[Arrays, Arrays]], rounds: int, seconds: int
+    name: str, targets: Collection[LoadTarget], checked: Sequence[tuple[Arrays, Arrays]], rounds: int, seconds: int
 ) -> Results:
     """Each figure is the median of its rounds."""
     runs: dict[tuple[str, int, str], list[Figures]] = {}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.targets import Request, Target
+from benchmarks.targets import LoadTarget, Request
 from tritongate_core.tensor import Arrays
 
 _CHECK_SECONDS = 0.25
@@ -44,7 +44,7 @@ class Figures:
     memory_mb: float
 
 
-def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int, seconds: int) -> Figures:
+def measure(target: LoadTarget, cases: Sequence[tuple[Arrays, Arrays]], clients: int, seconds: int) -> Figures:
     """Load the server with the first case; no request may fail. Meanwhile, check its answers to the other cases."""
     (request, expected), *checks = [(target.encode(inputs), outputs["y"]) for inputs, outputs in cases]
     reply = target.send(request)
@@ -72,15 +72,15 @@ def measure(target: Target, cases: Sequence[tuple[Arrays, Arrays]], clients: int
     return Figures(requests, requests / duration * 1e6, p50 / 1e3, p99 / 1e3, cpu / requests * 1e6, memory_mb(target))
 
 
-def memory_mb(target: Target) -> float:
+def memory_mb(target: LoadTarget) -> float:
     return sum(process.memory_info().rss for process in target.processes) / 2**20
 
 
-def _cpu_seconds(target: Target) -> float:
+def _cpu_seconds(target: LoadTarget) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in (*target.processes, *target.upstream_processes))
 
 
-def _command(target: Target, request: Request, clients: int, seconds: int, folder: Path) -> list[str]:
+def _command(target: LoadTarget, request: Request, clients: int, seconds: int, folder: Path) -> list[str]:
     headers, body = request
     (folder / "body").write_bytes(body)
     (folder / "script.lua").write_text(_WRK_SCRIPT + _WRK_COMPARISON * target.errors_have_status_200)

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import servers, workloads
 from benchmarks.compare import cases
 from benchmarks.load import measure, memory_mb
-from benchmarks.targets import Request, Target
+from benchmarks.targets import LoadTarget, Request
 from tests.support import commands
 
 
@@ -77,7 +77,7 @@ def large_builds() -> Iterator[str]:
         yield f"| {name} | {time.monotonic() - started:.0f} | {peak:,.0f} |"
 
 
-def _timed(target: Target, request: Request) -> tuple[bytes, float]:
+def _timed(target: LoadTarget, request: Request) -> tuple[bytes, float]:
     started = time.perf_counter()
     return target.send(request), (time.perf_counter() - started) * 1e3
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.targets import TOKEN, EasTarget, Target, TfServingGrpc, TritonGrpc, TritonHttp
+from benchmarks.targets import TOKEN, EasTarget, LoadTarget, TfServingGrpc, TritonGrpc, TritonHttp
 from benchmarks.workloads import Workload
 from tests.support import commands
 
@@ -34,7 +34,7 @@ def worker_and_rest(serve: commands.Running) -> tuple[list[psutil.Process], list
 
 
 @contextlib.contextmanager
-def start(workload: Workload, export: Path, *, baselines: bool = True) -> Iterator[dict[str, Target]]:
+def start(workload: Workload, export: Path, *, baselines: bool = True) -> Iterator[dict[str, LoadTarget]]:
     repository = export.with_name("repository")
     if "batching  on" not in commands.run("build", f"bench={export}", "-o", repository):
         raise RuntimeError(f"{workload.name} was not batched")
@@ -44,7 +44,7 @@ def start(workload: Workload, export: Path, *, baselines: bool = True) -> Iterat
         address, triton_tree = f"127.0.0.1:{triton.port}", process_tree(triton)[1:]
         gateway = stack.enter_context(commands.serve(f"bench={export}", "--token", TOKEN))
         worker, embedded = worker_and_rest(gateway)
-        targets: list[Target] = [
+        targets: list[LoadTarget] = [
             TritonHttp(TRITON_HTTP, http_port, f"/v2/models/{_MODEL}/infer", triton_tree, []),
             TritonGrpc(TRITON_GRPC, triton.port, "/inference.GRPCInferenceService/ModelInfer", triton_tree, [], _MODEL),
             EasTarget(SIGNED, gateway.port, "/api/predict/bench", worker, embedded, signs=True),
@@ -75,7 +75,7 @@ def kill(running: commands.Running) -> None:
     running.process.wait()
 
 
-def _answers(target: Target, workload: Workload) -> bool:
+def _answers(target: LoadTarget, workload: Workload) -> bool:
     try:
         return bool(target.send(target.encode(workload.request(np.random.default_rng(0)))))
     except (OSError, RuntimeError):

@@ -22,7 +22,7 @@ Request = tuple[dict[str, str], bytes]
 
 
 @dataclass(frozen=True)
-class Target:
+class LoadTarget:
     name: str
     port: int
     path: str
@@ -47,7 +47,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class EasTarget(Target):
+class EasTarget(LoadTarget):
     signs: bool = False
 
     def encode(self, inputs: Arrays) -> Request:
@@ -58,7 +58,7 @@ class EasTarget(Target):
         return np.asarray(eas.decode(reply)["y"])
 
 
-class TritonHttp(Target):
+class TritonHttp(LoadTarget):
     def encode(self, inputs: Arrays) -> Request:
         tensors = for_triton(inputs)
         described = [
@@ -74,7 +74,7 @@ class TritonHttp(Target):
         return np.frombuffer(reply[end:], np.float32).reshape(head["outputs"][0]["shape"])
 
 
-class _Grpc(Target):
+class _Grpc(LoadTarget):
     grpc = True
 
     def frame(self, message: bytes) -> Request:
@@ -118,7 +118,7 @@ class MindSporeGrpc(_Grpc):
                 raise RuntimeError(f"{self.name} answered {other}")
 
 
-class MindSporeRest(Target):
+class MindSporeRest(LoadTarget):
     errors_have_status_200 = True
 
     def encode(self, inputs: Arrays) -> Request:

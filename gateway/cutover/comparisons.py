@@ -37,7 +37,7 @@ class ComparisonMetrics(Protocol):
     def note_difference(self, service: str, output: str, size: float, beyond_tolerance: bool) -> None: ...
 
 
-class Recorder(Protocol):
+class RequestRecorder(Protocol):
     def wants_sample(self) -> bool: ...
 
     def add_sample(self, requests: Iterable[RecordedRequest]) -> None: ...
@@ -53,7 +53,7 @@ class Comparisons:
         dispatcher: Dispatcher,
         budget: MemoryBudget,
         metrics: ComparisonMetrics,
-        recorder: Recorder | None,
+        recorder: RequestRecorder | None,
     ) -> None:
         self._old = old
         self._new = new

@@ -11,7 +11,7 @@ from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
 from gateway.cutover import calls
-from gateway.cutover.comparisons import ComparisonMetrics, Comparisons, Recorder
+from gateway.cutover.comparisons import ComparisonMetrics, Comparisons, RequestRecorder
 from gateway.cutover.guard import TokenGuard
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide
 from gateway.cutover.old_side import Body, CutShortError, OldSide, Relayed
@@ -57,7 +57,7 @@ class Cutover:
         dispatcher: Dispatcher,
         runner: HandlerRunner,
         metrics: CutoverMetrics,
-        recorder: Recorder | None,
+        recorder: RequestRecorder | None,
         *,
         max_bytes: int,
         max_requests: int,

@@ -27,7 +27,7 @@ _READY = Reply(200, TEXT, b"ready\n")
 _NOT_READY = Reply(503, TEXT, b"not ready: Triton is away, still loading, or has no service\n")
 _SERVICE_NOT_READY = Reply(503, TEXT, b"not ready: the service is starting, has failed, or is not served here\n")
 
-Route = Callable[[bytes], Reply]
+StatusRoute = Callable[[bytes], Reply]
 """It is given the query string."""
 
 
@@ -37,7 +37,7 @@ class Probes(Protocol):
     def is_service_ready(self, name: str) -> bool: ...
 
 
-def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, Route]:
+def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, StatusRoute]:
     def readiness(query: bytes) -> Reply:
         # An empty name is kept: it is probably a template's unset variable, and must not pass for the whole server.
         if names := parse_qs(query.decode(errors="replace"), keep_blank_values=True).get("service"):
@@ -52,7 +52,7 @@ def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, 
     }
 
 
-def metrics_route(read_totals: Callable[[], Tables]) -> Route:
+def metrics_route(read_totals: Callable[[], Tables]) -> StatusRoute:
     return lambda _: Reply(200, prometheus.CONTENT_TYPE, prometheus.render(read_totals()))
 
 

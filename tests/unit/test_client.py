@@ -23,7 +23,7 @@ from tests.support.commands import free_port
 from tritongate import Client
 from tritongate import client as api
 from tritongate.client import endpoints, http_transport
-from tritongate.client.urls import Target, parse_url
+from tritongate.client.urls import CallTarget, parse_url
 from tritongate.commands.predict_output import format_outputs
 from tritongate_core.errors import CAUSE_HEADER
 from tritongate_core.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
@@ -150,7 +150,7 @@ def predict(request):
     ],
 )
 def test_the_url_says_the_protocol_and_the_target(url, target, address):
-    assert (parse_url(url).target, parse_url(url).address) == (Target(*target), address)
+    assert (parse_url(url).target, parse_url(url).address) == (CallTarget(*target), address)
 
 
 @pytest.mark.parametrize(

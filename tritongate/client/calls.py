@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tritongate.client.errors import NotFoundError
-from tritongate.client.transport import RawReply
+from tritongate.client.transport import TransportReply
 from tritongate_core.tensor import Tensor
 
 _T = TypeVar("_T")
@@ -17,7 +17,7 @@ class PreparedCall(NamedTuple, Generic[_T]):
 
     route: str
     body: bytes | None
-    decode: Callable[[RawReply], _T]
+    decode: Callable[[TransportReply], _T]
     """May raise a retryable error, because MindSpore Serving reports its errors inside a successful reply."""
 
 

@@ -14,7 +14,7 @@ from tritongate.client.mindspore import InstanceResults
 from tritongate.client.tf_serving import TfServingCalls
 from tritongate.client.tf_serving_rest import TfServingRestCalls
 from tritongate.client.transport import Credentials, File, Transport
-from tritongate.client.urls import EAS, MINDSPORE, PREDICT, Target, Url, parse_url
+from tritongate.client.urls import EAS, MINDSPORE, PREDICT, CallTarget, Url, parse_url
 from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.values import is_typed, to_own_array
@@ -212,7 +212,7 @@ def _output_names(outputs: Sequence[str]) -> list[str]:
     return [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
 
 
-def _tensor_calls(target: Target, eas_body: str) -> TensorCalls:
+def _tensor_calls(target: CallTarget, eas_body: str) -> TensorCalls:
     if target.protocol == EAS:
         return EasCalls(BODIES[eas_body])
     return TfServingRestCalls(target) if target.rest else TfServingCalls(target)

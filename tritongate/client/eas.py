@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors, select_outputs
 from tritongate.client.errors import InputError, NotFoundError
-from tritongate.client.transport import RawReply
+from tritongate.client.transport import TransportReply
 from tritongate_core.wire.eas import EasRequest, tf_body
 from tritongate_core.wire.eas.bodies import EasBody
 
@@ -29,7 +29,7 @@ class EasCalls:
         if not body:
             raise InputError("the request is empty, which asks EAS for a description; give inputs, or a signature")
 
-        def decode(reply: RawReply) -> Tensors:
+        def decode(reply: TransportReply) -> Tensors:
             tensors = body_format.decode_response(_decompressed(reply), outputs)
             if not tensors:
                 raise ValueError("it holds no output")
@@ -38,7 +38,7 @@ class EasCalls:
         return PreparedCall("", body, decode)
 
     def describe(self, signature: str) -> PreparedCall[Description]:
-        def decode(reply: RawReply) -> Description:
+        def decode(reply: TransportReply) -> Description:
             try:
                 value = json.loads(reply.body)
                 found = Description(value["signature_name"], _infos(value["inputs"]), _infos(value["outputs"]))
@@ -51,7 +51,7 @@ class EasCalls:
         return PreparedCall("?" + urlencode({"signature_name": signature}) if signature else "", None, decode)
 
 
-def _decompressed(reply: RawReply) -> bytes:
+def _decompressed(reply: TransportReply) -> bytes:
     if reply.encoding not in _OWN_CODECS:
         return reply.body
     if not importlib.util.find_spec("cramjam"):

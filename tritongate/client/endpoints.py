@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tritongate.client import errors
 from tritongate.client.calls import PreparedCall
-from tritongate.client.transport import RawReply, Transport
+from tritongate.client.transport import Transport, TransportReply
 
 _T = TypeVar("_T")
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.2, 5.0  # seconds
@@ -80,7 +80,9 @@ class Endpoints:
             transport.close()
 
 
-async def _send(to: Transport, call: PreparedCall[Any], delay: float, timeout: float, *, blocking: bool) -> RawReply:
+async def _send(
+    to: Transport, call: PreparedCall[Any], delay: float, timeout: float, *, blocking: bool
+) -> TransportReply:
     if blocking:
         if delay:
             time.sleep(delay)

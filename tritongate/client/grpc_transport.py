@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from tritongate.client import errors
-from tritongate.client.transport import CONNECT_SECONDS, Credentials, RawReply
+from tritongate.client.transport import CONNECT_SECONDS, Credentials, TransportReply
 from tritongate.client.urls import Url
 from tritongate_core.wire import causes
 
@@ -45,14 +45,14 @@ class GrpcTransport:
         else:
             self._channel = grpc.insecure_channel(name, _OPTIONS)
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+    def send(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
         try:
             reply, call = self._channel.unary_unary(route).with_call(body, timeout, self._metadata)
         except grpc.RpcError as error:
             raise self._translate(error) from None
-        return RawReply(reply, _cause_trailer(call))
+        return TransportReply(reply, _cause_trailer(call))
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
         """Uses the blocking channel's futures, because a grpc.aio channel would be tied to one event loop."""
         import asyncio
 
@@ -66,7 +66,7 @@ class GrpcTransport:
         call.add_done_callback(wake)
         try:
             await done.wait()
-            return RawReply(call.result(), _cause_trailer(call))
+            return TransportReply(call.result(), _cause_trailer(call))
         except grpc.RpcError as error:
             raise self._translate(error) from None
         finally:

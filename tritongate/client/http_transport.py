@@ -13,7 +13,7 @@ import urllib3
 from urllib3 import connection, exceptions
 
 from tritongate.client import errors
-from tritongate.client.transport import CONNECT_SECONDS, Credentials, RawReply
+from tritongate.client.transport import CONNECT_SECONDS, Credentials, TransportReply
 from tritongate.client.urls import Url
 from tritongate_core.wire import causes
 
@@ -68,7 +68,7 @@ class HttpTransport:
         if self._pid != os.getpid():
             self._open()
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+    def send(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
         """The path and the query of `route` are appended to the URL's own."""
         self._reopen_after_fork()
         suffix, _, query = route.partition("?")
@@ -94,15 +94,15 @@ class HttpTransport:
         if reply.status != 200:
             text = causes.error_text(reply.data) or f"{address} gave no reason"
             raise errors.error_for(cause or causes.of_http(reply.status, text), text, reply.status)
-        return RawReply(reply.data, cause, reply.headers.get("Content-Encoding", "").lower())
+        return TransportReply(reply.data, cause, reply.headers.get("Content-Encoding", "").lower())
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
         import asyncio
 
         self._reopen_after_fork()
         deadline = time.monotonic() + timeout
 
-        def send_in_time() -> RawReply:
+        def send_in_time() -> TransportReply:
             if (left := deadline - time.monotonic()) <= 0:
                 raise errors.DeadlineError(f"none of the {_MAX_CONNECTIONS} connections came free within the timeout")
             return self.send(route, body, left)

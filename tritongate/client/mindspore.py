@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tritongate.client import errors
 from tritongate.client.calls import PreparedCall
-from tritongate.client.transport import RawReply
-from tritongate.client.urls import Target
+from tritongate.client.transport import TransportReply
+from tritongate.client.urls import CallTarget
 from tritongate_core.contract import rows
 from tritongate_core.wire import causes
 from tritongate_core.wire.mindspore import grpc_codec, rest_codec
@@ -21,7 +21,7 @@ _Answers = Sequence[Mapping[str, Value | NDArray[Any]] | rows.Failure] | rows.Fa
 
 
 @errors.encoding_request()
-def predict(target: Target, method: str, instances: Sequence[Mapping[str, Any]]) -> PreparedCall[InstanceResults]:
+def predict(target: CallTarget, method: str, instances: Sequence[Mapping[str, Any]]) -> PreparedCall[InstanceResults]:
     if not (method or target.method):
         form = (
             f"http://HOST:PORT/model/{target.service}:" if target.rest else f"mindspore://HOST:PORT/{target.service}/"
@@ -39,7 +39,7 @@ def predict(target: Target, method: str, instances: Sequence[Mapping[str, Any]])
         spec = grpc_codec.ServableSpec(target.service, method, target.version or 0)
         route, body, read = grpc_codec.PREDICT, grpc_codec.encode_request(spec, values), grpc_codec.decode_reply
 
-    def decode(reply: RawReply) -> InstanceResults:
+    def decode(reply: TransportReply) -> InstanceResults:
         answers: _Answers = read(reply.body)
         if isinstance(answers, rows.Failure):
             error = _error(answers, reply.cause, whole_request=True)

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors, select_outputs
 from tritongate.client.errors import InputError, NotFoundError
-from tritongate.client.transport import RawReply
-from tritongate.client.urls import CLASSIFY, PREDICT, Target
+from tritongate.client.transport import TransportReply
+from tritongate.client.urls import CLASSIFY, PREDICT, CallTarget
 from tritongate_core.errors import quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.strings import unpack_strings
@@ -20,7 +20,7 @@ _SERVICE = "/tensorflow.serving.PredictionService"
 
 
 class TfServingCalls:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CallTarget) -> None:
         self._spec = grpc_codec.ModelSpec(target.service, "", target.version, target.label)
         self._call = target.call
 
@@ -28,14 +28,14 @@ class TfServingCalls:
         if self._call != PREDICT:
             return self._run_examples(signature, inputs, outputs)
 
-        def decode(reply: RawReply) -> Tensors:
+        def decode(reply: TransportReply) -> Tensors:
             return dict(sorted(grpc_codec.decode_response(reply.body)[1].items()))
 
         body = grpc_codec.encode_request(self._spec._replace(signature=signature), inputs, outputs)
         return PreparedCall(f"{_SERVICE}/Predict", body, decode)
 
     def _run_examples(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]:
-        def decode(reply: RawReply) -> Tensors:
+        def decode(reply: TransportReply) -> Tensors:
             read = grpc_codec.decode_classify if self._call == CLASSIFY else grpc_codec.decode_regress
             return as_tensors(read(reply.body), outputs)
 
@@ -46,7 +46,7 @@ class TfServingCalls:
     def describe(self, signature: str) -> PreparedCall[Description]:
         name = signature or DEFAULT_SIGNATURE
 
-        def decode(reply: RawReply) -> Description:
+        def decode(reply: TransportReply) -> Description:
             metadata = tf_serving_pb2.MetadataResponse.FromString(reply.body).metadata
             found = find_signature(metadata["signature_def"].value.signature_def, name)
             return Description(name, _infos(found.inputs), _infos(found.outputs))

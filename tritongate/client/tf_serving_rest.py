@@ -6,8 +6,8 @@ from typing import Any
 
 from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors
 from tritongate.client.tf_serving import as_tensors, find_signature, serialized_examples
-from tritongate.client.transport import RawReply
-from tritongate.client.urls import PREDICT, Target
+from tritongate.client.transport import TransportReply
+from tritongate.client.urls import PREDICT, CallTarget
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.tf_serving import rest_codec
@@ -16,13 +16,13 @@ _TYPE_NAMES = {entry.label: entry.dtype.name for entry in tensor_proto.BY_NUMBER
 
 
 class TfServingRestCalls:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CallTarget) -> None:
         self._call = target.call
         self._output_names: dict[str, list[str]] = {}
         """For each signature that was described. A reply does not name its only output."""
 
     def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]:
-        def decode(reply: RawReply) -> Tensors:
+        def decode(reply: TransportReply) -> Tensors:
             arrays = rest_codec.decode_reply(reply.body, self._call)
             names = self._output_names.get(signature, outputs)
             if self._call == PREDICT and len(arrays) == len(names) == 1:
@@ -37,7 +37,7 @@ class TfServingRestCalls:
     def describe(self, signature: str) -> PreparedCall[Description]:
         name = signature or DEFAULT_SIGNATURE
 
-        def decode(reply: RawReply) -> Description:
+        def decode(reply: TransportReply) -> Description:
             try:
                 found = find_signature(json.loads(reply.body)["metadata"]["signature_def"]["signature_def"], name)
                 description = Description(name, _infos(found.get("inputs", {})), _infos(found.get("outputs", {})))

@@ -50,7 +50,7 @@ class Credentials:
         return context
 
 
-class RawReply(NamedTuple):
+class TransportReply(NamedTuple):
     body: bytes
     cause: int | None = None
     """The gateway's CAUSE_HEADER, which a MindSpore refusal may carry although its status is OK."""
@@ -61,8 +61,8 @@ class RawReply(NamedTuple):
 class Transport(Protocol):
     """Sends a request once, and raises ClientError if that fails. Over HTTP, a body of None makes a GET."""
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply: ...
+    def send(self, route: str, body: bytes | None, timeout: float) -> TransportReply: ...
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply: ...
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply: ...
 
     def close(self) -> None: ...

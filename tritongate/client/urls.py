@@ -55,7 +55,7 @@ FORMS_HELP = "\n".join(
 )
 
 
-class Target(NamedTuple):
+class CallTarget(NamedTuple):
     """What to call. It is the same for all the endpoints of a client."""
 
     protocol: str
@@ -70,7 +70,7 @@ class Target(NamedTuple):
 
 
 class Url(NamedTuple):
-    target: Target
+    target: CallTarget
     tls: bool
     host: str
     port: int
@@ -110,7 +110,7 @@ def parse_url(text: str) -> Url:
     named = {key: unquote(value) for key, value in found.groupdict().items() if value}
     version = int(named["version"]) if "version" in named else None
     method, call = named.get("method", ""), named.get("call", PREDICT)
-    target = Target(form.protocol, named["service"], version, named.get("label"), method, form.rest, call)
+    target = CallTarget(form.protocol, named["service"], version, named.get("label"), method, form.rest, call)
     path = found["base"] if form.rest else parts.path
     resource = f"{path}?{parts.query}" if parts.query else path
     return Url(target, tls, parts.hostname or "", port or (443 if tls else 80), resource)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client.client import DEFAULT_TIMEOUT, Client
-from tritongate.client.urls import FORMS_HELP, PREDICT, Target
+from tritongate.client.urls import FORMS_HELP, PREDICT, CallTarget
 from tritongate.commands import console, credentials
 from tritongate.compare import report
 from tritongate.compare.examples import ExamplesSide
@@ -109,7 +109,7 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
             else:
                 client = stack.enter_context(_open_client(options, side, eas_body))
                 opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
-            if isinstance(other, Target) and other.call != PREDICT:
+            if isinstance(other, CallTarget) and other.call != PREDICT:
                 opened[-1] = ExamplesSide(opened[-1], other.call)
         sides = with_names(opened) if BODIES[eas_body].by_position else opened
         bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))

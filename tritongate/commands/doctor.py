@@ -73,14 +73,14 @@ def run(arguments: argparse.Namespace) -> int:
         if framework not in installed:
             checks.skip(framework.title, f"not installed; the [{framework.model_format.extra}] extra has it")
             continue
-        with doctor_frameworks.Trial(framework, triton, device) as trial:
-            works = checks.check(framework.title, trial.check_version)
+        with doctor_frameworks.FrameworkChecks(framework, triton, device) as own:
+            works = checks.check(framework.title, own.check_version)
             if works and device == "gpu":
-                works = checks.check(f"{framework.title}'s CUDA", trial.check_cuda)
+                works = checks.check(f"{framework.title}'s CUDA", own.check_cuda)
             for backend in triton.backends(framework.model_format):
                 title = f"{framework.title} model"
                 if works and all(ready):
-                    checks.check(title, functools.partial(trial.run_model, backend))
+                    checks.check(title, functools.partial(own.run_model, backend))
                 else:
                     checks.skip(title, "mend the failures above first")
     if not installed:

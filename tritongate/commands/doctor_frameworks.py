@@ -140,7 +140,7 @@ FRAMEWORKS = (
 )
 
 
-class Trial:
+class FrameworkChecks:
     """The checks of one framework, which share the process that has imported it."""
 
     def __init__(self, framework: Framework, triton: Triton, device: str) -> None:

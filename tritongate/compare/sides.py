@@ -12,7 +12,7 @@ import numpy as np
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
-from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, InvalidUrlError, Target, parse_url
+from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, CallTarget, InvalidUrlError, parse_url
 from tritongate.compare.interface import Side, TensorOrder
 from tritongate_core.compare.answers import (
     Answer,
@@ -30,7 +30,7 @@ from tritongate_core.wire.eas.bodies import BODIES
 
 _UNREACHABLE_ADVICE = "check that the server runs, and the URL's scheme and port"
 _JSON_NOTATIONS = {TF_SERVING: Notation.TF_SERVING_JSON, MINDSPORE: Notation.MINDSPORE_JSON}
-SideSpec = Target | ServiceConfig
+SideSpec = CallTarget | ServiceConfig
 """A service to call, or an export to run."""
 
 
@@ -60,7 +60,7 @@ def parse_side(name: str, text: str) -> SideSpec:
 def open_export(service: ServiceConfig, other: SideSpec) -> contextlib.AbstractContextManager[Side]:
     from tritongate.compare.local import open_local  # The base install cannot import it.
 
-    if isinstance(other, Target) and other.protocol == TF_SERVING:
+    if isinstance(other, CallTarget) and other.protocol == TF_SERVING:
         # TensorFlow Serving always uses this signature for a request that names none, so the export must too.
         service = dataclasses.replace(service, default_signature=DEFAULT_SIGNATURE)
     return open_local(service)
@@ -70,13 +70,13 @@ class RemoteSide:
     remote = True
 
     def __init__(
-        self, caller: client.Client, target: Target, other: SideSpec, eas_body: str, token_advice: str
+        self, caller: client.Client, target: CallTarget, other: SideSpec, eas_body: str, token_advice: str
     ) -> None:
         self._client = caller
         self._target = target
         self.takes_positions = target.protocol == EAS and BODIES[eas_body].by_position
         # If the other side answers with tensors, a servable's instances must be stacked into rows to match.
-        self._as_tensors = not (isinstance(other, Target) and other.protocol == MINDSPORE)
+        self._as_tensors = not (isinstance(other, CallTarget) and other.protocol == MINDSPORE)
         self._token_advice = token_advice
         self._notation = _JSON_NOTATIONS[target.protocol] if target.rest else Notation.TYPED
 

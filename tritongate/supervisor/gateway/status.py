@@ -13,7 +13,7 @@ from gateway.protocols.exchange import TEXT, Reply
 from gateway.server import metrics
 from gateway.server.probes import answers_without_triton
 from gateway.server.readiness import ReadinessMarkers
-from gateway.server.status import Route
+from gateway.server.status import StatusRoute
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.workers import WorkerPool
 
@@ -50,7 +50,7 @@ class PoolProbes:
 
 
 @contextlib.contextmanager
-def serving(host: str, port: int, routes: Mapping[str, Route]) -> Iterator[None]:
+def serving(host: str, port: int, routes: Mapping[str, StatusRoute]) -> Iterator[None]:
     not_found = Reply(404, TEXT, f"this port has only {', '.join(routes)}\n".encode())
 
     class StatusHandler(http.server.BaseHTTPRequestHandler):
