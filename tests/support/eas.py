@@ -49,8 +49,8 @@ def decode(body):
     return {name: read_array(message) for name, message in outputs.items()}
 
 
-def signed(token, resource, body, md5=None, content_type="application/octet-stream"):
-    md5 = md5 or hashlib.md5(body).hexdigest()
+def signed(token, resource, body, md5=None):
+    md5, content_type = md5 or hashlib.md5(body).hexdigest(), "application/octet-stream"
     message = "\n".join(("POST", md5, content_type, DATE, resource)).encode()
     signature = base64.b64encode(hmac.digest(token.encode(), message, "sha1")).decode()
     return {"Content-MD5": md5, "Content-Type": content_type, "Date": DATE, "Authorization": f"EAS {signature}"}

@@ -69,10 +69,6 @@ def check_backends(folders):
         _check_tensors(config, *(_onnx(loaded[folder]) if folder in loaded else _tensorflow(artifacts[folder], config)))
 
 
-def check_backend(folder):
-    check_backends([folder])
-
-
 def load_onnx(artifacts):
     """For each, its "inputs" and "outputs" as ONNX Runtime 1.22 sees them, or its "error"."""
     paths = [str(path / "model.onnx" if path.is_dir() else path) for path in artifacts]

@@ -8,7 +8,7 @@ import pytest
 
 from model_repository_tools.sources import fleet
 from tritongate import cli
-from tritongate.commands import build, console, options
+from tritongate.commands import console, options, services
 from tritongate.supervisor.triton import installation
 from tritongate_core.errors import UserError
 
@@ -78,7 +78,7 @@ def test_the_yaml_is_parsed_once_for_both_options_and_services(way, tmp_path, mo
     parsed, open_fleet = [], fleet.open_fleet
     monkeypatch.setattr(fleet, "open_fleet", lambda path: parsed.append(path) or open_fleet(path))
     monkeypatch.chdir(tmp_path)
-    (service,), _ = build.read_services(resolved("serve", *way, "a.yaml"))
+    (service,) = services.read(resolved("serve", *way, "a.yaml")).services
     assert (service.name, service.device, parsed) == ("m", "gpu", [tmp_path / "a.yaml"])
 
 

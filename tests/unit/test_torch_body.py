@@ -14,7 +14,7 @@ from tritongate.compare.positions import with_names
 from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import InvalidArgumentError, UserError
 from tritongate_core.manifest import EAS_BODIES, Policy
-from tritongate_core.request_files import Sample, read_samples
+from tritongate_core.request_files import Sample, read_samples, read_warmup
 from tritongate_core.tensor import DTYPES, from_array, to_array
 from tritongate_core.wire import compression
 from tritongate_core.wire.eas import EasRequest, torch_body
@@ -116,7 +116,7 @@ def test_a_file_s_positions_are_matched_with_the_signature(tmp_path):
 
 def test_a_file_that_the_sdk_compressed_needs_no_setting(tmp_path):
     (path := tmp_path / "warm.bin").write_bytes(RECORDED["torch_snappy"])
-    assert read_samples(path, Policy(eas_body="torch"), ["x"])[0].values["x"].tolist() == [[1] * 16]
+    assert read_warmup(path, Policy(eas_body="torch"), ["x"], "")[0].values["x"].tolist() == [[1] * 16]
 
 
 def test_a_plain_request_that_is_a_snappy_block_by_chance_stays_as_it_is():

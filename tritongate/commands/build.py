@@ -1,4 +1,4 @@
-"""`tritongate build` and `tritongate inspect`, and the steps from options to a repository, which `serve` shares."""
+"""`tritongate build` and `tritongate inspect`."""
 
 import json
 import tempfile
@@ -9,13 +9,13 @@ from model_repository_tools.build import BuiltService, build
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, summary
 from tritongate.commands.options import BuildOptions, InspectOptions, SourceOptions
-from tritongate.commands.services import Reading, read, report
+from tritongate.commands.services import NO_SOURCE, Reading, read, report
 from tritongate_core.errors import UserError
 
 
 def run_build(options: BuildOptions) -> int:
-    reading = _read_and_report(options, required=True)
-    built = build_services(reading.services, Path(options.output), options, summary.show_decisions)
+    reading = _read_and_report(options)
+    built = _build_services(reading.services, Path(options.output), options, summary.show_decisions)
     total = len(reading.services) + len(reading.errors)
     if len(built) < total:
         if total == 1:
@@ -30,13 +30,13 @@ def run_build(options: BuildOptions) -> int:
 
 def run_inspect(options: InspectOptions) -> int:
     """A real build into a temporary folder, so that what it shows cannot differ from what `build` does."""
-    services, unreadable = read_services(options)
+    reading = _read_and_report(options)
     show = (lambda _: None) if options.json else summary.show_everything
     with tempfile.TemporaryDirectory(prefix="tritongate-") as folder:
-        built = build_services(services, Path(folder, "repository"), options, show)
+        built = _build_services(reading.services, Path(folder, "repository"), options, show)
     if options.json:
         console.say(json.dumps({"format": 1, "services": list(map(_as_json, built))}, indent=2))
-    return 0 if len(built) == len(services) + unreadable else 1
+    return 0 if len(built) == len(reading.services) + len(reading.errors) else 1
 
 
 def _as_json(built: BuiltService) -> dict[str, object]:
@@ -49,21 +49,15 @@ def _as_json(built: BuiltService) -> dict[str, object]:
     }
 
 
-def read_services(options: SourceOptions, *, required: bool = True) -> tuple[list[ServiceConfig], int]:
-    """Return the services with the options applied, and the number that could not be read. Print each error."""
-    reading = _read_and_report(options, required=required)
-    return list(reading.services), len(reading.errors)
-
-
-def _read_and_report(options: SourceOptions, *, required: bool) -> Reading:
+def _read_and_report(options: SourceOptions) -> Reading:
     reading = read(options)
     report(reading)
-    if required and not reading.services and not reading.errors:
-        raise UserError("there is no source; name a model, as in mnist=path/to/saved_model")
+    if not reading.services and not reading.errors:
+        raise UserError(NO_SOURCE)
     return reading
 
 
-def build_services(
+def _build_services(
     services: Sequence[ServiceConfig], repository: Path, options: SourceOptions, show: Callable[[BuiltService], None]
 ) -> list[BuiltService]:
     """Return the services that were built. A failure is printed, and does not stop the other services."""

@@ -95,7 +95,7 @@ def run(options: ServeOptions) -> int:
     if settings.reading.errors and (options.triton or not settings.reading.services):
         return 1
     if not (options.triton or settings.reading.services):
-        raise UserError("there is no source; name a model, as in mnist=path/to/saved_model")
+        raise UserError(services.NO_SOURCE)
     with children.open_workspace(runs_triton=not options.triton) as workspace:
         return (_serve_remote if options.triton else _serve_embedded)(options, settings, workspace)
 

@@ -10,6 +10,8 @@ from tritongate.commands import console
 from tritongate.commands.options import RepositoryOptions, SourceOptions, changed_in_yaml
 from tritongate_core.errors import UserError
 
+NO_SOURCE = "there is no source; name a model, as in mnist=path/to/saved_model"
+
 
 @dataclass(frozen=True)
 class Reading:

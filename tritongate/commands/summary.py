@@ -13,11 +13,6 @@ def show_decisions(built: BuiltService) -> None:
     _show(built, tensors=False, suffix="" if built.changed else " (unchanged)")
 
 
-def show_if_changed(built: BuiltService) -> None:
-    if built.changed:
-        show_decisions(built)
-
-
 def show_everything(built: BuiltService) -> None:
     _show(built, tensors=True, suffix="")
 

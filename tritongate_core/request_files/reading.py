@@ -36,16 +36,14 @@ def format_of(path: Path) -> str | None:
     return TF_RECORDS if path.name == TF_SERVING_FILE else _FORMATS.get(path.suffix.lower())
 
 
-def read_samples(
-    path: Path, policy: Policy = _DEFAULT_POLICY, input_names: Sequence[str] = (), *, service: str = ""
-) -> list[Sample]:
+def read_samples(path: Path, policy: Policy = _DEFAULT_POLICY, *, service: str = "") -> list[Sample]:
     """Every request in the file. Raises UserError.
 
     A file with an unknown suffix is read as an EAS body, with the format and compression that `policy` sets. From a
     recording of several services, only the requests to `service` are returned.
     """
     with _as_user_error():
-        return list(_read(path, policy, input_names, service, whole=True))
+        return list(_read(path, policy, (), service, whole=True))
 
 
 def read_warmup(path: Path, policy: Policy, input_names: Sequence[str], service: str) -> list[Sample]:

@@ -35,13 +35,13 @@ def carry(step: Step) -> Fact:
     return step.fact(0)
 
 
-def shape_of(step: Step, index: int = 0) -> list[Number]:
-    fact = step.fact(index)
+def shape_of(step: Step) -> list[Number]:
+    fact = step.fact(0)
     if isinstance(fact, Numbers):
         return list(fact.shape)
-    shape: list[Number] = [Length(size) for size in step.shape(index)]
+    shape: list[Number] = [Length(size) for size in step.shape(0)]
     if fact is not FIXED:
-        rows = step.rows(index)
+        rows = step.rows(0)
         shape[rows.axis] = rows.size
     return shape
 

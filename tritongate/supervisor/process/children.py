@@ -174,8 +174,7 @@ def wait_until(condition: Callable[[], object], seconds: float | None = None, ch
     return True
 
 
-def check_forever(*checks: Check) -> NoReturn:
+def check_forever(check: Check) -> NoReturn:
     while True:
-        for check in checks:
-            check()
+        check()
         time.sleep(CHECK_SECONDS)
