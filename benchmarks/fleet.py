@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks import fleet_models
-from benchmarks.servers import process_tree
+from benchmarks.servers import TRITON_MODEL, cpu_seconds, process_tree
 from benchmarks.targets import as_tensors, for_triton
 from tests.support import commands, eas, metrics, models
 from tritongate_core.manifest import DEFAULT_SIGNATURE
@@ -27,7 +27,6 @@ from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
 
 _ROWS = range(200, 451, 25)
 _ROUNDS = 5
-_TRITON_MODEL = f"bench.1.{DEFAULT_SIGNATURE}"
 _CPU_HEADER = (
     "| Model | Server | Clients | CPU ms a request | Over the framework | p50 ms |",
     "|---|---|--:|--:|--:|--:|",
@@ -68,7 +67,7 @@ def _ranker(name: str, save: Callable[[Path], Path], outputs: tuple[str, ...], c
             over_eas,
             _tf_serving(served, requests, outputs),
             _eas("Tritongate, EAS, portable repository", gateway, requests, outputs, behind=portable),
-            _triton(portable, _TRITON_MODEL, requests, outputs),
+            _triton(portable, TRITON_MODEL, requests, outputs),
         ]
         yield from _CPU_HEADER
         yield from _compare(name, framework, servers, expected, calls, (1, 4))
@@ -121,7 +120,7 @@ def minilm() -> Iterator[str]:
             for name, pad in (("Tritongate, EAS", False), ("Tritongate, EAS, padding on", True))
         }
         commands.run("build", f"bench={export}", "-o", repository := Path(folder, "repository"))
-        direct = _triton(stack.enter_context(commands.triton(repository, "--fixed")), _TRITON_MODEL, requests, ())
+        direct = _triton(stack.enter_context(commands.triton(repository, "--fixed")), TRITON_MODEL, requests, ())
         servers = [*(_eas(name, gateway, requests, ()) for name, gateway in gateways.items()), direct]
         yield from _CPU_HEADER
         yield from _compare("MiniLM", framework, servers, expected, 4 * len(requests), (16,))
@@ -163,13 +162,10 @@ def _run(server: _Server, expected: Sequence[Arrays], calls: int, clients: int) 
         started = time.perf_counter()
         return server.send(number % len(expected)), time.perf_counter() - started
 
-    def cpu_seconds() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in server.processes)
-
-    before = cpu_seconds()
+    before = cpu_seconds(server.processes)
     with ThreadPoolExecutor(clients) as pool:
         results = list(pool.map(timed, range(calls)) if clients > 1 else map(timed, range(calls)))
-    cpu = cpu_seconds() - before
+    cpu = cpu_seconds(server.processes) - before
     for number, (reply, _) in enumerate(results):
         answer = server.decode(reply)
         for name, right in expected[number % len(expected)].items():

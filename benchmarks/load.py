@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.servers import cpu_seconds
 from benchmarks.targets import LoadTarget, Request
 from tritongate_core.tensor import Arrays
 
@@ -77,7 +78,7 @@ def memory_mb(target: LoadTarget) -> float:
 
 
 def _cpu_seconds(target: LoadTarget) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in (*target.processes, *target.upstream_processes))
+    return cpu_seconds((*target.processes, *target.upstream_processes))
 
 
 def _command(target: LoadTarget, request: Request, clients: int, seconds: int, folder: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ OURS = SIGNED, PLAIN, TF_SERVING = (
     "Tritongate, EAS plain token",
     "Tritongate, TF Serving gRPC",
 )
-_MODEL = "bench.1.serving_default"
+TRITON_MODEL = "bench.1.serving_default"
 
 
 def process_tree(running: commands.Running) -> list[psutil.Process]:
@@ -45,13 +45,15 @@ def start(workload: Workload, export: Path, *, baselines: bool = True) -> Iterat
         gateway = stack.enter_context(commands.serve(f"bench={export}", "--token", TOKEN))
         worker, embedded = worker_and_rest(gateway)
         targets: list[LoadTarget] = [
-            TritonHttp(TRITON_HTTP, http_port, f"/v2/models/{_MODEL}/infer", triton_tree, []),
-            TritonGrpc(TRITON_GRPC, triton.port, "/inference.GRPCInferenceService/ModelInfer", triton_tree, [], _MODEL),
+            TritonHttp(TRITON_HTTP, http_port, f"/v2/models/{TRITON_MODEL}/infer", triton_tree, []),
+            TritonGrpc(
+                TRITON_GRPC, triton.port, "/inference.GRPCInferenceService/ModelInfer", triton_tree, [], TRITON_MODEL
+            ),
             EasTarget(SIGNED, gateway.port, "/api/predict/bench", worker, embedded, signs=True),
             EasTarget(PLAIN, gateway.port, "/api/predict/bench", worker, embedded),
             TfServingGrpc(TF_SERVING, gateway.port, "/tensorflow.serving.PredictionService/Predict", worker, embedded),
         ]
-        settings = {"BENCH_TRITON": address, "BENCH_MODEL": _MODEL, "BENCH_EXPORT": str(export)}
+        settings = {"BENCH_TRITON": address, "BENCH_MODEL": TRITON_MODEL, "BENCH_EXPORT": str(export)}
         settings["MOSEC_PATH"] = str(export.with_name("mosec"))
         adapter = "uvicorn benchmarks.adapter:app --lifespan off --log-level error --host 127.0.0.1"
         mosec = "benchmarks.mosec_server --timeout 60000 --log-level error --address 127.0.0.1"
@@ -80,3 +82,7 @@ def _answers(target: LoadTarget, workload: Workload) -> bool:
         return bool(target.send(target.encode(workload.request(np.random.default_rng(0)))))
     except (OSError, RuntimeError):
         return False
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -123,6 +123,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def first_line(error: Exception) -> str:
+    """A library's message, without the stack trace or the details that may follow."""
+    return str(error).strip().partition("\n")[0]
+
+
 def quote(text: str) -> str:
     """A caller's text, made safe and short enough for a message."""
     return repr(shorten(text, 200))

@@ -1,4 +1,4 @@
-"""Copying, linking and hashing model files."""
+"""Listing, opening, copying, linking and hashing files."""
 
 import hashlib
 import os
@@ -9,6 +9,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tritongate_core.errors import UserError
+
+STAGING_SUFFIX = ".tritongate-staging"
+"""Ends the name of a folder that a build is still writing. Whatever lists a source or a repository skips it."""
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open`: a file that it creates can be read only by its owner."""
+    return os.open(path, flags, 0o600)
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Mode, ServiceConfig
 from tritongate.commands import console
 from tritongate_core.errors import UserError
+from tritongate_core.files import private_opener
 
 _FLEET_SECRET = "tritongate-tokens"
 _DEFAULT_MEGABYTES = 2048
@@ -168,7 +168,7 @@ def _export_tokens(guarded: Sequence[ServiceConfig], secret: str, file: Path | N
     lines = [f"{service.name}: {token}\n" for service in guarded for token in service.tokens]
     if saved := bool(file and lines):
         try:
-            with open(str(file), "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as out:
+            with open(str(file), "x", encoding="utf-8", opener=private_opener) as out:
                 out.writelines(lines)
         except OSError as error:
             raise UserError(f"{file}: {error.strerror}; name a new file in a folder that exists") from None

@@ -79,8 +79,7 @@ class OldSide:
 
     async def copy(self, server: OldServer, exchange: Exchange, body: bytes) -> RawReply:
         """Send a request that our side has answered. Raises CallError."""
-        response = await self._fetch(server, exchange, body)
-        return _raw(response)
+        return _raw(await self._fetch(server, exchange, body))
 
     async def keep_ending_abandoned_calls(self) -> None:
         """Without this, an old server that hangs would hold a connection for every caller who gave up on it."""
@@ -99,7 +98,7 @@ class OldSide:
         """This takes half the CPU that streaming does."""
         url, client = self._connect(server, exchange)
         with self._translating_failures(url):
-            request = exchange.scope["method"], url + exchange.target, self._headers(url, exchange), body or None
+            request = self._request(url, exchange, body)
             if repeatable:
                 with contextlib.suppress(*_BROKEN_CONNECTION):
                     return await client.execute(*request)
@@ -109,7 +108,7 @@ class OldSide:
         url, client = self._connect(server, exchange)
         try:
             with self._translating_failures(url):
-                request = exchange.scope["method"], url + exchange.target, self._headers(url, exchange), body or None
+                request = self._request(url, exchange, body)
                 async with client.stream(*request) as response:
                     sender.begin(response.status, response.headers)
                     async for chunk in response.content:
@@ -136,14 +135,16 @@ class OldSide:
             client = self._clients[server, is_grpc] = pyqwest.Client(_new_transport(server, url, is_grpc))
         return url, client
 
-    def _headers(self, url: str, exchange: Exchange) -> pyqwest.Headers:
+    def _request(self, url: str, exchange: Exchange, body: Body) -> tuple[str, str, pyqwest.Headers, Body | None]:
+        """The method, the URL, the headers and the content."""
         given = [(key.decode(), value.decode()) for key, value in exchange.scope["headers"] if (key + value).isascii()]
         headers = [(name, value) for name, value in _end_to_end(given) if name != "host"]
         # Where one host name served all clients, `old` easily names what is now the gateway.
         if any(name == _VIA and self._own_mark in value for name, value in headers):
             self._warn(url, "it leads back to this gateway; give the old server's own name, or its old_address")
             raise InternalError("the cut-over file's `old` leads back to this gateway")
-        return pyqwest.Headers([*headers, (_VIA, self._own_mark)])
+        headers.append((_VIA, self._own_mark))
+        return exchange.scope["method"], url + exchange.target, pyqwest.Headers(headers), body or None
 
     @contextlib.contextmanager
     def _translating_failures(self, url: str) -> Iterator[None]:

@@ -21,9 +21,15 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols import eas, grpc_framing
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply, Send
 from gateway.protocols.runner import HandlerRunner, refuse
-from tritongate_core import errors
 from tritongate_core.compare.replies import RawReply, status_of
-from tritongate_core.errors import AbandonedError, CallError, RateLimitError, UnauthenticatedError
+from tritongate_core.errors import (
+    AbandonedError,
+    CallError,
+    DeadlineExceededError,
+    NotReadyError,
+    RateLimitError,
+    UnauthenticatedError,
+)
 
 _NO_FALLBACK = (UnauthenticatedError.status, RateLimitError.status, AbandonedError.status)
 """The statuses with which we refuse a caller on purpose, or have lost it."""
@@ -140,7 +146,7 @@ class Cutover:
         attempt, name = None, request.name
         try:
             if not self._dispatcher.catalog.reachable:
-                raise errors.NotReadyError
+                raise NotReadyError
             # Calls that wait for our side may take only half of the service's share. The old side needs the rest.
             self.budget.require_room(name, 0, self.budget.by_service[name] - request.exchange.context.reserved)
             attempt = await self._new.answer_in_time(request)
@@ -181,7 +187,7 @@ async def _read(exchange: Exchange, prefix: int = 0) -> bytes:
         async with asyncio.timeout_at(exchange.context.deadline):
             return await exchange.body(prefix)
     except TimeoutError:
-        raise errors.DeadlineExceededError("the body did not arrive in time") from None
+        raise DeadlineExceededError("the body did not arrive in time") from None
 
 
 async def _as_stream(exchange: Exchange) -> Body:

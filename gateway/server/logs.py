@@ -18,6 +18,7 @@ from datetime import UTC, datetime
 
 from gateway.cutover.traffic import Delivery
 from tritongate_core.errors import shorten
+from tritongate_core.files import private_opener
 from tritongate_core.request_files import recording
 
 _log = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ class LogFile:
                 os.write(1, line)
             return
         # Opened each time, so that the file can be rotated by renaming it.
-        with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(self._path, "ab", buffering=0, opener=private_opener) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             size = start = os.fstat(file.fileno()).st_size
             kept = []

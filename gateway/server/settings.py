@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.cutover.plan import CutoverPlan
+from tritongate_core.files import private_opener
 
 FOLDER_VARIABLE = "_TRITONGATE_RUN_FOLDER"
 
@@ -47,7 +47,7 @@ class WorkerSettings:
 
     def save(self, folder: Path) -> None:
         draft = folder / "settings.unsaved"  # A worker may read at any moment.
-        with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(draft, "w", opener=private_opener) as file:
             json.dump(dataclasses.asdict(self), file)
         draft.replace(folder / "settings.json")
 

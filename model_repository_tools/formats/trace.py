@@ -18,7 +18,7 @@ class Trace:
     def needed(self) -> set[str]:
         """The tensors that the results are computed from."""
         sources = {tensor: _sources(op) for op in self.ops for tensor in op.outputs if tensor}
-        return _closure(self.results, lambda tensor: sources.get(tensor, ()))
+        return closure(self.results, lambda tensor: sources.get(tensor, ()))
 
 
 def downstream(ops: Iterable[Op], start: Iterable[str], through: Callable[[Op], bool] = lambda op: True) -> set[str]:
@@ -27,14 +27,15 @@ def downstream(ops: Iterable[Op], start: Iterable[str], through: Callable[[Op], 
     for op in filter(through, ops):
         for tensor in _sources(op):
             derived[tensor].extend(op.outputs)
-    return _closure(start, lambda tensor: derived.get(tensor, ()))
+    return closure(start, lambda tensor: derived.get(tensor, ()))
 
 
 def _sources(op: Op) -> tuple[str, ...]:
     return *op.inputs, *op.conditions, op.feedback
 
 
-def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+def closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    """`start`, and all tensors that can be reached from it. An empty name stands for no tensor."""
     found = set(start) - {""}
     pending = list(found)
     while pending:

@@ -34,6 +34,7 @@ from model_repository_tools.formats.rows.facts import (
     FIXED,
     NOT_KNOWN,
     NOT_TRACED,
+    ONE_PER_ROW,
     OWN,
     PADS_ROWS,
     Doubt,
@@ -48,11 +49,10 @@ from model_repository_tools.formats.rows.facts import (
     UnprovenError,
     is_fixed,
 )
-from model_repository_tools.formats.rows.sizes import ROW, ROW_COUNT
+from model_repository_tools.formats.rows.sizes import ROW
 from model_repository_tools.formats.trace import Trace
 
 TRACED_ROWS = (3, 5)
-_INDEPENDENT = Rows(0, ROW_COUNT)
 
 
 def find_coupling(few: Trace, many: Trace) -> str | None:
@@ -69,14 +69,14 @@ def _problem(fact: Fact) -> str | None:
         return f"the graph's output {PADS_ROWS}"
     if isinstance(fact, Numbers) or (isinstance(fact, Rows) and fact.content is not OWN):
         return f"the graph's answers {COUNTS_ROWS}"
-    return None if fact == _INDEPENDENT else "the graph's output does not have one entry for each row, in their order"
+    return None if fact == ONE_PER_ROW else "the graph's output does not have one entry for each row, in their order"
 
 
 def _follow_rows(few: Trace, many: Trace) -> dict[str, Fact]:
     needed, fed = few.needed(), set(few.inputs.values())
     ops = _in_order([op for op in few.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
     facts: dict[str, Fact] = dict.fromkeys(needed.difference(*(op.outputs for op in ops)), FIXED)
-    facts |= dict.fromkeys(fed, _INDEPENDENT)
+    facts |= dict.fromkeys(fed, ONE_PER_ROW)
     readers: dict[str, list[int]] = defaultdict(list)
     for place, op in enumerate(ops):
         for tensor in filter(None, (*op.inputs, *op.conditions, *op.after, op.feedback)):

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from model_repository_tools.backends.batch import row_count, run_merged
 from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.synthesis import Recipe, Synthesiser
+from tritongate_core.errors import first_line
 from tritongate_core.tensor import Arrays
 
 _ROW_COUNTS = (1, 3, 1, 2)
@@ -102,7 +103,7 @@ def _compare(signature: Signature, requests: Sequence[_ProbeRequest], scales: Ma
     try:
         answers = run_merged(signature, [request.inputs for request in requests], list(scales))
     except Exception as error:
-        cause = str(error).partition("\n")[0][:200]
+        cause = first_line(error)[:200]
         raise ProbeFailedError(f"requests that work alone fail when merged ({cause})") from None
     for request, merged in zip(requests, answers, strict=True):
         if difference := _difference(request, merged, scales):

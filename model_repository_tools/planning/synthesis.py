@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_repository_tools.formats.export import Signature
+from tritongate_core.errors import first_line
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, Arrays
 
@@ -136,7 +137,7 @@ def find_synthesiser(signature: Signature) -> tuple[Synthesiser | None, str]:
             for _ in range(3):  # A single run may pass by luck, for example if its words happen to parse.
                 signature.run(synthesiser.make(1))
         except Exception as error:
-            errors.append(str(error).partition("\n")[0][:200])
+            errors.append(first_line(error)[:200])
         else:
             return synthesiser, ""
     return None, errors[0]

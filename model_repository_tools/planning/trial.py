@@ -15,12 +15,13 @@ from model_repository_tools.backends.runner import ModelFaultError
 from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.probe import take_rows
 from model_repository_tools.planning.synthesis import Synthesiser, find_synthesiser
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, first_line
 from tritongate_core.request_files import Sample
 from tritongate_core.tensor import Arrays
 
 _MAX_SAMPLES_TRIED = 32
 _MAX_OUTPUTS_TRIED_ALONE = 16
+_MAX_ERROR_LENGTH = 300
 _FAULT_REMEDY = (
     "export it again with all that it needs: a Keras 3 model with model.export(), and tables with their initialiser"
 )
@@ -101,7 +102,7 @@ class _ObservedRunner:
         try:
             return self.signature.runner.run({**inputs, **self.fixed}, outputs)
         except ModelFaultError as error:
-            self.faults[-1] = _first_line(error)
+            self.faults[-1] = first_line(error)[:_MAX_ERROR_LENGTH]
             raise
 
 
@@ -130,11 +131,7 @@ def _try_requests(signature: Signature, requests: Sequence[Sample]) -> tuple[lis
             arrays = request.arrays(signature.inputs)
             signature.run(arrays)
         except Exception as error:
-            errors.append(_first_line(error))
+            errors.append(first_line(error)[:_MAX_ERROR_LENGTH])
         else:
             accepted.append(arrays)
     return accepted, errors
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:300]

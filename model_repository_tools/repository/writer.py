@@ -18,12 +18,11 @@ from pathlib import Path
 
 from model_repository_tools.planning.report import ModelReport
 from tritongate_core.errors import UserError
-from tritongate_core.files import digest_files, list_files
+from tritongate_core.files import STAGING_SUFFIX, digest_files, list_files
 from tritongate_core.manifest import ManifestError, model_prefix
 
 RECORD = "tritongate.json"
 _FORMAT = 1
-_STAGING = ".tritongate-staging"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -80,7 +79,7 @@ class RepositoryWriter:
             }
             (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
         if self._staging.parent.parent == self._repository:  # It is inside a model, which may be replaced next.
-            self._staging = self._staging.rename(self._repository / _STAGING)
+            self._staging = self._staging.rename(self._repository / STAGING_SUFFIX)
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
             swap_in(self._staging / report.name, self._repository / report.name)
@@ -112,9 +111,13 @@ def open_repository(path: Path) -> Iterator[RepositoryWriter]:
             if is_being_written(repository):
                 raise UserError(f"another build is writing to {path}; wait for it to end")
             time.sleep(0.01)  # A server holds a shared lock for a moment, in `is_being_written`.
-        for leftover in (_sibling_staging(repository), repository / _STAGING, *repository.glob(f"*/{_STAGING}")):
+        for leftover in (
+            _sibling_staging(repository),
+            repository / STAGING_SUFFIX,
+            *repository.glob(f"*/{STAGING_SUFFIX}"),
+        ):
             shutil.rmtree(leftover, ignore_errors=True)
-        writer = RepositoryWriter(repository, repository / _STAGING)
+        writer = RepositoryWriter(repository, repository / STAGING_SUFFIX)
         stack.callback(writer.clean)
         yield writer
 
@@ -137,7 +140,7 @@ def _try_lock(lock: int, kind: int) -> bool:
 
 
 def _sibling_staging(repository: Path) -> Path:
-    return repository.parent / f".{repository.name}{_STAGING}"
+    return repository.parent / f".{repository.name}{STAGING_SUFFIX}"
 
 
 def _staging_folder(repository: Path) -> Path:
@@ -146,13 +149,13 @@ def _staging_folder(repository: Path) -> Path:
         return _sibling_staging(repository)
     # Inside a model's folder, Triton ignores anything that is not a version.
     host = next((folder for folder in sorted(repository.iterdir()) if _read_record(folder)), repository)
-    return host / _STAGING
+    return host / STAGING_SUFFIX
 
 
 def _is_mounted(repository: Path) -> bool:
     """A rename cannot cross a mount. Trying one is the only way to detect a bind mount within one file system."""
     try:
-        os.rename(repository / f"{_STAGING}-absent", repository.parent / f"{_STAGING}-absent")
+        os.rename(repository / f"{STAGING_SUFFIX}-absent", repository.parent / f"{STAGING_SUFFIX}-absent")
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False
@@ -170,7 +173,7 @@ def _read_record(folder: Path) -> _BuildRecord | None:
 
 def _digest_model(folder: Path) -> str:
     """A hash that changes if one of the model's files is edited, truncated or removed."""
-    files = (file for file in list_files(folder) if _STAGING not in file.relative_to(folder).parts)
+    files = (file for file in list_files(folder) if STAGING_SUFFIX not in file.relative_to(folder).parts)
     return digest_files(folder, (file for file in files if file != folder / RECORD))
 
 

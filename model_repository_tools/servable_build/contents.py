@@ -9,14 +9,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
+from model_repository_tools.repository.writer import RECORD
 from model_repository_tools.servable_build.declared import MODEL_SUFFIXES
 from model_repository_tools.sources.archives import SizeBudget
 from model_repository_tools.sources.exports import Export, servable_versions
-from tritongate_core.files import copy_file, link_file, list_files
+from tritongate_core.files import STAGING_SUFFIX, copy_file, link_file, list_files
 from tritongate_core.model_formats import recognise
 
 _IGNORED_NAMES = {"__pycache__", "__MACOSX", ".git", ".DS_Store", "serving_logs", "unix_socket_files"}
-_IGNORED_FOLDER_MARKERS = ("pyvenv.cfg", "tritongate.json")  # A virtual environment, and a model that we built.
+_IGNORED_FOLDER_MARKERS = ("pyvenv.cfg", RECORD)  # A virtual environment, and a model that we built.
 
 
 def find_files(export: Export, limit: int) -> dict[str, Path]:
@@ -70,7 +71,7 @@ def _walk(root: Path, version: int | None) -> Iterator[Path]:
 
     def visit(folder: Path, ancestors: frozenset[str], *, models: bool) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
-            if path.name in _IGNORED_NAMES or path.name.endswith(".tritongate-staging"):
+            if path.name in _IGNORED_NAMES or path.name.endswith(STAGING_SUFFIX):
                 continue
             if path.is_file() and (models or not path.name.lower().removesuffix(".data").endswith(MODEL_SUFFIXES)):
                 yield path

@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, first_line
 from tritongate_core.files import inside, keep_executable
 
 _MAX_FILES = 100_000
@@ -59,7 +59,7 @@ def unpack(path: Path, folder: Path, limit: int) -> None:
         # A damaged offset or stream can raise an OSError too. Any other errno is a problem with the disk.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
-        cause = str(error).partition("\n")[0].rstrip(":")
+        cause = first_line(error).rstrip(":")
         raise UserError(f"it cannot be unpacked ({cause}); pack or download it again, as tar or zip") from None
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote
 
+from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from tritongate_core.errors import UserError
 from tritongate_core.model_formats import STANDALONE
 
@@ -17,7 +18,7 @@ _MAX_SHOWN = 4096
 _FILE_FORMATS = "|".join(model_format.suffix[1:] for model_format in STANDALONE if not model_format.marker_files)
 _SUFFIX = re.compile(rf"\.({_FILE_FORMATS}|zip|tgz|tbz2?|(tar\.)?(gz|bz2|xz)|tar)$", re.IGNORECASE)
 
-MARKER_FILES = ("servable_config.py", *(name for model_format in STANDALONE for name in model_format.marker_files))
+MARKER_FILES = (CONFIG_FILE, *(name for model_format in STANDALONE for name in model_format.marker_files))
 """A path to one of these files means the folder that holds it."""
 
 

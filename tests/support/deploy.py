@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import re
 import shlex
 import shutil
@@ -13,10 +12,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
 import yaml
 
-from tests.support import commands, corpus
+from tests.support import commands, corpus, environments
 
 DEPLOY = corpus.ROOT / "deploy"
 CHART = DEPLOY / "helm" / "tritongate"
@@ -43,8 +41,7 @@ def tool(name):
             shutil.rmtree(_TOOLS / name, ignore_errors=True)
             install(name)
     if not program.exists():
-        stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
-        stop(f"this check of deploy/ needs {name}; put it, or {installer}, on PATH")
+        environments.unavailable(f"this check of deploy/ needs {name}; put it, or {installer}, on PATH")
     return str(program)
 
 

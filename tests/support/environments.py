@@ -1,10 +1,13 @@
-"""Environments for the official clients, whose needs clash with ours."""
+"""What the tests fetch: environments for the official clients, whose needs clash with ours, and tools and models."""
 
 import fcntl
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.support.corpus import ROOT
 
@@ -31,3 +34,8 @@ def drive(python, driver, calls):
     done = subprocess.run(command, input=json.dumps(calls), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def unavailable(reason):
+    """Skips the test, except in CI, where it fails."""
+    (pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip)(reason)

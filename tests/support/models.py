@@ -1,20 +1,18 @@
 """Small ONNX models, written in ONNX's text syntax, and a real one."""
 
-import os
-
 import onnx
-import pytest
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from gateway.dispatch.services import TritonModel, signatures_of
+from tests.support import awkward_onnx, environments
 from tritongate_core.manifest import Manifest, Policy, TensorSpec
 from tritongate_core.tensor import DTYPES
 
 
 def write_onnx(path, graph):
     path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {graph}'), path)
+    onnx.save(awkward_onnx.parse(graph), path)
     return path
 
 
@@ -44,8 +42,7 @@ def minilm(folder):
     try:
         (folder / "minilm.onnx").symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     except LocalEntryNotFoundError as error:
-        stop = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
-        stop(f"the model cannot be downloaded: {error}")
+        environments.unavailable(f"the model cannot be downloaded: {error}")
     return folder / "minilm.onnx"
 
 

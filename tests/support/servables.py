@@ -2,12 +2,12 @@
 
 import json
 import textwrap
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-DATA = Path(__file__).parents[1] / "data"
+from tests.support.corpus import DATA
+
 SAMPLES = DATA / "servables"
 RECORDED = DATA / "mindspore_golden" / "servables"
 PREAMBLE = "import numpy as np\nfrom mindspore_serving.server import register\n"

@@ -1,13 +1,12 @@
 """Lets a side that predicts be compared with one that is asked to Classify or Regress."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from tritongate.client.urls import CLASSIFY
 from tritongate.compare.interface import Side, TensorOrder
-from tritongate_core.compare.answers import Answer, CallFailure, Outputs
+from tritongate_core.compare.answers import Answer, Outputs
 from tritongate_core.request_files import Sample
 
 
@@ -23,11 +22,7 @@ class ExamplesSide:
         return self._side.tensor_order()
 
     def answer(self, sample: Sample) -> Answer:
-        answer = self._side.answer(sample)
-        parts = [
-            part if isinstance(part, CallFailure) else self._as_returned(part, sample.outputs) for part in answer.parts
-        ]
-        return dataclasses.replace(answer, parts=parts)
+        return self._side.answer(sample).map_outputs(lambda outputs: self._as_returned(outputs, sample.outputs))
 
     def _as_returned(self, outputs: Outputs, output_filter: Sequence[str]) -> Outputs:
         if len(outputs) != 1:

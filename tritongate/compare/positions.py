@@ -1,10 +1,9 @@
 """Lets a side that knows tensors by position, as EAS's PyTorch processor does, be compared with one that names them."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from tritongate.compare.interface import Side, TensorOrder
-from tritongate_core.compare.answers import Answer, CallFailure, Outputs
+from tritongate_core.compare.answers import Answer, Outputs
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas import real_name
 
@@ -22,8 +21,7 @@ class NamedSide:
 
     def answer(self, sample: Sample) -> Answer:
         answer = self._side.answer(sample if self._side.takes_positions else sample.named(*self._order))
-        parts = [part if isinstance(part, CallFailure) else self._named(part) for part in answer.parts]
-        return dataclasses.replace(answer, parts=parts)
+        return answer.map_outputs(self._named)
 
     def _named(self, outputs: Outputs) -> Outputs:
         return {real_name(name, self._order.outputs): array for name, array in outputs.items()}

@@ -1,8 +1,8 @@
 """A side's answer to a request, in one form for every protocol."""
 
 import enum
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,10 @@ class Answer:
         return next(
             (part for part in self.parts if isinstance(part, CallFailure) and part.kind is FailureKind.NO_ANSWER), None
         )
+
+    def map_outputs(self, change: Callable[[Outputs], Outputs]) -> "Answer":
+        """With each part changed that is not a failure."""
+        return replace(self, parts=[part if isinstance(part, CallFailure) else change(part) for part in self.parts])
 
 
 def instance_outputs(values: Mapping[str, Any]) -> Outputs:

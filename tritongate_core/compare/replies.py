@@ -13,7 +13,7 @@ from grpc import StatusCode
 
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Notation, instance_outputs
 from tritongate_core.contract.rows import Failure
-from tritongate_core.errors import CallError, quote, shorten
+from tritongate_core.errors import AbandonedError, CallError, quote, shorten
 from tritongate_core.manifest import Policy
 from tritongate_core.tensor import Arrays, Tensor, to_array
 from tritongate_core.wire import causes, compression
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 _GRPC_PREFIX_BYTES = 5
 _GRPC_CODES = {str(code.value[0]): code.name for code in StatusCode}
 _CODECS = {"gzip": "gzip", "deflate": "zlib", "zlib": "zlib", "zstd": "zstd", "lz4": "lz4", "snappy": "snappy"}
-_CALLER_LEFT = 499
+_CALLER_LEFT = AbandonedError.status
 
 
 class RawReply(NamedTuple):

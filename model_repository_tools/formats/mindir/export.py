@@ -13,7 +13,7 @@ from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.formats.child import time_limit
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, first_line
 from tritongate_core.files import copy_file
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
 from tritongate_core.model_formats import MINDIR
@@ -36,8 +36,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         with time_limit():
             results = runner.run_all([np.zeros(np.abs(_shape(one), dtype=int), _dtype(one).numpy) for one in declared])
     except (RuntimeError, ValueError, TypeError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"MindSpore cannot run it on the CPU ({cause}); convert it to ONNX") from None
+        raise UserError(f"MindSpore cannot run it on the CPU ({first_line(error)}); convert it to ONNX") from None
     shapes = [shape for value in model.graph.output for shape in _output_shapes(value)]
     outputs = tuple(
         TensorSpec(f"y{index}", DTYPES[array.dtype.name], shapes[index] if len(shapes) == len(results) else None)

@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from model_repository_tools.formats.onnx import files
+from model_repository_tools.formats.trace import closure
 
 _RECURRENT = ("LSTM", "GRU", "RNN")  # As suffixes, for DynamicQuantizeLSTM and the like.
 _DIVISIONS = ("Div", "Mod")
@@ -106,13 +107,7 @@ def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, list[str]]]:
 
 
 def _upstream(tensors: Iterable[str], sources: dict[str, list[str]]) -> set[str]:
-    found = set(tensors)
-    pending = list(found)
-    while pending:
-        fresh = set(sources.get(pending.pop(), ())) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return closure(tensors, lambda tensor: sources.get(tensor, ()))
 
 
 def _open_axes(value: onnx.ValueInfoProto) -> frozenset[str]:

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from model_repository_tools.backends.runner import Runner
+from model_repository_tools.formats.onnx.files import subgraphs
 from model_repository_tools.formats.onnx.idioms import with_flat_indexes
 from model_repository_tools.formats.onnx.rules import rule
 from model_repository_tools.formats.rows.facts import FIXED, MAX_NUMBERS, Op, constant
@@ -77,8 +78,7 @@ def _constant(name: str, value: Any) -> Op:
 def _sources(node: onnx.NodeProto) -> tuple[str, ...]:
     """A node's inputs, and whatever its subgraphs read from outside."""
     names = list(node.input)
-    for attribute in node.attribute:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            names += [name for inner in graph.node for name in _sources(inner)]
-            names += [output.name for output in graph.output]
+    for graph in subgraphs(node):
+        names += [name for inner in graph.node for name in _sources(inner)]
+        names += [output.name for output in graph.output]
     return tuple(names)

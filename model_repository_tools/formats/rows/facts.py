@@ -68,6 +68,10 @@ class Rows:
         return self.content if isinstance(self.content, tuple) else (self.content,) * width
 
 
+ONE_PER_ROW = Rows(0, sizes.ROW_COUNT)
+"""The fact about a signature's inputs: axis 0 has one entry for each row, with that row's own values."""
+
+
 def by_column(columns: Sequence[Content]) -> Content | tuple[Content, ...]:
     return columns[0] if len(set(columns)) == 1 else tuple(columns)
 

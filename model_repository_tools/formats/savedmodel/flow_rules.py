@@ -15,6 +15,7 @@ from model_repository_tools.formats.rows.facts import (
     DEAD,
     FIXED,
     NOT_TRACED,
+    ONE_PER_ROW,
     Doubt,
     Fact,
     Numbers,
@@ -35,8 +36,7 @@ from model_repository_tools.formats.rows.facts import (
 from model_repository_tools.formats.rows.sizes import ROW, ROW_COUNT
 from model_repository_tools.formats.trace import downstream
 
-_ROWS = Rows(0, ROW_COUNT)
-_ROW_NUMBERS = replace(_ROWS, content=ROW_COUNT)
+_ROW_NUMBERS = replace(ONE_PER_ROW, content=ROW_COUNT)
 _CHOOSES = "chooses a branch by all rows of the call"
 _HANDS_ON = "hands a value from one row to the next"
 
@@ -218,7 +218,7 @@ def list_length(step: Step, source: int) -> Fact:
 def unstack(step: Step, source: int, places: int | None = None) -> Fact:
     """A TensorArray's op also takes the places to write to, and last the array, which has to be new."""
     order, old = (None, None) if places is None else (step.fact(places), step.fact(step.arity - 1))
-    if step.fact(source) == _ROWS:
+    if step.fact(source) == ONE_PER_ROW:
         require((order, old) in ((None, None), (_ROW_NUMBERS, RowList(filled=False))))
         return RowList(filled=True)
     require(order is None or (is_fixed(order) and old == TensorList(None)))
@@ -233,7 +233,7 @@ def stack(step: Step, source: int, places: int | None = None) -> Fact:
     order = None if places is None else step.fact(places)
     if step.fact(source) == RowList(filled=True):
         require(order in (None, _ROW_NUMBERS))
-        return _ROWS
+        return ONE_PER_ROW
     require(order is None or is_fixed(order))
     element = _element(step, source)
     return replace(element, axis=element.axis + 1) if isinstance(element, Rows) else element

@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from model_repository_tools.formats.savedmodel.branches import Branches, Scalar, data_inputs
+from model_repository_tools.formats.savedmodel.branches import Branches, Scalar, data_inputs, tensor_name
 from model_repository_tools.formats.savedmodel.branches import node_name as node_name
 
 
@@ -206,7 +206,7 @@ def _upstream(
     while pending:
         reference = pending.pop()
         name = node_name(reference)
-        is_fed = (reference if ":" in reference else f"{reference}:0") in fed
+        is_fed = tensor_name(reference) in fed
         if reference.startswith("^") and f"{name}:0" in fed:  # TensorFlow moves such an edge only from a placeholder.
             is_fed = nodes[name].op in ("Placeholder", "PlaceholderWithDefault")
         if name in nodes and name not in needed and name not in skipped and not is_fed:

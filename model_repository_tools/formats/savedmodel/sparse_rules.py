@@ -12,6 +12,7 @@ from model_repository_tools.formats.rows import index, move, sizes
 from model_repository_tools.formats.rows.facts import (
     COUNTS_ROWS,
     NOT_KNOWN,
+    ONE_PER_ROW,
     OWN,
     PADS_ROWS,
     POSITIONAL,
@@ -27,8 +28,6 @@ from model_repository_tools.formats.rows.facts import (
 )
 from model_repository_tools.formats.rows.index import entries_of, selection
 from model_repository_tools.formats.rows.sizes import ROW_COUNT, UNKNOWN, VARIES, Count, Unit
-
-_ROWS = Rows(0, ROW_COUNT)
 
 
 def where(step: Step) -> Fact:
@@ -81,7 +80,7 @@ def fill_empty_rows(step: Step) -> list[Fact]:
     indices = _indices(step, 0, 2, 1)
     entries = Count(1, Unit(("filled", indices.size), in_every_row=True))
     rest = [OWN if column is OWN else POSITIONAL for column in indices.columns(step.shape(0)[1])[1:]]
-    return [Rows(0, entries, content=by_column([ROW_COUNT, *rest])), Rows(0, entries), _ROWS]
+    return [Rows(0, entries, content=by_column([ROW_COUNT, *rest])), Rows(0, entries), ONE_PER_ROW]
 
 
 def cross(step: Step, node: Any) -> list[Fact]:
@@ -89,8 +88,8 @@ def cross(step: Step, node: Any) -> list[Fact]:
     step.require_fixed(but=range(3 * count + dense))
     for feature in range(count):
         _indices(step, feature, 2 * count + feature, count + feature)
-    require(all(step.fact(3 * count + feature) == _ROWS for feature in range(dense)))
-    return _sparse_tensor(step.op.outputs[0], _ROWS)
+    require(all(step.fact(3 * count + feature) == ONE_PER_ROW for feature in range(dense)))
+    return _sparse_tensor(step.op.outputs[0], ONE_PER_ROW)
 
 
 def unique(step: Step) -> list[Fact]:
@@ -110,14 +109,14 @@ def _segments(step: Step, ids: int, total: int | None) -> Rows:
 
 def segment_reduce(step: Step) -> Fact:
     require(step.own_rows(0).layout == _segments(step, 1, 2 if step.has(2) else None).layout)
-    return _ROWS
+    return ONE_PER_ROW
 
 
 def sparse_segment_reduce(step: Step) -> Fact:
     gathered = index.gather(step, 0) if isinstance(step.fact(0), Rows) else step.own_rows(1)
     require(is_fixed(step.fact(0)) or entries_of(step, 0).content is OWN)
     require(gathered == replace(_segments(step, 2, 3 if step.has(3) else None), content=OWN))
-    return _ROWS
+    return ONE_PER_ROW
 
 
 def to_dense(step: Step) -> Fact:
@@ -125,7 +124,7 @@ def to_dense(step: Step) -> Fact:
     shape = step.vector(1)
     require(step.rank(0) == 2, NOT_KNOWN)
     if shape == [ROW_COUNT, VARIES]:
-        index.scatter_nd(step, _ROWS, 0, 2)
+        index.scatter_nd(step, ONE_PER_ROW, 0, 2)
         return Padded(ROW_COUNT, step.vector(3)[0])
     require(VARIES not in shape, PADS_ROWS)
     return index.scatter_nd(step, move.fill(shape, UNKNOWN), 0, 2)
@@ -141,7 +140,7 @@ def padded_one_hot(step: Step, padded: Padded, axis: int) -> Fact:
 def dense_matmul(step: Step, node: Any) -> Fact:
     step.require_fixed(but=[0, 1, 2])
     require(not node.attr["adjoint_a"].b and _indices(step, 0, 2, 1).content == (ROW_COUNT, OWN))
-    return _ROWS
+    return ONE_PER_ROW
 
 
 def ragged_to_dense(step: Step, node: Any) -> Fact:
@@ -152,7 +151,7 @@ def ragged_to_dense(step: Step, node: Any) -> Fact:
     require(len(shape) > 1 and isinstance(shape[1], int) and shape[1] >= 0, PADS_ROWS)
     require(shape[0] in (-1, ROW_COUNT) and all(map(sizes.is_fixed, shape[1:])), COUNTS_ROWS)
     require(step.own_rows(1).layout == _segments(step, 4, 3).layout)
-    return _ROWS
+    return ONE_PER_ROW
 
 
 def partition(step: Step, node: Any) -> list[Fact]:

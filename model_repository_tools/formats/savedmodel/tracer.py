@@ -9,6 +9,7 @@ from tensorflow.core.protobuf import config_pb2
 
 from model_repository_tools.backends.tensorflow_runner import SignatureRunner
 from model_repository_tools.formats.rows.facts import Op
+from model_repository_tools.formats.savedmodel.branches import data_inputs, tensor_name
 from model_repository_tools.formats.savedmodel.flow_rules import with_control_flow
 from model_repository_tools.formats.savedmodel.graph import node_name
 from model_repository_tools.formats.savedmodel.idioms import with_idioms
@@ -46,7 +47,7 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
                 if shapes.setdefault(tensor := f"{node.node_name}:{output.slot}", shape) != shape:
                     shapes[tensor] = None
     nodes = {node.name: node for graph in metadata.partition_graphs for node in graph.node}
-    sources = {name: _data_inputs(node) for name, node in nodes.items()}
+    sources = {name: _input_tensors(node) for name, node in nodes.items()}
     # Between devices a tensor goes from a _Send to the _Recv that names it.
     sent = {node.attr["tensor_name"].s: sources[name] for name, node in nodes.items() if node.op.endswith("Send")}
     sources |= {name: sent[node.attr["tensor_name"].s] for name, node in nodes.items() if node.op.endswith("Recv")}
@@ -61,12 +62,8 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     return Trace(with_idioms(with_control_flow(_ops(nodes, sources, shapes), of_any_length)), used, results, shapes)
 
 
-def _data_inputs(node: Any) -> tuple[str, ...]:
-    return tuple(_tensor(name) for name in node.input if not name.startswith("^"))
-
-
-def _tensor(reference: str) -> str:
-    return reference if ":" in reference else f"{reference}:0"
+def _input_tensors(node: Any) -> tuple[str, ...]:
+    return tuple(map(tensor_name, data_inputs(node)))
 
 
 def _ops(nodes: Mapping[str, Any], sources: Mapping[str, tuple[str, ...]], traced: Iterable[str]) -> list[Op]:
@@ -99,7 +96,7 @@ def _conditions(node: Any, nodes: Mapping[str, Any]) -> tuple[str, ...]:
         reference = pending.pop()
         source = nodes[node_name(reference)]
         if source.op in ("Switch", "RefSwitch", "_SwitchN"):
-            found.add(_data_inputs(source)[1] if reference.startswith("^") else _tensor(reference))
+            found.add(_input_tensors(source)[1] if reference.startswith("^") else tensor_name(reference))
         elif source.op in ("Identity", "NoOp") and source.name not in seen:
             seen.add(source.name)
             pending += source.input

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tritongate_core.files import STAGING_SUFFIX
+
 _IGNORED_NAMES = ("__pycache__", ".git")
-_STAGING_SUFFIX = ".tritongate-staging"
 _MIN_POLL_SECONDS = 0.25
 _MAX_CPU_SHARE = 0.02  # Of one core: a large tree is polled less often.
 
@@ -40,7 +41,7 @@ def _walk(path: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[FileSta
     elif (folder := (status.st_dev, status.st_ino)) not in ancestors:  # Symbolic links may form a cycle.
         yield FileState(path)
         for name in names:
-            if name not in _IGNORED_NAMES and not name.endswith(_STAGING_SUFFIX):
+            if name not in _IGNORED_NAMES and not name.endswith(STAGING_SUFFIX):
                 yield from _walk(os.path.join(path, name), (*ancestors, folder))
 
 

@@ -49,6 +49,13 @@ class Repository(Protocol):
         """Runs for as long as this Triton does. It raises to have Triton restarted."""
 
 
+async def restore_and_maintain(models: LoadedModels, triton: server.TritonProcess, tasks: asyncio.TaskGroup) -> None:
+    """Load the models into a new Triton, and start the tasks that keep them healthy."""
+    await models.restore(triton)
+    tasks.create_task(models.reload_dead_models())
+    tasks.create_task(shared_memory.keep_free(triton, models))
+
+
 class FixedRepository:
     """Triton loads it once, at start-up. Without the load API, only a restart can replace a model's process."""
 
@@ -96,9 +103,7 @@ class WatchedRepository:
         self._initial: InitialLoad | None = None
 
     async def serve(self, triton: server.TritonProcess, tasks: asyncio.TaskGroup, on_ready: OnReady) -> None:
-        await self._models.restore(triton)
-        tasks.create_task(self._models.reload_dead_models())
-        tasks.create_task(shared_memory.keep_free(triton, self._models))
+        await restore_and_maintain(self._models, triton, tasks)
         changes = ChangeDetector(self._read_state, _QUIET_SECONDS)
         restarted = self._initial is not None  # If so, the source may have changed while Triton was down.
         self._initial = self._initial or await self._load_initial()

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tritongate.supervisor.process import children
-from tritongate.supervisor.triton import server, shared_memory
+from tritongate.supervisor.triton import server
 from tritongate.supervisor.triton.incidents import Incidents
-from tritongate.supervisor.triton.lifecycle import InitialLoad, OnReady
+from tritongate.supervisor.triton.lifecycle import InitialLoad, OnReady, restore_and_maintain
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository
 from tritongate.supervisor.triton.updates import Updater, log_changes
@@ -58,9 +58,7 @@ class ServiceRepository:
         return update
 
     async def serve(self, triton: server.TritonProcess, tasks: asyncio.TaskGroup, on_ready: OnReady) -> None:
-        await self._models.restore(triton)
-        tasks.create_task(self._models.reload_dead_models())
-        tasks.create_task(shared_memory.keep_free(triton, self._models))
+        await restore_and_maintain(self._models, triton, tasks)
         running: dict[str, asyncio.Task[None]] = {}
         with self._expose():
             on_ready(InitialLoad({}, {}, 0))
