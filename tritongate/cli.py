@@ -32,7 +32,7 @@ _OPTIONS = {
     "triton": options.TritonOptions,
     "inspect": options.InspectOptions,
 }
-"""The other commands are not here: they need only the base install, and declare their own arguments."""
+"""The other commands declare their own arguments, so their modules must be importable with the base install."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import ClassVar
 
 CAUSE_HEADER = "tritongate-cause"
-"""The response header, or gRPC trailer, in which the gateway gives a failed call's `status`.
+"""The gRPC trailer in which the gateway gives a failed call's `status`.
 
 gRPC and MindSpore Serving use one code for several causes. With this, our client need not read the message.
 """

@@ -1,8 +1,8 @@
 """What a Triton model says about the service that it belongs to.
 
 The manifest is one JSON value in the config's `parameters`, and a stored format: docs/reference/repository.md specifies
-it. A reader ignores keys that it does not know, so a new key needs a new format number only if ignoring
-it would be unsafe.
+it. A reader ignores keys that it does not know, so a new key needs a new format number only if ignoring it would be
+unsafe.
 """
 
 import dataclasses

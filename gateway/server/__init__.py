@@ -1,1 +1,1 @@
-"""The ASGI app and what surrounds every protocol: deadlines, health, metrics, the listener."""
+"""The ASGI app and what surrounds every protocol: probes, metrics, logs and the listener."""

@@ -20,7 +20,7 @@ class WorkerSettings:
     workers: int
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
-    """Workers reload the tokens when the file is saved again. Other changes need a restart."""
+    """Workers reload the tokens when the file is saved again. Any field not marked so needs a restart."""
     token_names_checked: bool = False
     """Whether the supervisor reports tokens that name no service. It cannot when Triton is not its own."""
     starting: list[str] = field(default_factory=list)

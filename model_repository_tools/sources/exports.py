@@ -54,7 +54,7 @@ class Export:
 
 
 def fetch_source(service: ServiceConfig, folder: Path, limit: int) -> tuple[list[Export], Path | None, list[str]]:
-    """Return what a build of the service needs: its exports, its warm-up file if usable, and notes for the user."""
+    """Return what a build of the service needs: its exports, its warm-up file if usable, and warnings for the user."""
     if not service.location:
         raise UserError("it has no source; set one")
     if service.device != "gpu" and (service.tensorrt or service.mixed_precision):

@@ -1,4 +1,4 @@
-"""Reads TensorFlow Serving's models.config and batching parameters."""
+"""Reads TensorFlow Serving's models.config, batching parameters and monitoring config."""
 
 import os
 import re

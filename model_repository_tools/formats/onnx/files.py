@@ -114,9 +114,8 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int, ...] | None:
 
 def infer_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     """The type and shape of each tensor, in subgraphs too, as far as they are declared or can be inferred."""
-    with contextlib.suppress(
-        onnx.shape_inference.InferenceError
-    ):  # ONNX Runtime says better what is wrong, if anything.
+    # ONNX Runtime says better what is wrong, if anything.
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
         model = onnx.shape_inference.infer_shapes(model)
     found: dict[str, onnx.ValueInfoProto] = {}
     for graph in graphs(model):
