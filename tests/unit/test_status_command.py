@@ -139,6 +139,14 @@ def test_it_speaks_mutual_tls(document, status, tmp_path):
         assert "give a PEM file" in status(url, "--ca", tmp_path / "absent", code=1)
 
 
+def test_serve_names_the_old_grpc_port_and_an_edit_of_it(capsys):
+    notes = CutoverNotes(set)
+    for port in (8500, 8509):
+        old = dataclasses.replace(OLD, grpc_url=f"{OLD.url}:{port}")
+        notes.show(worker_settings(cutover=CutoverPlan(old, {})))
+        assert capsys.readouterr().out.endswith(f"go to {OLD.url}, or to {old.grpc_url} if they are gRPC\n")
+
+
 def test_serve_says_each_thing_about_its_plan_once(capsys):
     known = [None, {"ranker", "plain"}, {"ranker", "plain"}]
     notes = CutoverNotes(lambda: known.pop(0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from gateway.cutover.plan import CutoverPlan
+from gateway.cutover.plan import CutoverPlan, OldServer
 from gateway.server.settings import WorkerSettings
 from tritongate.commands import console
 from tritongate_core.errors import nearest_name, quote
@@ -23,7 +23,7 @@ class CutoverNotes:
             return
         if (ours := self._read_names()) is not None:
             self._checked = settings
-        destination = f"go to {plan.old.url}" if plan.old else "are answered here, since the file has no `old` for them"
+        destination = _destination(plan.old)
         if destination != self._destination:
             console.say(f"Calls that the cut-over file does not list {destination}")
         warnings = [] if ours is None else list(_unknown_names(plan, ours))
@@ -36,6 +36,12 @@ class CutoverNotes:
             if warning not in self._warnings:
                 console.warn(warning)
         self._destination, self._warnings = destination, warnings
+
+
+def _destination(old: OldServer | None) -> str:
+    if old is None:
+        return "are answered here, since the file has no `old` for them"
+    return f"go to {old.url}" if old.grpc_url == old.url else f"go to {old.url}, or to {old.grpc_url} if they are gRPC"
 
 
 def _unknown_names(plan: CutoverPlan, ours: Collection[str]) -> Iterator[str]:
