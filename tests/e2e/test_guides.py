@@ -115,6 +115,11 @@ def test_every_client_gets_the_answer(reader):
     assert list(map(len, answers)) == [2, 1, 1, 1]
 
 
+def assert_finds_the_old_server_equal(printed, old):
+    """As `compare`'s OLD side, which is the one that gets TRITONGATE_OLD_TOKEN."""
+    assert re.search(rf"^old .*:{old.port}/", printed, re.MULTILINE) and "Equal: " in printed
+
+
 def assert_migrates(reader, port, service, call):
     """The guide's gateway passes `legacy` on, finds the service's answers equal, and takes it over at 100."""
     gateway = eas.Client(reader.port(port))
@@ -135,33 +140,40 @@ def assert_migrates(reader, port, service, call):
     wait_for(lambda: counted_after_a_call("tritongate_cutover_requests_total", 'side="new"'))
 
 
-def test_the_eas_guide_moves_a_fleet(reader):
+def test_the_eas_guide_moves_a_fleet(reader, old):
     write_service_jsons(reader.folder, "../models")
     (reader.folder / "requests/warm_up.bin").write_bytes(eas.encode(X))
-    assert "Equal: " in reader.follow(GUIDES / "migrate-eas.md")
+    assert_finds_the_old_server_equal(reader.follow(GUIDES / "migrate-eas.md"), old)
     assert_migrates(reader, 8080, "ranker", lambda: y_of(reader.port(8080), token="ranker-token"))
 
 
-def test_the_tf_serving_guide_moves_a_fleet(reader):
+def test_the_tf_serving_guide_moves_a_fleet(reader, old):
     entries = "".join(f'config {{ name: "{name}" base_path: "models/{name}" }}' for name in ("ranker", "recall"))
     (reader.folder / "models.config").write_text(f"model_config_list {{ {entries} }}")
     (reader.folder / "requests/body.json").write_text('{"instances": [[1.0, 2.0]]}')
-    assert "Equal: " in reader.follow(GUIDES / "migrate-tf-serving.md")
+    assert_finds_the_old_server_equal(reader.follow(GUIDES / "migrate-tf-serving.md"), old)
     with Client(f"grpc://127.0.0.1:{reader.port(8500)}/ranker") as client:
         assert_migrates(reader, 8501, "ranker", lambda: client.predict(X))
 
 
-def test_the_mindspore_guide_moves_a_fleet(reader):
+def test_the_mindspore_guide_moves_a_fleet(reader, old):
     instance = {"x": list(range(784))}
     (reader.folder / "requests/body.json").write_text(json.dumps({"instances": [instance]}))
-    assert "Equal: " in reader.follow(GUIDES / "migrate-mindspore.md")
+    assert_finds_the_old_server_equal(reader.follow(GUIDES / "migrate-mindspore.md"), old)
     with Client(f"mindspore://127.0.0.1:{reader.port(5500)}/mlp/classify") as client:
         assert_migrates(reader, 1500, "mlp", lambda: client.predict(instance))
 
 
-def test_the_cutover_guide_shares_a_services_calls(reader):
-    assert re.search(r"ranker +new +5%", reader.follow(GUIDES / "cutover.md"))
+def test_the_cutover_guide_shares_a_services_calls_and_explains_a_difference(reader):
+    models.times(reader.folder / "models/ranker/7/model.onnx", 4)
+    steps = reader.steps(GUIDES / "cutover.md")
+    _, _, status = next(steps), next(steps), next(steps)
+    assert re.search(r"ranker +new +5%", status)
     assert y_of(reader.port(8080), "legacy") == [[5, 10]]
+    recording = reader.folder / "requests.jsonl"
+    wait_for(lambda: y_of(reader.port(8080)) and recording.exists() and recording.read_text().endswith("\n"))
+    with pytest.raises(AssertionError, match=r"y +DIFFERS .*: old 6\.0, new 8\.0"):  # `compare` exits with 1.
+        next(steps)
 
 
 def test_the_ranking_guide_scores_a_list_alike_in_both_forms(reader):
