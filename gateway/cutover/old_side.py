@@ -16,7 +16,7 @@ from gateway.dispatch.context import LARGE_BYTES
 from gateway.protocols import grpc_framing
 from gateway.protocols.exchange import SLOW_READER_SECONDS, Exchange, Send
 from tritongate_core.compare.replies import RawReply
-from tritongate_core.errors import AbandonedError, InternalError, InvalidArgumentError, NotReadyError
+from tritongate_core.errors import AbandonedError, InvalidArgumentError, NotReadyError
 
 _log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ class OldSide:
         # Where one host name served all clients, `old` easily names what is now the gateway.
         if any(name == _VIA and self._own_mark in value for name, value in headers):
             self._warn(url, "it leads back to this gateway; give the old server's own name, or its old_address")
-            raise InternalError("the cut-over file's `old` leads back to this gateway")
+            raise NotReadyError("the cut-over file's `old` leads back to this gateway")
         headers.append((_VIA, self._own_mark))
         return exchange.scope["method"], url + exchange.target, pyqwest.Headers(headers), body or None
 

@@ -33,6 +33,11 @@ class CutoverPlan:
     """For the calls that no listed service claims. If there is none, we answer them."""
     services: Mapping[str, Split]
 
+    @property
+    def is_empty(self) -> bool:
+        """Then the move is over, and the gateway answers as it does with no plan."""
+        return not (self.old or self.services)
+
     @staticmethod
     def from_json(value: Mapping[str, Any]) -> "CutoverPlan":
         services = {name: Split(**{**one, "old": OldServer(**one["old"])}) for name, one in value["services"].items()}

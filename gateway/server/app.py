@@ -116,7 +116,9 @@ class App:
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         path = scope["path"]
-        cutover = self._cutover if path != status.GRPC_HEALTH_PATH else None
+        cutover = self._cutover
+        if cutover and (cutover.plan.is_empty or path == status.GRPC_HEALTH_PATH):
+            cutover = None
         budget = cutover.budget if cutover else self._budget
         exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, budget)
         if route := self._status_routes.get(path):

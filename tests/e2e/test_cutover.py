@@ -209,6 +209,15 @@ def test_a_broken_edit_changes_nothing(move):
     assert move.gateway.client().predict("changed", {"x": X})["y"].tolist() == [[3.5, -3.5]]
 
 
+def test_an_edit_ends_the_move_and_loses_no_request(move):
+    move.set(["changed"])
+    with traffic.steady(move.port, "changed") as callers:
+        move.file.write_text("services: {}")
+        callers.wait_for_factor(3.5)
+    assert (set(callers.factors), callers.failures) == ({3, 3.5}, [])
+    assert move.gateway.client().request("POST", "/api/predict/unlisted", b"").status == 404
+
+
 def test_an_old_server_with_another_certificate_is_not_called(move):
     trustme.CA().cert_pem.write_to_path(move.folder / "other.pem")
     move.set(old={**move.old, "old_ca": "other.pem"})

@@ -152,6 +152,14 @@ def test_with_no_old_server_at_the_top_we_answer_what_is_not_listed(scenario):
     scenario(steps, {"plain": (0, 0)}, everything_else=False)
 
 
+def test_an_empty_plan_ends_the_cut_over(scenario):
+    async def steps(gateway, _old):
+        assert (await gateway.send(PLAIN, ROW)).status == 200
+        assert (await gateway.send("/api/v1/servicediscovery/upstreams/other", method="GET")).status == 404
+
+    scenario(steps, everything_else=False)
+
+
 def test_calls_are_shared_as_the_dial_says(scenario):
     async def steps(gateway, old):
         for _ in range(400):
@@ -307,7 +315,7 @@ def test_a_request_that_comes_back_to_the_gateway_is_refused(scenario, caplog):
     async def steps(gateway, old):
         await gateway.send("/anything")
         again = await gateway.send("/anything", b"", {b"tritongate-via": old.requests[0][1]["tritongate-via"].encode()})
-        assert (again.status, len(old.requests)) == (500, 1)
+        assert (again.status, len(old.requests)) == (503, 1)
 
     scenario(steps)
     assert "leads back to this gateway" in caplog.text

@@ -31,6 +31,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert read(tmp_path, content) == PLAN
 
 
+def test_an_empty_plan_has_to_be_spelt_out(tmp_path):
+    assert read(tmp_path, "format: 1\nservices: {}").is_empty
+
+
 def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
     plan = read(
@@ -59,6 +63,7 @@ def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
     [
         ("", "expected keys with values"),
         ("format: 1", "at old: it is missing"),
+        ("format: 1\nservices:", "or end the move with"),
         ("format: 2\nold: http://a", "upgrade Tritongate"),
         ("old: old-host", "at old: expected http://HOST"),
         ("old: http://a/api/predict/ranker", "leave out any path"),

@@ -107,7 +107,7 @@ class WorkerConfig:
             if isinstance(error, OSError):
                 cause = f"cannot write to {self._folder} ({error.strerror}); free some space there"
             if cause != self._errors.get(what):
-                _log.error("%s. The earlier %s stay in use", cause, what)
+                _log.error("%s%s The earlier %s stay in use", cause, "" if cause.endswith("?") else ".", what)
             self._errors[what] = cause
             return False
         self._errors.pop(what, None)

@@ -33,8 +33,9 @@ class CutoverFile:
         old = _read_old(top, None, ca)
         entries = {name: top.child(f"services.{name}", entry) for name, entry in top.named("services").items()}
         top.reject_unknown_keys()
-        if not old and not entries:
-            raise top.error("old", "it is missing; give the old server's URL, as in `old: https://old-host`")
+        # A save that failed halfway must not move all the traffic to us, so an empty plan has to be spelt out.
+        if not old and not entries and top.raw("services") != {}:
+            raise top.error("old", "it is missing; give the old server's URL, or end the move with `services: {}`")
         services = {name: _read_split(entry, old, self._read_ca(entry) or ca) for name, entry in entries.items()}
         return CutoverPlan(old, services)
 
