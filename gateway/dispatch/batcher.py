@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Protocol
 
 from gateway.dispatch import merging, retries
 from gateway.dispatch.batch_queue import BatchQueue, RequestPart
@@ -26,8 +27,6 @@ from tritongate_core.call_cost import CallCost
 from tritongate_core.errors import quote
 from tritongate_core.tensor import size_of, split_rows
 
-CallCounter = Callable[[tuple[str, int], int, float, float], None]
-"""Counts a call to Triton: its service and version, its requests, the oldest one's wait, and the call's seconds."""
 SuspectReporter = Callable[[ServedSignature, Tensors, tuple[str, ...]], None]
 """Is given the inputs and output names of each request that may have crashed the model."""
 
@@ -45,6 +44,15 @@ _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth 
 _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU from the model.
 
 
+class CallMetrics(Protocol):
+    """Of the calls to Triton, by service and version."""
+
+    def count_call(self, version: tuple[str, int], requests: int, queue_seconds: float) -> None:
+        """When it is sent. `queue_seconds` is the wait of its oldest request."""
+
+    def time_call(self, version: tuple[str, int], seconds: float) -> None: ...
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class _RoutedPart(RequestPart):
     """Of a request that is split, or on trial. It is never merged."""
@@ -55,11 +63,11 @@ class _RoutedPart(RequestPart):
 
 class ModelBatcher:
     def __init__(
-        self, signature: ServedSignature, client: InferenceClient, count_call: CallCounter, suspect: SuspectReporter
+        self, signature: ServedSignature, client: InferenceClient, metrics: CallMetrics, suspect: SuspectReporter
     ) -> None:
         self.signature = signature
         self._client = client
-        self._count_call = count_call
+        self._metrics = metrics
         self._suspect = suspect
         self._loop = asyncio.get_running_loop()
         manifest = signature.model.manifest
@@ -311,13 +319,14 @@ class ModelBatcher:
             traces = [part.context.trace for part in parts if part.context.trace]
             trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
         route = first.route if isinstance(first, _RoutedPart) else None
-        waited, sent = self._loop.time() - first.arrived, time.perf_counter()
+        version, sent = self.version, time.perf_counter()
+        self._metrics.count_call(version, len(parts), self._loop.time() - first.arrived)
         try:
             result = await self._client.infer(
                 signature, inputs, first.outputs, rows, first.undeclared_shapes, trace, route
             )
         finally:
-            self._count_call(self.version, len(parts), waited, time.perf_counter() - sent)
+            self._metrics.time_call(version, time.perf_counter() - sent)
         self._concurrency, self._last_seconds = result.concurrency, result.seconds
         if first.cost:
             first.cost.observe(size, result.seconds, size_of(result.outputs))

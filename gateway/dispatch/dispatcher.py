@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gateway.dispatch import retries
 from gateway.dispatch.admission import RateLimiter, TokenChecker, TokenProof
-from gateway.dispatch.batcher import CallCounter, ModelBatcher
+from gateway.dispatch.batcher import CallMetrics, ModelBatcher
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch
 from gateway.dispatch.context import RequestContext
@@ -31,7 +31,7 @@ class Dispatcher:
         pool: TritonPool,
         tokens: TokenChecker,
         folder: Path,
-        count_call: CallCounter,
+        metrics: CallMetrics,
     ) -> None:
         self.catalog = Catalog(pool)
         self.tokens = tokens
@@ -40,7 +40,7 @@ class Dispatcher:
         shared = SharedTimes(folder)
         self._limiter = RateLimiter(shared)
         self._quarantine = Quarantine(shared, folder)
-        self._count_call = count_call
+        self._metrics = metrics
 
     def precheck_token(self, authorization: bytes) -> None:
         """For a protocol that names the service in the body: reject a bad token before buffering that body."""
@@ -152,7 +152,7 @@ class Dispatcher:
         batcher = self._batchers.get(signature.key)
         # A changed config gets a new batcher, because the old one has grouped its requests by the old rules.
         if batcher is None or batcher.signature.model.stamp != signature.model.stamp:
-            batcher = ModelBatcher(signature, self._client, self._count_call, self._quarantine.suspect)
+            batcher = ModelBatcher(signature, self._client, self._metrics, self._quarantine.suspect)
             self._batchers[signature.key] = batcher
         batcher.signature = signature
         return batcher

@@ -47,7 +47,7 @@ class App:
                 settings.record, settings.record_max_bytes, settings.record_rate, compares=bool(settings.cutover)
             )
             self._files += self._recorder.files
-        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics.count_call)
+        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
         self._probes = WorkerProbes(dispatcher.catalog, self._metrics, folder, settings.workers)

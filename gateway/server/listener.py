@@ -112,14 +112,19 @@ def _tls_socket(folder: Path, *, verify_clients: bool) -> dict[str, Any]:
 
 def _refuse_undecodable_paths(http: dict[str, Any]) -> None:
     """pyvoy never answers a request whose path does not unescape to UTF-8, so Envoy must do so first."""
-    escaped = {"header": {"name": ":path", "string_match": {"contains": "%"}}}
     invalid = {"not_rule": {"url_path": {"path": {"safe_regex": {"regex": _UTF8_PATH}}}}}
-    policy = {"permissions": [{"and_rules": {"rules": [escaped, invalid]}}], "principals": [{"any": True}]}
+    policy = {"permissions": [invalid], "principals": [{"any": True}]}
     guard = {
         "@type": "type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC",
         "rules": {"action": "DENY", "policies": {"undecodable": policy}},
     }
-    http["http_filters"].insert(0, {"name": "envoy.filters.http.rbac", "typed_config": guard})
+    # The filter costs each request that it runs on a few microseconds, so only an escaped path turns it on.
+    name = "envoy.filters.http.rbac"
+    enabled = {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "config": {}}
+    http["http_filters"].insert(0, {"name": name, "typed_config": guard, "disabled": True})
+    escaped = {"prefix": "", "headers": [{"name": ":path", "string_match": {"contains": "%"}}]}
+    (host,) = http["route_config"]["virtual_hosts"]
+    host["routes"] = [{"match": escaped, "non_forwarding_action": {}, "typed_per_filter_config": {name: enabled}}]
     denied = {"status_code_filter": {"comparison": {"value": {"default_value": 403, "runtime_key": "unset"}}}}
     text = {"inline_string": "the path is not percent-encoded UTF-8; encode it so\n"}
     http["local_reply_config"] = {"mappers": [{"filter": denied, "status_code": 400, "body": text}]}

@@ -90,10 +90,12 @@ class Metrics:
         labels = (service.name, service.version, protocol, status) if service else ("", "", protocol, status)
         observe(self._requests, labels, _SECONDS, seconds)
 
-    def count_call(self, version: tuple[str, int], requests: int, queue_seconds: float, triton_seconds: float) -> None:
+    def count_call(self, version: tuple[str, int], requests: int, queue_seconds: float) -> None:
         observe(self._merged, version, _MERGED, requests)
         observe(self._queue_seconds, version, _SECONDS, queue_seconds)
-        observe(self._triton_seconds, version, _SECONDS, triton_seconds)
+
+    def time_call(self, version: tuple[str, int], seconds: float) -> None:
+        observe(self._triton_seconds, version, _SECONDS, seconds)
 
     def count_cutover(self, service: str, side: str, failed: bool, seconds: float) -> None:
         """`side` is the one whose reply the caller got."""

@@ -65,8 +65,9 @@ class Rig:
         self.open.set()
         self._function = function
         client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1))
+        metrics = SimpleNamespace(count_call=lambda *_: None, time_call=lambda *_: None)
         self.batcher = ModelBatcher(
-            served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, lambda *_: None, lambda *_: None
+            served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, metrics, lambda *_: None
         )
 
     async def _infer(self, _signature, inputs, outputs, *_):
