@@ -231,7 +231,7 @@ def _tf_serving(gateway: commands.Running, requests: Sequence[Arrays], outputs: 
 
 def _triton(running: commands.Running, model: str, requests: Sequence[Arrays], outputs: tuple[str, ...]) -> _Server:
     bodies = [triton.encode_request(model, for_triton(request), outputs, {}) for request in requests]
-    call = commands.open_channel(running.port).unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    call = commands.open_channel(running.port).unary_unary(triton.MODEL_INFER)
     return _Server(
         "Triton called directly, portable repository",
         process_tree(running),

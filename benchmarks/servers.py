@@ -11,6 +11,7 @@ import psutil
 from benchmarks.targets import TOKEN, EasTarget, LoadTarget, TfServingGrpc, TritonGrpc, TritonHttp
 from benchmarks.workloads import Workload
 from tests.support import commands
+from tritongate_core.wire.triton import MODEL_INFER
 
 TRITON_HTTP, TRITON_GRPC = "Triton, binary HTTP", "Triton, gRPC"
 ADAPTER, MOSEC = "Obvious adapter", "mosec"
@@ -46,9 +47,7 @@ def start(workload: Workload, export: Path, *, baselines: bool = True) -> Iterat
         worker, embedded = worker_and_rest(gateway)
         targets: list[LoadTarget] = [
             TritonHttp(TRITON_HTTP, http_port, f"/v2/models/{TRITON_MODEL}/infer", triton_tree, []),
-            TritonGrpc(
-                TRITON_GRPC, triton.port, "/inference.GRPCInferenceService/ModelInfer", triton_tree, [], TRITON_MODEL
-            ),
+            TritonGrpc(TRITON_GRPC, triton.port, MODEL_INFER, triton_tree, [], TRITON_MODEL),
             EasTarget(SIGNED, gateway.port, "/api/predict/bench", worker, embedded, signs=True),
             EasTarget(PLAIN, gateway.port, "/api/predict/bench", worker, embedded),
             TfServingGrpc(TF_SERVING, gateway.port, "/tensorflow.serving.PredictionService/Predict", worker, embedded),

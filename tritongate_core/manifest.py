@@ -9,7 +9,7 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,6 +93,11 @@ class Method:
     outputs: tuple[str, ...]
 
 
+def own_methods(names: Iterable[str]) -> list[str]:
+    """Those that the servable registers. The others, such as `@call_model_0`, run a declared model directly."""
+    return [name for name in names if not name.startswith("@")]
+
+
 @dataclass(frozen=True, slots=True)
 class PackedSignature:
     """One signature of a packed model, with its aliases. The other fields are as in `Manifest` and `Policy`."""
@@ -139,6 +144,18 @@ class Manifest:
     """What a model that takes packed calls has instead of `inputs` and `outputs`."""
     concurrency: int = 0
     """How many packed calls an instance runs at once; 0 leaves it to the cores of Triton's host."""
+
+    def only_signature(self, max_batch_size: int) -> PackedSignature:
+        """For a model with named tensors: its one signature, as a packed model would list it."""
+        return PackedSignature(
+            names=tuple(self.signatures),
+            inputs=self.inputs,
+            outputs=self.outputs,
+            max_batch_size=max_batch_size,
+            max_queue=self.policy.max_queue,
+            stateful=self.stateful,
+            padded_outputs=self.padded_outputs,
+        )
 
     def dumps(self) -> str:
         methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}

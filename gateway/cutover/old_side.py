@@ -127,7 +127,7 @@ class OldSide:
         # The client would make such a path a part of the host's name, or turn it into another service's path.
         if not exchange.scope["raw_path"].startswith(b"/") or _NOT_CANONICAL.search(exchange.scope["path"]):
             raise InvalidArgumentError("expected a path that starts with a slash, and has no backslash, . or ..")
-        is_grpc = exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE)
+        is_grpc = grpc_framing.is_grpc(exchange)
         url, client = server.grpc_url if is_grpc else server.url, self._clients.get((server, is_grpc))
         if client is None:
             if len(self._clients) >= _MAX_CLIENTS:  # Edits to the file leave unused ones behind.

@@ -18,7 +18,7 @@ from gateway.cutover.old_side import Body, CutShortError, OldSide, Relayed
 from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.protocols import eas, grpc_framing
+from gateway.protocols import eas
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply, Send
 from gateway.protocols.runner import HandlerRunner, refuse
 from tritongate_core.compare.replies import RawReply, status_of
@@ -30,6 +30,7 @@ from tritongate_core.errors import (
     RateLimitError,
     UnauthenticatedError,
 )
+from tritongate_core.wire.grpc_frames import PREFIX_BYTES
 
 _NO_FALLBACK = (UnauthenticatedError.status, RateLimitError.status, AbandonedError.status)
 """The statuses with which we refuse a caller on purpose, or have lost it."""
@@ -97,7 +98,7 @@ class Cutover:
             return Delivery(exchange, eas.discovery_reply(exchange))  # The old answer would lead clients past us.
         body = None
         if calls.names_service_in_body(exchange, handler):
-            body = await _read(exchange, grpc_framing.PREFIX_BYTES)
+            body = await _read(exchange, PREFIX_BYTES)
             call = await calls.from_body(exchange, handler, body)
         else:
             call = calls.from_path(exchange, handler)

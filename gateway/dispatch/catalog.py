@@ -79,8 +79,8 @@ class Catalog:
         await self._next_refresh.wait()
         return self._reachable
 
-    async def watch(self, on_refresh: Callable[[bool], None]) -> None:
-        """Refresh until cancelled. After each attempt, `on_refresh` is told whether the catalog is ready."""
+    async def watch(self, on_refresh: Callable[[], None]) -> None:
+        """Refresh until cancelled. `on_refresh` is called after each attempt."""
         while True:
             refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
             self._refresh_requested.clear()
@@ -96,7 +96,7 @@ class Catalog:
                 self._reachable = False
                 await asyncio.sleep(_POLL_SECONDS)
             refreshed.set()
-            on_refresh(self.ready)
+            on_refresh()
             await asyncio.sleep(_MIN_POLL_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS if self.ready else _MIN_POLL_SECONDS):

@@ -53,8 +53,7 @@ class InferenceClient:
         timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
         if model.manifest.packed:
             call = PackedCall(signature.names[0], inputs, outputs, rows)
-            # Triton delays a call until its batch is full. One that cannot be merged claims a full batch, and so runs.
-            batch_rows = rows or (model.max_batch_size if model.has_queue_delay else 1)
+            batch_rows = rows or model.undelayed_rows
             request = triton.encode_packed_request(model.name, call, batch_rows, model.stamp)
             reply = triton.decode_packed_response(await self.pool.infer(model, request, timeout, trace, route))
             return InferenceResult(_requested(signature, reply.outputs, outputs), reply.seconds, reply.concurrency)
@@ -81,7 +80,7 @@ def to_triton(signature: ServedSignature, inputs: Tensors, rows: int) -> tuple[T
     """Return the tensors to send, and the envelope from which our backends restore their true shapes."""
     batched, envelope = signature.max_rows > 0, {}
     if batched and not rows:
-        if _is_ours(signature) and max(tensor.shape[0] for tensor in inputs.values()) > signature.max_rows:
+        if signature.model.runs_our_backend and max(tensor.shape[0] for tensor in inputs.values()) > signature.max_rows:
             return _in_envelope(signature, inputs)  # Padding to a common row count would exceed the batch size.
         envelope = {name: tensor.shape for name, tensor in inputs.items()}
         inputs = _pad(signature, inputs)
@@ -108,11 +107,6 @@ def _in_envelope(signature: ServedSignature, inputs: Tensors) -> tuple[Tensors, 
     return to_triton(signature, zeros, shared_rows(zeros))[0], envelope
 
 
-def _is_ours(signature: ServedSignature) -> bool:
-    """Whether its backend reads the envelope."""
-    return signature.model.built_by_us and not signature.model.native
-
-
 def _zeros(spec: TensorSpec) -> Tensor:
     shape = tuple(max(size, 1) for size in spec.shape or (1,))
     return Tensor(spec.dtype, shape, bytes(_size_of_zeros(spec.dtype, shape)))
@@ -125,7 +119,7 @@ def _size_of_zeros(dtype: DType, shape: tuple[int, ...]) -> int:
 def _pad(signature: ServedSignature, inputs: Tensors) -> Tensors:
     """Triton needs every input of a batched model to have the same number of rows, and at least one."""
     rows = max((tensor.shape[0] for tensor in inputs.values()), default=0)
-    if rows and not _is_ours(signature):
+    if rows and not signature.model.runs_our_backend:
         counts = ", ".join(f"{tensor.shape[0]} for {quote(name)}" for name, tensor in inputs.items())
         raise InvalidArgumentError(f"expected the same number of rows in every input of a batched model, got {counts}")
     rows = max(rows, 1)

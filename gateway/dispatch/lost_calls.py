@@ -81,8 +81,8 @@ class LostCallDetector:
     async def _last_death(self, model: TritonModel) -> float:
         """The time before which calls went to a process that has since died."""
         sent = self._loop.time()
-        # The ping claims a full batch, so that Triton does not delay it. It has no stamp, as any config may answer.
-        ping = triton.encode_packed_request(model.name, PING, model.max_batch_size if model.has_queue_delay else 1, "")
+        # The ping has no stamp, as any config may answer.
+        ping = triton.encode_packed_request(model.name, PING, model.undelayed_rows, "")
         try:
             died = sent - triton.decode_packed_response(await self._send(model, ping, _PING_SECONDS)).uptime
         except NotSentError:

@@ -13,10 +13,10 @@ from gateway.dispatch.services import TritonModel, read_stamp
 from gateway.dispatch.triton_errors import translate_error
 from tritongate_core.contract.parameters import STAMP
 from tritongate_core.errors import NotReadyError, NotSentError, StaleStampError
+from tritongate_core.wire.triton import MODEL_INFER
 
 _BULK_BYTES = 256 << 10
 _QUERY_SECONDS = 5
-_INFER = "/inference.GRPCInferenceService/ModelInfer"
 _CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -45,7 +45,7 @@ class Replica:
         """By model name, until when the pool prefers other replicas."""
         # Large calls have a connection of their own, so that small ones do not queue behind their bytes.
         self._channels = [_open_channel(address, name, credentials) for _ in range(2)]
-        self._small, self._bulk = (channel.unary_unary(_INFER) for channel in self._channels)
+        self._small, self._bulk = (channel.unary_unary(MODEL_INFER) for channel in self._channels)
         self._stub, self._bulk_stub = map(GRPCInferenceServiceStub, self._channels)
         self._lost_calls = LostCallDetector(self._send)
 

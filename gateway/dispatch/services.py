@@ -16,7 +16,6 @@ from tritongate_core.manifest import (
     PREDICT_METHOD,
     Manifest,
     ManifestError,
-    PackedSignature,
     Policy,
     TensorSpec,
 )
@@ -47,8 +46,14 @@ class TritonModel:
     cuts_strings_at_nul: bool = False
 
     @property
-    def checks_stamp(self) -> bool:
+    def runs_our_backend(self) -> bool:
+        """If so, it checks a call's stamp and reads its envelope."""
         return self.built_by_us and not self.native
+
+    @property
+    def undelayed_rows(self) -> int:
+        """The rows that a packed call claims if it cannot be merged. Triton delays a call until its batch is full."""
+        return self.max_batch_size if self.has_queue_delay else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,14 +183,6 @@ def _derive_manifest(config: Any, version: int) -> Manifest:
 def signatures_of(model: TritonModel) -> list[ServedSignature]:
     """A packed model lists its signatures. Any other model is one signature."""
     manifest = model.manifest
-    whole = PackedSignature(
-        names=tuple(manifest.signatures),
-        inputs=manifest.inputs,
-        outputs=manifest.outputs,
-        max_batch_size=model.max_batch_size,
-        max_queue=manifest.policy.max_queue,
-        padded_outputs=manifest.padded_outputs,
-    )
     return [
         ServedSignature(
             key=f"{model.name}/{number}",
@@ -200,7 +197,7 @@ def signatures_of(model: TritonModel) -> list[ServedSignature]:
             padded_outputs=one.padded_outputs,
             input_checks=_input_checks(one.inputs),
         )
-        for number, one in enumerate(manifest.packed or [whole])
+        for number, one in enumerate(manifest.packed or [manifest.only_signature(model.max_batch_size)])
     ]
 
 

@@ -96,7 +96,7 @@ class TritonPool:
             replica = replicas.pop(0)
             try:
                 await replica.require_same_build(model)
-                if route.trial and model.checks_stamp:
+                if route.trial and model.runs_our_backend:
                     await replica.require_live_processes(model, request, timeout)
                 return replica
             except NotReadyError:
@@ -155,7 +155,7 @@ async def _infer_pinned(
         route.failed = True
         _avoid(replica, model)
         if route.trial and isinstance(error, ProcessDiedError):
-            route.crashed = model.checks_stamp  # Otherwise it may have been dead already.
+            route.crashed = model.runs_our_backend  # Otherwise it may have been dead already.
         elif route.trial and retries.may_have_crashed_model(error):
             route.crashed = not await replica.is_live()
         raise

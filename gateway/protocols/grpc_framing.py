@@ -12,6 +12,7 @@ from gateway.protocols.exchange import Exchange, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, UnimplementedError, quote
 from tritongate_core.wire import compression
+from tritongate_core.wire.grpc_frames import CODECS, PREFIX_BYTES, holds_one_message
 from tritongate_core.wire.tf_serving.grpc_codec import parse
 
 CONTENT_TYPE = b"application/grpc"
@@ -34,12 +35,14 @@ _CODES = {
     503: StatusCode.UNAVAILABLE,
 }
 _OK = ((b"grpc-status", b"0"),)
-PREFIX_BYTES = 5
-_CODECS = {b"gzip": "gzip", b"deflate": "zlib"}
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_MESSAGE_BYTES = 2000  # Before escaping. Clients turn long trailers into RESOURCE_EXHAUSTED.
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+
+
+def is_grpc(exchange: Exchange) -> bool:
+    return exchange.headers.get(b"content-type", b"").startswith(CONTENT_TYPE)
 
 
 async def receive(exchange: Exchange) -> bytes:
@@ -55,15 +58,15 @@ def client_timeout(exchange: Exchange) -> float | None:
 
 
 async def unframe(exchange: Exchange, body: bytes) -> bytes:
-    if int.from_bytes(body[1:PREFIX_BYTES]) != len(body) - PREFIX_BYTES:
+    if not holds_one_message(body):
         raise InvalidArgumentError("expected the body to be exactly one gRPC message")
     if not body[0]:
         return body[PREFIX_BYTES:]
-    encoding = exchange.headers.get(b"grpc-encoding", b"")
-    if encoding not in _CODECS:
-        raise UnimplementedError(f"the compression {quote(encoding.decode('latin-1'))} is unknown; use gzip or deflate")
+    encoding = exchange.headers.get(b"grpc-encoding", b"").decode("latin-1")
+    if encoding not in CODECS:
+        raise UnimplementedError(f"the compression {quote(encoding)} is unknown; use gzip or deflate")
     message = await asyncio.to_thread(
-        compression.decompress, _CODECS[encoding], body[PREFIX_BYTES:], exchange.body_limit
+        compression.decompress, CODECS[encoding], body[PREFIX_BYTES:], exchange.body_limit
     )
     exchange.context.reserve(len(message))
     return message

@@ -11,6 +11,7 @@ from tritongate_core import errors
 from tritongate_core.contract import rows
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, InvalidArgumentError, NotServedError, quote, quote_all
+from tritongate_core.manifest import own_methods
 from tritongate_core.wire.mindspore import grpc_codec, rest_codec
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec
 from tritongate_core.wire.mindspore.instances import Instance
@@ -38,7 +39,7 @@ class _MindSporeBase(ProtocolHandler):
             raise NotServedError(f"{_describe(spec)}, servable is not available") from None
         signature = service.methods.get(spec.method)
         if signature is None:
-            methods = [name for name in service.methods if not name.startswith("@")]
+            methods = own_methods(service.methods)
             hint = f"use one of {quote_all(methods)}" if methods else "it takes EAS and TensorFlow Serving calls"
             raise NotServedError(f"{_describe(spec)}, method is not available; {hint}")
         return signature.model.manifest.methods[spec.method].inputs

@@ -23,7 +23,7 @@ class Router:
         path = exchange.scope["path"]
         if eas_routes.PREDICT in path:
             return self._hosted_tf_serving if eas_tf_serving.is_hosted(exchange) else self._eas
-        if exchange.headers.get(b"content-type", b"").startswith(grpc_framing.CONTENT_TYPE):
+        if grpc_framing.is_grpc(exchange):
             return self._grpc_routes.get(path, self._tf_serving_grpc)
         if path.startswith(tf_serving_rest.ROUTE):
             return self._tf_serving_rest

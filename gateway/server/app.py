@@ -87,7 +87,7 @@ class App:
             await file.flush()
         self._metrics.close()
 
-    def _on_catalog_refresh(self, _ready: bool) -> None:
+    def _on_catalog_refresh(self) -> None:
         self._probes.refresh()
         self._budget.share_among(len(self._dispatcher.catalog.services))
         self._dispatcher.drop_unused_batchers()

@@ -10,6 +10,7 @@ import mindspore
 import numpy as np
 from numpy.typing import NDArray
 
+from tritongate_core.errors import first_line
 from tritongate_core.tensor import Arrays
 
 from .runner import LoadError, Runtime, import_packages
@@ -28,7 +29,7 @@ class MindirRunner:
             mindspore.set_context(mode=mindspore.GRAPH_MODE, device_target="CPU")
             self._cell = mindspore.nn.GraphCell(mindspore.load(str(path)))
         except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise LoadError(
                 f"MindSpore {mindspore.__version__} cannot load it ({cause}); export it again, not encrypted"
             ) from error

@@ -9,7 +9,7 @@ from model_repository_tools.planning.probe import take_rows
 from model_repository_tools.planning.report import ModelPlan, ModelReport, Warmup
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import packed, parameters
-from tritongate_core.manifest import PackedSignature, TensorSpec
+from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import DTYPES, from_array
 
 _PER_SIGNATURE = 'see "signatures"'
@@ -27,7 +27,7 @@ def pack_signatures(plans: Sequence[ModelPlan], service: ServiceConfig) -> Model
         stateful=stateful,
         policy=service.policy_with(service.scheduling),
         padded_outputs=None,
-        packed=tuple(map(_packed_signature, reports)),
+        packed=tuple(report.manifest.only_signature(report.max_batch_size) for report in reports),
         concurrency=1 if stateful else service.concurrency or 0,
     )
     only = reports[0] if len(reports) == 1 else None
@@ -51,19 +51,6 @@ def pack_signatures(plans: Sequence[ModelPlan], service: ServiceConfig) -> Model
         warmups=[warmup for plan in plans for warmup in _packed_warmups(plan)],
         instances=1 if stateful else max(plan.instances for plan in plans),
         batch_delay_us=max((plan.batch_delay_us for plan in plans if plan.report.max_batch_size), default=0),
-    )
-
-
-def _packed_signature(report: ModelReport) -> PackedSignature:
-    manifest = report.manifest
-    return PackedSignature(
-        names=tuple(manifest.signatures),
-        inputs=manifest.inputs,
-        outputs=manifest.outputs,
-        max_batch_size=report.max_batch_size,
-        max_queue=manifest.policy.max_queue,
-        stateful=manifest.stateful,
-        padded_outputs=manifest.padded_outputs,
     )
 
 

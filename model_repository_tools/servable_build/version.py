@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from model_repository_tools.backends.servable.binding import DIRECTORY, Binding, BoundGraph
-from model_repository_tools.backends.servable.mindspore_api.definition import Definition, model_method
+from model_repository_tools.backends.servable.binding import DIRECTORY, Binding, BoundGraph, all_methods
+from model_repository_tools.backends.servable.mindspore_api.definition import Definition
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import open_export
 from model_repository_tools.planning.analysis import analyse_signature
@@ -120,9 +120,7 @@ def _plan_stages(
     common: Manifest, definition: Definition, bound: _Bound, service: ServiceConfig, directory: Path
 ) -> ModelPlan:
     """The Triton model that clients call. It runs on the CPU, whichever device the declared models use."""
-    methods = list(definition.methods.values())
-    for key, subgraphs in bound.items():
-        methods += [model_method(key, number, len(g.inputs), len(g.outputs)) for number, g in enumerate(subgraphs)]
+    methods = all_methods(definition, bound)
     all_graphs = [graph for subgraphs in bound.values() for graph in subgraphs]
     manifest = dataclasses.replace(
         common,

@@ -66,7 +66,7 @@ class Triton:
     def infer(self, repository: Path, model: ModelReport, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Start Triton on a repository of this one model, call it once, and stop it."""
         with self._running(repository) as channel:
-            call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+            call = channel.unary_unary(wire.MODEL_INFER)
             try:
                 if not model.manifest.packed:
                     return wire.decode_response(call(wire.encode_request(model.name, inputs, (), {}), _CALL_SECONDS))

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from model_repository_tools.build import BuiltService
 from model_repository_tools.planning.report import ModelReport
 from tritongate.commands import console
-from tritongate_core.manifest import Manifest
+from tritongate_core.manifest import Manifest, own_methods
 
 
 def show_decisions(built: BuiltService) -> None:
@@ -33,7 +33,7 @@ def _role(manifest: Manifest) -> str:
     if manifest.internal:
         return "declared model"
     if manifest.methods:
-        return f"method {', '.join(name for name in manifest.methods if not name.startswith('@'))}"
+        return f"method {', '.join(own_methods(manifest.methods))}"
     names = [f"{name} (default)" if name == manifest.default_signature else name for name in manifest.signatures]
     return f"signature {', '.join(names)}"
 
@@ -89,9 +89,8 @@ def _model_addresses(url: str, name: str) -> Iterator[str]:
 
 
 def _servable_addresses(url: str, name: str, methods: Iterable[str]) -> Iterator[str]:
-    for method in methods:
-        if not method.startswith("@"):
-            yield f"    MindSpore REST   {url}/model/{_in_url(name)}:{_in_url(method)}"
+    for method in own_methods(methods):
+        yield f"    MindSpore REST   {url}/model/{_in_url(name)}:{_in_url(method)}"
     yield f"    MindSpore gRPC   {url.partition('://')[2]}, servable {name}"
 
 

@@ -14,9 +14,9 @@ from grpc import StatusCode
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Notation, instance_outputs
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import AbandonedError, CallError, quote, shorten
-from tritongate_core.manifest import Policy
+from tritongate_core.manifest import DECOMPRESSORS, Policy
 from tritongate_core.tensor import Arrays, Tensor, to_array
-from tritongate_core.wire import causes, compression
+from tritongate_core.wire import causes, compression, grpc_frames
 from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.generated import eas_pb2
@@ -27,9 +27,8 @@ from tritongate_core.wire.tf_serving import grpc_codec, rest_codec
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_GRPC_PREFIX_BYTES = 5
 _GRPC_CODES = {str(code.value[0]): code.name for code in StatusCode}
-_CODECS = {"gzip": "gzip", "deflate": "zlib", "zlib": "zlib", "zstd": "zstd", "lz4": "lz4", "snappy": "snappy"}
+_CODECS = {**grpc_frames.CODECS, **{codec: codec for codec in DECOMPRESSORS}}  # EAS announces these by their names.
 _CALLER_LEFT = AbandonedError.status
 
 
@@ -167,9 +166,10 @@ def _grpc_message(reply: RawReply, limit: int) -> bytes:
         raise ValueError(f"it has the HTTP status {reply.status}, and no gRPC status")
     if code != "OK":
         raise _FailedError(status_of(reply), _grpc_text(reply) or code)
-    if int.from_bytes(body[1:_GRPC_PREFIX_BYTES]) != len(body) - _GRPC_PREFIX_BYTES:
+    if not grpc_frames.holds_one_message(body):
         raise ValueError("it is not exactly one gRPC message")
-    return _unpacked(body[_GRPC_PREFIX_BYTES:], headers.get("grpc-encoding", "unnamed") if body[0] else "", limit)
+    encoding = headers.get("grpc-encoding", "unnamed") if body[0] else ""
+    return _unpacked(body[grpc_frames.PREFIX_BYTES :], encoding, limit)
 
 
 def _unpacked(body: bytes, encoding: str, limit: int) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
@@ -60,7 +60,14 @@ _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
 class UnpackedValuesError(Exception):
-    """A tensor has fields that its packed schema does not read. Writing it through the ordinary schema packs them."""
+    """A tensor has fields that its packed schema does not read."""
+
+
+def repacked(ordinary: type[Message], body: bytes) -> bytes:
+    """The remedy for UnpackedValuesError: the message, written again through its ordinary schema."""
+    message = ordinary.FromString(body)
+    message.DiscardUnknownFields()
+    return message.SerializeToString()
 
 
 class ShapeReader:

@@ -12,6 +12,7 @@ from tritongate_core.contract.shapes import Envelope
 from tritongate_core.tensor import DTYPES, TRITON_DTYPES, Buffer, DType, Tensor, raw_bytes
 from tritongate_core.wire.varints import prefix
 
+MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 _RAW_INPUT_CONTENTS = 7
 
 

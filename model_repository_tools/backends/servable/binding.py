@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runner import LoadError
+from .mindspore_api.definition import Definition, MethodDefinition, model_method
 
 FORMAT = 1
 DIRECTORY = "servables"
@@ -73,3 +74,11 @@ def _read_graph(fields: Mapping[str, Any]) -> BoundGraph:
 def _read_port(fields: Mapping[str, Any]) -> Port:
     shape = None if fields["shape"] is None else tuple(fields["shape"])
     return Port(fields["name"], fields["type"], shape, fields["stacked"])
+
+
+def all_methods(definition: Definition, models: Mapping[str, tuple[BoundGraph, ...]]) -> list[MethodDefinition]:
+    """The servable's own, and one for each subgraph of a declared model."""
+    methods = list(definition.methods.values())
+    for key, graphs in models.items():
+        methods += [model_method(key, index, len(one.inputs), len(one.outputs)) for index, one in enumerate(graphs)]
+    return methods

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from tritongate_core.contract.rows import FAILED, INVALID_INPUT, STAGE_FAILED, Failure
 
 from . import rows
-from .binding import Binding
+from .binding import Binding, all_methods
 from .deadline import BatchTimeout, Deadline
 from .functions import StageFunction, argmax
-from .mindspore_api.definition import MethodDefinition, Stage, model_method
+from .mindspore_api.definition import MethodDefinition, Stage
 from .mindspore_api.register import Registry
 from .mindspore_api.values import Instances, Outcome, Value
 from .models import BoundModel, Infer
@@ -35,9 +35,7 @@ class StagePipeline:
         self._width = width
         self._logged: set[tuple[str, type]] = set()
         self._models = {key: [BoundModel(graph, infer) for graph in graphs] for key, graphs in binding.models.items()}
-        methods = list(registry.definition.methods.values())
-        for key, graphs in binding.models.items():
-            methods += [model_method(key, index, len(g.inputs), len(g.outputs)) for index, g in enumerate(graphs)]
+        methods = all_methods(registry.definition, binding.models)
         self._methods = {method.name: method for method in methods}
         self._steps = {
             method.name: [self._make_step(method, stage, number) for number, stage in enumerate(method.stages, 1)]

@@ -18,6 +18,7 @@ import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 
 from tritongate_core.contract import parameters, rows, shapes
+from tritongate_core.manifest import own_methods
 
 from ..deployment import Deployment
 from ..runner import LoadError
@@ -50,7 +51,8 @@ class ServableModel:
         directory = deployment.version_folder / binding.DIRECTORY
         self._loaded = contextlib.ExitStack()  # Never closed: a stage may import modules at any time.
         registry = self._loaded.enter_context(loading.load(directory, bound.name))
-        built = {name: (m.inputs, m.outputs) for name, m in manifest.methods.items() if not name.startswith("@")}
+        own = own_methods(manifest.methods)
+        built = {name: (m.inputs, m.outputs) for name, m in manifest.methods.items() if name in own}
         found = {name: (m.input_names, m.output_names) for name, m in registry.definition.methods.items()}
         if found != built or set(registry.definition.models) != set(bound.models):
             raise LoadError("the servable declares other methods or models than when it was built; build it again here")

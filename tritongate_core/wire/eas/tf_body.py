@@ -100,9 +100,7 @@ def _parse(body: bytes) -> EasRequest:
         try:
             return _decode(body)
         except tensor_proto.UnpackedValuesError:
-            ordinary = eas_pb2.PredictRequest.FromString(body)
-            ordinary.DiscardUnknownFields()
-            return _decode(ordinary.SerializeToString())
+            return _decode(tensor_proto.repacked(eas_pb2.PredictRequest, body))
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
 

@@ -19,9 +19,7 @@ def decode_request(body: bytes, input_names: Sequence[str] = (), output_names: S
         try:
             return _decode(body, input_names, output_names)
         except tensor_proto.UnpackedValuesError:
-            ordinary = eas_pb2.TorchRequest.FromString(body)
-            ordinary.DiscardUnknownFields()
-            return _decode(ordinary.SerializeToString(), input_names, output_names)
+            return _decode(tensor_proto.repacked(eas_pb2.TorchRequest, body), input_names, output_names)
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid TorchRequest") from None
 

@@ -140,9 +140,7 @@ def _tensors(body: bytes, message: Message, field: str, ordinary: type[Message],
         try:
             return tensor_proto.decode(tensor_proto.by_name(getattr(message, field)), limit)
         except tensor_proto.UnpackedValuesError:
-            repacked = ordinary.FromString(body)
-            repacked.DiscardUnknownFields()
-            entries = getattr(message.FromString(repacked.SerializeToString()), field)
+            entries = getattr(message.FromString(tensor_proto.repacked(ordinary, body)), field)
             return tensor_proto.decode(tensor_proto.by_name(entries), limit)
     except DecodeError:
         raise _malformed(body) from None
