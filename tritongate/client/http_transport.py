@@ -90,11 +90,10 @@ class HttpTransport:
             if isinstance(error.args[-1], TimeoutError):
                 raise errors.DeadlineError(f"{address} did not take the request within the timeout") from None
             raise errors.UnreachableError(f"the connection to {address} broke ({error.args[-1]!r})") from None
-        cause = causes.stated(reply.headers)
         if reply.status != 200:
             text = causes.error_text(reply.data) or f"{address} gave no reason"
-            raise errors.error_for(cause or causes.of_http(reply.status, text), text, reply.status)
-        return TransportReply(reply.data, cause, reply.headers.get("Content-Encoding", "").lower())
+            raise errors.error_for(causes.of_http(reply.status, text), text, reply.status)
+        return TransportReply(reply.data, None, reply.headers.get("Content-Encoding", "").lower())
 
     async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
         import asyncio

@@ -52,6 +52,11 @@ def add_arguments(parser: argparse._ActionsContainer, side: str = "") -> None:
     add = parser.add_argument
     add(_flag(side, "token"), metavar="TOKEN", help=f"the service's token; also from {_variable(side)}")
     add(_flag(side, "token-file"), type=Path, metavar="FILE", help="a file that holds the token")
+    add_tls_arguments(parser, side)
+
+
+def add_tls_arguments(parser: argparse._ActionsContainer, side: str = "") -> None:
+    add = parser.add_argument
     add(_flag(side, "ca"), metavar="FILE", help="the authority that signed the server's certificate, as PEM")
     add(_flag(side, "certificate"), metavar="FILE", help="our own certificate, for mutual TLS")
     add(_flag(side, "private-key"), metavar="FILE", help="its key")

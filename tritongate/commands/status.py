@@ -9,7 +9,8 @@ from typing import Any
 import urllib3
 
 from tritongate.client.transport import Credentials
-from tritongate.commands import console
+from tritongate.commands import console, credentials
+from tritongate.tables import as_table
 from tritongate_core.errors import UserError
 
 _FORMAT = 1
@@ -27,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="the gateway or its --status-port, as http[s]://HOST[:PORT]")
     add("--json", action="store_true", help="print JSON instead of tables")
-    add("--ca", metavar="FILE", help="the authority that signed the server's certificate, as PEM")
-    add("--certificate", metavar="FILE", help="our own certificate, for mutual TLS")
-    add("--private-key", metavar="FILE", help="its key")
+    credentials.add_tls_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -93,12 +92,14 @@ def format_status(status: _Json) -> str:
     restarts = f". Restarts of Triton: {status['triton_restarts']}" if status["triton_restarts"] else ""
     parts = [
         f"{state}{restarts}. Counts are since the gateway started.",
-        _table(
+        as_table(
             ("SERVICE", "VERSION", "STATE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "RESTARTS", "FAILED UPDATES"),
             [_service_row(service) for service in services],
         ),
-        _table(("CUT-OVER", "SIDE", "PLANNED", "SHARE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "FALLBACKS"), sides),
-        _table(
+        as_table(
+            ("CUT-OVER", "SIDE", "PLANNED", "SHARE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "FALLBACKS"), sides
+        ),
+        as_table(
             ("COMPARED", "PLANNED", "EQUAL", "DIFFERENT", "INCONCLUSIVE", "DROPPED", "LARGEST DIFFERENCE"),
             [_comparison_row(name, move) for name, move in moving],
         ),
@@ -133,11 +134,3 @@ def _comparison_row(name: str, move: _Json) -> _Row:
 def _traffic(counts: _Json) -> _Row:
     latency = (f"{counts['latency'][key]:.1f}" if counts["latency"] else "-" for key in ("p50_ms", "p99_ms"))
     return counts["requests"], counts["errors"], *latency
-
-
-def _table(titles: _Row, rows: Sequence[_Row]) -> str:
-    if not rows:
-        return ""
-    lines = [[str(cell).replace("\n", "\\n") for cell in row] for row in (titles, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

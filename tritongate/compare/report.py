@@ -8,6 +8,7 @@ import numpy as np
 
 from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, counted, outcome
 from tritongate.compare.schedule import Schedule
+from tritongate.tables import as_table
 from tritongate_core.compare.verdict import Verdict
 from tritongate_core.errors import shorten
 
@@ -76,8 +77,8 @@ def as_text(report: Mapping[str, Any]) -> str:
     sides = [(name, *_latency_cells(report[name]["latency_ms"]), report[name]["side"]) for name in ("old", "new")]
     blocks = [
         settings,
-        _table(("", "median", "p95", "max", "side"), sides),
-        _table(("output", "result", "largest difference", "worst request"), [*map(_output_cells, report["outputs"])]),
+        as_table(("", "median", "p95", "max", "side"), sides),
+        as_table(("output", "result", "largest difference", "worst request"), [*map(_output_cells, report["outputs"])]),
         *("\n".join(_error_lines(errors)) for errors in report["errors"]),
         f"{_HEADLINES[report['verdict']]}: {_one_line(report['reason'], 1000)}",
     ]
@@ -110,9 +111,3 @@ def _error_lines(errors: Mapping[str, Any]) -> Iterator[str]:
 
 def _one_line(text: str, max_length: int) -> str:
     return shorten(" ".join(text.split()), max_length)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    cells = [[cell.replace("\n", "\\n") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells) if rows else ""
