@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.dispatch.triton_pool import TritonPool
 from tests.support.models import model
-from tritongate_core.errors import NotReadyError
+from tritongate_core.errors import NotReadyError, NotSentError
 
 MODEL = model([], [])
 
@@ -58,6 +58,15 @@ async def answerers(pool, trace=()):
     return {service_pb2.ModelInferResponse.FromString(reply).id for reply in replies}
 
 
+async def until_refused(replica):
+    """A call that meets a closing connection may have arrived, so the pool leaves its repeat to the dispatcher."""
+    while True:
+        with pytest.raises(NotReadyError) as caught:
+            await replica.infer(MODEL, b"", 30, ())
+        if isinstance(caught.value, NotSentError):
+            return
+
+
 def run(steps):
     async def main():
         async with contextlib.AsyncExitStack() as stack:
@@ -74,6 +83,7 @@ def test_calls_spread_and_go_round_a_replica_that_lacks_the_model_or_is_gone():
             pass
         first.has_model = False
         await second.server.stop(0)
+        await until_refused(pool._replicas[second.address])
         assert await answerers(pool, (("traceparent", "t"),)) == {third.address}
         assert (third.metadata["traceparent"], len(await pool.index()), pool.live_replicas) == ("t", 2, 2)
         third.has_model = False
