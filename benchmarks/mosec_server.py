@@ -17,7 +17,8 @@ class Inference(Worker):  # type: ignore[misc]  # mosec is an optional extra, so
         self._runner = open_runner(Path(os.environ["BENCH_EXPORT"]))
 
     def deserialize(self, data: bytes) -> Arrays:
-        return {name: to_array(tensor) for name, tensor in tf_body.decode_request(data).inputs.items()}
+        request = tf_body.decode_request(bytes(data))  # mosec may give a bytearray.
+        return {name: to_array(tensor) for name, tensor in request.inputs.items()}
 
     def forward(self, data: list[Arrays]) -> list[Arrays]:
         return run_merged(self._runner, data, ["y"])
