@@ -1,9 +1,10 @@
 """Checks a listed service's token before either side is called, whether or not our side has the service loaded."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from gateway.cutover.calls import Call
+from gateway.dispatch.admission import TokenProof
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols.eas_routes import EasRoutes
 from tritongate_core.errors import CallError, UnauthenticatedError
@@ -21,12 +22,15 @@ class TokenGuard:
             for name in reached:
                 self._dispatcher.check_token(name, call.proof)
         elif reached:
-            *others, last = self._members(call, reached[0])
-            for member in others:
-                with contextlib.suppress(UnauthenticatedError):
-                    return self._dispatcher.check_token(member, call.proof)
-            self._dispatcher.check_token(last, call.proof)
-        return None
+            self._check_any(self._members(call, reached[0]), call.proof)
+
+    def _check_any(self, names: Sequence[str], proof: TokenProof) -> None:
+        """The token of any one of these services will do."""
+        for name in names[:-1]:
+            with contextlib.suppress(UnauthenticatedError):
+                self._dispatcher.check_token(name, proof)
+                return
+        self._dispatcher.check_token(names[-1], proof)
 
     def _members(self, call: Call, listed: str) -> list[str]:
         """The services whose tokens open the call. On EAS, a name may be a group's."""

@@ -23,13 +23,13 @@ _log = logging.getLogger(__name__)
 Body = bytes | AsyncIterator[bytes]
 
 _VIA = "tritongate-via"
-_OF_ONE_HOP = frozenset(("connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade", "expect"))
+_HOP_BY_HOP = frozenset(("connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade", "expect"))
 _BROKEN_CONNECTION = (pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 _FAILURES = (OSError, RuntimeError, *_BROKEN_CONNECTION)
 _NOT_CANONICAL = re.compile(r"\\|/\.\.?(/|$)")
 _EVERY_HOST = "*,0.0.0.0/0,::/0"
 _CONNECT_SECONDS = 5
-_IDLE_SECONDS = 1  # Below servers' usual keep-alive, because a call that meets the server's close is lost.
+_IDLE_SECONDS = 1  # Below servers' usual keep-alive, because a call that meets the server's close fails.
 _MAX_CLIENTS = 1024
 _SWEEP_SECONDS = 1.0
 _WARN_SECONDS = 60
@@ -58,7 +58,7 @@ class OldSide:
     ) -> Relayed:
         """Answer the caller with the old server's reply, which is streamed unless it is to be read `whole` first.
 
-        A `repeatable` call is sent again if its connection breaks, as one does that the server is just closing.
+        A `repeatable` call is sent again if its connection breaks, which happens if the server was just closing it.
         The call has no deadline of ours: it lasts for as long as the caller waits. Raises CallError.
         """
         sender = _ReplySender(send)
@@ -174,13 +174,13 @@ class _ReplySender:
         self._start: dict[str, Any] = {}
         self._length = -1
 
-    def begin(self, status: int, named: pyqwest.Headers) -> None:
+    def begin(self, status: int, headers: pyqwest.Headers) -> None:
         # gRPC sends an error that has no message as headers alone.
-        is_grpc = named.get("content-type", "").encode().startswith(grpc_framing.CONTENT_TYPE)
-        self.has_trailers = is_grpc and "grpc-status" not in named
+        is_grpc = headers.get("content-type", "").encode().startswith(grpc_framing.CONTENT_TYPE)
+        self.has_trailers = is_grpc and "grpc-status" not in headers
         self._start = {"type": "http.response.start", "status": status, "trailers": self.has_trailers}
-        self._start["headers"] = _encoded(_end_to_end(named.items()))
-        self._length = -1 if self.has_trailers else int(named.get("content-length", -1))
+        self._start["headers"] = _encoded(_end_to_end(headers.items()))
+        self._length = -1 if self.has_trailers else int(headers.get("content-length", -1))
 
     async def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
@@ -229,7 +229,7 @@ def _new_transport(server: OldServer, url: str, is_grpc: bool) -> pyqwest.HTTPTr
 
 
 def _end_to_end(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers if name not in _OF_ONE_HOP]
+    return [(name, value) for name, value in headers if name not in _HOP_BY_HOP]
 
 
 def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:

@@ -49,7 +49,7 @@ class Delivery(NamedTuple):
     reply: Reply | None
     """None if the old side's reply has been sent."""
     side: str | None = None
-    """"old" or "new", or None if neither was chosen."""
+    """Which side answered, "old" or "new". None if neither was chosen."""
     service: str = ""
     """Its name in the cut-over file."""
     relayed_bytes: int = 0
@@ -74,7 +74,7 @@ class Cutover:
         """For the requests as they arrived. It is not our side's, which may be full when the old side is needed."""
         self.budget.share_among(2)  # There are always other services, on the old side.
         self._least_charge = max_bytes // (2 * max_requests)
-        """Through this, the budget also limits the number of requests, and shares that out too."""
+        """Even an empty request is charged this much, so the budget also limits how many each service has."""
         self.old = OldSide()
         self._new = NewSide(runner)
         self._dispatcher = dispatcher

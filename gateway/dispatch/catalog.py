@@ -29,7 +29,8 @@ class Catalog:
         self._warned_about: set[str] = set()
         self._indexed_names: set[str] = set()
         self._first_load_done = False
-        self._reachable = False
+        self.reachable = False
+        """Whether Triton answered when it was last asked."""
         self._refresh_requested = asyncio.Event()
         self._next_refresh = asyncio.Event()
         self.services: dict[str, list[Service]] = {}
@@ -38,12 +39,7 @@ class Catalog:
 
     @property
     def ready(self) -> bool:
-        return self._reachable and self._first_load_done and bool(self.services) and not self.starting
-
-    @property
-    def reachable(self) -> bool:
-        """Whether Triton answered when it was last asked."""
-        return self._reachable
+        return self.reachable and self._first_load_done and bool(self.services) and not self.starting
 
     def served_versions(self) -> set[tuple[str, int]]:
         return {(service.name, service.version) for versions in self.services.values() for service in versions}
@@ -52,7 +48,7 @@ class Catalog:
         name, version, label = ref
         versions = self.services.get(name)
         if versions is None or name in self.starting:
-            if not self._reachable or name in self.starting or self._is_loading(name):
+            if not self.reachable or name in self.starting or self._is_loading(name):
                 raise NotReadyError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
             raise NotServedError(f"there is no service {quote(name)}; check the name")
         if version is None and label is None:
@@ -77,7 +73,7 @@ class Catalog:
         self._configs_read_at = -math.inf
         self._refresh_requested.set()
         await self._next_refresh.wait()
-        return self._reachable
+        return self.reachable
 
     async def watch(self, on_refresh: Callable[[], None]) -> None:
         """Refresh until cancelled. `on_refresh` is called after each attempt."""
@@ -87,13 +83,13 @@ class Catalog:
             try:
                 await self._refresh()
             except NotReadyError as error:
-                if self._reachable:
+                if self.reachable:
                     _log.warning("Triton does not answer: %s", error)
-                self._reachable = False
+                self.reachable = False
                 self._models = {}
             except Exception:
                 _log.exception("Triton's index could not be read")
-                self._reachable = False
+                self.reachable = False
                 await asyncio.sleep(_POLL_SECONDS)
             refreshed.set()
             on_refresh()
@@ -119,7 +115,7 @@ class Catalog:
             self._grouped, self.services = usable, group_into_services(usable)
         self._indexed_names = {entry.name for entry, _ in entries if entry.reason != "unloaded"}
         self._first_load_done = self._first_load_done or not any(entry.state == "LOADING" for entry, _ in entries)
-        self._reachable = True
+        self.reachable = True
 
     async def _read_model(self, replica: Replica, name: str, version: int) -> TritonModel | None:
         try:

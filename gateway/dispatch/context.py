@@ -70,7 +70,8 @@ class RequestContext:
     _budget: MemoryBudget
     _poll_disconnect: Callable[[], Awaitable[bool]]
     _polling: bool = False
-    _reserved: int = 0
+    reserved: int = 0
+    """The bytes of the memory budget that it holds."""
     _client_timeout: float = math.inf
     charged_to: str = ""
     """The service whose share of the memory budget it uses."""
@@ -96,7 +97,7 @@ class RequestContext:
 
     def charge_to(self, name: str) -> None:
         """Count this request against a service's share of the memory budget, or fail if that is used up."""
-        held, budget = self._reserved, self._budget
+        held, budget = self.reserved, self._budget
         if held:
             if budget.used > budget.uncontended:
                 self.release()
@@ -107,26 +108,22 @@ class RequestContext:
             budget.by_service[name] += held
         self.charged_to = name
 
-    @property
-    def reserved(self) -> int:
-        return self._reserved
-
     def reserve(self, size: int) -> None:
         """Raise this request's share of the memory budget to `size` bytes, or fail if there is no room."""
-        if size > self._reserved:
+        if size > self.reserved:
             budget = self._budget
             if budget.used + size > budget.uncontended:
                 self.require_room(size)
-            budget.add(self.charged_to, size - self._reserved)
-            self._reserved = size
+            budget.add(self.charged_to, size - self.reserved)
+            self.reserved = size
 
     def require_room(self, size: int) -> None:
-        if size > self._reserved:
-            self._budget.require_room(self.charged_to, self._reserved, size)
+        if size > self.reserved:
+            self._budget.require_room(self.charged_to, self.reserved, size)
 
     def release(self) -> None:
-        self._budget.add(self.charged_to, -self._reserved)
-        self._reserved = 0
+        self._budget.add(self.charged_to, -self.reserved)
+        self.reserved = 0
 
     async def is_disconnected(self) -> bool:
         if self._polling:  # Several parts of a split request may ask at once.
