@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from model_repository_tools.backends.frameworks import import_framework_module
 from model_repository_tools.backends.runner import LoadError, Runner
 from model_repository_tools.formats.child import FrameworkProcess, time_limit
-from model_repository_tools.formats.trace import Trace
+from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.files import list_files

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from model_repository_tools.formats.export import Signature
-from model_repository_tools.planning.coupling import TRACED_ROWS, find_coupling
 from model_repository_tools.planning.probe import ProbeFailedError, probe, sample_pools, take_rows
 from model_repository_tools.planning.synthesis import Synthesiser
+from model_repository_tools.row_check.coupling import TRACED_ROWS, find_coupling
 from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, Arrays

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from model_repository_tools.backends.servable.binding import BoundGraph, Port
 from model_repository_tools.backends.servable.mindspore_api.definition import DeclaredModel, Definition
 from model_repository_tools.formats.export import OpenedExport, Signature
-from model_repository_tools.formats.trace import Trace
 from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.batching import decide_batching
 from model_repository_tools.planning.synthesis import find_synthesiser
+from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import Distributed, Mode, Scheduling
 from tritongate_core.contract import rows
 from tritongate_core.errors import UserError

@@ -9,10 +9,10 @@ from onnx import helper, numpy_helper
 
 from model_repository_tools.backends.batch import row_count
 from model_repository_tools.formats.export import Signature
-from model_repository_tools.formats.onnx.tracer import Tracer
 from model_repository_tools.planning.batching import decide_batching
 from model_repository_tools.planning.probe import find_difference, take_rows
 from model_repository_tools.planning.synthesis import find_synthesiser
+from model_repository_tools.row_check.onnx.tracer import Tracer
 from model_repository_tools.sources.service import Scheduling
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import DTYPES
@@ -64,7 +64,7 @@ def tensorflow_signature(inputs, function):
     import tensorflow as tf
 
     from model_repository_tools.backends.tensorflow_runner import SignatureRunner
-    from model_repository_tools.formats.savedmodel import tracer
+    from model_repository_tools.row_check.savedmodel import tracer
 
     v1 = tf.compat.v1
     with tf.Graph().as_default():

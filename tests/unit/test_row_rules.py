@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from model_repository_tools.planning.coupling import TRACED_ROWS, find_coupling
 from model_repository_tools.planning.synthesis import find_synthesiser
+from model_repository_tools.row_check.coupling import TRACED_ROWS, find_coupling
 from tests.support.small_graphs import OnnxGraph, batching, merging_changes_answers, tensorflow_signature
 
 v1 = tf.compat.v1

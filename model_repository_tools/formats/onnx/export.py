@@ -17,8 +17,8 @@ from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.onnx import files, stamps
 from model_repository_tools.formats.onnx.hazards import Hazards
 from model_repository_tools.formats.onnx.kernels import missing_kernels
-from model_repository_tools.formats.onnx.tracer import Tracer
 from model_repository_tools.formats.releases import TritonRelease, find_release
+from model_repository_tools.row_check.onnx.tracer import Tracer
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError

@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from model_repository_tools.formats.onnx import files
-from model_repository_tools.formats.trace import closure
+from model_repository_tools.row_check.trace import closure
 
 _RECURRENT = ("LSTM", "GRU", "RNN")  # As suffixes, for DynamicQuantizeLSTM and the like.
 _DIVISIONS = ("Div", "Mod")

@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from model_repository_tools.backends.tensorflow_names import data_inputs, node_name
+
 Scalar = bool | int | float | bytes
 
 _SWITCHES = ("Switch", "RefSwitch")
@@ -28,19 +30,6 @@ _OPERATORS: Mapping[str, Callable[..., Scalar]] = {
 }
 _SCALAR_TYPES = {dtype.as_datatype_enum for dtype in (tf.bool, tf.int32, tf.int64, tf.float32, tf.string)}
 _MAX_DEPTH = 32
-
-
-def node_name(reference: str) -> str:
-    return reference.lstrip("^").partition(":")[0]
-
-
-def tensor_name(reference: str) -> str:
-    """A reference to a node's first output may leave out the `:0`."""
-    return reference if ":" in reference else f"{reference}:0"
-
-
-def data_inputs(node: Any) -> list[str]:
-    return [reference for reference in node.input if not reference.startswith("^")]
 
 
 class Branches:

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from model_repository_tools.backends.runner import Runtime
 from model_repository_tools.backends.tensorflow_graph import Endpoint, is_text_op, read_meta_graph
+from model_repository_tools.backends.tensorflow_names import node_name
 from model_repository_tools.backends.tensorflow_runner import SavedModel, SignatureRunner
 from model_repository_tools.formats.export import OpenedExport, Signature
-from model_repository_tools.formats.savedmodel import state, tracer
-from model_repository_tools.formats.savedmodel.graph import Dependencies, Graph, node_name
+from model_repository_tools.formats.savedmodel import state
+from model_repository_tools.formats.savedmodel.graph import Dependencies, Graph
+from model_repository_tools.row_check.savedmodel import tracer
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError

@@ -8,8 +8,8 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from model_repository_tools.formats.savedmodel.branches import Branches, Scalar, data_inputs, tensor_name
-from model_repository_tools.formats.savedmodel.branches import node_name as node_name
+from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, tensor_name
+from model_repository_tools.formats.savedmodel.branches import Branches, Scalar
 
 
 class _Effect(enum.Enum):

@@ -8,8 +8,8 @@ are often those of the longest row in the call, so they vary.
 from dataclasses import replace
 from typing import Any
 
-from model_repository_tools.formats.rows import index, move, sizes
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check import index, move, sizes
+from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     NOT_KNOWN,
     ONE_PER_ROW,
@@ -26,8 +26,8 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.index import entries_of, selection
-from model_repository_tools.formats.rows.sizes import ROW_COUNT, UNKNOWN, VARIES, Count, Unit
+from model_repository_tools.row_check.index import entries_of, selection
+from model_repository_tools.row_check.sizes import ROW_COUNT, UNKNOWN, VARIES, Count, Unit
 
 
 def where(step: Step) -> Fact:

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from model_repository_tools.formats.rows import compute, index, move, sizes
-from model_repository_tools.formats.rows.compute import folded, follow, right_aligned
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check import compute, index, move, sizes
+from model_repository_tools.row_check.compute import folded, follow, right_aligned
+from model_repository_tools.row_check.facts import (
     ACROSS_ROWS,
     FIXED,
     Fact,
@@ -20,7 +20,7 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import UNKNOWN, Number
+from model_repository_tools.row_check.sizes import UNKNOWN, Number
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from model_repository_tools.formats.rows.facts import Op, Shapes
+from model_repository_tools.row_check.facts import Op, Shapes
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from model_repository_tools.formats.rows import sizes
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check import sizes
+from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     FIXED,
     OWN,
@@ -23,7 +23,7 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import Number
+from model_repository_tools.row_check.sizes import Number
 
 AxisMap = Sequence[int | None]
 """For each axis of an input, the output's axis of which place i reads only its place i. None if there is none."""

@@ -10,9 +10,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from model_repository_tools.formats.rows import compute, index, move, sizes
-from model_repository_tools.formats.rows.compute import except_axes, folded, follow
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check import compute, index, move, sizes
+from model_repository_tools.row_check.compute import except_axes, folded, follow
+from model_repository_tools.row_check.facts import (
     FIXED,
     MAX_NUMBERS,
     Fact,
@@ -23,9 +23,9 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import UNKNOWN, Count, Number
-from model_repository_tools.formats.savedmodel import flow_rules as flow
-from model_repository_tools.formats.savedmodel import sparse_rules as sparse
+from model_repository_tools.row_check.savedmodel import flow_rules as flow
+from model_repository_tools.row_check.savedmodel import sparse_rules as sparse
+from model_repository_tools.row_check.sizes import UNKNOWN, Count, Number
 
 # TensorFlow calls these stateful, but they only read weights or pass on what the graph's edges show. A signature
 # that changes its weights is never batched.

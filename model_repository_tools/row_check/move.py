@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from model_repository_tools.formats.rows import sizes
-from model_repository_tools.formats.rows.compute import AxisMap, except_axes, follow, normalized, with_new_axes
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check import sizes
+from model_repository_tools.row_check.compute import AxisMap, except_axes, follow, normalized, with_new_axes
+from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     FIXED,
     MAX_NUMBERS,
@@ -26,7 +26,7 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import ROW, Count, Length, Number
+from model_repository_tools.row_check.sizes import ROW, Count, Length, Number
 
 _TO_THE_END = 10**9  # Exporters write an open slice with an end at least this large.
 

@@ -9,11 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from model_repository_tools.backends.runner import Runner
-from model_repository_tools.formats.onnx.files import subgraphs
-from model_repository_tools.formats.onnx.idioms import with_flat_indexes
-from model_repository_tools.formats.onnx.rules import rule
-from model_repository_tools.formats.rows.facts import FIXED, MAX_NUMBERS, Op, constant
-from model_repository_tools.formats.trace import Trace, downstream
+from model_repository_tools.row_check.facts import FIXED, MAX_NUMBERS, Op, constant
+from model_repository_tools.row_check.onnx.idioms import with_flat_indexes
+from model_repository_tools.row_check.onnx.rules import rule
+from model_repository_tools.row_check.trace import Trace, downstream
 from tritongate_core.tensor import Arrays
 
 _SHAPES, _END = "tritongate/shapes", -1
@@ -78,7 +77,7 @@ def _constant(name: str, value: Any) -> Op:
 def _sources(node: onnx.NodeProto) -> tuple[str, ...]:
     """A node's inputs, and whatever its subgraphs read from outside."""
     names = list(node.input)
-    for graph in subgraphs(node):
+    for graph in (graph for attribute in node.attribute for graph in (attribute.g, *attribute.graphs)):
         names += [name for inner in graph.node for name in _sources(inner)]
         names += [output.name for output in graph.output]
     return tuple(names)

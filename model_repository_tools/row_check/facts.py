@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_repository_tools.formats.rows import sizes
-from model_repository_tools.formats.rows.sizes import UNKNOWN, Count, Number
+from model_repository_tools.row_check import sizes
+from model_repository_tools.row_check.sizes import UNKNOWN, Count, Number
 
 MAX_NUMBERS = 64  # Shapes, axes and paddings have fewer.
 

@@ -3,7 +3,7 @@
 Theory of operation
 
 A probe misses a coupling that only rare values set off. So this check does not look for couplings: it follows the rows
-from the inputs to the outputs, and keeps one fact about each tensor (formats/rows/facts.py). The main ones are:
+from the inputs to the outputs, and keeps one fact about each tensor (facts.py). The main ones are:
 
 - FIXED: it depends on neither the rows' values nor their number. Weights are fixed, and so is a text's length,
   because only requests of one length are merged.
@@ -27,7 +27,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check.facts import (
     ACROSS_ROWS,
     COUNTS_ROWS,
     DEAD,
@@ -49,8 +49,8 @@ from model_repository_tools.formats.rows.facts import (
     UnprovenError,
     is_fixed,
 )
-from model_repository_tools.formats.rows.sizes import ROW
-from model_repository_tools.formats.trace import Trace
+from model_repository_tools.row_check.sizes import ROW
+from model_repository_tools.row_check.trace import Trace
 
 TRACED_ROWS = (3, 5)
 

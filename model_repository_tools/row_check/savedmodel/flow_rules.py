@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     DEAD,
     FIXED,
@@ -33,8 +33,8 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import ROW, ROW_COUNT
-from model_repository_tools.formats.trace import downstream
+from model_repository_tools.row_check.sizes import ROW, ROW_COUNT
+from model_repository_tools.row_check.trace import downstream
 
 _ROW_NUMBERS = replace(ONE_PER_ROW, content=ROW_COUNT)
 _CHOOSES = "chooses a branch by all rows of the call"

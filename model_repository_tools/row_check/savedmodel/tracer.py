@@ -7,14 +7,13 @@ from typing import Any
 
 from tensorflow.core.protobuf import config_pb2
 
+from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, tensor_name
 from model_repository_tools.backends.tensorflow_runner import SignatureRunner
-from model_repository_tools.formats.rows.facts import Op
-from model_repository_tools.formats.savedmodel.branches import data_inputs, tensor_name
-from model_repository_tools.formats.savedmodel.flow_rules import with_control_flow
-from model_repository_tools.formats.savedmodel.graph import node_name
-from model_repository_tools.formats.savedmodel.idioms import with_idioms
-from model_repository_tools.formats.savedmodel.rules import is_stateful, rule
-from model_repository_tools.formats.trace import Trace
+from model_repository_tools.row_check.facts import Op
+from model_repository_tools.row_check.savedmodel.flow_rules import with_control_flow
+from model_repository_tools.row_check.savedmodel.idioms import with_idioms
+from model_repository_tools.row_check.savedmodel.rules import is_stateful, rule
+from model_repository_tools.row_check.trace import Trace
 from tritongate_core.tensor import Arrays
 
 _ALIAS_PREFIX = re.compile(r"^(_Mkl(Native)?|Ref)")  # oneDNN's ops, and those for TensorFlow 1's variables.

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from model_repository_tools.formats.rows import move
-from model_repository_tools.formats.rows.compute import except_axes, follow, normalized
-from model_repository_tools.formats.rows.facts import (
+from model_repository_tools.row_check import move
+from model_repository_tools.row_check.compute import except_axes, follow, normalized
+from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     OWN,
     Fact,
@@ -17,7 +17,7 @@ from model_repository_tools.formats.rows.facts import (
     numbers,
     require,
 )
-from model_repository_tools.formats.rows.sizes import Unit
+from model_repository_tools.row_check.sizes import Unit
 
 
 def gather(step: Step, axis: int, batch_axes: int = 0) -> Fact:

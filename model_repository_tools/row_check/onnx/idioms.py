@@ -6,9 +6,9 @@ Hugging Face's transformers read their attention mask in this way.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from model_repository_tools.formats.rows import compute, sizes
-from model_repository_tools.formats.rows.facts import Fact, Numbers, Op, Rows, Step, is_constant
-from model_repository_tools.formats.rows.sizes import ROW_COUNT, Count
+from model_repository_tools.row_check import compute, sizes
+from model_repository_tools.row_check.facts import Fact, Numbers, Op, Rows, Step, is_constant
+from model_repository_tools.row_check.sizes import ROW_COUNT, Count
 
 
 def with_flat_indexes(ops: Sequence[Op]) -> list[Op]:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from model_repository_tools.formats.rows import compute, move, sizes
-from model_repository_tools.formats.rows.facts import Fact, Op, Rows, Step, is_constant, require
-from model_repository_tools.formats.rows.index import entries_of
-from model_repository_tools.formats.rows.sizes import Count
+from model_repository_tools.row_check import compute, move, sizes
+from model_repository_tools.row_check.facts import Fact, Op, Rows, Step, is_constant, require
+from model_repository_tools.row_check.index import entries_of
+from model_repository_tools.row_check.sizes import Count
 
 
 def with_idioms(ops: Sequence[Op]) -> list[Op]:

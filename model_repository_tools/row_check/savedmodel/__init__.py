@@ -1,0 +1,1 @@
+"""The row check's tracer and rules for TensorFlow graphs."""
