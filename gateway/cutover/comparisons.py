@@ -5,6 +5,7 @@ No caller waits for it. It is bounded, and is dropped when our side is busy.
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Coroutine, Iterable
 from typing import Protocol
@@ -13,6 +14,8 @@ from gateway.cutover.new_side import Attempt, ListedRequest, NewSide, is_compara
 from gateway.cutover.old_side import OldSide
 from gateway.dispatch.context import MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.metrics import declared
+from gateway.metrics.counts import Counts
 from gateway.protocols.exchange import JSON_EXPANSION, offload_if_large
 from tritongate_core.compare.answers import CallFailure
 from tritongate_core.compare.differences import Tolerance
@@ -26,15 +29,8 @@ _log = logging.getLogger(__name__)
 _MAX_REPLY_BYTES = 16 << 20
 _MAX_PER_SERVICE, _MAX_TASKS, _MAX_HELD_BYTES = 16, 256, 64 << 20
 _OLD_COPY_SECONDS = 60
+_MAX_OUTPUT_NAME = 200
 _INCONCLUSIVE = Judgement(Verdict.INCONCLUSIVE)
-
-
-class ComparisonMetrics(Protocol):
-    def count_comparison(self, service: str, result: str) -> None: ...
-
-    def count_dropped_comparison(self, service: str) -> None: ...
-
-    def note_difference(self, service: str, output: str, size: float, beyond_tolerance: bool) -> None: ...
 
 
 class RequestRecorder(Protocol):
@@ -52,14 +48,14 @@ class Comparisons:
         new: NewSide,
         dispatcher: Dispatcher,
         budget: MemoryBudget,
-        metrics: ComparisonMetrics,
+        counts: Counts,
         recorder: RequestRecorder | None,
     ) -> None:
         self._old = old
         self._new = new
         self._dispatcher = dispatcher
         self._budget = budget
-        self._metrics = metrics
+        self._counts = counts
         self._recorder = recorder
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: Counter[str] = Counter()
@@ -79,7 +75,7 @@ class Comparisons:
         if self._has_room(request, size):
             self._start(request.name, size, self._finish(request, old, new, compare=compare, record=record))
         elif compare:
-            self._metrics.count_dropped_comparison(request.name)
+            self._counts.increase(declared.DROPPED, (request.name,))
 
     def _has_room(self, request: ListedRequest, size: int) -> bool:
         if self._running[request.name] >= _MAX_PER_SERVICE or len(self._tasks) >= _MAX_TASKS:
@@ -110,9 +106,11 @@ class Comparisons:
         new = new or await self._new.copy(request, decode_only=not compare)
         judgement = await self._compare(request, old, new) if compare else None
         if judgement:
-            self._metrics.count_comparison(request.name, judgement.verdict.name.lower())
+            self._counts.increase(declared.COMPARED, (request.name, judgement.verdict.name.lower()))
             if difference := judgement.difference:
-                self._metrics.note_difference(request.name, judgement.output, difference.size, bool(difference.problem))
+                size = math.inf if math.isnan(difference.size) else float(difference.size)
+                cells = [bool(difference.problem), size, judgement.output[:_MAX_OUTPUT_NAME]]
+                self._counts.merge(declared.DIFFERENCE, (request.name,), cells)
         if self._recorder and judgement and judgement.verdict is Verdict.DIFFERENT:
             self._recorder.add_difference(new.decoded)
         elif self._recorder and record:

@@ -5,19 +5,22 @@ compared afterwards. So is a gRPC request that names its service in the body. An
 """
 
 import asyncio
+import itertools
 import random
 import time
 from collections.abc import Awaitable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from gateway.cutover import calls
-from gateway.cutover.comparisons import ComparisonMetrics, Comparisons, RequestRecorder
+from gateway.cutover.comparisons import Comparisons, RequestRecorder
 from gateway.cutover.guard import TokenGuard
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide
 from gateway.cutover.old_side import Body, CutShortError, OldSide, Relayed
 from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.metrics import declared
+from gateway.metrics.counts import Counts
 from gateway.protocols import eas
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply, Send
 from gateway.protocols.runner import HandlerRunner, refuse
@@ -34,13 +37,8 @@ from tritongate_core.wire.grpc_frames import PREFIX_BYTES
 
 _NO_FALLBACK = (UnauthenticatedError.status, RateLimitError.status, AbandonedError.status)
 """The statuses with which we refuse a caller on purpose, or have lost it."""
+_USUAL_FALLBACK_STATUSES = (404, 408, 450, 500, 503)
 _WITHOUT_BODY = ("GET", "HEAD", "OPTIONS", "DELETE")
-
-
-class CutoverMetrics(ComparisonMetrics, Protocol):
-    def count_cutover(self, service: str, side: str, failed: bool, seconds: float) -> None: ...
-
-    def count_fallback(self, service: str, status: int) -> None: ...
 
 
 class Delivery(NamedTuple):
@@ -63,13 +61,12 @@ class Cutover:
         plan: CutoverPlan,
         dispatcher: Dispatcher,
         runner: HandlerRunner,
-        metrics: CutoverMetrics,
+        counts: Counts,
         recorder: RequestRecorder | None,
         *,
         max_bytes: int,
         max_requests: int,
     ) -> None:
-        self.plan = plan
         self.budget = MemoryBudget(max_bytes)
         """For the requests as they arrived. It is not our side's, which may be full when the old side is needed."""
         self.budget.share_among(2)  # There are always other services, on the old side.
@@ -79,9 +76,23 @@ class Cutover:
         self._new = NewSide(runner)
         self._dispatcher = dispatcher
         self._runner = runner
-        self._metrics = metrics
+        self._counts = counts
         self._guard = TokenGuard(dispatcher)
-        self._comparisons = Comparisons(self.old, self._new, dispatcher, runner.budget, metrics, recorder)
+        self._comparisons = Comparisons(self.old, self._new, dispatcher, runner.budget, counts, recorder)
+        self.set_plan(plan)
+
+    def set_plan(self, plan: CutoverPlan) -> None:
+        self.plan, counts, splits = plan, self._counts, plan.services
+        for name in splits:
+            counts.start(declared.DROPPED, (name,))
+            for result in declared.COMPARISON_RESULTS:
+                counts.start(declared.COMPARED, (name, result))
+            for status in _USUAL_FALLBACK_STATUSES:
+                counts.start(declared.FALLBACKS, (name, status))
+            for side, result in itertools.product(declared.SIDES, ("ok", "error")):
+                counts.start(declared.CUTOVER, (name, side, result))
+        counts.set(declared.NEW_PERCENT, {(name,): split.new_percent for name, split in splits.items()})
+        counts.set(declared.COMPARE_PERCENT, {(name,): split.compare_percent for name, split in splits.items()})
 
     async def answer(self, handler: ProtocolHandler, exchange: Exchange, send: Send) -> Delivery:
         try:
@@ -139,7 +150,7 @@ class Cutover:
         if runs_model and (old or delivery.side == "new") and status not in _NO_FALLBACK:
             self._comparisons.follow(request, old, new, compare=compare, answered=status == 200)
         elif compare:
-            self._metrics.count_comparison(name, "inconclusive")
+            self._counts.increase(declared.COMPARED, (name, "inconclusive"))
         return delivery
 
     async def _try_new(self, request: ListedRequest) -> Attempt | None:
@@ -155,7 +166,7 @@ class Cutover:
         except CallError as error:
             status, reason = error.status, str(error)
         if attempt is None or _falls_back(attempt):
-            self._metrics.count_fallback(name, status)
+            self._counts.increase(declared.FALLBACKS, (name, status))
             request.exchange.error = f"our side failed with {status}: {reason}"
         return attempt
 
@@ -174,7 +185,8 @@ class Cutover:
         return delivery, answer
 
     def _count(self, name: str, side: str, exchange: Exchange, status: int) -> None:
-        self._metrics.count_cutover(name, side, status >= 400, time.perf_counter() - exchange.arrived)
+        labels = name, side, "error" if status >= 400 else "ok"
+        self._counts.observe(declared.CUTOVER, labels, time.perf_counter() - exchange.arrived)
 
 
 def _falls_back(attempt: Attempt) -> bool:

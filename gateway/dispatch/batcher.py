@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Protocol
 
 from gateway.dispatch import merging, retries
 from gateway.dispatch.batch_queue import BatchQueue, RequestPart
@@ -22,6 +21,8 @@ from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors, shared_rows
 from gateway.dispatch.services import ServedSignature
 from gateway.dispatch.triton_pool import Route
+from gateway.metrics import declared
+from gateway.metrics.counts import Counts
 from tritongate_core import errors
 from tritongate_core.call_cost import CallCost
 from tritongate_core.errors import quote
@@ -44,15 +45,6 @@ _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth 
 _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU from the model.
 
 
-class CallMetrics(Protocol):
-    """Of the calls to Triton, by service and version."""
-
-    def count_call(self, version: tuple[str, int], requests: int, queue_seconds: float) -> None:
-        """When it is sent. `queue_seconds` is the wait of its oldest request."""
-
-    def time_call(self, version: tuple[str, int], seconds: float) -> None: ...
-
-
 @dataclass(slots=True, eq=False, kw_only=True)
 class _RoutedPart(RequestPart):
     """Of a request that is split, or on trial. It is never merged."""
@@ -63,11 +55,11 @@ class _RoutedPart(RequestPart):
 
 class ModelBatcher:
     def __init__(
-        self, signature: ServedSignature, client: InferenceClient, metrics: CallMetrics, suspect: SuspectReporter
+        self, signature: ServedSignature, client: InferenceClient, counts: Counts, suspect: SuspectReporter
     ) -> None:
         self.signature = signature
         self._client = client
-        self._metrics = metrics
+        self._counts = counts
         self._suspect = suspect
         self._loop = asyncio.get_running_loop()
         manifest = signature.model.manifest
@@ -320,13 +312,14 @@ class ModelBatcher:
             trace = max(traces, key=lambda headers: headers[0][1][-2:], default=())
         route = first.route if isinstance(first, _RoutedPart) else None
         version, sent = self.version, time.perf_counter()
-        self._metrics.count_call(version, len(parts), self._loop.time() - first.arrived)
+        self._counts.observe(declared.MERGED, version, len(parts))
+        self._counts.observe(declared.QUEUE_SECONDS, version, self._loop.time() - first.arrived)
         try:
             result = await self._client.infer(
                 signature, inputs, first.outputs, rows, first.undeclared_shapes, trace, route
             )
         finally:
-            self._metrics.time_call(version, time.perf_counter() - sent)
+            self._counts.observe(declared.TRITON_SECONDS, version, time.perf_counter() - sent)
         self._concurrency, self._last_seconds = result.concurrency, result.seconds
         if first.cost:
             first.cost.observe(size, result.seconds, size_of(result.outputs))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gateway.dispatch import retries
 from gateway.dispatch.admission import RateLimiter, TokenChecker, TokenProof
-from gateway.dispatch.batcher import CallMetrics, ModelBatcher
+from gateway.dispatch.batcher import ModelBatcher
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch
 from gateway.dispatch.context import RequestContext
@@ -17,6 +17,7 @@ from gateway.dispatch.quarantine import Quarantine
 from gateway.dispatch.services import ServedSignature, Service, ServiceRef, TritonModel
 from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
+from gateway.metrics.counts import Counts
 from tritongate_core.contract import rows
 from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, QuarantinedError, quote
 from tritongate_core.request_files.recording import RecordedRequest
@@ -31,7 +32,7 @@ class Dispatcher:
         pool: TritonPool,
         tokens: TokenChecker,
         folder: Path,
-        metrics: CallMetrics,
+        counts: Counts,
     ) -> None:
         self.catalog = Catalog(pool)
         self.tokens = tokens
@@ -40,7 +41,7 @@ class Dispatcher:
         shared = SharedTimes(folder)
         self._limiter = RateLimiter(shared)
         self._quarantine = Quarantine(shared, folder)
-        self._metrics = metrics
+        self._counts = counts
 
     def precheck_token(self, authorization: bytes) -> None:
         """For a protocol that names the service in the body: reject a bad token before buffering that body."""
@@ -152,7 +153,7 @@ class Dispatcher:
         batcher = self._batchers.get(signature.key)
         # A changed config gets a new batcher, because the old one has grouped its requests by the old rules.
         if batcher is None or batcher.signature.model.stamp != signature.model.stamp:
-            batcher = ModelBatcher(signature, self._client, self._metrics, self._quarantine.suspect)
+            batcher = ModelBatcher(signature, self._client, self._counts, self._quarantine.suspect)
             self._batchers[signature.key] = batcher
         batcher.signature = signature
         return batcher

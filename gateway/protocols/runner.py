@@ -3,24 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 
 from gateway.dispatch.context import DeadlineWatcher, MemoryBudget
-from gateway.dispatch.services import Service
+from gateway.metrics import declared
+from gateway.metrics.counts import Counts
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply
 from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
 
 _log = logging.getLogger(__name__)
 
-RequestCounter = Callable[[Service | None, str, int, float], None]
-"""Counts an answered request, given its service, protocol, status and seconds."""
-
 
 class HandlerRunner:
-    def __init__(self, max_bytes: int, max_requests: int, count_request: RequestCounter) -> None:
+    def __init__(self, max_bytes: int, max_requests: int, counts: Counts) -> None:
         self.budget = MemoryBudget(max_bytes)
         self._max_requests = max_requests
-        self._count_request = count_request
+        self._counts = counts
         self._deadlines = DeadlineWatcher()
 
     async def run(self, handler: ProtocolHandler, exchange: Exchange, *, counted: bool = True) -> Reply:
@@ -44,7 +41,9 @@ class HandlerRunner:
             context.release()
         if counted:
             service = context.service if context.is_bound else None
-            self._count_request(service, handler.name, exchange.outcome, time.perf_counter() - exchange.arrived)
+            name, version = (service.name, service.version) if service else ("", "")
+            labels = name, version, handler.name, exchange.outcome
+            self._counts.observe(declared.REQUESTS, labels, time.perf_counter() - exchange.arrived)
         return reply
 
 

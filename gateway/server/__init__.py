@@ -1,1 +1,1 @@
-"""The ASGI app and what surrounds every protocol: probes, metrics, logs and the listener."""
+"""The ASGI app and what surrounds every protocol: probes, logs and the listener."""

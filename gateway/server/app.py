@@ -12,11 +12,13 @@ from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.triton_pool import TritonPool
+from gateway.metrics.counts import Counts
+from gateway.metrics.declared import QUEUED
 from gateway.protocols.exchange import SLOW_READER_SECONDS, Exchange, ProtocolHandler, Receive, Reply, Send
 from gateway.protocols.mindspore import INSTANCE_FAILED
 from gateway.protocols.routing import Router
 from gateway.protocols.runner import HandlerRunner
-from gateway.server import logs, metrics, status
+from gateway.server import logs, status
 from gateway.server.probes import WorkerProbes
 from gateway.server.settings import WorkerSettings
 from tritongate_core.request_files.recording import RecordedRequest
@@ -34,10 +36,8 @@ class App:
         self._loop = asyncio.get_running_loop()
         self._settings = settings
         self._folder = folder
-        self._metrics = metrics.Metrics(folder)
-        self._runner = HandlerRunner(
-            settings.max_flight_bytes, settings.max_flight_requests, self._metrics.count_request
-        )
+        self._counts = Counts(folder)
+        self._runner = HandlerRunner(settings.max_flight_bytes, settings.max_flight_requests, self._counts)
         self._budget = self._runner.budget
         self._access_log = logs.LogFile(settings.access_log) if settings.access_log else None
         self._files = [self._access_log] if self._access_log else []
@@ -47,12 +47,13 @@ class App:
                 settings.record, settings.record_max_bytes, settings.record_rate, compares=bool(settings.cutover)
             )
             self._files += self._recorder.files
-        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._metrics)
+        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._counts)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
-        self._probes = WorkerProbes(dispatcher.catalog, self._metrics, folder, settings.workers)
-        self._probes.set_plan(settings.cutover)
-        self._status_routes = status.http_routes(self._probes, lambda: self._metrics.totals(dispatcher.queued()))
+        self._probes = WorkerProbes(dispatcher.catalog, self._counts, settings.workers)
+        self._probes.plan = settings.cutover
+        self._counts.sample(QUEUED, dispatcher.queued)
+        self._status_routes = status.http_routes(self._probes, self._counts.totals)
         if settings.metrics_path:
             self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
         health = status.GrpcHealthHandler(dispatcher, self._probes)
@@ -61,7 +62,7 @@ class App:
             settings.cutover,
             dispatcher,
             self._runner,
-            self._metrics,
+            self._counts,
             self._recorder,
             max_bytes=settings.max_flight_bytes,
             max_requests=settings.max_flight_requests,
@@ -71,7 +72,7 @@ class App:
         """Runs until cancelled."""
         await asyncio.gather(
             self._dispatcher.catalog.watch(self._on_catalog_refresh),
-            self._metrics.keep_saving(self._dispatcher.queued),
+            self._counts.keep_saving(),
             self._keep_reloading_settings(),
             *(file.keep_flushing() for file in self._files),
             *([self._cutover.old.keep_ending_abandoned_calls()] if self._cutover else []),
@@ -85,7 +86,7 @@ class App:
     async def close(self) -> None:
         for file in self._files:
             await file.flush()
-        self._metrics.close()
+        self._counts.close()
 
     def _on_catalog_refresh(self) -> None:
         self._probes.refresh()
@@ -101,9 +102,9 @@ class App:
             with contextlib.suppress(OSError, ValueError):
                 if (saved := WorkerSettings.load(self._folder)) != self._settings:
                     self._settings, dispatcher.tokens = saved, _token_checker(saved)
-                    self._probes.set_plan(saved.cutover)
+                    self._probes.plan = saved.cutover
                     if self._cutover and saved.cutover:
-                        self._cutover.plan = saved.cutover
+                        self._cutover.set_plan(saved.cutover)
             if catalog.starting != (starting := frozenset(self._settings.starting)):
                 await catalog.refresh_now()  # First, so that a service is known by the time it opens.
                 catalog.starting = starting

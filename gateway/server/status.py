@@ -6,10 +6,10 @@ from urllib.parse import parse_qs
 
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.services import ServiceRef
+from gateway.metrics import prometheus, statusz
+from gateway.metrics.counts import Totals
 from gateway.protocols import grpc_framing
 from gateway.protocols.exchange import JSON, TEXT, Exchange, ProtocolHandler, Reply
-from gateway.server import prometheus, statusz
-from gateway.server.shared_counts import Tables
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 
@@ -37,7 +37,7 @@ class Probes(Protocol):
     def is_service_ready(self, name: str) -> bool: ...
 
 
-def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, StatusRoute]:
+def http_routes(probes: Probes, read_totals: Callable[[], Totals]) -> dict[str, StatusRoute]:
     def readiness(query: bytes) -> Reply:
         # An empty name is kept: it is probably a template's unset variable, and must not pass for the whole server.
         if names := parse_qs(query.decode(errors="replace"), keep_blank_values=True).get("service"):
@@ -52,7 +52,7 @@ def http_routes(probes: Probes, read_totals: Callable[[], Tables]) -> dict[str, 
     }
 
 
-def metrics_route(read_totals: Callable[[], Tables]) -> StatusRoute:
+def metrics_route(read_totals: Callable[[], Totals]) -> StatusRoute:
     return lambda _: Reply(200, prometheus.CONTENT_TYPE, prometheus.render(read_totals()))
 
 

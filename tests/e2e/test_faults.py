@@ -8,6 +8,7 @@ import pytest
 from tests.support import commands, models, traffic
 from tests.support.leftovers import Footprint
 from tests.support.servables import write_servable
+from tritongate.supervisor.process import envoy
 
 RECOVERY_SECONDS = 30
 # One call into C that keeps the interpreter's lock, so that no Python handler or thread can run.
@@ -96,8 +97,7 @@ def test_a_killed_worker_is_replaced(server):
         worker.kill()
         commands.wait_for(lambda: len(set(server.processes("_bin/envoy")) - {worker}) == 2)  # noqa: B023
     (folder,) = Footprint.of(server).folders
-    marks = {f"{worker.pid}.ready" for worker in server.processes("_bin/envoy")}
-    commands.wait_for(lambda: {path.name for path in folder.glob("*.ready")} == marks)
+    commands.wait_for(lambda: all(map(envoy.is_listening, (folder / "admin0", folder / "admin1"))))
     with traffic.steady(server.port, "victim") as load:
         load.wait_for_factor(2)
     assert server.client().get("/readyz").status == 200

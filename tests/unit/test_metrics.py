@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 import math
-import os
 import socket
 from types import SimpleNamespace
 
@@ -13,7 +12,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
-from gateway.server import metrics, prometheus, statusz
+from gateway.metrics import declared, prometheus, statusz
+from gateway.metrics.counts import Counts
+from gateway.server.probes import WorkerProbes, all_workers_ready, read_readiness
 from gateway.server.settings import WorkerSettings
 from gateway.server.status import GRPC_HEALTH_PATH
 from tests.support import eas, offline
@@ -22,7 +23,6 @@ from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthRespo
 
 OLD = OldServer("http://old.invalid", "http://old.invalid")  # Never called.
 SPLIT = Split(OLD, 5, 10, 1e-4, 1e-5)
-RANKER = SimpleNamespace(name="ranker", version=3)
 
 
 def series(text, name):
@@ -33,33 +33,36 @@ def series(text, name):
 
 
 def scrape(worker, name):
-    return series(prometheus.render(worker.totals({})), name)
+    return series(prometheus.render(worker.totals()), name)
 
 
 @pytest.fixture
 def workers(tmp_path):
-    return metrics.Metrics(tmp_path), metrics.Metrics(tmp_path)
+    return Counts(tmp_path), Counts(tmp_path)
 
 
-def test_a_listed_service_s_counters_start_at_zero_and_add_up_over_the_workers(workers):
+def test_counts_add_up_over_the_workers(workers):
     first, second = workers
-    first.note_plan(CutoverPlan(OLD, {"ranker": SPLIT}))
-    assert scrape(first, "compared_total") == {(result, "ranker"): 0 for result in metrics.COMPARISON_RESULTS}
-    assert scrape(first, "fallbacks_total")["ranker", "503"] == 0
-    for worker in workers:
-        worker.note_plan(CutoverPlan(OLD, {"ranker": SPLIT}))
-        worker.count_comparison("ranker", "different")
-        worker.count_dropped_comparison("ranker")
-        worker.count_fallback("ranker", 503)
-        worker.count_cutover("ranker", "old", worker is first, 0.25)
-    second.totals({})
-    assert scrape(first, "compared_total")["different", "ranker"] == 2
-    assert scrape(first, "comparisons_dropped_total") == {("ranker",): 2}
-    assert scrape(first, "fallbacks_total")["ranker", "503"] == 2
-    assert scrape(first, "cutover_requests_total")["error", "ranker", "old"] == 1
-    assert scrape(first, "cutover_seconds_sum") == {("ranker", "old"): 0.5, ("ranker", "new"): 0}
+    for worker, result in ((first, "error"), (second, "ok")):
+        worker.set(declared.NEW_PERCENT, {("ranker",): 5})
+        worker.increase(declared.COMPARED, ("ranker", "different"))
+        worker.observe(declared.CUTOVER, ("ranker", "old", result), 0.25)
+    second.save()
+    assert scrape(first, "compared_total") == {("different", "ranker"): 2}
+    assert scrape(first, "cutover_requests_total") == {("error", "ranker", "old"): 1, ("ok", "ranker", "old"): 1}
+    assert scrape(first, "cutover_seconds_sum") == {("ranker", "old"): 0.5}
     assert scrape(first, "cutover_new_percent") == {("ranker",): 5}
-    assert scrape(first, "cutover_compare_percent") == {("ranker",): 10}
+
+
+def test_a_new_worker_continues_a_dead_one_s_counts_without_more_space(workers, tmp_path):
+    sizes = {path: path.stat().st_size for path in tmp_path.iterdir()}
+    for worker in workers:
+        worker.observe(declared.REQUESTS, ("ranker", 1, "eas", 200), 0.1)
+        worker.close()
+    third = Counts(tmp_path)
+    third.observe(declared.REQUESTS, ("ranker", 1, "eas", 200), 0.1)
+    assert scrape(third, "requests_total") == {("eas", "ranker", "200", "1"): 3}
+    assert {path: path.stat().st_size for path in tmp_path.iterdir()} == sizes
 
 
 @pytest.mark.parametrize(
@@ -68,35 +71,53 @@ def test_a_listed_service_s_counters_start_at_zero_and_add_up_over_the_workers(w
         ([("a", 9.0, False), ("b", 0.5, True), ("c", 0.25, True)], ("b", 0.5)),
         ([("a", 1e-7, False), ("b", 1e-6, False)], ("b", 1e-6)),
         ([("a", math.inf, True), ("b", 1e30, True)], ("a", math.inf)),
-        ([("a", 1.0, True), ('"\n\ud800', math.nan, True)], ('"\n?', math.inf)),
+        ([("a", 1.0, True), ('"\n\ud800', math.inf, True)], ('"\n?', math.inf)),
     ],
 )
 def test_only_the_most_severe_difference_of_any_worker_is_kept(workers, differences, kept):
-    for number, difference in enumerate(differences):
-        workers[number % 2].note_difference("ranker", *difference)
+    for number, (output, size, beyond_tolerance) in enumerate(differences):
+        workers[number % 2].merge(declared.DIFFERENCE, ("ranker",), [beyond_tolerance, size, output])
     workers[1].close()
     assert scrape(workers[0], "largest_difference") == {(kept[0], "ranker"): kept[1]}
 
 
 def test_a_service_is_ready_only_if_it_is_on_every_live_worker(workers, tmp_path):
-    workers[0].note_readiness(True, {"a": True, "b": True})
-    workers[1].note_readiness(False, {"a": True, "b": False})
-    assert metrics.read_readiness(tmp_path) == {"a": True, "b": False}
-    os.utime(tmp_path / "worker1.metrics", (0, 0))
+    workers[0].set(declared.SERVICE_READY, {("a",): 1, ("b",): 1})
+    workers[1].set(declared.SERVICE_READY, {("a",): 1, ("b",): 0})
+    assert read_readiness(tmp_path) == {"a": True, "b": False}
+    workers[1].close()
     assert scrape(workers[0], "service_ready") == {("a",): 1, ("b",): 1}
+
+
+def test_readiness_waits_for_every_worker_but_survives_the_death_of_one(tmp_path):
+    def start_worker(ready):
+        counts = Counts(tmp_path)
+        WorkerProbes(SimpleNamespace(services={}, starting=(), ready=ready), counts, 2).refresh()
+        return counts
+
+    start_worker(ready=True)
+    assert not all_workers_ready(tmp_path, 2)
+    second = start_worker(ready=True)
+    assert all_workers_ready(tmp_path, 2)
+    second.close()
+    assert all_workers_ready(tmp_path, 2)
+    start_worker(ready=False)
+    assert not all_workers_ready(tmp_path, 2)
 
 
 def test_statusz_sums_up_each_service_in_strict_json(workers):
     worker, _ = workers
-    worker.note_plan(CutoverPlan(OLD, {"ranker": SPLIT}))
-    worker.note_readiness(True, {"ranker": True, "broken": False})
+    worker.set(declared.NEW_PERCENT, {("ranker",): 5})
+    worker.set(declared.READY, {(): 1})
+    worker.set(declared.SERVICE_READY, {("ranker",): 1, ("broken",): 0})
+    worker.sample(declared.QUEUED, lambda: {("ranker", 3): 0})
     for status, seconds in [(200, 0.002)] * 98 + [(400, 0.02), (503, 60)]:
-        worker.count_request(RANKER, "eas", status, seconds)
-    worker.count_request(None, "eas", 404, 0.001)
-    worker.count_cutover("ranker", "new", True, 0.004)
-    worker.count_cutover("", "old", False, 0.004)
-    worker.note_difference("ranker", "scores", math.inf, True)
-    document = json.loads(statusz.render(worker.totals({("ranker", 3): 0})), parse_constant=pytest.fail)
+        worker.observe(declared.REQUESTS, ("ranker", 3, "eas", status), seconds)
+    worker.observe(declared.REQUESTS, ("", "", "eas", 404), 0.001)
+    worker.observe(declared.CUTOVER, ("ranker", "new", "error"), 0.004)
+    worker.observe(declared.CUTOVER, ("", "old", "ok"), 0.004)
+    worker.merge(declared.DIFFERENCE, ("ranker",), [True, math.inf, "scores"])
+    document = json.loads(statusz.render(worker.totals()), parse_constant=pytest.fail)
     broken, ranker = document["services"]
     assert (document["format"], document["ready"], document["unlisted"]["old"]["requests"]) == (1, True, 1)
     assert (broken["state"], broken["latency"], broken["cutover"]) == ("not ready", None, None)
@@ -181,6 +202,17 @@ def test_a_gateway_stays_ready_without_triton_only_while_an_old_server_takes_eve
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         split = dataclasses.replace(SPLIT, old=OldServer(url, url))
         scenario(steps, cutover=CutoverPlan(split.old, {"plain": split}))
+
+
+def test_a_listed_service_s_counters_start_at_zero(scenario):
+    async def steps(gateway):
+        assert await gauge(gateway, "compared_total") == {(one, "plain"): 0 for one in declared.COMPARISON_RESULTS}
+        assert (await gauge(gateway, "fallbacks_total"))["plain", "503"] == 0
+        assert await gauge(gateway, "comparisons_dropped_total") == {("plain",): 0}
+        assert await gauge(gateway, "cutover_seconds_sum") == {("plain", "old"): 0, ("plain", "new"): 0}
+        assert await gauge(gateway, "cutover_compare_percent") == {("plain",): 10}
+
+    scenario(steps, cutover=CutoverPlan(OLD, {"plain": SPLIT}))
 
 
 def test_a_call_s_time_is_counted_in_the_queue_and_in_triton(scenario):

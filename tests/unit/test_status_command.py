@@ -8,13 +8,13 @@ import math
 import socket
 import ssl
 import threading
-from types import SimpleNamespace
 
 import pytest
 import trustme
 
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
-from gateway.server import metrics, statusz
+from gateway.metrics import declared, statusz
+from gateway.metrics.counts import Counts
 from tests.support.settings import worker_settings
 from tritongate import cli
 from tritongate.commands.cutover_notes import CutoverNotes
@@ -26,20 +26,23 @@ SPLIT = Split(OLD, 25, 10, 1e-4, 1e-5)
 
 @pytest.fixture
 def document(tmp_path):
-    incidents, worker = Incidents(tmp_path), metrics.Metrics(tmp_path)
+    incidents, worker = Incidents(tmp_path), Counts(tmp_path)
     incidents.expect(["ranker", "un\x1bbuilt\n"])
     incidents.count_model_restart("ranker")
     incidents.count_triton_restart()
-    worker.note_plan(CutoverPlan(OLD, {"ranker": SPLIT}))
-    worker.note_readiness(True, {"ranker": True})
-    worker.count_request(SimpleNamespace(name="ranker", version=3), "eas", 503, 0.004)
+    worker.set(declared.NEW_PERCENT, {("ranker",): 25})
+    worker.set(declared.COMPARE_PERCENT, {("ranker",): 10})
+    worker.set(declared.READY, {(): 1})
+    worker.set(declared.SERVICE_READY, {("ranker",): 1})
+    worker.set(declared.QUEUED, {("ranker", 3): 0, ("ranker", 2): 0})
+    worker.observe(declared.REQUESTS, ("ranker", 3, "eas", 503), 0.004)
     for side in ("old", "old", "old", "old", "new"):
-        worker.count_cutover("ranker", side, False, 0.02)
-    worker.count_cutover("", "old", True, 0.02)
-    worker.count_fallback("ranker", 503)
-    worker.count_comparison("ranker", "different")
-    worker.note_difference("ranker", "scores", math.inf, True)
-    return statusz.render(worker.totals({("ranker", 3): 0, ("ranker", 2): 0}))
+        worker.observe(declared.CUTOVER, ("ranker", side, "ok"), 0.02)
+    worker.observe(declared.CUTOVER, ("", "old", "error"), 0.02)
+    worker.increase(declared.FALLBACKS, ("ranker", 503))
+    worker.increase(declared.COMPARED, ("ranker", "different"))
+    worker.merge(declared.DIFFERENCE, ("ranker",), [True, math.inf, "scores"])
+    return statusz.render(worker.totals())
 
 
 @contextlib.contextmanager

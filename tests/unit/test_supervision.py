@@ -11,7 +11,6 @@ import types
 
 import pytest
 
-from gateway.server.readiness import Readiness, ReadinessMarkers
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from tritongate.supervisor.process import children, file_changes
 from tritongate.supervisor.triton import lifecycle, server, updates
@@ -72,18 +71,6 @@ def test_a_build_shows_while_it_lasts(tmp_path):
     with open_repository(tmp_path / "repository"):
         assert is_being_written(tmp_path / "repository")
     assert not is_being_written(tmp_path / "repository")
-
-
-def test_readiness_waits_for_every_worker_but_survives_the_death_of_one(tmp_path):
-    readiness = Readiness(tmp_path, 2)
-    readiness.report(True)
-    assert not readiness.all_ready()
-    (tmp_path / "1.ready").touch()
-    assert readiness.all_ready()
-    ReadinessMarkers(tmp_path, 2).forget(1)
-    assert readiness.all_ready()
-    (tmp_path / "2.waiting").touch()
-    assert not readiness.all_ready()
 
 
 class Bench:

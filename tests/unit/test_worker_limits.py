@@ -17,8 +17,7 @@ from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
 from gateway.dispatch.services import group_into_services
 from gateway.dispatch.shared_times import SharedTimes, make_key
-from gateway.server import logs, metrics, prometheus
-from gateway.server.readiness import Readiness
+from gateway.server import logs
 from gateway.server.settings import WorkerSettings
 from tests.support import offline
 from tests.support.models import model
@@ -111,18 +110,6 @@ def test_a_full_disk_leaves_no_half_line_in_a_log(tmp_path):
     assert list(map(json.loads, (tmp_path / "log").read_text().splitlines())) == [100, 300]
 
 
-def test_a_new_worker_continues_a_dead_one_s_counts_without_more_space(tmp_path):
-    first, second = metrics.Metrics(tmp_path), metrics.Metrics(tmp_path)
-    sizes = {path: path.stat().st_size for path in tmp_path.iterdir()}
-    for worker in (first, second):
-        worker.count_request(RANKER, "eas", 200, 0.1)
-        worker.close()
-    third = metrics.Metrics(tmp_path)
-    third.count_request(RANKER, "eas", 200, 0.1)
-    assert b'status="200",version="1"} 3.0' in prometheus.render(third.totals({}))
-    assert {path: path.stat().st_size for path in tmp_path.iterdir()} == sizes
-
-
 def test_a_worker_that_cannot_write_the_shared_table_keeps_its_own(tmp_path, monkeypatch):
     table, (early, late) = SharedTimes(tmp_path), (make_key(b"early"), make_key(b"late"))
     table.put(early, 1)
@@ -136,15 +123,6 @@ def test_a_full_bucket_of_the_shared_table_drops_what_expires_first(tmp_path):
     for time_ns, key in enumerate(keys, 1):
         table.put(key, time_ns)
     assert list(map(table.get, keys)) == [0] * 8 + list(range(9, 41))
-
-
-def test_a_marker_that_cannot_be_renamed_holds_no_worker_back(tmp_path, monkeypatch):
-    readiness = Readiness(tmp_path, 2)
-    monkeypatch.setattr("pathlib.Path.rename", no_space)
-    readiness.report(True)
-    assert (readiness.all_ready(), list(tmp_path.iterdir())) == (True, [])
-    readiness.report(True)
-    assert [path.suffix for path in tmp_path.iterdir()] == [".ready"]
 
 
 def test_a_warning_never_waits_for_a_reader_and_outlives_a_closed_pipe(monkeypatch):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from gateway.server import metrics
-from gateway.server.probes import answers_without_triton
+from gateway.metrics.counts import read_totals
+from gateway.server.probes import answers_without_triton, read_readiness
 from gateway.server.settings import WorkerSettings
 from gateway.server.status import http_routes
 from model_repository_tools.sources.service import ServiceConfig
@@ -105,7 +105,7 @@ def _serve_remote(options: ServeOptions, settings: _Settings, workspace: childre
 
         def read_names() -> set[str] | None:
             """Only the workers know what Triton holds."""
-            return settings.names.union(metrics.read_readiness(workspace.folder)) if gateway.workers.ready() else None
+            return settings.names.union(read_readiness(workspace.folder)) if gateway.workers.ready() else None
 
         notes = CutoverNotes(read_names)
 
@@ -203,7 +203,7 @@ def _run_gateway(
     probes = status.PoolProbes(workers, config, workspace.folder)
     with contextlib.ExitStack() as stack:
         if options.status_port:
-            routes = http_routes(probes, lambda: metrics.read_totals(workspace.folder))
+            routes = http_routes(probes, lambda: read_totals(workspace.folder))
             stack.enter_context(status.serving(host, options.status_port, routes))
         with workers.running() as check, probes.listening():
             yield _Gateway(workers, check, config, host, url)

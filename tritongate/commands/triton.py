@@ -47,7 +47,7 @@ def _serving_metrics(host: str, port: int | None, folder: Path) -> contextlib.Ab
     if not port:
         return contextlib.nullcontext()
     require_extra("gateway", "--metrics-port", "pyvoy", "prometheus_client")
-    from gateway.server.metrics import read_totals
+    from gateway.metrics.counts import read_totals
     from gateway.server.status import metrics_route
     from tritongate.supervisor.gateway import status
 

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.protocols.exchange import TEXT, Reply
-from gateway.server import metrics
-from gateway.server.probes import answers_without_triton
-from gateway.server.readiness import ReadinessMarkers
+from gateway.server.probes import answers_without_triton, any_worker_running, read_readiness
 from gateway.server.status import StatusRoute
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.workers import WorkerPool
@@ -25,7 +23,6 @@ class PoolProbes:
         self._workers = workers
         self._config = config
         self._folder = folder
-        self._markers = ReadinessMarkers(folder, config.settings.workers)
         self._listening = False
 
     @contextlib.contextmanager
@@ -43,10 +40,10 @@ class PoolProbes:
         return self._workers.ready()
 
     def is_service_ready(self, name: str) -> bool:
-        return self._takes_calls() and metrics.read_readiness(self._folder).get(name, False)
+        return self._takes_calls() and read_readiness(self._folder).get(name, False)
 
     def _takes_calls(self) -> bool:
-        return self._listening and self._markers.any_running()
+        return self._listening and any_worker_running(self._folder)
 
 
 @contextlib.contextmanager

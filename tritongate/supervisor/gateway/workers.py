@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gateway.server import listener
-from gateway.server.readiness import ReadinessMarkers
+from gateway.server.probes import all_workers_ready
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.process import children, envoy
 from tritongate_core.errors import UserError
@@ -19,10 +19,9 @@ _log = logging.getLogger(__name__)
 class _WorkerSlot:
     """One worker, and then each process that replaces it."""
 
-    def __init__(self, workspace: children.Workspace, command: Sequence[str], marks: ReadinessMarkers) -> None:
+    def __init__(self, workspace: children.Workspace, command: Sequence[str]) -> None:
         self._workspace = workspace
         self._command = command
-        self._marks = marks
         self._worker: children.Child | None = None
         self._stack = contextlib.ExitStack()
         self._backoff = children.Backoff()
@@ -39,8 +38,6 @@ class _WorkerSlot:
                 worker = self._workspace.run("A gateway worker", self._command, environment)
                 self._worker = self._stack.enter_context(worker)
         except UserError:
-            if self._worker:
-                self._marks.forget(self._worker.process.pid)
             self.close()
             self._start_at = time.monotonic() + self._backoff.next_delay()
             raise
@@ -54,16 +51,16 @@ class WorkerPool:
     def __init__(self, workspace: children.Workspace, config: WorkerConfig, host: str, ports: Sequence[int]) -> None:
         _raise_open_file_limit()  # First, since the listener derives its connection cap from the limit.
         self._config = config
-        self._marks = ReadinessMarkers(workspace.folder, config.settings.workers)
+        self._folder = workspace.folder
         self._listening = threading.Event()
         self._admins = [workspace.folder / f"admin{index}" for index in range(config.settings.workers)]
         bootstrap = listener.config(host, ports, config.settings, config.tls_folder)
         # One Python thread serves the app, so more Envoy threads would only contend for it.
         commands = [envoy.command(bootstrap, admin, threads=1) for admin in self._admins]
-        self._slots = [_WorkerSlot(workspace, command, self._marks) for command in commands]
+        self._slots = [_WorkerSlot(workspace, command) for command in commands]
 
     def ready(self) -> bool:
-        return self._listening.is_set() and self._marks.all_ready()
+        return self._listening.is_set() and all_workers_ready(self._folder, len(self._slots))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[children.Check]:

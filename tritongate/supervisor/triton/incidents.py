@@ -4,8 +4,8 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from gateway.server import metrics
-from gateway.server.shared_counts import CountsFile, Labels, Table, increase
+from gateway.metrics import declared
+from gateway.metrics.counts import Counts, Labels
 
 
 class Incidents:
@@ -13,33 +13,32 @@ class Incidents:
 
     def __init__(self, folder: Path) -> None:
         self._lock = threading.Lock()
-        self._file = CountsFile(folder, "supervisor", ())
-        self._increase(metrics.TRITON_RESTARTS, [()], 0)
+        self._counts = Counts(folder, "supervisor")
+        self._increase(declared.TRITON_RESTARTS, [()], 0)
 
     def start_counting(self, services: Collection[str]) -> None:
         """Prometheus sees no increase in a series that appears with a 1."""
-        for table in (metrics.MODEL_RESTARTS, metrics.FAILED_UPDATES):
-            self._increase(table, [(name,) for name in services], 0)
+        for counter in (declared.MODEL_RESTARTS, declared.FAILED_UPDATES):
+            self._increase(counter, [(name,) for name in services], 0)
 
     def expect(self, services: Collection[str]) -> None:
         """Each of these is reported as not ready until a gateway worker serves it."""
         self.start_counting(services)
         with self._lock:
-            self._file.tables[metrics.CONFIGURED] = {(name,): [1] for name in services}
-            self._file.save()
+            self._counts.set(declared.CONFIGURED, {(name,): 1 for name in services})
 
     def count_triton_restart(self) -> None:
-        self._increase(metrics.TRITON_RESTARTS, [()])
+        self._increase(declared.TRITON_RESTARTS, [()])
 
     def count_model_restart(self, service: str) -> None:
-        self._increase(metrics.MODEL_RESTARTS, [(service,)])
+        self._increase(declared.MODEL_RESTARTS, [(service,)])
 
     def count_failed_update(self, service: str = "") -> None:
         """Without a service, the whole update failed."""
-        self._increase(metrics.FAILED_UPDATES, [(service,)])
+        self._increase(declared.FAILED_UPDATES, [(service,)])
 
-    def _increase(self, table: Table, rows: Collection[Labels], amount: int = 1) -> None:
+    def _increase(self, counter: declared.Counter, rows: Collection[Labels], amount: int = 1) -> None:
         with self._lock:
             for labels in rows:
-                increase(self._file.tables[table], labels, amount)
-            self._file.save()
+                self._counts.increase(counter, labels, amount)
+            self._counts.save()
