@@ -12,7 +12,7 @@ from typing import Protocol
 
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide, is_comparable
 from gateway.cutover.old_side import OldSide
-from gateway.dispatch.context import MemoryBudget
+from gateway.dispatch.budget import Budget
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
@@ -47,7 +47,7 @@ class Comparisons:
         old: OldSide,
         new: NewSide,
         dispatcher: Dispatcher,
-        budget: MemoryBudget,
+        budget: Budget,
         counts: Counts,
         recorder: RequestRecorder | None,
     ) -> None:
@@ -80,7 +80,7 @@ class Comparisons:
     def _has_room(self, request: ListedRequest, size: int) -> bool:
         if self._running[request.name] >= _MAX_PER_SERVICE or len(self._tasks) >= _MAX_TASKS:
             return False
-        if self._held_bytes + size > _MAX_HELD_BYTES or self._budget.used > self._budget.uncontended // 2:
+        if self._held_bytes + size > _MAX_HELD_BYTES or self._budget.bytes.used > self._budget.bytes.uncontended // 2:
             return False
         services = self._dispatcher.catalog.services
         return not any(

@@ -17,7 +17,8 @@ from gateway.cutover.guard import TokenGuard
 from gateway.cutover.new_side import Attempt, ListedRequest, NewSide
 from gateway.cutover.old_side import Body, CutShortError, OldSide, Relayed
 from gateway.cutover.plan import CutoverPlan
-from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
+from gateway.dispatch.budget import Budget
+from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
@@ -67,7 +68,7 @@ class Cutover:
         max_bytes: int,
         max_requests: int,
     ) -> None:
-        self.budget = MemoryBudget(max_bytes)
+        self.budget = Budget(max_bytes, max_requests)
         """For the requests as they arrived. It is not our side's, which may be full when the old side is needed."""
         self.budget.share_among(2)  # There are always other services, on the old side.
         self._least_charge = max_bytes // (2 * max_requests)
@@ -101,8 +102,6 @@ class Cutover:
             return Delivery(exchange, refuse(handler, exchange, error))
         finally:
             exchange.context.release()
-            if not self.budget.by_service[account := exchange.context.charged_to]:
-                del self.budget.by_service[account]  # Callers choose the names.
 
     async def _route(self, handler: ProtocolHandler, exchange: Exchange, send: Send) -> Delivery:
         if isinstance(handler, eas.EasHandler) and eas.discovered_name(exchange) is not None:
@@ -160,7 +159,7 @@ class Cutover:
             if not self._dispatcher.catalog.reachable:
                 raise NotReadyError
             # Calls that wait for our side may take only half of the service's share. The old side needs the rest.
-            self.budget.require_room(name, 0, self.budget.by_service[name] - request.exchange.context.reserved)
+            request.exchange.context.require_room(self.budget.bytes.by_service[name])
             attempt = await self._new.answer_in_time(request)
             status, reason = attempt.exchange.outcome, attempt.exchange.error
         except CallError as error:

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from gateway.dispatch.admission import matches_token
-from gateway.dispatch.context import LARGE_BYTES, MemoryBudget, RequestContext, TraceHeaders
+from gateway.dispatch.budget import Budget
+from gateway.dispatch.context import LARGE_BYTES, RequestContext, TraceHeaders
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols.eas_auth import EasCredential
 from tritongate_core.errors import AbandonedError, CallError, TooLargeError
@@ -60,9 +61,7 @@ class ProtocolHandler(abc.ABC):
 
 
 class Exchange:
-    def __init__(
-        self, scope: Mapping[str, Any], receive: Receive, now: float, body_limit: int, budget: MemoryBudget
-    ) -> None:
+    def __init__(self, scope: Mapping[str, Any], receive: Receive, now: float, body_limit: int, budget: Budget) -> None:
         self.scope = scope
         self.arrived = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         self.headers: dict[bytes, bytes] = dict(scope["headers"])

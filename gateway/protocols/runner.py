@@ -4,19 +4,19 @@ import asyncio
 import logging
 import time
 
-from gateway.dispatch.context import DeadlineWatcher, MemoryBudget
+from gateway.dispatch.budget import Budget
+from gateway.dispatch.context import DeadlineWatcher
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
 from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply
-from tritongate_core.errors import CallError, DeadlineExceededError, InternalError, QueueFullError
+from tritongate_core.errors import CallError, DeadlineExceededError, InternalError
 
 _log = logging.getLogger(__name__)
 
 
 class HandlerRunner:
     def __init__(self, max_bytes: int, max_requests: int, counts: Counts) -> None:
-        self.budget = MemoryBudget(max_bytes)
-        self._max_requests = max_requests
+        self.budget = Budget(max_bytes, max_requests)
         self._counts = counts
         self._deadlines = DeadlineWatcher()
 
@@ -24,10 +24,8 @@ class HandlerRunner:
         """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
         context = exchange.context
         try:
-            if self._deadlines.watch(context) > self._max_requests:
-                raise QueueFullError(
-                    "the gateway has as many requests as --max-flight-requests allows; try again later"
-                )
+            self._deadlines.watch(context)
+            context.take_slot()
             reply = await handler.handle(exchange)
         except asyncio.CancelledError:
             if not self._deadlines.unwatch(context):

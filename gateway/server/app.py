@@ -178,14 +178,14 @@ class App:
     async def _send_all_but_last(self, body: bytes, send: Send, service: str) -> bytes:
         """Send a large reply in pieces, and return the last. It counts against the memory budget until it is read."""
         last = (len(body) - 1) // LARGE_BYTES * LARGE_BYTES
-        self._budget.add(service, len(body))
+        self._budget.bytes.add(service, len(body))
         try:
             for start in range(0, last, LARGE_BYTES):
                 piece = body[start : start + LARGE_BYTES]
                 async with asyncio.timeout(SLOW_READER_SECONDS):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
         finally:
-            self._budget.add(service, -len(body))
+            self._budget.bytes.add(service, -len(body))
         return body[last:]
 
 

@@ -51,7 +51,7 @@ async def until(condition):
         await asyncio.sleep(0.05)
 
 
-@pytest.mark.parametrize("limit", [{"max_flight_requests": 3}, {"max_flight_bytes": 4 * len(ROW)}], ids=str)
+@pytest.mark.parametrize("limit", [{"max_flight_requests": 4}, {"max_flight_bytes": 4 * len(ROW)}], ids=str)
 def test_past_a_limit_in_flight_requests_are_refused_until_there_is_room(scenario, limit):
     async def steps(gateway):
         gate = asyncio.Event()

@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.dispatch.admission import TokenChecker
-from gateway.dispatch.context import LARGE_BYTES, MemoryBudget
+from gateway.dispatch.budget import Budget, Claim
+from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.services import group_into_services
 from gateway.dispatch.shared_times import SharedTimes, make_key
 from gateway.server import logs
@@ -32,21 +33,20 @@ def fill(budget, service, size):
     count = 0
     with contextlib.suppress(QueueFullError):
         while True:
-            budget.require_room(service, 0, size)
-            budget.add(service, size)
+            Claim(budget, service).reserve(size)
             count += 1
     return count
 
 
 def budget_for(services):
-    budget = MemoryBudget(512 * MB)
+    budget = Budget(512 * MB, 8192)
     budget.share_among(services)
     return budget
 
 
 def test_each_slow_service_leaves_room_for_another_and_an_only_service_may_use_it_all():
     budget = budget_for(3)
-    assert [fill(budget, name, 8 * MB) for name in "abc"] == [48, 12, 3]
+    assert [fill(budget, name, 8 * MB) for name in "abc"] == [48, 12, 5]
     assert fill(budget_for(1), "a", 8 * MB) == 64
 
 

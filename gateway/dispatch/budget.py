@@ -1,0 +1,153 @@
+"""One rule for memory: every request, and every byte that a worker holds, is charged to a service's share.
+
+A service may hold three quarters of what the other services leave, so there is always room for one more. Two things
+soften that. A single request may exceed its share while the worker is nearly idle, or it could never be served. And
+each service is sure of a small share, whatever the others hold.
+
+Whatever holds bytes has a `Claim`, and reserves them before it takes them. Only a reply from Triton cannot be reserved,
+because its size is unknown until it arrives. It is charged then, and no call is sent for a service that is overdrawn.
+"""
+
+import time
+from typing import Self
+
+from tritongate_core.errors import QueueFullError, quote
+
+UNNAMED = ""
+"""A gRPC call names its service in its body. Until that has arrived, the call is charged to this share."""
+
+_MAX_SHARE = 0.75
+_STALLED_SECONDS = 1
+
+
+class SharedLimit:
+    """A number of bytes, or of requests, that the services share."""
+
+    def __init__(self, limit: int, option: str) -> None:
+        self.limit = limit
+        self.used = 0
+        self.by_service: dict[str, int] = {}
+        self.uncontended = limit
+        """The most that one service may hold. While no more than this is used, no rule needs checking."""
+        self._sure_share = 0
+        self._option = option
+
+    def share_among(self, services: int) -> None:
+        self.uncontended = int(self.limit * _MAX_SHARE) if services > 1 else self.limit
+        self._sure_share = int(self.limit * (1 - _MAX_SHARE) / services) if services > 1 else 0
+
+    def add(self, service: str, amount: int) -> None:
+        self.used += amount
+        if held := self.by_service.get(service, 0) + amount:
+            self.by_service[service] = held
+        else:
+            self.by_service.pop(service, None)
+
+    def has_room(self, service: str, held: int, wanted: int) -> bool:
+        """Whether a claim that has `held` may have `wanted`."""
+        rest = self.used - held
+        if rest + wanted <= self.uncontended or rest <= self.limit * (1 - _MAX_SHARE):
+            return True
+        # What one service holds beyond the largest share must not shut out the others.
+        others = sum([min(amount, self.uncontended) for name, amount in self.by_service.items() if name != service])
+        share = max((self.limit - others) * self.uncontended // self.limit, self._sure_share)
+        return self.by_service.get(service, 0) - held + wanted <= share
+
+    def refusal(self, service: str) -> QueueFullError:
+        if service:
+            return QueueFullError(f"service {quote(service)} holds its share of {self._option}; try again later")
+        return QueueFullError(f"the gateway holds as much as {self._option} allows; try again later")
+
+
+class Budget:
+    """What all of a worker's requests may hold at once."""
+
+    def __init__(self, max_bytes: int, max_requests: int) -> None:
+        self.bytes = SharedLimit(max_bytes, "--max-flight-mb")
+        self.slots = SharedLimit(max_requests, "--max-flight-requests")
+        self.unnamed: dict[Claim, float] = {}
+        """The requests that have yet to name their service, with the time of each one's arrival, oldest first."""
+
+    def share_among(self, services: int) -> None:
+        self.bytes.share_among(services)
+        self.slots.share_among(services)
+
+    def require_room(self, limit: SharedLimit, claim: "Claim", held: int, wanted: int) -> None:
+        """Stalled uploads that name no service give way, since every gRPC call has to pass through their share."""
+        while not limit.has_room(claim.charged_to, held, wanted):
+            oldest, since = next(iter(self.unnamed.items()), (claim, 0))
+            if claim.charged_to != UNNAMED or oldest is claim or time.monotonic() - since < _STALLED_SECONDS:
+                raise limit.refusal(claim.charged_to)
+            oldest.give_way()
+
+
+class Claim:
+    """The bytes that one holder has of a service's share. Leaving its `with` block releases them."""
+
+    __slots__ = ("_has_slot", "budget", "charged_to", "reserved")
+
+    def __init__(self, budget: Budget, service: str = UNNAMED) -> None:
+        self.budget = budget
+        self.charged_to = service
+        self.reserved = 0
+        self._has_slot = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def take_slot(self) -> None:
+        """Count the holder as a request in flight, or raise if its service has its share of those."""
+        budget = self.budget
+        if budget.slots.used >= budget.slots.uncontended:
+            budget.require_room(budget.slots, self, 0, 1)
+        budget.slots.add(self.charged_to, 1)
+        self._has_slot = True
+        if self.charged_to == UNNAMED:
+            budget.unnamed[self] = time.monotonic()
+
+    def charge_to(self, service: str) -> None:
+        """Move the claim to this service's share, or raise if that is used up."""
+        if service != self.charged_to:
+            size, had_slot = self.reserved, self._has_slot
+            self.release()
+            self.charged_to = service
+            if had_slot:
+                self.take_slot()
+            self.reserve(size)
+
+    def reserve(self, size: int) -> None:
+        """Raise the claim to `size` bytes, or raise QueueFullError if there is no room."""
+        if size > self.reserved:
+            self.require_room(size)
+            self.resize(size)
+
+    def require_room(self, size: int) -> None:
+        """Raise unless the claim could be `size` bytes. Nothing is reserved."""
+        limit = self.budget.bytes
+        if limit.used - self.reserved + size > limit.uncontended:
+            self.budget.require_room(limit, self, self.reserved, size)
+
+    def resize(self, size: int) -> None:
+        """Set the claim to what its holder already has in memory. This never fails, so it may overdraw the share."""
+        self.budget.bytes.add(self.charged_to, size - self.reserved)
+        self.reserved = size
+
+    def refuse_if_overdrawn(self) -> None:
+        """Call this before work whose result can only be charged afterwards."""
+        if self.budget.bytes.used > self.budget.bytes.limit:
+            self.require_room(self.reserved)
+
+    def release(self) -> None:
+        if self.reserved:
+            self.resize(0)
+        if self._has_slot:
+            self._has_slot = False
+            self.budget.slots.add(self.charged_to, -1)
+            self.budget.unnamed.pop(self, None)
+
+    def give_way(self) -> None:
+        """The budget needs this claim's room. A subclass also ends the request."""
+        self.release()
