@@ -24,7 +24,8 @@ class Split:
     new_percent: float
     compare_percent: float
     rtol: float
-    atol: float
+    atol: float | None
+    """None stands for the default, which depends on each output."""
 
 
 @dataclass(frozen=True)

@@ -90,13 +90,14 @@ def requests_of(*values):
     return [Request(f"r{number}", Sample("", {"x": value})) for number, value in enumerate(values)]
 
 
-def findings_of(*pairs):
-    findings = Findings(TOLERANCE)
+def findings_of(*pairs, tolerance=TOLERANCE):
+    findings = Findings(tolerance)
     requests = requests_of(*pairs)
     for request, pair in zip(requests, pairs, strict=True):
         findings.add(
             request, *(Answer([CallFailure(one, "why") if isinstance(one, FailureKind) else one], 1) for one in pair)
         )
+    findings.settle()
     return report.as_json(findings, make_schedule(requests, 1, 1), {"old": "a", "new": "b"})
 
 
@@ -126,6 +127,47 @@ def test_only_compared_values_pass(pairs, verdict):
     found = findings_of(*pairs)
     assert found["verdict"] == verdict
     assert found["reason"] in report.as_text(found)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("calls", "verdict"),
+    [
+        ([([9e-6, 1e-6], [1e-6, 9e-6])], "different"),
+        ([([0, 0], [1e-6, 9e-6])], "different"),
+        ([([3e-12], [0])], "different"),
+        ([([123456], [123465])], "different"),
+        ([([8_000_000, NAN], [8_000_001, NAN])], "different"),
+        ([([-1e9, 0.25], [-1e9, 0.26])], "different"),
+        ([([1e-7, 1e-6], [1e-7, 1e-6]), ([1e-7, 1e-6], [5, 1e-6]), ([1e-7], [2e-7])], "different"),
+        ([([NAN, NAN], [NAN, NAN])], "inconclusive"),
+        ([([NAN], [NAN]), ([0.5], [0.5])], "equal"),
+        ([([9e-6, 1e-6], [9.00001e-6, 1e-6])], "equal"),
+        ([([0.7, 1e-8], [0.7, -3e-8])], "equal"),
+        ([([0], [1e-9])], "equal"),
+        ([([1, 0], [0.99999994, 2e-8])], "equal"),
+        ([([3e7], [3e7 + 2])], "equal"),
+        ([([1e-8], [-3e-8]), ([0.7], [0.7])], "equal"),
+        ([([5e6], [5e6 + 1]), ([1234.5], [1234.5])], "equal"),
+    ],
+)
+def test_the_default_tolerance_tells_small_scores_and_ids_apart_and_forgives_rounding(calls, verdict, dtype):
+    pairs = [tuple({"y": np.array(one, dtype)} for one in call) for call in calls]
+    for ordered in (pairs, pairs[::-1]):
+        assert findings_of(*ordered, tolerance=Tolerance())["verdict"] == verdict
+
+
+@pytest.mark.parametrize("tolerance", [Tolerance(atol=1e-5), Tolerance(rtol=1e-3)])
+def test_a_tolerance_that_the_user_chose_holds_for_whole_numbers_too(tolerance):
+    assert (
+        findings_of(({"y": np.float32([123456])}, {"y": np.float32([123465])}), tolerance=tolerance)["verdict"]
+        == "equal"
+    )
+
+
+def test_classes_that_were_picked_from_nan_are_no_evidence():
+    outputs = {"scores": np.float32([[NAN, NAN]]), "class": np.int64([0])}
+    assert "only NaN" in findings_of((outputs, outputs))["reason"]
 
 
 def test_the_report_has_each_outputs_worst_request_and_is_strict_json():

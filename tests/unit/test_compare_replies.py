@@ -22,7 +22,7 @@ from tritongate_core.compare.replies import (
     read_tf_serving_grpc,
     read_tf_serving_rest,
 )
-from tritongate_core.compare.verdict import Judgement, Verdict, judge
+from tritongate_core.compare.verdict import Judgement, Verdict, judge, judge_parts
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CAUSE_HEADER, NotReadyError
 from tritongate_core.manifest import Policy
@@ -59,16 +59,42 @@ def rest(body, call="predict"):
     return read_tf_serving_rest(http(body), call, LIMIT)
 
 
+def agree(old, new):
+    """Also if both are the same error, which `judge` does not count as evidence."""
+    return {part.verdict for part in judge_parts(old, new, EXACT, {})} == {Verdict.EQUAL}
+
+
 def kind(answer):
     (part,) = answer.parts
     return part.kind
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "reason"),
+    [
+        ({"y": np.float32([1])}, {"y": np.float32([[1]])}, "DIFFERENT", "output 'y' differs in its shape"),
+        (OUTPUTS, CallFailure(FailureKind.NOT_FOUND, "secret"), "DIFFERENT", "old: answered, new: not found"),
+        (CallFailure(FailureKind.NO_ANSWER, "secret"), OUTPUTS, "INCONCLUSIVE", "old: no answer, new: answered"),
+        ({"y": np.float32([np.nan])}, {"y": np.float32([np.nan])}, "INCONCLUSIVE", "both sides gave only NaN"),
+    ],
+)
+def test_a_live_verdict_has_a_reason_without_the_users_data(old, new, verdict, reason):
+    found = judge(Answer([old]), Answer([new]), Tolerance())
+    assert (found.verdict, found.reason) == (Verdict[verdict], reason)
+
+
+def test_a_live_verdict_forgives_rounding_by_what_the_output_has_held():
+    history, noise = {}, [Answer([{"y": np.float32([one])}]) for one in (1e-8, -3e-8)]
+    assert judge(*noise, Tolerance(), history).verdict is Verdict.DIFFERENT
+    judge(*[Answer([{"y": np.float32([0.7])}])] * 2, Tolerance(), history)
+    assert judge(*noise, Tolerance(), history).verdict is Verdict.EQUAL
+
+
 def test_the_most_severe_output_is_named_even_within_the_tolerance():
-    old = Answer([{"a": np.float32([1e6]), "b": np.float32([1])}])
-    near = judge(old, Answer([{"a": np.float32([1e6 + 8]), "b": np.float32([1])}]), Tolerance())
+    old = Answer([{"a": np.float32([1e6 + 0.5]), "b": np.float32([1])}])
+    near = judge(old, Answer([{"a": np.float32([1e6 + 8.5]), "b": np.float32([1])}]), Tolerance())
     assert (near.verdict, near.output, near.difference.size, near.difference.problem) == (Verdict.EQUAL, "a", 8, None)
-    far = judge(old, Answer([{"a": np.float32([1e6 + 8]), "b": np.float32([2])}]), Tolerance())
+    far = judge(old, Answer([{"a": np.float32([1e6 + 8.5]), "b": np.float32([2])}]), Tolerance())
     assert (far.verdict, far.output, far.difference.size) == (Verdict.DIFFERENT, "b", 1)
 
 
@@ -78,7 +104,7 @@ def test_the_most_severe_output_is_named_even_within_the_tolerance():
         ("y y", "y", "DIFFERENT"),
         ("y", "FAILED", "DIFFERENT"),
         ("y", "UNSPECIFIED", "DIFFERENT"),
-        ("REFUSED REFUSED", "NOT_FOUND", "EQUAL"),
+        ("REFUSED REFUSED", "NOT_FOUND", "INCONCLUSIVE"),
         ("y FAILED", "y UNSPECIFIED", "EQUAL"),
         ("y y", "y NO_ANSWER", "INCONCLUSIVE"),
         ("y y", "FAILED NO_ANSWER", "DIFFERENT"),
@@ -255,7 +281,7 @@ ANSWERED = {case["id"]: case for case in GOLDEN if case["reply"]["status"] in (2
 
 def test_each_recorded_reply_of_mindspore_serving_is_read():
     assert len(ANSWERED) > 190
-    assert [name for name, case in ANSWERED.items() if judge(recorded(case), recorded(case), EXACT) != EQUAL] == []
+    assert [name for name, case in ANSWERED.items() if not agree(recorded(case), recorded(case))] == []
 
 
 def test_each_recorded_grpc_reply_equals_our_rest_reply_of_the_same_values():
@@ -263,7 +289,7 @@ def test_each_recorded_grpc_reply_equals_our_rest_reply_of_the_same_values():
         if case["transport"] == "grpc":
             answers = mindspore_grpc.decode_reply(base64.b64decode(case["reply"]["base64"]))
             ours = mindspore_rest.encode_reply([answers] if isinstance(answers, Failure) else answers)
-            assert judge(recorded(case), read_mindspore_rest(http(ours), LIMIT), EXACT) == EQUAL, name
+            assert agree(recorded(case), read_mindspore_rest(http(ours), LIMIT)), name
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate_core.errors import UserError
 
 OLD = OldServer("https://old-host", "https://old-host")
-PLAN = CutoverPlan(OLD, {"ranker": Split(OLD, 5, 0.5, 1e-4, 1e-5)})
+PLAN = CutoverPlan(OLD, {"ranker": Split(OLD, 5, 0.5, 1e-4, None)})
 
 
 def read(folder, content):
@@ -50,7 +50,7 @@ def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
     ca = plan.old.ca
     assert "BEGIN CERTIFICATE" in ca
     assert plan.services["same"] == Split(
-        OldServer("https://a:8501", "https://a:8500", ca, "10.0.0.5"), 0, 0, 1e-4, 1e-5
+        OldServer("https://a:8501", "https://a:8500", ca, "10.0.0.5"), 0, 0, 1e-4, None
     )
     assert plan.services["other"].old == OldServer("https://b", "https://b", ca)
     assert (plan.services["port"].old.grpc_url, plan.services["port"].rtol) == ("http://[::1]:9", 0.01)

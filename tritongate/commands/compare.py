@@ -47,7 +47,7 @@ class CompareOptions:
     requests: Sequence[str]
     signature: str
     rtol: float
-    atol: float
+    atol: float | None
     concurrency: int
     repeat: int | None
     timeout: float
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--signature", "--method", default="", metavar="NAME", help="call this, whatever the requests name")
     parser.set_defaults(**dataclasses.asdict(Tolerance()), concurrency=16, timeout=DEFAULT_TIMEOUT)
     add("--rtol", type=_number(float, 0, 1), help="floats may differ by this share of OLD (default: %(default)g)")
-    add("--atol", type=_number(float, 0, 1e30), help="and by this much more (default: %(default)g)")
+    add("--atol", type=_number(float, 0, 1e30), help="and by this much more (default: 1e-05, less for small outputs)")
     add("--concurrency", type=_number(int, 1, 100), metavar="N", help="calls at once (default: %(default)s)")
     add("--repeat", type=_number(int, 1, 10**6), metavar="N", help="calls for each request (default: enough to batch)")
     add("--timeout", type=_number(float, 0.001, 1e6), metavar="SECONDS", help="for a call (default: %(default)g)")
@@ -115,6 +115,7 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
         for call in call_both(sides, schedule, bar.update):
             findings.add(*call)
+        findings.settle()
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 
 

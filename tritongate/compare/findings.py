@@ -1,13 +1,23 @@
 """Accumulates statistics on both sides' answers, and derives the verdict."""
 
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from tritongate.compare.requests import Request
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
 from tritongate_core.compare.differences import Difference, Tolerance
-from tritongate_core.compare.verdict import UNCOMPARED, PartJudgement, Verdict, judge_parts, overall
+from tritongate_core.compare.verdict import (
+    UNCOMPARED,
+    Evidence,
+    History,
+    PartJudgement,
+    Verdict,
+    judge_parts,
+    outcome,
+    overall,
+)
 
-_ANSWERED = "answered"
+_MAX_DOUBTFUL_CALLS = 256  # Their answers are kept in memory.
 
 
 @dataclass
@@ -50,11 +60,13 @@ class Findings:
         self.errors: dict[tuple[str, str], ErrorGroup] = {}
         self.sides = {"old": SideStats(), "new": SideStats()}
         self.calls = 0
-        self.values = 0
-        """How many values were compared."""
+        self.evidence = Evidence()
         self.agreeing: set[Request] = set()
         self.differing: set[Request] = set()
         """A request is in both sets if only some of its calls differed."""
+        self._histories: defaultdict[str, History] = defaultdict(dict)
+        self._doubtful: deque[tuple[Request, Answer, Answer]] = deque()
+        """Calls that seem to differ. Later answers may widen the default tolerance, so they are judged last."""
 
     def add(self, request: Request, old: Answer, new: Answer) -> None:
         self.calls += 1
@@ -67,7 +79,23 @@ class Findings:
             if answer.failure_under_load:
                 stats.calls_alone += 1
                 stats.load_error = stats.load_error or answer.failure_under_load.text
-        parts = list(judge_parts(old, new, self.tolerance))
+        parts = self._judge(request, old, new)
+        if any(part.verdict is Verdict.DIFFERENT for part in parts):
+            self._doubtful.append((request, old, new))
+            self.settle(keep=_MAX_DOUBTFUL_CALLS)
+        else:
+            self._count(request, parts)
+
+    def settle(self, keep: int = 0) -> None:
+        """Judges the doubtful calls for good, except for the last `keep`. Call it after the last `add`."""
+        while len(self._doubtful) > keep:
+            request, old, new = self._doubtful.popleft()
+            self._count(request, self._judge(request, old, new))
+
+    def _judge(self, request: Request, one: Answer, other: Answer) -> list[PartJudgement]:
+        return judge_parts(one, other, self.tolerance, self._histories[request.sample.signature])
+
+    def _count(self, request: Request, parts: list[PartJudgement]) -> None:
         for index, part in enumerate(parts):
             name = f"{request.name}, instance {index}" if len(parts) > 1 else request.name
             if any(part.failures):
@@ -82,7 +110,7 @@ class Findings:
             self.agreeing.add(request)
 
     def _add_outputs(self, request: Request, name: str, part: PartJudgement) -> None:
-        self.values += part.values
+        self.evidence += part.evidence
         for key, difference in part.differences.items():
             output = self.outputs.setdefault((request.sample.signature, key), OutputStats(difference, name))
             if difference.severity > output.worst.severity:
@@ -134,15 +162,13 @@ class Findings:
             return f"no such service, version or method at {' or '.join(missing)}; check the URL"
         if not self.outputs:
             return "no request was answered by both sides; check that the requests fit the service, and --signature"
-        if not self.values:
+        if not self.evidence.values:
             return "every output was empty; add requests whose answers hold values"
+        if self.evidence.is_only_nan:
+            return "both sides gave only NaN; add requests whose answers hold numbers"
         if self.sides["new"].calls_alone > self.calls / 2:  # For example, if every batch crashes the model.
             return f"batching was hardly checked. {self._describe_load_failure('new')}"
         return None
-
-
-def outcome(failure: CallFailure | None) -> str:
-    return failure.kind.value if failure else _ANSWERED
 
 
 def counted(number: int, noun: str) -> str:

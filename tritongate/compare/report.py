@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, counted, outcome
+from tritongate.compare.findings import ErrorGroup, Findings, OutputStats, SideStats, counted
 from tritongate.compare.schedule import Schedule
 from tritongate.tables import as_table
-from tritongate_core.compare.verdict import Verdict
+from tritongate_core.compare.differences import DEFAULT_ATOL
+from tritongate_core.compare.verdict import Verdict, outcome
 from tritongate_core.errors import shorten
 
 FORMAT = 1
@@ -29,7 +30,8 @@ def as_json(findings: Findings, schedule: Schedule, sides: Mapping[str, str]) ->
         "calls": findings.calls,
         "concurrency": schedule.concurrency,
         "rtol": findings.tolerance.rtol,
-        "atol": findings.tolerance.atol,
+        "atol": DEFAULT_ATOL if findings.tolerance.atol is None else findings.tolerance.atol,
+        "atol_is_scaled": findings.tolerance.atol is None,
         **{name: _side(side, findings.sides[name]) for name, side in sides.items()},
         "outputs": [_output(*key, findings.outputs[key]) for key in sorted(findings.outputs)],
         "errors": [_errors(findings.errors[key]) for key in sorted(findings.errors)],
@@ -70,9 +72,10 @@ def _errors(errors: ErrorGroup) -> dict[str, Any]:
 
 
 def as_text(report: Mapping[str, Any]) -> str:
+    at_most = "at most " * report["atol_is_scaled"]
     settings = (
         f"{counted(report['requests'], 'request')} in {counted(report['calls'], 'call')}, {report['concurrency']} at "
-        f"once. Floats may differ by {report['atol']:g} + {report['rtol']:g} x |old|."
+        f"once. Floats may differ by {at_most}{report['atol']:g} + {report['rtol']:g} x |old|."
     )
     sides = [(name, *_latency_cells(report[name]["latency_ms"]), report[name]["side"]) for name in ("old", "new")]
     blocks = [

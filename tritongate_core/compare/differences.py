@@ -9,15 +9,50 @@ from numpy.typing import NDArray
 
 from tritongate_core.errors import shorten
 
+DEFAULT_RTOL, DEFAULT_ATOL = 1e-4, 1e-5
+_MAX_ID = 2**23  # From here on every float32 is a whole number, so being one says nothing.
+_SCALE_OF_ZEROS = 0.01  # For an output that has only been 0. It forgives about one float32 rounding of 1.
 _MAX_VALUE_LENGTH = 60
+
+
+@dataclass(frozen=True)
+class ValueRange:
+    """What a float output has held so far. More values can only widen the default tolerance."""
+
+    largest: float = 0
+    """The largest finite magnitude on OLD. A wrong answer of NEW must not widen the tolerance."""
+    only_ids: bool = True
+    """Whether both sides have held only whole numbers that a float32 tells apart."""
+
+    def including(self, old: NDArray[Any], new: NDArray[Any]) -> "ValueRange":
+        largest = float(np.abs(old[np.isfinite(old)]).max(initial=0))
+        return ValueRange(max(self.largest, largest), self.only_ids and _are_ids(old) and _are_ids(new))
+
+
+def _are_ids(values: NDArray[Any]) -> bool:
+    finite = values[np.isfinite(values)]
+    return float(np.abs(finite).max(initial=0)) < _MAX_ID and np.array_equal(finite, np.rint(finite))
 
 
 @dataclass(frozen=True)
 class Tolerance:
     """Floats may differ by atol + rtol x |old|."""
 
-    rtol: float = 1e-4
-    atol: float = 1e-5
+    rtol: float = DEFAULT_RTOL
+    atol: float | None = None
+    """None stands for the default, which depends on the output."""
+
+    def for_output(self, held: ValueRange) -> "Tolerance":
+        """The default `atol` forgives rounding near zero, which is as small as the output's other values are.
+
+        It shrinks with the output, so that small scores are told apart. It never grows, because one large value, such
+        as a mask of -1e9, would then hide every other difference.
+        """
+        if self.atol is not None:
+            return self
+        if held.only_ids and self.rtol <= DEFAULT_RTOL:
+            return Tolerance(0, 0)
+        return Tolerance(self.rtol, DEFAULT_ATOL * min(held.largest or _SCALE_OF_ZEROS, 1))
 
 
 @dataclass(frozen=True)
@@ -36,7 +71,10 @@ class Difference:
 
 
 def find_difference(old: NDArray[Any] | None, new: NDArray[Any] | None, tolerance: Tolerance) -> Difference:
-    """The largest difference beyond the tolerance or, failing that, within it. None stands for a missing output."""
+    """The largest difference beyond the tolerance or, failing that, within it. None stands for a missing output.
+
+    `tolerance` is the output's own, from `Tolerance.for_output`.
+    """
     if old is None or new is None:
         return Difference("name", math.inf, None, *("missing" if one is None else "present" for one in (old, new)))
     if _dtype(old) != _dtype(new):
@@ -68,7 +106,7 @@ def _measure(old: NDArray[Any], new: NDArray[Any], tolerance: Tolerance) -> tupl
         old, new = old.astype(np.float64), new.astype(np.float64)
         same = (old == new) | (np.isnan(old) & np.isnan(new))
         sizes = np.where(same, 0, np.where(np.isfinite(old) & np.isfinite(new), np.abs(new - old), np.inf))
-        return sizes, np.isinf(sizes) | (sizes > tolerance.atol + tolerance.rtol * np.abs(old))
+        return sizes, np.isinf(sizes) | (sizes > (tolerance.atol or 0) + tolerance.rtol * np.abs(old))
 
 
 def _dtype(array: NDArray[Any]) -> str:

@@ -25,6 +25,9 @@ from tritongate_core.wire.mindspore import rest_codec as mindspore_rest
 from tritongate_core.wire.mindspore.instance_values import from_value
 from tritongate_core.wire.tf_serving import grpc_codec, rest_codec
 
+SIDE_HEADER = "tritongate-side"
+"""During a cut-over, the gateway says in this header who answered: "old" or "new"."""
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _GRPC_CODES = {str(code.value[0]): code.name for code in StatusCode}

@@ -52,7 +52,8 @@ class CutoverFile:
 def _read_split(entry: Section, inherited: OldServer | None, ca: str | None) -> Split:
     old = _read_old(entry, inherited, ca)
     new_percent, compare_percent = (entry.number(key, 0, 100, 0) for key in ("new_percent", "compare_percent"))
-    rtol, atol = entry.number("rtol", 0, 1, Tolerance.rtol), entry.number("atol", 0, 1e30, Tolerance.atol)
+    rtol = entry.number("rtol", 0, 1, Tolerance.rtol)
+    atol = None if entry.raw("atol") is None else entry.number("atol", 0, 1e30, 0)
     entry.reject_unknown_keys()
     if old is None:
         raise entry.error("old", "it is missing; give the old server's URL here, or at the top of the file")
