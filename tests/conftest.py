@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,10 @@ settings.load_profile("seeded")
 # compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# Under `nohup`, the servers that the tests start would ignore SIGHUP too. A handler, unlike that, is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 _SLOWEST_FILES = ("test_corpus.py", "test_installation.py")
 
