@@ -175,6 +175,14 @@ class UserError(Exception):
     """Shown without a traceback. The message names the cause and the remedy."""
 
 
+class TransientError(UserError):
+    """The cause may pass by itself, as when a process was killed or a store is away. The work is tried again."""
+
+
+class NoVersionYetError(UserError):
+    """A source exists, but is empty. A server waits for its first version."""
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Raise unless the modules that an optional part needs are installed."""
     for module in modules:

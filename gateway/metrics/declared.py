@@ -74,6 +74,7 @@ QUEUED = Gauge("queued_requests", _VERSION, "Requests that wait for a model.")
 READY = Gauge("ready", (), "1 if Triton answers, has finished its first loads, and has a service.", min)
 SERVICE_READY = Gauge("service_ready", _SERVICE, "1 if the service can answer.", min)
 WORKERS_STARTED = Counter("workers_started", (), "Workers that have been ready at some time.", internal=True)
+SETTINGS_HELD = Gauge("settings_held", (), "The generation of the oldest settings in use.", min, internal=True)
 
 # A cut-over.
 NEW_PERCENT = Gauge("cutover_new_percent", _SERVICE, "The new_percent in force.", max)

@@ -18,6 +18,9 @@ class WorkerSettings:
     triton: list[str]
     max_body_bytes: int
     workers: int
+    generation: int = field(default=0, compare=False)
+    """Grows with each save. A worker reports it as SETTINGS_HELD, once it uses these settings and has read Triton's
+    index again."""
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
     """Workers reload the tokens when the file is saved again. Any field not marked so needs a restart."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, ParamSpec, Self, TypeVar
 
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate_core.errors import UserError, shorten
+from tritongate_core.errors import TransientError, UserError, shorten
 from tritongate_core.processes import describe_exit, spawn
 
 _P = ParamSpec("_P")
@@ -107,8 +107,10 @@ def _explain_exit(code: int, log: IO[bytes], log_start: int) -> UserError:
     printed = log.read().decode(errors="replace")
     lines = [line for line in printed.splitlines() if line.strip() and not _STACK_LINE.match(line)]
     last = shorten(next(iter(_FATAL_LINE.findall(printed) or lines[-1:]), "").strip(), 500)
-    remedy = "check that this machine has the memory for it" if code == -signal.SIGKILL else _CRASH_REMEDY
-    return ChildDiedError(describe_exit(code) + (f" after printing {last!r}" if last else ""), remedy)
+    how = describe_exit(code) + (f" after printing {last!r}" if last else "")
+    if -code in (signal.SIGKILL, signal.SIGTERM):  # These come from outside. A crash has another signal.
+        return TransientError(f"the process that opened it {how}; check that this machine has the memory for it")
+    return ChildDiedError(how, _CRASH_REMEDY)
 
 
 def _start(environment: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
