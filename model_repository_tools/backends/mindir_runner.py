@@ -24,7 +24,7 @@ class MindirRunner:
     def __init__(self, path: Path, runtime: Runtime) -> None:
         if runtime.gpu is not None:
             raise LoadError("a MindIR file runs only on the CPU here; convert it to ONNX, or build with --device cpu")
-        import_packages(runtime.packages)
+        import_packages(runtime.packages, "this MindSpore")
         try:
             mindspore.set_context(mode=mindspore.GRAPH_MODE, device_target="CPU")
             self._cell = mindspore.nn.GraphCell(mindspore.load(str(path)))

@@ -57,7 +57,8 @@ class OnnxRunner:
         for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
             options.add_session_config_entry(key, value)
         # onnxruntime-extensions and similar packages give the path of their library instead of registering it.
-        packaged = [m.get_library_path() for m in import_packages(runtime.packages) if hasattr(m, "get_library_path")]
+        packages = import_packages(runtime.packages, f"ONNX Runtime {ort.__version__}")
+        packaged = [package.get_library_path() for package in packages if hasattr(package, "get_library_path")]
         providers = _providers(runtime, tensorrt or {})
         if runtime.gpu is not None and hasattr(ort, "preload_dlls"):  # From 1.21.
             ort.preload_dlls()  # Without this, it does not find the CUDA libraries that pip installs.

@@ -74,15 +74,16 @@ Loader = Callable[[Path, Runtime, Mapping[str, str]], LoadedExport]
 """Loads the export at a path. The mapping is the config's `parameters`. Raises LoadError."""
 
 
-def import_packages(packages: Iterable[str]) -> list[Any]:
+def import_packages(packages: Iterable[str], framework: str) -> list[Any]:
     """Import the packages that register a model's custom ops."""
     modules = []
     for package in packages:
         try:
             modules.append(importlib.import_module(package.replace("-", "_")))
-        except ImportError as error:
+        except Exception as error:  # A library that was built for another release fails in the framework's own way.
             raise LoadError(
-                f"the package {package!r} cannot be imported ({error}); install it in this environment"
+                f"the package {package!r} cannot be imported ({error}); "
+                f"install a release of it that is built for {framework} in this environment"
             ) from error
     return modules
 

@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import loader_impl
 
 from .runner import LoadError
 
-_TEXT_OPS = re.compile(
-    r"TFText>|(TF)?Sentencepiece|(Fast)?Wordpiece|FastBertNormalize|CaseFoldUTF8|NormalizeUTF8|FindSourceOffsets"
-    r"|(Whitespace|UnicodeScript|SplitMerge)Tokenize|RegexSplitWithOffsets|SentenceFragments|TokenizerFromLogits"
-    r"|ConstrainedSequence|MaxSpanningTree|RougeL"
+_NODE_TAGS = re.compile(
+    r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*|\AGraph execution error:.*?\nNode: '[^\n]*\n", re.DOTALL
 )
 
 
@@ -68,15 +65,14 @@ def all_nodes(graph_def: Any) -> Iterator[Any]:
         yield from function.node_def
 
 
-def missing_ops(graph_def: Any) -> list[str]:
+def used_ops(graph_def: Any) -> list[str]:
     functions = {function.signature.name for function in graph_def.library.function}
-    used = {node.op for node in all_nodes(graph_def)} - functions
-    return sorted(op for op in used if op_def_registry.get(op) is None)
+    return sorted({node.op for node in all_nodes(graph_def)} - functions)
 
 
-def is_text_op(op: str) -> bool:
-    """Whether the op is known to come from TensorFlow Text."""
-    return bool(_TEXT_OPS.match(op))
+def error_text(error: Exception | str) -> str:
+    """TensorFlow's message, without the stack trace and the tags that name nodes."""
+    return _NODE_TAGS.sub("", getattr(error, "message", str(error)).split("\n\nOriginal stack trace")[0]).strip()
 
 
 def endpoints(infos: Any) -> dict[str, Endpoint]:

@@ -1,17 +1,10 @@
-"""Runs a SavedModel in a TensorFlow session.
-
-The model is loaded as TensorFlow Serving loads it: import the graph, restore the variables, run the init
-op. Python's own loaders also rebuild collections and objects, which fails on some TensorFlow 1 exports.
-"""
+"""Runs a SavedModel's signatures in a TensorFlow session."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
 import math
 import re
-import tempfile
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +12,15 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
-from tensorflow.python.saved_model import loader_impl
 
 from tritongate_core.contract import parameters as keys
 from tritongate_core.tensor import NUMPY_DTYPES, Arrays, Tensor, to_array
 
-from .runner import InputRejectedError, LoadError, ModelFaultError, Runtime, end_process_if_gpu_is_lost, import_packages
+from .runner import InputRejectedError, LoadError, ModelFaultError, Runtime, end_process_if_gpu_is_lost
 from .tensorflow_callables import Callables
-from .tensorflow_graph import all_nodes, endpoints, init_op, is_text_op, missing_ops, read_meta_graph
+from .tensorflow_graph import all_nodes, endpoints, error_text, read_meta_graph
+from .tensorflow_loader import make_loadable, open_session
+from .tensorflow_ops import raise_if_kernel_is_missing
 from .tensorflow_strings import StringDecoder
 
 # Kernels object to values and shapes under all of these: DataLoss to a corrupt string, NotFound to a path,
@@ -49,10 +43,6 @@ _HOST_FAULT = re.compile(
     _HEADER + r"(?:No algorithm worked|DNN library|No registered '\w+' OpKernel|No OpKernel was registered"
     r"|Cannot assign a device|Operation received an exception:.*could not (?:allocate|create a memory))"
 )
-_TEXT_PACKAGE = "tensorflow_text"
-_NODE_TAGS = re.compile(
-    r"\s*\[\[.*?\]\]|\{\{function_node .*?\}\}\s*|\AGraph execution error:.*?\nNode: '[^\n]*\n", re.DOTALL
-)
 
 
 def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> SavedModel:
@@ -63,7 +53,7 @@ class SavedModel:
     """A loaded MetaGraph."""
 
     def __init__(self, path: Path, meta_graph: Any, runtime: Runtime, config: Any = None) -> None:
-        _register_ops(meta_graph.graph_def, runtime)
+        make_loadable(meta_graph, runtime)
         # TensorFlow's default is on. The switch is for the whole process, and each model has its own.
         tf.config.experimental.enable_tensor_float_32_execution(runtime.tf32)
         self._on_gpu = runtime.gpu is not None
@@ -73,27 +63,7 @@ class SavedModel:
         for node in all_nodes(meta_graph.graph_def):
             node.device = ""  # Triton chooses the device, whatever the graph was pinned to in training.
         self._signatures = meta_graph.signature_def
-        try:
-            with tf.Graph().as_default() as graph:
-                tf.import_graph_def(meta_graph.graph_def, name="")
-                self.session = tf.compat.v1.Session(graph=graph, config=session_config)
-                self._restore(path, meta_graph)
-        except (tf.errors.OpError, ValueError, KeyError) as error:
-            raise LoadError(
-                f"TensorFlow {tf.__version__} cannot load it: {_message(error)}. "
-                "Check that the export is complete, with its variables and assets folders"
-            ) from error
-
-    def _restore(self, path: Path, meta_graph: Any) -> None:
-        assets = loader_impl.get_asset_tensors(str(path), meta_graph)
-        saver = meta_graph.saver_def
-        checkpoint = path / "variables" / "variables"
-        has_variables = any(node.op in ("VarHandleOp", "VariableV2", "Variable") for node in meta_graph.graph_def.node)
-        if saver.restore_op_name and (has_variables or checkpoint.with_suffix(".index").exists()):
-            with _without_glob_characters(checkpoint) as name:
-                self.session.run(saver.restore_op_name, {**assets, saver.filename_tensor_name: str(name)})
-        if init := init_op(meta_graph):
-            self.session.run(init, assets)
+        self.session = open_session(path, meta_graph, session_config)
 
     def runner(self, signature: str, *, stateless: bool = False) -> SignatureRunner:
         if signature not in self._signatures:
@@ -130,13 +100,15 @@ class SignatureRunner:
             self._decoding = decoder, callables
 
     def prepare(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):  # The first call will report it.
+        try:
             feeds = tuple(dict.fromkeys(self._tensors.values()))
             fetches = self._fetches(self.outputs, feeds)
             if self._decoding:
                 self._decoding[1].prepare(self._decoding[0].feed_names(feeds), fetches)
             else:
                 self._callables.prepare(feeds, fetches)
+        except tf.errors.OpError as error:  # The first call will report any other error.
+            raise_if_kernel_is_missing(error)
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
         for name in self._dense_shapes:
@@ -153,7 +125,7 @@ class SignatureRunner:
             except tf.errors.OpError as error:
                 raise blame(error, on_gpu=self._on_gpu) from error
             except UnicodeDecodeError as error:  # TensorFlow's message quoted a binary input.
-                raise InputRejectedError(_NODE_TAGS.sub("", error.object.decode(errors="replace"))) from error
+                raise InputRejectedError(error_text(error.object.decode(errors="replace"))) from error
         return {name: _to_triton(values[self.outputs[name].tensor]) for name in outputs}
 
     def feeds(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
@@ -169,7 +141,7 @@ class SignatureRunner:
 
 def blame(error: Any, *, on_gpu: bool) -> Exception:
     """Our error for one of TensorFlow's. It is the caller's only if other values or shapes could succeed."""
-    message = _message(error)
+    message = error_text(error)
     if _MODEL_FAULT.match(message):
         return ModelFaultError(message)
     if isinstance(error, _REJECTIONS) and not _HOST_FAULT.match(message):
@@ -185,58 +157,11 @@ def _check_dense_shape(name: str, sizes: Sequence[int]) -> None:
         raise InputRejectedError(f"input {name!r} is {sizes[:8]}, which is no tensor's shape; send the real sizes")
 
 
-@contextlib.contextmanager
-def _without_glob_characters(checkpoint: Path) -> Iterator[Path]:
-    """TensorFlow reads a checkpoint's path both as a glob and as a literal name, so it cannot be escaped."""
-    if not re.search(r"[*?[\\]", str(checkpoint)):
-        yield checkpoint
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, "variables")
-        link.symlink_to(checkpoint.parent.absolute())
-        yield link / checkpoint.name
-
-
 def _to_triton(value: Any) -> NDArray[Any]:
     array = np.asarray(value, dtype=object if isinstance(value, bytes) else None)
     if array.dtype.kind != "V":
         return array
     return array[array.dtype.names[0]] if array.dtype.names else array.astype(np.float32)
-
-
-def _message(error: Exception) -> str:
-    return _NODE_TAGS.sub("", getattr(error, "message", str(error)).split("\n\nOriginal stack trace")[0]).strip()
-
-
-def _register_ops(graph_def: Any, runtime: Runtime) -> None:
-    import_packages(runtime.packages)
-    for library in runtime.op_libraries:
-        try:
-            tf.load_op_library(library)
-        except tf.errors.OpError as error:
-            raise LoadError(
-                f"the op library {library} cannot be loaded ({error.message}); build it for TensorFlow {tf.__version__}"
-            ) from error
-    missing = missing_ops(graph_def)
-    # TensorFlow Serving links TensorFlow Text in, so its users have never had to name it.
-    if missing and importlib.util.find_spec(_TEXT_PACKAGE):
-        try:
-            importlib.import_module(_TEXT_PACKAGE)
-        except (ImportError, tf.errors.OpError) as error:
-            if any(map(is_text_op, missing)):
-                raise LoadError(f"tensorflow-text cannot be imported ({error}); {_install_text()}") from error
-        missing = missing_ops(graph_def)
-    if missing:
-        remedy = "name the library or package that provides it (op_libraries or packages in the YAML)"
-        raise LoadError(
-            f"it uses the op {', '.join(missing)}, which TensorFlow {tf.__version__} does not have; "
-            f"{_install_text() if any(map(is_text_op, missing)) else remedy}, or export without it"
-        )
-
-
-def _install_text() -> str:
-    release = ".".join(tf.__version__.split(".")[:2])
-    return f"install TensorFlow Text wherever it is built or served (pip install 'tensorflow-text=={release}.*')"
 
 
 def _session_config(runtime: Runtime) -> Any:

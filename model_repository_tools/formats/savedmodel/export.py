@@ -1,7 +1,7 @@
 """Opens a TensorFlow SavedModel."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from model_repository_tools.backends.runner import Runtime
-from model_repository_tools.backends.tensorflow_graph import Endpoint, is_text_op, read_meta_graph
+from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta_graph, used_ops
 from model_repository_tools.backends.tensorflow_names import node_name
+from model_repository_tools.backends.tensorflow_ops import is_unknown, linked_package
+from model_repository_tools.backends.tensorflow_retired_ops import RETIRED_OPS
 from model_repository_tools.backends.tensorflow_runner import SavedModel, SignatureRunner
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.savedmodel import state
@@ -37,6 +39,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     # Some ops have only GPU kernels, so a build for a GPU uses one if there is one.
     device = 0 if gpu and tf.config.list_physical_devices("GPU") else None
     runtime = Runtime(device, op_libraries=service.op_libraries, packages=service.packages)
+    exported_ops = used_ops(meta_graph.graph_def)
     tracer.allow_inlining(meta_graph.graph_def)
     model = SavedModel(artifact, meta_graph, runtime, tracer.session_config())
     tags = sorted(meta_graph.meta_info_def.tags)
@@ -44,10 +47,14 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     runners = {name: model.runner(name) for name in names}
     needed = _dependencies(graph, model.session, runners)
     lost = _lost_state(graph, model.session, needed.values())
+    limits = tuple(_export_limits(tags, exported_ops))
+    definitions = meta_graph.signature_def
     signatures = tuple(
-        _signature(name, meta_graph.signature_def[name], runners[name], model.session, graph, needed[name], lost, tags)
+        _signature(name, definitions[name], runners[name], model.session, graph, needed[name], lost, limits)
         for name in names
     )
+    for runner in runners.values():
+        runner.prepare()  # It refuses an op that has no kernel, even if no trial run gets as far as that op.
     return OpenedExport(SAVEDMODEL, artifact, signatures, {keys.TAGS: ",".join(tags)})
 
 
@@ -129,7 +136,7 @@ def _signature(
     graph: Graph,
     needed: Dependencies,
     lost: Mapping[str, str],
-    tags: list[str],
+    export_limits: tuple[str, ...],
 ) -> Signature:
     fed, fetched = _tensors(runner.inputs), _tensors(runner.outputs)
     if python_ops := needed.ops & _PYTHON_OPS:
@@ -164,20 +171,21 @@ def _signature(
         state_used=needed.used,
         uncomputable=dict(_uncomputable(runner, graph, lost)) if suspect else {},
         suggested_inputs={key: np.maximum(sizes, 1) for key, sizes in dense_shapes.items() if sizes},
-        native_limits=(
-            *_native_limits(definition, inputs, outputs, tags),
-            *(f"it lacks {op}, an op of TensorFlow Text" for op in sorted(filter(is_text_op, needed.ops))[:1]),
-        ),
+        native_limits=(*export_limits, *_signature_limits(definition, inputs, outputs)),
         keeps_declared_shapes=True,
         parameters={keys.SIGNATURE: name},
     )
 
 
-def _native_limits(
-    definition: Any, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], tags: list[str]
-) -> Iterator[str]:
+def _export_limits(tags: list[str], ops: Iterable[str]) -> Iterator[str]:
+    """What keeps every signature off the native backend, which loads the graph as it was exported."""
     if len(tags) > 1:
         yield f"it takes one tag, and this MetaGraph has {','.join(tags)}"
+    if lacking := sorted(op for op in ops if op in RETIRED_OPS or linked_package(op) or is_unknown(op)):
+        yield f"it cannot run the op {lacking[0]}"
+
+
+def _signature_limits(definition: Any, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Iterator[str]:
     for key, info in sorted([*definition.inputs.items(), *definition.outputs.items()], key=lambda entry: entry[0]):
         if info.WhichOneof("encoding") != "name":
             yield f"{key!r} is sparse or ragged, which it cannot feed or fetch"

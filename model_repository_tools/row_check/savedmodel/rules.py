@@ -212,6 +212,7 @@ _GROUPS: dict[str, _NodeRule] = {
     "DecodeCSV": lambda step, node: step.for_all_outputs(compute.along(step)),
     "Bitcast": lambda step, node: follow(step, {0: range(len(step.output_shape()))}),
     "LookupTableFind LookupTableFindV2": lambda step, node: follow(step, {1: range(len(step.output_shape()))}),
+    "LowerBound UpperBound": lambda step, node: follow(step, {0: [0, None], 1: [0, 1]}),
     "LogSoftmax Softmax TopKV2": lambda step, node: step.for_all_outputs(compute.along(step, [-1])),
     "Cumprod Cumsum ReverseV2 Roll": lambda step, node: compute.along(step, step.integers(step.arity - 1)),
     "MatrixBandPart": lambda step, node: compute.along(step, [-2, -1]),
