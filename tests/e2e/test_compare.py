@@ -152,8 +152,8 @@ def test_wrong_batching_shows_even_with_one_request_and_never_one_at_a_time(url,
     assert compare(url("mean", scheme), url("mean"), requests, "--concurrency", 1)["verdict"] == "equal"
 
 
-def test_wrong_batching_is_caught_on_the_old_side_too(url, tmp_path):
-    assert differing(compare(url("norm"), corpus.export(NORM), save_cases(NORM, tmp_path) / "0.bin")) == ["y"]
+def test_old_is_asked_one_request_at_a_time_so_its_own_wrong_batching_is_no_difference(url, tmp_path):
+    assert compare(url("norm"), corpus.export(NORM), save_cases(NORM, tmp_path))["verdict"] == "equal"
 
 
 def test_one_json_file_serves_sides_of_every_protocol(url, folder, tmp_path):
@@ -304,4 +304,4 @@ def test_a_terminal_gets_a_progress_bar_that_stays_out_of_the_json(url, tmp_path
     shown = os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)
-    assert b"0/12" in shown and json.loads(done.stdout)["format"] == 1
+    assert b"0/6" in shown and json.loads(done.stdout)["format"] == 1

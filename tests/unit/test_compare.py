@@ -1,5 +1,6 @@
 """What `compare` counts as a difference, which calls it makes, and its verdict. The sides here are plain functions."""
 
+import itertools
 import json
 import math
 import threading
@@ -218,24 +219,53 @@ class Side:
         return Answer([self._part(sample)], 1)
 
 
-def test_an_export_runs_each_real_request_once_and_fillers_are_not_compared():
-    export, server = Side(remote=False), Side()
-    calls = list(call_both([export, server], make_schedule(requests_of([[2.0]]), 50, 4), lambda: None))
-    assert export.seen == [[[2.0]]] and sorted(server.seen) == [[[1.0]]] * 50 + [[[2.0]]] * 50
-    assert [request.name for request, _, _ in calls] == ["r0"] * 50
+def run(old, new, requests, repeat=None, concurrency=16):
+    schedule, findings = make_schedule(requests, repeat, concurrency), Findings(Tolerance())
+    for call in call_both(old, new, schedule, lambda: None):
+        findings.add(*call)
+    findings.settle()
+    findings.check_for_randomness(old, keeps_order=concurrency == 1)
+    return report.as_json(findings, schedule, {"old": "", "new": ""})
+
+
+@pytest.mark.parametrize("count", [1, 3, 300])
+@pytest.mark.parametrize("answer", [Y, {"y": np.zeros(2)}], ids=["equal", "different"])
+def test_old_gets_each_request_at_most_twice_and_nothing_invented(count, answer):
+    old, new, values = Side(), Side(lambda sample: answer), [[[2.0 + number]] for number in range(count)]
+    found = run(old, new, requests_of(*values))
+    assert found["verdict"] == ("equal" if answer is Y else "different")
+    assert {old.seen.count(value) for value in values} <= {1, 2} and all(value in values for value in old.seen)
+    assert len(old.seen) == found["old"]["calls"] == count + min(count, 16)
+    assert found["calls"] >= 256 and ([[1.0]] in new.seen) is (count == 1)
+
+
+def counter():
+    numbers = itertools.count(1)
+    return Side(lambda sample: {"y": np.full(2, float(next(numbers)))})
+
+
+@pytest.mark.parametrize("new", [Side, counter])
+def test_a_model_whose_two_answers_differ_is_called_random(new):
+    found = run(counter(), new(), requests_of([[2.0]]))
+    assert found["verdict"] == "inconclusive"
+    assert found["reason"].startswith("the model is random: OLD gave two different answers to r0, in output 'y'")
+
+
+def test_a_stateful_model_is_equal_if_the_requests_keep_their_order():
+    assert run(counter(), counter(), requests_of(*range(5)), concurrency=1)["verdict"] == "equal"
 
 
 def test_calls_to_a_server_really_overlap():
     together = threading.Barrier(4, timeout=60)
     server = Side(lambda sample: Y if sample.values["x"] == 0 or together.wait() >= 0 else None)
-    assert len(list(call_both([Side(), server], make_schedule(requests_of(*range(9)), 1, 4), lambda: None))) == 9
+    assert len(list(call_both(Side(), server, make_schedule(requests_of(*range(9)), 1, 4), lambda: None))) == 9
 
 
 def test_a_call_that_got_no_answer_is_sent_again_alone_and_then_ends_the_run():
     def run(part):
         server = Side(part)
         schedule = make_schedule(requests_of(*range(100)), 1, 4)
-        return server, [new.no_answer for _, _, new in call_both([Side(), server], schedule, lambda: None)]
+        return server, [new.no_answer for _, _, new in call_both(Side(), server, schedule, lambda: None)]
 
     silence = CallFailure(FailureKind.NO_ANSWER, "busy")
     _, silences = run(
@@ -253,12 +283,12 @@ def test_a_side_that_answers_only_one_call_at_a_time_is_named_and_cannot_pass_as
         return Y if alone else CallFailure(FailureKind.NO_ANSWER, "its process died")
 
     sides = {"old": Side(), "new": Side()} | {frail: Side(part)}
-    schedule, findings = make_schedule(requests_of(*range(100)), 1, 4), Findings(TOLERANCE)
-    for call in call_both(list(sides.values()), schedule, lambda: None):
-        findings.add(*call)
-    found = report.as_json(findings, schedule, dict.fromkeys(sides, ""))
+    found = run(*sides.values(), requests_of(*range(100)), 1, 4)
     assert (found["verdict"], found[frail]["calls_alone"]) == (verdict, 99)
-    assert f"{frail.upper()} failed under load, so 99 of 100 calls went alone: its process died" in found["reason"]
+    assert (
+        f"{frail.upper()} failed under load, so 99 of {found[frail]['calls']} calls went alone: its process died"
+        in found["reason"]
+    )
 
 
 def test_a_pass_does_not_count_errors_as_answers():

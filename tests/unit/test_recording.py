@@ -1,7 +1,8 @@
 import pytest
 
-from tritongate_core.errors import InvalidArgumentError
-from tritongate_core.request_files import recording
+from tritongate.commands.predict_inputs import has_private_source
+from tritongate_core.errors import InvalidArgumentError, UserError
+from tritongate_core.request_files import recording, writing
 from tritongate_core.tensor import to_array
 from tritongate_core.wire.mindspore.instances import Value
 
@@ -34,3 +35,38 @@ def test_a_last_line_that_is_still_being_written_is_left_out():
 def test_a_line_that_cannot_be_read_is_named(old, new, message):
     with pytest.raises(InvalidArgumentError, match=message):
         list(recording.decode([FORMAT_1[0], FORMAT_1[0].replace(old, new)]))
+
+
+@pytest.mark.parametrize("before", [b"", FORMAT_1[0]])
+def test_a_recording_that_others_could_read_is_closed_before_it_is_added_to(tmp_path, before):
+    (path := tmp_path / "live.jsonl").write_bytes(before)
+    path.chmod(0o644)
+    with open(path, "ab", opener=recording.opener):
+        assert (path.stat().st_mode & 0o777, path.read_bytes()) == (0o600, before)
+
+
+def test_nothing_is_recorded_into_a_file_of_the_users_own(tmp_path):
+    (path := tmp_path / "requests.jsonl").write_text('{"x": 1}')
+    path.chmod(0o644)
+    with pytest.raises(OSError, match="other than a recording"):
+        recording.opener(str(path), 0)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
+def test_saved_requests_replace_only_an_empty_file_or_themselves(tmp_path):
+    records = list(recording.decode(FORMAT_1[:1]))
+    (path := tmp_path / "live.jsonl").touch()
+    for _ in range(2):
+        writing.write_file(path, records, "tensorflow", private=True)
+    assert (path.stat().st_mode & 0o777, path.read_bytes()) == (0o600, FORMAT_1[0])
+    path.write_bytes(b"".join(FORMAT_1))
+    with pytest.raises(UserError, match="it exists"):
+        writing.write_file(path, records, "tensorflow", private=False)
+    assert path.read_bytes() == b"".join(FORMAT_1)
+
+
+@pytest.mark.parametrize(("mode", "private"), [(0o600, True), (0o640, True), (0o644, False)])
+def test_saved_requests_are_private_if_any_of_their_files_is(tmp_path, mode, private):
+    (path := tmp_path / "cat.jpg").touch()
+    path.chmod(mode)
+    assert has_private_source(["n=1", f"image=@{path}"]) is private

@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=_number(float, 0, 1), help="floats may differ by this share of OLD (default: %(default)g)")
     add("--atol", type=_number(float, 0, 1e30), help="and by this much more (default: 1e-05, less for small outputs)")
     add("--concurrency", type=_number(int, 1, 100), metavar="N", help="calls at once (default: %(default)s)")
-    add("--repeat", type=_number(int, 1, 10**6), metavar="N", help="calls for each request (default: enough to batch)")
+    add("--repeat", type=_number(int, 1, 10**6), metavar="N", help="NEW's calls per request (default: enough to batch)")
     add("--timeout", type=_number(float, 0.001, 1e6), metavar="SECONDS", help="for a call (default: %(default)g)")
     add("--eas-body", type=str.lower, choices=EAS_BODIES, help="what EAS sides take, and .bin files hold")
     add("--json", action="store_true", help="print JSON instead of tables")
@@ -97,7 +97,8 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
     eas_body = options.eas_body or next((export.policy.eas_body for export in exports), "tensorflow")
     services = [spec.name if isinstance(spec, ServiceConfig) else spec.service for spec in specs]
     requests = read_requests(options.requests, services, eas_body, options.signature, console.warn)
-    schedule = make_schedule(requests, options.repeat, options.concurrency if len(exports) < 2 else 1)
+    repeat = options.repeat or (1 if isinstance(specs[1], ServiceConfig) else None)  # An export never batches.
+    schedule = make_schedule(requests, repeat, options.concurrency if len(exports) < 2 else 1)
     if alone := schedule.unbatchable:
         console.warn(f"no other request can share a batch with {alone[0].name}; add one to check batching")
     findings = Findings(Tolerance(options.rtol, options.atol))
@@ -111,11 +112,13 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
                 opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
             if isinstance(other, CallTarget) and other.call != PREDICT:
                 opened[-1] = ExamplesSide(opened[-1], other.call)
-        sides = with_names(opened) if BODIES[eas_body].by_position else opened
-        bar = stack.enter_context(tqdm(total=2 * len(schedule), unit=" calls", leave=False, disable=None))
-        for call in call_both(sides, schedule, bar.update):
+        old, new = with_names(opened) if BODIES[eas_body].by_position else opened
+        bar = stack.enter_context(tqdm(total=len(schedule), unit=" calls", leave=False, disable=None))
+        for call in call_both(old, new, schedule, bar.update):
             findings.add(*call)
         findings.settle()
+        if options.repeat != 1:
+            findings.check_for_randomness(old, keeps_order=schedule.concurrency == 1)
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 
 

@@ -15,7 +15,7 @@ from tritongate.client import Client, ClientError, inputs
 from tritongate.client.client import DEFAULT_TIMEOUT
 from tritongate.client.urls import EAS, FORMS_HELP, MINDSPORE, parse_url
 from tritongate.commands import console, credentials, predict_output
-from tritongate.commands.predict_inputs import input_files, read_requests
+from tritongate.commands.predict_inputs import has_private_source, read_requests
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import EAS_BODIES
 from tritongate_core.request_files import Sample, writing
@@ -96,8 +96,6 @@ def _predict(client: Client, options: PredictOptions) -> int:
     if path := options.save_warmup:
         with file_errors(f"--save-warmup {path}: "):
             writing.check_name(path, len(requests), servable=client.protocol == MINDSPORE)
-            if path.exists() and any(map(path.samefile, input_files(options.inputs))):
-                raise UserError("it is one of the inputs; choose another name")
     succeeded = True
     for number, request in enumerate(requests, 1):
         if len(requests) > 1 and not options.json:
@@ -106,7 +104,7 @@ def _predict(client: Client, options: PredictOptions) -> int:
     if path and succeeded:
         records = [_record(client, request) for request in requests]
         with file_errors(f"--save-warmup {path}: "):
-            writing.write_file(path, records, options.eas_body)
+            writing.write_file(path, records, options.eas_body, private=has_private_source(options.inputs))
         console.say(f"Saved to {path}; use it with: tritongate build --warmup", sys.stderr)  # stdout holds only data.
     elif path:
         console.warn(f"{path} is not written, since an instance failed")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,8 +36,10 @@ def read_requests(arguments: Sequence[str], service: str, eas_body: str) -> list
     return requests
 
 
-def input_files(arguments: Sequence[str]) -> list[Path]:
-    return [Path(text) for _, text in map(_split, arguments) if _is_file(text)]
+def has_private_source(arguments: Sequence[str]) -> bool:
+    """Whether an input comes from a file that not everybody may read. Standard input may, so it counts as one."""
+    texts = [text for _, text in map(_split, arguments)]
+    return "-" in texts or any(_is_file(text) and not os.stat(text).st_mode & stat.S_IROTH for text in texts)
 
 
 def _split(argument: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+from tritongate.compare.interface import Side
 from tritongate.compare.requests import Request
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
 from tritongate_core.compare.differences import Difference, Tolerance
@@ -18,6 +19,7 @@ from tritongate_core.compare.verdict import (
 )
 
 _MAX_DOUBTFUL_CALLS = 256  # Their answers are kept in memory.
+_MAX_SECOND_CALLS = 16
 
 
 @dataclass
@@ -43,6 +45,7 @@ class ErrorGroup:
 
 @dataclass
 class SideStats:
+    calls: int = 0
     answered: bool = False
     found: bool = False
     """Whether the service is known to exist."""
@@ -52,6 +55,17 @@ class SideStats:
     load_error: str = ""
     """The error of the first such call."""
 
+    def add(self, answer: Answer) -> None:
+        kinds = {part.kind if isinstance(part, CallFailure) else None for part in answer.parts}
+        self.calls += 1
+        self.answered |= None in kinds
+        self.found |= not kinds <= {FailureKind.NOT_FOUND, *UNCOMPARED}
+        if None in kinds and answer.seconds is not None:
+            self.seconds.append(answer.seconds)
+        if answer.failure_under_load:
+            self.calls_alone += 1
+            self.load_error = self.load_error or answer.failure_under_load.text
+
 
 class Findings:
     def __init__(self, tolerance: Tolerance) -> None:
@@ -59,7 +73,6 @@ class Findings:
         self.outputs: dict[tuple[str, str], OutputStats] = {}
         self.errors: dict[tuple[str, str], ErrorGroup] = {}
         self.sides = {"old": SideStats(), "new": SideStats()}
-        self.calls = 0
         self.evidence = Evidence()
         self.agreeing: set[Request] = set()
         self.differing: set[Request] = set()
@@ -67,35 +80,34 @@ class Findings:
         self._histories: defaultdict[str, History] = defaultdict(dict)
         self._doubtful: deque[tuple[Request, Answer, Answer]] = deque()
         """Calls that seem to differ. Later answers may widen the default tolerance, so they are judged last."""
+        self._asked: set[Request] = set()
+        self._first_answers: dict[Verdict, dict[Request, Answer]] = defaultdict(dict)
+        """A few of OLD's answers for each verdict, for `check_for_randomness`."""
+        self._randomness = ""
 
     def add(self, request: Request, old: Answer, new: Answer) -> None:
-        self.calls += 1
-        for stats, answer in zip(self.sides.values(), (old, new), strict=True):
-            kinds = {part.kind if isinstance(part, CallFailure) else None for part in answer.parts}
-            stats.answered |= None in kinds
-            stats.found |= not kinds <= {FailureKind.NOT_FOUND, *UNCOMPARED}
-            if None in kinds and answer.seconds is not None:
-                stats.seconds.append(answer.seconds)
-            if answer.failure_under_load:
-                stats.calls_alone += 1
-                stats.load_error = stats.load_error or answer.failure_under_load.text
+        """`old` is the same for all the calls of a request."""
+        if request not in self._asked:
+            self._asked.add(request)
+            self.sides["old"].add(old)
+        self.sides["new"].add(new)
         parts = self._judge(request, old, new)
         if any(part.verdict is Verdict.DIFFERENT for part in parts):
             self._doubtful.append((request, old, new))
             self.settle(keep=_MAX_DOUBTFUL_CALLS)
         else:
-            self._count(request, parts)
+            self._count(request, old, parts)
 
     def settle(self, keep: int = 0) -> None:
         """Judges the doubtful calls for good, except for the last `keep`. Call it after the last `add`."""
         while len(self._doubtful) > keep:
             request, old, new = self._doubtful.popleft()
-            self._count(request, self._judge(request, old, new))
+            self._count(request, old, self._judge(request, old, new))
 
     def _judge(self, request: Request, one: Answer, other: Answer) -> list[PartJudgement]:
         return judge_parts(one, other, self.tolerance, self._histories[request.sample.signature])
 
-    def _count(self, request: Request, parts: list[PartJudgement]) -> None:
+    def _count(self, request: Request, old: Answer, parts: list[PartJudgement]) -> None:
         for index, part in enumerate(parts):
             name = f"{request.name}, instance {index}" if len(parts) > 1 else request.name
             if any(part.failures):
@@ -108,6 +120,25 @@ class Findings:
             self.differing.add(request)
         elif verdict is Verdict.EQUAL:
             self.agreeing.add(request)
+        kept = self._first_answers[verdict]
+        if len(kept) < _MAX_SECOND_CALLS and not old.failure_under_load:  # Such a request has been sent twice already.
+            kept[request] = old
+
+    def check_for_randomness(self, old: Side, *, keeps_order: bool) -> None:
+        """Asks OLD a few requests again, first those that differed.
+
+        A run that keeps the requests' order suits a stateful model, whose second answer differs although NEW is right.
+        """
+        agreeing = {} if keeps_order else self._first_answers[Verdict.EQUAL]
+        chosen = self._first_answers[Verdict.DIFFERENT] | agreeing
+        for request, first in list(chosen.items())[:_MAX_SECOND_CALLS]:
+            second = old.answer(request.sample)
+            self.sides["old"].add(second)
+            parts = self._judge(request, first, second)
+            if names := [name for part in parts for name, one in part.differences.items() if one.problem]:
+                self._randomness = f"OLD gave two different answers to {request.name}, in output {names[0]!r}"
+            if names or second.no_answer:
+                return
 
     def _add_outputs(self, request: Request, name: str, part: PartJudgement) -> None:
         self.evidence += part.evidence
@@ -121,6 +152,9 @@ class Findings:
 
     def conclude(self) -> tuple[Verdict, str]:
         """The verdict, and its reason in a sentence."""
+        if self._randomness:
+            advice = "compare an export without the random op or, if the model keeps state, give --concurrency 1"
+            return Verdict.INCONCLUSIVE, f"the model is random: {self._randomness}; {advice}"
         reached = all(stats.found for stats in self.sides.values())
         if self.differing and reached and any(stats.answered for stats in self.sides.values()):
             return Verdict.DIFFERENT, self._what_differs()
@@ -139,7 +173,7 @@ class Findings:
 
     def _describe_load_failure(self, side: str) -> str:
         stats = self.sides[side]
-        share = f"{stats.calls_alone} of {self.calls}"
+        share = f"{stats.calls_alone} of {stats.calls}"
         return f"{side.upper()} failed under load, so {share} calls went alone: {stats.load_error}"
 
     def _what_differs(self) -> str:
@@ -149,7 +183,7 @@ class Findings:
         total = counted(len(self.differing | self.agreeing), "request")
         reason = f"{len(self.differing)} of {total}, in {', '.join(places)}"
         if self.differing & self.agreeing:
-            reason += ". A request differed in only some of its calls: a side batches wrongly, or the model is random"
+            reason += ". A request differed in only some of its calls: NEW batches wrongly, or the model is random"
         return reason
 
     def _why_inconclusive(self) -> str | None:
@@ -166,7 +200,9 @@ class Findings:
             return "every output was empty; add requests whose answers hold values"
         if self.evidence.is_only_nan:
             return "both sides gave only NaN; add requests whose answers hold numbers"
-        if self.sides["new"].calls_alone > self.calls / 2:  # For example, if every batch crashes the model.
+        if (
+            self.sides["new"].calls_alone > self.sides["new"].calls / 2
+        ):  # For example, if every batch crashes the model.
             return f"batching was hardly checked. {self._describe_load_failure('new')}"
         return None
 

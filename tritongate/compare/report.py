@@ -27,7 +27,7 @@ def as_json(findings: Findings, schedule: Schedule, sides: Mapping[str, str]) ->
         **conclusion(*findings.conclude()),
         "requests": len(schedule.requests),
         "differing_requests": len(findings.differing),
-        "calls": findings.calls,
+        "calls": findings.sides["new"].calls,
         "concurrency": schedule.concurrency,
         "rtol": findings.tolerance.rtol,
         "atol": DEFAULT_ATOL if findings.tolerance.atol is None else findings.tolerance.atol,
@@ -43,7 +43,7 @@ def _side(side: str, stats: SideStats) -> dict[str, Any]:
     if stats.seconds:
         figures = np.percentile(stats.seconds, (50, 95, 100)) * 1000
         latency = dict(zip(("median", "p95", "max"), figures.round(3).tolist(), strict=True))
-    return {"side": side, "latency_ms": latency, "calls_alone": stats.calls_alone}
+    return {"side": side, "calls": stats.calls, "latency_ms": latency, "calls_alone": stats.calls_alone}
 
 
 def _output(signature: str, name: str, output: OutputStats) -> dict[str, Any]:
@@ -74,8 +74,9 @@ def _errors(errors: ErrorGroup) -> dict[str, Any]:
 def as_text(report: Mapping[str, Any]) -> str:
     at_most = "at most " * report["atol_is_scaled"]
     settings = (
-        f"{counted(report['requests'], 'request')} in {counted(report['calls'], 'call')}, {report['concurrency']} at "
-        f"once. Floats may differ by {at_most}{report['atol']:g} + {report['rtol']:g} x |old|."
+        f"{counted(report['requests'], 'request')} in {counted(report['calls'], 'call')} to NEW, "
+        f"{report['concurrency']} at once, and {report['old']['calls']} to OLD.\n"
+        f"Floats may differ by {at_most}{report['atol']:g} + {report['rtol']:g} x |old|."
     )
     sides = [(name, *_latency_cells(report[name]["latency_ms"]), report[name]["side"]) for name in ("old", "new")]
     blocks = [

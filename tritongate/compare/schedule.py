@@ -1,9 +1,11 @@
-"""Plans the calls so that they expose a side that batches wrongly, and makes them.
+"""Plans the calls so that they expose a NEW that batches wrongly, and makes them.
 
-Wrong batching shows only while different requests share a batch. So if there are few requests, each is sent many
+Wrong batching shows only while different requests share a batch. So if there are few requests, NEW gets each many
 times, in shuffled order. Copies of one request are not enough, because their batch has the same mean and the same
 longest row as the request alone. A request that can share a batch with no other therefore gets a filler: a made-up
 request of the same shape, whose answers are ignored.
+
+OLD is in production, and gets none of that: each request once, and a few of them a second time.
 """
 
 import dataclasses
@@ -11,7 +13,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -31,6 +33,8 @@ _CHUNK_CALLS_PER_THREAD = 8
 
 @dataclass(frozen=True)
 class Schedule:
+    """The calls to NEW."""
+
     requests: Sequence[Request]
     repeat: int
     concurrency: int
@@ -97,70 +101,63 @@ def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def call_both(
-    sides: Sequence[Side], schedule: Schedule, advance: Callable[[], object]
+    old: Side, new: Side, schedule: Schedule, advance: Callable[[], object]
 ) -> Iterator[tuple[Request, Answer, Answer]]:
     """Yields each call of a real request with both answers, and stops after the first call that got no answer.
 
     The sides take turns, a chunk of calls at a time, so that neither slows the other down. `advance` is called after
-    each call to each side.
+    each call to NEW.
     """
-    fillers = set(schedule.fillers)
-    callers = [_SideCaller(side, fillers, advance, cache=schedule.repeat > 1) for side in sides]
-    calls = iter(schedule)
+    fillers, calls = set(schedule.fillers), iter(schedule)
+    # A few requests go to OLD one at a time, which takes little longer and keeps them out of each other's batches.
+    few = len(schedule.requests) < _MIN_CALLS_PER_THREAD * schedule.concurrency
+    expected: dict[Request, Answer] = {}
     # With a ThreadPoolExecutor, Ctrl-C would wait for the running calls to end.
     with ThreadPool(schedule.concurrency) as pool:
         chunk = [next(calls)]  # The first call goes alone, so that a wrong address or token costs only one.
         while chunk:
-            old, new = (caller.call(chunk, pool) for caller in callers)
-            for request, old_answer, new_answer in zip(chunk, old, new, strict=True):
-                if request not in fillers:
-                    yield request, old_answer, new_answer
-                    if old_answer.no_answer or new_answer.no_answer:
-                        return
+            unasked = [request for request in dict.fromkeys(chunk) if not (request in expected or request in fillers)]
+            expected |= zip(unasked, _call(old, unasked, None if few else pool), strict=True)
+            for request, answer in zip(chunk, _call(new, chunk, pool, fillers, advance), strict=True):
+                if request in fillers:
+                    continue
+                yield request, expected[request], answer
+                if expected[request].no_answer or answer.no_answer:
+                    return
+            if schedule.repeat == 1:
+                expected.clear()
             chunk = list(itertools.islice(calls, _CHUNK_CALLS_PER_THREAD * schedule.concurrency))
 
 
-class _SideCaller:
-    def __init__(self, side: Side, fillers: set[Request], advance: Callable[[], object], *, cache: bool) -> None:
-        self._side = side
-        self._fillers = fillers
-        self._advance = advance
-        self._caching = cache
-        self._cache = dict.fromkeys(fillers, Answer(()))
-        self._unanswered: Answer | None = None
+def _call(
+    side: Side,
+    requests: Sequence[Request],
+    pool: ThreadPool | None,
+    fillers: Container[Request] = (),
+    advance: Callable[[], object] = lambda: None,
+) -> list[Answer]:
+    unanswered: list[Answer] = []
 
-    def call(self, chunk: Sequence[Request], pool: ThreadPool) -> list[Answer]:
-        answers = []
-        for answer in pool.imap(self._call_remote, chunk) if self._side.remote else map(self._call_local, chunk):
-            answers.append(answer)
-            self._advance()
-        if len(chunk) > 1:
-            # Our own load may be why a call got no answer, so repeat those calls one at a time.
-            self._unanswered = None
-            answers = [
-                dataclasses.replace(self._call_remote(one), failure_under_load=answer.no_answer)
-                if answer.no_answer
-                else answer
-                for one, answer in zip(chunk, answers, strict=True)
-            ]
-        return answers
-
-    def _call_remote(self, request: Request) -> Answer:
+    def call(request: Request) -> Answer:
         """After one call gets no answer, the others return the same failure at once instead of waiting for it."""
-        if self._unanswered:
-            return self._unanswered
-        answer = self._side.answer(request.sample)
-        if request in self._fillers:
+        if unanswered:
+            return unanswered[0]
+        answer = side.answer(request.sample)
+        if request in fillers:
             return Answer(())
         if answer.no_answer:
-            self._unanswered = answer
+            unanswered.append(answer)
         return answer
 
-    def _call_local(self, request: Request) -> Answer:
-        """An export is run without batching, so a request's first answer can be reused."""
-        if request in self._cache:
-            return self._cache[request]
-        answer = self._side.answer(request.sample)
-        if self._caching:
-            self._cache[request] = dataclasses.replace(answer, seconds=None)
-        return answer
+    concurrent = pool if side.remote and len(requests) > 1 else None
+    answers = []
+    for answer in concurrent.imap(call, requests) if concurrent else map(call, requests):
+        answers.append(answer)
+        advance()
+    if not concurrent:
+        return answers
+    unanswered.clear()  # Our own load may be why a call got no answer, so repeat those calls one at a time.
+    return [
+        dataclasses.replace(call(request), failure_under_load=answer.no_answer) if answer.no_answer else answer
+        for request, answer in zip(requests, answers, strict=True)
+    ]

@@ -1,6 +1,5 @@
 """Reads the requests in a file, in the format that the file's name indicates."""
 
-import codecs
 import contextlib
 import hashlib
 import importlib.util
@@ -74,7 +73,7 @@ def _as_user_error() -> Iterator[None]:
 
 def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, *, whole: bool) -> Iterator[Sample]:
     kind = format_of(path)
-    if kind in (JSON, LINES, None) and _is_recording(path):
+    if kind in (JSON, LINES, None) and recording.is_recording(path):
         yield from _from_recording(path, service, whole)
     elif kind == JSON:
         yield from _from_json_file(path)
@@ -101,15 +100,6 @@ def read_bytes(path: Path) -> bytes:
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise UserError(f"it holds more than the limit of {MAX_BYTES >> 20} MB; split it")
-
-
-def _is_recording(path: Path) -> bool:
-    """Looks at the content, since `serve --record` takes any file name. An EAS body never starts like JSON."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = b"".join(file.read(256).removeprefix(codecs.BOM_UTF8).split())
-    return start.startswith(b'{"format":') and b',"service":' in start
 
 
 def _from_recording(path: Path, service: str, whole: bool) -> Iterator[Sample]:

@@ -6,13 +6,17 @@ credentials.
 """
 
 import base64
+import codecs
+import errno
 import json
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tritongate_core.errors import InvalidArgumentError
+from tritongate_core.files import private_opener
 from tritongate_core.tensor import DTYPES, Buffer, Tensor, to_array
 from tritongate_core.wire.mindspore.instances import Instance, Value, validated
 
@@ -29,6 +33,26 @@ class RecordedRequest:
     output_filter: Sequence[str] = ()
     instances: Sequence[Instance] = ()
     """What a servable's request has instead of inputs."""
+
+
+def is_recording(path: Path) -> bool:
+    """Looks at the content, since `serve --record` takes any file name. An EAS body never starts like JSON."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = b"".join(file.read(256).removeprefix(codecs.BOM_UTF8).split())
+    return start.startswith(b'{"format":') and b',"service":' in start
+
+
+def opener(name: str, flags: int) -> int:
+    """For `open`, to append. Requests are users' data, so a file that exists is first closed to all but its owner."""
+    if (path := Path(name)).is_file():
+        status = path.stat()
+        if status.st_size and not is_recording(path):
+            raise FileExistsError(errno.EEXIST, "it holds something other than a recording")
+        if status.st_mode & 0o077:
+            path.chmod(status.st_mode & 0o700)
+    return private_opener(name, flags)
 
 
 def encode(record: RecordedRequest) -> bytes:

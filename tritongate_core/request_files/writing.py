@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tritongate_core.errors import CallError, UserError
+from tritongate_core.files import private_opener
 from tritongate_core.request_files import recording
 from tritongate_core.request_files.reading import EAS_BODY, JSON, LINES, TF_RECORDS, format_of
 from tritongate_core.request_files.recording import RecordedRequest
@@ -32,15 +33,21 @@ def check_name(path: Path, requests: int, *, servable: bool) -> None:
         raise UserError(f"such a file holds one request, and there are {requests}; end the name with .jsonl")
 
 
-def write_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -> None:
-    """Replaces the file atomically. Raises UserError or OSError."""
-    content, partial = encode_file(path, records, eas_body), path.with_name(f".{path.name}.{os.getpid()}")
+def write_file(path: Path, records: Sequence[RecordedRequest], eas_body: str, *, private: bool) -> None:
+    """Never replaces other content, which may be a recording or the user's own. Raises UserError or OSError."""
+    content = encode_file(path, records, eas_body)
+    if path.is_file() and path.stat().st_size in (0, len(content)) and path.read_bytes() in (b"", content):
+        path.unlink()
+    if os.path.lexists(path):
+        raise UserError("it exists, and holds something else; remove it, or choose another name")
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with open(path, "xb", opener=private_opener if private else None) as file:
+        try:
+            file.write(content)
+            file.flush()
+        except OSError:
+            path.unlink()
+            raise
 
 
 def encode_file(path: Path, records: Sequence[RecordedRequest], eas_body: str) -> bytes:
