@@ -6,12 +6,20 @@ import zlib
 import grpc
 from google.protobuf import descriptor_pb2, json_format, message_factory
 
-from tests.released.stored import DATA
+from tests.released.stored import DATA, assert_keeps
 from tests.support import commands, eas
 
 _MESSAGES = message_factory.GetMessages(
     descriptor_pb2.FileDescriptorSet.FromString((DATA / "messages.desc").read_bytes()).file
 )
+
+
+def assert_answered_as_stored(port, call):
+    answer = send(port, call)
+    if call["method"] == "GET":  # A description may gain keys. A prediction may not gain outputs.
+        assert_keeps(answer, call["answer"])
+    else:
+        assert answer == call["answer"]
 
 
 def send(port, call):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import commands
 
-pytest.register_assert_rewrite("tests.released.stored")
+pytest.register_assert_rewrite("tests.released.stored", "tests.released.calls")
 
 from tests.released import stored  # noqa: E402
 

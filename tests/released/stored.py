@@ -1,4 +1,4 @@
-"""Reads what the release left, and holds today's results against it."""
+"""Reads what a release left, and holds today's results against it."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-DATA = Path(__file__).with_name("3ac0032")
+FOLDER = Path(__file__).parent
+DATA = FOLDER / "3ac0032"
 TOKEN = "released-token"
 """Of the service `guarded`."""
 FREE_KEYS = ("fingerprint", "contents", "reason", "warmup", "notes", "native_limits", "text", "side", "latency_ms")

@@ -12,8 +12,15 @@ import tritongate.client
 from tests.released import signatures, stored
 from tests.support import commands
 
-NAMES = stored.load("names.json")
-TAKE_ANY_TEXT = {"TRITONGATE_HOST", "TRITONGATE_SIGNATURE", "TRITONGATE_OLD_TOKEN", "TRITONGATE_NEW_TOKEN"}
+CHECKSUMS = {
+    "3ac0032": "dd8f800de10a9bc634453dfaaa7d90a418a7188a3f0273879a202fa40daab24d",
+    "8a54fc0": "bda834b4ac9d179b0d3a9f1ffea14e1650fe5679c3a6ab938fb0b2ff3ebe49ac",
+}
+NAMES, LATER = (json.loads((stored.FOLDER / release / "names.json").read_text()) for release in CHECKSUMS)
+VARIABLES = NAMES["variables"] | LATER["variables"]
+DOCUMENTED_CALLS = re.compile(r".*:(Client(\.[a-z]\w*)?|Sparse.*|pack_\w+)")
+"""The manual shows the parameters of these. Of the client's other names, it shows only that they exist."""
+TAKE_ANY_TEXT = {f"TRITONGATE_{name}" for name in ("HOST", "SIGNATURE", "OLD_TOKEN", "NEW_TOKEN", "REPOSITORY")}
 """Other tests look for the effect of these."""
 SERVABLE = """
 import json, pathlib
@@ -44,24 +51,25 @@ def assert_takes_the_same_calls(today, released, path):
     assert all(one["default"] or one["kind"].startswith("VAR_") for one in by_name.values()), path
 
 
-def test_the_released_files_are_unchanged():
-    digest = hashlib.sha256()
-    for path in sorted(path for path in stored.DATA.rglob("*") if path.is_file()):
-        digest.update(f"{path.relative_to(stored.DATA)} {hashlib.sha256(path.read_bytes()).hexdigest()}\n".encode())
-    assert digest.hexdigest() == "dd8f800de10a9bc634453dfaaa7d90a418a7188a3f0273879a202fa40daab24d"
+@pytest.mark.parametrize("release", CHECKSUMS)
+def test_the_released_files_are_unchanged(release):
+    digest, folder = hashlib.sha256(), stored.FOLDER / release
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        digest.update(f"{path.relative_to(folder)} {hashlib.sha256(path.read_bytes()).hexdigest()}\n".encode())
+    assert digest.hexdigest() == CHECKSUMS[release]
 
 
-@pytest.mark.parametrize("command", NAMES["options"])
+@pytest.mark.parametrize("command", LATER["options"])
 def test_a_command_keeps_its_options(command):
     listed = re.findall(r"(?:^ +|, )(--?[a-z][\w-]*)", commands.run(*command.split(), "--help"), re.MULTILINE)
-    assert set(listed) >= set(NAMES["options"][command])
+    assert set(listed) >= {*NAMES["options"].get(command, ()), *LATER["options"][command]}
 
 
-@pytest.mark.parametrize("variable", sorted(NAMES["variables"].keys() - TAKE_ANY_TEXT))
+@pytest.mark.parametrize("variable", sorted(VARIABLES.keys() - TAKE_ANY_TEXT))
 def test_a_variable_is_read_so_that_a_bad_value_is_refused(variable, tmp_path):
-    command, value = NAMES["variables"][variable][0], "" if variable == "TRITONGATE_TOKEN" else "absent/value"
+    command, value = VARIABLES[variable][0], "" if variable == "TRITONGATE_TOKEN" else "absent/value"
     # Without a source or a repository, a command that passed over the variable would fail too, but for that cause.
-    arguments = ["triton", "nowhere"] if command == "triton" else [command]
+    arguments = {"triton": ["triton", "nowhere"], "build": ["build", "-o", "out"]}.get(command, [command])
     printed = commands.run(*arguments, env={variable: value}, cwd=tmp_path, status=1)
     assert variable in printed or "absent/value" in printed
 
@@ -75,7 +83,9 @@ def test_the_signature_variable_is_read():
 def test_the_client_keeps_its_names_and_their_parameters():
     for path, released in NAMES["client"].items():
         assert path.partition(":")[2].partition(".")[0] in tritongate.client.__all__
-        assert_takes_the_same_calls(signatures.describe(path), released, path)
+        today = signatures.describe(path)
+        if DOCUMENTED_CALLS.fullmatch(path):
+            assert_takes_the_same_calls(today, released, path)
 
 
 def test_the_clients_errors_are_caught_by_the_same_classes():

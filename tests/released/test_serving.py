@@ -24,12 +24,7 @@ CALLS, COMMANDS, NAMES = (stored.load(f"{name}.json") for name in ("calls", "com
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_stored_request_gets_its_stored_answer(served, name):
-    call = CALLS[name]
-    answer = calls.send(served.port, call)
-    if call["method"] == "GET":  # A description may gain keys. A prediction may not gain outputs.
-        stored.assert_keeps(answer, call["answer"])
-    else:
-        assert answer == call["answer"]
+    calls.assert_answered_as_stored(served.port, CALLS[name])
 
 
 @pytest.mark.parametrize("name", COMMANDS)
