@@ -65,7 +65,10 @@ def _run(arguments: argparse.Namespace) -> int:
         require_extra("triton", "`tritongate triton`", "tritonclient", "grpc", "json5", "envoy", "psutil")
         from tritongate.commands import triton
 
-        return triton.run(options.resolve(options.TritonOptions, arguments))
+        resolved = options.resolve(options.TritonOptions, arguments)
+        for warning in resolved.warnings:
+            console.warn(warning)
+        return triton.run(resolved)
     if name in ("build", "inspect"):
         require_extra("build", f"`tritongate {name}`", "tritonclient", "grpc", "json5", "cramjam")
         from tritongate.commands import build

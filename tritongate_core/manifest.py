@@ -73,15 +73,23 @@ class Policy:
     """The codec, one of DECOMPRESSORS, in which EAS replies are sent."""
     group: str | None = None
     """The EAS service group that it belongs to."""
-    group_weight: int = 1
-    """Its share of the calls to its group."""
+    group_weight: int | None = 1
+    """Its share of the calls to its group. Without one, it gets them only if it is the group's only member."""
+    token_presumed: bool = False
+    """Its EAS JSON has no token, and EAS then generates one. Only a gateway on loopback serves it without a token."""
+    idempotent: bool = False
+    """Whether a servable's call may run twice, because its stages have no side effects."""
+    only_by_name: bool = False
+    """The version is newer than the pinned one, so it answers only the calls that give its number or label."""
 
     def as_json(self) -> dict[str, Any]:
         """The optional keys are left out where they have their defaults."""
         value = dataclasses.asdict(self)
-        for key in ("compressor", "group", "group_weight"):
+        for key in ("compressor", "group", "group_weight", "token_presumed", "idempotent", "only_by_name"):
             if value[key] == getattr(Policy(), key):
                 del value[key]
+        if self.group_weight is None:  # Earlier releases cannot read a group_weight of null.
+            value["unweighted"] = value.pop("group_weight") is None
         return value
 
 
@@ -247,7 +255,10 @@ def _read_policy(value: dict[str, Any]) -> Policy:
         eas_body=value["eas_body"],
         compressor=value.get("compressor"),
         group=value.get("group"),
-        group_weight=int(value.get("group_weight", 1)),
+        group_weight=None if value.get("unweighted") else int(value.get("group_weight", 1)),
+        token_presumed=bool(value.get("token_presumed")),
+        idempotent=bool(value.get("idempotent")),
+        only_by_name=bool(value.get("only_by_name")),
     )
     if policy.eas_body not in EAS_BODIES or not {policy.decompressor, policy.compressor} <= {None, *DECOMPRESSORS}:
         raise ValueError("unknown eas_body or codec")

@@ -103,7 +103,7 @@ def _warn(service: ServiceConfig, text: str) -> None:
 
 
 def _warn_of_settings(service: ServiceConfig) -> None:
-    for warning in filter(None, [service.unserved, *service.warnings]):
+    for warning in service.all_warnings:
         _warn(service, warning)
     for key, location in _locations(service).items():
         if not locations.is_url(location):
@@ -112,8 +112,10 @@ def _warn_of_settings(service: ServiceConfig) -> None:
         _warn(service, "model_path must hold an ONNX export of the PyTorch model, or no pod of the release will start")
     if service.scheduling.batching is Mode.ASKED:
         _warn(service, "the build will batch only what it finds safe; to force it, add `batching: on` to the service")
-    if not service.policy.token_required:
-        _warn(service, "the file has no token, so the service will be open; to guard it, give it one in tokenSecret")
+    if service.policy.token_presumed:
+        _warn(service, "the file has no token, so EAS made one; if the service is open, set `token_required: false`")
+    if service.policy.group:
+        _warn(service, "if it shares its group with others and takes the group's calls, give it a `group_weight`")
 
 
 def _entry(service: ServiceConfig) -> dict[str, Any]:
@@ -128,7 +130,7 @@ def _entry(service: ServiceConfig) -> dict[str, Any]:
         "device": service.device,
         "concurrency": service.concurrency,
         "warmup": service.warmup,
-        "token_required": policy.token_required,
+        "token_required": not service.declared_open,
         "deadline_ms": policy.deadline_ms,
         "max_queue": policy.max_queue,
         "rate_limit": policy.rate_limit or None,
@@ -136,7 +138,6 @@ def _entry(service: ServiceConfig) -> dict[str, Any]:
         "compressor": policy.compressor,
         "eas_body": policy.eas_body,
         "group": policy.group,
-        "group_weight": policy.group_weight if policy.group else None,
         "batching": "off" if scheduling.batching is Mode.OFF else None,
         "max_batch_size": scheduling.max_batch_size,
         "batch_delay_ms": scheduling.batch_delay_us and scheduling.batch_delay_us / 1000,
@@ -203,7 +204,7 @@ def main() -> int:
         for service in services:
             _warn_of_settings(service)
         values: dict[str, Any] = {"services": list(map(_entry, services)), "triton": _triton(fleet)}
-        if guarded := [service for service in services if service.policy.token_required]:
+        if guarded := [service for service in services if not service.declared_open]:
             own = "-".join([*re.findall(r"[a-z0-9]+", guarded[0].name.lower()), "tokens"])
             values["tokenSecret"] = arguments.token_secret or (own if len(files) == 1 else _FLEET_SECRET)
             _export_tokens(guarded, values["tokenSecret"], arguments.token_file)

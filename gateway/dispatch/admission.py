@@ -4,10 +4,12 @@ import hmac
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gateway.dispatch.services import Service
 from gateway.dispatch.shared_times import SharedTimes, make_key
 from tritongate_core.errors import RateLimitError, UnauthenticatedError, nearest_name, quote
+from tritongate_core.manifest import Policy
 
 TokenProof = Callable[[bytes], bool]
 """Says, in constant time, whether the request proves that its caller holds the given token."""
@@ -19,18 +21,49 @@ def matches_token(authorization: bytes, token: bytes) -> bool:
     return hmac.compare_digest(authorization, token) or hmac.compare_digest(authorization, b"Bearer " + token)
 
 
+@dataclass(frozen=True)
+class TokenDoubts:
+    """What the supervisor knows that may close a service without a token. Workers finish the judgement, because in
+    front of a separate Triton only they know the services' names."""
+
+    on_loopback: bool = True
+    unmatched_names: list[str] = field(default_factory=list, repr=False)
+    """The names before a colon, in NAME: TOKEN, that are no service of the settings. They are case-folded."""
+    bare_lines: list[str] = field(default_factory=list, repr=False)
+    """The tokens that stand alone on a line, where a service's name may have been written as a heading."""
+    fleet: list[str] | None = None
+    """Every service that is meant to be served, if the settings say so."""
+    declared_open: list[str] = field(default_factory=list)
+    """The services with `token_required: false`."""
+
+
 class TokenChecker:
-    def __init__(self, common: Sequence[str], by_service: Mapping[str, Sequence[str]], *, waived: bool = False) -> None:
+    """In each method, `known` holds the case-folded names of Triton's services."""
+
+    def __init__(
+        self,
+        common: Sequence[str],
+        by_service: Mapping[str, Sequence[str]],
+        doubts: TokenDoubts | None = None,
+        *,
+        waived: bool = False,
+    ) -> None:
         """`waived` turns the checks off, because the listener has verified each caller's certificate instead."""
         self._waived = waived
+        self._doubts = doubts or TokenDoubts()
         self._common = [os.fsencode(token) for token in common]
         self._by_service = {name: [*map(os.fsencode, own), *self._common] for name, own in by_service.items()}
-        self._folded_names = {name.casefold() for name in by_service}
+        self._by_folded_name = {name.casefold(): tokens for name, tokens in self._by_service.items()}
+        self._bare_lines = {os.fsencode(line): line.casefold() for line in self._doubts.bare_lines}
         tokens = [*self._common, *(token for own in self._by_service.values() for token in own)]
         self._valid_headers = {*tokens, *(b"Bearer " + token for token in tokens)}
 
     def has_own(self, name: str) -> bool:
-        return name in self._by_service
+        return name.casefold() in self._by_folded_name
+
+    def has_token(self, name: str) -> bool:
+        """Whether callers of the service must prove who they are, by a token or a certificate."""
+        return self._waived or bool(self._common) or self.has_own(name)
 
     def precheck(self, authorization: bytes, services: Collection[str]) -> None:
         """Raise if this header gives access to none of the services."""
@@ -40,41 +73,59 @@ class TokenChecker:
         if self._common or (services and all(name in self._by_service for name in services)):
             raise UnauthenticatedError("the token is missing or wrong")
 
-    def check(self, name: str, proof: TokenProof, *, token_required: bool = False) -> None:
-        """Raise unless the caller may use the service of this name."""
+    def check(
+        self, name: str, proof: TokenProof, policy: Policy, known: Collection[str], *, old_server_is_open: bool = False
+    ) -> None:
+        """Raise unless the caller may use the service. An open old server settles every doubt about a missing token."""
         if self._waived:
             return
-        tokens = self._by_service.get(name, self._common)
+        tokens = self._by_service.get(name) or self._by_folded_name.get(name.casefold(), self._common)
         for token in tokens:
-            if proof(token):
+            if proof(token) and self._bare_lines.get(token) not in known:
                 return
         if tokens:
             raise UnauthenticatedError(f"the token for service {quote(name)} is missing or wrong")
-        if self._folded_names and name.casefold() in self._folded_names:
-            raise UnauthenticatedError(
-                f"service {quote(name)} is closed, because its name has another letter case in the gateway's "
-                "tokens; correct it there"
-            )
-        if token_required:
-            raise UnauthenticatedError(
-                f"service {quote(name)} requires a token, and this gateway has none for it; "
-                "start the gateway with --token"
-            )
+        if (policy.token_required or not old_server_is_open) and (cause := self.why_closed(name, policy, known)):
+            raise UnauthenticatedError(cause)
+
+    def why_closed(self, name: str, policy: Policy, known: Collection[str]) -> str | None:
+        """If the service has no token and yet must not be open, the cause and the remedy."""
+        doubts = self._doubts
+        if self.has_token(name):
+            return None
+        if policy.token_required:
+            cause = "it requires a token"
+        elif name in doubts.declared_open:
+            return None
+        elif policy.token_presumed and not doubts.on_loopback:
+            cause = "EAS generates a token for a service whose JSON has none"
+        elif any(other not in known for other in doubts.unmatched_names):
+            cause = "a token whose name matches no service may be meant for it"
+        elif self._by_service and doubts.fleet is not None and name not in doubts.fleet:
+            cause = "the gateway's YAML does not list it"
+        else:
+            return None
+        return (
+            f"service {quote(name)} is closed, because {cause}; give the gateway its token, as with --token-file, "
+            "or open it with `token_required: false` in the YAML"
+        )
 
     def mistakes(self, services: Collection[str]) -> set[str]:
-        """A warning for each token that names none of these services.
+        """A warning for each line of the tokens that does not fit these services.
 
-        None quotes the name, which is the secret if NAME: TOKEN was written the wrong way round.
+        None quotes the line, whose name is the secret if NAME: TOKEN was written the wrong way round.
         """
-        found = set()
-        for number, name in enumerate(self._by_service, 1):
-            if name not in services:
-                match = nearest_name(name, services)
-                if match and match.casefold() == name.casefold():
-                    cause = f"differs from {quote(match)} in letter case, so its tokens do not open that service"
-                else:
-                    cause = "is no service of Triton's" + (f"; did you mean {quote(match)}?" if match else "")
-                found.add(f"name {number} of {len(self._by_service)} in the tokens (NAME: TOKEN) {cause}")
+        folded = {name.casefold() for name in services}
+        found = {
+            f"the token line {quote(name)} is a service's name, so it opens nothing; write NAME: TOKEN"
+            for name in folded.intersection(self._bare_lines.values())
+        }
+        for name in set(self._doubts.unmatched_names) - folded:
+            match = nearest_name(name, services)
+            found.add(
+                "a name in the tokens (NAME: TOKEN) is no service of Triton's, so services without a token are closed; "
+                + (f"did you mean {quote(match)}?" if match else "correct or remove that line")
+            )
         return found
 
 

@@ -34,6 +34,8 @@ class Catalog:
         self._refresh_requested = asyncio.Event()
         self._next_refresh = asyncio.Event()
         self.services: dict[str, list[Service]] = {}
+        self.known_names: set[str] = set()
+        """The case-folded name of each service that Triton has ever listed, ready or not."""
         self.starting: frozenset[str] = frozenset()
         """The services that the supervisor says are not ready yet, whatever Triton lists."""
 
@@ -52,6 +54,8 @@ class Catalog:
                 raise NotReadyError(f"no healthy upstream: service {quote(name)} is not ready; try again later")
             raise NotServedError(f"there is no service {quote(name)}; check the name")
         if version is None and label is None:
+            if versions[0].policy.only_by_name:
+                raise NotReadyError(f"no healthy upstream: the pinned version of service {quote(name)} is not ready")
             return versions[0]
         for service in versions:
             if service.version == version or label in service.labels:
@@ -114,6 +118,8 @@ class Catalog:
         if (usable := {name: model for (name, _), model in models.items() if model}) != self._grouped:
             self._grouped, self.services = usable, group_into_services(usable)
         self._indexed_names = {entry.name for entry, _ in entries if entry.reason != "unloaded"}
+        self.known_names.update(map(str.casefold, self.services))
+        self.known_names.update(entry.name.partition(".")[0].casefold() for entry, _ in entries)
         self._first_load_done = self._first_load_done or not any(entry.state == "LOADING" for entry, _ in entries)
         self.reachable = True
 

@@ -20,6 +20,7 @@ from gateway.dispatch.triton_pool import TritonPool
 from gateway.metrics.counts import Counts
 from tritongate_core.contract import rows
 from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, QuarantinedError, quote
+from tritongate_core.manifest import Policy
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire.mindspore import instances
@@ -50,7 +51,7 @@ class Dispatcher:
     def check_token(self, name: str, proof: TokenProof) -> None:
         """The service need not be served at the moment."""
         versions = self.catalog.services.get(name)
-        self.tokens.check(name, proof, token_required=bool(versions and versions[0].policy.token_required))
+        self.tokens.check(name, proof, versions[0].policy if versions else Policy(), self.catalog.known_names)
 
     def admit(self, context: RequestContext, ref: ServiceRef, proof: TokenProof) -> Service:
         """Bind the request to its service, and check its token and the rate limit."""
@@ -61,7 +62,7 @@ class Dispatcher:
                 self.check_token(ref.name, proof)  # First, so that a 404 reveals no versions.
             raise
         context.bind(ref, service)
-        self.tokens.check(service.name, proof, token_required=service.policy.token_required)
+        self.tokens.check(service.name, proof, service.policy, self.catalog.known_names)
         context.charge_to(service.name)
         if service.policy.rate_limit and context.rate_limited:
             self._limiter.take(service)

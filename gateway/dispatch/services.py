@@ -80,7 +80,7 @@ class ServedSignature:
 
 
 class ServiceRef(NamedTuple):
-    """A service as a caller names it. With no version and no label, it means the highest version."""
+    """A service as a caller names it. With no version and no label, it means the pinned or highest version."""
 
     name: str
     version: int | None = None
@@ -208,7 +208,7 @@ def _input_checks(specs: Sequence[TensorSpec]) -> tuple[tuple[TensorSpec, ShapeC
 
 
 def group_into_services(models: Mapping[str, TritonModel]) -> dict[str, list[Service]]:
-    """By service name, the versions whose models are all in `models`, highest first."""
+    """By service name, the versions whose models are all in `models`. The first answers calls that name none."""
     called_by_servables = {name for model in models.values() for name in model.manifest.requires}
     signatures = {name: signatures_of(model) for name, model in models.items() if not model.manifest.internal}
     ours: dict[str, dict[int, Service]] = {}
@@ -229,4 +229,7 @@ def group_into_services(models: Mapping[str, TritonModel]) -> dict[str, list[Ser
                 methods={name: member for member in members for name in member.model.manifest.methods},
             )
     # A service that we built may require a token, so a foreign model of the same name must not replace it.
-    return {name: [found[v] for v in sorted(found, reverse=True)] for name, found in (foreign | ours).items()}
+    return {
+        name: sorted(found.values(), key=lambda one: (one.policy.only_by_name, -one.version))
+        for name, found in (foreign | ours).items()
+    }

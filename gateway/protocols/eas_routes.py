@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -54,7 +55,10 @@ class EasRoutes:
         if found := self._routes.get(name):
             return found
         if found is not None:
-            raise NotReadyError(f"no healthy upstream: every member of group {quote(name)} has the weight 0")
+            raise NotReadyError(
+                f"no healthy upstream: no member of group {quote(name)} takes its calls; "
+                "in the YAML, give a group_weight above 0 to each member that does"
+            )
         # A service that is still loading has not said which group it is in.
         with contextlib.suppress(NotServedError):
             catalog.find(ServiceRef(name.partition(".")[2] or name))
@@ -79,10 +83,12 @@ class EasRoutes:
 def _routes(services: Mapping[str, list[Service]]) -> dict[str, Weights]:
     """A service keeps its own name, unless its own group has that name too, as is usual for a first member."""
     routes: dict[str, dict[str, int]] = {}
+    sizes = Counter(newest.policy.group for newest, *_ in services.values())
     for name, (newest, *_) in services.items():
         if group := newest.policy.group:
             routes[f"{group}.{name}"] = {name: 1}
             members = routes.setdefault(group, {})
-            if newest.policy.group_weight > 0:
-                members[name] = newest.policy.group_weight
+            weight = newest.policy.group_weight
+            if weight or (weight is None and sizes[group] == 1):
+                members[name] = weight or 1
     return {**routes, **{name: {name: 1} for name, (newest, *_) in services.items() if newest.policy.group != name}}

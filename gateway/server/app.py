@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from gateway.cutover.traffic import Cutover, Delivery
-from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.triton_pool import TritonPool
@@ -47,7 +46,7 @@ class App:
                 settings.record, settings.record_max_bytes, settings.record_rate, compares=bool(settings.cutover)
             )
             self._files += self._recorder.files
-        dispatcher = Dispatcher(pool, _token_checker(settings), folder, self._counts)
+        dispatcher = Dispatcher(pool, settings.token_checker(), folder, self._counts)
         self._dispatcher = dispatcher
         dispatcher.catalog.starting = frozenset(settings.starting)
         self._probes = WorkerProbes(dispatcher.catalog, self._counts, settings.workers)
@@ -101,7 +100,7 @@ class App:
             await asyncio.sleep(_STARTING_POLL_SECONDS if catalog.starting else _SETTINGS_POLL_SECONDS)
             with contextlib.suppress(OSError, ValueError):
                 if (saved := WorkerSettings.load(self._folder)) != self._settings:
-                    self._settings, dispatcher.tokens = saved, _token_checker(saved)
+                    self._settings, dispatcher.tokens = saved, saved.token_checker()
                     self._probes.plan = saved.cutover
                     if self._cutover and saved.cutover:
                         self._cutover.set_plan(saved.cutover)
@@ -187,7 +186,3 @@ class App:
         finally:
             self._budget.bytes.add(service, -len(body))
         return body[last:]
-
-
-def _token_checker(settings: WorkerSettings) -> TokenChecker:
-    return TokenChecker(settings.tokens, settings.service_tokens, waived=settings.clients_verified)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.cutover.plan import CutoverPlan
+from gateway.dispatch.admission import TokenChecker, TokenDoubts
 from tritongate_core.files import private_opener
 
 FOLDER_VARIABLE = "_TRITONGATE_RUN_FOLDER"
@@ -24,6 +25,7 @@ class WorkerSettings:
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
     """Workers reload the tokens when the file is saved again. Any field not marked so needs a restart."""
+    token_doubts: TokenDoubts = field(default_factory=TokenDoubts)
     token_names_checked: bool = False
     """Whether the supervisor reports tokens that name no service. It cannot when Triton is not its own."""
     starting: list[str] = field(default_factory=list)
@@ -48,6 +50,9 @@ class WorkerSettings:
     cutover: CutoverPlan | None = None
     """Workers reload this too."""
 
+    def token_checker(self) -> TokenChecker:
+        return TokenChecker(self.tokens, self.service_tokens, self.token_doubts, waived=self.clients_verified)
+
     def save(self, folder: Path) -> None:
         draft = folder / "settings.unsaved"  # A worker may read at any moment.
         with open(draft, "w", opener=private_opener) as file:
@@ -57,4 +62,5 @@ class WorkerSettings:
     @staticmethod
     def load(folder: Path) -> "WorkerSettings":
         saved = json.loads((folder / "settings.json").read_text())
+        saved["token_doubts"] = TokenDoubts(**saved["token_doubts"])
         return WorkerSettings(**{**saved, "cutover": saved["cutover"] and CutoverPlan.from_json(saved["cutover"])})

@@ -17,16 +17,21 @@ from tritongate_core.files import digest_files
 
 def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
     """Only the settings that affect this version's models: no token, and nothing about where the export came from."""
+    only_by_name = service.pinned is not None and export.version > service.pinned
     return dataclasses.replace(
         service,
         location="",
         entry=None,
         oss_endpoint=None,
         versions=Versions(),
+        pinned=None,
+        policy=dataclasses.replace(service.policy, only_by_name=only_by_name),
         labels={label: version for label, version in service.labels.items() if version == export.version},
         warmup=None,
         scheduling=service.scheduling.over(tf_serving_config.read_bundled_batching(export.path)),
         tokens=(),
+        declared_open=False,
+        token_doubt=None,
         notes=(),
     )
 

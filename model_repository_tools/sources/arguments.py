@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -37,16 +38,21 @@ class SourceReader:
         `config` is a YAML file, whatever its suffix. `also` is what the caller has read by this reader's other methods.
         """
         services: dict[str, ServiceConfig] = {}
-        errors = []
+        errors: list[UserError] = []
+        contested = set()
         for found in chain(self._read_config(config), *map(self._read_argument, arguments), also):
             if isinstance(found, UserError):
                 errors.append(found)
             elif problem := _name_problem(found, services):
                 source = locations.redacted(found.location)
                 errors.append(UserError(f"{source}: {problem}; change its `name`, or use NAME=SOURCE"))
+                if found.policy.token_required:  # The other service of this name must not answer its callers.
+                    contested.add(found.name)
             else:
-                services[found.name] = found
-        return list(services.values()), errors
+                services[found.name] = dataclasses.replace(found, pinned=found.versions.pin)
+        if any(isinstance(error, fleet.StrayTokenError) for error in errors):
+            return [], errors
+        return _with_group_weights([one for one in services.values() if one.name not in contested]), errors
 
     def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]:
         path = Path(location)
@@ -107,6 +113,25 @@ def fleet_files(arguments: Sequence[str]) -> list[str]:
     """The YAML files among the arguments."""
     sources = [location for _, location in map(_split, arguments)]
     return [source for source in sources if source.lower().endswith(fleet.SUFFIXES) and os.path.isfile(source)]
+
+
+def _with_group_weights(services: Sequence[ServiceConfig]) -> list[ServiceConfig]:
+    """On EAS a member gets none of its group's calls until it is switched on, and no JSON says whether it is.
+
+    So among several members, one without a weight gets 0. It must not take the calls while the others are loading.
+    """
+    sizes = Counter(one.policy.group for one in services)
+    weighted = {one.policy.group for one in services if one.policy.group_weight}
+    found = list(services)
+    for index, one in enumerate(services):
+        if (group := one.policy.group) and one.policy.group_weight is None and sizes[group] > 1:
+            advice = (
+                f"calls to its group, {group}, are refused; in the YAML, give a group_weight to those that take them"
+            )
+            warnings = one.warnings if group in weighted else (*one.warnings, advice)
+            policy = dataclasses.replace(one.policy, group_weight=0)
+            found[index] = dataclasses.replace(one, policy=policy, warnings=warnings)
+    return found
 
 
 def _split(argument: str) -> tuple[str | None, str]:

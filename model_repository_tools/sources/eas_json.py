@@ -1,12 +1,15 @@
 """Reads an EAS service JSON."""
 
 import contextlib
+import dataclasses
 import json
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from model_repository_tools.sources.access import with_access
 from model_repository_tools.sources.section import Section, excerpt, scrubbed
 from model_repository_tools.sources.service import MAX_BATCH_SIZE, MAX_CONCURRENCY, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
@@ -20,6 +23,7 @@ _BODIES = {"tensorflow": "tensorflow", "onnx": "onnx", "pytorch": "torch", "easy
 """By how a processor's name starts."""
 _CUSTOM_PROCESSOR_KEYS = ("processor_path", "processor_entry", "processor_mainclass", "processor_type")
 _TF_SERVING = re.compile(r"tensorflow[-/_]serving|tensorflow_model_server|tf[-_]?serving")
+_VERSION_KEY = re.compile(r"model.*version|version.?(policy|label)", re.IGNORECASE)
 _MOVE_CLIENTS = "move that code into the model or the clients, which can then send tensors"
 
 
@@ -37,12 +41,13 @@ def read_service(path: Path) -> ServiceConfig:
         raise keys.error("name", "missing; an EAS service JSON needs name (or metadata.name) and model_path")
     location, endpoint = _model_location(keys)
     processor = (keys.text("processor") or "").lower()
-    token = keys.text("token")
     group = group_name(keys, "metadata.group")
-    instances = keys.integer("metadata.instance", 0) if group else None
+    doubt = _token_doubt(keys)
+    required = bool(keys.flag("generate_token") or doubt)
     max_queue = keys.integer("metadata.rpc.max_queue_size", 0)
     policy = Policy(
-        token_required=bool(keys.flag("generate_token")) or bool(token),
+        token_required=required,
+        token_presumed=not required,
         deadline_ms=keys.integer("metadata.rpc.keepalive", 1) or _DEFAULT_DEADLINE_MS,
         max_queue=_DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         rate_limit=keys.integer("metadata.rpc.rate_limit", 0) or 0,
@@ -50,10 +55,9 @@ def read_service(path: Path) -> ServiceConfig:
         eas_body=next((body for start, body in _BODIES.items() if processor.startswith(start)), "tensorflow"),
         compressor=keys.choice("metadata.rpc.compressor", DECOMPRESSORS),
         group=group,
-        group_weight=1 if instances is None else instances,
+        group_weight=None if group else Policy().group_weight,
     )
-    empty = f'"token" in {path.name} is empty, so it guards nothing; give a token, or remove the key'
-    return ServiceConfig(
+    service = ServiceConfig(
         name=name,
         location=location,
         entry=keys.text("model_entry"),
@@ -64,11 +68,31 @@ def read_service(path: Path) -> ServiceConfig:
         warmup=keys.location("warm_up_data_path"),
         scheduling=_scheduling(keys),
         policy=policy,
-        tokens=(token,) if token else (),
-        warnings=(empty,) if keys.has("token") and not token else (),
+        token_doubt=doubt,
         unserved=unserved_reason(keys),
-        notes=_notes(keys),  # Must come last: it lists the keys that were never read.
     )
+    service = with_access(service, keys)
+    for key in filter(_VERSION_KEY.search, keys.unread_keys()):
+        raise keys.error(key, "unknown key, which may choose a version; remove it, and set `versions` in the YAML")
+    return dataclasses.replace(service, notes=_notes(keys))
+
+
+def _token_doubt(keys: Section) -> str | None:
+    """Whether the file looks as if it was meant to have a token."""
+    if keys.has("token") and not any(keys.texts("token")):
+        slip = "is empty"
+    elif any(map(_is_like_token, keys.unread_keys())):
+        slip = 'belongs at the top level, spelt "token"'
+    else:
+        return None
+    return f"the token in {keys.file.name} {slip}, so the service is closed until the gateway gets a token for it"
+
+
+def _is_like_token(key: str) -> bool:
+    word = re.sub(r"[\s_-]", "", key.rpartition(".")[2].lower())
+    if word in ("token", "generatetoken", "tokenrequired"):
+        return "." in key
+    return not key.startswith("model_config.") and ("token" in word or bool(get_close_matches(word, ["token"], 1, 0.8)))
 
 
 def group_name(keys: Section, key: str) -> str | None:

@@ -128,12 +128,13 @@ def _choose_versions(service: ServiceConfig, present: list[int], notes: list[str
     wanted = {*service.versions.named, *service.labels.values()}
     missing = wanted.difference(present)
     chosen = sorted((wanted - missing).union(present[::-1][: service.versions.latest]))
-    if required := missing.difference(service.versions.optional) if chosen else missing:
+    has_default = any(service.pinned is None or version <= service.pinned for version in chosen)
+    if required := missing.difference(service.versions.optional) if has_default else missing:
         raise UserError(f"it has no version {min(required)}; choose among {', '.join(map(str, present))}")
     notes += [
         f"it has no version {version}, which its settings name; the others are served" for version in sorted(missing)
     ]
-    if not chosen:
+    if not chosen or (service.versions.latest == 0 and not service.versions.named):
         raise UserError("its version policy names no version; list one")
     return chosen
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import yaml
 
 from model_repository_tools.sources import eas_json, locations
+from model_repository_tools.sources.access import with_access
 from model_repository_tools.sources.section import Section, excerpt
 from model_repository_tools.sources.service import (
     BACKENDS,
@@ -34,6 +35,10 @@ _T = TypeVar("_T")
 
 class _RepeatedKeyError(yaml.MarkedYAMLError):
     pass
+
+
+class StrayTokenError(UserError):
+    """An entry with a token and no source is wrong. The token may be meant for any service, so none may be served."""
 
 
 class Reader(Protocol):
@@ -113,7 +118,8 @@ def read_services(top: Section, reader: Reader) -> list[ServiceConfig | UserErro
         try:
             found += _read_entry(top.child(f"services[{index}]", entry), reader)
         except UserError as error:
-            found.append(error)
+            words = str(list(entry) if isinstance(entry, dict) else entry).lower()
+            found.append(StrayTokenError(error) if "token" in words and "source" not in words else error)
     return found
 
 
@@ -121,7 +127,7 @@ def _read_entry(keys: Section, reader: Reader) -> list[ServiceConfig | UserError
     location, name = keys.location("source"), keys.text("name")
     bare = _apply_entry(ServiceConfig(name or "", ""), keys, reader)  # Check the entry before its source.
     keys.reject_unknown_keys()
-    if location is None and name and bare.tokens:
+    if location is None and name and (bare.tokens or bare.declared_open):
         return [bare]  # A gateway that builds nothing needs only the name and the tokens.
     if location is None:
         raise keys.error("source", "missing; set it to the model's folder, file or URL")
@@ -133,20 +139,22 @@ def _read_entry(keys: Section, reader: Reader) -> list[ServiceConfig | UserError
 
 def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceConfig:
     """The entry's settings override those of its source, such as an EAS service JSON."""
-    if keys.has("token") and not (keys.texts("token") and all(keys.texts("token"))):
-        raise keys.error("token", "it is empty; give one, or remove the key to serve without")
-    tokens = keys.texts("token") or base.tokens
+    for key in ("token", "versions"):  # An empty value is likely a template's variable that was not set.
+        if keys.has(key) and not keys.texts(key):
+            raise keys.error(key, "it is empty; give a value, or remove the key")
+    base = with_access(base, keys)
     policy = _replace_given(
         base.policy,
-        token_required=keys.flag("token_required") or bool(tokens) or None,
         deadline_ms=keys.integer("deadline_ms", 1),
         rate_limit=keys.integer("rate_limit", 0),
         decompressor=keys.choice("decompressor", DECOMPRESSORS),
         eas_body=keys.choice("eas_body", EAS_BODIES),
         compressor=keys.choice("compressor", DECOMPRESSORS),
+        idempotent=keys.flag("idempotent"),
         group=eas_json.group_name(keys, "group"),
-        group_weight=keys.integer("group_weight", 0),
     )
+    if (weight := keys.integer("group_weight", 0)) is not None or policy.group:
+        policy = dataclasses.replace(policy, group_weight=weight)
     if keys.text("eas_body"):  # The user says what the clients send, whatever the processor's name suggests.
         base = dataclasses.replace(base, unserved=None)
     scheduling = base.scheduling
@@ -182,7 +190,6 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         scheduling=_scheduling(keys).over(scheduling),
         signature_scheduling=_per_signature(keys),
         policy=policy,
-        tokens=tokens,
     )
 
 

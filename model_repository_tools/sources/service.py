@@ -61,6 +61,10 @@ class Versions:
     optional: tuple[int, ...] = ()
     """Named or labelled versions whose absence is only a warning, as on TensorFlow Serving."""
 
+    @property
+    def pin(self) -> int | None:
+        return max(self.named, default=None) if self.latest == 0 else None
+
 
 @dataclass(frozen=True)
 class Distributed:
@@ -83,6 +87,8 @@ class ServiceConfig:
     """The export's path inside the folder or archive, if that holds several."""
     oss_endpoint: str | None = None
     versions: Versions = Versions()
+    pinned: int | None = None
+    """If the settings list versions by number only, the highest. No later one answers calls that name no version."""
     labels: Mapping[str, int] = field(default_factory=dict)
     signatures: tuple[str, ...] = ()
     """The signatures to serve; all if empty."""
@@ -110,12 +116,20 @@ class ServiceConfig:
     signature_scheduling: Mapping[str, Scheduling] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
     tokens: tuple[str, ...] = field(default=(), repr=False)
+    declared_open: bool = False
+    """Whether its settings say `token_required: false`."""
+    token_doubt: str | None = None
+    """The slip in its service JSON for which it requires a token, as a sentence."""
     notes: tuple[str, ...] = ()
     """What the user should know about how the source was read."""
     warnings: tuple[str, ...] = ()
-    """What the user should act on, such as an empty token."""
+    """What the user should act on."""
     unserved: str | None = None
     """Why the service's present clients cannot be served, as a sentence. Its model is built all the same."""
+
+    @property
+    def all_warnings(self) -> list[str]:
+        return [text for text in (self.unserved, self.token_doubt, *self.warnings) if text]
 
     def scheduling_of(self, signature: str) -> Scheduling:
         return self.signature_scheduling.get(signature, Scheduling()).over(self.scheduling)

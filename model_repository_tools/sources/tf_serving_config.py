@@ -36,22 +36,34 @@ def is_model_config(path: Path) -> bool:
 def read_services(path: Path) -> list[ServiceConfig | UserError]:
     text = read_text(path)
     config = _parse(path, text, files.ModelServerConfig())
-    models = config.model_config_list.config
     if not config.HasField("model_config_list"):
         raise UserError(f"{path}: it lists no model; expected model_config_list {{ config {{ name, base_path }} }}")
-    if _count_word(text, "base_path") > len(models):  # Unknown fields are skipped, and with them a misspelt entry.
-        raise UserError(
-            f"{path}: a base_path is not inside model_config_list {{ config {{ ... }} }}; check the spelling"
-        )
-    return [_service(path, index, model) for index, model in enumerate(models, 1)]
+    _refuse_unknown_fields(path, text)
+    return [_service(path, index, model) for index, model in enumerate(config.model_config_list.config, 1)]
 
 
-def _count_word(text: str, word: str) -> int:
-    count, tokens = 0, text_format.Tokenizer(text.split("\n"))
+def _refuse_unknown_fields(path: Path, text: str) -> None:
+    """A misspelt or misplaced field could drop a service or its pin. Only `logging_config` can do neither."""
+    words, tokens, skipped_depth = [""], text_format.Tokenizer(text.split("\n")), 0
     while not tokens.AtEnd():
-        count += tokens.token == word
+        word = tokens.token
+        if skipped_depth:
+            skipped_depth += (word in "{<") - (word in "}>")
+        if not skipped_depth:
+            skipped_depth = int(word in "{<" and "logging_config" in words[-2:])
+            words.append(word)
         tokens.NextToken()
-    return count
+    try:
+        text_format.Parse(" ".join(words), files.ModelServerConfig())
+    except text_format.ParseError as error:
+        unknown = re.search(r'Message type "([\w.]+)" has no field named "(\w+)"', str(error))
+        if not unknown:
+            raise UserError(f"{path}: it has a field that TensorFlow Serving does not know; remove it") from None
+        known = files.DESCRIPTOR.pool.FindMessageTypeByName(unknown[1]).fields_by_name
+        raise UserError(
+            f"{path}: the field {unknown[2]} is unknown there, and could change which version is served; "
+            f"check the spelling and the braces, since that place takes only {', '.join(known) or 'empty braces'}"
+        ) from None
 
 
 def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig | UserError:

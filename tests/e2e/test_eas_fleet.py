@@ -31,9 +31,10 @@ def folder(tmp_path_factory):
     (folder / "warm.bin").write_bytes(eas_pb2.TorchRequest(inputs=arrays, output_filter=[2, 1]).SerializeToString())
     net = {"name": "net", "processor": "pytorch_cpu_1.10", "model_path": "net.onnx", "warm_up_data_path": "warm.bin"}
     (folder / "net.json").write_text(json.dumps(net | {"token": TOKEN}))
+    member = {"group": "shop", "group_weight": 1}
     services = [
-        {"name": "blue", "source": "times2.onnx", "group": "shop", "token": "b", "compressor": "gzip"},
-        {"name": "green", "source": "times3.onnx", "group": "shop", "token": "g"},
+        {"name": "blue", "source": "times2.onnx", **member, "token": "b", "compressor": "gzip"},
+        {"name": "green", "source": "times3.onnx", **member, "token": "g"},
         *({"name": f"team/{codec}", "source": "times2.onnx", "compressor": codec} for codec in CODECS),
     ]
     (folder / "fleet.yaml").write_text(yaml.safe_dump({"services": services}))

@@ -107,7 +107,7 @@ def test_the_token_goes_only_to_a_new_private_file(convert, tmp_path):
         ({"metadata": {"instance": 1, "gpu": 1}}, "defaults stand in for metadata.cpu, metadata.memory;", 1),
         ({"metadata": {"rpc.batching": True}}, "add `batching: on`", 1),
         ({"autoscaler": {"min": 1}}, "autoscaler is not carried over", 2),
-        ({"token": None}, "the service will be open", 2),
+        ({"token": None}, "the token in service.json is empty", 2),
         ({"token": None, "generate_token": True}, "was made by EAS", 2),
         ({"model_path": "model"}, "on this machine", 2),
         ({"processor_path": "oss://code/own.tar.gz"}, "its clients cannot be served", 2),
@@ -149,8 +149,8 @@ def test_a_fleet_becomes_one_release_with_room_for_every_service(convert, tmp_pa
     )
     values, remarks = convert(SERVICE, "--token-file", "tokens.txt", "fleet", "service.json")
     assert [(one["name"], one["device"], one.get("group_weight")) for one in values["services"]] == [
-        ("Shop_Ranker", "gpu", 3),
-        ("canary", "cpu", 1),
+        ("Shop_Ranker", "gpu", None),
+        ("canary", "cpu", None),
         ("made", "cpu", None),
         ("public", "cpu", None),
     ]

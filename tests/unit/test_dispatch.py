@@ -126,16 +126,16 @@ def test_a_foreign_model_does_not_take_the_name_of_a_built_service():
 
 def test_a_service_takes_its_own_tokens_and_the_common_ones():
     service, tokens = services(model([X], [Y]))["s"], TokenChecker(["common"], {"s": ["own"], "t": ["foreign"]})
-    tokens.check(service.name, b"own".__eq__)
-    tokens.check(service.name, b"common".__eq__)
+    tokens.check(service.name, b"own".__eq__, service.policy, ())
+    tokens.check(service.name, b"common".__eq__, service.policy, ())
     with pytest.raises(errors.UnauthenticatedError):
-        tokens.check(service.name, b"foreign".__eq__)
+        tokens.check(service.name, b"foreign".__eq__, service.policy, ())
 
 
 def test_a_gateway_that_lacks_a_required_token_refuses_everyone():
     service = services(model([X], [Y], policy=Policy(token_required=True)))["s"]
     with pytest.raises(errors.UnauthenticatedError, match="--token"):
-        TokenChecker([], {}).check(service.name, lambda _: True, token_required=True)
+        TokenChecker([], {}).check(service.name, lambda _: True, service.policy, ())
 
 
 @pytest.mark.parametrize("limit", [1, 3, 10, 100])

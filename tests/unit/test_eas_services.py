@@ -28,7 +28,7 @@ def only(source):
 
 def test_a_group_and_a_compressor_come_from_the_json_or_the_yaml(write, tmp_path):
     policy = only(write(metadata={"group": "rank", "instance": "3", "rpc.compressor": "gzip"})).policy
-    assert (policy.group, policy.group_weight, policy.compressor) == ("rank", 3, "gzip")
+    assert (policy.group, policy.group_weight, policy.compressor) == ("rank", None, "gzip")
     (tmp_path / "a.yaml").write_text("services: [{source: a.json, group: b, group_weight: 0, compressor: lz4}]")
     policy = only(str(tmp_path / "a.yaml")).policy
     assert (policy.group, policy.group_weight, policy.compressor) == ("b", 0, "lz4")

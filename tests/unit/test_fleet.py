@@ -8,7 +8,6 @@ from gateway.server.settings import WorkerSettings
 from model_repository_tools.build import BuiltService
 from model_repository_tools.sources.service import ServiceConfig, Versions
 from tests.support.settings import worker_settings
-from tritongate.commands import console
 from tritongate.supervisor.fleet.builder import Build, without_versions
 from tritongate.supervisor.fleet.fleet import Fleet
 from tritongate.supervisor.fleet.sources import WatchedSource
@@ -113,19 +112,6 @@ def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(versions
 def test_a_label_of_a_broken_version_is_dropped_rather_than_moved():
     service = ServiceConfig("m", "", labels={"stable": 1, "canary": 2})
     assert without_versions(service, [1, 2], frozenset({2}), ()).labels == {"stable": 1}
-
-
-def test_a_token_line_that_names_no_service_is_reported_by_its_place_alone(tmp_path, capsys):
-    (tmp_path / "tokens").write_text("Ranker: s3\nsecret: ranker\n")
-    with console.printing_supervisor_log():
-        tokens = TokenSources([], [ServiceConfig("ranker", "")], [tmp_path / "tokens"], all_known=True)
-        settings = tokens.apply(tokens.apply(worker_settings()))
-    assert settings.service_tokens["ranker"] == ["s3"]
-    first, second = capsys.readouterr().err.replace(str(tmp_path), "").splitlines()
-    assert "line 1: its name differs from 'ranker' in letter case" in first
-    assert "line 2: it names no service" in second
-    assert "s3" not in first
-    assert "secret" not in second
 
 
 def test_an_empty_token_in_quotes_is_refused(tmp_path):

@@ -33,6 +33,10 @@ POLICIES = {
     "stopped": Policy(group="shop", group_weight=0),
     "first": Policy(group="first"),
     "second": Policy(group="first"),
+    "unweighted": Policy(group="shop", group_weight=None),
+    "left": Policy(group="undecided", group_weight=None),
+    "right": Policy(group="undecided", group_weight=None),
+    "single": Policy(group="lone", group_weight=None),
     "alone": Policy(),
     "joiner": Policy(group="alone"),
     "idle": Policy(group="asleep", group_weight=0),
@@ -81,6 +85,7 @@ def test_a_group_spreads_its_calls_by_weight(send):
         ("first", {"first", "second"}),
         ("first.first", {"first"}),
         ("alone", {"alone"}),
+        ("lone", {"single"}),
         ("team%2Franker", {"team/ranker"}),
         ("team/ranker", {"team"}),
     ],
@@ -90,7 +95,9 @@ def test_a_name_reaches_its_services_and_can_be_discovered(send, name, services)
     assert send(f"/api/v1/servicediscovery/upstreams/{name}", b"", method="GET")[0].status == 200
 
 
-@pytest.mark.parametrize(("name", "status"), [("shop.first", 404), ("none.blue", 404), ("shop.", 404), ("asleep", 503)])
+@pytest.mark.parametrize(
+    ("name", "status"), [("shop.first", 404), ("none.blue", 404), ("shop.", 404), ("asleep", 503), ("undecided", 503)]
+)
 def test_a_name_with_no_member_behind_it_is_refused(send, name, status):
     assert send(f"/api/predict/{name}")[0].status == status
     assert send(f"/api/v1/servicediscovery/upstreams/{name}", b"", method="GET")[0].status == status

@@ -1,6 +1,5 @@
 """After a typing mistake the command fails, names the cause, and does not repeat the secret."""
 
-import json
 import shlex
 
 import pytest
@@ -119,19 +118,3 @@ def test_a_url_after_a_space_is_still_a_url():
 def test_an_ignored_key_is_named_without_the_token_that_slipped_into_it(tmp_path):
     (tmp_path / "a.json").write_text('{"name": "m", "model_path": "m", "token: s3cret": ""}')
     assert reading("a.json").services[0].notes == ("a.json: passed over 'token...'",)
-
-
-@pytest.mark.parametrize("token", ["", " ", None])
-def test_an_empty_token_in_a_service_json_gives_a_warning(tmp_path, token):
-    (tmp_path / "a.json").write_text(json.dumps({"name": "m", "model_path": "m", "token": token}))
-    (warning,) = reading("a.json").warnings
-    assert warning.startswith('m: "token" in a.json is empty')
-
-
-def test_an_empty_token_file_setting_gives_a_warning(tmp_path, monkeypatch):
-    assert reading("m").warnings == ()
-    monkeypatch.setenv("TRITONGATE_TOKEN_FILE", "")
-    (tmp_path / "a.yaml").write_text("options: {token_file: }")
-    variable, key = reading("m", "a.yaml").warnings
-    assert variable.startswith("TRITONGATE_TOKEN_FILE is empty")
-    assert key.startswith(f"options.token_file in {tmp_path}/a.yaml is empty")

@@ -132,7 +132,10 @@ def test_eas_defaults_apply_and_unknown_keys_are_reported(read):
         "cloud": {"x": 1},
     }
     service = only(read("a.json", json.dumps(settings)))
-    assert (service.location, service.policy) == ("oss://b/m/", Policy(deadline_ms=5000, max_queue=64))
+    assert (service.location, service.policy) == (
+        "oss://b/m/",
+        Policy(deadline_ms=5000, max_queue=64, token_presumed=True),
+    )
     assert service.notes == ("a.json: passed over 'cloud.x', 'metadata.instance'",)
 
 

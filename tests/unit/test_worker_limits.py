@@ -11,9 +11,6 @@ import resource
 import threading
 from types import SimpleNamespace
 
-import pytest
-
-from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.budget import Budget, Claim
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.services import group_into_services
@@ -22,7 +19,7 @@ from gateway.server import logs
 from gateway.server.settings import WorkerSettings
 from tests.support import offline
 from tests.support.models import model
-from tritongate_core.errors import QueueFullError, UnauthenticatedError
+from tritongate_core.errors import QueueFullError
 
 MB = LARGE_BYTES
 (RANKER,) = group_into_services({"ranker.1.serving_default": model([], [], service="ranker")})["ranker"]
@@ -53,17 +50,6 @@ def test_each_slow_service_leaves_room_for_another_and_an_only_service_may_use_i
 def test_a_request_larger_than_the_whole_budget_does_not_shut_out_other_services():
     budget = budget_for(2)
     assert [fill(budget, "a", 800 * MB), fill(budget, "a", 1), fill(budget, "b", 8 * MB)] == [1, 0, 12]
-
-
-def test_a_token_for_a_name_in_another_letter_case_closes_the_service_and_is_reported():
-    tokens = TokenChecker([], {"Ranker": ["s3"], "rankr": ["t"], "s3cret": ["ranker"]})
-    with pytest.raises(UnauthenticatedError, match="letter case"):
-        tokens.check(RANKER.name, lambda _: True)
-    assert [text.partition(") ")[2] for text in sorted(tokens.mistakes(["ranker"]))] == [
-        "differs from 'ranker' in letter case, so its tokens do not open that service",
-        "is no service of Triton's; did you mean 'ranker'?",
-        "is no service of Triton's",
-    ]
 
 
 def test_a_starting_service_is_not_ready_until_the_supervisor_opens_it(tmp_path):

@@ -40,7 +40,7 @@ def run_inspect(options: InspectOptions) -> int:
 
 
 def _as_json(built: BuiltService) -> dict[str, object]:
-    warnings = [*filter(None, [built.service.unserved]), *built.service.warnings, *built.warnings]
+    warnings = [*built.service.all_warnings, *built.warnings]
     return {
         "name": built.service.name,
         "notes": [*warnings, *built.notes],  # A reader that knows no "warnings" still sees them.

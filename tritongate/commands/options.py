@@ -6,12 +6,12 @@ A flag overrides its TRITONGATE_* environment variable, which overrides the `opt
 import argparse
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from model_repository_tools.sources import locations
+from model_repository_tools.sources import access, locations
 from model_repository_tools.sources.section import BOOLEANS, Section, excerpt
 from tritongate.commands.tf_serving_flags import TfServingFlags
 from tritongate_core.errors import UserError
@@ -48,9 +48,9 @@ def _boolean(text: str) -> bool:
 
 
 def _token(text: str) -> str:
-    if not text:  # Probably an unset shell variable. Ignoring it would leave the services open.
-        raise ValueError("the token is empty; give one, or leave the option out to serve without")
-    if text.endswith(":"):  # The same mistake in "NAME: $TOKEN", which would make the name a token for every service.
+    if problem := access.token_problem(access.split_line(text)[1]):
+        raise ValueError(problem)
+    if text.endswith(":"):  # An unset variable in "NAME: $TOKEN" would make the name a token for every service.
         raise ValueError("the token after NAME: is empty; give one, and put NAME: TOKEN in quotes")
     return text
 
@@ -302,7 +302,12 @@ def resolve(kind: type[_Options], arguments: argparse.Namespace) -> _Options:
     names = [*filter(None, [values["config"]]), *fleet_files(values.get("sources", ()))]
     paths = [locations.local_file(locations.resolve(name, Path.cwd())) for name in names]
     yaml_files = {path: open_fleet(path) for path in paths}
-    from_yaml, overridden = _from_yaml(yaml_files), set()
+    from_yaml, overridden, warnings = _from_yaml(yaml_files), set(), []
+    if kind is TritonOptions:  # Triton checks no token, so it must not take the address that the gateway listens on.
+        if from_yaml.pop("host", None) and not ("triton_host" in from_yaml or values["host"]):
+            warnings.append("options.host in the YAML is the gateway's; to give Triton a host, set options.triton_host")
+        if "triton_host" in from_yaml:
+            from_yaml["host"] = from_yaml["triton_host"]
     for name, spec in _specs(kind).items():
         from_flag = _Given(values[name], _flag(name), Path.cwd()) if values[name] else None
         if given := from_flag or _from_environment(name, spec):
@@ -316,17 +321,19 @@ def resolve(kind: type[_Options], arguments: argparse.Namespace) -> _Options:
     for name, required in _REQUIRES.items():
         if values.get(name) and not values[required]:
             raise UserError(f"{_flag(name)} needs {_flag(required)}; give both, or neither")
-    unset_guards = [name for name in _GUARDS if name in values and not values[name]]
-    warnings = tuple(text for name in unset_guards for text in _empty_settings(name, yaml_files))
-    return kind(**values, yaml_files=yaml_files, overridden=frozenset(overridden), warnings=warnings)
+    for name in _GUARDS:
+        if name in values and not values[name]:
+            _refuse_empty_guard(name, yaml_files)
+    return kind(**values, yaml_files=yaml_files, overridden=frozenset(overridden), warnings=tuple(warnings))
 
 
-def _empty_settings(name: str, yaml_files: Mapping[Path, Section]) -> Iterator[str]:
-    """An empty setting counts as not given, but is more likely a template's variable that was not set."""
+def _refuse_empty_guard(name: str, yaml_files: Mapping[Path, Section]) -> None:
+    """Any other empty setting counts as not given. This one is more likely a template's variable that was not set."""
     places = [_variable(name)] if _variable(name) in os.environ else []
     sections = {path: top.child("options", top.raw("options")) for path, top in yaml_files.items()}
     places += [f"options.{name} in {path}" for path, section in sections.items() if section.has(name)]
-    return (f"{place} is empty, so it guards nothing; give it a value, or remove it" for place in places)
+    if places:
+        raise UserError(f"{places[0]} is empty, so it guards nothing; give it a value, or remove it")
 
 
 def changed_in_yaml(options: _CommonOptions, yaml_files: Mapping[Path, Section]) -> dict[str, Any]:
@@ -357,8 +364,21 @@ def _from_environment(name: str, spec: _Spec) -> _Given | None:
     # If a Kubernetes Service is named tritongate, every pod gets TRITONGATE_PORT=tcp://..., which is not meant for us.
     if text is None or text.startswith("tcp://") or not (text or is_token):
         return None
-    separator = r"\s*\n\s*" if is_token else ","  # A token may contain a comma, but not a line break.
-    return _Given(re.split(separator, text.strip()) if spec.repeatable else [text], variable, Path.cwd())
+    if is_token:  # A token may contain a comma, but not a line break.
+        return _Given(_token_lines(text, variable), variable, Path.cwd())
+    return _Given(text.split(",") if spec.repeatable else [text], variable, Path.cwd())
+
+
+def _token_lines(text: str, variable: str) -> list[str]:
+    """Several lines are read like those of a token file."""
+    lines = re.split(r"\s*\n\s*", text.strip())
+    if len(lines) > 1:
+        lines = [line for line in lines if not line.startswith("#")] or [""]
+        if any(
+            " " in token or access.is_markup(token, alone=bool(name)) for name, token in map(access.split_line, lines)
+        ):
+            raise UserError(f"{variable}: expected TOKEN or NAME: TOKEN on each line; start a heading with #")
+    return lines
 
 
 def _from_yaml(files: Mapping[Path, Section]) -> dict[str, _Given]:
@@ -366,7 +386,7 @@ def _from_yaml(files: Mapping[Path, Section]) -> dict[str, _Given]:
     found: dict[str, _Given] = {}
     for path, top in files.items():
         section = top.child("options", top.raw("options"))
-        for name in _specs(ServeOptions) | _specs(TritonOptions) | _specs(BuildOptions):
+        for name in (*_specs(ServeOptions) | _specs(TritonOptions) | _specs(BuildOptions), "triton_host"):
             # An empty value counts as not given, except that an empty token must be refused.
             texts = section.texts(name) or (("",) if name == "token" and section.has(name) else ())
             given = _Given(texts, f"{path}, at options.{name}", path.parent)

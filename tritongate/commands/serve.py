@@ -194,7 +194,13 @@ def _run_gateway(
     tls = None
     if options.tls_cert and options.tls_key:
         tls = TlsFiles(options.tls_cert, options.tls_key, options.tls_client_ca)
-    token_sources = tokens.TokenSources(options.token, known, options.token_file, all_known=not options.triton)
+    token_sources = tokens.TokenSources(
+        options.token,
+        known,
+        options.token_file,
+        all_known=not options.triton,
+        on_loopback=ipaddress.ip_address(host).is_loopback,
+    )
     starting = [] if options.triton else [service.name for service in known]
     cutover = CutoverFile(Path(options.cutover)) if options.cutover else None
     config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder, cutover)

@@ -30,7 +30,7 @@ def read(options: SourceOptions, previous: Reading | None = None) -> Reading:
     reader = SourceReader(opened={} if previous else options.yaml_files, model_configs=known)
     services, errors = reader.read_arguments(options.sources, options.config, options.tf_serving.read_services(reader))
     warnings = [] if previous else list(options.warnings)
-    warnings += [f"{one.name}: {text}" for one in services for text in (one.unserved, *one.warnings) if text]
+    warnings += [f"{one.name}: {text}" for one in services for text in one.all_warnings]
     batching, changed = Scheduling(), {}
     try:
         if options.batching_parameters:

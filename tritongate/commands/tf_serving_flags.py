@@ -83,7 +83,10 @@ _ALWAYS_POLLED = ("file_system_poll_wait_seconds", "model_config_file_poll_wait_
 _FLAG = re.compile(r"--(\w+)(?:=(.*))?", re.DOTALL)
 _FOREIGN = re.compile(r"[a-z0-9]+(_[a-z0-9]+)+|v|vmodule|(also)?logtostderr|stderrthreshold|minloglevel")
 """TensorFlow Serving runs on after a flag that it does not know, so real command lines have some."""
-_GUARDING = re.compile(r"ssl|tls|auth|token|cert|key|cred|secur|secret|pass|verif|allow|acl|_ca\b|bind|host|addr")
+_GUARDING = re.compile(
+    r"ssl|tls|auth|token|cert|key|cred|secur|secret|pass|verif|allow|acl|_ca\b|bind|host|addr|version|mode?l_?conf"
+)
+"""An unknown flag that may guard the server, or pin a version, is an error."""
 
 
 @dataclass(frozen=True, kw_only=True)

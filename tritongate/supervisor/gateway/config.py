@@ -59,8 +59,9 @@ class WorkerConfig:
         self._save_tls()
 
     def is_protected(self, service: str) -> bool:
-        """Whether the service has a token, or its callers must present a client certificate."""
-        return bool(self.settings.clients_verified or self.settings.tokens or service in self.settings.service_tokens)
+        """Whether the service refuses a caller who has neither a token nor a client certificate."""
+        settings = self.settings
+        return settings.token_checker().has_token(service) or bool(self._tokens.why_closed(settings, service))
 
     def has_token_for(self, service: ServiceConfig, given: Sequence[str] | None) -> bool:
         return self.settings.clients_verified or self._tokens.has_token_for(service, given)

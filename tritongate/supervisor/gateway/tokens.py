@@ -12,13 +12,14 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from gateway.dispatch.admission import TokenDoubts
 from gateway.server.settings import WorkerSettings
+from model_repository_tools.sources.access import is_markup, split_line, token_problem
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 
 _log = logging.getLogger(__name__)
-_NAMED = re.compile(r"([^:]+?)\s*:\s+(\S+)")  # NAME: TOKEN. A service's name cannot contain a colon.
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _UNGUESSABLE = secrets.token_hex()
 
@@ -28,18 +29,29 @@ class _Entry(NamedTuple):
     """None means every service."""
     token: str
     origin: str
+    is_line: bool = False
+    """Whether it is one of several lines, and so may be a heading rather than a token."""
 
 
 class TokenSources:
     def __init__(
-        self, given: Sequence[str], services: Sequence[ServiceConfig], files: Sequence[str], *, all_known: bool = False
+        self,
+        given: Sequence[str],
+        services: Sequence[ServiceConfig],
+        files: Sequence[str],
+        *,
+        all_known: bool = False,
+        on_loopback: bool = True,
     ) -> None:
         """`all_known` says that there are no services but these, which is not so in front of a remote Triton."""
         self.given = given
         self.services = {service.name: service for service in services}
         self.files = tuple(map(Path, files))
         self._all_known = all_known
-        self._warned: set[tuple[_Entry, str]] = set()
+        self._on_loopback = on_loopback
+        self._names_seen: set[str] = set()
+        """Of past services too, case-folded. The token of a service that was removed is no slip."""
+        self._warnings: set[str] = set()
         self.read_files()
 
     def read_files(self) -> None:
@@ -51,70 +63,95 @@ class TokenSources:
         names = (entry.name or service.name for entry in self._entries(self.given if given is None else given))
         return bool(service.tokens) or any(name.casefold() == service.name.casefold() for name in names)
 
+    def why_closed(self, settings: WorkerSettings, name: str) -> str | None:
+        """If a service of the settings has no token and yet is not open, the cause and the remedy."""
+        service = self.services.get(name)
+        return settings.token_checker().why_closed(name, service.policy, ()) if service else None
+
     def apply(self, settings: WorkerSettings) -> WorkerSettings:
         """Return the settings with the current tokens. A service that `settings` protects stays protected."""
-        found: dict[str | None, list[str]] = {
-            name: list(one.tokens) for name, one in self.services.items() if one.tokens
-        }
-        for entry in self._entries(self.given):
+        entries = [_Entry(one.name, token, "the YAML") for one in self.services.values() for token in one.tokens]
+        entries += self._entries(self.given)
+        with_source = [name for name, one in self.services.items() if one.location]
+        self._names_seen.update(map(str.casefold, with_source))
+        unmatched = [entry for entry in entries if entry.name and entry.name.casefold() not in self._names_seen]
+        doubts = TokenDoubts(
+            on_loopback=self._on_loopback,
+            unmatched_names=[str(entry.name).casefold() for entry in unmatched],
+            bare_lines=[entry.token for entry in entries if entry.is_line and not entry.name],
+            fleet=list(self.services) if self._names_seen and not self._all_known else None,
+            declared_open=[name for name, one in self.services.items() if one.declared_open],
+        )
+        found: dict[str | None, list[str]] = {}
+        for entry in entries:
             for name in self._names_meant(entry):
                 found.setdefault(name, []).append(entry.token)
+        warnings = self._replace_removed_tokens(settings, found, doubts.declared_open)
         common = found.pop(None, [])
-        # Removing the last token must close a service rather than open it, so a random token takes its place.
-        if settings.tokens and not common:
-            if settings.tokens != [_UNGUESSABLE]:
-                _log.warning(
-                    "no token for every service is left; those without one of their own now refuse all callers"
-                )
-            common = [_UNGUESSABLE]
-        for name in sorted(settings.service_tokens.keys() - found.keys()):
-            if not common and (name in self.services or not self._all_known):
-                if settings.service_tokens[name] != [_UNGUESSABLE]:
-                    shown = name if name in self.services else "a service"
-                    _log.warning(
-                        "no token for %s is left; it refuses all callers until it has one, or a restart", shown
-                    )
+        by_service = {str(name): tokens for name, tokens in found.items()}
+        settings = dataclasses.replace(settings, tokens=common, service_tokens=by_service, token_doubts=doubts)
+        if self._all_known:  # Otherwise the workers report these, since they know the services.
+            warnings += [f"{entry.origin}: its token names no service; check the name" for entry in unmatched]
+            if not settings.cutover:  # Otherwise the old server decides.
+                doubted = [name for name in with_source if not self.services[name].policy.token_required]
+                warnings += filter(None, (self.why_closed(settings, name) for name in doubted))
+        for warning in warnings:
+            if warning not in self._warnings:
+                _log.warning("%s", warning)
+        self._warnings = set(warnings)
+        return settings
+
+    def _replace_removed_tokens(
+        self, before: WorkerSettings, found: dict[str | None, list[str]], declared_open: Collection[str]
+    ) -> list[str]:
+        """Removing the last token must not open a service, so a random one takes its place. Returns the warnings."""
+        if None in found:
+            return []
+        if before.tokens:
+            found[None] = [_UNGUESSABLE]
+            return ["no token for every service is left; those without one of their own now refuse all callers"]
+        warnings = []
+        for name in sorted(before.service_tokens.keys() - found.keys() - set(declared_open)):
+            if name in self.services or not self._all_known:
                 found[name] = [_UNGUESSABLE]
-        return dataclasses.replace(settings, tokens=common, service_tokens={str(n): own for n, own in found.items()})
+                shown = name if name in self.services else "a service"
+                warnings.append(f"no token for {shown} is left; it refuses all callers until it has one, or a restart")
+        return warnings
 
     def _entries(self, given: Sequence[str]) -> list[_Entry]:
-        return [*(_Entry(*_split(text), "--token") for text in given), *self._from_files]
+        return [*(_Entry(*split_line(text), "--token", is_line=len(given) > 1) for text in given), *self._from_files]
 
     def _names_meant(self, entry: _Entry) -> Sequence[str | None]:
+        """A name in the wrong letter case still guards its service."""
         if entry.name is None or entry.name in self.services:
             return [entry.name]
-        similar = [name for name in self.services if name.casefold() == entry.name.casefold()]
-        if similar:
-            self._warn_once(entry, f"its name differs from {similar[0]!r} in letter case, and is taken to mean that")
-        elif self._all_known:
-            self._warn_once(entry, "it names no service, so its token guards nothing; check the name before the colon")
-        return similar or [entry.name]
-
-    def _warn_once(self, entry: _Entry, text: str) -> None:
-        if (entry, text) not in self._warned:
-            self._warned.add((entry, text))
-            _log.warning("%s: %s", entry.origin, text)
-
-
-def _split(entry: str) -> tuple[str | None, str]:
-    named = _NAMED.fullmatch(entry)
-    return (named[1], named[2]) if named else (None, entry)
+        return [name for name in self.services if name.casefold() == entry.name.casefold()] or [entry.name]
 
 
 def _read_file(file: Path, services: Collection[str]) -> Iterator[_Entry]:
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(file).split("\n"), 1)]
-    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    texts = [(number, line.strip()) for number, line in enumerate(read_text(file).split("\n"), 1)]
+    lines = [
+        (f"{file}, line {number}", *split_line(line)) for number, line in texts if line and not line.startswith("#")
+    ]
     if not lines:
         raise UserError(f"{file}: it holds no token; write one a line")
-    names_and_marks = tuple(service.casefold() + mark for service in services for mark in ":=")
-    for number, line in lines:
-        (name, token), origin = _split(line), f"{file}, line {number}"
-        lacks_space = not name and token.casefold().startswith(names_and_marks)
-        if lacks_space or " " in token or not token.isprintable() or token.endswith(":"):
-            raise UserError(f"{origin}: expected TOKEN or NAME: TOKEN, with a space after the colon and no other")
-        if not _unquoted(token):
-            raise UserError(f"{origin}: the token is empty; give one, or remove the line")
-        yield _Entry(name and _unquoted(name), _unquoted(token), origin)
+    names = {_unquoted(name).casefold() for name in (*services, *(name for _, name, _ in lines if name))}
+    for origin, name, text in lines:
+        token = _unquoted(text)
+        if not name and re.split(r"[:=,;|]", token)[0].casefold() in names:
+            raise UserError(f"{origin}: expected NAME: TOKEN after a service's name, with a space after the colon")
+        if (
+            " " in token
+            or not token.isprintable()
+            or (token == text and is_markup(token, alone=bool(name) or len(lines) == 1))
+        ):
+            raise UserError(
+                f"{origin}: expected TOKEN or NAME: TOKEN, with a space after the colon and no other; "
+                "start a heading or a comment with #, and put a token that looks like one in quotes"
+            )
+        if problem := token_problem(token, quoted=token != text):
+            raise UserError(f"{origin}: {problem}")
+        yield _Entry(name and _unquoted(name), token, origin, is_line=True)
 
 
 def _unquoted(text: str) -> str:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import wrappers_pb2 as google_dot_protobuf_dot_wrappers__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n5tritongate_core/wire/generated/tf_serving_files.proto\x12\x1btritongate.tf_serving_files\x1a\x1egoogle/protobuf/wrappers.proto\"\xaf\x01\n\x11ModelServerConfig\x12S\n\x11model_config_list\x18\x01 \x01(\x0b\x32\x38.tritongate.tf_serving_files.ModelServerConfig.ModelList\x1a\x45\n\tModelList\x12\x38\n\x06\x63onfig\x18\x01 \x03(\x0b\x32(.tritongate.tf_serving_files.ModelConfig\"\x9b\x02\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tbase_path\x18\x02 \x01(\t\x12\x16\n\x0emodel_platform\x18\x04 \x01(\t\x12H\n\x14model_version_policy\x18\x07 \x01(\x0b\x32*.tritongate.tf_serving_files.VersionPolicy\x12S\n\x0eversion_labels\x18\x08 \x03(\x0b\x32;.tritongate.tf_serving_files.ModelConfig.VersionLabelsEntry\x1a\x34\n\x12VersionLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xab\x02\n\rVersionPolicy\x12\x43\n\x06latest\x18\x64 \x01(\x0b\x32\x31.tritongate.tf_serving_files.VersionPolicy.LatestH\x00\x12=\n\x03\x61ll\x18\x65 \x01(\x0b\x32..tritongate.tf_serving_files.VersionPolicy.AllH\x00\x12G\n\x08specific\x18\x66 \x01(\x0b\x32\x33.tritongate.tf_serving_files.VersionPolicy.SpecificH\x00\x1a\x1e\n\x06Latest\x12\x14\n\x0cnum_versions\x18\x01 \x01(\r\x1a\x05\n\x03\x41ll\x1a\x1c\n\x08Specific\x12\x10\n\x08versions\x18\x01 \x03(\x03\x42\x08\n\x06\x63hoice\"\xa2\x02\n\x12\x42\x61tchingParameters\x12\x33\n\x0emax_batch_size\x18\x01 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14\x62\x61tch_timeout_micros\x18\x02 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14max_enqueued_batches\x18\x03 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\"\n\x1apad_variable_length_inputs\x18\x07 \x01(\x08\x12=\n\x18max_execution_batch_size\x18\t \x01(\x0b\x32\x1b.google.protobuf.Int64Value\"\x93\x01\n\x10MonitoringConfig\x12S\n\x11prometheus_config\x18\x01 \x01(\x0b\x32\x38.tritongate.tf_serving_files.MonitoringConfig.Prometheus\x1a*\n\nPrometheus\x12\x0e\n\x06\x65nable\x18\x01 \x01(\x08\x12\x0c\n\x04path\x18\x02 \x01(\t\"\xd3\x02\n\rPredictionLog\x12\x46\n\x0c\x63lassify_log\x18\x02 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12\x45\n\x0bregress_log\x18\x03 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12M\n\x13multi_inference_log\x18\x04 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12\x45\n\x0bpredict_log\x18\x06 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x1a\x16\n\x03Log\x12\x0f\n\x07request\x18\x01 \x01(\x0c\x42\x05\n\x03logb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n5tritongate_core/wire/generated/tf_serving_files.proto\x12\x1btritongate.tf_serving_files\x1a\x1egoogle/protobuf/wrappers.proto\"\xaf\x01\n\x11ModelServerConfig\x12S\n\x11model_config_list\x18\x01 \x01(\x0b\x32\x38.tritongate.tf_serving_files.ModelServerConfig.ModelList\x1a\x45\n\tModelList\x12\x38\n\x06\x63onfig\x18\x01 \x03(\x0b\x32(.tritongate.tf_serving_files.ModelConfig\"\xfc\x03\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tbase_path\x18\x02 \x01(\t\x12\x46\n\nmodel_type\x18\x03 \x01(\x0e\x32\x32.tritongate.tf_serving_files.ModelConfig.ModelType\x12\x16\n\x0emodel_platform\x18\x04 \x01(\t\x12H\n\x0elogging_config\x18\x06 \x01(\x0b\x32\x30.tritongate.tf_serving_files.ModelConfig.Logging\x12H\n\x14model_version_policy\x18\x07 \x01(\x0b\x32*.tritongate.tf_serving_files.VersionPolicy\x12S\n\x0eversion_labels\x18\x08 \x03(\x0b\x32;.tritongate.tf_serving_files.ModelConfig.VersionLabelsEntry\x1a\t\n\x07Logging\x1a\x34\n\x12VersionLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"B\n\tModelType\x12\x1a\n\x16MODEL_TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nTENSORFLOW\x10\x01\x12\t\n\x05OTHER\x10\x02\"\xab\x02\n\rVersionPolicy\x12\x43\n\x06latest\x18\x64 \x01(\x0b\x32\x31.tritongate.tf_serving_files.VersionPolicy.LatestH\x00\x12=\n\x03\x61ll\x18\x65 \x01(\x0b\x32..tritongate.tf_serving_files.VersionPolicy.AllH\x00\x12G\n\x08specific\x18\x66 \x01(\x0b\x32\x33.tritongate.tf_serving_files.VersionPolicy.SpecificH\x00\x1a\x1e\n\x06Latest\x12\x14\n\x0cnum_versions\x18\x01 \x01(\r\x1a\x05\n\x03\x41ll\x1a\x1c\n\x08Specific\x12\x10\n\x08versions\x18\x01 \x03(\x03\x42\x08\n\x06\x63hoice\"\xa2\x02\n\x12\x42\x61tchingParameters\x12\x33\n\x0emax_batch_size\x18\x01 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14\x62\x61tch_timeout_micros\x18\x02 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\x39\n\x14max_enqueued_batches\x18\x03 \x01(\x0b\x32\x1b.google.protobuf.Int64Value\x12\"\n\x1apad_variable_length_inputs\x18\x07 \x01(\x08\x12=\n\x18max_execution_batch_size\x18\t \x01(\x0b\x32\x1b.google.protobuf.Int64Value\"\x93\x01\n\x10MonitoringConfig\x12S\n\x11prometheus_config\x18\x01 \x01(\x0b\x32\x38.tritongate.tf_serving_files.MonitoringConfig.Prometheus\x1a*\n\nPrometheus\x12\x0e\n\x06\x65nable\x18\x01 \x01(\x08\x12\x0c\n\x04path\x18\x02 \x01(\t\"\xd3\x02\n\rPredictionLog\x12\x46\n\x0c\x63lassify_log\x18\x02 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12\x45\n\x0bregress_log\x18\x03 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12M\n\x13multi_inference_log\x18\x04 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x12\x45\n\x0bpredict_log\x18\x06 \x01(\x0b\x32..tritongate.tf_serving_files.PredictionLog.LogH\x00\x1a\x16\n\x03Log\x12\x0f\n\x07request\x18\x01 \x01(\x0c\x42\x05\n\x03logb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,25 +39,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSERVERCONFIG_MODELLIST']._serialized_start=225
   _globals['_MODELSERVERCONFIG_MODELLIST']._serialized_end=294
   _globals['_MODELCONFIG']._serialized_start=297
-  _globals['_MODELCONFIG']._serialized_end=580
-  _globals['_MODELCONFIG_VERSIONLABELSENTRY']._serialized_start=528
-  _globals['_MODELCONFIG_VERSIONLABELSENTRY']._serialized_end=580
-  _globals['_VERSIONPOLICY']._serialized_start=583
-  _globals['_VERSIONPOLICY']._serialized_end=882
-  _globals['_VERSIONPOLICY_LATEST']._serialized_start=805
-  _globals['_VERSIONPOLICY_LATEST']._serialized_end=835
-  _globals['_VERSIONPOLICY_ALL']._serialized_start=837
-  _globals['_VERSIONPOLICY_ALL']._serialized_end=842
-  _globals['_VERSIONPOLICY_SPECIFIC']._serialized_start=844
-  _globals['_VERSIONPOLICY_SPECIFIC']._serialized_end=872
-  _globals['_BATCHINGPARAMETERS']._serialized_start=885
-  _globals['_BATCHINGPARAMETERS']._serialized_end=1175
-  _globals['_MONITORINGCONFIG']._serialized_start=1178
-  _globals['_MONITORINGCONFIG']._serialized_end=1325
-  _globals['_MONITORINGCONFIG_PROMETHEUS']._serialized_start=1283
-  _globals['_MONITORINGCONFIG_PROMETHEUS']._serialized_end=1325
-  _globals['_PREDICTIONLOG']._serialized_start=1328
-  _globals['_PREDICTIONLOG']._serialized_end=1667
-  _globals['_PREDICTIONLOG_LOG']._serialized_start=1638
-  _globals['_PREDICTIONLOG_LOG']._serialized_end=1660
+  _globals['_MODELCONFIG']._serialized_end=805
+  _globals['_MODELCONFIG_LOGGING']._serialized_start=674
+  _globals['_MODELCONFIG_LOGGING']._serialized_end=683
+  _globals['_MODELCONFIG_VERSIONLABELSENTRY']._serialized_start=685
+  _globals['_MODELCONFIG_VERSIONLABELSENTRY']._serialized_end=737
+  _globals['_MODELCONFIG_MODELTYPE']._serialized_start=739
+  _globals['_MODELCONFIG_MODELTYPE']._serialized_end=805
+  _globals['_VERSIONPOLICY']._serialized_start=808
+  _globals['_VERSIONPOLICY']._serialized_end=1107
+  _globals['_VERSIONPOLICY_LATEST']._serialized_start=1030
+  _globals['_VERSIONPOLICY_LATEST']._serialized_end=1060
+  _globals['_VERSIONPOLICY_ALL']._serialized_start=1062
+  _globals['_VERSIONPOLICY_ALL']._serialized_end=1067
+  _globals['_VERSIONPOLICY_SPECIFIC']._serialized_start=1069
+  _globals['_VERSIONPOLICY_SPECIFIC']._serialized_end=1097
+  _globals['_BATCHINGPARAMETERS']._serialized_start=1110
+  _globals['_BATCHINGPARAMETERS']._serialized_end=1400
+  _globals['_MONITORINGCONFIG']._serialized_start=1403
+  _globals['_MONITORINGCONFIG']._serialized_end=1550
+  _globals['_MONITORINGCONFIG_PROMETHEUS']._serialized_start=1508
+  _globals['_MONITORINGCONFIG_PROMETHEUS']._serialized_end=1550
+  _globals['_PREDICTIONLOG']._serialized_start=1553
+  _globals['_PREDICTIONLOG']._serialized_end=1892
+  _globals['_PREDICTIONLOG_LOG']._serialized_start=1863
+  _globals['_PREDICTIONLOG_LOG']._serialized_end=1885
 # @@protoc_insertion_point(module_scope)
