@@ -1,8 +1,14 @@
-# Prometheus alert rules. List this file under `rule_files`, or make it the `spec` of a PrometheusRule.
+# Prometheus rules. List this file under `rule_files`, or make it the `spec` of a PrometheusRule.
 # They work under any job name, and keep `job` to tell one set of gateways from another.
 groups:
   - name: tritongate
     rules:
+      - record: tritongate:requests_in_flight:avg1m
+        # The seconds that requests took in each second, which is how many were in hand on average. It grows with the
+        # load, and steeply once requests queue. The chart scales Triton's GPU pods on it.
+        expr: >-
+          sum by (job, namespace, app_kubernetes_io_instance) (rate(tritongate_request_seconds_sum{service!=""}[1m]))
+
       - alert: TritongateDown
         # Any target that was a gateway within the last day.
         expr: up == 0 and on (job, instance) max_over_time(tritongate_ready[1d])
@@ -48,11 +54,24 @@ groups:
         annotations:
           summary: "A process of {{ $labels.service }} died or hung"
 
-      - alert: TritongateTritonRestarted
-        expr: sum by (job) (increase(tritongate_triton_restarts_total[15m])) > 0
+      - alert: TritongateModelDied
+        # The gateway sees this on any Triton. The second half is for a death before the series' first scrape.
+        expr: >-
+          sum by (job, service) (increase(tritongate_crashed_calls_total[15m]) > 0
+          or (tritongate_crashed_calls_total > 0 unless tritongate_crashed_calls_total offset 15m))
         labels: {severity: warning}
         annotations:
-          summary: "The embedded Triton failed, and was started again"
+          summary: "A call to {{ $labels.service }} lost its model's process; Triton's log has the cause"
+
+      - alert: TritongateTritonRestarted
+        # The second half is for the chart, whose probe restarts Triton after a model's death. It needs kube-state-metrics.
+        expr: >-
+          sum by (job) (increase(tritongate_triton_restarts_total[15m])
+          or (increase(kube_pod_container_status_restarts_total{container="triton"}[15m]) and on (namespace) tritongate_ready))
+          > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Triton failed, and was started again"
 
       - alert: TritongateUpdateFailed
         # The second half is for a service that failed before its first scrape, and so shows no increase.

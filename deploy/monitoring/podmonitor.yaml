@@ -10,5 +10,6 @@ spec:
     matchLabels:
       app.kubernetes.io/name: tritongate
       app.kubernetes.io/component: gateway
+  podTargetLabels: [app.kubernetes.io/instance]
   podMetricsEndpoints:
     - {port: status, path: /metrics, interval: 15s}

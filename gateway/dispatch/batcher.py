@@ -286,6 +286,7 @@ class ModelBatcher:
             answers = await self._call(parts)
         except Exception as error:
             if retries.may_have_crashed_model(error):
+                self._counts.increase(declared.CRASHED_CALLS, self.version[:1])
                 for part in parts:
                     inputs = part.whole_inputs if isinstance(part, _RoutedPart) else part.inputs
                     self._suspect(self.signature, inputs, part.outputs)

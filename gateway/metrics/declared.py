@@ -67,6 +67,7 @@ MERGED = Histogram(
 )
 QUEUE_SECONDS = Histogram("queue_seconds", _VERSION, "How long the first request of each call waited in the gateway.")
 TRITON_SECONDS = Histogram("triton_seconds", _VERSION, "How long each call to Triton took.")
+CRASHED_CALLS = Counter("crashed_calls", _SERVICE, "Calls to Triton that lost their model's process, or all of Triton.")
 QUEUED = Gauge("queued_requests", _VERSION, "Requests that wait for a model.")
 """It has a row for each version that is served."""
 

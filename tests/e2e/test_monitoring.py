@@ -46,7 +46,7 @@ def prometheus(folder, target):
     (folder / "prometheus.yaml").write_text(
         yaml.safe_dump(
             {
-                "global": {"scrape_interval": "250ms"},
+                "global": {"scrape_interval": "250ms", "evaluation_interval": "2s"},
                 "rule_files": [str(deploy.MONITORING / "alerts.yaml")],
                 "scrape_configs": [job],
             }
@@ -208,10 +208,19 @@ def test_an_alert_s_condition_held_for_the_services_that_it_concerns(move, alert
     assert {one.get("service") for one in found} - {"rankr"} == services
 
 
+def test_the_gateway_itself_saw_the_model_die(move):
+    found = query(move.prometheus, deploy.alert_rules()["TritongateModelDied"]["expr"])
+    assert "ranker" in {one["service"] for one in found}
+
+
 @pytest.mark.parametrize("alert", ["Errors", "Queueing"])
 def test_an_alert_on_load_has_a_figure_to_hold_against_its_threshold(move, alert):
     figure, _, _ = deploy.alert_rules()[f"Tritongate{alert}"]["expr"].rpartition(" > ")
     assert query(move.prometheus, figure)
+
+
+def test_the_figure_that_the_chart_scales_on_follows_the_gateway_s_load(move):
+    assert query(move.prometheus, "tritongate:requests_in_flight:avg1m > 0")
 
 
 def test_triton_alone_serves_its_own_metrics_and_counts_its_incidents(old, move):

@@ -84,7 +84,7 @@ def pod(objects, part):
 
 def alert_rules():
     (group,) = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
-    return {rule["alert"]: rule for rule in group["rules"]}
+    return {rule["alert"]: rule for rule in group["rules"] if "alert" in rule}
 
 
 def compose(*files, status=0, **variables):

@@ -65,7 +65,7 @@ class Rig:
         self.open.set()
         self._function = function
         client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1))
-        metrics = SimpleNamespace(observe=lambda *_: None)
+        metrics = SimpleNamespace(observe=lambda *_: None, increase=lambda *_: None)
         self.batcher = ModelBatcher(
             served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, metrics, lambda *_: None
         )

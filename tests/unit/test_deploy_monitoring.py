@@ -66,7 +66,23 @@ CASES = {
     ),
     "TritongateTritonRestarted": (
         {'tritongate_triton_restarts_total{instance="a"}': "0x9 1x50"},
-        {"at": 11, "quiet": [9, 30], "summary": "The embedded Triton failed, and was started again"},
+        {"at": 11, "quiet": [9, 30], "summary": "Triton failed, and was started again"},
+    ),
+    "TritongateTritonRestarted under the chart": (
+        {
+            'kube_pod_container_status_restarts_total{container="triton",namespace="ours"}': "0x9 1x50",
+            'kube_pod_container_status_restarts_total{container="triton",namespace="other"}': "0+1x60",
+            'tritongate_ready{namespace="ours"}': "1x60",
+        },
+        {"at": 11, "quiet": [9, 30], "summary": "Triton failed, and was started again"},
+    ),
+    "TritongateModelDied": (
+        {'tritongate_crashed_calls_total{service="a"}': "_x10 3x50"},
+        {
+            "at": 11,
+            "quiet": [9, 30],
+            "summary": "A call to a lost its model's process; Triton's log has the cause",
+        },
     ),
     "TritongateUpdateFailed": (
         {'tritongate_failed_updates_total{service="a"}': "0x19 1x40"},
@@ -137,6 +153,28 @@ def test_an_alert_fires_when_it_should_and_only_then(name, tmp_path):
         "input_series": [{"series": one, "values": values} for one, values in series.items()],
         "alert_rule_test": [
             {"eval_time": f"{minute}m", "alertname": alert, "exp_alerts": alerts} for minute, alerts in expected.items()
+        ],
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
+    assert "SUCCESS" in promtool("test", "rules", tmp_path / "test.yaml")
+
+
+def test_gpu_pods_scale_on_the_requests_that_the_release_s_gateways_hold(tmp_path):
+    def scaled_on(**triton):
+        objects = deploy.render({**LEAST, "triton": {"autoscaling": {"enabled": True}, **triton}})
+        return objects["HorizontalPodAutoscaler", "triton"]["spec"]["metrics"]
+
+    assert [one["type"] for one in scaled_on(gpus=0)] == ["Resource"]
+    metric = scaled_on(gpus=1)[1]["external"]["metric"]
+    ((label, release),) = metric["selector"]["matchLabels"].items()
+    seconds = 'tritongate_request_seconds_sum{{{}="{}",instance="{}",service="a"}}'.format
+    held = {seconds(label, release, 1): 2, seconds(label, release, 2): 3, seconds(label, "another", 3): 50}
+    expression = f'{metric["name"]}{{{label}="{release}"}}'
+    test = {
+        "interval": "15s",
+        "input_series": [{"series": one, "values": f"0+{15 * requests}x20"} for one, requests in held.items()],
+        "promql_expr_test": [
+            {"expr": expression, "eval_time": "4m", "exp_samples": [{"labels": expression, "value": 5}]}
         ],
     }
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))

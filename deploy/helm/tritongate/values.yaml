@@ -62,8 +62,10 @@ triton:
   serviceAccountName: ""
   # An update starts a new pod before it stops an old one. With no GPU to spare, use 0 and 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  # From `replicas` up to `maxReplicas`. `metrics`, as in a HorizontalPodAutoscaler, overrides `cpuPercent`.
-  autoscaling: {enabled: false, maxReplicas: 4, cpuPercent: 70, metrics: []}
+  # From `replicas` up to `maxReplicas`. With GPUs, a pod is also added for every `requestsInFlight` requests that the
+  # gateways hold, which needs a metrics adapter (docs/guides/deployment.md); 0 turns that off.
+  # `metrics`, as in a HorizontalPodAutoscaler, overrides both `cpuPercent` and `requestsInFlight`.
+  autoscaling: {enabled: false, maxReplicas: 4, cpuPercent: 70, requestsInFlight: 16, metrics: []}
   # How many pods a node's drain may take at once.
   maxDisrupted: 1
   podAnnotations: {}

@@ -14,6 +14,7 @@ metadata: {{- toYaml $metadata | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "tritongate.selector" $self | nindent 6 }}
+  podTargetLabels: [app.kubernetes.io/instance]
   podMetricsEndpoints:
     - {port: {{ $port }}, path: /metrics, interval: {{ $.Values.podMonitor.interval }}}
 {{- end }}

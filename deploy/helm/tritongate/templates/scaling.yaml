@@ -27,6 +27,15 @@ spec:
       resource:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ int $part.autoscaling.cpuPercent }}}
+    {{- /* A busy GPU takes little CPU. Triton's own pending count stays 0, since requests wait in the gateway. */}}
+    {{- if and $part.gpus $part.autoscaling.requestsInFlight }}
+    - type: External
+      external:
+        metric:
+          name: tritongate:requests_in_flight:avg1m
+          selector: {matchLabels: {app_kubernetes_io_instance: {{ quote $.Release.Name }}}}
+        target: {type: AverageValue, averageValue: {{ int $part.autoscaling.requestsInFlight | quote }}}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- end }}
