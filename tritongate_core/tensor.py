@@ -22,6 +22,8 @@ Arrays = dict[str, NDArray[Any]]
 MAX_RANK = 32
 _MAX_NAMES = 10_000
 MAX_STRINGS = 1 << 21  # Lower than the limit for numbers, because each string becomes a Python object.
+OBJECT_BYTES = 64
+"""About what a value costs, in memory and in time, once it is a Python object of its own."""
 _MAX_ELEMENTS = 2**31 - 1
 
 
@@ -104,6 +106,14 @@ def size_of(tensors: Mapping[str, Tensor]) -> int:
     return size
 
 
+def count_strings(tensors: Mapping[str, Tensor]) -> int:
+    count = 0
+    for dtype, shape, _ in tensors.values():
+        if dtype is STRING:
+            count += math.prod(shape)
+    return count
+
+
 def raw_bytes(data: Buffer | ProtoStrings) -> Buffer:
     """A tensor's values in Triton's layout."""
     return bytes(data) if isinstance(data, ProtoStrings) else data
@@ -161,16 +171,46 @@ def from_array(array: NDArray[Any], dtype: DType) -> Tensor:
     return Tensor(dtype, array.shape, data)
 
 
-def cast_exactly(tensor: Tensor, dtype: DType) -> Tensor | None:
-    """The same numbers as another type, or None if any of them would change."""
-    values = to_array(tensor)
+def cast(array: NDArray[Any], dtype: DType, *, rounding: bool = False) -> NDArray[Any]:
+    """The same numbers as `dtype`. Raises ValueError, naming a value, if any of them would change.
+
+    With `rounding`, a float becomes the nearest one of the new type, but never an infinity.
+    """
+    target = dtype.numpy
+    if array.dtype == target and dtype.name != "bfloat16":
+        return array
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"expected {dtype.name}, got {array.dtype.name}")
+    between_floats = array.dtype.kind == target.kind == "f"
     with np.errstate(all="ignore"):
-        cast = values.astype(dtype.numpy)
-    if dtype.name == "bfloat16":
-        exact = not (cast.view("<u4") & 0xFFFF).any()
-    elif values.dtype.kind == "f":
-        exact = np.array_equal(cast, values, equal_nan=True)
-    else:
-        limits = np.iinfo(dtype.numpy)
-        exact = not values.size or (limits.min <= int(values.min()) and int(values.max()) <= limits.max)
-    return from_array(cast, dtype) if exact else None
+        result = array.astype(target)
+        if dtype.name == "bfloat16":
+            result = _nearest_bfloat16(result)
+        if between_floats:
+            lost = np.isinf(result) & np.isfinite(array) if rounding else (result != array) & ~np.isnan(array)
+        else:  # Casting back reveals lost digits, but not a flipped sign or a value clamped at the type's maximum.
+            lost = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+            if array.dtype.kind == "f" and target.kind in "iu":
+                lost |= array.astype(np.float64) >= float(np.iinfo(target).max + 1)
+    if lost.any():
+        problem = f"expected {dtype.name}, which cannot hold the value {array[lost].flat[0]}"
+        if target.kind in "iu":
+            problem += f"; it holds whole numbers from {np.iinfo(target).min} to {np.iinfo(target).max}"
+        elif not (between_floats and rounding):
+            problem += f" exactly; if rounding is meant, convert the array to {dtype.name} first"
+        raise ValueError(problem)
+    return result
+
+
+def cast_input(name: str, array: NDArray[Any], dtype: DType, *, rounding: bool = False) -> bytes:
+    """`cast`, for the values of a caller's input."""
+    try:
+        return cast(array, dtype, rounding=rounding).tobytes()
+    except ValueError as error:
+        raise InvalidTensorError(name, str(error)) from None
+
+
+def _nearest_bfloat16(array: NDArray[np.float32]) -> NDArray[np.float32]:
+    bits = array.reshape(-1).view("<u4")
+    rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(array), np.float32("nan"), rounded.view("<f4").reshape(array.shape))

@@ -7,7 +7,7 @@ from gateway.dispatch.services import ServedSignature
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, wrong_names
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.strings import unpack_strings
-from tritongate_core.tensor import STRING, DType, Tensor, cast_exactly
+from tritongate_core.tensor import STRING, DType, Tensor, cast_input, to_array
 
 
 class InputTolerance(NamedTuple):
@@ -75,14 +75,7 @@ def _wrong_inputs(signature: ServedSignature, inputs: Mapping[str, Tensor]) -> I
 def _convert(spec: TensorSpec, tensor: Tensor, substitute_dtypes: Mapping[DType, DType]) -> Tensor:
     if substitute_dtypes.get(spec.dtype) is not tensor.dtype:
         raise mismatch(spec, tensor)
-    converted = cast_exactly(tensor, spec.dtype)
-    if converted is None:
-        raise InvalidTensorError(
-            spec.name,
-            f"expected {spec.dtype.name}, got {tensor.dtype.name} values that it cannot "
-            f"hold exactly; convert them to {spec.dtype.name} before sending",
-        )
-    return converted
+    return Tensor(spec.dtype, tensor.shape, cast_input(spec.name, to_array(tensor), spec.dtype))
 
 
 def mismatch(spec: TensorSpec, tensor: Tensor) -> InvalidArgumentError:

@@ -142,8 +142,8 @@ def request_with(**fields):
         (request_with(dtype=1, array_shape={"dim": [2**40, 2**40, 0]}), "past the limit"),
         (request_with(dtype=1, array_shape={"dim": [1] * 33}, float_val=[1]), "at most 32 axes"),
         (request_with(dtype=1, array_shape={"dim": [1]}, double_val=[1]), "1 values in float_val.*got 0"),
-        (request_with(dtype=19, float_val=[1e6]), "within 65504"),
-        (request_with(dtype=6, int_val=[128]), "from -128 to 127, got 128"),
+        (request_with(dtype=19, float_val=[1e6]), "float16, which cannot hold"),
+        (request_with(dtype=6, int_val=[128]), "value 128; .* from -128 to 127"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -168,7 +168,7 @@ def recorded(body_format):
 def test_a_recorded_tensorflow_request_holds_what_it_should(request_):
     body, expect = base64.b64decode(request_["body_base64"]), request_["expect"]
     if not expect["well_formed"]:
-        with pytest.raises(InvalidArgumentError, match=r"input 'x': expected .*, got "):
+        with pytest.raises(InvalidArgumentError, match=r"input 'x': expected .*, (got|which cannot hold) "):
             tf_body.decode_request(body)
         return
     request = tf_body.decode_request(body)

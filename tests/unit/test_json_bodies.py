@@ -8,9 +8,13 @@ from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from tritongate_core.errors import InvalidArgumentError
+from tritongate_core.request_files import json_requests
 from tritongate_core.tensor import DTYPES, STRING, from_array, to_array
 from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.mindspore import rest_codec as mindspore_json
+from tritongate_core.wire.mindspore.grpc_codec import ServableSpec
 from tritongate_core.wire.tf_serving import rest_codec as tf_serving_json
+from tritongate_core.wire.values import to_tensor
 
 
 def read(body, **dtypes):
@@ -88,6 +92,11 @@ def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
         ("int32", '["1"]', "got a string"),
         ("int32", "[true]", "got a boolean"),
         ("uint8", "[256]", "out of its range"),
+        ("float16", "[70000]", "cannot hold the value 70000"),
+        ("float16", "[NaN, -65520.0]", "cannot hold the value -65520"),
+        ("bfloat16", "[3.4e38]", "cannot hold"),
+        ("float16", "[1e999]", "too large for any type"),
+        ("float64", "[NaN, -1E+400]", "too large for any type"),
         ("bool", "[1]", "got an integer"),
         ("float32", "[null]", "got null"),
         ("float32", "[[1], [2, 3]]", "one length along axis 1"),
@@ -102,6 +111,24 @@ def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
 def test_a_value_of_the_wrong_kind_or_shape_is_refused(dtype, value, message):
     with pytest.raises(InvalidArgumentError, match=message):
         read(b'{"inputs": %b}' % value.encode(), x=dtype)
+
+
+def test_a_float_is_rounded_and_only_tf_servings_float32_may_overflow():
+    assert read(b'{"inputs": [0.1, 65504, Infinity]}', x="float16")["x"].tolist() == [np.float16(0.1), 65504, np.inf]
+    assert read(b'{"inputs": [1e39]}', x="float32")["x"].tolist() == [np.inf]
+    with pytest.raises(InvalidArgumentError, match="float32, which cannot hold"):
+        mindspore_json.decode_request(b'{"instances": [{"x": 1e39}]}', ServableSpec("s", "m"), ["x"])
+
+
+@pytest.mark.parametrize("lacking", [0, 2])
+def test_the_instance_that_lacks_a_key_is_named(lacking):
+    rows = [{"a": 1} if number == lacking else {"a": 1, "b": 1} for number in range(3)]
+    declared = dict.fromkeys("ab", (DTYPES["int32"], (-1,)))
+    with pytest.raises(InvalidArgumentError, match=f"instance {lacking}: input 'b' is missing"):
+        tf_serving_json.read_inputs({"instances": rows}, declared, declared)
+    (sample,) = json_requests.from_json({"instances": rows})
+    with pytest.raises(InvalidArgumentError, match=f"'b': .* no such key in instance {lacking}"):
+        to_tensor("b", sample.values["b"], DTYPES["int32"])
 
 
 @pytest.mark.parametrize("body", [b'{"instances": [1]}', b'{"instances": [{"a": 1, "b": 1}, {"a": 1}]}'])

@@ -58,7 +58,7 @@ def test_an_earlier_tensor_changes_neither_an_answer_nor_an_error(kind, name, sh
         forget()
         try:
             return [decode(bytes(message)) for message in messages][-1]
-        except (CallError, DecodeError, tensor_proto.UnpackedValuesError) as error:
+        except (CallError, DecodeError) as error:
             return repr(error)
 
     assert last_outcome(first, second) == last_outcome(second)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritongate_core.compare.answers import Answer, Notation, Outputs
+from tritongate_core.tensor import NUMPY_DTYPES, cast
 from tritongate_core.wire.eas import real_name
 
 _Array = NDArray[Any]
@@ -87,13 +88,10 @@ def _is_number(array: _Array) -> bool:
 
 def _as_integers(array: _Array, dtype: np.dtype[Any]) -> _Array:
     """Returns the array itself if the type cannot hold every value exactly."""
-    if not array.size or array.dtype == dtype:
-        return array.astype(dtype, copy=False)
-    limits = np.iinfo(dtype)
-    whole = array.dtype.kind != "f" or np.array_equal(array, np.rint(array))
-    return (
-        array.astype(dtype) if whole and limits.min <= array.min().item() <= array.max().item() <= limits.max else array
-    )
+    try:
+        return cast(array, NUMPY_DTYPES[dtype])
+    except ValueError:
+        return array
 
 
 def _as_common_type(old: _Array, new: _Array) -> tuple[_Array, _Array]:

@@ -18,6 +18,7 @@ from tritongate_core.request_files.tf_records import TF_SERVING_FILE, write_log
 from tritongate_core.tensor import to_array
 from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.eas.bodies import BODIES
+from tritongate_core.wire.json_values import shortest_floats
 
 
 def check_name(path: Path, requests: int, *, servable: bool) -> None:
@@ -68,7 +69,7 @@ def to_json(value: Any) -> Any:
     """Converts arrays to nested lists. Bytes become text if they are printable UTF-8, else `{"b64": ...}`."""
     if isinstance(value, np.ndarray):
         if value.dtype.kind == "f" and value.dtype.itemsize < 8:
-            value = value.astype(str).astype(np.float64)  # The shortest digits that give the same value back.
+            value = shortest_floats(value)
         return to_json(value.tolist()) if value.dtype.kind == "O" else value.tolist()
     if isinstance(value, list):
         return [to_json(item) for item in value]

@@ -3,6 +3,7 @@
 import binascii
 import contextlib
 import json
+import math
 import re
 import struct
 from itertools import chain
@@ -10,15 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
-from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
-from tritongate_core.tensor import MAX_RANK, DType
+from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
+from tritongate_core.tensor import MAX_RANK, DType, cast_input
 
 _NOUNS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
 _STRUCT_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
 # TensorFlow Serving's parser has two more spellings than Python's. A string is matched so that it is left alone.
 _OTHER_SPELLINGS = {b"Inf": b"Infinity", b"-NaN": b"NaN"}
 _OTHER_SPELLING = re.compile(rb"Inf\b|-NaN")
+_LONG_EXPONENT = re.compile(rb"[eE]\+?[0-9]{3}")
 _STRING_OR_SPELLING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|' + _OTHER_SPELLING.pattern, re.DOTALL)
 
 
@@ -33,8 +36,18 @@ def parse(body: bytes, *, lenient: bool) -> Any:
         if _OTHER_SPELLING.search(body):
             body = _STRING_OR_SPELLING.sub(lambda found: _OTHER_SPELLINGS.get(found[0], found[0]), body)
         with contextlib.suppress(ValueError, RecursionError):
-            return json.JSONDecoder().raw_decode(body.decode(errors="surrogateescape").lstrip())[0]
+            decoder = json.JSONDecoder(parse_float=_finite if _LONG_EXPONENT.search(body) else None)
+            return decoder.raw_decode(body.decode(errors="surrogateescape").lstrip())[0]
     raise InvalidArgumentError(f"the body is not valid JSON: {cause}")
+
+
+def _finite(text: str) -> float:
+    """Python reads 1e999 as infinity, and TensorFlow Serving refuses it."""
+    if math.isinf(number := float(text)):
+        raise InvalidArgumentError(
+            f"the number {quote(text)} is too large for any type; write Infinity if that is meant"
+        )
+    return number
 
 
 class FlatValue(NamedTuple):
@@ -59,15 +72,27 @@ def flatten(name: str, value: Any) -> FlatValue:
     return FlatValue(tuple(shape), items, kinds)
 
 
-def pack_numbers(name: str, items: list[Any], dtype: DType) -> bytes:
-    """Floats are rounded, since JSON writes them as decimals. An integer that does not fit is rejected."""
+def pack_numbers(name: str, items: list[Any], dtype: DType, *, overflowing: bool = False) -> bytes:
+    """Floats are rounded, since JSON writes them as decimals. A number that is out of the type's range is rejected.
+
+    With `overflowing`, such a float becomes an infinity instead.
+    """
     try:
         if dtype.numpy.kind != "f":
             return struct.pack(f"<{len(items)}{_STRUCT_CODES[dtype.numpy.str[1:]]}", *items)
-        with np.errstate(over="ignore"):
-            return np.frombuffer(struct.pack(f"<{len(items)}d", *items)).astype(dtype.numpy).tobytes()
+        doubles = np.frombuffer(struct.pack(f"<{len(items)}d", *items))
     except (struct.error, OverflowError):
         raise InvalidTensorError(name, f"expected {dtype.name} values, got one out of its range") from None
+    if not overflowing:
+        return cast_input(name, doubles, dtype, rounding=True)
+    with np.errstate(over="ignore"):
+        return doubles.astype(dtype.numpy).tobytes()
+
+
+def shortest_floats(array: NDArray[Any]) -> NDArray[np.float64]:
+    """Doubles that print with the fewest digits that parse back to the array's own floats."""
+    text = orjson.dumps(np.ascontiguousarray(array).reshape(-1), option=orjson.OPT_SERIALIZE_NUMPY)
+    return np.where(np.isfinite(array), np.array(orjson.loads(text), np.float64).reshape(array.shape), array)
 
 
 def from_base64(name: str, text: Any) -> bytes:

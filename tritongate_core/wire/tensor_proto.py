@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidTensorError, TooLargeError, quote
 from tritongate_core.strings import ProtoStrings, pack_strings, unpack_strings
-from tritongate_core.tensor import DTYPES, STRING, Buffer, DType, Tensor, element_count, raw_bytes
+from tritongate_core.tensor import DTYPES, OBJECT_BYTES, STRING, Buffer, DType, Tensor, element_count, raw_bytes
 from tritongate_core.wire import varints
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.known_layouts import KnownLayouts
@@ -59,12 +59,8 @@ _known_tensors = KnownLayouts[tuple[DType, tuple[int, ...], slice]]()
 _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
-class UnpackedValuesError(Exception):
-    """A tensor has fields that its packed schema does not read."""
-
-
 def repacked(ordinary: type[Message], body: bytes) -> bytes:
-    """The remedy for UnpackedValuesError: the message, written again through its ordinary schema."""
+    """Write a tensor again through its ordinary schema, because its packed one does not read unpacked values."""
     message = ordinary.FromString(body)
     message.DiscardUnknownFields()
     return message.SerializeToString()
@@ -103,17 +99,17 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             max_bytes -= run.stop - run.start
             continue
         message = _parse_tensor(serialized)
+        if len(UnknownFieldSet(message)):
+            message = _parse_tensor(serialized := repacked(tf_serving_pb2.TensorProto, serialized))
         entry = BY_NUMBER.get(message.dtype)
         if entry is None:
             raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
-        if len(UnknownFieldSet(message)):
-            raise UnpackedValuesError
         _, _, dtype, field = entry
         shape, count = _read_shape(name, message.tensor_shape[:], dtype)
         data: bytes | ProtoStrings = b""
         if count and dtype is STRING:
-            data = _strings(name, message, serialized, count, max_bytes)
-            max_bytes -= len(data)
+            data, size = _strings(name, message, serialized, count, max_bytes)
+            max_bytes -= size
         elif count:
             _check_size(name, count * dtype.numpy.itemsize, max_bytes)
             max_bytes -= count * dtype.numpy.itemsize
@@ -140,15 +136,17 @@ def _learn(serialized: bytes, entry: TensorType, shape: tuple[int, ...], values_
 
 def _strings(
     name: str, message: tf_serving_pb2.PackedTensor, serialized: bytes, count: int, max_bytes: int
-) -> bytes | ProtoStrings:
+) -> tuple[bytes | ProtoStrings, int]:
+    """Also returns what they count as against `max_bytes`. Strings that are not written out count as objects."""
     content = message.tensor_content
     if not content and len(message.string_val) == count:
         _check_size(name, len(serialized), max_bytes)
-        return ProtoStrings(_STRING_FIELD, serialized)
+        return ProtoStrings(_STRING_FIELD, serialized), len(serialized)
+    _check_size(name, count * OBJECT_BYTES, max_bytes)
     items = _content_strings(name, content, count) if content else message.string_val[:count] or [b""]
     data, last, missing = pack_strings(items), pack_strings(items[-1:]), count - len(items)
-    _check_size(name, len(data) + len(last) * missing, max_bytes)
-    return data + last * missing
+    _check_size(name, size := max(len(data) + len(last) * missing, count * OBJECT_BYTES), max_bytes)
+    return data + last * missing, size
 
 
 def _filled(data: bytes, count: int, dtype: DType) -> bytes:
@@ -158,11 +156,19 @@ def _filled(data: bytes, count: int, dtype: DType) -> bytes:
     return data + (data[-size:] or bytes(size)) * missing if missing > 0 else data[: count * size]
 
 
-def least_size(name: str, serialized: bytes) -> int:
-    message = _parse_tensor(serialized)
-    entry = BY_NUMBER.get(message.dtype)
-    width = entry.dtype.numpy.itemsize if entry and entry.dtype is not STRING else 4
-    return width * _read_shape(name, message.tensor_shape[:], None)[1]
+def expansion(messages: Mapping[str, bytes]) -> tuple[int, int]:
+    """About how many bytes `decode` will make, and how many strings it will handle one by one."""
+    size = strings = 0
+    for name, serialized in messages.items():
+        message = _parse_tensor(serialized)
+        entry, (_, count) = BY_NUMBER.get(message.dtype), _read_shape(name, message.tensor_shape[:], None)
+        given = message.string_val
+        if entry and entry.dtype is not STRING:
+            size += count * entry.dtype.numpy.itemsize
+        elif len(given) != count or message.tensor_content:
+            size += max(count * OBJECT_BYTES, (count - len(given)) * len(given[-1] if given else b""))
+            strings += count if message.tensor_content else len(given)
+    return size, strings
 
 
 def _shape(packed: bytes) -> tuple[int, ...]:
@@ -225,7 +231,7 @@ def _from_integers(values: NDArray[np.int64], dtype: DType) -> bytes:
 def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple[bytes, Buffer]:
     """One entry of the map in `field`, as a head and the values.
 
-    Many clients read a reply's typed fields directly. A request may use tensor_content, which is cheaper.
+    Many clients read a reply's typed fields directly. Unless `typed`, numbers go in tensor_content, which is cheaper.
     """
     dtype, shape, values = tensor
     data = raw_bytes(values)
@@ -234,7 +240,8 @@ def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple
     if dtype is STRING:
         data, values_field = tf_serving_pb2.TensorProto(string_val=unpack_strings(data)).SerializeToString(), 0
     elif dtype is _BFLOAT16:
-        data = varints.encode(np.frombuffer(data, "<u4") >> 16)
+        bits = (np.frombuffer(data, "<u4") >> 16).astype("<u2")
+        data, values_field = (varints.encode(bits), values_field) if typed else (bits.tobytes(), _CONTENT_FIELD)
     elif not typed:
         values_field = _CONTENT_FIELD
     elif entry.field not in ("float_val", "double_val"):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidTensorError, shorten
-from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, DType, Tensor, from_array, to_array
+from tritongate_core.tensor import DTYPES, MAX_RANK, STRING, DType, Tensor, cast, from_array, to_array
 
 _PLAIN_TYPES = {"b": "bool", "i": "int64", "u": "uint64", "f": "float32"}
 _MAX_EXACT_IN_DOUBLE = 2**53
@@ -51,7 +51,10 @@ def to_tensor(name: str, value: Any, dtype: DType | None = None, *, rounding: bo
     try:
         return _to_tensor(value, dtype, rounding)
     except ValueError as error:
-        raise InvalidTensorError(name, str(error)) from None
+        problem = str(error)
+        if isinstance(value, list) and (gaps := [number for number, item in enumerate(value) if item is None]):
+            problem = f"expected a value in every instance, got None or no such key in instance {gaps[0]}"
+        raise InvalidTensorError(name, problem) from None
 
 
 def to_own_array(tensor: Tensor) -> NDArray[Any]:
@@ -86,7 +89,7 @@ def _to_tensor(value: Any, dtype: DType | None, rounding: bool) -> Tensor:
         exact = listed and typed and not rounding
         return from_array(_cast_each(_rectangular(value, object), dtype, rounding=not exact), dtype)
     # A view, so that a large input is copied only once, into the request's body.
-    flat = np.ascontiguousarray(_cast(array, dtype, rounding or not typed)).reshape(-1)
+    flat = np.ascontiguousarray(cast(array, dtype, rounding=rounding or not typed)).reshape(-1)
     return Tensor(dtype, array.shape, flat.view(np.uint8).data)
 
 
@@ -152,7 +155,7 @@ def _cast_each(items: NDArray[Any], dtype: DType, *, rounding: bool) -> NDArray[
         number = np.asarray(_parse_number(item) if isinstance(item, str) else item)
         if number.dtype.kind not in "biuf":
             raise ValueError(f"expected {dtype.name}, got {_show(item)}")
-        converted[index] = _cast(number, dtype, rounding)
+        converted[index] = cast(number, dtype, rounding=rounding)
     return converted.reshape(items.shape)
 
 
@@ -163,35 +166,6 @@ def _parse_number(text: str) -> Any:
         except (ValueError, KeyError):
             pass
     return text
-
-
-def _cast(array: NDArray[Any], dtype: DType, rounding: bool) -> NDArray[Any]:
-    target = dtype.numpy
-    if array.dtype == target and dtype.name != "bfloat16":
-        return array
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"expected {dtype.name}, got {array.dtype.name}")
-    with np.errstate(all="ignore"):
-        cast = array.astype(target)
-        if dtype.name == "bfloat16":
-            cast = _nearest_bfloat16(cast)
-        if array.dtype.kind == target.kind == "f":
-            lost = np.isinf(cast) & np.isfinite(array) if rounding else (cast != array) & ~np.isnan(array)
-        else:  # Casting back reveals lost digits, but not a flipped sign or a value clamped at the type's maximum.
-            lost = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
-            if array.dtype.kind == "f" and target.kind in "iu":
-                lost |= array.astype(np.float64) >= float(np.iinfo(target).max + 1)
-    if lost.any():
-        rounds = array.dtype.kind == target.kind == "f" and not rounding
-        remedy = f"; if rounding is meant, convert the array to {dtype.name} first" if rounds else ""
-        raise ValueError(f"expected {dtype.name}, which cannot hold the value {array[lost].flat[0]} exactly{remedy}")
-    return cast
-
-
-def _nearest_bfloat16(array: NDArray[np.float32]) -> NDArray[np.float32]:
-    bits = array.reshape(-1).view("<u4")
-    rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)
-    return np.where(np.isnan(array), np.float32("nan"), rounded.view("<f4").reshape(array.shape))
 
 
 def _show(item: Any) -> str:

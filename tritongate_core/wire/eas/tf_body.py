@@ -1,14 +1,14 @@
 """The body of EAS's TensorFlow processor: PredictRequest and PredictResponse, as a server and as a client.
 
 A packed `repeated float` is, on the wire, the raw array. So a request is parsed with a schema that leaves
-packed runs as bytes. Protobuf also allows unpacked values, which that schema cannot see: such a request is
+packed runs as bytes. Protobuf also allows unpacked values, which that schema cannot see: such a tensor is
 parsed the ordinary way, written out again packed, and then takes the same path.
 """
 
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -23,7 +23,7 @@ from tritongate_core.tensor import (
     Buffer,
     DType,
     Tensor,
-    cast_exactly,
+    cast_input,
     check_names,
     raw_bytes,
     size_of,
@@ -97,34 +97,27 @@ def _raw_request(request: EasRequest, runs: list[slice]) -> _RawRequest:
 
 def _parse(body: bytes) -> EasRequest:
     try:
-        try:
-            return _decode(body)
-        except tensor_proto.UnpackedValuesError:
-            return _decode(tensor_proto.repacked(eas_pb2.PredictRequest, body))
+        message = eas_pb2.PackedRequest.FromString(body)
+        check_names(len(message.inputs), len(message.output_filter))
+        inputs = decode_arrays(tensor_proto.by_name(message.inputs))
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
-
-
-def _decode(body: bytes) -> EasRequest:
-    message = eas_pb2.PackedRequest.FromString(body)
-    check_names(len(message.inputs), len(message.output_filter))
-    inputs = decode_arrays(tensor_proto.by_name(message.inputs))
     return EasRequest(message.signature_name, inputs, tuple(message.output_filter[:]))
 
 
 def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
-    """Takes serialized ArrayProtos. Raises UnpackedValuesError and DecodeError, as well as InvalidArgumentError."""
+    """Takes serialized ArrayProtos. Raises DecodeError, as well as InvalidArgumentError."""
     tensors = {}
     integer_runs: dict[str, bytes] = {}
     for name, serialized in arrays.items():
         array = _parse_array(serialized)
+        if len(UnknownFieldSet(array)):
+            array = _parse_array(serialized := tensor_proto.repacked(eas_pb2.ArrayProto, serialized))
         entry = _BY_NUMBER.get(array.dtype)
         if entry is None:
             raise InvalidTensorError(name, f"expected a number, bool or string dtype, got dtype {array.dtype}")
         _, _, dtype, field = entry
         shape, expected = _read_shape(name, array.array_shape[:], dtype)
-        if len(UnknownFieldSet(array)):
-            raise tensor_proto.UnpackedValuesError
         data: bytes | ProtoStrings
         if dtype is STRING:
             count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, serialized)
@@ -138,7 +131,7 @@ def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
         tensors[name] = Tensor(dtype, shape, data)
     for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]
-        tensors[name] = Tensor(dtype, shape, _narrow(name, _BY_DTYPE[dtype], values).tobytes())
+        tensors[name] = Tensor(dtype, shape, _narrow(name, _BY_DTYPE[dtype], values))
         if len(values) != math.prod(shape):
             raise _wrong_count(name, _BY_DTYPE[dtype], shape, len(values))
     return tensors
@@ -157,29 +150,15 @@ def _decode_floats(name: str, entry: TensorType, runs: list[bytes]) -> tuple[int
     size = 4 if entry.field == "float_val" else 8
     data = tensor_proto.join_floats(runs, size)
     count = len(data) // size
-    if entry.dtype is _FLOAT16:
-        # The caller asked for half precision, so rounding is intended. Overflow to infinity is not.
-        values = np.frombuffer(data, "<f4")
-        with np.errstate(all="ignore"):
-            halves = values.astype("<f2")
-        if (lost := values[np.isinf(halves) & np.isfinite(values)]).size:
-            raise InvalidTensorError(name, f"expected DT_HALF values within 65504, got {lost[0]}")
-        data = halves.tobytes()
+    if entry.dtype in STAND_INS:  # The caller asked for half precision, so rounding is intended.
+        data = cast_input(name, np.frombuffer(data, "<f4"), entry.dtype, rounding=True)
     return count, data
 
 
-def _narrow(name: str, entry: TensorType, values: NDArray[np.int64]) -> NDArray[Any]:
-    target = entry.dtype.numpy
-    if entry.field != "int_val":
-        return values.astype(target, copy=False)
-    int32 = values.astype(np.int32)  # Protobuf keeps the low 32 bits of an int32 field.
-    cast = int32.astype(target, copy=False)
-    if cast is not int32 and (lost := int32[cast != int32]).size:
-        limits = np.iinfo(target)
-        raise InvalidTensorError(
-            name, f"expected {entry.label} values from {limits.min} to {limits.max}, got {lost[0]}"
-        )
-    return cast
+def _narrow(name: str, entry: TensorType, values: NDArray[np.int64]) -> bytes:
+    if entry.field == "int_val":  # Protobuf keeps the low 32 bits of an int32 field.
+        return cast_input(name, values.astype(np.int32), entry.dtype)
+    return values.astype(entry.dtype.numpy, copy=False).tobytes()
 
 
 def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
@@ -201,7 +180,6 @@ def _request_pieces(request: EasRequest) -> list[Buffer]:
 def decode_response(body: bytes) -> dict[str, Tensor]:
     try:
         message = eas_pb2.PredictResponse.FromString(body)
-        message.DiscardUnknownFields()
         return decode_ordinary_arrays(sorted(message.outputs.items()))
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictResponse") from None
@@ -248,7 +226,7 @@ def _encode_values(role: str, name: str, tensor: Tensor, entry: TensorType) -> B
     data = raw_bytes(tensor.data)
     if dtype.numpy.kind == "f":
         return np.frombuffer(data, "<f2").astype("<f4").tobytes() if dtype is _FLOAT16 else data
-    if dtype is not entry.dtype and cast_exactly(tensor, _INT64) is None:
+    if dtype.name == "uint64" and (np.frombuffer(data, "<i8") < 0).any():
         remedy = "; leave it out with output_filter" if role == "output" else ""
         raise InvalidArgumentError(
             f"{role} {quote(name)} holds {dtype.name} values above 2^63-1, which EAS cannot carry{remedy}"

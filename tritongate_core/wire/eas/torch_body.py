@@ -16,10 +16,7 @@ _LIST_FIELD, _INPUT_MAP_FIELD, _OUTPUT_MAP_FIELD = 1, 3, 2
 
 def decode_request(body: bytes, input_names: Sequence[str] = (), output_names: Sequence[str] = ()) -> EasRequest:
     try:
-        try:
-            return _decode(body, input_names, output_names)
-        except tensor_proto.UnpackedValuesError:
-            return _decode(tensor_proto.repacked(eas_pb2.TorchRequest, body), input_names, output_names)
+        return _decode(body, input_names, output_names)
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid TorchRequest") from None
 
@@ -72,7 +69,6 @@ def decode_response(body: bytes, output_filter: Sequence[str] = ()) -> dict[str,
     """By name if the reply has names, unless the request's filter asked by position."""
     try:
         message = eas_pb2.TorchResponse.FromString(body)
-        message.DiscardUnknownFields()
         positions = _positions(output_filter)
         if message.map_outputs and not positions:
             return tf_body.decode_ordinary_arrays(sorted(message.map_outputs.items()))

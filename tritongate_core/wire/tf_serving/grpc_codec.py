@@ -19,6 +19,7 @@ from tritongate_core.wire.varints import prefix
 _M = TypeVar("_M", bound=Message)
 _MAX_CACHED_SPEC = 512  # bytes
 _MAX_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
+_MALFORMED_TENSOR = "a tensor in the message is not valid protobuf"
 _MAX_EXPANSION = 8  # bytes in memory for one byte on the wire
 
 
@@ -47,44 +48,40 @@ def parse(kind: type[_M], body: bytes) -> _M:
     try:
         return kind.FromString(body)
     except DecodeError:
-        raise _malformed(body) from None
-
-
-def _malformed(body: bytes) -> InvalidArgumentError:
-    return InvalidArgumentError(f"the message ({len(body)} bytes) is not valid protobuf for this call")
+        raise InvalidArgumentError(f"the message ({len(body)} bytes) is not valid protobuf for this call") from None
 
 
 class TfServingRequest:
     """A PredictRequest. Its tensors are decoded only on demand, once the caller has been admitted."""
 
-    __slots__ = ("_body", "_message", "output_filter", "spec")
+    __slots__ = ("_tensors", "output_filter", "spec")
 
     def __init__(self, body: bytes) -> None:
-        self._body = body
-        self._message = message = parse(tf_serving_pb2.PackedRequest, body)
+        message = parse(tf_serving_pb2.PackedRequest, body)
         check_names(len(message.inputs), len(message.output_filter))
         self.spec = _read_spec(message.model_spec)
         self.output_filter = message.output_filter[:]
+        self._tensors = tensor_proto.by_name(message.inputs)
+
+    def expansion(self) -> tuple[int, int]:
+        """About how many bytes its inputs have once they fill their shapes, and how many strings that handles."""
+        try:
+            return tensor_proto.expansion(self._tensors)
+        except DecodeError:
+            raise InvalidArgumentError(_MALFORMED_TENSOR) from None
 
     def least_size(self) -> int:
-        """A lower bound on the bytes of its inputs, once they are expanded to their shapes."""
-        try:
-            return sum(
-                tensor_proto.least_size(name, tensor)
-                for name, tensor in tensor_proto.by_name(self._message.inputs).items()
-            )
-        except DecodeError:
-            raise _malformed(self._body) from None
+        return self.expansion()[0]
 
     def inputs(self, limit: int) -> dict[str, Tensor]:
         """Refuses to make more than `limit` bytes."""
-        return _tensors(self._body, self._message, "inputs", tf_serving_pb2.PredictRequest, limit)
+        return _decode_tensors(self._tensors, limit)
 
 
 def decode_response(body: bytes, limit: int | None = None) -> tuple[ModelSpec, dict[str, Tensor]]:
     message = parse(tf_serving_pb2.PackedResponse, body)
     limit = _MAX_EXPANSION * len(body) + _MAX_FILLED if limit is None else limit
-    return _read_spec(message.model_spec), _tensors(body, message, "outputs", tf_serving_pb2.PredictResponse, limit)
+    return _read_spec(message.model_spec), _decode_tensors(tensor_proto.by_name(message.outputs), limit)
 
 
 def decode_classify(body: bytes) -> Arrays:
@@ -135,15 +132,11 @@ def _spec(packed: bytes) -> ModelSpec:
 _cached_spec = functools.lru_cache(maxsize=1024)(_spec)
 
 
-def _tensors(body: bytes, message: Message, field: str, ordinary: type[Message], limit: int) -> dict[str, Tensor]:
+def _decode_tensors(serialized: Mapping[str, bytes], limit: int) -> dict[str, Tensor]:
     try:
-        try:
-            return tensor_proto.decode(tensor_proto.by_name(getattr(message, field)), limit)
-        except tensor_proto.UnpackedValuesError:
-            entries = getattr(message.FromString(tensor_proto.repacked(ordinary, body)), field)
-            return tensor_proto.decode(tensor_proto.by_name(entries), limit)
+        return tensor_proto.decode(serialized, limit)
     except DecodeError:
-        raise _malformed(body) from None
+        raise InvalidArgumentError(_MALFORMED_TENSOR) from None
 
 
 def encode_request(spec: ModelSpec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:
@@ -153,10 +146,10 @@ def encode_request(spec: ModelSpec, inputs: Mapping[str, Tensor], output_filter:
     return b"".join([*parts, tf_serving_pb2.PredictRequest(output_filter=output_filter).SerializeToString()])
 
 
-def encode_response(spec: ModelSpec, outputs: Mapping[str, Tensor]) -> bytes:
+def encode_response(spec: ModelSpec, outputs: Mapping[str, Tensor], typed: bool = True) -> bytes:
     parts: list[Buffer] = []
     for name, tensor in outputs.items():
-        parts += tensor_proto.encode_entry(1, name, tensor, typed=True)
+        parts += tensor_proto.encode_entry(1, name, tensor, typed=typed)
     return b"".join([*parts, _spec_field(2, spec)])
 
 

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all, wrong_names
 from tritongate_core.strings import pack_strings
-from tritongate_core.tensor import STRING, Arrays, DType, Tensor, element_count, to_array
+from tritongate_core.tensor import DTYPES, STRING, Arrays, DType, Tensor, element_count, to_array
 from tritongate_core.wire import json_arrays, json_values
 from tritongate_core.wire.generated import tf_serving_pb2
 
 InputTypes = Mapping[str, tuple[DType, tuple[int, ...] | None]]
 """The signature's inputs: type and shape by name."""
 
+_FLOAT32 = DTYPES["float32"]
 _JSON_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str, dict}}
 
 
@@ -61,12 +62,14 @@ def _is_base64(value: dict[str, Any]) -> bool:
 
 def _columns(rows: list[Any], declared: InputTypes, required: Collection[str]) -> dict[str, list[Any]]:
     names = rows[0].keys()
-    if not names <= declared.keys():
-        raise wrong_names("input", names, declared, required)
+    if not names <= declared.keys() or not names >= set(required):
+        raise InvalidArgumentError(f"instance 0: {wrong_names('input', names, declared, required)}")
     for number, row in enumerate(rows):
-        if not isinstance(row, dict) or row.keys() != names:
-            cause = wrong_names("input", row, names, names) if isinstance(row, dict) else "it is not an object"
-            raise InvalidArgumentError(f"expected instance {number} to have the keys of instance 0: {cause}")
+        if not isinstance(row, dict):
+            raise InvalidArgumentError(f"instance {number}: expected an object, as instance 0 is")
+        if row.keys() != names:
+            cause = wrong_names("input", row, names, names)
+            raise InvalidArgumentError(f"expected the same keys in every instance; instance {number}: {cause}")
     return {name: [row[name] for row in rows] for name in names}
 
 
@@ -78,7 +81,8 @@ def _tensor(name: str, value: Any, dtype: DType, declared: tuple[int, ...] | Non
         return Tensor(dtype, (*flat.shape, *(max(size, 0) for size in (declared or ())[len(flat.shape) :])), b"")
     if dtype is STRING:
         return Tensor(dtype, flat.shape, pack_strings([_string(name, item) for item in flat.items]))
-    return Tensor(dtype, flat.shape, json_values.pack_numbers(name, flat.items, dtype))
+    # TensorFlow Serving takes any number for a float32, and makes one that is out of range an infinity.
+    return Tensor(dtype, flat.shape, json_values.pack_numbers(name, flat.items, dtype, overflowing=dtype is _FLOAT32))
 
 
 def _string(name: str, item: str | dict[str, Any]) -> bytes:
@@ -152,8 +156,8 @@ def to_json_value(array: NDArray[Any], *, base64: bool = False) -> Any:
     if array.dtype == object:
         items = np.array([json_values.to_base64(item) if base64 else _text(item) for item in array.flat], object)
     elif array.dtype.kind == "f" and not np.isfinite(array).all():
-        values = np.ascontiguousarray(array).reshape(-1)
-        items = np.array(orjson.loads(dumps(values)), object)
+        values = array.reshape(-1)
+        items = json_values.shortest_floats(values).astype(object)
         for word, is_word in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
             items[is_word(values)] = orjson.Fragment(word)
     else:
