@@ -56,7 +56,11 @@ def read_text(path: Path, limit: int = _MAX_BYTES) -> str:
 
 
 def read_json(path: Path, limit: int = _MAX_BYTES) -> Any:
-    """Comments and trailing commas are accepted."""
+    return parse_json(read_text(path, limit), path)
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """Comments and trailing commas are accepted. Errors say that the text starts at `first_line` of `path`."""
 
     def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -66,18 +70,17 @@ def read_json(path: Path, limit: int = _MAX_BYTES) -> Any:
             found[key] = value
         return found
 
-    text = read_text(path, limit)
     try:
         return json.loads(text, object_pairs_hook=unique)
     except RecursionError:
         raise FileError(path, "it is nested too deeply; check the path") from None
     except json.JSONDecodeError as error:
         if len(text) <= _MAX_JSON5_BYTES:
-            with contextlib.suppress(ValueError, RecursionError, ImportError):
-                import json5  # The base install lacks it.
+            with contextlib.suppress(ValueError, RecursionError):
+                import json5  # It is slow to import, and most files are plain JSON.
 
                 return json5.loads(text, object_pairs_hook=unique)
-        position = f"line {error.lineno}, column {error.colno}"
+        position = f"line {first_line + error.lineno - 1}, column {error.colno}"
         raise InvalidJsonError(path, f"not valid JSON ({error.msg}); correct it", position) from None
     except ValueError:  # Python limits the digits of an integer.
         raise FileError(path, "it holds a number with too many digits; correct it") from None

@@ -589,4 +589,4 @@ def test_only_what_is_used_is_imported(statement, absent):
     start = "from tritongate import Client; " if "Client" in statement else ""
     script = f"import sys; {start}{statement}; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"tensorflow", "tritonclient", "onnx", "yaml", "cramjam", *absent}.intersection(modules)
+    assert not {"tensorflow", "tritonclient", "onnx", "yaml", *absent}.intersection(modules)

@@ -181,3 +181,12 @@ def test_the_arguments_of_predict_make_a_request(tmp_path, monkeypatch):
     assert (inline.values, bare.values) == ({"s": "a=b"}, {"": b"a b"})
     with pytest.raises(UserError, match=r"^cat\.jpg: there is no such file"):
         read_requests(["s=cat.jpg"], "m", "tensorflow")
+
+
+def test_comments_in_json_lines_are_skipped_and_a_bad_line_keeps_its_number(tmp_path):
+    text = '# first\n{"x": "//a"} // second\n  /* third */\n// fourth\n/* fifth */ {"x": "#b",} /* too */\n'
+    (path := tmp_path / "r.jsonl").write_text(text)
+    assert [sample.values for sample in read_samples(path)] == [{"x": "//a"}, {"x": "#b"}]
+    path.write_text(text + '{"x": }')
+    with pytest.raises(UserError, match=r"^line 6, column 7: not valid JSON"):
+        read_samples(path)

@@ -2,23 +2,23 @@
 
 import contextlib
 import hashlib
-import importlib.util
-import json
 import pickle
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tritongate_core.errors import CallError, UserError, quote_all, require_extra
+from tritongate_core.errors import CallError, UserError, quote_all
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
 from tritongate_core.request_files.json_requests import from_json
 from tritongate_core.request_files.sample import Sample
 from tritongate_core.request_files.tf_records import TF_SERVING_FILE, read_logs
 from tritongate_core.tensor import to_array
-from tritongate_core.text import InvalidJsonError, file_errors, read_json, read_text
+from tritongate_core.text import InvalidJsonError, file_errors, parse_json, read_json, read_text
+from tritongate_core.wire import compression
 from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.eas.bodies import BODIES, EasBody
 from tritongate_core.wire.mindspore.instance_values import from_value
@@ -27,6 +27,7 @@ MAX_BYTES = 256 << 20
 JSON, LINES, NUMPY, TF_RECORDS, EAS_BODY = "JSON", "JSON lines", "NumPy", "TFRecord", "EAS"
 _FORMATS = {".json": JSON, ".jsonl": LINES, ".ndjson": LINES, ".npy": NUMPY, ".npz": NUMPY, ".bin": EAS_BODY}
 _FORMATS |= {".tfrecord": TF_RECORDS, ".tfrecords": TF_RECORDS, ".pb": EAS_BODY}
+_BLANK_OR_COMMENT = re.compile(r"\s*(#.*|//.*|/\*((?!\*/).)*\*/\s*)?")
 _MAX_PER_SIGNATURE = 32
 _DEFAULT_POLICY = Policy()
 
@@ -78,7 +79,7 @@ def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, 
     elif kind == JSON:
         yield from _from_json_file(path)
     elif kind == LINES:
-        yield from _from_lines(read_text(path, MAX_BYTES))
+        yield from _from_lines(path)
     elif kind == NUMPY:
         yield _from_numpy(path)
     elif kind == TF_RECORDS:
@@ -123,20 +124,17 @@ def _from_json_file(path: Path) -> list[Sample]:
         return from_json(read_json(path, MAX_BYTES))
     except InvalidJsonError:
         with contextlib.suppress(UserError):  # JSON Lines are often saved as .json too.
-            if samples := list(_from_lines(read_text(path, MAX_BYTES))):
+            if samples := list(_from_lines(path)):
                 return samples
         raise
 
 
-def _from_lines(text: str) -> Iterator[Sample]:
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                yield from from_json(json.loads(line))
-        except json.JSONDecodeError as error:
-            raise UserError(f"line {number}, column {error.colno}: not valid JSON ({error.msg}); correct it") from None
-        except (UserError, CallError) as error:
-            raise UserError(f"line {number}: {error}") from None
+def _from_lines(path: Path) -> Iterator[Sample]:
+    for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):
+        if not _BLANK_OR_COMMENT.fullmatch(line):
+            value = parse_json(line, path, number)
+            with file_errors(f"line {number}: "):
+                yield from from_json(value)
 
 
 def _from_numpy(path: Path) -> Sample:
@@ -172,12 +170,7 @@ def _from_eas(body: bytes, policy: Policy, input_names: Sequence[str]) -> Sample
 
 
 def _decode_eas(body: bytes, body_format: EasBody, codec: str | None, input_names: Sequence[str]) -> EasRequest:
-    if codec:
-        require_extra("build", "a compressed request", "cramjam")
-    # The base install has no codecs, and must still read a plain body.
-    if (codec := codec or body_format.own_codec) and importlib.util.find_spec("cramjam"):
-        from tritongate_core.wire import compression
-
+    if codec := codec or body_format.own_codec:
         body = compression.decompress(codec, body, MAX_BYTES)
     return body_format.decode_request(body, input_names, ())
 
