@@ -57,7 +57,7 @@ def test_a_stand_in_type_is_accepted_only_if_no_value_changes(wanted, sent, exac
     taker = served([spec("x", wanted, [1])], [Y])
     converted = check_inputs(taker, {"x": tensor([exact], sent)}, InputTolerance(STAND_INS))[0]["x"]
     assert (converted.dtype.name, to_array(converted).tolist()) == (wanted, [exact])
-    with pytest.raises(errors.InvalidArgumentError, match="exactly"):
+    with pytest.raises(errors.InvalidArgumentError, match="cannot hold"):
         check_inputs(taker, {"x": tensor([inexact], sent)}, InputTolerance(STAND_INS))
 
 
