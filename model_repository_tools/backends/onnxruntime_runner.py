@@ -60,7 +60,7 @@ class OnnxRunner:
         packages = import_packages(runtime.packages, f"ONNX Runtime {ort.__version__}")
         packaged = [package.get_library_path() for package in packages if hasattr(package, "get_library_path")]
         providers = _providers(runtime, tensorrt or {})
-        if runtime.gpu is not None and hasattr(ort, "preload_dlls"):  # From 1.21.
+        if runtime.gpu is not None:
             ort.preload_dlls()  # Without this, it does not find the CUDA libraries that pip installs.
         try:
             for library in (*runtime.op_libraries, *packaged):

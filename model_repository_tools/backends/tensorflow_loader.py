@@ -19,7 +19,7 @@ from tensorflow.python.saved_model import loader_impl
 
 from .runner import LoadError, Runtime
 from .tensorflow_graph import endpoints, error_text, init_op
-from .tensorflow_names import node_name
+from .tensorflow_names import node_name, upstream
 from .tensorflow_ops import raise_if_kernel_is_missing, register_ops
 from .tensorflow_retired_ops import replace_retired_ops
 
@@ -29,7 +29,7 @@ _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 def make_loadable(meta_graph: Any, runtime: Runtime) -> None:
     """Edit the MetaGraph in place, keeping every answer, and register the ops that it needs. Safe to repeat."""
     graph_def = meta_graph.graph_def
-    served = _upstream(graph_def, _entry_points(meta_graph))
+    served = upstream({node.name: node for node in graph_def.node}, _entry_points(meta_graph))
     _keep(graph_def.node, [node.name in served for node in graph_def.node])
     _drop_uncalled_functions(graph_def)
     for node in graph_def.node:
@@ -71,8 +71,8 @@ def _restore(session: Any, path: Path, meta_graph: Any) -> None:
 
 def _needs_checkpoint(meta_graph: Any, init: str | None) -> bool:
     """TensorFlow Serving loads an export that has no checkpoint. That works only if the init op sets its variables."""
-    initialised = _upstream(meta_graph.graph_def, [init] if init else [])
-    return any(node.op in _VARIABLES and node.name not in initialised for node in meta_graph.graph_def.node)
+    nodes = {node.name: node for node in meta_graph.graph_def.node}
+    return any(nodes[name].op in _VARIABLES for name in nodes.keys() - upstream(nodes, [init] if init else []))
 
 
 @contextlib.contextmanager
@@ -95,18 +95,6 @@ def _entry_points(meta_graph: Any) -> Iterator[str]:
     yield from loader_impl.get_asset_tensors("", meta_graph)
     yield from (meta_graph.saver_def.restore_op_name, meta_graph.saver_def.filename_tensor_name)
     yield init_op(meta_graph) or ""
-
-
-def _upstream(graph_def: Any, references: Iterable[str]) -> set[str]:
-    """The names of these nodes, and of all that they depend on."""
-    inputs = {node.name: node.input for node in graph_def.node}
-    found: set[str] = set()
-    pending = list(references)
-    while pending:
-        if (name := node_name(pending.pop())) not in found:
-            found.add(name)
-            pending += inputs.get(name, ())
-    return found
 
 
 def _drop_uncalled_functions(graph_def: Any) -> None:

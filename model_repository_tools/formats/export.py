@@ -81,7 +81,6 @@ class OpenedExport:
 
 def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: Path) -> OpenedExport:
     """Copy the export into the empty folder `scratch`, and load it. Call this only in the child process."""
-    _require_framework(BY_NAME[format_name])
     try:
         opened: OpenedExport = _format_module(format_name).open_export(path, service, scratch)
     except LoadError as error:
@@ -91,7 +90,6 @@ def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: P
 
 def export_files(child: FrameworkProcess, format_name: str, path: Path) -> dict[str, Path]:
     """All of an export's files, by their paths relative to it."""
-    _require_framework(BY_NAME[format_name])
     files = list_files(path) if path.is_dir() else [path, *child.call(_data_files, format_name, path)]
     return {os.path.relpath(file, path): file for file in files}
 
@@ -101,8 +99,6 @@ def _data_files(format_name: str, path: Path) -> list[Path]:
 
 
 def _format_module(format_name: str) -> Any:
-    return import_framework_module(f"{__package__}.{format_name}.export")
-
-
-def _require_framework(model_format: ModelFormat) -> None:
+    model_format = BY_NAME[format_name]
     require_extra(model_format.extra, model_format.title, *model_format.modules)
+    return import_framework_module(f"{__package__}.{format_name}.export")

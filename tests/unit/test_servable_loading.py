@@ -45,7 +45,6 @@ def define(tmp_path, source, files=None, name="s"):
         ("register.declare_model('a', 'om')\nregister.declare_model(['b', 'a'], 'om')", 4, "declared already"),
         ("register.declare_model('a', 'om').call(1)", 3, "only be called inside a stage"),
         ("register.Context(threads=2)", 3, "an option of Context must be one of"),
-        ("register.AscendDeviceInfo(output_type='FP64')", 3, "output_type must be one of"),
         ("register.register_method(['y', 'y'])", 3, "free of repeats"),
         ("register.add_stage('argmax_cpp', outputs_count=1)", 3, "under @register_method"),
         (ECHO + ECHO, 6, "there is a method m already"),
@@ -58,8 +57,6 @@ def define(tmp_path, source, files=None, name="s"):
         (METHOD + "return [register.add_stage(lambda a: a, x, outputs_count=n) for n in (1, 2)]", 5, "2 outputs here"),
         (METHOD + "y = register.call_servable(x)", 5, "exactly one model"),
         (LEGACY + "return register.call_servable(x)", 6, "write `x = call_servable(...)`"),
-        (LEGACY + "x = register.call_servable(x)\n    x = register.call_preprocess(abs, x)", 7, "cannot follow"),
-        (LEGACY + "x = register.call_preprocess(lambda a: a, x)\n    return x", 4, "no call_servable"),
         (
             "import mindspore_serving.server as s\nregister.declare_model('a', 'om')\n"
             "s.distributed.declare_servable(8, 1)",

@@ -67,8 +67,7 @@ class Binding:
 
 def _read_graph(fields: Mapping[str, Any]) -> BoundGraph:
     inputs, outputs = (tuple(map(_read_port, fields[role])) for role in ("inputs", "outputs"))
-    stateful = fields.get("stateful", False)
-    return BoundGraph(fields["model"], inputs, outputs, fields["batch_size"], fields["padded"], stateful)
+    return BoundGraph(fields["model"], inputs, outputs, fields["batch_size"], fields["padded"], fields["stateful"])
 
 
 def _read_port(fields: Mapping[str, Any]) -> Port:

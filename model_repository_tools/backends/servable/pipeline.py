@@ -6,15 +6,17 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tritongate_core.contract.rows import FAILED, INVALID_INPUT, STAGE_FAILED, Failure
+import numpy as np
 
-from . import rows
+from tritongate_core.contract import rows
+from tritongate_core.contract.rows import BYTES, FAILED, INVALID_INPUT, STAGE_FAILED, STR, Failure
+
 from .binding import Binding, all_methods
 from .deadline import BatchTimeout, Deadline
 from .functions import StageFunction, argmax
 from .mindspore_api.definition import MethodDefinition, Stage
 from .mindspore_api.register import Registry
-from .mindspore_api.values import Instances, Outcome, Value
+from .mindspore_api.values import NUMPY_TYPES, TYPE_NAMES, Blob, Instances, Outcome, Value
 from .models import BoundModel, Infer
 
 
@@ -49,7 +51,7 @@ class StagePipeline:
         groups: dict[str, dict[int, list[Value]]] = {}
         for number, row in enumerate(instances):
             try:
-                name, values = rows.decode_instance(row)
+                name, values = _decode_instance(row)
                 if name not in self._methods or len(values) != len(self._methods[name].input_names):
                     raise ValueError(f"there is no method {name!r:.100} with {len(values)} inputs")
             except ValueError as error:
@@ -65,7 +67,7 @@ class StagePipeline:
             # Skip the remaining instances: their requests arrived before the batch began, and have timed out.
             late = Failure(FAILED, f"The instance was not done {self._within_deadline}")
             results = {number: results.get(number, late) for number in range(len(instances))}
-        return [rows.encode_outcome(results[number], self._width) for number in range(len(instances))]
+        return [_encode_outcome(results[number], self._width) for number in range(len(instances))]
 
     def _run(self, method: MethodDefinition, pending: dict[int, list[Value]], results: dict[int, Outcome]) -> None:
         for step in self._steps[method.name]:
@@ -128,3 +130,39 @@ class StagePipeline:
             self._logged.add((error_prefix, type(error)))
             if location := self._registry.user_location(traceback.extract_tb(error.__traceback__)):
                 print(f"{error_prefix}{type(error).__name__} at {location}", file=sys.stderr, flush=True)
+
+
+def _decode_instance(row: Sequence[bytes]) -> tuple[str, list[Value]]:
+    """Return the method's name and its inputs. Raises ValueError for a malformed row."""
+    method, layout = rows.decode_instance_header(row[0])
+    if len(row) <= len(layout):
+        raise ValueError(f"it describes {len(layout)} inputs, and holds {len(row) - 1}")
+    values: list[Value] = []
+    for column, (kind, shape) in enumerate(layout, 1):
+        data = row[column]
+        if kind in NUMPY_TYPES:  # Copied into a bytearray, because a stage may write to its arguments.
+            values.append(np.frombuffer(bytearray(data), NUMPY_TYPES[kind]).reshape(shape))
+        elif kind == BYTES:
+            values.append(Blob(kind, shape, bytearray(data)))
+        elif kind == STR:
+            data.decode()  # Reject invalid UTF-8 here, as the caller's mistake.
+            values.append(Blob(kind, shape, data))
+        else:
+            raise ValueError(f"its first column is not as specified (there is no type {kind!r:.80})")
+    return method, values
+
+
+def _encode_outcome(outcome: Outcome, width: int) -> list[bytes]:
+    row = [b""] * width
+    if isinstance(outcome, Failure):
+        return [rows.encode_failure_header(outcome), *row[1:]]
+    layout = []
+    for column, value in enumerate(outcome, 1):
+        if isinstance(value, Blob):
+            layout.append((value.type, value.shape))
+            row[column] = bytes(value.data)
+        else:
+            layout.append((TYPE_NAMES[value.dtype], value.shape))
+            row[column] = value.tobytes()
+    row[0] = rows.encode_result_header(tuple(layout))
+    return row

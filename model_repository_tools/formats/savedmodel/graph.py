@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, tensor_name
+from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, upstream
 from model_repository_tools.formats.savedmodel.branches import Branches, Scalar
 
 
@@ -93,7 +93,7 @@ class Graph:
     def dependencies(self, fed: Iterable[str], fetched: Iterable[str]) -> Dependencies:
         """All that some request may run."""
         fed = set(fed)
-        needed = _upstream(self._nodes, fetched, fed)
+        needed = upstream(self._nodes, fetched, fed)
         branches = self._branches(fed, None)
         skipped = branches.skipped(needed)
         return self._scan({name: node for name, node in needed.items() if name not in skipped}, branches, (), None)
@@ -104,7 +104,7 @@ class Graph:
         found = []
         for guess in (True, False):
             branches = self._branches(fed, guess)
-            nodes = _upstream(self._nodes, fetched, fed, branches.skipped(_upstream(self._nodes, fetched, fed)))
+            nodes = upstream(self._nodes, fetched, fed, branches.skipped(upstream(self._nodes, fetched, fed)))
             read = {name for effect, name in self._scan(nodes, branches, (), guess).effects if effect is _Effect.READS}
             takers = (node for node in nodes.values() if not _MAY_IGNORE_VALUES.fullmatch(node.op))
             taken = map(node_name, (*fetched, *(reference for node in takers for reference in node.input)))
@@ -156,7 +156,7 @@ class Graph:
             if guess is None:
                 nodes = {name: node for name, node in nodes.items() if name not in skipped}
             else:
-                nodes = _upstream(nodes, (*function.ret.values(), *function.control_ret.values()), (), skipped)
+                nodes = upstream(nodes, (*function.ret.values(), *function.control_ret.values()), (), skipped)
             arguments = {argument.name for argument in function.signature.input_arg}
             self._scanned[key] = self._scan(nodes, branches, arguments, guess)
         return self._scanned[key]
@@ -195,24 +195,6 @@ class Graph:
         results = [numbered(function.ret[output.name]) for output in function.signature.output_arg]
         digest.update(repr((results, sorted(map(numbered, function.control_ret.values())))).encode())
         return digest.digest()
-
-
-def _upstream(
-    nodes: Mapping[str, Any], fetched: Iterable[str], fed: Container[str], skipped: Container[str] = ()
-) -> dict[str, Any]:
-    """The nodes that `fetched` depends on, by name. The search stops at what is fed or skipped."""
-    needed: dict[str, Any] = {}
-    pending = list(fetched)
-    while pending:
-        reference = pending.pop()
-        name = node_name(reference)
-        is_fed = tensor_name(reference) in fed
-        if reference.startswith("^") and f"{name}:0" in fed:  # TensorFlow moves such an edge only from a placeholder.
-            is_fed = nodes[name].op in ("Placeholder", "PlaceholderWithDefault")
-        if name in nodes and name not in needed and name not in skipped and not is_fed:
-            needed[name] = nodes[name]
-            pending += needed[name].input
-    return needed
 
 
 @functools.cache

@@ -1,11 +1,10 @@
 """The arguments of the `register` API: checks of plain values, and the context and option classes.
 
-A bad argument raises RuntimeError, as in MindSpore Serving. Contexts and options tune MindSpore's own runtimes, so they
-are validated and then ignored, except for the thread count.
+A bad argument raises RuntimeError, as in MindSpore Serving.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -43,63 +42,20 @@ def distinct(name: str, value: Any, check: Callable[[str, Any], _T]) -> tuple[_T
     return items
 
 
-class DeviceInfoContext:
-    _OPTIONS: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """The allowed values of each option. Empty if it takes any text."""
+class DeviceOptions:
+    """`CPUDeviceInfo`, `AclOptions` and the like. They tune MindSpore's own runtimes, so they are ignored."""
 
     def __init__(self, **options: Any) -> None:
-        for name, value in options.items():
-            choice(f"an option of {type(self).__name__}", name, self._OPTIONS)
-            choices = self._OPTIONS[name]
-            setattr(self, name, choice(name, value, choices) if choices else text(name, value))
-
-
-class CPUDeviceInfo(DeviceInfoContext):
-    _OPTIONS: ClassVar = {"precision_mode": ("origin", "fp16")}
-
-
-class GPUDeviceInfo(DeviceInfoContext):
-    _OPTIONS: ClassVar = {"precision_mode": ("origin", "fp16")}
-
-
-class AscendDeviceInfo(DeviceInfoContext):
-    _OPTIONS: ClassVar = {
-        "insert_op_cfg_path": (),
-        "input_format": ("ND", "NCHW", "NHWC", "CHWN", "NC1HWC0", "NHWC1C0"),
-        "input_shape": (),
-        "output_type": ("FP32", "FP16", "UINT8"),
-        "precision_mode": ("force_fp16", "allow_fp32_to_fp16", "must_keep_origin_dtype", "allow_mix_precision"),
-        "op_select_impl_mode": ("high_performance", "high_precision"),
-        "fusion_switch_config_path": (),
-        "buffer_optimize_mode": ("l1_optimize", "l2_optimize", "off_optimize", "l1_and_l2_optimize"),
-    }
-
-
-class GpuOptions(GPUDeviceInfo):
-    pass
-
-
-class AclOptions(AscendDeviceInfo):
-    pass
+        pass
 
 
 class Context:
-    def __init__(self, **options: Any) -> None:
-        self.thread_num: int | None = None
-        self._devices: set[type] = set()
-        for name, value in options.items():
-            choice("an option of Context", name, ("thread_num", "thread_affinity_core_list", "enable_parallel"))
-            if name == "thread_num":
-                self.thread_num = number(name, value, 1)
-            elif name == "enable_parallel":
-                flag(name, value)
-            else:
-                expect(isinstance(value, list | tuple), name, "a list of core numbers", value)
-                distinct(name, value, number)
+    """Only the thread count has an effect."""
 
-    def append_device_info(self, device_info: DeviceInfoContext) -> None:
-        wanted = "a CPUDeviceInfo, GPUDeviceInfo or AscendDeviceInfo"
-        expect(isinstance(device_info, DeviceInfoContext), "device_info", wanted, device_info)
-        if type(device_info) in self._devices:
-            raise RuntimeError(f"this context has a {type(device_info).__name__} already; append each kind once")
-        self._devices.add(type(device_info))
+    def __init__(self, **options: Any) -> None:
+        for name in options:
+            choice("an option of Context", name, ("thread_num", "thread_affinity_core_list", "enable_parallel"))
+        self.thread_num = number("thread_num", options["thread_num"], 1) if "thread_num" in options else None
+
+    def append_device_info(self, device_info: DeviceOptions) -> None:
+        pass

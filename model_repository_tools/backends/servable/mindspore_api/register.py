@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import os
+import textwrap
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ from tritongate_core.contract.rows import Failure
 from tritongate_core.model_formats import FORMATS
 
 from . import arguments
-from .arguments import AclOptions, Context, GpuOptions
+from .arguments import Context, DeviceOptions
 from .definition import ARGMAX, DeclaredModel, Definition, MethodDefinition, Stage
 from .values import Instances, Outcome, from_stage, to_stage
 
@@ -34,7 +36,6 @@ class MethodBuilder:
     function: Callable[..., Any]
     value_count: int = 0
     stages: list[Stage] = field(default_factory=list)
-    legacy_steps: list[str] = field(default_factory=list)
 
     def placeholders(self, count: int) -> tuple[Placeholder, ...]:
         self.value_count += count
@@ -82,14 +83,14 @@ class Registry:
 registries: list[Registry] = []
 
 
-def current_registry() -> Registry:
+def _current_registry() -> Registry:
     if not registries or registries[-1].closed:
         raise RuntimeError("models, methods and stages can only be declared while servable_config.py is imported")
     return registries[-1]
 
 
-def current_method(caller: str) -> MethodBuilder:
-    builder = current_registry().method_builder
+def _current_method(caller: str) -> MethodBuilder:
+    builder = _current_registry().method_builder
     if builder is None:
         raise RuntimeError(f"{caller} can only be called in a function under @register_method")
     return builder
@@ -98,7 +99,7 @@ def current_method(caller: str) -> MethodBuilder:
 class Model:
     def __init__(self, model_key: str) -> None:
         self.model_key = model_key
-        self._registry = current_registry()
+        self._registry = _current_registry()
 
     def call(self, *args: Any, subgraph: int = 0) -> Any:
         """`call(a, b)` runs one instance, and `call([[a, b], ...])` several."""
@@ -130,7 +131,7 @@ def declare_model(
     model_file: str | Sequence[str],
     model_format: str,
     with_batch_dim: bool = True,
-    options: GpuOptions | AclOptions | None = None,
+    options: DeviceOptions | None = None,
     without_batch_dim_inputs: int | Sequence[int] | None = None,
     context: Context | None = None,
     config_file: str | None = None,
@@ -138,14 +139,10 @@ def declare_model(
     files = arguments.distinct("model_file", model_file, arguments.text)
     arguments.expect(files, "model_file", "a file's name, or a list of them", model_file)
     arguments.choice("model_format", arguments.text("model_format", model_format).lower(), _FORMAT_NAMES)
-    if context is not None:
-        arguments.expect(isinstance(context, Context), "context", "a Context", context)
-    elif options is not None:
-        arguments.expect(isinstance(options, GpuOptions | AclOptions), "options", "GpuOptions or AclOptions", options)
+    arguments.expect(isinstance(context, Context | None), "context", "a Context", context)
     if config_file is not None:
-        arguments.text("config_file", config_file)
-        current_registry().definition.notes.append(f"config_file {config_file!r} tunes MindSpore Lite, and is ignored")
-    for other in current_registry().definition.models.values():
+        _current_registry().definition.notes.append(f"config_file {config_file!r} tunes MindSpore Lite, and is ignored")
+    for other in _current_registry().definition.models.values():
         if repeated := set(files).intersection(other.files):
             raise RuntimeError(f"{min(repeated)} was declared already, at {other.place}; use that Model again")
     threads = context.thread_num if context else None
@@ -159,15 +156,12 @@ def declare_distributed(
     without_batch_dim_inputs: int | Sequence[int] | None = None,
     enable_pipeline_infer: bool = False,
 ) -> Model:
-    """`mindspore_serving.server.distributed.declare_servable`."""
-    arguments.number("rank_size", rank_size, 1)
-    arguments.number("stage_size", stage_size, 1)
-    arguments.flag("enable_pipeline_infer", enable_pipeline_infer)
-    return _declare(current_registry().definition.name, (), with_batch_dim, without_batch_dim_inputs, None)
+    """`distributed.declare_servable`. The user's own Triton model spreads the work, so the sizes are not used."""
+    return _declare(_current_registry().definition.name, (), with_batch_dim, without_batch_dim_inputs, None)
 
 
 def _declare(key: str, files: tuple[str, ...], with_batch_dim: Any, unbatched: Any, threads: int | None) -> Model:
-    registry = current_registry()
+    registry = _current_registry()
     models = registry.definition.models
     if models and not (files and all(model.files for model in models.values())):
         raise RuntimeError("a distributed model must be the servable's only model; move the others to a new servable")
@@ -182,7 +176,7 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
     names = arguments.distinct("output_names", output_names, arguments.text)
 
     def register(function: _F) -> _F:
-        registry, name = current_registry(), function.__name__
+        registry, name = _current_registry(), function.__name__
         if name in registry.definition.methods:
             raise RuntimeError(f"there is a method {name} already; rename one")
         parameters = inspect.signature(function).parameters
@@ -201,11 +195,6 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
         outputs = builder.indexes(f"what method {name} returns", items)
         if len(outputs) != len(names):
             raise RuntimeError(f"method {name} returns {len(outputs)} values, but output_names has {len(names)}")
-        legacy = builder.legacy_steps
-        if legacy and len(legacy) != len(builder.stages):
-            raise RuntimeError(f"method {name} mixes add_stage with {legacy[0]}; use add_stage throughout")
-        if legacy and "call_servable" not in legacy:
-            raise RuntimeError(f"method {name} has {legacy[0]} but no call_servable; use add_stage")
         registry.definition.methods[name] = MethodDefinition(
             name, tuple(parameters), names, tuple(builder.stages), outputs
         )
@@ -217,9 +206,7 @@ def register_method(output_names: str | Sequence[str]) -> Callable[[_F], _F]:
 def add_stage(
     stage: Any, *args: Placeholder, outputs_count: int, batch_size: int | None = None, tag: str | None = None
 ) -> Any:
-    registry, builder = current_registry(), current_method("add_stage")
-    if tag is not None:
-        arguments.text("tag", tag)
+    registry, builder = _current_registry(), _current_method("add_stage")
     inputs = builder.indexes("each input of a stage", args)
     arguments.number("outputs_count", outputs_count)
     if isinstance(stage, Model):
@@ -257,3 +244,52 @@ def _register_function(definition: Definition, stage: Stage, function: Callable[
 def _arity(stage: Stage) -> str:
     batched = "" if stage.batch_size is None else ", with batch_size"
     return f"{len(stage.inputs)} inputs and {stage.outputs_count} outputs{batched}"
+
+
+# The API from before MindSpore Serving 1.5.
+
+
+def declare_servable(
+    servable_file: str,
+    model_format: str,
+    with_batch_dim: bool = True,
+    options: DeviceOptions | None = None,
+    without_batch_dim_inputs: int | Sequence[int] | None = None,
+) -> Model:
+    return declare_model(servable_file, model_format, with_batch_dim, options, without_batch_dim_inputs)
+
+
+def call_preprocess(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_preprocess", preprocess_fun, args)
+
+
+def call_preprocess_pipeline(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_preprocess_pipeline", preprocess_fun, args)
+
+
+def call_postprocess(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_postprocess", postprocess_fun, args)
+
+
+def call_postprocess_pipeline(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_postprocess_pipeline", postprocess_fun, args)
+
+
+def call_servable(*args: Placeholder) -> Any:
+    keys = list(_current_registry().definition.models)
+    if len(keys) != 1:
+        raise RuntimeError(f"call_servable needs exactly one model declared above it, not {len(keys)}; use add_stage")
+    return _add_legacy_stage("call_servable", Model(keys[0]), args)
+
+
+def _add_legacy_stage(name: str, stage: Any, args: Sequence[Placeholder]) -> Any:
+    """The call takes no output count, so that is read from the method's statement `a, b = name(...)`."""
+    definition = ast.parse(textwrap.dedent(inspect.getsource(_current_method(name).function))).body[0]
+    for statement in getattr(definition, "body", ()):
+        match statement:
+            case ast.Assign([target, *_], ast.Call(ast.Attribute(attr=called) | ast.Name(id=called))) if called == name:
+                count = len(target.elts) if isinstance(target, ast.Tuple | ast.List) else 1
+                return add_stage(stage, *args, outputs_count=count, batch_size=0 if "pipeline" in name else None)
+    raise RuntimeError(
+        f"write `x = {name}(...)` directly in the method's body, outside any loop or branch; or use add_stage"
+    )

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
-import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
 from types import ModuleType
@@ -12,20 +11,31 @@ from typing import Any
 
 import numpy as np
 
-from . import arguments, legacy, register
+_Modules = Mapping[str, tuple[str, str]]
+"""For each module, the file of ours that implements it, and the names that it offers. `a=b` offers our `b` as `a`."""
 
-_SERVER, _DATASET = "mindspore_serving.server", "mindspore.dataset"
+_PACKAGE = ("", "")
+_REGISTER = (
+    "register",
+    """declare_model Model register_method add_stage Context declare_servable call_servable call_preprocess
+    call_postprocess call_preprocess_pipeline call_postprocess_pipeline CPUDeviceInfo=DeviceOptions
+    GPUDeviceInfo=DeviceOptions AscendDeviceInfo=DeviceOptions GpuOptions=DeviceOptions AclOptions=DeviceOptions""",
+)
 _VISION = ("vision", "HWC2CHW CenterCrop Decode Inter Normalize Rescale Resize")
-_ON_DEMAND = {
-    # For each module, the file of ours that implements it and the names that it offers. These are imported only when
-    # a servable asks for them, because OpenCV may not be installed.
-    "mindspore": None,
-    _DATASET: ("dataset", "GeneratorDataset"),
-    f"{_DATASET}.transforms": ("dataset", "Compose"),
-    f"{_DATASET}.transforms.c_transforms": ("dataset", "Compose"),
-    f"{_DATASET}.vision": _VISION,
-    f"{_DATASET}.vision.c_transforms": _VISION,
-    f"{_DATASET}.vision.utils": _VISION,
+_SERVING_MODULES: _Modules = {
+    "mindspore_serving": _PACKAGE,
+    "mindspore_serving.server": _PACKAGE,
+    "mindspore_serving.server.register": _REGISTER,
+    "mindspore_serving.server.distributed": ("register", "declare_servable=declare_distributed"),
+}
+_MINDSPORE_MODULES: _Modules = {
+    "mindspore": _PACKAGE,
+    "mindspore.dataset": ("dataset", "GeneratorDataset"),
+    "mindspore.dataset.transforms": ("dataset", "Compose"),
+    "mindspore.dataset.transforms.c_transforms": ("dataset", "Compose"),
+    "mindspore.dataset.vision": _VISION,
+    "mindspore.dataset.vision.c_transforms": _VISION,
+    "mindspore.dataset.vision.utils": _VISION,
 }
 _EXTRAS = {"cv2": "vision", "PIL": "vision", "mindspore": "mindir"}
 
@@ -33,23 +43,22 @@ _EXTRAS = {"cv2": "vision", "PIL": "vision", "mindspore": "mindir"}
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     _restore_removed_aliases()
-    finder = _Finder()
-    serving = _serving_modules()
-    sys.modules.update(serving)  # Overrides an installed mindspore_serving, which would record nothing for us.
-    sys.meta_path.append(finder)  # Last, so that an installed MindSpore takes precedence.
+    serving, mindspore = _Finder(_SERVING_MODULES), _Finder(_MINDSPORE_MODULES)
+    # An installed MindSpore takes precedence. An installed mindspore_serving must not: it would record nothing for us.
+    sys.meta_path[:] = [serving, *sys.meta_path, mindspore]
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
-        for name in (*serving, *finder.created):
-            sys.modules.pop(name, None)
+        for finder in (serving, mindspore):
+            sys.meta_path.remove(finder)
+            for name in finder.created:
+                sys.modules.pop(name, None)
 
 
 def is_missing(error: ImportError) -> bool:
     """Whether the module was not found, or is a substitute, which has only some of the original's names."""
-    name = error.name or ""
-    substituted = isinstance(getattr(sys.modules.get(name), "__loader__", None), _Finder)
-    return isinstance(error, ModuleNotFoundError) or substituted or name.partition(".")[0] == "mindspore_serving"
+    substituted = isinstance(getattr(sys.modules.get(error.name or ""), "__loader__", None), _Finder)
+    return isinstance(error, ModuleNotFoundError) or substituted
 
 
 def remedy(missing: str) -> str:
@@ -61,54 +70,30 @@ def remedy(missing: str) -> str:
     return "install it in this environment, or put it in the servable's folder"
 
 
-def _members(module: ModuleType, names: str) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in names.split()}
-
-
-def _serving_modules() -> dict[str, ModuleType]:
-    api = {
-        **_members(register, "declare_model Model register_method add_stage"),
-        **_members(arguments, "Context CPUDeviceInfo GPUDeviceInfo AscendDeviceInfo GpuOptions AclOptions"),
-        **_members(legacy, "declare_servable call_servable call_preprocess call_postprocess"),
-        **_members(legacy, "call_preprocess_pipeline call_postprocess_pipeline"),
-    }
-    contents: dict[str, Mapping[str, Any]] = {
-        "mindspore_serving": {},
-        _SERVER: {},
-        f"{_SERVER}.register": api,
-        f"{_SERVER}.distributed": {"declare_servable": register.declare_distributed},
-    }
-    modules: dict[str, ModuleType] = {}
-    for name, members in contents.items():
-        modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
-        vars(modules[name]).update(members)
-        parent, _, last = name.rpartition(".")
-        if parent:
-            setattr(modules[parent], last, modules[name])
-    return modules
-
-
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self) -> None:
+    """Imports a file of ours only when a servable asks for it, because OpenCV may not be installed."""
+
+    def __init__(self, modules: _Modules) -> None:
+        self._modules = modules
         self.created: list[str] = []
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> Any:
-        return importlib.machinery.ModuleSpec(fullname, self, is_package=True) if fullname in _ON_DEMAND else None
+        return importlib.machinery.ModuleSpec(fullname, self, is_package=True) if fullname in self._modules else None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         self.created.append(name)
-        if source := _ON_DEMAND[name]:
-            file, names = source
-            vars(module).update(_members(importlib.import_module(f".{file}", __package__), names))
+        file, offered = self._modules[name]
+        for theirs, _, ours in (entry.partition("=") for entry in offered.split()):
+            setattr(module, theirs, getattr(importlib.import_module(f".{file}", __package__), ours or theirs))
 
         def missing(member: str) -> Any:
-            if f"{name}.{member}" in _ON_DEMAND:
+            if f"{name}.{member}" in self._modules:
                 return importlib.import_module(f"{name}.{member}")
             parent = name.rpartition(".")[0]
             if parent and parent not in self.created and not member.startswith("_"):
                 return getattr(sys.modules[parent], member)  # Recent MindSpore has the operators in the parent.
-            raise AttributeError(f"{name}.{member} needs MindSpore itself; {remedy(name)}")
+            raise AttributeError(f"{name}.{member} is not provided; {remedy(name)}")
 
         vars(module)["__getattr__"] = missing
 
