@@ -9,9 +9,10 @@ from tests.support import corpus, eas
 from tests.support.models import spec
 from tests.support.packing import PACKERS
 from tritongate.client import Client
-from tritongate.compare.interface import TensorOrder
-from tritongate.compare.positions import with_names
+from tritongate.compare.interface import Side, TensorOrder
 from tritongate_core.compare.answers import Answer
+from tritongate_core.compare.differences import Tolerance
+from tritongate_core.compare.verdict import judge_parts
 from tritongate_core.errors import InvalidArgumentError, UserError
 from tritongate_core.manifest import EAS_BODIES, Policy
 from tritongate_core.request_files import Sample, read_samples, read_warmup
@@ -144,16 +145,17 @@ def test_a_file_of_another_body_names_the_flag(tmp_path, name, actual):
 class EchoSide:
     remote = True
 
-    def __init__(self, order):
-        self.takes_positions, self.tensor_order = order is None, lambda: order
+    def __init__(self, takes_positions):
+        self.takes_positions = takes_positions
 
     def answer(self, sample):
         self.sent = sample
-        return Answer([dict.fromkeys(sample.outputs, 1)])
+        return Answer([dict.fromkeys(sample.outputs, np.ones(1))])
 
 
 def test_a_service_that_cannot_describe_itself_is_compared_by_the_other_side_s_names():
-    old, new = EchoSide(None), EchoSide(TensorOrder(["x", "n"], ["y", "z"]))
-    answers = [side.answer(Sample("", {"#0": 1, "#1": 2}, ("#1",))) for side in with_names([old, new])]
+    old, new, order = EchoSide(True), EchoSide(False), TensorOrder(["x", "n"], ["y", "z"])
+    answers = [Side(one, order, "predict").answer(Sample("", {"#0": 1, "#1": 2}, ("#1",))) for one in (old, new)]
     assert (old.sent.values, new.sent.values) == ({"#0": 1, "#1": 2}, {"x": 1, "n": 2})
-    assert [answer.parts for answer in answers] == [[{"z": 1}]] * 2
+    (part,) = judge_parts(*answers, Tolerance(), {})
+    assert {name: one.problem for name, one in part.differences.items()} == {"z": None}

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from tritongate.client.errors import NotFoundError
-from tritongate.client.transport import TransportReply
+from tritongate.client.errors import NotFoundError, error_for
+from tritongate_core.compare.answers import Answer, CallFailure
+from tritongate_core.compare.replies import RawReply
 from tritongate_core.tensor import Tensor
 
 _T = TypeVar("_T")
@@ -13,12 +14,12 @@ Tensors = Mapping[str, Tensor]
 
 
 class PreparedCall(NamedTuple, Generic[_T]):
-    """An encoded request that any endpoint can be sent, and the function that decodes its reply."""
+    """An encoded request that any endpoint can be sent, and the function that reads its reply."""
 
     route: str
     body: bytes | None
-    decode: Callable[[TransportReply], _T]
-    """May raise a retryable error, because MindSpore Serving reports its errors inside a successful reply."""
+    read: Callable[[RawReply], _T]
+    """Raises ClientError if the call failed as a whole."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,16 @@ class Description:
 class TensorCalls(Protocol):
     """The calls of a protocol that takes tensors."""
 
-    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]: ...
+    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Answer]: ...
 
     def describe(self, signature: str) -> PreparedCall[Description]: ...
+
+
+def accepted(answer: Answer, output_filter: Sequence[str] = ()) -> Answer:
+    """Raises the error of a call that failed. Give an `output_filter` if the request could not carry it."""
+    if isinstance(failure := answer.parts[0], CallFailure):
+        raise error_for(failure)
+    return answer.map_outputs(lambda outputs: select_outputs(outputs, output_filter, "signature"))
 
 
 def select_outputs(outputs: Mapping[str, _T], names: Sequence[str], owner: str) -> dict[str, _T]:

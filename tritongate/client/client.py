@@ -2,22 +2,26 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tritongate.client import errors, mindspore
-from tritongate.client.calls import Description, PreparedCall, TensorCalls, Tensors, select_outputs
+from tritongate.client.calls import Description, PreparedCall, TensorCalls, select_outputs
 from tritongate.client.eas import EasCalls
 from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
 from tritongate.client.inputs import UNNAMED, by_name, to_tensors
-from tritongate.client.mindspore import InstanceResults
-from tritongate.client.tf_serving import TfServingCalls
-from tritongate.client.tf_serving_rest import TfServingRestCalls
+from tritongate.client.tf_serving import TfServingGrpcCalls, TfServingRestCalls
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, PREDICT, CallTarget, Url, parse_url
+from tritongate_core.compare.answers import Answer, CallFailure, Outputs
+from tritongate_core.compare.replies import RawReply
 from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.eas.bodies import BODIES
-from tritongate_core.wire.values import is_typed, to_own_array
+from tritongate_core.wire.values import is_typed
+
+InstanceResults = list[dict[str, Any] | errors.ClientError]
+_Instances = Sequence[Mapping[str, Any]]
+"""The inputs of each of a servable's instances. A call with tensors has just one."""
 
 DEFAULT_TIMEOUT = 60.0  # seconds
 _MAX_TIMEOUT = 1e7  # seconds; gRPC and sockets overflow on much larger values
@@ -116,10 +120,21 @@ class Client:
 
     def encode(self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = ()) -> bytes:
         """The body that `predict` would send, for example to feed a load generator."""
-        values, context = by_name(inputs), self._context(None, blocking=True)
-        if self.protocol == MINDSPORE:
-            return mindspore.predict(self._target, signature, [values]).body or b""
-        return run_blocking(self._prepare_tensors(values, signature, _output_names(outputs), context)).body or b""
+        context = self._context(None, blocking=True)
+        return run_blocking(self._prepare([by_name(inputs)], signature, _output_names(outputs), context)).body or b""
+
+    def answer(
+        self, instances: _Instances, signature: str, outputs: Sequence[str], check: Callable[[RawReply], None]
+    ) -> Answer:
+        """For `tritongate compare`, and not public. `check` sees each reply first, and may raise UserError."""
+        context = self._context(None, blocking=True)
+        call = run_blocking(self._prepare(instances, signature, _output_names(outputs), context))
+
+        def read(reply: RawReply) -> Answer:
+            check(reply)
+            return call.read(reply)
+
+        return run_blocking(self._endpoints.call(call._replace(read=read), context, idempotent=self._idempotent))
 
     def close(self) -> None:
         self._endpoints.close()
@@ -141,23 +156,47 @@ class Client:
         return CallContext(time.monotonic() + seconds, blocking)
 
     async def _predict(self, inputs: Any, signature: str, names: Sequence[str], context: CallContext) -> dict[str, Any]:
-        values, outputs = by_name(inputs), _output_names(names)
-        if self.protocol == MINDSPORE:
-            (answer,) = await self._predict_instances([values], signature, context)
-            if isinstance(answer, errors.ClientError):
-                raise answer
-            return select_outputs(answer, outputs, "method")
+        outputs = _output_names(names)
+        (result,) = await self._results([by_name(inputs)], signature, outputs, context)
+        if isinstance(result, errors.ClientError):
+            raise result
+        return select_outputs(result, outputs, "method") if self.protocol == MINDSPORE else result
+
+    async def _predict_instances(self, instances: Iterable[Any], method: str, context: CallContext) -> InstanceResults:
+        if self.protocol != MINDSPORE:
+            raise errors.InputError("only MindSpore Serving takes instances; call predict")
+        listed = [instances] if isinstance(instances, Mapping) else list(instances)
+        # MindSpore Serving never answers a request that has no instance.
+        return await self._results(listed, method, (), context) if listed else []
+
+    async def _results(
+        self, instances: _Instances, signature: str, outputs: Sequence[str], context: CallContext
+    ) -> InstanceResults:
         try:
-            call = await self._prepare_tensors(values, signature, outputs, context)
-            tensors = await self._endpoints.call(call, context, idempotent=self._idempotent)
+            call = await self._prepare(instances, signature, outputs, context)
+            answer = await self._endpoints.call(call, context, idempotent=self._idempotent)
         except _REJECTIONS:
             self._descriptions.pop(signature, None)  # It may be stale: a new version can take other types.
             raise
-        return {name: to_own_array(tensor) for name, tensor in tensors.items()}
+        return [
+            errors.error_for(part, of_instance=True) if isinstance(part, CallFailure) else self._own_values(part)
+            for part in answer.parts
+        ]
 
-    async def _prepare_tensors(
-        self, values: Mapping[str, Any], signature: str, outputs: Sequence[str], context: CallContext
-    ) -> PreparedCall[Tensors]:
+    def _own_values(self, outputs: Outputs) -> dict[str, Any]:
+        """Writable arrays, and a servable's strings as they are. Only EAS gives its outputs in an order."""
+        values: dict[str, Any] = {}
+        for name in outputs if self.protocol == EAS else sorted(outputs):
+            is_string = self.protocol == MINDSPORE and outputs[name].dtype == object and not outputs[name].shape
+            values[name] = outputs[name].item() if is_string else outputs[name].copy()
+        return values
+
+    async def _prepare(
+        self, instances: _Instances, signature: str, outputs: Sequence[str], context: CallContext
+    ) -> PreparedCall[Answer]:
+        if self.protocol == MINDSPORE:
+            return mindspore.predict(self._target, signature, instances)
+        (values,) = instances
         description = self._descriptions.get(signature)
         if self._target.call != PREDICT and list(values) == [UNNAMED]:
             values = {"inputs": values[UNNAMED]}  # Every classify and regress signature calls its input this.
@@ -192,15 +231,6 @@ class Client:
         description = self._descriptions[signature] = await self._endpoints.call(call, context, idempotent=True)
         return description
 
-    async def _predict_instances(self, instances: Iterable[Any], method: str, context: CallContext) -> InstanceResults:
-        if self.protocol != MINDSPORE:
-            raise errors.InputError("only MindSpore Serving takes instances; call predict")
-        listed = [instances] if isinstance(instances, Mapping) else list(instances)
-        if not listed:  # MindSpore Serving never answers a request that has no instance.
-            return []
-        call = mindspore.predict(self._target, method, listed)
-        return await self._endpoints.call(call, context, idempotent=self._idempotent)
-
 
 def _checked_timeout(timeout: float) -> float:
     if math.isnan(timeout) or timeout <= 0:
@@ -214,8 +244,8 @@ def _output_names(outputs: Sequence[str]) -> list[str]:
 
 def _tensor_calls(target: CallTarget, eas_body: str) -> TensorCalls:
     if target.protocol == EAS:
-        return EasCalls(BODIES[eas_body])
-    return TfServingRestCalls(target) if target.rest else TfServingCalls(target)
+        return EasCalls(eas_body)
+    return TfServingRestCalls(target) if target.rest else TfServingGrpcCalls(target)
 
 
 def _open_transport(url: Url, credentials: Credentials) -> Transport:

@@ -1,46 +1,36 @@
-"""Encodes calls to EAS, and decodes its replies."""
+"""The calls to EAS."""
 
-import importlib.util
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
-from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors, select_outputs
+from tritongate.client.calls import Description, PreparedCall, TensorInfo, Tensors, accepted
 from tritongate.client.errors import InputError, NotFoundError
-from tritongate.client.transport import TransportReply
+from tritongate_core.compare.answers import Answer
+from tritongate_core.compare.replies import RawReply, http_body, read_eas
+from tritongate_core.manifest import Policy
 from tritongate_core.wire.eas import EasRequest, tf_body
-from tritongate_core.wire.eas.bodies import EasBody
-
-_OWN_CODECS = ("zstd", "lz4", "snappy")  # urllib3 undoes gzip and deflate.
-_MAX_REPLY_BYTES = 2**31 - 1  # Protobuf's limit.
+from tritongate_core.wire.eas.bodies import BODIES
 
 
-@dataclass(frozen=True)
 class EasCalls:
-    body_format: EasBody
+    def __init__(self, eas_body: str) -> None:
+        self._policy, self._format = Policy(eas_body=eas_body), BODIES[eas_body]
 
-    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Tensors]:
-        body_format = self.body_format
-        if body_format.by_position and signature:
-            raise InputError(f"{body_format.title} cannot name a signature; leave it out")
-        body = body_format.encode_request(EasRequest(signature, inputs, tuple(outputs)))
+    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Answer]:
+        if self._format.by_position and signature:
+            raise InputError(f"{self._format.title} cannot name a signature; leave it out")
+        body = self._format.encode_request(EasRequest(signature, inputs, tuple(outputs)))
         if not body:
             raise InputError("the request is empty, which asks EAS for a description; give inputs, or a signature")
-
-        def decode(reply: TransportReply) -> Tensors:
-            tensors = body_format.decode_response(_decompressed(reply), outputs)
-            if not tensors:
-                raise ValueError("it holds no output")
-            return select_outputs(tensors, outputs, "service") if body_format.by_position else tensors
-
-        return PreparedCall("", body, decode)
+        selected = outputs if self._format.by_position else ()
+        return PreparedCall("", body, lambda reply: accepted(read_eas(reply, self._policy, None, outputs), selected))
 
     def describe(self, signature: str) -> PreparedCall[Description]:
-        def decode(reply: TransportReply) -> Description:
+        def read(reply: RawReply) -> Description:
             try:
-                value = json.loads(reply.body)
+                value = json.loads(http_body(reply))
                 found = Description(value["signature_name"], _infos(value["inputs"]), _infos(value["outputs"]))
             except (ValueError, KeyError, TypeError):
                 raise ValueError("it is not an EAS service's description") from None
@@ -48,17 +38,7 @@ class EasCalls:
                 raise NotFoundError(f"the service describes only its signature {found.signature!r}")
             return found
 
-        return PreparedCall("?" + urlencode({"signature_name": signature}) if signature else "", None, decode)
-
-
-def _decompressed(reply: TransportReply) -> bytes:
-    if reply.encoding not in _OWN_CODECS:
-        return reply.body
-    if not importlib.util.find_spec("cramjam"):
-        raise ValueError(f"it is compressed with {reply.encoding}, which needs: pip install cramjam")
-    from tritongate_core.wire import compression
-
-    return compression.decompress(reply.encoding, reply.body, _MAX_REPLY_BYTES)
+        return PreparedCall("?" + urlencode({"signature_name": signature}) if signature else "", None, read)
 
 
 def _infos(tensors: Sequence[Mapping[str, Any]]) -> dict[str, TensorInfo]:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tritongate.client import errors
 from tritongate.client.calls import PreparedCall
-from tritongate.client.transport import Transport, TransportReply
+from tritongate.client.transport import Transport
+from tritongate_core.compare.replies import RawReply, failure_of
+from tritongate_core.errors import UserError
 
 _T = TypeVar("_T")
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.2, 5.0  # seconds
@@ -53,9 +55,7 @@ class Endpoints:
                 if timeout <= 0:
                     raise failure
                 try:
-                    reply = await _send(transport, call, delay, timeout, blocking=context.blocking)
-                    with errors.decoding_reply():
-                        return call.decode(reply)
+                    return _read(call, await _send(transport, call, delay, timeout, blocking=context.blocking))
                 except errors.ClientError as error:
                     if isinstance(error, errors.UnavailableError | errors.DeadlineError):
                         self._unhealthy_until[transport] = time.monotonic() + _UNHEALTHY_SECONDS
@@ -80,9 +80,16 @@ class Endpoints:
             transport.close()
 
 
-async def _send(
-    to: Transport, call: PreparedCall[Any], delay: float, timeout: float, *, blocking: bool
-) -> TransportReply:
+def _read(call: PreparedCall[_T], reply: RawReply) -> _T:
+    try:
+        return call.read(reply)
+    except (errors.ClientError, UserError):
+        raise
+    except Exception as error:  # Each library has errors of its own for damaged data.
+        raise errors.error_for(failure_of(error)) from None
+
+
+async def _send(to: Transport, call: PreparedCall[Any], delay: float, timeout: float, *, blocking: bool) -> RawReply:
     if blocking:
         if delay:
             time.sleep(delay)

@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 
-from google.protobuf.message import DecodeError
-
+from tritongate_core.compare.answers import CallFailure
 from tritongate_core.errors import CallError
-from tritongate_core.wire.causes import Category, reason
+from tritongate_core.wire.causes import Category
 
 
 class ClientError(Exception):
     """Used itself only for an error of MindSpore's REST API that does not tell its cause."""
 
-    category: Category | None = None
+    failure: CallFailure | None = None
+    """What the server's reply was read as. None if there was no reply."""
 
     def __init__(self, message: str, status: int | str | None = None, *, retryable: bool = False) -> None:
         super().__init__(message)
@@ -25,8 +25,6 @@ class ClientError(Exception):
 class BadRequestError(ClientError):
     """The service, or its model, rejected the request as invalid."""
 
-    category = Category.BAD_REQUEST
-
 
 class InputError(BadRequestError, ValueError):
     """The inputs cannot be encoded without changing them, so nothing was sent."""
@@ -35,25 +33,17 @@ class InputError(BadRequestError, ValueError):
 class UnauthorizedError(ClientError):
     """The token is missing or wrong."""
 
-    category = Category.UNAUTHORIZED
-
 
 class NotFoundError(ClientError):
     """No such service, version or method."""
-
-    category = Category.NOT_FOUND
 
 
 class OverloadedError(ClientError):
     """The service's queue is full, or its rate limit is reached."""
 
-    category = Category.OVERLOADED
-
 
 class UnavailableError(ClientError):
     """The service is not ready."""
-
-    category = Category.UNAVAILABLE
 
 
 class UnreachableError(UnavailableError):
@@ -63,33 +53,30 @@ class UnreachableError(UnavailableError):
 class DeadlineError(ClientError):
     """The client's timeout, or the service's deadline, has passed."""
 
-    category = Category.DEADLINE
-
 
 class ServerError(ClientError):
     """The server failed, or its answer cannot be read."""
 
-    category = Category.SERVER_ERROR
-
 
 _ERRORS = {
-    kind.category: kind
-    for kind in (
-        BadRequestError,
-        UnauthorizedError,
-        NotFoundError,
-        OverloadedError,
-        UnavailableError,
-        DeadlineError,
-        ServerError,
-    )
+    Category.BAD_REQUEST: BadRequestError,
+    Category.UNAUTHORIZED: UnauthorizedError,
+    Category.NOT_FOUND: NotFoundError,
+    Category.OVERLOADED: OverloadedError,
+    Category.UNAVAILABLE: UnavailableError,
+    Category.DEADLINE: DeadlineError,
+    Category.SERVER_ERROR: ServerError,
 }
 _RETRYABLE = (429, 450, 503)
 
 
-def error_for(cause: int, text: str, status: int | str | None) -> ClientError:
-    """`status` is the code that the server answered with, in its own protocol."""
-    return _ERRORS[Category.of(cause)](text, status, retryable=cause in _RETRYABLE)
+def error_for(failure: CallFailure, *, of_instance: bool = False) -> ClientError:
+    """An instance's error is never retryable, since the request's other instances have run."""
+    kind = _ERRORS[Category.of(failure.cause)] if failure.cause else ClientError
+    kind = ServerError if failure.status == "CANCELLED" else kind  # Not by us, or we would not be reading the reply.
+    error = kind(failure.text, failure.status, retryable=failure.cause in _RETRYABLE and not of_instance)
+    error.failure = failure
+    return error
 
 
 @contextlib.contextmanager
@@ -101,11 +88,3 @@ def encoding_request() -> Iterator[None]:
         raise InputError(str(error)) from None
     except UnicodeEncodeError as error:
         raise InputError(f"the name {error.object[:200]!r} is not valid Unicode") from None
-
-
-@contextlib.contextmanager
-def decoding_reply() -> Iterator[None]:
-    try:
-        yield
-    except (CallError, DecodeError, ValueError) as error:
-        raise ServerError(f"the answer cannot be read: {reason(error)}; check the URL, and eas_body for EAS") from None

@@ -4,13 +4,15 @@ import contextlib
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 from tritongate.client import errors
-from tritongate.client.transport import CONNECT_SECONDS, Credentials, TransportReply
+from tritongate.client.transport import CONNECT_SECONDS, Credentials
 from tritongate.client.urls import Url
-from tritongate_core.wire import causes
+from tritongate_core.compare.replies import RawReply
+from tritongate_core.wire import causes, grpc_frames
 
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -45,14 +47,14 @@ class GrpcTransport:
         else:
             self._channel = grpc.insecure_channel(name, _OPTIONS)
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
+    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         try:
             reply, call = self._channel.unary_unary(route).with_call(body, timeout, self._metadata)
         except grpc.RpcError as error:
-            raise self._translate(error) from None
-        return TransportReply(reply, _cause_trailer(call))
+            return self._reply(error)
+        return self._reply(call, reply)
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         """Uses the blocking channel's futures, because a grpc.aio channel would be tied to one event loop."""
         import asyncio
 
@@ -66,26 +68,24 @@ class GrpcTransport:
         call.add_done_callback(wake)
         try:
             await done.wait()
-            return TransportReply(call.result(), _cause_trailer(call))
+            return self._reply(call, call.result())
         except grpc.RpcError as error:
-            raise self._translate(error) from None
+            return self._reply(error)
         finally:
             call.cancel()
 
-    def _translate(self, error: Any) -> errors.ClientError:
-        code, text = error.code().name, error.details() or f"{self._address} gave no reason"
-        if cause := _cause_trailer(error):
-            return errors.error_for(cause, text, code)
-        if code == "UNAVAILABLE" and _NEVER_CONNECTED.match(text):
-            reason = re.sub(r".*(Failed to connect to remote host|last error: \w+): ", "", text)
-            return errors.UnreachableError(f"cannot connect to {self._address} ({reason})", retryable=True)
-        if code == "UNAVAILABLE" and _CONNECTION_LOST.match(text):
-            return errors.UnreachableError(f"the connection to {self._address} broke ({text})", code)
-        return errors.error_for(causes.of_grpc(code, text), text, code)
+    def _reply(self, call: Any, message: bytes = b"") -> RawReply:
+        """The reply as it was before the gRPC library took it apart."""
+        headers = dict([*(call.initial_metadata() or ()), *(call.trailing_metadata() or ())])
+        code, text = call.code(), call.details() or ""
+        if code is grpc.StatusCode.UNAVAILABLE and not causes.stated(headers):
+            if _NEVER_CONNECTED.match(text):
+                reason = re.sub(r".*(Failed to connect to remote host|last error: \w+): ", "", text)
+                raise errors.UnreachableError(f"cannot connect to {self._address} ({reason})", retryable=True) from None
+            if _CONNECTION_LOST.match(text):
+                raise errors.UnreachableError(f"the connection to {self._address} broke ({text})", code.name) from None
+        headers |= {"grpc-status": str(code.value[0]), "grpc-message": quote(text)}
+        return RawReply(200, headers, len(message).to_bytes(grpc_frames.PREFIX_BYTES) + message)
 
     def close(self) -> None:
         self._channel.close()
-
-
-def _cause_trailer(call: Any) -> int | None:
-    return causes.stated(dict(call.trailing_metadata() or ()))

@@ -7,17 +7,18 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
-from typing import cast
+from typing import Any, cast
 
 import urllib3
 from urllib3 import connection, exceptions
 
 from tritongate.client import errors
-from tritongate.client.transport import CONNECT_SECONDS, Credentials, TransportReply
+from tritongate.client.transport import CONNECT_SECONDS, Credentials
 from tritongate.client.urls import Url
-from tritongate_core.wire import causes
+from tritongate_core.compare.replies import RawReply
 
 _MAX_CONNECTIONS = 100
+_AS_IT_COMES: dict[str, Any] = {"retries": False, "redirect": False, "decode_content": False}
 _EAS_ROUTE = "/api/predict/"
 
 
@@ -68,7 +69,7 @@ class HttpTransport:
         if self._pid != os.getpid():
             self._open()
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
+    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         """The path and the query of `route` are appended to the URL's own."""
         self._reopen_after_fork()
         suffix, _, query = route.partition("?")
@@ -78,7 +79,7 @@ class HttpTransport:
         headers = self._signed_headers(method, resource, body or b"") if self._signs else self._headers
         limit = urllib3.Timeout(total=timeout)
         try:
-            reply = self._pool.urlopen(method, resource, body, headers, retries=False, redirect=False, timeout=limit)
+            reply = self._pool.urlopen(method, resource, body, headers, timeout=limit, **_AS_IT_COMES)
         except exceptions.ConnectTimeoutError as error:  # Also what a refused connection raises.
             reason = getattr(error.__cause__, "strerror", None) or "timed out"
             raise errors.UnreachableError(f"cannot connect to {address} ({reason})", retryable=True) from None
@@ -90,18 +91,15 @@ class HttpTransport:
             if isinstance(error.args[-1], TimeoutError):
                 raise errors.DeadlineError(f"{address} did not take the request within the timeout") from None
             raise errors.UnreachableError(f"the connection to {address} broke ({error.args[-1]!r})") from None
-        if reply.status != 200:
-            text = causes.error_text(reply.data) or f"{address} gave no reason"
-            raise errors.error_for(causes.of_http(reply.status, text), text, reply.status)
-        return TransportReply(reply.data, None, reply.headers.get("Content-Encoding", "").lower())
+        return RawReply(reply.status, {name.lower(): value for name, value in reply.headers.items()}, reply.data)
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply:
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply:
         import asyncio
 
         self._reopen_after_fork()
         deadline = time.monotonic() + timeout
 
-        def send_in_time() -> TransportReply:
+        def send_in_time() -> RawReply:
             if (left := deadline - time.monotonic()) <= 0:
                 raise errors.DeadlineError(f"none of the {_MAX_CONNECTIONS} connections came free within the timeout")
             return self.send(route, body, left)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import ssl
+
+    from tritongate_core.compare.replies import RawReply
 
 File = str | os.PathLike[str]
 
@@ -50,19 +52,11 @@ class Credentials:
         return context
 
 
-class TransportReply(NamedTuple):
-    body: bytes
-    cause: int | None = None
-    """The gateway's CAUSE_HEADER, which a MindSpore refusal may carry although its status is OK."""
-    encoding: str = ""
-    """The HTTP Content-Encoding."""
-
-
 class Transport(Protocol):
-    """Sends a request once, and raises ClientError if that fails. Over HTTP, a body of None makes a GET."""
+    """Sends a request once, and raises ClientError if no reply comes. Over HTTP, a body of None makes a GET."""
 
-    def send(self, route: str, body: bytes | None, timeout: float) -> TransportReply: ...
+    def send(self, route: str, body: bytes | None, timeout: float) -> RawReply: ...
 
-    async def send_async(self, route: str, body: bytes | None, timeout: float) -> TransportReply: ...
+    async def send_async(self, route: str, body: bytes | None, timeout: float) -> RawReply: ...
 
     def close(self) -> None: ...

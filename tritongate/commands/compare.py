@@ -16,10 +16,8 @@ from tritongate.client.client import DEFAULT_TIMEOUT, Client
 from tritongate.client.urls import FORMS_HELP, PREDICT, CallTarget
 from tritongate.commands import console, credentials
 from tritongate.compare import report
-from tritongate.compare.examples import ExamplesSide
 from tritongate.compare.findings import Findings
-from tritongate.compare.interface import Side
-from tritongate.compare.positions import with_names
+from tritongate.compare.interface import Predictor, Side
 from tritongate.compare.requests import read_requests
 from tritongate.compare.schedule import call_both, make_schedule
 from tritongate.compare.sides import RemoteSide, open_export, parse_side
@@ -103,16 +101,17 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         console.warn(f"no other request can share a batch with {alone[0].name}; add one to check batching")
     findings = Findings(Tolerance(options.rtol, options.atol))
     with contextlib.ExitStack() as stack:
-        opened: list[Side] = []
+        opened: list[Predictor] = []
         for side, spec, other in zip(_SIDES, specs, reversed(specs), strict=True):
             if isinstance(spec, ServiceConfig):
                 opened.append(stack.enter_context(open_export(spec, other)))
             else:
                 client = stack.enter_context(_open_client(options, side, eas_body))
                 opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
-            if isinstance(other, CallTarget) and other.call != PREDICT:
-                opened[-1] = ExamplesSide(opened[-1], other.call)
-        old, new = with_names(opened) if BODIES[eas_body].by_position else opened
+        orders = (one.tensor_order() for one in opened if BODIES[eas_body].by_position)
+        order = next(filter(None, orders), None)  # If neither side knows the names, both keep their positions.
+        old_call, new_call = (spec.call if isinstance(spec, CallTarget) else PREDICT for spec in specs)
+        old, new = Side(opened[0], order, new_call), Side(opened[1], order, old_call)
         bar = stack.enter_context(tqdm(total=len(schedule), unit=" calls", leave=False, disable=None))
         for call in call_both(old, new, schedule, bar.update):
             findings.add(*call)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tritongate.client import ClientError, Description, UnauthorizedError, UnreachableError
 from tritongate.client.calls import select_outputs
-from tritongate.client.mindspore import InstanceResults
+from tritongate.client.client import InstanceResults
 from tritongate.commands import console, credentials
 from tritongate_core.request_files.writing import to_json
 

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,23 +12,14 @@ from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, CallTarget, InvalidUrlError, parse_url
-from tritongate.compare.interface import Side, TensorOrder
-from tritongate_core.compare.answers import (
-    Answer,
-    CallFailure,
-    FailureKind,
-    Notation,
-    Outputs,
-    instance_outputs,
-    with_bytes,
-)
+from tritongate.compare.interface import Predictor, TensorOrder
+from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs, with_bytes
+from tritongate_core.compare.replies import RawReply
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas.bodies import BODIES
 
-_UNREACHABLE_ADVICE = "check that the server runs, and the URL's scheme and port"
-_JSON_NOTATIONS = {TF_SERVING: Notation.TF_SERVING_JSON, MINDSPORE: Notation.MINDSPORE_JSON}
 SideSpec = CallTarget | ServiceConfig
 """A service to call, or an export to run."""
 
@@ -46,7 +36,7 @@ def parse_side(name: str, text: str) -> SideSpec:
         redacted = InvalidUrlError(locations.redacted(text)) if isinstance(error, InvalidUrlError) else error
         raise UserError(f"{name.upper()}: {redacted}") from None
     extra = "onnx" if text.lower().endswith(".onnx") else "tensorflow"
-    require_extra(extra, "running an export", "tritonclient", "json5", "yaml")
+    require_extra(extra, "running an export", "tritonclient", "yaml")
     from model_repository_tools.sources.arguments import read_arguments
 
     services, faults = read_arguments([text])
@@ -57,7 +47,7 @@ def parse_side(name: str, text: str) -> SideSpec:
     return services[0]
 
 
-def open_export(service: ServiceConfig, other: SideSpec) -> contextlib.AbstractContextManager[Side]:
+def open_export(service: ServiceConfig, other: SideSpec) -> contextlib.AbstractContextManager[Predictor]:
     from tritongate.compare.local import open_local  # The base install cannot import it.
 
     if isinstance(other, CallTarget) and other.protocol == TF_SERVING:
@@ -77,8 +67,13 @@ class RemoteSide:
         self.takes_positions = target.protocol == EAS and BODIES[eas_body].by_position
         # If the other side answers with tensors, a servable's instances must be stacked into rows to match.
         self._as_tensors = not (isinstance(other, CallTarget) and other.protocol == MINDSPORE)
-        self._token_advice = token_advice
-        self._notation = _JSON_NOTATIONS[target.protocol] if target.rest else Notation.TYPED
+        self._advice: dict[type, str] = {
+            client.UnauthorizedError: token_advice,
+            client.UnreachableError: "check that the server runs, and the URL's scheme and port",
+            client.OverloadedError: "lower --concurrency, or raise the service's limits",
+            client.DeadlineError: "raise --timeout, or the service's deadline",
+            client.UnavailableError: "if it was ready before, see its log for a crash",
+        }
 
     def tensor_order(self) -> TensorOrder | None:
         """Only EAS lists a signature's tensors. TensorFlow Serving has a map, whose order means nothing."""
@@ -91,38 +86,31 @@ class RemoteSide:
     def answer(self, sample: Sample) -> Answer:
         started = time.perf_counter()
         try:
-            parts = self._instances(sample) if self._target.protocol == MINDSPORE else [self._tensors(sample)]
-        except (client.ClientError, ValueError) as error:
-            return Answer([self._failure(error)])
-        return Answer(parts, time.perf_counter() - started, notation=self._notation)
+            if self._target.protocol == MINDSPORE:
+                answer = self._answer_instances(sample)
+            else:
+                signature = "" if self.takes_positions else sample.signature  # Such a body cannot name a signature.
+                answer = self._client.answer([sample.values], signature, sample.outputs, self._check)
+        except ValueError as error:
+            return Answer([CallFailure(FailureKind.UNSENT, str(error))])
+        except client.ClientError as error:
+            unreplied = FailureKind.NOT_FOUND if isinstance(error, client.NotFoundError) else FailureKind.NO_ANSWER
+            text = "; ".join(filter(None, (str(error), self._advice.get(type(error)))))
+            return Answer([CallFailure(error.failure.kind if error.failure else unreplied, text)])
+        return dataclasses.replace(answer, seconds=time.perf_counter() - started)
 
-    def _tensors(self, sample: Sample) -> Outputs:
-        signature = "" if self.takes_positions else sample.signature  # Such a body cannot name a signature.
-        return self._client.predict(sample.values, signature=signature, outputs=sample.outputs)
+    def _answer_instances(self, sample: Sample) -> Answer:
+        def wanted(outputs: Outputs) -> Outputs:
+            chosen = {name: array for name, array in outputs.items() if name in (sample.outputs or outputs)}
+            return with_bytes(chosen) if self._as_tensors else chosen
 
-    def _instances(self, sample: Sample) -> Sequence[Outputs | CallFailure]:
-        answers = self._client.predict_instances(sample.instances(), method=self._target.method or sample.signature)
-        parts = [
-            self._failure(answer) if isinstance(answer, client.ClientError) else self._outputs(answer, sample)
-            for answer in answers
-        ]
-        return [_stack_instances(parts)] if self._as_tensors and sample.rows else parts
+        method = self._target.method or sample.signature
+        answer = self._client.answer(sample.instances(), method, (), self._check).map_outputs(wanted)
+        stacks = self._as_tensors and sample.rows
+        return dataclasses.replace(answer, parts=[_stack_instances(answer.parts)]) if stacks else answer
 
-    def _outputs(self, answer: dict[str, Any], sample: Sample) -> Outputs:
-        outputs = instance_outputs({name: one for name, one in answer.items() if name in (sample.outputs or answer)})
-        return with_bytes(outputs) if self._as_tensors else outputs
-
-    def _failure(self, error: client.ClientError | ValueError) -> CallFailure:
-        advice_by_type = (
-            (client.UnauthorizedError, self._token_advice),
-            (client.UnreachableError, _UNREACHABLE_ADVICE),
-            (client.OverloadedError, "lower --concurrency, or raise the service's limits"),
-            (client.DeadlineError, "raise --timeout, or the service's deadline"),
-            (client.UnavailableError, "if it was ready before, see its log for a crash"),
-        )
-        advice = next((f"; {advice}" for kind, advice in advice_by_type if isinstance(error, kind)), "")
-        kind = FailureKind.UNSENT if isinstance(error, ValueError) else FailureKind.of(error.category)
-        return CallFailure(kind, f"{error}{advice}")
+    def _check(self, reply: RawReply) -> None:
+        pass
 
 
 def _stack_instances(parts: Sequence[Outputs | CallFailure]) -> Outputs | CallFailure:

@@ -2,13 +2,12 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tritongate_core.wire.causes import Category
 from tritongate_core.wire.values import as_bytes
 
 
@@ -28,18 +27,6 @@ class FailureKind(enum.Enum):
     NO_ANSWER = "no answer"
     """The request never reached the model, or the answer did not arrive."""
 
-    @staticmethod
-    def of(category: Category | None) -> "FailureKind":
-        return _KINDS.get(category, FailureKind.NO_ANSWER)
-
-
-_KINDS = {
-    None: FailureKind.UNSPECIFIED,
-    Category.BAD_REQUEST: FailureKind.REFUSED,
-    Category.NOT_FOUND: FailureKind.NOT_FOUND,
-    Category.SERVER_ERROR: FailureKind.FAILED,
-}
-
 
 class Notation(enum.Enum):
     """How a reply wrote its values, which decides what it could not say about them."""
@@ -53,6 +40,10 @@ class Notation(enum.Enum):
 class CallFailure:
     kind: FailureKind
     text: str
+    cause: int | None = field(default=None, compare=False)
+    """As in wire/causes.py. None if the reply does not tell it."""
+    status: int | str | None = field(default=None, compare=False)
+    """What the server answered with: an HTTP status, the name of a gRPC code, or MindSpore's code."""
 
 
 Outputs = Mapping[str, NDArray[Any]]
@@ -69,6 +60,8 @@ class Answer:
     notation: Notation = Notation.TYPED
     order: tuple[str, ...] = ()
     """The outputs' names by position, if the reply gives both. The other side's may give only positions."""
+    by_instance: bool = False
+    """Whether a servable's reply was read. A lone failure may then be that of all its instances."""
 
     @property
     def no_answer(self) -> CallFailure | None:
@@ -79,11 +72,6 @@ class Answer:
     def map_outputs(self, change: Callable[[Outputs], Outputs]) -> "Answer":
         """With each part changed that is not a failure."""
         return replace(self, parts=[part if isinstance(part, CallFailure) else change(part) for part in self.parts])
-
-
-def instance_outputs(values: Mapping[str, Any]) -> Outputs:
-    """From the values of a servable's instance, which are arrays, str and bytes."""
-    return {name: np.array(one, object) if isinstance(one, str | bytes) else one for name, one in values.items()}
 
 
 def with_bytes(outputs: Outputs) -> Outputs:
