@@ -83,11 +83,7 @@ class Policy:
     """The version is newer than the pinned one, so it answers only the calls that give its number or label."""
 
     def as_json(self) -> dict[str, Any]:
-        """The optional keys are left out where they have their defaults."""
         value = dataclasses.asdict(self)
-        for key in ("compressor", "group", "group_weight", "token_presumed", "idempotent", "only_by_name"):
-            if value[key] == getattr(Policy(), key):
-                del value[key]
         if self.group_weight is None:  # Earlier releases cannot read a group_weight of null.
             value["unweighted"] = value.pop("group_weight") is None
         return value
@@ -107,20 +103,27 @@ def own_methods(names: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class PackedSignature:
-    """One signature of a packed model, with its aliases. The other fields are as in `Manifest` and `Policy`."""
+class SignatureSpec:
+    """A signature with its aliases. A servable's models have one that has no name."""
 
-    names: tuple[str, ...]
+    names: Mapping[str, str]
+    """Its own name and then its aliases', each with its TensorFlow Serving method name."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    max_batch_size: int
+    max_batch_size: int = 0
     """In rows; 0 if it is not batched."""
-    max_queue: int
+    max_queue: int = Policy().max_queue
     stateful: bool = False
     padded_outputs: Mapping[str, tuple[int, ...]] | None = None
+    """If requests of different lengths may be padded and merged: the axes of each output that have that length."""
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.names), "")
 
     def as_json(self) -> dict[str, Any]:
         value = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
+        value["names"] = list(self.names)
         return value | {side: [spec.as_json() for spec in value[side]] for side in ("inputs", "outputs")}
 
 
@@ -128,68 +131,63 @@ class PackedSignature:
 class Manifest:
     service: str
     version: int
-    signatures: Mapping[str, str]
-    """The signatures that this model serves, all aliases of each other, with their method names."""
+    signatures: tuple[SignatureSpec, ...]
+    """A model with named tensors has exactly one."""
     default_signature: str | None
     models: tuple[str, ...]
     """Every Triton model of this version. The version takes traffic once all are ready."""
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
     labels: tuple[str, ...] = ()
-    stateful: bool = False
     policy: Policy = field(default_factory=Policy)
     methods: Mapping[str, Method] = field(default_factory=dict)
-    """What a servable's model serves instead of signatures."""
+    """A servable's methods, which all run through its one signature."""
     internal: bool = False
     """Only a servable's stages may call it."""
     requires: tuple[str, ...] = ()
     """Triton models that we did not build, and that a servable calls. They too must be ready, and are internal."""
-    padded_outputs: Mapping[str, tuple[int, ...]] | None = None
-    """If requests of different lengths may be padded and merged: the axes of each output that have that length."""
     build: str = ""
     """A hash of what the model was built from, so that the stamp changes when the weights do."""
-    packed: tuple[PackedSignature, ...] = ()
-    """What a model that takes packed calls has instead of `inputs` and `outputs`."""
+    packed: bool = False
+    """Whether it takes packed calls instead of named tensors."""
     concurrency: int = 0
-    """How many packed calls an instance runs at once; 0 leaves it to the cores of Triton's host."""
+    """How many packed calls an instance runs at once; 0 leaves it to the backend."""
 
-    def only_signature(self, max_batch_size: int) -> PackedSignature:
-        """For a model with named tensors: its one signature, as a packed model would list it."""
-        return PackedSignature(
-            names=tuple(self.signatures),
-            inputs=self.inputs,
-            outputs=self.outputs,
-            max_batch_size=max_batch_size,
-            max_queue=self.policy.max_queue,
-            stateful=self.stateful,
-            padded_outputs=self.padded_outputs,
-        )
+    @property
+    def stateful(self) -> bool:
+        return any(signature.stateful for signature in self.signatures)
+
+    @property
+    def signature_names(self) -> dict[str, str]:
+        """Every name that clients may call, with its method name."""
+        return {name: method for signature in self.signatures for name, method in signature.names.items()}
 
     def dumps(self) -> str:
+        value: dict[str, Any] = {
+            "format": PACKED_FORMAT if self.packed else FORMAT,
+            "service": self.service,
+            "version": self.version,
+            "labels": self.labels,
+            "signatures": self.signature_names,
+            "default_signature": self.default_signature,
+            "models": self.models,
+            "stateful": self.stateful,
+            "policy": self.policy.as_json(),
+        }
+        signatures = [signature.as_json() for signature in self.signatures]
+        if self.packed:
+            value |= {"inputs": [], "outputs": [], "packed": signatures}
+        else:  # The one signature's keys lie at the top, except that its batch size is the config's own.
+            (only,) = signatures
+            del only["names"], only["max_batch_size"]
+            value["policy"]["max_queue"] = only.pop("max_queue")
+            value |= {key: entry for key, entry in only.items() if entry is not None}
         methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}
-        extras: dict[str, Any] = {"methods": methods, "internal": self.internal, "requires": self.requires}
-        extras |= {"padded_outputs": self.padded_outputs, "build": self.build, "concurrency": self.concurrency}
-        extras["packed"] = [signature.as_json() for signature in self.packed]
-        return json.dumps(
-            {
-                "format": PACKED_FORMAT if self.packed else FORMAT,
-                "service": self.service,
-                "version": self.version,
-                "labels": self.labels,
-                "signatures": self.signatures,
-                "default_signature": self.default_signature,
-                "models": self.models,
-                "inputs": [spec.as_json() for spec in self.inputs],
-                "outputs": [spec.as_json() for spec in self.outputs],
-                "stateful": self.stateful,
-                "policy": self.policy.as_json(),
-                **{key: value for key, value in extras.items() if value},
-            },
-            separators=(",", ":"),
-        )
+        optional = {"methods": methods, "internal": self.internal, "requires": self.requires}
+        optional |= {"build": self.build, "concurrency": self.concurrency}
+        return json.dumps(value | {key: entry for key, entry in optional.items() if entry}, separators=(",", ":"))
 
     @staticmethod
-    def loads(text: str) -> "Manifest":
+    def loads(text: str, max_batch_size: int = 0) -> "Manifest":
+        """`max_batch_size` is the config's. A model with named tensors has that for its one signature."""
         try:
             value = json.loads(text)
             if value["format"] not in (FORMAT, PACKED_FORMAT):
@@ -197,52 +195,48 @@ class Manifest:
                     f"its manifest has format {value['format']!r}, and this release reads up to {PACKED_FORMAT}; "
                     "upgrade Tritongate"
                 )
+            policy, names = _read_policy(value["policy"]), dict(value["signatures"])
+            only = value | {"names": names, "max_batch_size": max_batch_size, "max_queue": policy.max_queue}
             return Manifest(
                 service=str(value["service"]),
                 version=int(value["version"]),
-                signatures=dict(value["signatures"]),
+                signatures=tuple(_read_signature(one, names) for one in value.get("packed") or [only]),
                 default_signature=value["default_signature"],
                 models=tuple(map(str, value["models"])),
-                inputs=tuple(map(_read_spec, value["inputs"])),
-                outputs=tuple(map(_read_spec, value["outputs"])),
                 labels=tuple(value["labels"]),
-                stateful=bool(value["stateful"]),
-                policy=_read_policy(value["policy"]),
+                policy=policy,
                 methods={
                     name: Method(tuple(method["inputs"]), tuple(method["outputs"]))
                     for name, method in dict(value.get("methods", {})).items()
                 },
                 internal=bool(value.get("internal")),
                 requires=tuple(map(str, value.get("requires", ()))),
-                padded_outputs=_read_axes(value.get("padded_outputs")),
                 build=str(value.get("build", "")),
-                packed=tuple(map(_read_packed, value.get("packed", ()))),
+                packed=bool(value.get("packed")),
                 concurrency=int(value.get("concurrency", 0)),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise ManifestError(f"its manifest is damaged ({error!r}); build the repository again") from error
 
 
+def _read_signature(value: dict[str, Any], method_names: Mapping[str, str]) -> SignatureSpec:
+    inputs, outputs = (tuple(map(_read_spec, value[side])) for side in ("inputs", "outputs"))
+    padded = value.get("padded_outputs")
+    return SignatureSpec(
+        names={name: method_names[name] for name in value["names"]},
+        inputs=inputs,
+        outputs=outputs,
+        max_batch_size=int(value["max_batch_size"]),
+        max_queue=int(value["max_queue"]),
+        stateful=bool(value["stateful"]),
+        padded_outputs=None if padded is None else {name: tuple(map(int, axes)) for name, axes in dict(padded).items()},
+    )
+
+
 def _read_spec(value: dict[str, Any]) -> TensorSpec:
     shape = None if value["shape"] is None else tuple(map(int, value["shape"]))
     optional, columns = bool(value.get("optional")), tuple(value.get("columns", ()))
     return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, value.get("tensor", ""))
-
-
-def _read_axes(value: dict[str, Any] | None) -> dict[str, tuple[int, ...]] | None:
-    return None if value is None else {name: tuple(map(int, axes)) for name, axes in dict(value).items()}
-
-
-def _read_packed(value: dict[str, Any]) -> PackedSignature:
-    return PackedSignature(
-        names=tuple(map(str, value["names"])),
-        inputs=tuple(map(_read_spec, value["inputs"])),
-        outputs=tuple(map(_read_spec, value["outputs"])),
-        max_batch_size=int(value["max_batch_size"]),
-        max_queue=int(value["max_queue"]),
-        stateful=bool(value["stateful"]),
-        padded_outputs=_read_axes(value["padded_outputs"]),
-    )
 
 
 def _read_policy(value: dict[str, Any]) -> Policy:

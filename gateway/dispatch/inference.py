@@ -52,7 +52,7 @@ class InferenceClient:
         model = signature.model
         timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
         if model.manifest.packed:
-            call = PackedCall(signature.names[0], inputs, outputs, rows)
+            call = PackedCall(next(iter(signature.names)), inputs, outputs, rows)
             batch_rows = rows or model.undelayed_rows
             request = triton.encode_packed_request(model.name, call, batch_rows, model.stamp)
             reply = triton.decode_packed_response(await self.pool.infer(model, request, timeout, trace, route))

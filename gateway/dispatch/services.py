@@ -17,6 +17,7 @@ from tritongate_core.manifest import (
     Manifest,
     ManifestError,
     Policy,
+    SignatureSpec,
     TensorSpec,
 )
 from tritongate_core.tensor import TRITON_DTYPES
@@ -69,8 +70,8 @@ class ServedSignature:
     """The most rows in one call; 0 if it is not batched."""
     mergeable: bool
     """Whether its rows are independent, so that requests may be merged and split."""
-    names: tuple[str, ...]
-    """Its own and its aliases'."""
+    names: Mapping[str, str]
+    """Its own and its aliases', each with its TensorFlow Serving method name."""
     max_queue: int
     length_axes: dict[str, tuple[int, ...]]
     """For each input whose rows can differ between requests, in shape or by being absent: its dynamic axes."""
@@ -125,7 +126,7 @@ def read_model(config: Any, version: int) -> TritonModel:
     model_format = model_formats.BY_BACKEND.get(config.backend)
     return TritonModel(
         name=config.name,
-        manifest=Manifest.loads(text) if text else _derive_manifest(config, version),
+        manifest=Manifest.loads(text, config.max_batch_size) if text else _derive_manifest(config, version),
         built_by_us=bool(text),
         stamp=read_stamp(config),
         max_batch_size=config.max_batch_size,
@@ -169,20 +170,16 @@ def _derive_manifest(config: Any, version: int) -> Manifest:
         rows = (-1,) if config.max_batch_size else ()
         return TensorSpec(tensor.name, TRITON_DTYPES[label], (*rows, *tensor.dims), optional)
 
-    return Manifest(
-        service=config.name,
-        version=version,
-        signatures={DEFAULT_SIGNATURE: PREDICT_METHOD},
-        default_signature=DEFAULT_SIGNATURE,
-        models=(config.name,),
+    signature = SignatureSpec(
+        names={DEFAULT_SIGNATURE: PREDICT_METHOD},
         inputs=tuple(spec(tensor, optional=tensor.optional) for tensor in config.input),
         outputs=tuple(spec(tensor) for tensor in config.output),
+        max_batch_size=config.max_batch_size,
     )
+    return Manifest(config.name, version, (signature,), DEFAULT_SIGNATURE, models=(config.name,))
 
 
 def signatures_of(model: TritonModel) -> list[ServedSignature]:
-    """A packed model lists its signatures. Any other model is one signature."""
-    manifest = model.manifest
     return [
         ServedSignature(
             key=f"{model.name}/{number}",
@@ -197,7 +194,7 @@ def signatures_of(model: TritonModel) -> list[ServedSignature]:
             padded_outputs=one.padded_outputs,
             input_checks=_input_checks(one.inputs),
         )
-        for number, one in enumerate(manifest.packed or [manifest.only_signature(model.max_batch_size)])
+        for number, one in enumerate(model.manifest.signatures)
     ]
 
 

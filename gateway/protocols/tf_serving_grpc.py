@@ -143,7 +143,7 @@ class TfServingGrpcHandler(TfServingBase):
         packed.type_url = _SIGNATURES_TYPE
         for name, signature in service.signatures.items():
             definition = packed.value.signature_def[name]
-            definition.method_name = signature.model.manifest.signatures[name]
+            definition.method_name = signature.names[name]
             for infos, specs in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
                 for key, spec in specs.items():
                     infos[key].name, infos[key].dtype = spec.tensor or key, tensor_proto.BY_DTYPE[spec.dtype].number

@@ -148,7 +148,7 @@ def _metadata(service: Service) -> dict[str, Any]:
         name: {
             "inputs": infos(signature.inputs),
             "outputs": infos(signature.outputs),
-            "method_name": signature.model.manifest.signatures[name],
+            "method_name": signature.names[name],
             "defaults": {},
         }
         for name, signature in service.signatures.items()

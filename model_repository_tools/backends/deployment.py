@@ -29,8 +29,9 @@ class Deployment:
         """`args` is what Triton passes to `initialize`."""
         config = json.loads(args["model_config"])
         parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+        text = parameters.get(keys.MANIFEST)
         try:
-            manifest = Manifest.loads(parameters[keys.MANIFEST]) if parameters.get(keys.MANIFEST) else None
+            manifest = Manifest.loads(text, config["max_batch_size"]) if text else None
         except ManifestError as error:
             raise LoadError(str(error)) from None
         gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None

@@ -25,8 +25,9 @@ class GraphModel:
         self._outputs = tuple(sorted(output["name"] for output in config["output"]))
         self._reshaped_outputs = {out["name"] for out in config["output"] if out.get("reshape") == {"shape": []}}
         # Triton has no rank 0: a scalar travels as [1], and only the manifest says which tensors those are.
-        self._scalar_inputs = {spec.name for spec in manifest.inputs if spec.shape == ()} if manifest else set()
-        self._scalar_outputs = {spec.name for spec in manifest.outputs if spec.shape == ()} if manifest else set()
+        specs = manifest.signatures if manifest else ()
+        self._scalar_inputs = {tensor.name for spec in specs for tensor in spec.inputs if tensor.shape == ()}
+        self._scalar_outputs = {tensor.name for spec in specs for tensor in spec.outputs if tensor.shape == ()}
 
     def execute(self, requests: list[Any]) -> list[Any]:
         jobs = [self._read(request) for request in requests]

@@ -17,7 +17,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from tritongate_core.contract import packed, parameters
-from tritongate_core.manifest import Manifest, PackedSignature
+from tritongate_core.manifest import Manifest, SignatureSpec
 from tritongate_core.strings import unpack_strings
 from tritongate_core.tensor import NUMPY_DTYPES, STRING, Arrays, from_array, to_array
 
@@ -52,8 +52,8 @@ class PackedModel:
         self._started = time.monotonic()
         export = deployment.load()
         self._signatures: dict[str, _LoadedSignature] = {}
-        for signature in manifest.packed:
-            runner = export.runner(signature.names[0], stateless=not signature.stateful)
+        for signature in manifest.signatures:
+            runner = export.runner(signature.name, stateless=not signature.stateful)
             loaded = _loaded(signature, runner, watchdog, manifest.policy.deadline_ms)
             self._signatures |= dict.fromkeys(signature.names, loaded)
         cores = len(os.sched_getaffinity(0))
@@ -142,9 +142,7 @@ def _job(signature: _LoadedSignature, call: packed.PackedCall, size: int) -> Job
     return Job(inputs, call.outputs or signature.outputs, bool(call.rows and signature.max_rows), size)
 
 
-def _loaded(
-    signature: PackedSignature, runner: ServingRunner, watchdog: Watchdog, deadline_ms: int
-) -> _LoadedSignature:
+def _loaded(signature: SignatureSpec, runner: ServingRunner, watchdog: Watchdog, deadline_ms: int) -> _LoadedSignature:
     if isinstance(runner, _DecodesStrings):
         runner.decode_strings()
     fixed_rows = all(spec.dtype is not STRING and -1 not in (spec.shape or ())[1:] for spec in signature.inputs)

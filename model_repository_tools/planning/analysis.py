@@ -1,7 +1,7 @@
-"""Runs one signature to learn its outputs' real ranks, whether it may be batched, and what can warm it up."""
+"""Runs one signature to learn its outputs' real ranks, whether it may be batched, and which inputs it accepts."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +9,10 @@ from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.batching import BatchingDecision, decide_batching
 from model_repository_tools.planning.padding import PaddedOutputs, has_length, probe_padding
 from model_repository_tools.planning.probe import ProbeFailedError
-from model_repository_tools.planning.report import Warmup
 from model_repository_tools.planning.trial import Trial, try_signature
-from model_repository_tools.planning.warmup import choose_warmups
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
-from tritongate_core.manifest import TensorSpec
+from tritongate_core.manifest import Policy, SignatureSpec, TensorSpec
 from tritongate_core.request_files import TF_SERVING_FILE, Sample, read_warmup
 
 
@@ -32,16 +30,30 @@ class SignatureAnalysis:
     """What the build learned about a signature. It says nothing of the Triton model that will serve it."""
 
     signature: Signature
+    scheduling: Scheduling
     outputs: tuple[TensorSpec, ...]
     """An output declared with no rank, or a wrong one, has its real rank here if batching is on, and else none."""
     batching: BatchingDecision
     padded_outputs: PaddedOutputs | None
     """None unless requests of different lengths are to be padded and merged."""
-    warmups: Sequence[Warmup]
-    warmup_source: str
+    trial: Trial
+    partial_trial: Trial
+    """The trial of only those outputs that can be computed."""
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def spec(self, names: Mapping[str, str], policy: Policy) -> SignatureSpec:
+        """The signature as a manifest lists it."""
+        return SignatureSpec(
+            names=names,
+            inputs=self.signature.inputs,
+            outputs=self.outputs,
+            max_batch_size=self.batching.max_batch_size,
+            max_queue=policy.max_queue,
+            stateful=bool(self.signature.state_changed),
+            padded_outputs=self.padded_outputs,
+        )
 
 
 def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path | None) -> SampleFile:
@@ -60,16 +72,9 @@ def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path |
 
 
 def analyse_signature(
-    signature: Signature,
-    scheduling: Scheduling,
-    requests: Sequence[Sample] = (),
-    file_name: str = "",
-    *,
-    packed: bool = False,
+    signature: Signature, scheduling: Scheduling, requests: Sequence[Sample] = (), file_name: str = ""
 ) -> SignatureAnalysis:
     """`requests` are the user's samples for this signature, and `file_name` is where they came from."""
-    if not packed:
-        _check_names(signature)
     trial, partial = try_signature(signature, requests, file_name, probe=scheduling.batching is not Mode.OFF)
     ranked, unranked = _correct_outputs(signature, trial)
     with_ranks = dataclasses.replace(signature, outputs=ranked)
@@ -77,33 +82,20 @@ def analyse_signature(
     padding = _Padding()
     if batching.max_batch_size and has_length(signature):
         padding = _decide_padding(with_ranks, trial, wanted=bool(scheduling.pad_variable_length))
-    # Only a packed warm-up can leave out an output that fails.
-    warm = partial if packed else trial
-    warmups, source = choose_warmups(
-        warm.signature, batching.trial_rows, warm.samples, warm.source, warm.synthesiser, packed=packed
-    )
     columns = [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
     forced = ["batching is forced on, and changes the answers; remove `batching: on`"] if batching.probe_failed else []
     return SignatureAnalysis(
         signature=signature,
+        scheduling=scheduling,
         outputs=ranked if batching.max_batch_size else unranked,
         batching=dataclasses.replace(batching, reason=batching.reason + padding.remark),
         padded_outputs=padding.outputs,
-        warmups=warmups,
-        warmup_source=source,
+        trial=trial,
+        partial_trial=partial,
         native_limits=(*signature.native_limits, *_shape_limits(signature, unranked)),
         notes=(*signature.notes, *columns),
         warnings=(*signature.warnings, *partial.warnings, *padding.warnings, *forced),
     )
-
-
-def _check_names(signature: Signature) -> None:
-    for spec in (*signature.inputs, *signature.outputs):
-        if not spec.name or "\0" in spec.name:
-            raise UserError(
-                f"signature {signature.name!r} has a tensor called {spec.name!r}, which a Triton config cannot name; "
-                "build with --target tritongate and without backend: native, or export it under another key"
-            )
 
 
 @dataclass(frozen=True)

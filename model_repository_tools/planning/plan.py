@@ -6,16 +6,16 @@ unless a native backend runs it.
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import permutations
 
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SampleFile, SignatureAnalysis, analyse_signature
-from model_repository_tools.planning.backend_choice import choose_backend
-from model_repository_tools.planning.packing import pack_signatures
+from model_repository_tools.planning.backend_choice import BackendChoice, choose_backend
 from model_repository_tools.planning.report import ModelPlan, ModelReport
 from model_repository_tools.planning.tuning import tune
-from model_repository_tools.sources.service import Scheduling, ServiceConfig, Target
+from model_repository_tools.planning.warmup import choose_warmups
+from model_repository_tools.sources.service import ServiceConfig, Target
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, Manifest, model_name, packed_model_name
@@ -23,123 +23,154 @@ from tritongate_core.request_files import Sample
 from tritongate_core.tensor import STRING
 from tritongate_core.wire.eas.bodies import BODIES
 
+_PER_SIGNATURE = 'see "signatures"'
+
 
 def plan_version(
     service: ServiceConfig, version: int, opened: OpenedExport, samples: SampleFile, build: str
 ) -> list[ModelPlan]:
-    """`build` is the manifest's hash of what the version is built from."""
-    for_gateway = service.target is Target.TRITONGATE
-    if not (for_gateway and choose_backend(service, opened.format, (), ()).ours):
-        plans = _plan_signatures(service, version, opened, samples, build, packed=False)
-        if not (for_gateway and any(plan.runtime for plan in plans)):  # Else the analysis found that it needs ours.
-            return plans
-    return [pack_signatures(_plan_signatures(service, version, opened, samples, build, packed=True), service)]
-
-
-def _plan_signatures(
-    service: ServiceConfig, version: int, opened: OpenedExport, samples: SampleFile, build: str, *, packed: bool
-) -> list[ModelPlan]:
+    """Analyse each signature, and lay them out. `build` is the manifest's hash of what the version is built from."""
     groups = _alias_groups(service, opened.signatures)
-    if not packed:
-        _check_shared_state([group[0] for group in groups])
     default = default_signature(service, opened.signatures)
     for signature in opened.signatures:
         if signature.name == default:  # Some EAS bodies name no signature, so they must be able to call this one.
             BODIES[service.policy.eas_body].check_carries((*signature.inputs, *signature.outputs))
-    whole = packed_model_name(service.name, version)
-    names = tuple(whole if packed else model_name(service.name, version, group[0].name) for group in groups)
+    analyses = _analyse(service, groups, default, samples)
+    specs = tuple(
+        analysis.spec({alias.name: alias.method for alias in group}, service.policy_with(analysis.scheduling))
+        for group, analysis in zip(groups, analyses, strict=True)
+    )
+    packed = service.target is Target.TRITONGATE and _choose_backend(service, opened, analyses).ours
+    names = tuple(model_name(service.name, version, spec.name) for spec in specs)
+    manifest = Manifest(
+        service=service.name,
+        version=version,
+        signatures=specs,
+        default_signature=default,
+        models=(packed_model_name(service.name, version),) if packed else names,
+        labels=tuple(sorted(label for label, target in service.labels.items() if target == version)),
+        policy=service.policy_with(service.scheduling),
+        build=build,
+    )
+    if packed:
+        concurrency = 1 if manifest.stateful else service.concurrency or 0
+        manifest = dataclasses.replace(manifest, packed=True, concurrency=concurrency)
+        return [plan_model(manifest.models[0], manifest, analyses, opened, service)]
+    _check_shared_state([group[0] for group in groups])
+    return [
+        plan_model(name, dataclasses.replace(manifest, signatures=(spec,)), [analysis], opened, service)
+        for name, spec, analysis in zip(names, specs, analyses, strict=True)
+    ]
+
+
+def _analyse(
+    service: ServiceConfig, groups: Sequence[Sequence[Signature]], default: str | None, samples: SampleFile
+) -> list[SignatureAnalysis]:
+    """Analyse each group's first signature. The first analysis also carries the warnings about the sample file."""
     requests = [[one for one in samples.requests if _is_for(one, group, default)] for group in groups]
-    unused = []
+    first, *rest = (
+        analyse_signature(group[0], service.scheduling_of(group[0].name), own, samples.name)
+        for group, own in zip(groups, requests, strict=True)
+    )
+    warnings = list(samples.notes)
     if samples.requests and not any(requests):
-        unused = [f"{samples.name} is not used: it fits no signature that is served"]
-    plans = []
-    for name, group, own_requests in zip(names, groups, requests, strict=True):
-        signature = group[0]
-        scheduling = service.scheduling_of(signature.name)
-        analysis = analyse_signature(signature, scheduling, own_requests, samples.name, packed=packed)
-        manifest = Manifest(
-            service=service.name,
-            version=version,
-            signatures={alias.name: alias.method for alias in group},
-            default_signature=default,
-            models=(whole,) if packed else names,
-            inputs=signature.inputs,
-            outputs=analysis.outputs,
-            labels=tuple(sorted(label for label, target in service.labels.items() if target == version)),
-            stateful=bool(signature.state_changed),
-            policy=service.policy_with(scheduling),
-            padded_outputs=analysis.padded_outputs,
-            build=build,
-        )
-        warnings = (*samples.notes, *unused) if group is groups[0] else ()
-        report = report_signature(name, manifest, analysis, service, analysis.batching.reason, analysis.notes, warnings)
-        plans.append(plan_signature(report, analysis, opened, service, scheduling, {}))
-    return plans
+        warnings.append(f"{samples.name} is not used: it fits no signature that is served")
+    return [dataclasses.replace(first, warnings=(*warnings, *first.warnings)), *rest]
 
 
-def report_signature(
-    name: str,
-    manifest: Manifest,
-    analysis: SignatureAnalysis,
-    service: ServiceConfig,
-    reason: str,
-    notes: Sequence[str],
-    warnings: Sequence[str] = (),
-) -> ModelReport:
-    """The report of a Triton model that runs one signature. `reason` explains its batching."""
-    limits = analysis.native_limits
-    if service.packages:
-        limits += (f"it cannot import {', '.join(service.packages)}",)
-    size = analysis.batching.max_batch_size
-    warnings = (*warnings, *analysis.warnings)
-    return ModelReport(name, manifest, size, reason, analysis.warmup_source, limits, tuple(notes), warnings=warnings)
-
-
-def plan_signature(
-    report: ModelReport,
-    analysis: SignatureAnalysis,
-    opened: OpenedExport,
-    service: ServiceConfig,
-    scheduling: Scheduling,
-    parameters: Mapping[str, str],
+def plan_model(
+    name: str, manifest: Manifest, analyses: Sequence[SignatureAnalysis], opened: OpenedExport, service: ServiceConfig
 ) -> ModelPlan:
-    """The plan of a Triton model that runs one signature, with named tensors. `parameters` are added to its config."""
-    signature = analysis.signature
-    risks = (*signature.crash_risks, *(_unchecked_inputs(signature, opened) if report.manifest.internal else ()))
-    choice = choose_backend(service, opened.format, report.native_limits, risks)
+    """The plan of one Triton model. `analyses` are those of the manifest's signatures, in their order."""
+    first = analyses[0]
+    if not manifest.packed:
+        _check_names(first.signature)
+    choice = _choose_backend(service, opened, analyses, internal=manifest.internal)
     if opened.declare_outputs and not choice.ours:
-        opened.declare_outputs(analysis.outputs)
-    tuning = tune(service, opened, analysis, f"{report.name}-{report.manifest.build}", ours=choice.ours)
-    notes = [*report.notes, *choice.notes, *tuning.notes]
-    if opened.format.strings_are_text and not choice.ours and any(spec.dtype is STRING for spec in signature.inputs):
+        opened.declare_outputs(first.outputs)
+    tuning = tune(service, opened, first, f"{name}-{manifest.build}", ours=choice.ours)
+    notes = [*choice.notes, *tuning.notes]
+    if opened.format.strings_are_text and not choice.ours and any(s.dtype is STRING for s in first.signature.inputs):
         notes.append(
             "the native backend cuts a string at its first NUL byte, so the gateway refuses such strings there"
         )
-    instances = scheduling.instances or 1
-    if service.concurrency and service.target is Target.TRITONGATE and not (choice.ours or report.manifest.internal):
+    instances = max(analysis.scheduling.instances or 1 for analysis in analyses)
+    if service.concurrency and service.target is Target.TRITONGATE and not (choice.ours or manifest.internal):
         instances *= service.concurrency
         notes.append(
             f"a native instance runs one call at a time, so concurrency makes {instances} copies of the weights"
         )
+    # What concerns the whole model is reported with its first signature.
+    first = dataclasses.replace(first, notes=(*first.notes, *notes), warnings=(*first.warnings, *choice.warnings))
+    warmups, sources = zip(*(choose_warmups(analysis, packed=manifest.packed) for analysis in analyses), strict=True)
+    delays = [analysis.scheduling.batch_delay_us or 0 for analysis in analyses if analysis.batching.max_batch_size]
     # A portable config keeps the standard names, under which our backends are installed where there is no native one.
     named = choice.ours and (service.target is Target.TRITONGATE or service.backend is not None)
-    packages = {keys.PACKAGES: ",".join(service.packages)} if service.packages else {}
     return ModelPlan(
-        report=dataclasses.replace(report, notes=tuple(notes), warnings=(*report.warnings, *choice.warnings)),
+        report=_report(name, manifest, [first, *analyses[1:]], sources, service),
         backend=opened.format.own_backend if named else opened.format.backend,
         platform="" if named else opened.format.platform,
         runtime=keys.OUR_RUNTIME if named else "",
         artifact=opened.artifact,
-        inputs=signature.inputs,
-        outputs=analysis.outputs,
-        parameters={**opened.parameters, **signature.parameters, **packages, **tuning.parameters, **parameters},
-        warmups=analysis.warmups,
-        instances=1 if signature.state_changed else instances,
-        batch_delay_us=scheduling.batch_delay_us or 0,
+        parameters={
+            **opened.parameters,
+            **({} if manifest.packed else first.signature.parameters),
+            **({keys.PACKAGES: ",".join(service.packages)} if service.packages else {}),
+            **tuning.parameters,
+        },
+        warmups=[warmup for own in warmups for warmup in own],
+        instances=1 if manifest.stateful else instances,
+        batch_delay_us=max(delays, default=0),
         gpu=service.device == "gpu",
         accelerators=tuning.accelerators,
         op_libraries=service.op_libraries,
     )
+
+
+def _report(
+    name: str,
+    manifest: Manifest,
+    analyses: Sequence[SignatureAnalysis],
+    warmup_sources: Sequence[str],
+    service: ServiceConfig,
+) -> ModelReport:
+    reports = tuple(
+        ModelReport(
+            name=name,
+            manifest=dataclasses.replace(manifest, signatures=(spec,), packed=False, concurrency=0),
+            batching=analysis.batching.reason,
+            warmup=source,
+            native_limits=() if manifest.packed else _native_limits(service, [analysis]),
+            notes=analysis.notes,
+            warnings=analysis.warnings,
+        )
+        for spec, analysis, source in zip(manifest.signatures, analyses, warmup_sources, strict=True)
+    )
+    if not manifest.packed:
+        return reports[0]
+    return ModelReport(
+        name=name,
+        manifest=manifest,
+        batching=reports[0].batching if len(reports) == 1 else _PER_SIGNATURE,
+        warmup=reports[0].warmup if len(reports) == 1 else _PER_SIGNATURE,
+        native_limits=("it takes packed calls",),
+        notes=tuple(note for report in reports for note in report.notes),
+        warnings=tuple(warning for report in reports for warning in report.warnings),
+        signatures=reports,
+    )
+
+
+def _choose_backend(
+    service: ServiceConfig, opened: OpenedExport, analyses: Sequence[SignatureAnalysis], *, internal: bool = False
+) -> BackendChoice:
+    risks = [risk for analysis in analyses for risk in analysis.signature.crash_risks]
+    risks += _unchecked_inputs(analyses[0].signature, opened) if internal else ()
+    return choose_backend(service, opened.format, _native_limits(service, analyses), risks)
+
+
+def _native_limits(service: ServiceConfig, analyses: Sequence[SignatureAnalysis]) -> tuple[str, ...]:
+    limits = tuple(dict.fromkeys(limit for analysis in analyses for limit in analysis.native_limits))
+    return (*limits, f"it cannot import {', '.join(service.packages)}") if service.packages else limits
 
 
 def _unchecked_inputs(signature: Signature, opened: OpenedExport) -> Iterator[str]:
@@ -165,7 +196,7 @@ def default_signature(service: ServiceConfig, signatures: Sequence[Signature]) -
 
 def check_named_signatures(service: ServiceConfig, reports: Sequence[ModelReport]) -> None:
     """Each signature that the settings name must exist. Versions may differ, so one version having it is enough."""
-    present = sorted({name for report in reports for name in report.manifest.signatures})
+    present = sorted({name for report in reports for name in report.manifest.signature_names})
     for name in (*service.signatures, *filter(None, [service.default_signature]), *service.signature_scheduling):
         if name not in present:
             remedy = f"choose among {', '.join(present)}" if present else "a servable has none, so name none"
@@ -185,6 +216,15 @@ def _is_for(request: Sample, aliases: Sequence[Signature], default: str | None) 
     if request.signature:
         return request.signature in names
     return default in names or {spec.name for spec in aliases[0].inputs} == set(request.values)
+
+
+def _check_names(signature: Signature) -> None:
+    for spec in (*signature.inputs, *signature.outputs):
+        if not spec.name or "\0" in spec.name:
+            raise UserError(
+                f"signature {signature.name!r} has a tensor called {spec.name!r}, which a Triton config cannot name; "
+                "build with --target tritongate and without backend: native, or export it under another key"
+            )
 
 
 def _check_shared_state(signatures: Sequence[Signature]) -> None:

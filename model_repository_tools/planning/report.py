@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tritongate_core.manifest import Manifest, TensorSpec
+from tritongate_core.manifest import Manifest
 from tritongate_core.tensor import Arrays
 
 
@@ -16,7 +16,6 @@ class ModelReport:
 
     name: str
     manifest: Manifest
-    max_batch_size: int
     batching: str
     """Why batching is on or off."""
     warmup: str
@@ -27,6 +26,10 @@ class ModelReport:
     """For a packed model: a report for each signature, as if that were the only one in the model."""
     warnings: tuple[str, ...] = ()
     """What the user should act on. Notes only inform."""
+
+    @property
+    def max_batch_size(self) -> int:
+        return max(signature.max_batch_size for signature in self.manifest.signatures)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -49,8 +52,7 @@ class ModelReport:
         warnings = tuple(value.get("warnings", ()))
         return ModelReport(
             name=value["model"],
-            manifest=Manifest.loads(json.dumps(value["manifest"])),
-            max_batch_size=value["batching"]["max_batch_size"],
+            manifest=Manifest.loads(json.dumps(value["manifest"]), value["batching"]["max_batch_size"]),
             batching=value["batching"]["reason"],
             warmup=value["warmup"],
             native_limits=tuple(value["native_limits"]),
@@ -67,8 +69,6 @@ class Warmup:
     inputs: Arrays
     """For a batched model, one row."""
     batch_sizes: tuple[int, ...]
-    outputs: tuple[str, ...] = ()
-    """The outputs that it was seen to compute. With named tensors, Triton always asks for all."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,15 +76,13 @@ class ModelPlan:
     """One Triton model to write. The writer needs nothing else."""
 
     report: ModelReport
-    """Gives the model's name, manifest and batch size."""
+    """Gives the model's name and its manifest, with the tensors and the batch size."""
     backend: str
     platform: str = ""
     runtime: str = ""
     """Set if only our backend may run it."""
     artifact: Path
     """The file or folder that goes into the model's version folder."""
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
     parameters: Mapping[str, str]
     """The config's parameters, other than the manifest."""
     warmups: Sequence[Warmup] = ()

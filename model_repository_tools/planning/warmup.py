@@ -3,32 +3,28 @@
 Each is run here first, because Triton does not load a model whose warm-up fails.
 """
 
-from collections.abc import Sequence
+import numpy as np
 
 from model_repository_tools.formats.export import Signature
+from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.probe import sample_pools, take_rows
 from model_repository_tools.planning.report import Warmup
-from model_repository_tools.planning.synthesis import Synthesiser
-from tritongate_core.tensor import Arrays
+from tritongate_core.contract.packed import INPUT, PackedCall, encode_call
+from tritongate_core.tensor import Arrays, from_array
 
 _MAX_WARMUPS = 4
 # With named tensors, a batch of N rows is N requests of one row, and Triton needs a few kilobytes for each tensor.
 _MAX_TENSORS_IN_BATCH = 8192
 
 
-def choose_warmups(
-    signature: Signature,
-    rows: int,
-    samples: Sequence[Arrays],
-    file_name: str,
-    synthesiser: Synthesiser | None,
-    *,
-    packed: bool,
-) -> tuple[list[Warmup], str]:
+def choose_warmups(analysis: SignatureAnalysis, *, packed: bool) -> tuple[list[Warmup], str]:
     """Return the warm-ups, and where they came from: one sample of each shape, or else one synthesised request.
 
-    Each also runs as a batch of `rows`, which is 0 if the signature is not batched.
+    If the signature is batched, each also runs as a large batch.
     """
+    # Only a packed call can leave out an output that fails. With named tensors, Triton asks for all.
+    trial = analysis.partial_trial if packed else analysis.trial
+    signature, samples, rows = trial.signature, trial.samples, analysis.batching.trial_rows
     if signature.state_changed:
         return [], "none: it would change the graph's state"
     if not signature.inputs:
@@ -38,19 +34,29 @@ def choose_warmups(
     if not packed:
         rows = min(rows, _MAX_TENSORS_IN_BATCH // len(signature.inputs))
 
-    def tried(inputs: Arrays) -> Warmup | None:
+    def tried(inputs: Arrays) -> list[Warmup]:
         if not (packed or _fits_named_tensors(signature, inputs)) or signature.try_run(inputs) is None:
-            return None
-        batch_works = rows > 1 and signature.try_run(take_rows(inputs, [0] * rows)) is not None
-        return Warmup(inputs, (1, rows) if batch_works else (1,), tuple(spec.name for spec in signature.outputs))
+            return []
+        batch = take_rows(inputs, [0] * rows) if rows > 1 else None
+        batches = [batch] if batch and signature.try_run(batch) is not None else []
+        if packed:
+            return [_packed(signature, one) for one in (inputs, *batches)]
+        return [Warmup(inputs, (1, rows) if batches else (1,))]
 
     by_shape = {tuple((name, array.shape) for name, array in sample.items()): sample for sample in samples[::-1]}
-    if warmups := list(filter(None, map(tried, list(by_shape.values())[::-1][:_MAX_WARMUPS]))):
-        return warmups, file_name
+    if warmups := [warmup for sample in list(by_shape.values())[::-1][:_MAX_WARMUPS] for warmup in tried(sample)]:
+        return warmups, trial.source
     for _ in range(_MAX_WARMUPS):
-        if synthesiser and (warmup := tried(synthesiser.make(1))):
-            return [warmup], "synthesised"
+        if trial.synthesiser and (warmups := tried(trial.synthesiser.make(1))):
+            return warmups, "synthesised"
     return [], "none: there is no working input that a warm-up can express; give a sample with --warmup"
+
+
+def _packed(signature: Signature, arrays: Arrays) -> Warmup:
+    """One Triton request, whose packed call has all the rows."""
+    inputs = {spec.name: from_array(arrays[spec.name], spec.dtype) for spec in signature.inputs if spec.name in arrays}
+    call = encode_call(PackedCall(signature.name, inputs, tuple(spec.name for spec in signature.outputs)))
+    return Warmup({INPUT: np.frombuffer(b"".join(call), np.uint8)[None]}, (1,))
 
 
 def _fits_named_tensors(signature: Signature, inputs: Arrays) -> bool:

@@ -1,5 +1,6 @@
 """Writes one planned Triton model: its export, its warm-up files, and config.pbtxt through Triton's own message."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from model_repository_tools.planning.report import ModelPlan
 from tritongate_core.contract import parameters, shapes
+from tritongate_core.contract.packed import INPUT, OUTPUT
 from tritongate_core.files import link_tree
-from tritongate_core.manifest import TensorSpec
-from tritongate_core.tensor import STRING, from_array
+from tritongate_core.manifest import Manifest, TensorSpec
+from tritongate_core.tensor import DTYPES, STRING, from_array
 
 _HEADER = "# Written by `tritongate build`, which overwrites any change. Put settings in the YAML instead.\n"
 
@@ -25,7 +27,7 @@ def write_model(plan: ModelPlan, parent: Path) -> None:
 
 
 def _config(plan: ModelPlan) -> Any:
-    packed = bool(plan.report.manifest.packed)
+    packed = plan.report.manifest.packed
     # Triton hands over packed calls in batches whatever their signatures. Our backend merges only those that it may.
     max_batch_size = max(plan.report.max_batch_size, int(packed))
     batched = max_batch_size > 0
@@ -37,9 +39,10 @@ def _config(plan: ModelPlan) -> Any:
         max_batch_size=max_batch_size,
         default_model_filename=plan.artifact.name,
     )
-    for spec in plan.inputs:
+    inputs, outputs = _tensors(plan.report.manifest)
+    for spec in inputs:
         _describe_tensor(config.input.add(optional=spec.optional, allow_ragged_batch=packed), spec, batched=batched)
-    for spec in plan.outputs:
+    for spec in outputs:
         _describe_tensor(config.output.add(), spec, batched=batched)
     if batched:
         config.dynamic_batching.SetInParent()
@@ -50,6 +53,13 @@ def _config(plan: ModelPlan) -> Any:
     if plan.op_libraries:
         config.model_operations.op_library_filename.extend(plan.op_libraries)
     return config
+
+
+def _tensors(manifest: Manifest) -> tuple[Sequence[TensorSpec], Sequence[TensorSpec]]:
+    """The inputs and the outputs that Triton sees."""
+    if manifest.packed:
+        return [TensorSpec(INPUT, DTYPES["uint8"], (-1, -1))], [TensorSpec(OUTPUT, DTYPES["uint8"], (-1, -1))]
+    return manifest.signatures[0].inputs, manifest.signatures[0].outputs
 
 
 def _data_type(spec: TensorSpec) -> Any:
@@ -79,7 +89,7 @@ def _write_warmups(config: Any, plan: ModelPlan, folder: Path) -> None:
     for number, warmup in enumerate(plan.warmups):
         folder.mkdir(exist_ok=True)
         inputs = {}
-        for index, spec in enumerate(plan.inputs):
+        for index, spec in enumerate(_tensors(plan.report.manifest)[0]):
             if (array := warmup.inputs.get(spec.name)) is not None:
                 filename = f"sample{number}_input{index}"  # A tensor's name may not be a valid file name.
                 (folder / filename).write_bytes(bytes(from_array(array, spec.dtype).data))

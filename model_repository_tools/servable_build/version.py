@@ -9,7 +9,8 @@ from model_repository_tools.backends.servable.mindspore_api.definition import De
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import open_export
 from model_repository_tools.planning.analysis import analyse_signature
-from model_repository_tools.planning.plan import plan_signature, report_signature
+from model_repository_tools.planning.batching import BatchingDecision
+from model_repository_tools.planning.plan import plan_model
 from model_repository_tools.planning.report import ModelPlan, ModelReport
 from model_repository_tools.repository.model_folder import write_model
 from model_repository_tools.servable_build import contents, graphs
@@ -18,7 +19,7 @@ from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tritongate_core.contract import parameters, rows
 from tritongate_core.errors import UserError
-from tritongate_core.manifest import Manifest, Method, TensorSpec, model_name
+from tritongate_core.manifest import Manifest, Method, SignatureSpec, TensorSpec, model_name
 from tritongate_core.model_formats import BY_NAME, SERVABLE_BACKEND
 from tritongate_core.tensor import STRING
 
@@ -65,11 +66,9 @@ def _build_models(
     common = Manifest(
         service=service.name,
         version=version,
-        signatures={},
+        signatures=(),
         default_signature=None,
         models=tuple(model_name(service.name, version, part) for part in parts),
-        inputs=(),
-        outputs=(),
         labels=tuple(sorted(service.labels)),
         policy=service.policy,
         build=build_id,
@@ -99,7 +98,7 @@ def _plan_declared_model(
     signature = graphs.choose_signature(opened, model.declared)
     unbatched = Scheduling(Mode.OFF)  # The servable forms the batches, so Triton passes each run on as it is.
     analysis = analyse_signature(signature, unbatched)
-    if signature.uncomputable and not analysis.warmups:
+    if signature.uncomputable and not analysis.trial.ran:
         output, cause = min(signature.uncomputable.items())
         raise UserError(f"a stage takes all its outputs, but {output!r} cannot be computed: {cause}")
     graph, reason = graphs.bind(name, model.declared, analysis, opened.format, service.scheduling)
@@ -107,13 +106,10 @@ def _plan_declared_model(
     if not opened.format.orders_tensors and len(graph.inputs) + len(graph.outputs) > 2:
         order = " -> ".join(", ".join(port.name for port in ports) for ports in (graph.inputs, graph.outputs))
         notes.append(f"{opened.format.title}'s tensors bind in the order of their names: {order}")
-    manifest = dataclasses.replace(
-        common, inputs=signature.inputs, outputs=analysis.outputs, stateful=graph.stateful, internal=True
-    )
-    report = report_signature(name, manifest, analysis, service, reason, (*notes, *analysis.notes))
-    key, count = opened.format.threads_parameter, model.declared.threads
-    threads = {key: str(count)} if key and count else {}
-    return plan_signature(report, analysis, opened, service, unbatched, threads), graph
+    analysis = dataclasses.replace(analysis, batching=BatchingDecision(0, reason), notes=(*notes, *analysis.notes))
+    manifest = dataclasses.replace(common, signatures=(analysis.spec({}, service.policy),), internal=True)
+    service = dataclasses.replace(service, threads=model.declared.threads or service.threads)
+    return plan_model(name, manifest, [analysis], opened, service), graph
 
 
 def _plan_stages(
@@ -122,26 +118,31 @@ def _plan_stages(
     """The Triton model that clients call. It runs on the CPU, whichever device the declared models use."""
     methods = all_methods(definition, bound)
     all_graphs = [graph for subgraphs in bound.values() for graph in subgraphs]
-    manifest = dataclasses.replace(
-        common,
-        inputs=(TensorSpec(rows.INPUT, STRING, (-1, -1)),),
-        outputs=(TensorSpec(rows.OUTPUT, STRING, (-1, 1 + max(len(method.outputs) for method in methods))),),
-        methods={method.name: Method(method.input_names, method.output_names) for method in methods},
-        stateful=any(graph.stateful for graph in all_graphs),
-        requires=(service.distributed.model,) if service.distributed else (),
-        policy=service.policy_with(service.scheduling),
-    )
     stage_sizes = [stage.batch_size or 1 for method in methods for stage in method.stages]
     size, reason = _batch_size(service.scheduling, max([1, *stage_sizes, *(g.batch_size for g in all_graphs)]))
+    policy = service.policy_with(service.scheduling)
+    signature = SignatureSpec(
+        names={},
+        inputs=(TensorSpec(rows.INPUT, STRING, (-1, -1)),),
+        outputs=(TensorSpec(rows.OUTPUT, STRING, (-1, 1 + max(len(method.outputs) for method in methods))),),
+        max_batch_size=size,
+        max_queue=policy.max_queue,
+        stateful=any(graph.stateful for graph in all_graphs),
+    )
+    manifest = dataclasses.replace(
+        common,
+        signatures=(signature,),
+        methods={method.name: Method(method.input_names, method.output_names) for method in methods},
+        requires=(service.distributed.model,) if service.distributed else (),
+        policy=policy,
+    )
     notes = tuple(f"it needs the Triton model {name}" for name in manifest.requires)
     warnings = tuple(dict.fromkeys(definition.notes))
     warmup = "none: a build runs no stage function"
     return ModelPlan(
-        report=ModelReport(manifest.models[0], manifest, size, reason, warmup, (), notes, warnings=warnings),
+        report=ModelReport(manifest.models[0], manifest, reason, warmup, (), notes, warnings=warnings),
         backend=SERVABLE_BACKEND,
         artifact=directory,
-        inputs=manifest.inputs,
-        outputs=manifest.outputs,
         parameters={parameters.BINDING: Binding(definition.name, bound).dumps()},
         instances=service.scheduling.instances or 1,
         batch_delay_us=service.scheduling.batch_delay_us or 0,

@@ -7,10 +7,13 @@ import tensorflow as tf
 from model_repository_tools.backends.runner import InputRejectedError, ModelFaultError, Runtime
 from model_repository_tools.backends.tensorflow_runner import blame, load
 from model_repository_tools.formats.export import open_export
-from model_repository_tools.planning.analysis import analyse_signature
+from model_repository_tools.planning.analysis import SampleFile, analyse_signature
+from model_repository_tools.planning.plan import plan_version
+from model_repository_tools.planning.warmup import choose_warmups
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tests.support import saved_models
 from tests.support.saved_models import column, graph_mode, lost, refusing, table, v1
+from tritongate_core.contract import packed
 from tritongate_core.errors import UserError
 
 X = {"x": np.array([[3]], np.float32)}
@@ -22,10 +25,10 @@ def path(tmp_path):
     return tmp_path / "export"
 
 
-def analyse(path, batching=Mode.OFF, *, packed=True):
+def analyse(path, batching=Mode.OFF):
     opened = open_export("savedmodel", path, ServiceConfig("m", str(path)), path.parent)
     (signature,) = (one for one in opened.signatures if one.name == "serving_default")
-    return analyse_signature(signature, Scheduling(batching), packed=packed)
+    return analyse_signature(signature, Scheduling(batching))
 
 
 def counted(y):
@@ -109,7 +112,8 @@ def test_an_output_that_cannot_be_computed_is_a_warning_and_the_others_are_warme
     analysis = analyse(path)
     (warning,) = analysis.warnings
     assert "leave out the output 'loss'" in warning and "placeholder 'labels'" in warning
-    assert [warmup.outputs for warmup in analysis.warmups] == [("y",)]
+    (warmup,), _ = choose_warmups(analysis, packed=True)
+    assert packed.decode_call(warmup.inputs[packed.INPUT].tobytes()).outputs == ("y",)
 
 
 @BOTH_CONTROL_FLOWS
@@ -165,7 +169,7 @@ def test_a_sparse_placeholder_needs_its_dense_shape_and_is_warmed(path, listed):
     saved_models.sparse(path, listed)
     analysis = analyse(path, Mode.AUTO)
     assert not any(spec.optional for spec in analysis.signature.inputs)
-    assert (analysis.warmup_source, analysis.warnings) == ("synthesised", ())
+    assert (choose_warmups(analysis, packed=True)[1], analysis.warnings) == ("synthesised", ())
 
 
 def test_an_output_whose_first_size_is_declared_wrongly_is_corrected_and_batched(path):
@@ -190,8 +194,9 @@ def test_an_output_whose_first_size_is_fixed_keeps_it(path):
 @pytest.mark.parametrize("key", ["", "a\0b"])
 def test_a_key_that_triton_cannot_load_is_refused_for_named_tensors(path, key):
     saved_models.with_keys(path, [key])
+    service = ServiceConfig("m", str(path))
     with pytest.raises(UserError, match="build with --target tritongate"):
-        analyse(path, packed=False)
+        plan_version(service, 1, open_export("savedmodel", path, service, path.parent), SampleFile(), "")
 
 
 def test_a_missing_op_of_tensorflow_text_names_the_package_to_install(path):

@@ -128,7 +128,7 @@ def test_a_declared_model_that_a_stage_could_crash_gets_our_backend(built):
 
 def test_a_label_declared_with_one_row_is_batched(built):
     report = built.report("label_declared_one")
-    assert (report.manifest.outputs[0].shape, report.max_batch_size > 0) == ((-1,), True)
+    assert (report.manifest.signatures[0].outputs[0].shape, report.max_batch_size > 0) == ((-1,), True)
 
 
 def test_the_native_backend_gets_one_thread_unless_the_settings_give_more(built):

@@ -6,7 +6,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from gateway.dispatch.services import TritonModel, signatures_of
 from tests.support import awkward_onnx, environments
-from tritongate_core.manifest import Manifest, Policy, TensorSpec
+from tritongate_core.manifest import Manifest, Policy, SignatureSpec, TensorSpec
 from tritongate_core.tensor import DTYPES
 
 
@@ -53,17 +53,9 @@ def spec(name, dtype, shape, **more):
 def model(inputs, outputs, *, service="s", version=1, signature="serving_default", siblings=(), policy=None, **config):
     """What the gateway would read from Triton."""
     name = f"{service}.{version}.{signature}"
-    manifest = Manifest(
-        service,
-        version,
-        {signature: ""},
-        signature,
-        (name, *siblings),
-        tuple(inputs),
-        tuple(outputs),
-        policy=policy or Policy(),
-    )
-    size = config.get("max_batch_size", 0)
+    size, policy = config.get("max_batch_size", 0), policy or Policy()
+    only = SignatureSpec({signature: ""}, tuple(inputs), tuple(outputs), size, policy.max_queue)
+    manifest = Manifest(service, version, (only,), signature, (name, *siblings), policy=policy)
     defaults = {"built_by_us": True, "stamp": "", "max_batch_size": size, "dynamic_batching": size > 0}
     defaults |= {"has_queue_delay": False, "instances": 1, "native": False, "checks_own_shapes": False}
     return TritonModel(name, manifest, **defaults | config)

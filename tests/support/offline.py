@@ -14,17 +14,18 @@ from gateway.server.app import App
 from tests.support.models import spec
 from tests.support.settings import worker_settings
 from tritongate_core.contract import parameters as keys
-from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy
+from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy, SignatureSpec
 from tritongate_core.strings import pack_strings, unpack_strings
 from tritongate_core.tensor import DTYPES
 
 LIMIT = 1 << 16
 
 
-def manifest(service, inputs, outputs, **more):
-    defaults = {"signatures": {"serving_default": ""}, "default_signature": "serving_default", "version": 1} | more
-    name = f"{service}.{defaults['version']}.m"
-    return Manifest(service, models=(name,), inputs=tuple(inputs), outputs=tuple(outputs), **defaults)
+def manifest(service, inputs, outputs, *, version=1, stateful=False, policy=None, **more):
+    policy, default = policy or Policy(), None if "methods" in more else "serving_default"
+    names = {default: ""} if default else {}
+    signature = SignatureSpec(names, tuple(inputs), tuple(outputs), max_queue=policy.max_queue, stateful=stateful)
+    return Manifest(service, version, (signature,), default, (f"{service}.{version}.m",), policy=policy, **more)
 
 
 _X, _Y = [spec("x", "float32", [-1, 2])], [spec("y", "float32", [-1, 2])]
@@ -42,8 +43,6 @@ MANIFESTS = [
         "servable",
         [spec("instances", "string", [-1, -1])],
         [spec("results", "string", [-1, 2])],
-        signatures={},
-        default_signature=None,
         methods={"same": Method(("value",), ("same",))},
     ),
 ]
@@ -66,7 +65,7 @@ class FakePool:
         found = self.manifests[name]
         config = model_config_pb2.ModelConfig(name=name, backend="tensorflow", runtime="model.py")
         config.parameters[keys.MANIFEST].string_value = found.dumps()
-        if found.inputs[0].shape:
+        if found.signatures[0].inputs[0].shape:
             config.max_batch_size = 4096
             config.dynamic_batching.SetInParent()
         return config
@@ -75,7 +74,7 @@ class FakePool:
         self.calls.append((model.name, trace))
         await self.before_answer(model)
         request = service_pb2.ModelInferRequest.FromString(body)
-        (output,) = model.manifest.outputs
+        (output,) = model.manifest.signatures[0].outputs
         shape = (request.inputs[0].shape[0] if model.max_batch_size else 1, *output.shape[1:])
         if model.manifest.methods:
             items = unpack_strings(request.raw_input_contents[0])

@@ -182,7 +182,7 @@ def test_saved_tokens_replace_the_old_ones(scenario, tmp_path):
     assert scenario(steps) is False
 
 
-def replace_version(gateway, error, **changes):
+def replace_version(gateway, error, *, stateful):
     """Version 2 takes the place of version 1 just as a call reaches it."""
     pool = gateway.pool
 
@@ -192,7 +192,9 @@ def replace_version(gateway, error, **changes):
             pool.manifests["plain.2.m"] = dataclasses.replace(model.manifest, version=2, models=("plain.2.m",))
             raise error("gone")
 
-    pool.manifests["plain.1.m"] = dataclasses.replace(pool.manifests["plain.1.m"], **changes)
+    plain = pool.manifests["plain.1.m"]
+    signature = dataclasses.replace(plain.signatures[0], stateful=stateful)
+    pool.manifests["plain.1.m"] = dataclasses.replace(plain, signatures=(signature,))
     pool.before_answer = swap
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 
 import numpy as np
@@ -13,6 +12,7 @@ from gateway.cutover import new_side
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from tests.support import commands, eas, metrics, offline
 from tritongate_core import errors
+from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
 
 ROW = eas.encode({"x": np.array([[1, 2]], np.float32)})
@@ -43,9 +43,9 @@ class Old:
 
 @pytest.fixture
 def scenario(tmp_path, monkeypatch):
-    stateful = offline.manifest("counter", offline.MANIFESTS[0].inputs, offline.MANIFESTS[0].outputs, stateful=True)
-    limited = dataclasses.replace(stateful, service="limited", models=("limited.1.m",), stateful=False)
-    limited = dataclasses.replace(limited, policy=dataclasses.replace(limited.policy, rate_limit=1))
+    (plain,) = offline.MANIFESTS[0].signatures
+    stateful = offline.manifest("counter", plain.inputs, plain.outputs, stateful=True)
+    limited = offline.manifest("limited", plain.inputs, plain.outputs, policy=Policy(rate_limit=1))
     monkeypatch.setattr(offline, "MANIFESTS", [*offline.MANIFESTS, stateful, limited])
 
     def run(steps, services=None, url=None, everything_else=True, **settings):

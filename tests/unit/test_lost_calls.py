@@ -11,13 +11,12 @@ from gateway.dispatch.lost_calls import LostCallDetector
 from tests.support import models
 from tritongate_core.contract import packed
 from tritongate_core.errors import DeadlineExceededError, NotSentError, ProcessDiedError
-from tritongate_core.manifest import PackedSignature
 
 
 def packed_model(concurrency=0):
     model = models.model([], [], max_batch_size=1)
-    manifest = dataclasses.replace(model.manifest, packed=(PackedSignature(("s",), (), (), 0, 8),))
-    return dataclasses.replace(model, manifest=dataclasses.replace(manifest, concurrency=concurrency))
+    manifest = dataclasses.replace(model.manifest, packed=True, concurrency=concurrency)
+    return dataclasses.replace(model, manifest=manifest)
 
 
 def alive(uptime):

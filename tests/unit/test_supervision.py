@@ -19,7 +19,7 @@ from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import PrivateRepository, read_models
 from tritongate.supervisor.triton.server import TritonLoadError
 from tritongate_core.errors import UserError
-from tritongate_core.manifest import Manifest, Method
+from tritongate_core.manifest import Manifest, Method, SignatureSpec
 
 
 @pytest.fixture
@@ -102,7 +102,8 @@ class Bench:
         names = tuple(f"s.{version}.{name}" for name in contents)
         for name, content in zip(names, contents.values(), strict=True):
             methods = {"m": Method((), ())} if name.endswith("servable") else {}
-            manifest = Manifest("s", version, {}, None, names, (), (), methods=methods, requires=requires).dumps()
+            signatures = (SignatureSpec({}, (), ()),)
+            manifest = Manifest("s", version, signatures, None, names, methods=methods, requires=requires).dumps()
             self.put_plain(
                 name, content, f'parameters {{key: "tritongate" value {{string_value: {json.dumps(manifest)}}}}}'
             )

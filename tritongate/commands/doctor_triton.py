@@ -70,7 +70,7 @@ class Triton:
             try:
                 if not model.manifest.packed:
                     return wire.decode_response(call(wire.encode_request(model.name, inputs, (), {}), _CALL_SECONDS))
-                packed = PackedCall(next(iter(model.manifest.signatures)), inputs)
+                packed = PackedCall(model.manifest.signatures[0].name, inputs)
                 reply = call(wire.encode_packed_request(model.name, packed, 1, ""), _CALL_SECONDS)
                 return dict(wire.decode_packed_response(reply).outputs)
             except grpc.RpcError as error:

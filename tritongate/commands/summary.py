@@ -34,7 +34,7 @@ def _role(manifest: Manifest) -> str:
         return "declared model"
     if manifest.methods:
         return f"method {', '.join(own_methods(manifest.methods))}"
-    names = [f"{name} (default)" if name == manifest.default_signature else name for name in manifest.signatures]
+    names = [f"{name} (default)" if name == manifest.default_signature else name for name in manifest.signature_names]
     return f"signature {', '.join(names)}"
 
 
@@ -44,8 +44,9 @@ def _tensor_rows(report: ModelReport) -> Iterator[tuple[str, str]]:
         for name, method in manifest.methods.items():
             yield "method", f"{name}({', '.join(method.inputs)}) -> {', '.join(method.outputs)}"
         return
-    width = max(len(spec.name) for spec in (*manifest.inputs, *manifest.outputs))
-    for role, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
+    (signature,) = manifest.signatures
+    width = max(len(spec.name) for spec in (*signature.inputs, *signature.outputs))
+    for role, specs in (("input", signature.inputs), ("output", signature.outputs)):
         for spec in specs:
             yield role, f"{spec.name:<{width}}  {spec}{', optional' if spec.optional else ''}"
 
