@@ -25,6 +25,7 @@ def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
         oss_endpoint=None,
         versions=Versions(),
         pinned=None,
+        poll_seconds=None,
         policy=dataclasses.replace(service.policy, only_by_name=only_by_name),
         labels={label: version for label, version in service.labels.items() if version == export.version},
         warmup=None,

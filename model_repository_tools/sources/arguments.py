@@ -12,6 +12,7 @@ from model_repository_tools.sources import eas_json, fleet, locations, tf_servin
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
+from tritongate_core.text import read_text
 
 _NAMED = re.compile(r"([^/:=?&]+(?:/[^/:=?&]+)*|[^/:=?]+)=(.*)", re.DOTALL)
 _BAD_IN_NAME = re.compile(r"[:?#]|(^|/)\.*(/|$)")
@@ -73,7 +74,11 @@ class SourceReader:
         ]
 
     def read_model_config(self, location: str) -> list[ServiceConfig | UserError]:
-        return tf_serving_config.read_services(self._settings_file(location))
+        path = self._settings_file(location)
+        # A server may start on an empty file. One that becomes empty is far more likely a save that failed.
+        if path in self._model_configs and not read_text(path).strip():
+            raise UserError(f"{path} is empty; to serve none of its models, write `model_config_list {{}}`")
+        return tf_serving_config.read_services(path)
 
     def read_batching(self, location: str) -> Scheduling:
         return tf_serving_config.read_batching(self._settings_file(location))

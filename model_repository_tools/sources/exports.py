@@ -5,9 +5,11 @@ from pathlib import Path
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from model_repository_tools.sources import archives, locations
-from model_repository_tools.sources.download import fetch
+from model_repository_tools.sources.download import Downloads, fetch_file, retrying, store_of
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate_core.errors import UserError
+from model_repository_tools.sources.store import Store
+from model_repository_tools.sources.stored_versions import StoredVersions
+from tritongate_core.errors import NoVersionYetError, UserError
 from tritongate_core.files import inside, visible_children
 from tritongate_core.model_formats import FORMATS, STANDALONE, recognise
 
@@ -53,28 +55,63 @@ class Export:
         return self.format == _SERVABLE
 
 
-def fetch_source(service: ServiceConfig, folder: Path, limit: int) -> tuple[list[Export], Path | None, list[str]]:
-    """Return what a build of the service needs: its exports, its warm-up file if usable, and warnings for the user."""
+def fetch_source(
+    service: ServiceConfig, folder: Path, limit: int, cache: Path | None = None
+) -> tuple[list[Export], Path | None, list[str]]:
+    """Return what a build of the service needs: its exports, its warm-up file if usable, and warnings for the user.
+
+    `folder` is for this call. With a `cache` that lasts, and is the service's own, nothing is downloaded twice.
+    """
     if not service.location:
         raise UserError("it has no source; set one")
     if service.device != "gpu" and (service.tensorrt or service.mixed_precision):
         raise UserError("TensorRT and mixed precision need a GPU; add --device gpu")
-    path = fetch(service.location, folder / "model", limit, service.oss_endpoint)
-    exports, notes = find_exports(service, path, folder / "unpacked", limit)
-    servable = any(export.is_servable for export in exports)
+    downloads = Downloads(cache or folder / "downloads", limit)
+    exports, notes = _fetch_exports(service, downloads, folder / "unpacked")
+    servable, warmup = any(export.is_servable for export in exports), None
     if service.distributed and not servable:
         raise UserError("only a servable can have `distributed`; remove it")
     if service.warmup and servable:
         notes.append("the warm-up file is not used: a servable's models are warmed with synthesised inputs")
     elif service.warmup:
         try:
-            warmup = fetch(service.warmup, folder / "sample", limit, service.oss_endpoint)
-            if not warmup.is_file():
+            if not (file := fetch_file(service.warmup, downloads, service.oss_endpoint)).is_file():
                 raise UserError("there is no such file")
-            return exports, warmup, notes
+            warmup = file
         except UserError as error:
             notes.append(f"the warm-up file {locations.redacted(service.warmup)} is not used: {error}")
-    return exports, None, notes
+    downloads.drop_unused()
+    return exports, warmup, notes
+
+
+def _fetch_exports(service: ServiceConfig, downloads: Downloads, scratch: Path) -> tuple[list[Export], list[str]]:
+    store = store_of(service.location, service.oss_endpoint)
+    if store and (found := retrying(lambda: _fetch_stored_versions(service, store, downloads, scratch))):
+        return found
+    path = fetch_file(service.location, downloads, service.oss_endpoint)
+    return find_exports(service, path, scratch, downloads.limit)
+
+
+def _fetch_stored_versions(
+    service: ServiceConfig, store: Store, downloads: Downloads, scratch: Path
+) -> tuple[list[Export], list[str]] | None:
+    """None if the URL names one object rather than a folder."""
+    listing = store.list()
+    if store.name in listing.objects:
+        return None
+    notes: list[str] = []
+    stored = StoredVersions(store, listing, lambda folder: _locate_versions(service, folder, notes))
+    # A partial version counts as absent, unless that would mean serving nothing, or another than was asked or served.
+    named = {*service.versions.named, *service.labels.values()}
+    partial = [
+        one for one in stored.versions if stored.is_partial(one) and not (one in named or downloads.earlier(one))
+    ]
+    present = [version for version in stored.versions if version not in partial] or stored.versions
+    chosen = _choose_versions(service, present, notes)
+    notes += [
+        f"version {version} is still being uploaded, and is left out" for version in partial if version > chosen[0]
+    ]
+    return [_export(service, version, stored.download(version, downloads), scratch) for version in chosen], notes
 
 
 def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) -> tuple[list[Export], list[str]]:
@@ -84,11 +121,18 @@ def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) 
     if path.is_file() and not _advice(path) and archives.is_archive(path):
         archives.unpack(path, scratch, limit)
         path = scratch
+    notes: list[str] = []
+    found = _locate_versions(service, path, notes)
+    chosen = _choose_versions(service, sorted(found), notes)
+    return [_export(service, version, found[version], scratch) for version in chosen], notes
+
+
+def _locate_versions(service: ServiceConfig, path: Path, notes: list[str]) -> dict[int, Path]:
+    """Each version's export. This goes by the names of files and folders, and reads none."""
     if service.entry and path.is_dir():
         path = _find_entry(path, service.entry)
     if path.name in locations.MARKER_FILES:
         path = path.parent
-    notes: list[str] = []
     if (config := path.parent / CONFIG_FILE).is_file() and _is_version(path):
         found = {int(path.name): config}  # The user named one version folder of a servable.
     else:
@@ -100,15 +144,14 @@ def find_exports(service: ServiceConfig, path: Path, scratch: Path, limit: int) 
     if found.get(1, path).name == CONFIG_FILE and not servable_versions(found[1].parent):
         # As in MindSpore Serving, a servable without version folders runs as any version that is asked for.
         found = dict.fromkeys(filter(None, service.versions.named), found[1]) or found
-    exports = {}
-    for version, export in found.items():
-        if export.name == CONFIG_FILE:
-            # An archive may have no top folder.
-            name = service.name.rpartition("/")[2] if export.parent == scratch else export.parent.name
-            exports[version] = Export(version, export, _SERVABLE, name)
-        else:
-            exports[version] = Export(version, export, _format_name(export))
-    return [exports[version] for version in _choose_versions(service, sorted(exports), notes)], notes
+    return found
+
+
+def _export(service: ServiceConfig, version: int, path: Path, scratch: Path) -> Export:
+    if path.name != CONFIG_FILE:
+        return Export(version, path, _format_name(path))
+    has_no_folder = path.parent == scratch  # An archive need not have a top folder.
+    return Export(version, path, _SERVABLE, service.name.rpartition("/")[2] if has_no_folder else path.parent.name)
 
 
 def servable_versions(folder: Path) -> dict[int, Path]:
@@ -125,17 +168,21 @@ def _is_version(path: Path) -> bool:
 
 
 def _choose_versions(service: ServiceConfig, present: list[int], notes: list[str]) -> list[int]:
-    wanted = {*service.versions.named, *service.labels.values()}
+    versions = service.versions
+    if versions.latest == 0 and not versions.named:
+        raise UserError("its version policy names no version; list one")
+    wanted = {*versions.named, *service.labels.values()} - versions.skipped
     missing = wanted.difference(present)
-    chosen = sorted((wanted - missing).union(present[::-1][: service.versions.latest]))
+    newest = [version for version in reversed(present) if version not in versions.skipped][: versions.latest]
+    chosen = sorted((wanted - missing).union(newest))
     has_default = any(service.pinned is None or version <= service.pinned for version in chosen)
-    if required := missing.difference(service.versions.optional) if has_default else missing:
+    if required := missing.difference(versions.optional) if has_default else missing:
         raise UserError(f"it has no version {min(required)}; choose among {', '.join(map(str, present))}")
+    if not has_default:
+        raise NoVersionYetError("it has no other version to serve")
     notes += [
         f"it has no version {version}, which its settings name; the others are served" for version in sorted(missing)
     ]
-    if not chosen or (service.versions.latest == 0 and not service.versions.named):
-        raise UserError("its version policy names no version; list one")
     return chosen
 
 
@@ -197,7 +244,11 @@ def _no_model_error(path: Path) -> UserError:
     for file in [path] if path.is_file() else sorted([*path.glob("*"), *path.glob("*/*")]):
         if advice := _advice(file):
             return UserError(f"{file.name} is {advice}")
-    return UserError(
+    # TensorFlow Serving waits for the first version of a folder that is empty, or whose versions are still arriving.
+    awaited = path.is_dir() and all(
+        child.name.isdecimal() or child.name.startswith("temp") for child in visible_children(path)
+    )
+    return (NoVersionYetError if awaited else UserError)(
         "it holds no model; expected a SavedModel folder, a folder of numbered versions, an .onnx file, "
         f"a folder with a {CONFIG_FILE}, an archive of one of those, an EAS service .json, a models.config or a .yaml"
     )

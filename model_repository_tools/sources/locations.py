@@ -4,13 +4,13 @@ import os
 import re
 import sys
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from tritongate_core.errors import UserError
 from tritongate_core.model_formats import STANDALONE
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # These two also match in a URL that was mistyped, and so was taken for a path.
 _CREDENTIALS = re.compile(r"(?<![^/])[^/:?@\[]*:(?!\d*/).*@|(?:(?<=://)|(?<=:/))[^/?]*@")
 _QUERY = re.compile(r"\?|%3F|[&#;\s][\w-]+=|\s-*token\b", re.IGNORECASE)
@@ -22,16 +22,23 @@ MARKER_FILES = (CONFIG_FILE, *(name for model_format in STANDALONE for name in m
 """A path to one of these files means the folder that holds it."""
 
 
+def scheme(location: str) -> str:
+    """In lower case. Empty for a path."""
+    return found[1].lower() if (found := _URL.match(location)) else ""
+
+
 def is_url(location: str) -> bool:
-    return bool(_URL.match(location))
+    return bool(scheme(location))
 
 
 def resolve(location: str, base: Path) -> str:
     """Make a path absolute, starting from `base`. A URL stays as it is."""
     if is_url(location.strip()):
         location = location.strip()
-    if location.lower().startswith("file://"):
-        location = unquote(location[len("file://") :])
+    if scheme(location) == "file":
+        if not re.match(r"file://(localhost)?/", location, re.IGNORECASE):
+            raise UserError("a file:// URL must name this machine; write file:///PATH, or the plain path")
+        location = unquote(urlsplit(location).path)
     if is_url(location):
         return location
     if sys.getfilesystemencoding() == "ascii":  # File names on disk are UTF-8 even in such a locale.

@@ -60,6 +60,8 @@ class Versions:
     named: tuple[int, ...] = ()
     optional: tuple[int, ...] = ()
     """Named or labelled versions whose absence is only a warning, as on TensorFlow Serving."""
+    skipped: frozenset[int] = frozenset()
+    """Versions to treat as absent, such as those that are broken or held."""
 
     @property
     def pin(self) -> int | None:
@@ -89,6 +91,8 @@ class ServiceConfig:
     versions: Versions = Versions()
     pinned: int | None = None
     """If the settings list versions by number only, the highest. No later one answers calls that name no version."""
+    poll_seconds: int | None = None
+    """How often `serve` looks for a new version in an object store. 0 means never, in a local folder too."""
     labels: Mapping[str, int] = field(default_factory=dict)
     signatures: tuple[str, ...] = ()
     """The signatures to serve; all if empty."""

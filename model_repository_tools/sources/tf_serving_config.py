@@ -36,8 +36,6 @@ def is_model_config(path: Path) -> bool:
 def read_services(path: Path) -> list[ServiceConfig | UserError]:
     text = read_text(path)
     config = _parse(path, text, files.ModelServerConfig())
-    if not config.HasField("model_config_list"):
-        raise UserError(f"{path}: it lists no model; expected model_config_list {{ config {{ name, base_path }} }}")
     _refuse_unknown_fields(path, text)
     return [_service(path, index, model) for index, model in enumerate(config.model_config_list.config, 1)]
 

@@ -24,6 +24,7 @@ _CONDA_PACKAGES = {
     "helm": "kubernetes-helm=4.2",
     "docker-compose": "docker-compose=5.5",
     "prometheus": "prometheus=2.34",
+    "weed": "seaweedfs=4.18",
 }
 _DEBIAN_PACKAGES = {"promtool": "prometheus"}  # conda-forge's Prometheus lacks it.
 
@@ -41,7 +42,7 @@ def tool(name):
             shutil.rmtree(_TOOLS / name, ignore_errors=True)
             install(name)
     if not program.exists():
-        environments.unavailable(f"this check of deploy/ needs {name}; put it, or {installer}, on PATH")
+        environments.unavailable(f"this test needs {name}; put it, or {installer}, on PATH")
     return str(program)
 
 

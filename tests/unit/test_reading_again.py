@@ -70,3 +70,10 @@ def test_the_yamls_token_changes_at_once_and_its_other_options_at_a_restart(star
 def test_a_flag_still_overrides_the_edited_yaml(start):
     _, edit = start("a.yaml --token flag", {"a.yaml": "options: {token: flag}"})
     assert edit({"a.yaml": "options: {token: new}"}).tokens == ("flag",)
+
+
+@pytest.mark.parametrize("text", ["", "# None yet.\n", "model_config_list {}"])
+def test_a_models_config_may_start_with_no_model(start, text):
+    first, edit = start("--model_config_file=models.txt", {"models.txt": text})
+    assert (first.services, first.errors) == ((), ())
+    assert len(edit({"models.txt": CONFIG}).services) == 2

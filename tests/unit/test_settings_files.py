@@ -224,6 +224,7 @@ def test_batching_parameters_ask_for_batching(read, tmp_path):
         ("/m/iris/0003/", "iris", "/m/iris/0003"),
         ("https://example.com/iris.tar.gz?sig=1", "iris", "https://example.com/iris.tar.gz?sig=1"),
         ("file:///m/my%20iris", "my iris", "/m/my iris"),
+        ("file://localhost/models/x", "x", "/models/x"),
     ],
 )
 def test_an_argument_gives_a_name_and_a_location(argument, name, location):

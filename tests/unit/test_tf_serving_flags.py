@@ -77,7 +77,7 @@ def test_flags_without_effect_are_named_in_one_line(capsys, monkeypatch):
     assert cli.main(["serve", "--model_base_path=/m", "--enable_grpc_healthcheck_service", *flags.split()]) == 0
     assert capsys.readouterr().err == (
         "warning: these flags of TensorFlow Serving are ignored: "
-        "--num_load_threads, --enable_model_warmup, --file_system_poll_wait_seconds, --new_thing, --v\n"
+        "--num_load_threads, --enable_model_warmup, --new_thing, --v\n"
     )
 
 

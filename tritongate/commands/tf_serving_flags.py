@@ -79,7 +79,6 @@ _WITH_VALUE = {
     "thread_pool_factory_config_file",
 }
 _ALWAYS_ON = ("enable_grpc_healthcheck_service", "enable_model_warmup", "enable_per_model_batching_parameters")
-_ALWAYS_POLLED = ("file_system_poll_wait_seconds", "model_config_file_poll_wait_seconds")
 _FLAG = re.compile(r"--(\w+)(?:=(.*))?", re.DOTALL)
 _FOREIGN = re.compile(r"[a-z0-9]+(_[a-z0-9]+)+|v|vmodule|(also)?logtostderr|stderrthreshold|minloglevel")
 """TensorFlow Serving runs on after a flag that it does not know, so real command lines have some."""
@@ -102,6 +101,7 @@ class TfServingFlags:
     concurrency: int | None = None
     tags: tuple[str, ...] = ()
     deadline_ms: int = 0
+    poll_seconds: int | None = None
     labels_may_be_absent: bool = False
     ignored: tuple[str, ...] = ()
 
@@ -132,6 +132,7 @@ class TfServingFlags:
         return dataclasses.replace(
             service,
             versions=versions,
+            poll_seconds=self.poll_seconds,
             scheduling=Scheduling(mode).over(service.scheduling),
             threads=self.threads or service.threads,
             concurrency=self.concurrency or service.concurrency,
@@ -194,8 +195,8 @@ def translate(argv: Sequence[str], own_flags: Collection[str]) -> tuple[list[str
     for name in _ALWAYS_ON:
         if values.switch(name, take=False):
             values.text(name)
-    for name in _ALWAYS_POLLED:
-        values.number(name, above=0)
+    values.number("model_config_file_poll_wait_seconds", above=0)  # The file is always followed.
+    poll = "file_system_poll_wait_seconds"
     config = values.file("model_config_file")
     both = values.number("tensorflow_session_parallelism", MAX_THREADS)
     tags = values.text("saved_model_tags")
@@ -210,6 +211,7 @@ def translate(argv: Sequence[str], own_flags: Collection[str]) -> tuple[list[str
         tags=tuple(tag.strip() for tag in tags.split(",")) if tags else (),
         # Our deadline holds for gRPC too, which this flag did not limit. So it may only lengthen the deadline.
         deadline_ms=values.number("rest_api_timeout_in_ms", above=_DEFAULT_DEADLINE_MS - 1) or 0,
+        poll_seconds=values.number(poll) or 0 if poll in values.left else None,
         labels_may_be_absent=bool(values.switch("allow_version_labels_for_unavailable_models")),
         ignored=tuple(f"--{name}" for name in values.left),  # Must come last.
     )

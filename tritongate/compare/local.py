@@ -12,8 +12,7 @@ from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import Signature, open_export
 from model_repository_tools.planning import plan
 from model_repository_tools.sources import locations
-from model_repository_tools.sources.download import fetch
-from model_repository_tools.sources.exports import Export, find_exports
+from model_repository_tools.sources.exports import Export, fetch_source
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
@@ -56,8 +55,8 @@ def open_local(service: ServiceConfig) -> Iterator[LocalSide]:
         folder = Path(name)
         (folder / "opened").mkdir()
         try:
-            path = fetch(service.location, folder / "download", _MAX_SOURCE_BYTES, service.oss_endpoint)
-            export = find_exports(service, path, folder / "unpacked", _MAX_SOURCE_BYTES)[0][-1]
+            unlabelled = dataclasses.replace(settings, labels={}, warmup=None)  # A label may be past the pin.
+            export = fetch_source(unlabelled, folder, _MAX_SOURCE_BYTES)[0][-1]
             if export.is_servable:
                 raise UserError("a servable runs only in a server; start `tritongate serve` on it, and give its URL")
             child.call(_open, settings, export, folder / "opened")
