@@ -1,9 +1,11 @@
 """What `compare` counts as a difference, which calls it makes, and its verdict. The sides here are plain functions."""
 
+import contextlib
 import itertools
 import json
 import math
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -211,6 +213,8 @@ def test_a_request_that_could_share_a_batch_with_no_other_gets_a_filler(values, 
 
 
 class Side:
+    in_cutover = False
+
     def __init__(self, part=lambda sample: Y, remote=True):
         self.remote, self.seen, self._part = remote, [], part
 
@@ -369,3 +373,55 @@ def test_a_run_that_cannot_start_exits_with_2_and_still_gives_json():
     printed = commands.run("compare", "m.onnx", "m.onnx", "nothing", "--json", status=2)
     assert json.JSONDecoder().raw_decode(printed)[0]["verdict"] == "inconclusive"
     assert "from 0 to 1, got 'nan'" in commands.run("compare", "m.onnx", "m.onnx", "r.json", "--rtol=nan", status=2)
+
+
+@contextlib.contextmanager
+def answering(side=None, status=200):
+    """A server of TensorFlow Serving's REST API. Yields its URL, and the bodies that it got."""
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(status)
+            if side:
+                self.send_header("Tritongate-Side", side)
+            self.end_headers()
+            self.wfile.write(b'{"outputs": [0.5]}')
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1/models/m", bodies
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize(
+    ("sides", "status", "cause"),
+    [
+        ((None, "old"), 200, "NEW .* the old server answered"),
+        ((None, "old"), 503, "NEW .* the old server answered"),
+        (("new", "new"), 200, "OLD .* Tritongate answered"),
+    ],
+)
+def test_a_side_for_which_the_other_one_answered_is_not_judged(sides, status, cause):
+    with (
+        answering(sides[0]) as (old, _),
+        answering(sides[1], status) as (new, sent),
+        pytest.raises(UserError, match=cause),
+    ):
+        compare(old, new, "r.json")
+    assert len(sent) <= 1
+
+
+@pytest.mark.usefixtures("here")
+def test_a_gateway_in_a_cut_over_is_judged_on_its_own_answers_and_gets_each_request_once(tmp_path):
+    (tmp_path / "r.jsonl").write_text('{"x": [[1.0]]}\n{"x": [[2.0, 3.0]]}')
+    with answering("old") as (old, direct), answering("new") as (new, sent):
+        assert compare(old, new, "r.jsonl")["verdict"] == "equal"
+    assert sent == direct and len(sent) == 2

@@ -107,7 +107,7 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
                 opened.append(stack.enter_context(open_export(spec, other)))
             else:
                 client = stack.enter_context(_open_client(options, side, eas_body))
-                opened.append(RemoteSide(client, spec, other, eas_body, credentials.token_advice(side)))
+                opened.append(RemoteSide(side, client, spec, other, eas_body, credentials.token_advice(side)))
         orders = (one.tensor_order() for one in opened if BODIES[eas_body].by_position)
         order = next(filter(None, orders), None)  # If neither side knows the names, both keep their positions.
         old_call, new_call = (spec.call if isinstance(spec, CallTarget) else PREDICT for spec in specs)
@@ -116,7 +116,9 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         for call in call_both(old, new, schedule, bar.update):
             findings.add(*call)
         findings.settle()
-        if options.repeat != 1:
+        if new.in_cutover:
+            console.warn("NEW is a gateway in a cut-over, so each request went once, which hardly tests batching")
+        elif options.repeat != 1:
             findings.check_for_randomness(old, keeps_order=schedule.concurrency == 1)
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 

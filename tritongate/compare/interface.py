@@ -23,6 +23,8 @@ class Predictor(Protocol):
 
     remote: bool
     """A remote one may batch, and is called from several threads at once."""
+    in_cutover: bool
+    """Whether a reply has shown it to be a gateway in a cut-over, which may pass any call on to the old server."""
     takes_positions: bool
     """Whether a request may give its tensors by position, as in `#0`."""
 
@@ -43,6 +45,10 @@ class Side:
     def __init__(self, predictor: Predictor, order: TensorOrder | None, other_call: str) -> None:
         self.remote = predictor.remote
         self._predictor, self._order, self._other_call = predictor, order, other_call
+
+    @property
+    def in_cutover(self) -> bool:
+        return self._predictor.in_cutover
 
     def answer(self, sample: Sample) -> Answer:
         order = self._order

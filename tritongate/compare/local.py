@@ -31,6 +31,7 @@ _signatures: dict[str, Signature] = {}
 
 class LocalSide:
     remote = False
+    in_cutover = False
     takes_positions = False
 
     def __init__(self, child: FrameworkProcess, service: ServiceConfig) -> None:

@@ -126,6 +126,8 @@ def call_both(
                     return
             if schedule.repeat == 1:
                 expected.clear()
+            elif new.in_cutover:  # Repeats and fillers could reach OLD through it.
+                calls = (request for request in schedule.requests if request not in expected)
             chunk = list(itertools.islice(calls, _CHUNK_CALLS_PER_THREAD * schedule.concurrency))
 
 

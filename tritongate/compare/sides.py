@@ -14,12 +14,17 @@ from tritongate import client
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, CallTarget, InvalidUrlError, parse_url
 from tritongate.compare.interface import Predictor, TensorOrder
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs, with_bytes
-from tritongate_core.compare.replies import RawReply
+from tritongate_core.compare.replies import SIDE_HEADER, RawReply
 from tritongate_core.errors import UserError, require_extra
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas.bodies import BODIES
 
+_WRONG_SIDE = {
+    "old": "Tritongate answered, not the old server; give the old server's own URL, or an export",
+    "new": "the old server answered, not our model: the service is below 100%, or our model failed the call; "
+    "see `tritongate status`, or compare with a gateway that has no --cutover",
+}
 SideSpec = CallTarget | ServiceConfig
 """A service to call, or an export to run."""
 
@@ -58,10 +63,13 @@ def open_export(service: ServiceConfig, other: SideSpec) -> contextlib.AbstractC
 
 class RemoteSide:
     remote = True
+    in_cutover = False
 
     def __init__(
-        self, caller: client.Client, target: CallTarget, other: SideSpec, eas_body: str, token_advice: str
+        self, name: str, caller: client.Client, target: CallTarget, other: SideSpec, eas_body: str, token_advice: str
     ) -> None:
+        """`name` is "old" or "new"."""
+        self._name = name
         self._client = caller
         self._target = target
         self.takes_positions = target.protocol == EAS and BODIES[eas_body].by_position
@@ -110,7 +118,11 @@ class RemoteSide:
         return dataclasses.replace(answer, parts=[_stack_instances(answer.parts)]) if stacks else answer
 
     def _check(self, reply: RawReply) -> None:
-        pass
+        """A gateway in a cut-over may answer for either side, and an answer shows nothing about the other one."""
+        if answered := reply.headers.get(SIDE_HEADER):
+            self.in_cutover = True
+            if answered != self._name:
+                raise UserError(f"{self._name.upper()} is a gateway in a cut-over, and {_WRONG_SIDE[self._name]}")
 
 
 def _stack_instances(parts: Sequence[Outputs | CallFailure]) -> Outputs | CallFailure:
