@@ -1,4 +1,4 @@
-"""The work that follows a caller's reply: calling the other side, comparing the two, and recording the request.
+"""The work that follows a caller's reply: asking the other side, comparing the two, and recording what differs.
 
 No caller waits for it. It is bounded, and is dropped when our side is busy.
 """
@@ -6,131 +6,106 @@ No caller waits for it. It is bounded, and is dropped when our side is busy.
 import asyncio
 import logging
 import math
-from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Protocol
 
-from gateway.cutover.new_side import Attempt, ListedRequest, NewSide, is_comparable
-from gateway.cutover.old_side import OldSide
-from gateway.dispatch.budget import Budget
+from gateway.cutover.plan import Split
+from gateway.cutover.sides import Side
+from gateway.dispatch.budget import Claim
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
-from gateway.protocols.exchange import JSON_EXPANSION, offload_if_large
-from tritongate_core.compare.answers import CallFailure
+from gateway.protocols import model_side
+from gateway.protocols.call import Call
+from gateway.protocols.exchange import JSON_EXPANSION, Reply, offload_if_large
 from tritongate_core.compare.differences import Tolerance
-from tritongate_core.compare.replies import RawReply
-from tritongate_core.compare.verdict import Judgement, Verdict, judge
-from tritongate_core.errors import CallError
+from tritongate_core.compare.verdict import History, Judgement, Verdict, judge
+from tritongate_core.manifest import Policy
 from tritongate_core.request_files.recording import RecordedRequest
 
 _log = logging.getLogger(__name__)
 
-_MAX_REPLY_BYTES = 16 << 20
-_MAX_PER_SERVICE, _MAX_TASKS, _MAX_HELD_BYTES = 16, 256, 64 << 20
-_OLD_COPY_SECONDS = 60
+MAX_COMPARED_BYTES = 16 << 20
+_MAX_PER_SERVICE, _MAX_TASKS = 16, 256
 _MAX_OUTPUT_NAME = 200
 _INCONCLUSIVE = Judgement(Verdict.INCONCLUSIVE)
 
+Party = tuple[Side, Reply | None]
+"""A side, and its reply if it has been asked already."""
+
 
 class RequestRecorder(Protocol):
-    def wants_sample(self) -> bool: ...
-
     def add_sample(self, requests: Iterable[RecordedRequest]) -> None: ...
 
     def add_difference(self, requests: Iterable[RecordedRequest]) -> None: ...
 
 
 class Comparisons:
-    def __init__(
-        self,
-        old: OldSide,
-        new: NewSide,
-        dispatcher: Dispatcher,
-        budget: Budget,
-        counts: Counts,
-        recorder: RequestRecorder | None,
-    ) -> None:
-        self._old = old
-        self._new = new
+    def __init__(self, dispatcher: Dispatcher, counts: Counts, recorder: RequestRecorder | None) -> None:
         self._dispatcher = dispatcher
-        self._budget = budget
         self._counts = counts
         self._recorder = recorder
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: Counter[str] = Counter()
-        self._held_bytes = 0
+        self._histories: defaultdict[str, History] = defaultdict(dict)
 
-    def follow(
-        self, request: ListedRequest, old: RawReply | None, new: Attempt | None, *, compare: bool, answered: bool
-    ) -> None:
-        """`old` and `new` are the sides that have been called, and `answered` says that the caller got no error."""
-        record = answered and self._recorder is not None and self._recorder.wants_sample()
-        if record and new and new.decoded and self._recorder:
-            self._recorder.add_sample(new.decoded)
-            record = False
-        if not (compare or record):
+    def start(self, call: Call, split: Split, old: Party, new: Party) -> None:
+        context, name = call.exchange.context, call.listed
+        # A stateful graph must run a call once. The two sides may choose different members of a group.
+        if context.choose_again or (context.is_bound and context.service.stateful):
+            self._count(name, _INCONCLUSIVE)
             return
-        size = len(request.body) + (len(old.body) if old else 0) + (len(new.reply.body) if new else 0)
-        if self._has_room(request, size):
-            self._start(request.name, size, self._finish(request, old, new, compare=compare, record=record))
-        elif compare:
-            self._counts.increase(declared.DROPPED, (request.name,))
-
-    def _has_room(self, request: ListedRequest, size: int) -> bool:
-        if self._running[request.name] >= _MAX_PER_SERVICE or len(self._tasks) >= _MAX_TASKS:
-            return False
-        if self._held_bytes + size > _MAX_HELD_BYTES or self._budget.bytes.used > self._budget.bytes.uncontended // 2:
-            return False
-        services = self._dispatcher.catalog.services
-        return not any(
-            self._dispatcher.is_congested(one) for name in request.call.names or () for one in services.get(name, ())
-        )
-
-    def _start(self, name: str, size: int, work: Coroutine[None, None, None]) -> None:
-        def release(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            self._running[name] -= 1
-            self._held_bytes -= size
-            if not task.cancelled() and task.exception():
-                _log.error("A comparison for %r failed", name, exc_info=task.exception())
-
+        size = len(call.exchange.kept_body) + sum(len(reply.body) for _, reply in (old, new) if reply)
+        if not self._has_room(call, size):
+            self._counts.increase(declared.DROPPED, (name,))
+            return
+        claim = Claim(context.budget, name)
+        claim.resize(size)
         self._running[name] += 1
-        self._held_bytes += size
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(release)
+        sampled, call.sampled = call.sampled, False  # A call that differs is recorded as that, and not twice.
+        self._tasks.add(task := asyncio.create_task(self._finish(call, split, old, new, claim, sampled=sampled)))
+        task.add_done_callback(self._tasks.discard)
 
-    async def _finish(
-        self, request: ListedRequest, old: RawReply | None, new: Attempt | None, *, compare: bool, record: bool
-    ) -> None:
-        new = new or await self._new.copy(request, decode_only=not compare)
-        judgement = await self._compare(request, old, new) if compare else None
-        if judgement:
-            self._counts.increase(declared.COMPARED, (request.name, judgement.verdict.name.lower()))
-            if difference := judgement.difference:
-                size = math.inf if math.isnan(difference.size) else float(difference.size)
-                cells = [bool(difference.problem), size, judgement.output[:_MAX_OUTPUT_NAME]]
-                self._counts.merge(declared.DIFFERENCE, (request.name,), cells)
-        if self._recorder and judgement and judgement.verdict is Verdict.DIFFERENT:
-            self._recorder.add_difference(new.decoded)
-        elif self._recorder and record:
-            self._recorder.add_sample(new.decoded)
+    def _has_room(self, call: Call, size: int) -> bool:
+        context, held = call.exchange.context, call.exchange.context.budget.bytes
+        if self._running[call.listed] >= _MAX_PER_SERVICE or len(self._tasks) >= _MAX_TASKS:
+            return False
+        is_congested = context.is_bound and self._dispatcher.is_congested(context.service)
+        return held.used + size <= held.uncontended // 2 and not is_congested
 
-    async def _compare(self, request: ListedRequest, old: RawReply | None, new: Attempt) -> Judgement:
-        read, split = request.call.read_reply, request.split
-        if read is None or not is_comparable(new.exchange.context):
-            return _INCONCLUSIVE
+    async def _finish(self, call: Call, split: Split, old: Party, new: Party, claim: Claim, *, sampled: bool) -> None:
         try:
-            async with asyncio.timeout(_OLD_COPY_SECONDS):
-                old = old or await self._old.copy(split.old, request.exchange, request.body)
-        except (CallError, TimeoutError):
+            judgement = await self._compare(call, split, old, new, claim)
+            self._count(call.listed, judgement)
+            if self._recorder and judgement.verdict is Verdict.DIFFERENT:
+                self._recorder.add_difference(await model_side.decode_for_recording(call))
+            elif self._recorder and sampled:
+                self._recorder.add_sample(await model_side.decode_for_recording(call))
+        except Exception:
+            _log.exception("A comparison for %r failed", call.listed)
+        finally:
+            self._running[call.listed] -= 1
+            claim.release()
+
+    async def _compare(self, call: Call, split: Split, old: Party, new: Party, claim: Claim) -> Judgement:
+        replies = [reply or await side.copy(call, MAX_COMPARED_BYTES) for side, reply in (old, new)]
+        if any(reply.rest for reply in replies):
             return _INCONCLUSIVE
-        replies = old, new.raw_reply()
+        claim.resize(len(call.exchange.kept_body) + (size := sum(len(reply.body) for reply in replies)))
+        policy = service.policy if (service := replies[1].service) else Policy()
 
         def run() -> Judgement:
-            before, after = (read(reply, new.policy, _MAX_REPLY_BYTES) for reply in replies)
-            if all(isinstance(part, CallFailure) for part in (*before.parts, *after.parts)):
-                return _INCONCLUSIVE  # Two sides that both lack the service, say, prove nothing about its model.
-            return judge(before, after, Tolerance(split.rtol, split.atol))
+            before, after = (
+                call.protocol.read_reply(call, one.as_raw(), policy, MAX_COMPARED_BYTES) for one in replies
+            )
+            return judge(before, after, Tolerance(split.rtol, split.atol), self._histories[call.listed])
 
-        return await offload_if_large(sum(len(reply.body) for reply in replies) * JSON_EXPANSION, run)
+        return await offload_if_large(size * JSON_EXPANSION, run)
+
+    def _count(self, name: str, judgement: Judgement) -> None:
+        self._counts.increase(declared.COMPARED, (name, judgement.verdict.name.lower()))
+        if difference := judgement.difference:
+            size = math.inf if math.isnan(difference.size) else float(difference.size)
+            cells = [bool(difference.problem), size, judgement.output[:_MAX_OUTPUT_NAME]]
+            self._counts.merge(declared.DIFFERENCE, (name,), cells)

@@ -7,7 +7,6 @@ from typing import Any
 
 from gateway.dispatch.budget import Budget, Claim
 from gateway.dispatch.services import Service, ServiceRef
-from tritongate_core.request_files.recording import RecordedRequest
 
 TraceHeaders = tuple[tuple[str, str], ...]
 """A W3C trace context, `traceparent` first; empty if there is none."""
@@ -40,19 +39,28 @@ class RequestContext(Claim):
         """The version and build that gave its last answer. A reply may be made of several."""
         self.choose_again: Callable[[RequestContext], object] | None = None
         """For a call to a group: admits it to another member."""
-        self.on_decoded: Callable[[RecordedRequest], None] | None = None
-        """Is given each call of the request before it runs, and may raise CallError to keep it from running."""
-        self.rate_limited = True
-        self._client_timeout = math.inf
+        self.may_have_run = False
+        """Whether a model may have been given the request."""
+        self.client_timeout = math.inf
         self._poll_disconnect = poll_disconnect
         self._polling = False
 
+    def fork(self, *, for_caller: bool) -> "RequestContext":
+        """A context for one more run of this request. Only a run for the caller ends when the caller leaves."""
+        now, poll = asyncio.get_running_loop().time(), self.is_disconnected if for_caller else _never
+        other = RequestContext(now, math.inf, self.trace, self.budget, poll)
+        other.charged_to, other.choose_again = self.charged_to, self.choose_again
+        other.client_timeout = self.client_timeout if for_caller else math.inf
+        if self.is_bound:
+            other.bind(self.ref, self.service)
+        return other
+
     def bind(self, ref: ServiceRef, service: Service) -> None:
         self.ref, self.service, self.is_bound = ref, service, True
-        self.deadline = self.started + min(service.policy.deadline_ms / 1000, self._client_timeout)
+        self.deadline = self.started + min(service.policy.deadline_ms / 1000, self.client_timeout)
 
     def set_client_timeout(self, seconds: float) -> None:
-        self._client_timeout = seconds
+        self.client_timeout = seconds
         self.deadline = min(self.deadline, self.started + seconds)
 
     def give_way(self) -> None:
@@ -67,6 +75,10 @@ class RequestContext(Claim):
             return await self._poll_disconnect()
         finally:
             self._polling = False
+
+
+async def _never() -> bool:
+    return False
 
 
 class DeadlineWatcher:

@@ -7,66 +7,33 @@ from functools import partial
 from pathlib import Path
 
 from gateway.dispatch import retries
-from gateway.dispatch.admission import RateLimiter, TokenChecker, TokenProof
+from gateway.dispatch.admission import RateLimiter
 from gateway.dispatch.batcher import ModelBatcher
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors
 from gateway.dispatch.quarantine import Quarantine
-from gateway.dispatch.services import ServedSignature, Service, ServiceRef, TritonModel
+from gateway.dispatch.services import ServedSignature, Service, TritonModel
 from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.metrics.counts import Counts
 from tritongate_core.contract import rows
 from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, QuarantinedError, quote
-from tritongate_core.manifest import Policy
-from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire.mindspore import instances
 from tritongate_core.wire.mindspore.instances import Instance
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        pool: TritonPool,
-        tokens: TokenChecker,
-        folder: Path,
-        counts: Counts,
-    ) -> None:
+    def __init__(self, pool: TritonPool, folder: Path, counts: Counts) -> None:
         self.catalog = Catalog(pool)
-        self.tokens = tokens
         self._batchers: dict[str, ModelBatcher] = {}
         self._client = InferenceClient(pool)
         shared = SharedTimes(folder)
-        self._limiter = RateLimiter(shared)
+        self.limiter = RateLimiter(shared)
         self._quarantine = Quarantine(shared, folder)
         self._counts = counts
-
-    def precheck_token(self, authorization: bytes) -> None:
-        """For a protocol that names the service in the body: reject a bad token before buffering that body."""
-        self.tokens.precheck(authorization, self.catalog.services)
-
-    def check_token(self, name: str, proof: TokenProof) -> None:
-        """The service need not be served at the moment."""
-        versions = self.catalog.services.get(name)
-        self.tokens.check(name, proof, versions[0].policy if versions else Policy(), self.catalog.known_names)
-
-    def admit(self, context: RequestContext, ref: ServiceRef, proof: TokenProof) -> Service:
-        """Bind the request to its service, and check its token and the rate limit."""
-        try:
-            service = self.catalog.find(ref)
-        except CallError:
-            if ref.name in self.catalog.services:
-                self.check_token(ref.name, proof)  # First, so that a 404 reveals no versions.
-            raise
-        context.bind(ref, service)
-        self.tokens.check(service.name, proof, service.policy, self.catalog.known_names)
-        context.charge_to(service.name)
-        if service.policy.rate_limit and context.rate_limited:
-            self._limiter.take(service)
-        return service
 
     async def predict(
         self,
@@ -78,10 +45,6 @@ class Dispatcher:
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
         context.reserve(size := size_of(inputs))
-        if context.on_decoded:
-            service = context.service
-            called = name or service.default_signature or ""
-            context.on_decoded(RecordedRequest(service.name, service.version, called, inputs, outputs))
         for attempt in itertools.count():
             service = context.service
             signature = service.signature(name)
@@ -108,8 +71,6 @@ class Dispatcher:
         """Run a servable's method. Each instance holds the method's inputs, in order."""
         inputs = {rows.INPUT: instances.pack(method, given)}
         context.reserve(size := size_of(inputs))
-        if context.on_decoded:
-            context.on_decoded(RecordedRequest(context.service.name, context.service.version, method, instances=given))
         signature = context.service.methods[method]
         declared = signature.model.manifest.methods[method]
         for attempt in itertools.count():

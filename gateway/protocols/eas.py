@@ -1,76 +1,90 @@
 """PAI-EAS: predict, describe, and direct-connection discovery."""
 
 import json
+import re
 from urllib.parse import parse_qsl, urlsplit
 
+from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
-from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.services import Service
-from gateway.protocols.eas_auth import HASH_COST, EasCredential
-from gateway.protocols.eas_routes import PREDICT, EasRoutes, called_service, split_path
-from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, ProtocolHandler, Reply, offload_if_large
+from gateway.dispatch.context import RequestContext
+from gateway.dispatch.inference import Tensors
+from gateway.dispatch.services import Service, ServiceRef
+from gateway.protocols.call import DISCOVERY, Call, Decoded, Inference, ProtocolHandler, Weights
+from gateway.protocols.eas_auth import EasCredential
+from gateway.protocols.eas_routes import PREDICT, EasRoutes, names_of, split_path
+from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, offload_if_large
 from tritongate_core import errors
+from tritongate_core.compare import replies
+from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
-from tritongate_core.manifest import TensorSpec
+from tritongate_core.manifest import Policy, TensorSpec
 from tritongate_core.tensor import size_of
 from tritongate_core.wire import compression
 from tritongate_core.wire.eas import EasRequest, tf_body
 from tritongate_core.wire.eas.bodies import BODIES
 
-_DISCOVERY = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
-_TOLERANCE = InputTolerance(tf_body.STAND_INS)
+_DISCOVERY_ROUTES = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
+_QUEUE = re.compile(rb"(^|&)_(index|watch|attrs|length|window|priority)_=")
 _COMPRESS_COST = 32  # Compressing a reply takes up to this many times as long as writing it.
 
 
 class EasHandler(ProtocolHandler):
     name = "eas"
+    tolerance = InputTolerance(tf_body.STAND_INS)
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher)
-        self._routes = EasRoutes(dispatcher)
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self._routes = EasRoutes(catalog)
 
-    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
+    async def identify(self, call: Call) -> None:
+        scope = call.exchange.scope
+        if not (found := split_path(scope)):
+            if not (found := next(filter(None, (split_path(scope, route) for route in _DISCOVERY_ROUTES)), None)):
+                raise errors.NotServedError(f"there is no route {quote(scope['path'])}; predict at {PREDICT}<service>")
+            call.names, call.action = names_of(found[0]), DISCOVERY
+            return
+        (name, suffix), predicts = found, scope["method"] == "POST"
+        call.names, call.signature = names_of(name), EasCredential(scope, call.exchange.headers)
+        if suffix in ("/sink", "/sink/") or (scope["query_string"] and _QUEUE.search(scope["query_string"])):
+            raise errors.UnimplementedError("EAS's queues are not served; call the service itself, and wait for it")
+        if not predicts and scope["method"] != "GET":
+            raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
+        call.ref, call.runs_model = ServiceRef(name), predicts
+        call.action = "predict" if predicts else "describe" if suffix in ("", "/") else ""
+
+    def members(self, _call: Call, ref: ServiceRef) -> Weights:
+        return self._routes.find(ref.name)
+
+    async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
+        exchange = call.exchange
+        if call.action == DISCOVERY and call.names:
+            self._routes.find(call.names[0])
+            return discovery_reply(exchange)
+        service, body = context.service, await call.body()
+        policy, body_format = service.policy, BODIES[service.policy.eas_body]
+        codec = policy.decompressor or body_format.own_codec
+        cost = len(body) * (compression.max_ratio(codec) if codec else 1)
+        request = await offload_if_large(cost, _decode, service, body if call.runs_model else b"", exchange.body_limit)
+        if request is None:
+            query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
+            return _describe(service, query.get("signature_name", ""))
+
+        async def encode(outputs: Tensors) -> Reply:
+            reply = await offload_if_large(size_of(outputs), body_format.encode_response, outputs, request)
+            if not policy.compressor:
+                return Reply(200, BINARY, reply)
+            cost = len(reply) * _COMPRESS_COST
+            reply, headers = await offload_if_large(cost, compression.compress, policy.compressor, reply)
+            return Reply(200, BINARY, reply, headers=headers)
+
+        return Decoded([Inference(request.signature, request.inputs, request.output_filter)], encode)
+
+    def error_reply(self, _call: Call, error: CallError) -> Reply:
         # Never an empty body: one client parses every body as a response, and an empty one as a success.
         return Reply(error.status, TEXT, f"{error}\n".encode(errors="replace"))
 
-    async def handle(self, exchange: Exchange) -> Reply:
-        scope = exchange.scope
-        ref = called_service(scope["raw_path"])
-        if ref is None:
-            return self._discover(exchange)
-        if scope["method"] not in ("POST", "GET"):
-            raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
-        credential = EasCredential(scope, exchange.headers)
-        service = self._routes.admit(exchange.context, ref, credential.proves)
-        body = await exchange.body() if scope["method"] == "POST" else b""
-        policy, body_format = service.policy, BODIES[service.policy.eas_body]
-        codec = policy.decompressor or body_format.own_codec
-        cost = compression.max_ratio(codec) if codec else HASH_COST if credential.signed else 1
-        request = await offload_if_large(len(body) * cost, _decode, service, credential, body, exchange.body_limit)
-        if request is None:
-            query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-            return _describe(service, query.get("signature_name", ""))
-        del body
-        signature, inputs, output_filter, _ = request
-        outputs = await self._dispatcher.predict(exchange.context, signature, inputs, output_filter, _TOLERANCE)
-        reply = await offload_if_large(size_of(outputs), body_format.encode_response, outputs, request)
-        if policy.compressor:
-            cost = len(reply) * _COMPRESS_COST
-            reply, headers = await offload_if_large(cost, compression.compress, policy.compressor, reply)
-            exchange.reply_headers += headers
-        return Reply(200, BINARY, reply)
-
-    def _discover(self, exchange: Exchange) -> Reply:
-        if (name := discovered_name(exchange)) is None:
-            path = quote(exchange.scope["path"])
-            raise errors.NotServedError(f"there is no route {path}; predict at {PREDICT}<service>")
-        self._routes.find(name)
-        return discovery_reply(exchange)
-
-
-def discovered_name(exchange: Exchange) -> str | None:
-    """The service whose instances are asked for, if this is a discovery route."""
-    return next((found[0] for route in _DISCOVERY if (found := split_path(exchange.scope, route))), None)
+    def read_reply(self, _call: Call, reply: replies.RawReply, policy: Policy, limit: int) -> Answer:
+        return replies.read_eas(reply, policy, limit)
 
 
 def discovery_reply(exchange: Exchange) -> Reply:
@@ -85,12 +99,10 @@ def discovery_reply(exchange: Exchange) -> Reply:
     return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
-def _decode(service: Service, credential: EasCredential, body: bytes, limit: int) -> EasRequest | None:
+def _decode(service: Service, body: bytes, limit: int) -> EasRequest | None:
     """Returns None for an empty body, which asks for the service's description."""
     body_format = BODIES[service.policy.eas_body]
     codec = service.policy.decompressor or body_format.own_codec
-    if credential.signed:
-        credential.check_body(body)
     try:
         if codec and body:
             body = compression.decompress(codec, body, limit)

@@ -2,22 +2,17 @@
 
 import contextlib
 import functools
-import random
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.dispatch.admission import TokenProof
-from gateway.dispatch.context import RequestContext
-from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.services import Service, ServiceRef
-from tritongate_core.errors import NotReadyError, NotServedError, UnauthenticatedError, quote
+from gateway.protocols.call import Weights
+from tritongate_core.errors import NotReadyError, NotServedError, quote
 
 PREDICT = "/api/predict/"
-
-Weights = Mapping[str, int]
-"""The services behind a name, each with its share of the calls."""
 
 
 def split_path(scope: Mapping[str, Any], route: str = PREDICT) -> tuple[str, str] | None:
@@ -28,13 +23,12 @@ def split_path(scope: Mapping[str, Any], route: str = PREDICT) -> tuple[str, str
     return _split(scope["raw_path"], route)
 
 
+def names_of(called: str) -> tuple[str, ...]:
+    """On EAS, `<group>.<service>` calls the service."""
+    return (called, called.rpartition(".")[2]) if "." in called else (called,)
+
+
 @functools.lru_cache(maxsize=64)
-def called_service(raw_path: bytes) -> ServiceRef | None:
-    """The name that a path of the predict route calls."""
-    found = _split(raw_path, PREDICT)
-    return ServiceRef(found[0]) if found else None
-
-
 def _split(raw_path: bytes, route: str) -> tuple[str, str] | None:
     _, found, rest = raw_path.decode(errors="replace").partition(route)
     name, slash, suffix = rest.partition("/")
@@ -42,14 +36,14 @@ def _split(raw_path: bytes, route: str) -> tuple[str, str] | None:
 
 
 class EasRoutes:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._services: Mapping[str, list[Service]] = {}
         self._routes: dict[str, Weights] = {}
 
     def find(self, name: str) -> Weights:
         """Raises NotServedError, or NotReadyError if the service is on its way."""
-        catalog = self._dispatcher.catalog
+        catalog = self._catalog
         if catalog.services is not self._services:
             self._services, self._routes = catalog.services, _routes(catalog.services)
         if found := self._routes.get(name):
@@ -63,21 +57,6 @@ class EasRoutes:
         with contextlib.suppress(NotServedError):
             catalog.find(ServiceRef(name.partition(".")[2] or name))
         return {catalog.find(ServiceRef(name)).name: 1}
-
-    def admit(self, context: RequestContext, ref: ServiceRef, proof: TokenProof) -> Service:
-        """As `Dispatcher.admit`. A call to a group goes to one of those members whose token the caller holds."""
-        members = self.find(ref.name)
-        if len(members) == 1 and ref.name in members:
-            return self._dispatcher.admit(context, ref, proof)
-        if len(members) > 1:
-            context.choose_again = lambda same: self.admit(same, ref, proof)
-        while len(members) > 1:
-            (chosen,) = random.choices(list(members), list(members.values()))
-            with contextlib.suppress(UnauthenticatedError):
-                return self._dispatcher.admit(context, ref._replace(name=chosen), proof)
-            members = {name: weight for name, weight in members.items() if name != chosen}
-        (name,) = members
-        return self._dispatcher.admit(context, ref._replace(name=name), proof)
 
 
 def _routes(services: Mapping[str, list[Service]]) -> dict[str, Weights]:

@@ -1,23 +1,22 @@
-"""One HTTP request and its reply, as a protocol handler sees them."""
+"""One HTTP request and its reply, whatever the protocol."""
 
-from __future__ import annotations
-
-import abc
 import asyncio
 import contextlib
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from gateway.dispatch.admission import matches_token
 from gateway.dispatch.budget import Budget
 from gateway.dispatch.context import LARGE_BYTES, RequestContext, TraceHeaders
-from gateway.dispatch.dispatcher import Dispatcher
-from gateway.protocols.eas_auth import EasCredential
-from tritongate_core.errors import AbandonedError, CallError, TooLargeError
+from gateway.dispatch.services import Service
+from tritongate_core.compare.replies import RawReply
+from tritongate_core.errors import AbandonedError, TooLargeError
 
+Headers = Sequence[tuple[bytes, bytes]]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 _P = ParamSpec("_P")
@@ -29,35 +28,48 @@ BINARY = b"application/octet-stream"
 
 JSON_EXPANSION = 8
 """Parsing JSON costs about as much memory and time as a binary body of this many times its size."""
-SLOW_READER_SECONDS = 30
-"""How long a client may take to read each piece of a large reply."""
-_DEFAULT_DEADLINE_SECONDS = 60  # Applies until the request is bound to a service, which has its own deadline.
+DEFAULT_DEADLINE_SECONDS = 60
+"""It applies until the request is bound to a service, which has its own deadline."""
 _DISCARD_SECONDS = 10
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")
 
 
-class Reply(NamedTuple):
+class BodyStream(Protocol):
+    """The part of a reply's body that has yet to arrive from another server."""
+
+    trailers: Headers
+    """They are known once the body has ended."""
+
+    async def read(self) -> bytes:
+        """Return the next piece, or nothing at the end. Raises CallError."""
+
+    async def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Reply:
     status: int
     content_type: bytes
+    """Empty in another server's reply, whose `headers` are complete."""
     body: bytes
-    trailers: Sequence[tuple[bytes, bytes]] = ()
+    trailers: Headers | None = None
+    headers: Headers = ()
+    rest: BodyStream | None = None
+    outcome: int = 200
+    """The status for metrics and logs, since some protocols answer 200 whatever happened."""
+    error: str = ""
+    """Why the call failed, for the access log."""
+    service: Service | None = None
+    """The version of ours that was asked."""
+    may_have_run: bool = False
+    """Whether the call may have reached a model, even if it then failed."""
+    side: str | None = None
+    """Which side of a cut-over answered: "old" or "new"."""
 
-
-class ProtocolHandler(abc.ABC):
-    """One protocol on one transport."""
-
-    name: str
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-
-    @abc.abstractmethod
-    async def handle(self, exchange: Exchange) -> Reply:
-        """Raises CallError."""
-
-    @abc.abstractmethod
-    def error_reply(self, exchange: Exchange, error: CallError) -> Reply: ...
+    def as_raw(self) -> RawReply:
+        headers = {name.decode(): value.decode() for name, value in (*self.headers, *(self.trailers or ()))}
+        return RawReply(self.status, headers, self.body)
 
 
 class Exchange:
@@ -66,21 +78,16 @@ class Exchange:
         self.arrived = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         trace = _trace_headers(self.headers) if b"traceparent" in self.headers else ()
-        deadline = now + _DEFAULT_DEADLINE_SECONDS
+        deadline = now + DEFAULT_DEADLINE_SECONDS
         self.context = RequestContext(now, deadline, trace, budget, partial(_poll_disconnect, receive))
+        """It holds the request's share of the budget until the reply has been sent."""
         self.body_limit = body_limit
-        self.bytes_received = 0
+        self.bytes_received = self.bytes_sent = 0
         self.body_complete = False
-        self.outcome = 200
-        """The status for metrics and logs, since some protocols answer 200 whatever happened."""
-        self.error = ""
-        """For the access log: why our side failed, if it did."""
-        self.credential: EasCredential | None = None
-        """Set by a handler that has admitted the request, and has yet to check its body against the signature."""
-        self.reply_headers: list[tuple[bytes, bytes]] = []
-        self.echoed: Any = None
-        """The part of the request that its protocol repeats in an error reply."""
-        self.receive = receive
+        self.keeps_body = False
+        """Whether the body may be read again, for another side or for the recording."""
+        self.kept_body = b""
+        self._receive = receive
 
     @property
     def target(self) -> str:
@@ -88,17 +95,26 @@ class Exchange:
         query = self.scope["query_string"]
         return str((self.scope["raw_path"] + (query and b"?" + query)).decode(errors="replace"))
 
+    @property
+    def words(self) -> Sequence[str]:
+        """An old server may know spellings of a route that we do not, so any of the path's words may be a service."""
+        return [word for word in re.split("[/:]", self.scope["path"]) if word]
+
     def has_token(self, token: bytes) -> bool:
         return matches_token(self.headers.get(b"authorization", b""), token)
 
     async def body(self, prefix: int = 0) -> bytes:
         """`prefix` is the size of gRPC's length prefix, if there is one. It is returned as part of the body."""
+        if self.body_complete:
+            return self.kept_body
+        if b"upgrade" in self.headers and b"content-length" not in self.headers and self.scope["method"] != "POST":
+            return b""  # The listener would wait for the upgraded connection's bytes.
         chunks = []
         expected, size = int(self.headers.get(b"content-length", 0)), 0
         while not self.body_complete:
             if expected > LARGE_BYTES or expected > self.body_limit:
                 self._require_fit(expected - prefix)
-            message = await self.receive()
+            message = await self._receive()
             if message["type"] != "http.request":
                 raise AbandonedError("the caller left")
             chunks.append(message.get("body", b""))
@@ -110,24 +126,21 @@ class Exchange:
                 expected = max(expected, size, prefix and prefix + int.from_bytes(chunks[0][1:prefix]))
         if size - prefix > self.body_limit:
             self._require_fit(size - prefix)
-        return await asyncio.to_thread(b"".join, chunks) if size > 4 * LARGE_BYTES else b"".join(chunks)
+        body = await asyncio.to_thread(b"".join, chunks) if size > 4 * LARGE_BYTES else b"".join(chunks)
+        if self.keeps_body:
+            self.kept_body = body
+        return body
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """The body as it arrives. Nothing is kept, so no limit applies."""
         while not self.body_complete:
-            message = await self.receive()
+            message = await self._receive()
             if message["type"] != "http.request":
                 raise AbandonedError("the caller left")
             self.body_complete = not message.get("more_body")
             if chunk := message.get("body"):
                 self.bytes_received += len(chunk)
                 yield chunk
-
-    async def read_json(
-        self, read: Callable[Concatenate[bytes, _P], _R], body: bytes, *args: _P.args, **kwargs: _P.kwargs
-    ) -> _R:
-        self.context.reserve(len(body) * JSON_EXPANSION)
-        return await offload_if_large(len(body) * JSON_EXPANSION, read, body, *args, **kwargs)
 
     def _require_fit(self, size: int) -> None:
         if size > self.body_limit:
@@ -137,11 +150,15 @@ class Exchange:
             )
         self.context.require_room(size)
 
+    def is_still_uploading(self) -> bool:
+        """For a request whose body was left unread. One that has missed its deadline is not waited for."""
+        return bool(self.scope["method"] == "POST" and asyncio.get_running_loop().time() < self.context.deadline)
+
     async def discard_body(self) -> None:
         """Most clients read the reply only after sending their whole body. Without this they would see a reset."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
-                while (await self.receive()).get("more_body"):
+                while (await self._receive()).get("more_body"):
                     pass
 
 

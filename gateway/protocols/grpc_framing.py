@@ -8,7 +8,7 @@ from urllib.parse import quote_from_bytes
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from gateway.protocols.exchange import Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import Exchange, Headers, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, UnimplementedError, quote
 from tritongate_core.wire import compression
@@ -47,17 +47,9 @@ def is_grpc(exchange: Exchange) -> bool:
 
 async def receive(exchange: Exchange) -> bytes:
     """Return the request's one message, decompressed."""
-    if (seconds := client_timeout(exchange)) is not None:
-        exchange.context.set_client_timeout(seconds)
-    return await unframe(exchange, await exchange.body(PREFIX_BYTES))
-
-
-def client_timeout(exchange: Exchange) -> float | None:
-    header = exchange.headers.get(b"grpc-timeout")
-    return int(found[1]) * _UNITS[found[2]] if header and (found := _TIMEOUT.fullmatch(header)) else None
-
-
-async def unframe(exchange: Exchange, body: bytes) -> bytes:
+    if (header := exchange.headers.get(b"grpc-timeout")) and (found := _TIMEOUT.fullmatch(header)):
+        exchange.context.set_client_timeout(int(found[1]) * _UNITS[found[2]])
+    body = await exchange.body(PREFIX_BYTES)
     if not holds_one_message(body):
         raise InvalidArgumentError("expected the body to be exactly one gRPC message")
     if not body[0]:
@@ -78,18 +70,16 @@ async def receive_as(kind: type[_M], exchange: Exchange, limit: int | None = Non
     return await offload_if_large(len(message), parse, kind, message)
 
 
-def reply(message: bytes, error: CallError | None = None) -> Reply:
-    """A reply with the status OK. Pass `error` if the message itself reports one."""
-    trailers = (*_OK, _cause_trailer(error)) if error else _OK
-    return Reply(200, CONTENT_TYPE, len(message).to_bytes(PREFIX_BYTES) + message, trailers)
+def reply(message: bytes) -> Reply:
+    return Reply(200, CONTENT_TYPE, len(message).to_bytes(PREFIX_BYTES) + message, _OK)
 
 
 def error_reply(error: CallError) -> Reply:
+    """The status goes in the headers ("Trailers-Only"), since clients retry no call that has had headers before it."""
+    return Reply(200, CONTENT_TYPE, b"", headers=error_trailers(error))
+
+
+def error_trailers(error: CallError) -> Headers:
     code = StatusCode.FAILED_PRECONDITION if isinstance(error, errors.UnknownSignatureError) else _CODES[error.status]
     text = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore").strip().encode()
-    trailers = ((b"grpc-status", b"%d" % code.value[0]), (b"grpc-message", quote_from_bytes(text, _UNESCAPED).encode()))
-    return Reply(200, CONTENT_TYPE, b"", (*trailers, _cause_trailer(error)))
-
-
-def _cause_trailer(error: CallError) -> tuple[bytes, bytes]:
-    return errors.CAUSE_HEADER.encode(), b"%d" % error.status
+    return (b"grpc-status", b"%d" % code.value[0]), (b"grpc-message", quote_from_bytes(text, _UNESCAPED).encode())

@@ -4,14 +4,18 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gateway.dispatch.services import ServiceRef
+from gateway.dispatch.context import RequestContext
+from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import grpc_framing
-from gateway.protocols.exchange import JSON, Exchange, ProtocolHandler, Reply, offload_if_large
+from gateway.protocols.call import Call, Decoded, Inference, ProtocolHandler
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, offload_if_large
 from tritongate_core import errors
+from tritongate_core.compare import replies
+from tritongate_core.compare.answers import Answer
 from tritongate_core.contract import rows
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, InvalidArgumentError, NotServedError, quote, quote_all
-from tritongate_core.manifest import own_methods
+from tritongate_core.manifest import Policy, own_methods
 from tritongate_core.wire.mindspore import grpc_codec, rest_codec
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec
 from tritongate_core.wire.mindspore.instances import Instance
@@ -28,75 +32,97 @@ _VALUE_OVERHEAD_BYTES = 256  # Encoding a value has a fixed cost, about that of 
 Answers = Sequence[Instance | Failure]
 
 
-class _MindSporeBase(ProtocolHandler):
-    def _admit(self, exchange: Exchange, spec: ServableSpec) -> Sequence[str]:
-        """Returns the names of the method's inputs."""
-        try:
-            service = self._dispatcher.admit(
-                exchange.context, ServiceRef(spec.name, spec.version or None), exchange.has_token
-            )
-        except NotServedError:
-            raise NotServedError(f"{_describe(spec)}, servable is not available") from None
-        signature = service.methods.get(spec.method)
-        if signature is None:
-            methods = own_methods(service.methods)
-            hint = f"use one of {quote_all(methods)}" if methods else "it takes EAS and TensorFlow Serving calls"
-            raise NotServedError(f"{_describe(spec)}, method is not available; {hint}")
-        return signature.model.manifest.methods[spec.method].inputs
-
-    async def _run(
-        self, exchange: Exchange, spec: ServableSpec, instances: Sequence[Instance], encode: Callable[[Answers], bytes]
-    ) -> bytes:
-        answers = await self._dispatcher.run_method(exchange.context, spec.method, instances)
-        size = 0
-        for answer in answers:
-            if isinstance(answer, Failure):
-                exchange.outcome, exchange.error = INSTANCE_FAILED, answer.text
-            else:
-                size += sum([len(value.data) + _VALUE_OVERHEAD_BYTES for value in answer.values()])
-        return await offload_if_large(size, encode, answers)
+class _NoMethodError(NotServedError):
+    """The servable is there, and its method is not."""
 
 
-class MindSporeGrpcHandler(_MindSporeBase):
+class MindSporeGrpcHandler(ProtocolHandler):
     name = "mindspore_grpc"
 
-    async def handle(self, exchange: Exchange) -> Reply:
-        self._dispatcher.precheck_token(exchange.headers.get(b"authorization", b""))
-        message = await grpc_framing.receive(exchange)
+    def names_service_in_body(self, _exchange: Exchange) -> bool:
+        return True
+
+    async def identify(self, call: Call) -> None:
+        message = await grpc_framing.receive(call.exchange)
         request = await offload_if_large(len(message), grpc_codec.MindSporeRequest, message)
-        exchange.echoed = spec = request.spec
-        instances = await offload_if_large(len(message) * 16, request.instances, self._admit(exchange, spec))
-        del message, request
-        return grpc_framing.reply(await self._run(exchange, spec, instances, partial(grpc_codec.encode_reply, spec)))
+        _set_target(call, request.spec)
+        call.parsed = request, len(message)
 
-    def error_reply(self, exchange: Exchange, error: CallError) -> Reply:
+    async def decode(self, call: Call, context: RequestContext) -> Decoded:
+        request, size = call.take_parsed()
+        spec = request.spec
+        instances = await offload_if_large(size * 16, request.instances, _input_names(context.service, spec))
+        return _decoded(spec, instances, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
+
+    def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving reports errors in the message, under the status OK, once it has parsed the request."""
-        if exchange.echoed is None or error.status == 401:
+        if call.echoed is None or error.status == 401:
             return grpc_framing.error_reply(error)
-        return grpc_framing.reply(grpc_codec.encode_reply(exchange.echoed, [_failure(error)]), error)
+        return grpc_framing.reply(grpc_codec.encode_reply(call.echoed, [_failure(call, error)]))
+
+    def read_reply(self, _call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
+        return replies.read_mindspore_grpc(reply, limit)
 
 
-class MindSporeRestHandler(_MindSporeBase):
+class MindSporeRestHandler(ProtocolHandler):
     name = "mindspore_rest"
 
-    async def handle(self, exchange: Exchange) -> Reply:
-        scope = exchange.scope
-        if scope["method"] != "POST":
+    async def identify(self, call: Call) -> None:
+        if call.exchange.scope["method"] != "POST":
             raise errors.MethodNotAllowedError("http message only support POST")
-        spec = parse_path(exchange.target)
-        names = self._admit(exchange, spec)
-        body = await exchange.body()
-        instances = await exchange.read_json(rest_codec.decode_request, body, spec, names)
-        del body
-        return Reply(200, JSON, await self._run(exchange, spec, instances, rest_codec.encode_reply))
+        _set_target(call, _parse_path(call.exchange.target))
 
-    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
+    async def decode(self, call: Call, context: RequestContext) -> Decoded:
+        spec = call.echoed
+        names, body = _input_names(context.service, spec), await call.body()
+        context.reserve(cost := len(body) * JSON_EXPANSION)
+        instances = await offload_if_large(cost, rest_codec.decode_request, body, spec, names)
+        return _decoded(spec, instances, rest_codec.encode_reply, partial(Reply, 200, JSON))
+
+    def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving answers 200 to everything. It has no tokens, so the 401 is our addition."""
-        return Reply(401 if error.status == 401 else 200, JSON, rest_codec.encode_reply([_failure(error)]))
+        return Reply(401 if error.status == 401 else 200, JSON, rest_codec.encode_reply([_failure(call, error)]))
+
+    def read_reply(self, _call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
+        return replies.read_mindspore_rest(reply, limit)
 
 
-def _failure(error: CallError) -> Failure:
-    return Failure(_CODES.get(error.status, rows.FAILED), str(error))
+def _set_target(call: Call, spec: ServableSpec) -> None:
+    call.echoed = spec
+    call.set_target(ServiceRef(spec.name, spec.version or None), f":{spec.method}", runs_model=True)
+
+
+def _input_names(service: Service, spec: ServableSpec) -> Sequence[str]:
+    signature = service.methods.get(spec.method)
+    if signature is None:
+        methods = own_methods(service.methods)
+        hint = f"use one of {quote_all(methods)}" if methods else "it takes EAS and TensorFlow Serving calls"
+        raise _NoMethodError(f"{_describe(spec)}, method is not available; {hint}")
+    return signature.model.manifest.methods[spec.method].inputs
+
+
+def _decoded(
+    spec: ServableSpec, instances: Sequence[Instance], write: Callable[[Answers], bytes], wrap: Callable[[bytes], Reply]
+) -> Decoded:
+    async def encode(answers: Answers) -> Reply:
+        size, failure = 0, None
+        for answer in answers:
+            if isinstance(answer, Failure):
+                failure = answer
+            else:
+                size += sum([len(value.data) + _VALUE_OVERHEAD_BYTES for value in answer.values()])
+        reply = wrap(await offload_if_large(size, write, answers))
+        if failure:
+            reply.outcome, reply.error = INSTANCE_FAILED, failure.text
+        return reply
+
+    return Decoded([Inference(spec.method, {}, instances=instances)], encode)
+
+
+def _failure(call: Call, error: CallError) -> Failure:
+    is_missing = call.echoed and type(error) is NotServedError
+    text = f"{_describe(call.echoed)}, servable is not available" if is_missing else str(error)
+    return Failure(_CODES.get(error.status, rows.FAILED), text)
 
 
 def _describe(spec: ServableSpec) -> str:
@@ -105,7 +131,7 @@ def _describe(spec: ServableSpec) -> str:
     return f"Request servable({spec.name[:200]}) method({spec.method[:200]}) {version}"
 
 
-def parse_path(path: str) -> ServableSpec:
+def _parse_path(path: str) -> ServableSpec:
     """Like MindSpore Serving, search the path without decoding it, and treat a query as part of the method."""
     target, _, method = path.partition(":")
     before, _, rest = target.partition(ROUTE)

@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping
 
-from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.catalog import Catalog
 from gateway.protocols import eas, eas_routes, eas_tf_serving, grpc_framing, mindspore, tf_serving_rest
-from gateway.protocols.exchange import Exchange, ProtocolHandler
+from gateway.protocols.call import ProtocolHandler
+from gateway.protocols.exchange import Exchange
 from gateway.protocols.tf_serving_grpc import TfServingGrpcHandler
 from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDICT
 
 
 class Router:
-    def __init__(self, dispatcher: Dispatcher, own_grpc_routes: Mapping[str, ProtocolHandler], *, cors: bool) -> None:
+    def __init__(self, catalog: Catalog, own_grpc_routes: Mapping[str, ProtocolHandler], *, cors: bool) -> None:
         """`own_grpc_routes` are the server's own, by path. `cors` lets web pages call TensorFlow Serving's REST API."""
-        self._eas = eas.EasHandler(dispatcher)
-        self._hosted_tf_serving = eas_tf_serving.HostedTfServingHandler(dispatcher, cors=cors)
-        self._tf_serving_rest = tf_serving_rest.TfServingRestHandler(dispatcher, cors=cors)
-        self._tf_serving_grpc = TfServingGrpcHandler(dispatcher)
-        self._mindspore_rest = mindspore.MindSporeRestHandler(dispatcher)
-        self._grpc_routes = {MINDSPORE_PREDICT: mindspore.MindSporeGrpcHandler(dispatcher), **own_grpc_routes}
+        self._eas = eas.EasHandler(catalog)
+        self._hosted_tf_serving = eas_tf_serving.HostedTfServingHandler(catalog, cors=cors)
+        self._tf_serving_rest = tf_serving_rest.TfServingRestHandler(catalog, cors=cors)
+        self._tf_serving_grpc = TfServingGrpcHandler(catalog)
+        self._mindspore_rest = mindspore.MindSporeRestHandler(catalog)
+        self._grpc_routes = {MINDSPORE_PREDICT: mindspore.MindSporeGrpcHandler(catalog), **own_grpc_routes}
 
     def handler_for(self, exchange: Exchange) -> ProtocolHandler:
         path = exchange.scope["path"]

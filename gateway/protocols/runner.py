@@ -1,55 +1,64 @@
-"""Runs a protocol's handler on a request, within the worker's limits and the request's deadline."""
+"""Turns the work on a call into a reply, whatever happens to it, and counts the replies of our own."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 
-from gateway.dispatch.budget import Budget
-from gateway.dispatch.context import DeadlineWatcher
+from gateway.dispatch.context import DeadlineWatcher, RequestContext
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
-from gateway.protocols.exchange import Exchange, ProtocolHandler, Reply
-from tritongate_core.errors import CallError, DeadlineExceededError, InternalError
+from gateway.protocols.call import Call
+from gateway.protocols.exchange import Reply
+from tritongate_core.errors import CAUSE_HEADER, CallError, DeadlineExceededError, InternalError
 
 _log = logging.getLogger(__name__)
 
 
-class HandlerRunner:
-    def __init__(self, max_bytes: int, max_requests: int, counts: Counts) -> None:
-        self.budget = Budget(max_bytes, max_requests)
+class Runner:
+    def __init__(self, counts: Counts) -> None:
         self._counts = counts
         self._deadlines = DeadlineWatcher()
 
-    async def run(self, handler: ProtocolHandler, exchange: Exchange, *, counted: bool = True) -> Reply:
-        """Turns every exception into a reply. If one escaped, a gRPC client would see the listener's answer as OK."""
-        context = exchange.context
+    async def run(self, call: Call, context: RequestContext, work: Awaitable[Reply]) -> Reply:
+        """Await `work` within the context's deadline.
+
+        No exception escapes, since a gRPC client would take the listener's answer to one for a success.
+        """
         try:
             self._deadlines.watch(context)
-            context.take_slot()
-            reply = await handler.handle(exchange)
+            reply = await work
         except asyncio.CancelledError:
             if not self._deadlines.unwatch(context):
                 raise
             allowed = round((context.deadline - context.started) * 1000)
-            reply = refuse(handler, exchange, DeadlineExceededError(f"no answer within the deadline of {allowed} ms"))
+            reply = refuse(call, DeadlineExceededError(f"no answer within the deadline of {allowed} ms"))
         except Exception as error:
-            reply = refuse(handler, exchange, error)
+            reply = refuse(call, error)
         finally:
             self._deadlines.unwatch(context)
-            context.release()
-        if counted:
-            service = context.service if context.is_bound else None
-            name, version = (service.name, service.version) if service else ("", "")
-            labels = name, version, handler.name, exchange.outcome
-            self._counts.observe(declared.REQUESTS, labels, time.perf_counter() - exchange.arrived)
+            context.choose_again = None  # It refers to the call, and the cycle would outlive the request.
+        if context.is_bound and not reply.side:
+            reply.service, reply.may_have_run = context.service, context.may_have_run
         return reply
 
+    def count(self, call: Call, reply: Reply) -> None:
+        name, version = (reply.service.name, reply.service.version) if reply.service else ("", "")
+        labels = name, version, call.protocol.name, reply.outcome
+        self._counts.observe(declared.REQUESTS, labels, time.perf_counter() - call.exchange.arrived)
 
-def refuse(handler: ProtocolHandler, exchange: Exchange, error: Exception) -> Reply:
+
+def refuse(call: Call, error: Exception) -> Reply:
     if not isinstance(error, CallError):
-        _log.error("A request to %r failed", exchange.scope["path"][:200], exc_info=error)
+        _log.error("A request to %r failed", call.exchange.scope["path"][:200], exc_info=error)
         error = InternalError("the gateway failed; its log has the details")
     # The traceback forms a reference cycle that would keep the request's tensors alive until the next GC.
     error.__traceback__ = error.__context__ = None
-    exchange.outcome, exchange.error = error.status, str(error)
-    return handler.error_reply(exchange, error)
+    reply = call.protocol.error_reply(call, error)
+    reply.outcome, reply.error = error.status, str(error)
+    cause = CAUSE_HEADER.encode(), b"%d" % error.status
+    if reply.trailers:
+        reply.trailers = (*reply.trailers, cause)
+    else:
+        reply.headers = (*reply.headers, cause)
+    return reply

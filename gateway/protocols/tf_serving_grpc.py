@@ -2,161 +2,197 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from gateway.dispatch.context import LARGE_BYTES
-from gateway.dispatch.dispatcher import Dispatcher
-from gateway.protocols import grpc_framing
+from gateway.dispatch.context import LARGE_BYTES, RequestContext
+from gateway.dispatch.inference import Tensors
+from gateway.dispatch.services import Service, ServiceRef
+from gateway.protocols import grpc_framing, tf_serving
+from gateway.protocols.call import Call, Decoded, Inference
 from gateway.protocols.exchange import Exchange, Reply, offload_if_large
-from gateway.protocols.tf_serving import Examples, TfServingBase
+from tritongate_core.compare import replies
+from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError, InvalidArgumentError, TooLargeError, UnimplementedError, quote
-from tritongate_core.manifest import DEFAULT_SIGNATURE
+from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy
 from tritongate_core.tensor import check_names, size_of
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2 as pb
 from tritongate_core.wire.tf_serving import grpc_codec
-from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec, examples_of
+from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec, examples_of, parse
 
-_CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
+_METADATA, _STATUS = "GetModelMetadata", "GetModelStatus"
+_PARSERS: dict[str, Callable[[bytes], Any]] = {
+    "/tensorflow.serving.PredictionService/Predict": grpc_codec.TfServingRequest,
+    "/tensorflow.serving.PredictionService/Classify": partial(parse, pb.ExamplesRequest),
+    "/tensorflow.serving.PredictionService/Regress": partial(parse, pb.ExamplesRequest),
+    "/tensorflow.serving.PredictionService/MultiInference": partial(parse, pb.MultiInferenceRequest),
+    f"/tensorflow.serving.PredictionService/{_METADATA}": partial(parse, pb.MetadataRequest),
+    f"/tensorflow.serving.ModelService/{_STATUS}": partial(parse, pb.StatusRequest),
+}
+_TASKS = {"tensorflow/serving/classify": "Classify", "tensorflow/serving/regress": "Regress"}
 _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
+_VALUE_COST = 256  # Writing one class or value takes about as long as copying this many bytes.
 
 
-class TfServingGrpcHandler(TfServingBase):
+class TfServingGrpcHandler(tf_serving.TfServingBase):
     name = "tf_serving_grpc"
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher)
-        self._calls = {
-            "/tensorflow.serving.PredictionService/Predict": self._call_predict,
-            "/tensorflow.serving.PredictionService/Classify": self._call_classify,
-            "/tensorflow.serving.PredictionService/Regress": self._call_regress,
-            "/tensorflow.serving.PredictionService/MultiInference": self._call_multi_inference,
-            "/tensorflow.serving.PredictionService/GetModelMetadata": self._call_metadata,
-            "/tensorflow.serving.ModelService/GetModelStatus": self._call_status,
-        }
+    def names_service_in_body(self, exchange: Exchange) -> bool:
+        return exchange.scope["path"] in _PARSERS
 
-    def serves(self, path: str) -> bool:
-        return path in self._calls
+    async def identify(self, call: Call) -> None:
+        exchange = call.exchange
+        path = exchange.scope["path"]
+        if path not in _PARSERS:
+            served = ", ".join(known.rpartition("/")[2] for known in _PARSERS)
+            raise UnimplementedError(f"the call {quote(path)} is not served; use one of {served}")
+        action = path.rpartition("/")[2]
+        if is_query := action in (_METADATA, _STATUS):
+            exchange.body_limit = min(exchange.body_limit, grpc_framing.MAX_QUERY_BYTES)
+        message = await grpc_framing.receive(exchange)
+        request = await offload_if_large(len(message), _PARSERS[path], message)
+        spec = _spec_of(action, request)
+        if not spec.name:
+            raise InvalidArgumentError("the request names no model; set model_spec.name")
+        # TensorFlow Serving ignores a label in a status call.
+        ref = ServiceRef(spec.name, spec.version, None if action == _STATUS else spec.label)
+        call.set_target(ref, action, runs_model=not is_query)
+        call.parsed = request, len(message)
 
-    async def handle(self, exchange: Exchange) -> Reply:
-        call = self._calls.get(exchange.scope["path"])
-        if call is None:
-            served = ", ".join(path.rpartition("/")[2] for path in self._calls)
-            raise UnimplementedError(f"the call {quote(exchange.scope['path'])} is not served; use one of {served}")
-        self._dispatcher.precheck_token(exchange.headers.get(b"authorization", b""))
-        return grpc_framing.reply(await call(exchange))
+    async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
+        (request, size), limit = call.take_parsed(), call.exchange.body_limit
+        if call.action == "Predict":
+            return await _decode_predict(request, size, context, limit)
+        if call.action == _METADATA:
+            return grpc_framing.reply(_metadata(request, context.service))
+        if call.action == _STATUS:
+            return grpc_framing.reply(_status(self._versions(context)))
+        return await _decode_examples(call.action, request, context, limit)
 
-    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
+    def error_reply(self, _call: Call, error: CallError) -> Reply:
         return grpc_framing.error_reply(error)
 
-    async def _call_predict(self, exchange: Exchange) -> bytes:
-        message = await grpc_framing.receive(exchange)
-        request = await offload_if_large(len(message), grpc_codec.TfServingRequest, message)
-        spec, output_filter = request.spec, request.output_filter
-        self._admit(exchange, spec)
-        inputs, limit = None, exchange.body_limit
-        if len(message) <= LARGE_BYTES:
-            with contextlib.suppress(TooLargeError):
-                inputs = request.inputs(min(LARGE_BYTES, limit))
-        if inputs is None:  # The message is large, or expands to large tensors.
-            if (size := request.least_size()) <= limit:
-                exchange.context.reserve(size)
-            inputs = await asyncio.to_thread(request.inputs, limit)
-        del message, request
-        outputs = await self._predict(exchange, spec.signature, inputs, output_filter)
-        return await offload_if_large(
-            size_of(outputs), grpc_codec.encode_response, _resolved_spec(exchange, spec), outputs
-        )
-
-    async def _receive_examples(self, exchange: Exchange) -> tuple[ModelSpec, Examples]:
-        request = await grpc_framing.receive_as(pb.ExamplesRequest, exchange)
-        spec = ModelSpec.of(request.model_spec)
-        self._admit(exchange, spec)
-        return spec, examples_of(request.input)
-
-    async def _call_classify(self, exchange: Exchange) -> bytes:
-        spec, examples = await self._receive_examples(exchange)
-        result = await self._classification(exchange, spec, examples)
-        resolved = _resolved_spec(exchange, spec).as_message()
-        return pb.ClassificationResponse(result=result, model_spec=resolved).SerializeToString()
-
-    async def _call_regress(self, exchange: Exchange) -> bytes:
-        spec, examples = await self._receive_examples(exchange)
-        result = await self._regression(exchange, spec, examples)
-        resolved = _resolved_spec(exchange, spec).as_message()
-        return pb.RegressionResponse(result=result, model_spec=resolved).SerializeToString()
-
-    async def _classification(self, exchange: Exchange, spec: ModelSpec, examples: Examples) -> pb.ClassificationResult:
-        labels, scores = await self._classify(exchange, spec.signature, examples)
-
-        def write() -> pb.ClassificationResult:
-            result = pb.ClassificationResult()
-            for row in zip(labels.tolist(), scores.tolist(), strict=True):
-                add = result.classifications.add().classes.add
-                for label, score in zip(*row, strict=True):
-                    add(label=label, score=score)
-            return result
-
-        return await offload_if_large(256 * scores.size, write)
-
-    async def _regression(self, exchange: Exchange, spec: ModelSpec, examples: Examples) -> pb.RegressionResult:
-        values = await self._regress(exchange, spec.signature, examples)
-        return await offload_if_large(
-            256 * values.size, lambda: pb.RegressionResult(regressions=[{"value": v} for v in values])
-        )
-
-    async def _call_multi_inference(self, exchange: Exchange) -> bytes:
-        request = await grpc_framing.receive_as(pb.MultiInferenceRequest, exchange)
-        check_names(len(request.tasks))
-        if not request.tasks:
-            raise InvalidArgumentError("the request has no task; add one")
-        name = self._admit(exchange, ModelSpec.of(request.tasks[0].model_spec)).name
-        tasks: dict[str, str] = {}
-        for task in request.tasks:
-            signature = task.model_spec.signature_name or DEFAULT_SIGNATURE
-            if task.model_spec.name != name or signature in tasks:
-                raise InvalidArgumentError(
-                    "expected every task to name the same model, and each a signature of its own"
-                )
-            if task.method_name not in (_CLASSIFY, _REGRESS):
-                raise UnimplementedError(
-                    f"expected method_name {_CLASSIFY} or {_REGRESS}, got {quote(task.method_name)}"
-                )
-            tasks[signature] = task.method_name
-        response, examples = pb.MultiInferenceResponse(), examples_of(request.input)
-        for signature, method in tasks.items():
-            spec, result = ModelSpec(name, signature), response.results.add()
-            if method == _CLASSIFY:
-                result.classification_result.CopyFrom(await self._classification(exchange, spec, examples))
-            else:
-                result.regression_result.CopyFrom(await self._regression(exchange, spec, examples))
-            result.model_spec.CopyFrom(_resolved_spec(exchange, spec).as_message())
-        return response.SerializeToString()
-
-    async def _call_metadata(self, exchange: Exchange) -> bytes:
-        request = await grpc_framing.receive_as(pb.MetadataRequest, exchange, grpc_framing.MAX_QUERY_BYTES)
-        service = self._admit(exchange, ModelSpec.of(request.model_spec))
-        if set(request.metadata_field) != {_SIGNATURES}:
-            raise InvalidArgumentError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
-        response = pb.MetadataResponse(model_spec=ModelSpec(service.name, version=service.version).as_message())
-        packed = response.metadata[_SIGNATURES]
-        packed.type_url = _SIGNATURES_TYPE
-        for name, signature in service.signatures.items():
-            definition = packed.value.signature_def[name]
-            definition.method_name = signature.names[name]
-            for infos, specs in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
-                for key, spec in specs.items():
-                    infos[key].name, infos[key].dtype = spec.tensor or key, tensor_proto.BY_DTYPE[spec.dtype].number
-                    infos[key].tensor_shape.CopyFrom(tensor_proto.shape_message(spec.shape))
-        return response.SerializeToString()
-
-    async def _call_status(self, exchange: Exchange) -> bytes:
-        request = await grpc_framing.receive_as(pb.StatusRequest, exchange, grpc_framing.MAX_QUERY_BYTES)
-        response = pb.StatusResponse()
-        for version in self._versions(exchange, ModelSpec.of(request.model_spec)):
-            response.model_version_status.add(version=version, state=pb.StatusResponse.AVAILABLE).status.SetInParent()
-        return response.SerializeToString()
+    def read_reply(self, call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
+        return replies.read_tf_serving_grpc(reply, call.action, limit)
 
 
-def _resolved_spec(exchange: Exchange, spec: ModelSpec) -> ModelSpec:
-    return ModelSpec(spec.name, spec.signature or DEFAULT_SIGNATURE, exchange.context.service.version)
+def _spec_of(action: str, request: Any) -> ModelSpec:
+    if action == "Predict":
+        spec: ModelSpec = request.spec
+        return spec
+    if action != "MultiInference":
+        return ModelSpec.of(request.model_spec)
+    check_names(len(request.tasks))
+    if not request.tasks:
+        raise InvalidArgumentError("the request has no task; add one")
+    return ModelSpec.of(request.tasks[0].model_spec)
+
+
+async def _decode_predict(
+    request: grpc_codec.TfServingRequest, size: int, context: RequestContext, limit: int
+) -> Decoded:
+    inputs, output_filter = None, request.output_filter
+    if size <= LARGE_BYTES:
+        with contextlib.suppress(TooLargeError):
+            inputs = request.inputs(min(LARGE_BYTES, limit))
+    if inputs is None:  # The message is large, or expands to large tensors.
+        if (expanded := request.least_size()) <= limit:
+            context.reserve(expanded)
+        inputs = await asyncio.to_thread(request.inputs, limit)
+    if len(output_filter) > 1 and len(set(output_filter)) < len(output_filter):
+        raise InvalidArgumentError("output_filter names an output twice; name each once")
+    signature = request.spec.signature or DEFAULT_SIGNATURE
+
+    async def encode(outputs: Tensors) -> Reply:
+        spec = _answered_by(context, signature)
+        return grpc_framing.reply(await offload_if_large(size_of(outputs), grpc_codec.encode_response, spec, outputs))
+
+    return Decoded([Inference(signature, inputs, output_filter)], encode)
+
+
+async def _decode_examples(action: str, request: Any, context: RequestContext, limit: int) -> Decoded:
+    """Classify and Regress are a MultiInference of one task, with a reply of their own."""
+    if action == "MultiInference":
+        tasks = _read_tasks(request, context.service.name)
+    else:
+        tasks = {request.model_spec.signature_name or DEFAULT_SIGNATURE: action}
+    examples = examples_of(request.input)
+    count = len(examples[1])
+    inferences = [
+        await tf_serving.examples_inference(context.service, kind, signature, examples, limit)
+        for signature, kind in tasks.items()
+    ]
+
+    async def encode(*results: Tensors) -> Reply:
+        done = [
+            (_answered_by(context, name), kind, out) for (name, kind), out in zip(tasks.items(), results, strict=True)
+        ]
+        cost = _VALUE_COST * sum(map(size_of, results)) // 4
+        return grpc_framing.reply(await offload_if_large(cost, _encode_examples, action, done, count))
+
+    return Decoded(inferences, encode)
+
+
+def _read_tasks(request: pb.MultiInferenceRequest, service: str) -> dict[str, str]:
+    """Whether each signature is to "Classify" or to "Regress"."""
+    tasks: dict[str, str] = {}
+    for task in request.tasks:
+        signature = task.model_spec.signature_name or DEFAULT_SIGNATURE
+        if task.model_spec.name != service or signature in tasks:
+            raise InvalidArgumentError("expected every task to name the same model, and each a signature of its own")
+        if task.method_name not in _TASKS:
+            raise UnimplementedError(f"expected method_name {' or '.join(_TASKS)}, got {quote(task.method_name)}")
+        tasks[signature] = _TASKS[task.method_name]
+    return tasks
+
+
+def _encode_examples(action: str, tasks: list[tuple[ModelSpec, str, Tensors]], count: int) -> bytes:
+    response = pb.MultiInferenceResponse()
+    for spec, kind, outputs in tasks:
+        result = response.results.add(model_spec=spec.as_message())
+        if kind == "Regress":
+            for value in tf_serving.regressions_of(outputs, count).tolist():
+                result.regression_result.regressions.add(value=value)
+            continue
+        labels, scores = tf_serving.classes_of(outputs, count)
+        for row in zip(labels.tolist(), scores.tolist(), strict=True):
+            add = result.classification_result.classifications.add().classes.add
+            for label, score in zip(*row, strict=True):
+                add(label=label, score=score)
+    if action == "Classify":
+        return pb.ClassificationResponse(
+            result=result.classification_result, model_spec=result.model_spec
+        ).SerializeToString()
+    if action == "Regress":
+        return pb.RegressionResponse(result=result.regression_result, model_spec=result.model_spec).SerializeToString()
+    return response.SerializeToString()
+
+
+def _answered_by(context: RequestContext, signature: str) -> ModelSpec:
+    return ModelSpec(context.service.name, signature, context.service.version)
+
+
+def _metadata(request: pb.MetadataRequest, service: Service) -> bytes:
+    if set(request.metadata_field) != {_SIGNATURES}:
+        raise InvalidArgumentError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
+    response = pb.MetadataResponse(model_spec=ModelSpec(service.name, version=service.version).as_message())
+    packed = response.metadata[_SIGNATURES]
+    packed.type_url = _SIGNATURES_TYPE
+    for name, signature in service.signatures.items():
+        definition = packed.value.signature_def[name]
+        definition.method_name = signature.names[name]
+        for infos, specs in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
+            for key, spec in specs.items():
+                infos[key].name, infos[key].dtype = spec.tensor or key, tensor_proto.BY_DTYPE[spec.dtype].number
+                infos[key].tensor_shape.CopyFrom(tensor_proto.shape_message(spec.shape))
+    return response.SerializeToString()
+
+
+def _status(versions: list[int]) -> bytes:
+    response = pb.StatusResponse()
+    for version in versions:
+        response.model_version_status.add(version=version, state=pb.StatusResponse.AVAILABLE).status.SetInParent()
+    return response.SerializeToString()

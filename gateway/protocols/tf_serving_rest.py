@@ -3,19 +3,24 @@
 import asyncio
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.services import Service
-from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, offload_if_large
-from gateway.protocols.tf_serving import Examples, TfServingBase
+from gateway.dispatch.catalog import Catalog
+from gateway.dispatch.context import RequestContext
+from gateway.dispatch.inference import Tensors
+from gateway.dispatch.services import Service, ServiceRef
+from gateway.protocols import tf_serving
+from gateway.protocols.call import PREFLIGHT, Call, Decoded, Inference
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Reply, offload_if_large
+from tritongate_core.compare import replies
+from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError, InvalidArgumentError, quote
-from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
+from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy, TensorSpec
 from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire import compression, tensor_proto
 from tritongate_core.wire.tf_serving import rest_codec
-from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec
 from tritongate_core.wire.tf_serving.rest_codec import dumps, to_json_value
 
 ROUTE = "/v1/models/"
@@ -24,6 +29,7 @@ _PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"
 )
 _STATUS = {405: 400, 408: 504, 450: 503}  # Where TensorFlow Serving's HTTP status differs from the error's own.
+_EXAMPLES_COST = 64  # Writing classes takes about this many times as long as copying their bytes.
 _CORS_HEADERS = (
     (b"access-control-allow-origin", b"*"),
     (b"access-control-allow-methods", b"POST, GET"),
@@ -31,86 +37,85 @@ _CORS_HEADERS = (
 )
 
 
-class TfServingRestHandler(TfServingBase):
+class TfServingRestHandler(tf_serving.TfServingBase):
     name = "tf_serving_rest"
 
-    def __init__(self, dispatcher: Dispatcher, *, cors: bool = False) -> None:
-        super().__init__(dispatcher)
+    def __init__(self, catalog: Catalog, *, cors: bool = False) -> None:
+        super().__init__(catalog)
         self._headers = _CORS_HEADERS if cors else ()
 
-    async def handle(self, exchange: Exchange) -> Reply:
-        is_preflight = exchange.scope["method"] == "OPTIONS" and exchange.headers.get(b"origin")
-        reply = Reply(200, JSON, b"") if is_preflight else await self._answer(exchange)
-        exchange.reply_headers += self._headers
-        return reply
+    async def identify(self, call: Call) -> None:
+        if call.exchange.scope["method"] == "OPTIONS" and call.exchange.headers.get(b"origin"):
+            call.names, call.action = call.exchange.words, PREFLIGHT
+        else:
+            self._identify_route(call)
 
-    def parse_route(self, exchange: Exchange) -> tuple[ModelSpec, str]:
-        """The model, and the action: "", "/metadata", ":predict", ":classify" or ":regress"."""
-        method, path = exchange.scope["method"], self._path(exchange)
-        found = _PATH.fullmatch(path)
-        if not found or method != ("POST" if found[4].startswith(":") else "GET"):
-            raise InvalidArgumentError(
-                f"Malformed request: {method} {quote(path)}; expected POST /v1/models/NAME:predict, :classify or "
-                ":regress, or GET /v1/models/NAME or /v1/models/NAME/metadata"
-            )
-        name, version, label, action = found.groups()
-        spec = ModelSpec(unquote(name), "", int(version) if version else None, unquote(label) if label else None)
-        return spec, action.lower()
+    def _identify_route(self, call: Call) -> None:
+        scope = call.exchange.scope
+        ref, action = parse_route(scope["method"], scope["raw_path"].decode(errors="replace"))
+        call.set_target(ref, action, runs_model=action.startswith(":"))
 
-    async def _answer(self, exchange: Exchange) -> Reply:
-        spec, action = self.parse_route(exchange)
-        if not action:
-            return Reply(200, JSON, dumps(_status(self._versions(exchange, spec))))
-        service = self._admit(exchange, spec)
-        if action == "/metadata":
-            return Reply(200, JSON, dumps(_metadata(service)))
-        if action == ":predict":
-            return Reply(200, JSON, await self._answer_predict(exchange))
-        return Reply(200, JSON, await self._answer_examples(exchange, action))
+    async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
+        if call.action == PREFLIGHT:
+            return self._reply(b"")
+        if not call.runs_model:
+            is_status = call.action == "status"
+            return self._reply(dumps(_status(self._versions(context)) if is_status else _metadata(context.service)))
+        body, limit = await call.body(), call.exchange.body_limit
+        if call.exchange.headers.get(b"content-encoding", b"").lower() == b"gzip":
+            body = await asyncio.to_thread(compression.decompress, "gzip", body, limit)
+        context.reserve(cost := len(body) * JSON_EXPANSION)
+        if call.action == ":predict":
+            signature, inputs, by_row = await offload_if_large(cost, _read_predict, body, context.service)
+            inference = Inference(signature or DEFAULT_SIGNATURE, inputs)
+            write, cost_factor = partial(rest_codec.encode_outputs, by_row=by_row), JSON_EXPANSION
+        else:
+            signature, examples = await offload_if_large(cost, _read_examples, body)
+            kind = call.action[1:].title()
+            inference = await tf_serving.examples_inference(context.service, kind, signature, examples, limit)
+            write, cost_factor = partial(_encode_examples, kind, len(examples[1])), _EXAMPLES_COST
 
-    def error_reply(self, exchange: Exchange, error: CallError) -> Reply:
-        exchange.reply_headers += self._headers
+        async def encode(outputs: Tensors) -> Reply:
+            return self._reply(await offload_if_large(size_of(outputs) * cost_factor, write, outputs))
+
+        return Decoded([inference], encode)
+
+    def error_reply(self, _call: Call, error: CallError) -> Reply:
         text = str(error).encode(errors="replace").decode()
-        return Reply(_STATUS.get(error.status, error.status), JSON, dumps({"error": text}))
+        return self._reply(dumps({"error": text}), _STATUS.get(error.status, error.status))
 
-    async def _answer_predict(self, exchange: Exchange) -> bytes:
-        service = exchange.context.service
-        signature, inputs, by_row = await exchange.read_json(
-            _read_predict, await self._unpacked_body(exchange), service
+    def read_reply(self, call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
+        return replies.read_tf_serving_rest(reply, call.action[1:], limit)
+
+    def _reply(self, body: bytes, status: int = 200) -> Reply:
+        return Reply(status, JSON, body, headers=self._headers)
+
+
+def parse_route(method: str, path: str) -> tuple[ServiceRef, str]:
+    """The model, and the action: "status", "/metadata", ":predict", ":classify" or ":regress".
+
+    `path` is still escaped, since a model's name may hold a slash.
+    """
+    found = _PATH.fullmatch(path)
+    if not found or method != ("POST" if found[4].startswith(":") else "GET"):
+        raise InvalidArgumentError(
+            f"Malformed request: {method} {quote(path)}; expected POST /v1/models/NAME:predict, :classify or "
+            ":regress, or GET /v1/models/NAME or /v1/models/NAME/metadata"
         )
-        outputs = await self._predict(exchange, signature, inputs)
-        return await offload_if_large(
-            size_of(outputs) * JSON_EXPANSION, rest_codec.encode_outputs, outputs, by_row=by_row
-        )
-
-    async def _answer_examples(self, exchange: Exchange, action: str) -> bytes:
-        signature, examples = await exchange.read_json(_read_examples, await self._unpacked_body(exchange))
-        if action == ":regress":
-            return dumps({"results": to_json_value(await self._regress(exchange, signature, examples))})
-        labels, scores = await self._classify(exchange, signature, examples)
-
-        def write() -> bytes:
-            rows = zip(to_json_value(labels), to_json_value(scores), strict=True)
-            return dumps({"results": [list(zip(*row, strict=True)) for row in rows]})
-
-        return await offload_if_large(256 * scores.size, write)
-
-    def _path(self, exchange: Exchange) -> str:
-        """Still escaped, since a model's name may hold a slash."""
-        path: bytes = exchange.scope["raw_path"]
-        return path.decode(errors="replace")
-
-    async def _body(self, exchange: Exchange) -> bytes:
-        return await exchange.body()
-
-    async def _unpacked_body(self, exchange: Exchange) -> bytes:
-        body = await self._body(exchange)
-        if exchange.headers.get(b"content-encoding", b"").lower() != b"gzip":
-            return body
-        return await asyncio.to_thread(compression.decompress, "gzip", body, exchange.body_limit)
+    name, version, label, action = found.groups()
+    # TensorFlow Serving ignores a label in a status call.
+    ref = ServiceRef(unquote(name), int(version) if version else None, unquote(label) if label and action else None)
+    return ref, action.lower() or "status"
 
 
-def _read_examples(body: bytes) -> tuple[str, Examples]:
+def _encode_examples(kind: str, count: int, outputs: Tensors) -> bytes:
+    if kind == "Regress":
+        return dumps({"results": to_json_value(tf_serving.regressions_of(outputs, count))})
+    rows = zip(*map(to_json_value, tf_serving.classes_of(outputs, count)), strict=True)
+    return dumps({"results": [list(zip(*row, strict=True)) for row in rows]})
+
+
+def _read_examples(body: bytes) -> tuple[str, tf_serving.Examples]:
     signature, request = rest_codec.parse(body)
     return signature, rest_codec.read_examples(request)
 

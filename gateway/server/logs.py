@@ -13,17 +13,21 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import UTC, datetime
 
-from gateway.cutover.traffic import Delivery
+from gateway.protocols.call import Call
+from gateway.protocols.exchange import Reply
+from gateway.server.settings import WorkerSettings
 from tritongate_core.errors import shorten
 from tritongate_core.files import private_opener
 from tritongate_core.request_files import recording
 
 _log = logging.getLogger(__name__)
 
-REQUEST_ID_HEADER = b"x-request-id"
+_Opener = Callable[[str, int], int]
+
+_REQUEST_ID = b"x-request-id"
 _VALID_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _STANDARD_OUTPUT = "-"
 _FLUSH_SECONDS = 0.2
@@ -54,10 +58,11 @@ class BackgroundStderr(logging.Handler):
 class LogFile:
     """Appends lines to a file that all workers share, without ever blocking a request."""
 
-    def __init__(self, path: str, max_bytes: int | None = None) -> None:
+    def __init__(self, path: str, max_bytes: int | None = None, opener: _Opener = private_opener) -> None:
         """No line is added that would make the file larger than `max_bytes`."""
         self.full = False
         self._path = path
+        self._opener = opener
         self._max_bytes = max_bytes
         self._lines: list[bytes] = []
         self._buffered_bytes = 0
@@ -91,7 +96,7 @@ class LogFile:
                 os.write(1, line)
             return
         # Opened each time, so that the file can be rotated by renaming it.
-        with open(self._path, "ab", buffering=0, opener=private_opener) as file:
+        with open(self._path, "ab", buffering=0, opener=self._opener) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             size = start = os.fstat(file.fileno()).st_size
             kept = []
@@ -108,42 +113,50 @@ class LogFile:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def log_request(file: LogFile, protocol: str, delivery: Delivery) -> bytes:
-    """Add a JSON line to the access log. Returns the request's id, which is the caller's own if it sent a valid one."""
-    exchange, reply = delivery.exchange, delivery.reply
-    service = exchange.context.service if exchange.context.is_bound else None
-    given, scope = exchange.headers.get(REQUEST_ID_HEADER, b""), exchange.scope
-    request_id = given.decode() if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+async def log_around(file: LogFile, call: Call, reply: Reply, sending: Awaitable[None]) -> None:
+    """Send the reply with the request's id, which is the caller's own if it sent a valid one. Then log the call."""
+    given = call.exchange.headers.get(_REQUEST_ID, b"")
+    request_id = given if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(16).encode()
+    if reply.content_type:  # An old server's reply keeps its own.
+        reply.headers = (*reply.headers, (_REQUEST_ID, request_id))
+    try:
+        await sending
+    finally:
+        file.add(_log_line(call, reply, request_id.decode()))
+
+
+def _log_line(call: Call, reply: Reply, request_id: str) -> bytes:
+    exchange, scope, service = call.exchange, call.exchange.scope, reply.service
     entry = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "id": request_id,
         "trace": exchange.context.trace[0][1].split("-")[1] if exchange.context.trace else None,
         "client": (scope.get("client") or [None])[0],
-        "protocol": protocol,
+        "protocol": call.protocol.name,
         "method": scope["method"][:20],
         "path": scope["path"][:200],  # Without the query, in which some clients put secrets.
-        "service": service.name if service else delivery.service or None,
+        "service": service.name if service else call.listed or None,
         "version": service and service.version,
-        "status": exchange.outcome,
-        "error": shorten(exchange.error, _MAX_ERROR_LENGTH) or None,
-        "side": delivery.side,
+        "status": reply.outcome,
+        "error": shorten(reply.error, _MAX_ERROR_LENGTH) or None,
+        "side": reply.side,
         "ms": round((time.perf_counter() - exchange.arrived) * 1000, 3),
         "bytes_in": exchange.bytes_received,
-        "bytes_out": len(reply.body) if reply else delivery.relayed_bytes,
+        "bytes_out": exchange.bytes_sent,
     }
-    file.add(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
-    return request_id.encode()
+    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
 
 
 class Recorder:
     """Writes the requests that `compare` can replay."""
 
-    def __init__(self, path: str, max_bytes: int, rate: float, *, compares: bool) -> None:
-        """While answers are compared, samples stop at half of `max_bytes`, to leave room for those that differ."""
-        self._samples = LogFile(path, max_bytes // 2 if compares else max_bytes)
-        self._differences = LogFile(path, max_bytes)
+    def __init__(self, settings: WorkerSettings) -> None:
+        """During a cut-over, samples stop at half of the file's limit, to leave room for the requests that differ."""
+        path, max_bytes = settings.record or "", settings.record_max_bytes
+        self._samples = LogFile(path, max_bytes // 2 if settings.cutover else max_bytes, recording.opener)
+        self._differences = LogFile(path, max_bytes, recording.opener)
         self.files = self._samples, self._differences
-        self._rate = rate
+        self._rate = settings.record_rate
 
     def wants_sample(self) -> bool:
         return not self._samples.full and random.random() < self._rate

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 from urllib.parse import parse_qs
 
-from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.catalog import Catalog
+from gateway.dispatch.context import RequestContext
 from gateway.dispatch.services import ServiceRef
 from gateway.metrics import prometheus, statusz
 from gateway.metrics.counts import Totals
 from gateway.protocols import grpc_framing
-from gateway.protocols.exchange import JSON, TEXT, Exchange, ProtocolHandler, Reply
+from gateway.protocols.call import Call, ProtocolHandler
+from gateway.protocols.exchange import JSON, TEXT, Reply
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 
@@ -61,23 +63,26 @@ class GrpcHealthHandler(ProtocolHandler):
 
     name = "health"
 
-    def __init__(self, dispatcher: Dispatcher, probes: Probes) -> None:
-        super().__init__(dispatcher)
+    def __init__(self, catalog: Catalog, probes: Probes) -> None:
+        super().__init__(catalog)
         self._probes = probes
 
-    async def handle(self, exchange: Exchange) -> Reply:
-        name = (await grpc_framing.receive_as(HealthRequest, exchange, grpc_framing.MAX_QUERY_BYTES)).service
+    async def identify(self, call: Call) -> None:
+        call.names = ()
+
+    async def decode(self, call: Call, _context: RequestContext) -> Reply:
+        name = (await grpc_framing.receive_as(HealthRequest, call.exchange, grpc_framing.MAX_QUERY_BYTES)).service
         serving = self._probes.is_ready() if name in _WHOLE_SERVER else self._is_serving(name)
         status = HealthResponse.SERVING if serving else HealthResponse.NOT_SERVING
         return grpc_framing.reply(HealthResponse(status=status).SerializeToString())
 
-    def error_reply(self, _exchange: Exchange, error: CallError) -> Reply:
+    def error_reply(self, _call: Call, error: CallError) -> Reply:
         return grpc_framing.error_reply(error)
 
     def _is_serving(self, name: str) -> bool:
         """Raises NotServedError for an unknown name, as the standard asks."""
         try:
-            self._dispatcher.catalog.find(ServiceRef(name))
+            self._catalog.find(ServiceRef(name))
         except NotReadyError:
             return False
         return self._probes.is_service_ready(name)

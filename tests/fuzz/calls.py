@@ -144,7 +144,7 @@ class _Complaints(logging.Handler):
 def targets(folder):
     """By name: a function of bytes that returns whether they were accepted, and its seeds."""
     bodies, heads = _bodies(), _heads()
-    log, handler = logging.getLogger("gateway.server.app"), _Complaints()
+    log, handler = logging.getLogger("gateway.protocols.runner"), _Complaints()
 
     def accepted(answer):
         assert answer.status != 500

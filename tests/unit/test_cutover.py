@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.cutover import new_side
+from gateway.cutover import traffic
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from tests.support import commands, eas, metrics, offline
 from tritongate_core import errors
@@ -92,7 +92,7 @@ def failing_with(error):
     ("method", "path"),
     [
         ("POST", "//api/predict/unlisted/a%2Fb"),
-        ("POST", "/api/predict/guarded"),
+        ("POST", "/api/predict/member"),
         ("PUT", PLAIN),
         ("GET", f"{PLAIN}/health"),
         ("POST", "/v1/models/plain:explain"),
@@ -116,6 +116,7 @@ def test_what_is_not_listed_or_not_known_goes_to_old_and_comes_back_unchanged(sc
         assert (line, body) == (f"{method} {path}?q=a%20b HTTP/1.1", b"body")
         assert received == {**sent, "host": old.url[7:], "tritongate-via": received["tritongate-via"]}
         assert (answer.status, answer.body, gateway.pool.calls) == (302, b"\x1f\x8b?", [])
+        assert answer.headers.pop(b"tritongate-side") == b"old"
         assert answer.headers == {b"location": b"/elsewhere", b"content-encoding": b"gzip", b"content-length": b"3"}
 
     scenario(steps, {"plain": (100, 100)})
@@ -194,7 +195,7 @@ def test_old_answers_when_our_side_fails(scenario, tmp_path, name, error, body, 
     assert entry["error"].startswith(f"our side failed with {status}: ")
 
 
-@pytest.mark.parametrize("limit", [{"max_flight_requests": 3}, {"max_flight_bytes": 9 * len(ROW)}], ids=str)
+@pytest.mark.parametrize("limit", [{"max_flight_requests": 8}, {"max_flight_bytes": 14 * len(ROW)}], ids=str)
 def test_old_answers_when_our_side_is_overloaded(scenario, limit):
     async def steps(gateway, _old):
         gate = asyncio.Event()
@@ -338,7 +339,7 @@ def test_a_call_to_an_old_server_that_hangs_ends_when_its_caller_leaves(scenario
         async def receive():
             return messages.pop() if messages else {"type": "http.disconnect"}
 
-        await gateway.app(scope, receive, None)
+        await gateway.app(scope, receive, lambda _: asyncio.sleep(0))
         while not old.closed:
             await asyncio.sleep(0.01)
 
@@ -390,7 +391,7 @@ def test_a_rate_limit_is_not_lifted_by_the_old_side(scenario):
 
 
 def test_old_answers_while_our_side_hangs_and_a_slow_model_is_then_waited_for(scenario, monkeypatch):
-    monkeypatch.setattr(new_side, "_MIN_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(traffic, "_MIN_PATIENCE_SECONDS", 0.01)
 
     async def steps(gateway, _old):
         gate = asyncio.Event()

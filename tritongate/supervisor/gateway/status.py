@@ -55,12 +55,12 @@ def serving(host: str, port: int, routes: Mapping[str, StatusRoute]) -> Iterator
 
         def do_GET(self) -> None:
             path, _, query = self.path.partition("?")
-            status, content_type, body, _trailers = routes.get(path, lambda _: not_found)(query.encode("latin-1"))
-            self.send_response(status)
-            self.send_header("Content-Type", content_type.decode())
-            self.send_header("Content-Length", str(len(body)))
+            reply = routes.get(path, lambda _: not_found)(query.encode("latin-1"))
+            self.send_response(reply.status)
+            self.send_header("Content-Type", reply.content_type.decode())
+            self.send_header("Content-Length", str(len(reply.body)))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(reply.body)
 
         def handle(self) -> None:
             with contextlib.suppress(OSError):  # The client disconnected.

@@ -1,0 +1,74 @@
+"""A side is anything that can answer a call. No side raises: a failure is a reply too."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.cutover.old_server import BrokenCallError, Relay
+from gateway.cutover.plan import OldServer
+from gateway.dispatch.context import RequestContext
+from gateway.dispatch.dispatcher import Dispatcher
+from gateway.protocols import model_side
+from gateway.protocols.call import Call
+from gateway.protocols.exchange import Reply
+from gateway.protocols.runner import Runner, refuse
+from tritongate_core.errors import CallError
+
+
+class Side(Protocol):
+    async def answer(self, call: Call, read_ahead: int) -> Reply:
+        """For the caller. A body of more than `read_ahead` bytes may be streamed."""
+
+    async def copy(self, call: Call, read_ahead: int) -> Reply:
+        """For a comparison. It counts against no rate limit, and as no request."""
+
+
+@dataclass(frozen=True)
+class OurModels:
+    dispatcher: Dispatcher
+    runner: Runner
+
+    async def answer(self, call: Call, _read_ahead: int) -> Reply:
+        reply = await self._run(call, for_caller=True)
+        self.runner.count(call, reply)
+        return reply
+
+    async def copy(self, call: Call, _read_ahead: int) -> Reply:
+        return await self._run(call, for_caller=False)
+
+    async def _run(self, call: Call, *, for_caller: bool) -> Reply:
+        """The run has a context of its own, because it may go on after the caller has had the other side's answer."""
+        with call.exchange.context.fork(for_caller=for_caller) as context:
+            work = model_side.answer(self.dispatcher, call, context, rate_limited=for_caller)
+            return await self.runner.run(call, context, work)
+
+
+@dataclass(frozen=True)
+class OldServerSide:
+    relay: Relay
+    server: OldServer
+
+    async def answer(self, call: Call, read_ahead: int) -> Reply:
+        return await self._ask(call, call.exchange.context, read_ahead)
+
+    async def copy(self, call: Call, read_ahead: int) -> Reply:
+        with call.exchange.context.fork(for_caller=False) as context:
+            reply = await self._ask(call, context, read_ahead)
+        if reply.rest:
+            await reply.rest.close()
+        return reply
+
+    async def _ask(self, call: Call, context: RequestContext, read_ahead: int) -> Reply:
+        try:
+            if call.listed and call.action and is_repeatable(call):
+                with contextlib.suppress(BrokenCallError):
+                    return await self.relay.ask(self.server, call, context, read_ahead)
+            return await self.relay.ask(self.server, call, context, read_ahead)
+        except CallError as error:
+            return refuse(call, error)
+
+
+def is_repeatable(call: Call) -> bool:
+    """Whether we know that running the call twice does no harm."""
+    context = call.exchange.context
+    return context.is_bound and not context.service.stateful

@@ -1,0 +1,95 @@
+"""Admits a call, once, whichever side will answer it: finds its service, checks its token, and charges it."""
+
+import contextlib
+import random
+from collections.abc import Collection
+from functools import partial
+
+from gateway.dispatch.admission import TokenChecker
+from gateway.dispatch.catalog import Catalog
+from gateway.dispatch.context import RequestContext
+from gateway.dispatch.services import ServiceRef
+from gateway.protocols.call import Call, Weights
+from gateway.protocols.eas_auth import EasCredential
+from tritongate_core.errors import CallError, UnauthenticatedError
+from tritongate_core.manifest import Policy
+
+# Callers can make up any number of names, so only the services that we know have shares of the budget to themselves.
+_OTHER_ROUTES, _OWN_ROUTES = "other routes", "the gateway's routes"
+_NOT_SERVED_HERE = (400, 404, 405, 501, 503)
+"""The statuses which say that we lack the route, the service or the version. An old server may have it."""
+
+
+class Admission:
+    def __init__(self, catalog: Catalog, tokens: TokenChecker) -> None:
+        self._catalog = catalog
+        self.tokens = tokens
+        self.listed: Collection[str] | None = None
+        """The services that the cut-over file lists. None if there is no cut-over."""
+
+    async def admit(self, call: Call) -> None:
+        """Raise if no side may answer. If only our models cannot, the cause is left in `call.refusal`."""
+        exchange, context = call.exchange, call.exchange.context
+        if has_slot := call.protocol.names_service_in_body(exchange):
+            if self.listed is None:  # Refuse what we can before the body is buffered.
+                self.tokens.precheck(exchange.headers.get(b"authorization", b""), self._catalog.services)
+            context.take_slot()
+        try:
+            await call.protocol.identify(call)
+            if call.ref:
+                self._bind(call, call.ref, context)
+        except CallError as error:
+            if self.listed is None or error.status not in _NOT_SERVED_HERE:
+                raise
+            call.refusal = error.with_traceback(None)
+            if call.names is None and not has_slot:
+                call.names = exchange.words
+        if self.listed:
+            call.listed = next((name for name in call.names or () if name in self.listed), "")
+        if call.refusal and not context.is_bound:
+            self._guard_unserved(call)
+        share = context.service.name if context.is_bound else _OWN_ROUTES if call.is_own else _OTHER_ROUTES
+        context.charge_to(call.listed or share)
+        if not has_slot:
+            context.take_slot()
+
+    def _bind(self, call: Call, called: ServiceRef, context: RequestContext) -> None:
+        members = call.protocol.members(call, called)
+        if len(members) > 1:
+            context.choose_again = partial(self._bind, call, called)
+        name = self._choose(call, members)
+        ref = called if name == called.name else called._replace(name=name)
+        try:
+            context.bind(ref, self._catalog.find(ref))
+        finally:
+            self._check_token(call, name)  # Also if the version is missing, so that a 404 reveals no versions.
+
+    def _choose(self, call: Call, members: Weights) -> str:
+        """A call to a group goes to one of those members whose token the caller holds."""
+        while len(members) > 1:
+            (chosen,) = random.choices(list(members), list(members.values()))
+            with contextlib.suppress(UnauthenticatedError):
+                self._check_token(call, chosen)
+                return chosen
+            members = {name: weight for name, weight in members.items() if name != chosen}
+        (name,) = members
+        return name
+
+    def _guard_unserved(self, call: Call) -> None:
+        """An old server may answer what we cannot, and our tokens must guard that way to a service too."""
+        catalog, tokens, listed = self._catalog, self.tokens, self.listed or ()
+        names = [name for name in (listed if call.names is None else call.names) if name in listed]
+        if call.ref is None:  # The service is in doubt, so the call needs the token of each one that it may reach.
+            call.signature = EasCredential(call.exchange.scope, call.exchange.headers)
+            for name in names:
+                self._check_token(call, name)
+        elif names:
+            name = next((one for one in call.names or () if one in catalog.services or tokens.has_own(one)), names[0])
+            # An EAS name may be a group's, and a service that is still starting has not said which group it is in.
+            members = [name, *catalog.starting] if call.signature and not tokens.has_own(name) else [name]
+            self._check_token(call, self._choose(call, dict.fromkeys(members, 1)))
+
+    def _check_token(self, call: Call, name: str) -> None:
+        """The service need not be served at the moment."""
+        versions = self._catalog.services.get(name)
+        self.tokens.check(name, call.proof, versions[0].policy if versions else Policy(), self._catalog.known_names)

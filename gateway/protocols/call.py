@@ -1,0 +1,130 @@
+"""A call, and what a protocol does with one: it identifies it, decodes it, encodes the answer, and reads a reply."""
+
+import abc
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gateway.dispatch.admission import TokenProof
+from gateway.dispatch.catalog import Catalog
+from gateway.dispatch.checks import InputTolerance
+from gateway.dispatch.context import RequestContext
+from gateway.dispatch.services import ServiceRef
+from gateway.protocols.eas_auth import HASH_COST, EasCredential
+from gateway.protocols.exchange import Exchange, Reply, offload_if_large
+from tritongate_core.compare.answers import Answer
+from tritongate_core.compare.replies import RawReply
+from tritongate_core.errors import CallError
+from tritongate_core.manifest import Policy
+from tritongate_core.tensor import Tensor
+from tritongate_core.wire.mindspore.instances import Instance
+
+DISCOVERY, PREFLIGHT = "discovery", "preflight"
+"""The actions of two routes of our own that a cut-over must tell from the rest."""
+
+Weights = Mapping[str, int]
+"""The services behind a name, each with its share of the calls."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One request on its way through the pipeline. Its protocol fills in what it is for."""
+
+    protocol: "ProtocolHandler"
+    exchange: Exchange
+    ref: ServiceRef | None = None
+    """The service, as the caller names it. None on a route that we do not serve, or that is the gateway's own."""
+    names: Sequence[str] | None = None
+    """The names under which a cut-over file may list its service, the most exact first. None if it may be any."""
+    action: str = ""
+    """What it asks of the service, in the protocol's own word. Empty if an old server may mean more by the route."""
+    runs_model: bool = False
+    signature: EasCredential | None = None
+    """Set where EAS's signed requests are accepted."""
+    parsed: Any = None
+    """What the protocol had to parse to find the service's name."""
+    echoed: Any = None
+    """The part of the request that its protocol repeats in an error reply."""
+    refusal: CallError | None = None
+    """Why our models cannot answer. An old server still may."""
+    sampled: bool = False
+    """Whether it is to be recorded."""
+    listed: str = ""
+    """Its service's name in the cut-over file."""
+
+    def set_target(self, ref: ServiceRef, action: str, *, runs_model: bool) -> None:
+        self.ref, self.names, self.action, self.runs_model = ref, (ref.name,), action, runs_model
+
+    @property
+    def proof(self) -> TokenProof:
+        return self.signature.proves if self.signature else self.exchange.has_token
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is about the gateway itself, as a health check is."""
+        return self.ref is None and self.refusal is None
+
+    async def body(self) -> bytes:
+        body = await self.exchange.body()
+        if self.signature and self.signature.signed:
+            await offload_if_large(len(body) * HASH_COST, self.signature.check_body, body)
+            self.signature.signed = False
+        return body
+
+    def take_parsed(self) -> Any:
+        """The call lets go of it, unless another side may need it, so that it is not held while the model runs."""
+        parsed = self.parsed
+        if not self.exchange.keeps_body:
+            self.parsed = None
+        return parsed
+
+
+class Inference(NamedTuple):
+    """One run of a signature, or of a servable's method."""
+
+    signature: str
+    inputs: Mapping[str, Tensor]
+    outputs: Sequence[str] = ()
+    """Empty for all of them."""
+    instances: Sequence[Instance] | None = None
+    """What a servable's method takes instead of inputs."""
+
+
+class Decoded(NamedTuple):
+    inferences: Sequence[Inference]
+    encode: Callable[..., Awaitable[Reply]]
+    """It is given the result of each inference."""
+
+
+class ProtocolHandler(abc.ABC):
+    """One protocol on one transport. Its methods raise CallError."""
+
+    name: str
+    tolerance = InputTolerance()
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def names_service_in_body(self, _exchange: Exchange) -> bool:
+        return False
+
+    @abc.abstractmethod
+    async def identify(self, call: Call) -> None:
+        """Fill in the service and the action, and read no more of the request than that takes."""
+
+    def members(self, _call: Call, ref: ServiceRef) -> Weights:
+        """The services in the catalog that may answer to this name."""
+        if ref.name not in self._catalog.services:
+            self._catalog.find(ref)
+        return {ref.name: 1}
+
+    @abc.abstractmethod
+    async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
+        """`context` is bound to the service. A call that needs no model gets its reply at once."""
+
+    @abc.abstractmethod
+    def error_reply(self, call: Call, error: CallError) -> Reply: ...
+
+    def read_reply(self, call: Call, reply: RawReply, policy: Policy, limit: int) -> Answer:
+        """Read any server's reply to a call that runs a model. It may unpack to `limit` bytes."""
+        raise NotImplementedError
