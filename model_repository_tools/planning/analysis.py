@@ -83,7 +83,6 @@ def analyse_signature(
     if batching.max_batch_size and has_length(signature):
         padding = _decide_padding(with_ranks, trial, wanted=bool(scheduling.pad_variable_length))
     columns = [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
-    forced = ["batching is forced on, and changes the answers; remove `batching: on`"] if batching.probe_failed else []
     return SignatureAnalysis(
         signature=signature,
         scheduling=scheduling,
@@ -94,7 +93,7 @@ def analyse_signature(
         partial_trial=partial,
         native_limits=(*signature.native_limits, *_shape_limits(signature, unranked)),
         notes=(*signature.notes, *columns),
-        warnings=(*signature.warnings, *partial.warnings, *padding.warnings, *forced),
+        warnings=(*signature.warnings, *partial.warnings, *padding.warnings, *filter(None, [batching.warning])),
     )
 
 

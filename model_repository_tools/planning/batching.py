@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.probe import ProbeFailedError, probe, sample_pools, take_rows
 from model_repository_tools.planning.synthesis import Synthesiser
-from model_repository_tools.row_check.coupling import TRACED_ROWS, find_coupling
+from model_repository_tools.row_check.coupling import TRACED_ROWS, find_doubt
+from model_repository_tools.row_check.facts import NO_TRACE, Doubt, worst_doubt
 from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import STRING, Arrays
@@ -17,6 +18,8 @@ _BATCH_BYTES = 8 << 20
 _MIN_ROWS, _MAX_ROWS = 8, 4096
 _TYPICAL_LENGTH, _TYPICAL_STRING_BYTES = 64, 16  # For sizes that a signature leaves open.
 _TRIAL_ROWS, _TRIAL_ROWS_OF_UNKNOWN_SIZE = 256, 32
+_NOT_PROBED = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
+_NOT_MERGED = "the imported settings ask for batching, but it is off: one caller's rows could change another's answer"
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,7 @@ class BatchingDecision:
     """What would have kept batching off, if Mode.ASKED had not turned it on."""
     trial_rows: int = 0
     """The largest batch that the probe and the warm-up run. A full one could take a heavy model minutes."""
-    probe_failed: bool = False
-    """Whether Mode.ON turned batching on although merged requests gave wrong answers."""
+    warning: str | None = None
 
 
 def decide_batching(
@@ -47,14 +49,17 @@ def decide_batching(
     except ProbeFailedError as failure:
         if mode is Mode.ON:
             reason = f"forced on, although the probe failed and answers will be wrong: {failure}"
-            return batched(reason, probe_failed=True)
+            return batched(reason, warning="batching is forced on, and changes the answers; remove `batching: on`")
         return BatchingDecision(0, f"the probe failed: {failure}")
     if mode is Mode.ON:
         return batched("forced on by the settings")
-    if not probed:
-        doubt: str | None = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
-    else:
-        doubt = _find_doubt(signature, _pools_to_trace(signature, synthesiser, samples))
+    pools = _pools_to_trace(signature, synthesiser, samples)
+    found, read = _check_graph(signature, pools)
+    if found and found.is_coupling:
+        if mode is Mode.ASKED:
+            return BatchingDecision(0, f"in doubt: {found}, which only `batching: on` overrides", warning=_NOT_MERGED)
+        return BatchingDecision(0, f"in doubt: {found}")
+    doubt = (str(found) if found else _find_unequal_rows(signature, pools[0], read)) if probed else _NOT_PROBED
     if doubt is None:
         return batched("nothing in the graph couples rows, and merged requests gave the same answers")
     if mode is Mode.ASKED:
@@ -117,23 +122,27 @@ def _pools_to_trace(signature: Signature, synthesiser: Synthesiser | None, sampl
     return pools[:2]
 
 
-def _find_doubt(signature: Signature, pools: Sequence[Arrays]) -> str | None:
-    """Why batching may be unsafe although the probe passed."""
+def _check_graph(signature: Signature, pools: Sequence[Arrays]) -> tuple[Doubt | None, list[str]]:
+    """Return the row check's worst doubt over the pools, and the inputs that the outputs are computed from."""
+    doubts, read = [], []
     for pool in pools:
         try:
             few, many = (signature.trace(take_rows(pool, range(rows))) for rows in TRACED_ROWS)
-        except Exception as error:
-            return f"the graph could not be traced ({type(error).__name__})"
-        if coupling := find_coupling(few, many):
-            return coupling
-    needed = few.needed()
-    used = [name for name, tensor in few.inputs.items() if tensor in needed]
-    if len(used) > 1 and not signature.rows_declared_equal:
-        # A model of one user and N items passes the probe, which gives all inputs the same number of rows.
-        three, one = take_rows(pools[0], range(3)), take_rows(pools[0], [0])
-        for name in used:
-            if any(
-                signature.try_run({**rest, name: odd[name]}) is not None for rest, odd in ((three, one), (one, three))
-            ):
-                return f"input {name!r} may have another number of rows than the rest, so its rows may not be requests"
+        except Exception:
+            doubts.append(Doubt("run", NO_TRACE))
+            continue
+        doubts += filter(None, [find_doubt(few, many)])
+        needed = few.needed()
+        read = [name for name, tensor in few.inputs.items() if tensor in needed]
+    return worst_doubt(doubts), read
+
+
+def _find_unequal_rows(signature: Signature, pool: Arrays, read: Sequence[str]) -> str | None:
+    """A model of one user and N items passes the probe, which gives all inputs the same number of rows."""
+    if len(read) < 2 or signature.rows_declared_equal:
+        return None
+    three, one = take_rows(pool, range(3)), take_rows(pool, [0])
+    for name in read:
+        if any(signature.try_run({**rest, name: odd[name]}) is not None for rest, odd in ((three, one), (one, three))):
+            return f"input {name!r} may have another number of rows than the rest, so its rows may not be requests"
     return None

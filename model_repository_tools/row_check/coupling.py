@@ -20,12 +20,15 @@ if each output has the same fact as the inputs.
 The rules take ranks, and the sizes of the other axes, from a traced run. That is safe, because no rule lets these
 depend on the rows. A second run, with more rows, guards against a mistake in a rule: each shape has to grow as its
 fact says. The result holds for all values and row counts, at the lengths that were traced.
+
+An imported batching setting may settle a doubt about an unknown op, but never a coupling. So that such an op cannot
+hide a coupling behind it, the rows are then followed once more, presuming that the op keeps them apart.
 """
 
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from model_repository_tools.row_check.facts import (
     ACROSS_ROWS,
@@ -48,31 +51,40 @@ from model_repository_tools.row_check.facts import (
     Step,
     UnprovenError,
     is_fixed,
+    worst_doubt,
 )
-from model_repository_tools.row_check.sizes import ROW
+from model_repository_tools.row_check.sizes import ROW, ROW_COUNT
 from model_repository_tools.row_check.trace import Trace
 
 TRACED_ROWS = (3, 5)
 
 
-def find_coupling(few: Trace, many: Trace) -> str | None:
-    """Given runs at TRACED_ROWS, say what might couple rows, or return None."""
-    facts = _follow_rows(few, many)
+def find_doubt(few: Trace, many: Trace) -> Doubt | None:
+    """Given runs at TRACED_ROWS, say what might couple rows, or return None if they are proven independent."""
+    doubt = _doubt_about_results(few, follow_rows(few, many))
+    if doubt and not doubt.is_coupling:
+        behind = _doubt_about_results(few, follow_rows(few, many, trust_unknown_ops=True))
+        return behind if behind and behind.is_coupling else doubt
+    return doubt
+
+
+def _doubt_about_results(trace: Trace, facts: Mapping[str, Fact]) -> Doubt | None:
     # TensorFlow lists results in no fixed order, and a build must give the same reason every time.
-    return min(filter(None, (_problem(facts[result]) for result in few.results)), default=None)
+    return worst_doubt(sorted(filter(None, (_doubt_about(facts[result]) for result in trace.results)), key=str))
 
 
-def _problem(fact: Fact) -> str | None:
+def _doubt_about(fact: Fact) -> Doubt | None:
     if isinstance(fact, Doubt):
-        return f"the graph's {fact.op} {fact.problem}"
+        return fact
     if isinstance(fact, Padded):
-        return f"the graph's output {PADS_ROWS}"
+        return Doubt("output", PADS_ROWS)
     if isinstance(fact, Numbers) or (isinstance(fact, Rows) and fact.content is not OWN):
-        return f"the graph's answers {COUNTS_ROWS}"
-    return None if fact == ONE_PER_ROW else "the graph's output does not have one entry for each row, in their order"
+        return Doubt("answers", COUNTS_ROWS)
+    return None if fact == ONE_PER_ROW else Doubt("output", "does not have one entry for each row, in their order")
 
 
-def _follow_rows(few: Trace, many: Trace) -> dict[str, Fact]:
+def follow_rows(few: Trace, many: Trace, *, trust_unknown_ops: bool = False) -> dict[str, Fact]:
+    """The fact about each tensor that the results need. With `trust_unknown_ops`, the facts are no proof."""
     needed, fed = few.needed(), set(few.inputs.values())
     ops = _in_order([op for op in few.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
     facts: dict[str, Fact] = dict.fromkeys(needed.difference(*(op.outputs for op in ops)), FIXED)
@@ -86,7 +98,11 @@ def _follow_rows(few: Trace, many: Trace) -> dict[str, Fact]:
     while pending:
         queued.remove(place := heapq.heappop(pending))
         op = ops[place]
-        for tensor, derived in zip(op.outputs, _derive(Step(op, facts, few.shapes)), strict=False):
+        step = Step(op, facts, few.shapes)
+        outputs = _derive(step)
+        if trust_unknown_ops and (doubt := worst_doubt(outputs[:1])) and not doubt.is_coupling:
+            outputs = _presumed(step, many) or outputs
+        for tensor, derived in zip(op.outputs, outputs, strict=False):
             fact = derived if _grows_as_stated(derived, tensor, few, many) else Doubt(op.type, ACROSS_ROWS)
             if tensor and facts.get(tensor) != fact and not (op.feedback and isinstance(facts.get(tensor), Doubt)):
                 facts[tensor] = fact
@@ -112,7 +128,7 @@ def _derive(step: Step) -> list[Fact]:
     given = [*(step.facts[tensor] for tensor in op.inputs if tensor), *conditions]
     if DEAD in given and (not op.joins_branches or set(given) == {DEAD}):
         return step.for_all_outputs(DEAD)
-    if doubt := next((fact for fact in given if isinstance(fact, Doubt)), None):
+    if doubt := worst_doubt(given):
         return step.for_all_outputs(doubt)
     if op.stateful:
         return step.for_all_outputs(Doubt(op.type, NOT_KNOWN))
@@ -133,6 +149,23 @@ def _derive(step: Step) -> list[Fact]:
         except (ValueError, IndexError):  # The op was not run, or has a form that its rule does not expect.
             problem = NOT_TRACED
     return [*facts, *step.for_all_outputs(Doubt(op.type, problem) if varying or op.feedback else FIXED)]
+
+
+def _presumed(step: Step, many: Trace) -> list[Fact]:
+    """The facts about an unknown op's outputs if it keeps rows apart. Empty unless it takes and gives plain rows."""
+    varying = [fact for index in range(step.arity) if not is_fixed(fact := step.fact(index))]
+    if not all(isinstance(fact, Rows) and fact.size.unit == ROW and fact.content is OWN for fact in varying):
+        return []
+    presumed: list[Fact] = []
+    for tensor in step.op.outputs:
+        sizes = list(zip(step.shapes.get(tensor) or (), many.shapes.get(tensor) or (), strict=False))
+        if [pair for pair in sizes if pair[0] != pair[1]] == [TRACED_ROWS]:
+            presumed.append(Rows(sizes.index(TRACED_ROWS), ROW_COUNT))
+        elif tensor in step.shapes:
+            return []
+        else:
+            presumed.append(Doubt(step.op.type, NOT_KNOWN))
+    return presumed
 
 
 def _grows_as_stated(fact: Fact, tensor: str, few: Trace, many: Trace) -> bool:

@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ COUNTS_ROWS = "may depend on the number or the order of the rows"
 PADS_ROWS = "pads rows to the longest in the call"
 NOT_KNOWN = "is an op whose effect on rows is not known"
 NOT_TRACED = "has axes or sizes that a trace does not show"
+NO_TRACE = "could not be traced"
 
 
 class UnprovenError(Exception):
@@ -137,8 +138,21 @@ class Doubt:
     op: str
     problem: str
 
+    def __str__(self) -> str:
+        return f"the graph's {self.op} {self.problem}"
+
+    @property
+    def is_coupling(self) -> bool:
+        """Whether a rule saw the op mix or count rows. Otherwise the check only knows too little about the op."""
+        return self.problem not in (NOT_KNOWN, NOT_TRACED, NO_TRACE)
+
 
 Fact = Mark | Rows | Numbers | Padded | Turn | OneRow | TensorList | RowList | OneRowWritten | Doubt
+
+
+def worst_doubt(facts: Iterable[Fact]) -> Doubt | None:
+    """The first coupling among the facts, or else the first doubt. An unknown op must not hide a coupling."""
+    return max((fact for fact in facts if isinstance(fact, Doubt)), key=lambda doubt: doubt.is_coupling, default=None)
 
 
 def is_fixed(fact: Fact | None) -> bool:

@@ -123,7 +123,7 @@ def _fixed_batch_size(specs: Sequence[TensorSpec]) -> int | None:
 
 
 def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], scheduling: Scheduling) -> tuple[int, str]:
-    """The servable declares that the first axis is a batch. That overrides a doubt, but not a failed probe."""
+    """The servable declares that the first axis is a batch. That counts as an imported setting."""
     if len(batched) < len(signature.inputs):
         example, _ = find_synthesiser(signature)
         names = {spec.name for spec in batched}

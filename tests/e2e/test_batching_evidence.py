@@ -115,7 +115,10 @@ def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evidence")
     module, signatures = tensorflow_models()
     tf.saved_model.save(module, str(folder / "tensorflow"), signatures)
-    services = [{"source": "tensorflow"}]
+    tf.saved_model.save(tf.Module(), str(folder / "bundled"), signatures["coupled_reverse"])
+    (folder / "bundled/assets.extra").mkdir()
+    (folder / "bundled/assets.extra/batching_params.pbtxt").write_text("max_batch_size { value: 16 }")
+    services = [{"source": "tensorflow"}, {"source": "bundled"}]
     for name, body in (ONNX_INDEPENDENT | ONNX_HIDDEN | ONNX_VISIBLE).items():
         services.append({"source": str(models.write_onnx(folder / f"{name}.onnx", f"{HEAD} {{ {body} }}"))})
     for name in ("running_total", "divided_by_the_row_count"):
@@ -163,8 +166,9 @@ def test_the_probe_shows_a_coupling_in_the_answers(decisions, name):
     assert decisions[name][1].startswith("the probe failed")
 
 
-def test_an_imported_setting_settles_a_doubt_but_not_a_failed_probe(decisions):
-    assert (decisions["asked_running_total"][0], decisions["asked_divided_by_the_row_count"][0]) == (True, False)
+def test_an_imported_setting_overrides_no_coupling_that_was_found(decisions):
+    assert not any(decisions[name][0] for name in ("asked_running_total", "asked_divided_by_the_row_count", "bundled"))
+    assert decisions["bundled"][1].endswith("works across rows, which only `batching: on` overrides")
 
 
 def test_the_yaml_has_the_last_word_and_is_warned(decisions):

@@ -38,14 +38,19 @@ def test_only_what_changed_is_built_again(tmp_path):
 
 
 def test_a_dynamic_batch_axis_is_used_unless_rows_affect_each_other(tmp_path):
-    for name, body in (("apart", "y = Mul(x, s)"), ("coupled", "m = Softmax<axis = 0>(x) y = Sub(x, m)")):
+    rarely = "k = Constant<value_float = 777.0>() rare = Equal(x, k) top = ReduceMax(x) y = Where(rare, top, x)"
+    bodies = {"apart": "y = Mul(x, s)", "coupled": "m = Softmax<axis = 0>(x) y = Sub(x, m)", "rarely": rarely}
+    for name, body in bodies.items():
         write_servable(tmp_path / name, CALLS.format(", without_batch_dim_inputs=[0]", "s, x"))
         write_onnx(tmp_path / name / "1/a.onnx", f"(float[2] s, float[N, 2] x) => (float[N, 2] y) {{ {body} }}")
-    (tmp_path / "fleet.yaml").write_text("services: [{source: apart}, {source: coupled, instances: 4}]")
+    (tmp_path / "fleet.yaml").write_text(
+        "services: [{source: apart}, {source: coupled, instances: 4}, {source: rarely}]"
+    )
     printed = commands.run("inspect", tmp_path / "fleet.yaml", SAMPLES / "mlp", "--json")
-    apart, coupled, (stages, model) = (service["models"] for service in json.loads(printed)["services"])
+    apart, coupled, rare, (stages, model) = (service["models"] for service in json.loads(printed)["services"])
     assert apart[1]["batching"]["reason"].startswith("a run takes up to 256 instances: nothing in the graph")
     assert coupled[1]["batching"]["reason"].startswith("each instance is one run: the probe failed")
+    assert rare[1]["batching"]["reason"].startswith("each instance is one run: in doubt: the graph's ReduceMax")
     assert [one["batching"]["max_batch_size"] for one in (apart[0], coupled[0], stages)] == [256, 1, 64]
     assert stages["manifest"]["methods"]["@call_mlp.mindir_0"] == {"inputs": ["x0"], "outputs": ["y0"]}
     assert stages["manifest"]["models"] == [stages["model"], model["model"]]

@@ -86,9 +86,9 @@ def _signature(inputs, runner, trace):
     return Signature("test", "", specs, outputs, runner, trace, rows_declared_equal=True)
 
 
-def batching(signature):
+def batching(signature, mode=None):
     """Return "on", or the reason why batching is off."""
-    decision = decide_batching(signature, Scheduling(), find_synthesiser(signature)[0], [])
+    decision = decide_batching(signature, Scheduling(mode), find_synthesiser(signature)[0], [])
     return "on" if decision.max_batch_size else decision.reason
 
 

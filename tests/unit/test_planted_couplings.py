@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from model_repository_tools.sources.service import Mode
 from tests.support.small_graphs import OnnxGraph, batching, merging_changes_answers, tensorflow_signature
 
 RARE = 50256
@@ -199,7 +200,8 @@ def test_no_planted_coupling_is_batched(framework, count):
     for seed in range(count):
         signature = random_graph(framework(), seed, coupled=True)
         assert merging_changes_answers(signature, RARE_ROWS), seed
-        assert batching(signature).startswith("in doubt: the graph's"), seed
+        # Even where an imported setting asks for batching.
+        assert batching(signature, Mode.ASKED).startswith("in doubt: the graph's"), seed
 
 
 @pytest.mark.parametrize(("framework", "count"), GRAPHS)

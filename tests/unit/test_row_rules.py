@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from model_repository_tools.planning.synthesis import find_synthesiser
-from model_repository_tools.row_check.coupling import TRACED_ROWS, find_coupling
+from model_repository_tools.row_check.coupling import TRACED_ROWS, find_doubt
+from model_repository_tools.sources.service import Mode
 from tests.support.small_graphs import OnnxGraph, batching, merging_changes_answers, tensorflow_signature
 
 v1 = tf.compat.v1
@@ -123,7 +124,7 @@ def either_loop(request):
 
 def graph_doubt(signature):
     synthesiser = find_synthesiser(signature)[0]
-    return find_coupling(*(signature.trace(synthesiser.make(rows)) for rows in TRACED_ROWS))
+    return find_doubt(*(signature.trace(synthesiser.make(rows)) for rows in TRACED_ROWS))
 
 
 @pytest.mark.parametrize("name", APART)
@@ -141,7 +142,7 @@ def test_the_graph_alone_shows_that_their_lookalikes_couple_rows(name, either_lo
 def test_an_embedding_that_drops_empty_rows_at_the_end_is_a_doubt():
     signature = tensorflow_signature(TEXT, lambda x: tf.nn.embedding_lookup_sparse(TABLE, ids(x), None, "sum"))
     assert len(signature.run({"x": np.array([b"a", b""], object)})["y"]) == 1
-    assert "SparseSegmentSum" in graph_doubt(signature)
+    assert "SparseSegmentSum" in str(graph_doubt(signature))
 
 
 def test_a_branch_that_only_long_requests_take_is_not_trusted_unseen(either_loop):
@@ -163,6 +164,36 @@ def test_a_loss_summed_over_the_call_for_one_rare_id_is_not_batched():
     loss = graph.Einsum("score", graph.Cast(graph.Equal("id", 50256), to=1), equation="i,j->i")
     signature = graph.signature({"score": ("float32", ()), "id": ("int64", ())}, graph.Sub("score", loss))
     assert batching(signature) == "in doubt: the graph's Einsum works across rows"
+
+
+def largest_for_777(graph, x):
+    return graph.Where(graph.Equal(x, 777.0), graph.ReduceMax(x), x)
+
+
+@pytest.mark.parametrize(
+    ("make", "batched"),
+    [
+        (lambda g: g.Det("x"), True),
+        (lambda g: g.Relu(g.Det("x")), True),
+        (lambda g: largest_for_777(g, g.Det("x")), False),
+        (lambda g: g.Det(largest_for_777(g, "x")), False),
+        (lambda g: g.Add(g.Det("x"), g.ReduceSum(largest_for_777(g, "x"), [1, 2], keepdims=0)), False),
+    ],
+    ids=["alone", "before a harmless op", "before a coupling", "after a coupling", "beside a coupling"],
+)
+def test_an_imported_setting_settles_an_unknown_op_but_no_coupling_near_it(make, batched):
+    graph = OnnxGraph()
+    signature = graph.signature({"x": ("float32", (2, 2))}, make(graph))
+    assert batching(signature).startswith("in doubt")
+    assert (batching(signature, Mode.ASKED) == "on") == batched
+
+
+def test_a_coupling_is_found_although_no_varied_inputs_can_be_made():
+    graph = OnnxGraph()
+    only_ones = graph.Gather([[5.0]], graph.Sub(graph.Abs(graph.Sub("x", 1)), graph.Mul(graph.Sub("x", 1), 9)))
+    signature = graph.signature({"x": ("int64", (2,))}, largest_for_777(graph, only_ones))
+    assert not find_synthesiser(signature)[0].varies
+    assert "ReduceMax works across rows" in batching(signature, Mode.ASKED)
 
 
 def test_a_reshape_that_fits_the_rows_at_one_length_only_is_not_batched():

@@ -30,9 +30,10 @@ class Tracer:
         ops = with_flat_indexes(ops)
         self._weight_shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
         self._graph = Trace(ops, {name: name for name in inputs}, tuple(output.name for output in graph.output), {})
-        # An unknown op's output may not be a tensor, so its shape cannot be asked for.
+        # An unknown op's output may not be a tensor. Its shape can be asked for only if a known op reads it.
+        read = {name for op in ops if op.rule and op.type != "Identity" for name in op.inputs}
         unknown = [name for op in ops if op.rule is None and op.type not in _GIVE_TENSORS for name in op.outputs]
-        opaque = downstream(ops, unknown, lambda op: op.type == "Identity")
+        opaque = downstream(ops, unknown, lambda op: op.type == "Identity") - read
         computed = (name for node in graph.node for name in node.output if name and name not in opaque)
         self._traced = [*inputs, *computed]
         if not opset:

@@ -32,6 +32,7 @@ from model_repository_tools.row_check.facts import (
     is_fixed,
     numbers,
     require,
+    worst_doubt,
 )
 from model_repository_tools.row_check.sizes import ROW, ROW_COUNT
 from model_repository_tools.row_check.trace import downstream
@@ -59,8 +60,8 @@ def _either(facts: Sequence[Fact]) -> Fact:
     """What holds for a tensor that may be any of these."""
     if len(set(facts)) == 1:
         return facts[0]
-    if doubts := [fact for fact in facts if isinstance(fact, Doubt)]:
-        return doubts[0]
+    if doubt := worst_doubt(facts):
+        return doubt
     if len(varying := {fact for fact in facts if not is_fixed(fact)}) == 1 and isinstance(one := varying.pop(), OneRow):
         return one
     if len(lists := [fact for fact in facts if isinstance(fact, TensorList)]) == len(facts):
