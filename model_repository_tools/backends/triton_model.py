@@ -1,7 +1,9 @@
 """Where Triton calls in. Adds what all our backends share: the stamp check, the warm-up check and the watchdog."""
 
+import contextlib
 import importlib
 import json
+import shutil
 import threading
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -19,6 +21,10 @@ from .graph_model import GraphModel
 from .packed_model import PackedModel
 from .runner import LoadError
 from .watchdog import Watchdog, time_limits
+
+# A response surely fits if /dev/shm has room for it this many times, as other threads and models may be sending too.
+_SAFE_COPIES = 32
+_GROWTH_STEP_BYTES = 1 << 20  # Triton enlarges a model's shared memory in such steps.
 
 
 class Executor(Protocol):
@@ -63,7 +69,7 @@ class TritonPythonModel:
     def _send_when_done(self, sender: Any, response: Any) -> None:
         def send(done: Future[Any]) -> None:
             try:
-                sender.send(done.result(), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                sender.send(_fit_into_shared_memory(done.result()), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
             finally:
                 with self._all_answered:
                     self._unanswered.remove(done)
@@ -73,12 +79,29 @@ class TritonPythonModel:
             self._unanswered.add(response)
             response.add_done_callback(send)
         else:
-            sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            sender.send(_fit_into_shared_memory(response), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def _has_current_stamp(self, request: Any) -> bool:
         """A request without a stamp is not from a gateway, and is always accepted."""
         text = request.parameters() or "{}"
         return text in self._usual_parameters or json.loads(text).get(parameters.STAMP, self._stamp) == self._stamp
+
+
+def _fit_into_shared_memory(response: Any) -> Any:
+    """Return the response with its space in /dev/shm secured, or else an error that says that there is none.
+
+    Triton closes a response's sender before it allocates that space, so after a failed `send` the request can never be
+    answered. Only a call to another model puts tensors into shared memory earlier, and `send` then uses them as they
+    are. The call here names no model, so it runs nothing.
+    """
+    tensors = response.output_tensors()
+    size = sum([tensor.as_numpy().nbytes for tensor in tensors])
+    if size and shutil.disk_usage("/dev/shm").free < _SAFE_COPIES * (size + _GROWTH_STEP_BYTES):
+        with contextlib.suppress(triton.TritonModelException):  # Triton takes no such call while it unloads the model.
+            outcome = triton.InferenceRequest(model_name="", inputs=tensors, requested_output_names=[]).exec()
+            if "shared memory" in outcome.error().message():
+                return triton.InferenceResponse(error=outcome.error())
+    return response
 
 
 def _string_array(data: Any) -> NDArray[np.object_]:

@@ -73,6 +73,21 @@ def test_shared_memory_is_given_back_and_a_token_is_revoked_once_there_is_space(
         assert server.client("new").post("m", eas.encode(X)).status == 200
 
 
+def test_a_reply_that_does_not_fit_shared_memory_gets_a_500_at_once(tmp_path):
+    command = with_mounts("mount -t tmpfs -o size=16m none /dev/shm")
+    model = models.write_onnx(tmp_path / "m.onnx", "(float[1] x, int64[1] n) => (float[m] y) { y = Expand(x, n) }")
+    with commands.serve(model, command=command) as server:
+
+        def ask(size):
+            return server.client().post("m", eas.encode({"x": np.ones(1, np.float32), "n": np.array([size // 4])}))
+
+        for _ in range(4):  # More calls than the gateway sends at once, so that lost ones would block the next.
+            reply = ask(20 << 20)
+            assert (reply.status, "/dev/shm is full" in reply.text) == (500, True)
+        for size in (4, 9 << 20):  # Two copies of the second would not fit.
+            assert eas.decode(ask(size).body)["y"].nbytes == size
+
+
 def test_a_server_outlives_a_closed_pipe_and_a_full_disk_for_its_logs(tmp_path):
     port, (unread, pipe) = commands.free_port(), os.pipe()
     os.close(unread)
