@@ -52,7 +52,7 @@ class OnnxRunner:
         options = ort.SessionOptions()
         options.enable_mem_pattern = plan_memory
         options.log_severity_level = 4  # Errors are raised; logging them too lets callers fill the log.
-        options.intra_op_num_threads = runtime.threads
+        options.intra_op_num_threads = runtime.threads or _default_threads()
         # Threads that spin between calls take the cores that Triton and the gateway need.
         for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
             options.add_session_config_entry(key, value)
@@ -103,6 +103,12 @@ class OnnxRunner:
         # An error may quote a caller's string, which must not pass for a fault of the host.
         quoted = any(fault[0] in value for name in self._text_inputs for value in inputs[name].flat)
         return quoted or bool(_BAD_SHAPE.search(text))
+
+
+def _default_threads() -> int:
+    """Left at 0, ONNX Runtime pins a thread to each core of the machine, even those that this process may not use."""
+    allowed = len(os.sched_getaffinity(0))
+    return 0 if allowed == os.cpu_count() else allowed
 
 
 def _explained(error: Exception) -> str:
