@@ -144,6 +144,8 @@ class Manifest:
     """Only a servable's stages may call it."""
     requires: tuple[str, ...] = ()
     """Triton models that we did not build, and that a servable calls. They too must be ready, and are internal."""
+    unfed_inputs: tuple[str, ...] = ()
+    """Weights that the export also lists as inputs. A request that gives one is refused, so that it is not dropped."""
     build: str = ""
     """A hash of what the model was built from, so that the stamp changes when the weights do."""
     packed: bool = False
@@ -182,7 +184,7 @@ class Manifest:
             value |= {key: entry for key, entry in only.items() if entry is not None}
         methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}
         optional = {"methods": methods, "internal": self.internal, "requires": self.requires}
-        optional |= {"build": self.build, "concurrency": self.concurrency}
+        optional |= {"unfed_inputs": self.unfed_inputs, "build": self.build, "concurrency": self.concurrency}
         return json.dumps(value | {key: entry for key, entry in optional.items() if entry}, separators=(",", ":"))
 
     @staticmethod
@@ -211,6 +213,7 @@ class Manifest:
                 },
                 internal=bool(value.get("internal")),
                 requires=tuple(map(str, value.get("requires", ()))),
+                unfed_inputs=tuple(map(str, value.get("unfed_inputs", ()))),
                 build=str(value.get("build", "")),
                 packed=bool(value.get("packed")),
                 concurrency=int(value.get("concurrency", 0)),

@@ -122,9 +122,11 @@ def _read_examples(body: bytes) -> tuple[str, tf_serving.Examples]:
 
 def _read_predict(body: bytes, service: Service) -> tuple[str, dict[str, Tensor], bool]:
     signature, request = rest_codec.parse(body)
-    specs = service.signature(signature or DEFAULT_SIGNATURE).inputs.values()
+    served = service.signature(signature or DEFAULT_SIGNATURE)
+    specs = served.inputs.values()
     declared = {spec.name: (spec.dtype, spec.shape) for spec in specs}
-    inputs = rest_codec.read_inputs(request, declared, [spec.name for spec in specs if not spec.optional])
+    required = [spec.name for spec in specs if not spec.optional]
+    inputs = rest_codec.read_inputs(request, declared, required, served.model.manifest.unfed_inputs)
     return signature, inputs, "instances" in request
 
 

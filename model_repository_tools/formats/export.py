@@ -77,6 +77,8 @@ class OpenedExport:
     parameters: Mapping[str, str] = field(default_factory=dict)
     declare_outputs: Callable[[Sequence[TensorSpec]], None] | None = None
     """Makes the artifact declare these outputs' shapes, where a native backend wants it to agree with the config."""
+    unfed_inputs: tuple[str, ...] = ()
+    """Weights that the export also lists as inputs."""
 
 
 def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: Path) -> OpenedExport:

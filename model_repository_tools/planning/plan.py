@@ -50,6 +50,7 @@ def plan_version(
         models=(packed_model_name(service.name, version),) if packed else names,
         labels=tuple(sorted(label for label, target in service.labels.items() if target == version)),
         policy=service.policy_with(service.scheduling),
+        unfed_inputs=opened.unfed_inputs,
         build=build,
     )
     if packed:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as plain
 
-from tests.support import commands, eas, metrics, models, native_rules
+from tests.support import commands, eas, metrics, models, native_rules, tf_serving
 from tritongate import Client
 from tritongate_core.contract import packed
 from tritongate_core.tensor import STRING, from_array, to_array
@@ -74,6 +74,8 @@ def folder(tmp_path_factory):
     services += [
         {"source": models.times(folder / "delayed.onnx", 2).name, "max_batch_size": 4, "batch_delay_ms": 50_000}
     ]
+    biased = "(float[n, 2] x, float[2] bias) => (float[n, 2] y) <float[2] bias = {1, 1}> { y = Add(x, bias) }"
+    services.append({"source": models.write_onnx(folder / "biased.onnx", biased).name})
     for name, graph in PADDABLE.items():
         source = models.write_onnx(folder / f"{name}.onnx", SEQUENCE + graph).name
         services.append({"source": source, "pad_variable_length": name != "unasked"})
@@ -100,6 +102,16 @@ def record(folder, service):
 
 def words(*items):
     return np.array(items, object)
+
+
+def test_a_value_for_a_listed_initializer_is_refused_and_not_dropped(folder, server):
+    def predict(**inputs):
+        return tf_serving.rest(server.port, "biased:predict", {"inputs": {"x": [[1, 2]], **inputs}})
+
+    status, body = predict(bias=[10, 10])
+    assert status == 400 and "'bias'" in body["error"]
+    assert predict(note="ignored") == (200, {"outputs": [[2, 3]]})
+    assert record(folder, "biased")["batching"]["enabled"]
 
 
 def test_a_version_is_one_warmed_and_dynamically_batched_model_with_one_tensor_each_way(folder):

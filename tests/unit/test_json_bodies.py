@@ -81,6 +81,14 @@ def test_among_150_inputs_only_the_misspelt_one_is_named(request_):
     assert "feature" not in str(raised.value)
 
 
+def test_an_unknown_key_is_ignored_only_beside_all_the_inputs():
+    declared = dict.fromkeys(["x", "bias"], (DTYPES["int32"], None))
+    whole = tf_serving_json.read_inputs({"inputs": {"x": 1, "bias": 2, "note": 3}}, declared, ["x"])
+    assert list(whole) == ["x", "bias"]
+    with pytest.raises(InvalidArgumentError, match="did you mean 'bias'"):
+        tf_serving_json.read_inputs({"inputs": {"x": 1, "bais": 2}}, declared, ["x"])
+
+
 def test_an_empty_list_gets_the_declared_axes_that_json_cannot_show():
     assert read(b'{"inputs": []}', x="float32")["x"].shape == (0, 2)
 

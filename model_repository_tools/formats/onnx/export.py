@@ -21,7 +21,7 @@ from model_repository_tools.formats.releases import TritonRelease, find_release
 from model_repository_tools.row_check.onnx.tracer import Tracer
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, quote_all
 from tritongate_core.files import inside
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
 from tritongate_core.model_formats import ONNX
@@ -72,8 +72,8 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     inferred = {argument.name: argument.shape for argument in runner.session.get_outputs()}
     outputs = tuple(_with_inferred_shape(spec, inferred[name]) for name, spec in declared.items())
     first_axes = {dim.dim_param for value in declared_inputs for dim in value.type.tensor_type.shape.dim[:1]}
-    # Before IR version 4, every initializer had to be listed. Since then, a listed one is an optional input.
-    fixed = [value.name for value in model.graph.input if value.name in weights and model.ir_version >= 4]
+    # Serving these as optional inputs would turn batching off, and many exporters list every weight.
+    unfed = tuple(value.name for value in model.graph.input if value.name in weights)
     signature = Signature(
         name=DEFAULT_SIGNATURE,
         method=PREDICT_METHOD,
@@ -84,11 +84,11 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         rows_declared_equal=len(first_axes) == 1 and "" not in first_axes,
         native_limits=(*too_new, *_native_limits(inputs, outputs)),
         crash_risks=tuple(f"it divides integers by input {name!r}, so a zero there can crash it" for name in divisors),
-        notes=tuple(_release_notes(service, release, lowered)),
-        warnings=(f"the initializers {', '.join(fixed[:5])} are listed as inputs, but cannot be fed",) if fixed else (),
+        notes=(*_release_notes(service, release, lowered), *_unfed_notes(unfed, model.ir_version)),
     )
     parameters = {keys.NEVER_EMPTY: json.dumps(never_empty)} if never_empty else {}
-    return OpenedExport(ONNX, artifact, (signature,), parameters, functools.partial(_declare_outputs, served, declared))
+    declare_outputs = functools.partial(_declare_outputs, served, declared)
+    return OpenedExport(ONNX, artifact, (signature,), parameters, declare_outputs, unfed)
 
 
 def data_files(path: Path) -> list[Path]:
@@ -117,6 +117,14 @@ def _release_notes(service: ServiceConfig, release: TritonRelease, lowered: Sequ
         yield (
             f"it was checked with ONNX Runtime {onnxruntime.__version__}, but Triton {release.name} has {serving}, "
             f"whose kernels differ; to be certain, build with onnxruntime=={serving}.*"
+        )
+
+
+def _unfed_notes(names: Sequence[str], ir_version: int) -> Iterator[str]:
+    if names and ir_version >= 4:  # Before that, every initializer had to be listed, and none could be fed.
+        yield (
+            f"the initializers {quote_all(names)} are also listed as inputs, and a request that gives one is refused; "
+            "to feed one, export it with no initializer"
         )
 
 

@@ -30,15 +30,19 @@ def parse(body: bytes) -> tuple[str, dict[str, Any]]:
     return signature, request
 
 
-def read_inputs(request: Mapping[str, Any], declared: InputTypes, required: Collection[str] = ()) -> dict[str, Tensor]:
+def read_inputs(
+    request: Mapping[str, Any], declared: InputTypes, required: Collection[str] = (), unfed: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """`unfed` are inputs of the export that we cannot feed."""
     if ("instances" in request) == ("inputs" in request):
         raise InvalidArgumentError("expected exactly one of the keys 'instances' and 'inputs'")
     if "inputs" in request:
         given = request["inputs"]
         values = {name: given[name] for name in declared if name in given} if _is_named(given) else None
-        # Unknown keys are ignored, unless they may explain why an input is absent.
+        # TensorFlow Serving ignores unknown keys, but only beside all the inputs. Otherwise a misspelt optional input
+        # would silently get its default.
         has_unknown = values is not None and declared and len(values) < len(given)
-        if has_unknown and (not values or any(name not in given for name in required)):
+        if has_unknown and (any(name not in given for name in declared) or any(name in given for name in unfed)):
             raise wrong_names("input", given, declared, required)
     else:
         given = request["instances"]
