@@ -47,6 +47,25 @@ def token_problem(token: str, *, quoted: bool = False) -> str | None:
     return None
 
 
+def check_token_option(text: str) -> str:
+    """For a value of --token, which may be NAME: TOKEN. Raises ValueError."""
+    if problem := token_problem(split_line(text)[1]):
+        raise ValueError(problem)
+    if text.endswith(":"):  # An unset variable in "NAME: $TOKEN" would make the name a token for every service.
+        raise ValueError("the token after NAME: is empty; give one, and put NAME: TOKEN in quotes")
+    return text
+
+
+def token_lines(text: str) -> list[str]:
+    """Divide a variable's text. Several lines are read like those of a token file. Raises ValueError."""
+    lines = re.split(r"\s*\n\s*", text.strip())
+    if len(lines) > 1:
+        lines = [line for line in lines if not line.startswith("#")] or [""]
+        if any(" " in token or is_markup(token, alone=bool(name)) for name, token in map(split_line, lines)):
+            raise ValueError("expected TOKEN or NAME: TOKEN on each line; start a heading with #")
+    return lines
+
+
 def with_access(service: ServiceConfig, keys: Section) -> ServiceConfig:
     """Apply the keys `token` and `token_required`. A token guards its service whatever `token_required` says."""
     tokens, required = keys.texts("token"), keys.flag("token_required")

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from model_repository_tools.sources.access import with_access
-from model_repository_tools.sources.section import Section, excerpt, scrubbed
+from model_repository_tools.sources.section import Section, key_name
 from model_repository_tools.sources.service import MAX_BATCH_SIZE, MAX_CONCURRENCY, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, Policy
@@ -36,7 +36,7 @@ def read_service(path: Path) -> ServiceConfig:
     keys = open_keys(path)
     name, inner_name = keys.text("name"), keys.text("metadata.name")
     if name and inner_name and name != inner_name:
-        raise keys.error("name", f"{excerpt(name)} differs from metadata.name, {excerpt(inner_name)}; remove one")
+        raise keys.error("name", "it differs from metadata.name; remove one")
     if not (name := name or inner_name):
         raise keys.error("name", "missing; an EAS service JSON needs name (or metadata.name) and model_path")
     location, endpoint = _model_location(keys)
@@ -120,7 +120,7 @@ def unserved_reason(keys: Section) -> str | None:
         )
     elif processor and not processor.startswith(tuple(_BODIES)):
         cause = (
-            f"they send the body of processor {excerpt(processor)}; "
+            f"they send the body of processor {key_name(processor)!r}; "
             "only TFRequest, TorchRequest and OnnxRequest are served, on a SavedModel or an ONNX export"
         )
     else:
@@ -178,7 +178,7 @@ def _scheduling(keys: Section) -> Scheduling:
 
 
 def _notes(keys: Section) -> tuple[str, ...]:
-    unused = sorted(map(scrubbed, keys.unread_keys()))
+    unused = sorted(map(key_name, keys.unread_keys()))
     return (f"{keys.file.name}: passed over {', '.join(map(ascii, unused))}",) if unused else ()
 
 
@@ -197,5 +197,5 @@ def _flatten(value: Any, path: Path) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, item in walk("", value):
         if str(flat.setdefault(key, item)) != str(item):
-            raise UserError(f"{path}, at {scrubbed(key)}: given twice with different values; remove one")
+            raise UserError(f"{path}, at {key_name(key)}: given twice with different values; remove one")
     return flat

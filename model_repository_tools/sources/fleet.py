@@ -7,9 +7,9 @@ from typing import Any, Protocol, TypeVar
 
 import yaml
 
-from model_repository_tools.sources import eas_json, locations
+from model_repository_tools.sources import eas_json, locations, values
 from model_repository_tools.sources.access import with_access
-from model_repository_tools.sources.section import Section, excerpt
+from model_repository_tools.sources.section import Section, key_name
 from model_repository_tools.sources.service import (
     BACKENDS,
     DEVICES,
@@ -28,13 +28,10 @@ from tritongate_core.text import read_text
 
 FORMAT = 1
 SUFFIXES = (".yaml", ".yml")
-_MAX_VERSION = 2**63 - 1
-_QUOTED = re.compile(r""" (['"])((?:\\.|(?!\1).)*)\1""")
+_VERSION = values.integer(0, 2**63 - 1)
+_SPACING = re.compile(r"(?:^|(?<=[:,\[{-]))[ \xa0\u2007\u202f\u3000]+", re.MULTILINE)
+"""The spaces of any kind that indent a line, or follow one of YAML's signs."""
 _T = TypeVar("_T")
-
-
-class _RepeatedKeyError(yaml.MarkedYAMLError):
-    pass
 
 
 class StrayTokenError(UserError):
@@ -58,7 +55,8 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise _RepeatedKeyError(problem=f"{excerpt(key.value)} is given twice", problem_mark=key.start_mark)
+                    problem = f"{key_name(key.value)} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -70,26 +68,22 @@ _Loader.yaml_implicit_resolvers = {
 
 
 def _read_yaml(path: Path) -> Any:
-    text = read_text(path)
+    # Text that was copied from a web page has non-breaking spaces, which YAML would take for letters.
+    text = _SPACING.sub(lambda found: " " * len(found[0]), read_text(path))
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        problem, advice = error.problem or "", "correct it"
-        if not isinstance(error, _RepeatedKeyError):
-            problem = _without_input(problem)
-            advice += ", and put a value in quotes if it starts with a sign, such as * or !"
-        raise UserError(f"{path}{place}: not valid YAML ({problem}); {advice}") from None
+        problem = re.sub(r""" ['"](?!\\?.' |\\?.'$).*""", "", error.problem or "")  # PyYAML may quote a token.
+        raise UserError(
+            f"{path}{place}: not valid YAML ({problem}); indent with spaces, and put a value in quotes "
+            "if it starts with a sign, such as * or !"
+        ) from None
     except (ValueError, KeyError, AttributeError):  # PyYAML's, for a value that does not fit its tag.
         raise UserError(f"{path}: a value does not fit its tag, such as !!int; remove the tag") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}); correct it") from None
-
-
-def _without_input(problem: str) -> str:
-    """PyYAML quotes the alias or tag that it stumbled on, which may be a token. Keep only quoted signs."""
-    return _QUOTED.sub(lambda found: found[0] if re.fullmatch(r"\W|\\t|<[a-z ]+>", found[2]) else "", problem)
 
 
 def open_yaml(path: Path, known_format: int) -> Section:
@@ -164,8 +158,7 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
     if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
         raise keys.error("warmup", f"there is no file {locations.redacted(warmup)}; check the path")
     labels = {
-        label: keys.as_integer(f"labels.{label}", version, 0, _MAX_VERSION)
-        for label, version in keys.named("labels").items()
+        label: keys.parse_value(f"labels.{label}", version, _VERSION) for label, version in keys.named("labels").items()
     }
     return _replace_given(
         base,
@@ -197,7 +190,7 @@ def _versions(keys: Section) -> Versions | None:
     words = [word.lower() for word in keys.texts("versions")]
     if not words:
         return None
-    named = [keys.as_integer("versions", w, 0, _MAX_VERSION) for w in words if w not in ("all", "latest")]
+    named = [keys.parse_value("versions", word, _VERSION) for word in words if word not in ("all", "latest")]
     return Versions(None if "all" in words else int("latest" in words), tuple(named))
 
 

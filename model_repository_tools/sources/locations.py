@@ -1,5 +1,6 @@
 """Paths and URLs as users write them."""
 
+import ipaddress
 import os
 import re
 import sys
@@ -29,6 +30,19 @@ def scheme(location: str) -> str:
 
 def is_url(location: str) -> bool:
     return bool(scheme(location))
+
+
+def is_server_url(text: str) -> bool:
+    """Whether it is http[s]://HOST[:PORT], with no user, path or query."""
+    try:
+        url = urlsplit(text)
+        host, port = url.hostname or "", url.port
+        if ":" in host or host.rstrip(".").rpartition(".")[2].isdecimal():  # Clients read such a host as an address.
+            ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    is_plain = text.partition("://")[2].removesuffix("/") == url.netloc and "@" not in url.netloc and port != 0
+    return url.scheme in ("http", "https") and is_plain and bool(re.fullmatch(r"[\w:-]+(\.[\w-]+)*\.?", host, re.ASCII))
 
 
 def resolve(location: str, base: Path) -> str:

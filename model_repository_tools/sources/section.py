@@ -1,29 +1,20 @@
-"""Typed access to the keys of a settings file, with messages that name the file and the place."""
+"""Typed access to the keys of a settings file. A message names the file and the key, and never repeats a value."""
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
-from decimal import Decimal, InvalidOperation
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from model_repository_tools.sources import locations
+from model_repository_tools.sources import locations, values
 from tritongate_core.errors import UserError
 
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_AFTER_SECRET_WORD = re.compile(r"(token|secret|password)s?\W.*", re.IGNORECASE | re.DOTALL)
+_T = TypeVar("_T")
 
 
-def scrubbed(text: str) -> str:
-    """A key or a value, for a message. A typing mistake can make a secret part of either."""
-    return _AFTER_SECRET_WORD.sub(r"\1...", locations.redacted(text))
-
-
-def excerpt(value: Any) -> str:
-    """A wrong value, for a message."""
-    if isinstance(value, list | dict):
-        return "a list" if isinstance(value, list) else "a mapping"
-    return repr(scrubbed(value) if isinstance(value, str) else value)[:80]
+def key_name(key: str) -> str:
+    """A key for a message. It stops at a space or a sign, since a missing colon joins a key to its value."""
+    return re.sub(r"[^\w./\[\]-].*", "...", key, flags=re.DOTALL)
 
 
 def _canonical(key: str) -> str:
@@ -47,7 +38,7 @@ class Section:
         self._read: dict[str, str] = {}
 
     def error(self, key: str, problem: str) -> UserError:
-        place = self._path_of(scrubbed(key))
+        place = self._path_of(key_name(key))
         return UserError(f"{self.file}{f', at {place}' if place else ''}: {problem}")
 
     def _path_of(self, key: str) -> str:
@@ -82,50 +73,34 @@ class Section:
         value = self.text(key)
         return None if value is None else locations.resolve(value, self.file.parent)
 
+    def parsed(self, key: str, parse: Callable[[str], _T]) -> _T | None:
+        """`parse` is one of the parsers in `values`."""
+        value = self.raw(key)
+        return None if value is None else self.parse_value(key, value, parse)
+
+    def parse_value(self, key: str, value: Any, parse: Callable[[str], _T]) -> _T:
+        try:
+            return parse("" if isinstance(value, list | dict) else str(value).strip())
+        except ValueError as error:
+            raise self.error(key, str(error)) from None
+
     def choice(self, key: str, choices: Sequence[str]) -> str | None:
-        value = self.text(key)
-        if value is not None and value.lower() not in choices:
-            raise self.error(key, f"expected one of {', '.join(choices)}, got {excerpt(value)}")
-        return value and value.lower()
+        return self.parsed(key, values.choice(*choices))
 
     def flag(self, key: str) -> bool | None:
-        value = self.raw(key)
-        if value is None:
-            return None
-        if isinstance(value, list | dict) or str(value).lower() not in BOOLEANS:
-            raise self.error(key, "expected true or false" + ("" if "token" in key else f", got {excerpt(value)}"))
-        return BOOLEANS[str(value).lower()]
+        return self.parsed(key, values.boolean)
 
-    def integer(self, key: str, minimum: int, maximum: int = 2**31 - 1) -> int | None:
-        value = self.raw(key)
-        return None if value is None else self.as_integer(key, value, minimum, maximum)
-
-    def as_integer(self, key: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
-        number = _number(value)
-        if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
-            raise self.error(key, f"{value!r} is ambiguous; write the number without a separator")
-        if number is None or not minimum <= number <= maximum or number != int(number):
-            raise self.error(key, f"expected a whole number from {minimum} to {maximum}, got {excerpt(value)}")
-        return int(number)
+    def integer(self, key: str, minimum: int, maximum: int = values.MAX_INT32) -> int | None:
+        return self.parsed(key, values.integer(minimum, maximum))
 
     def number(self, key: str, minimum: float, maximum: float, default: float) -> float:
-        value = self.raw(key)
-        if value is None:
-            return default
-        number = _number(value)
-        if number is None or not minimum <= number <= maximum:
-            raise self.error(key, f"expected a plain number from {minimum:g} to {maximum:g}, got {excerpt(value)}")
-        return float(number)
+        found = self.parsed(key, values.number(minimum, maximum, "%" if key.endswith("_percent") else ""))
+        return default if found is None else found
 
     def microseconds(self, key: str) -> int | None:
         """Read a delay that is written in milliseconds."""
-        value = self.raw(key)
-        if value is None:
-            return None
-        number = _number(value)
-        if number is None or not 0 <= number <= 3_600_000:
-            raise self.error(key, f"expected milliseconds from 0 to 3600000, got {excerpt(value)}")
-        return round(number * 1000)
+        found = self.parsed(key, values.number(0, 3_600_000, "ms"))
+        return None if found is None else round(found * 1000)
 
     def named(self, key: str) -> dict[str, Any]:
         """A mapping whose keys are the user's own names, so their case and separators are kept."""
@@ -148,13 +123,3 @@ class Section:
             if not close and self._entries[_canonical(key)][1] is None:  # As from {token: before,after}.
                 raise self.error("", f"unknown key with no value; put a value that has a comma in quotes, or {advice}")
             raise self.error(key, f"unknown key; {advice}")
-
-
-def _number(value: Any) -> Decimal | None:
-    if not isinstance(value, str | int | float):
-        return None
-    try:
-        number = Decimal(str(value))
-    except InvalidOperation:
-        return None
-    return number if number.is_finite() else None

@@ -16,10 +16,6 @@ from tritongate_core.wire.generated import tf_serving_files_pb2 as files
 
 _M = TypeVar("_M", bound=Message)
 _SUFFIXES = (".config", ".conf", ".cfg")
-_CAUSE = re.compile(
-    r"""Expected ("\W"|[a-z ]+[a-z])|String missing ending quote|Couldn't parse [a-z]+"""
-    r"""|should not have multiple "\w+" fields"""
-)
 _START = re.compile(r"\s*(#.*\n\s*)*model_config_list\b")
 
 
@@ -109,7 +105,4 @@ def _parse(path: Path, text: str, message: _M) -> _M:
         # The error's own text quotes the line, which may hold a signed URL.
         line = error.GetLine() if isinstance(error, text_format.ParseError) else None
         place = f", line {line}" if line else ""
-        cause = _CAUSE.search(str(error))
-        raise UserError(
-            f"{path}{place}: not valid protobuf text{f' ({cause[0]})' if cause else ''}; correct it"
-        ) from None
+        raise UserError(f"{path}{place}: not valid protobuf text; check its quotes, braces and numbers") from None

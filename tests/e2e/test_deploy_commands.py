@@ -22,7 +22,7 @@ import trustme
 from tests.support import commands, deploy, eas, models
 from tests.support.comparing import compare
 from tritongate import cli
-from tritongate.commands import doctor, doctor_frameworks
+from tritongate.commands import doctor_frameworks
 from tritongate.supervisor.triton import installation
 
 _X = np.array([[1, 2]], np.float32)
@@ -191,10 +191,10 @@ def test_doctor_tries_the_images_own_triton_and_quotes_why_a_model_does_not_load
     monkeypatch.setenv("PATH", str(machine.install_tritonserver()), prepend=os.pathsep)
     monkeypatch.setattr(doctor_frameworks, "FRAMEWORKS", doctor_frameworks.FRAMEWORKS[1:])
     arguments = cli.parse(["doctor", "--device=cpu"])
-    assert doctor.run(arguments) == 0
+    assert cli.run(arguments) == 0
     assert re.search(r"ok +Triton +NVIDIA's.*ok +ONNX Runtime model", capsys.readouterr().out, re.DOTALL)
 
     for entry in machine.path("/opt/tritonserver/backends").glob("*/model.py"):
         entry.write_text("import absent_package")
-    assert doctor.run(arguments) == 1
+    assert cli.run(arguments) == 1
     assert re.search(r"FAIL +ONNX Runtime model.*No module named 'absent_package'", capsys.readouterr().out)

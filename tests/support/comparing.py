@@ -6,7 +6,6 @@ import json
 
 from tests.support import corpus, eas
 from tritongate import cli
-from tritongate.commands import compare as command
 
 _STATUSES = {"equal": 0, "different": 1, "inconclusive": 2}
 
@@ -14,7 +13,7 @@ _STATUSES = {"equal": 0, "different": 1, "inconclusive": 2}
 def compare(*arguments):
     """The report, once it is seen to agree with the exit status."""
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as printed:
-        status = command.run(cli.parse(["compare", *map(str, arguments), "--json"]))
+        status = cli.run(cli.parse(["compare", *map(str, arguments), "--json"]))
     report = json.loads(printed.buffer.getvalue())
     assert status == _STATUSES[report["verdict"]]
     return report

@@ -202,10 +202,10 @@ def test_declaring_a_service_open_takes_effect_without_a_restart():
 @pytest.mark.parametrize("name", ["token_file", "tls_cert", "tls_client_ca"])
 def test_an_empty_guard_is_refused(monkeypatch, name):
     Path("a.yaml").write_text(f"options: {{{name}: }}")
-    with pytest.raises(UserError, match=f"options.{name} in .* is empty"):
+    with pytest.raises(UserError, match=f"options.{name}: it is empty"):
         options.resolve(options.ServeOptions, cli.parse(["serve", "a.yaml"]))
     monkeypatch.setenv(f"TRITONGATE_{name.upper()}", "")
-    with pytest.raises(UserError, match=f"TRITONGATE_{name.upper()} is empty"):
+    with pytest.raises(UserError, match=f"TRITONGATE_{name.upper()}: it is empty"):
         options.resolve(options.ServeOptions, cli.parse(["serve"]))
 
 

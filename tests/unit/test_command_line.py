@@ -44,7 +44,7 @@ def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch
     ("flags", "message"),
     [
         (["--port", "80000"], "--port: expected a whole number from 0 to 65535"),
-        (["--token", " "], "the token is empty"),
+        (["--token", " "], "it is empty"),
         (["--triton", "http://host:8001"], "HOST:PORT"),
         (["--warmup", "absent.bin"], "there is no file"),
         (["--config", "absent.yaml"], "absent.yaml: No such file"),
@@ -53,9 +53,11 @@ def test_the_defaults_are_loopback_and_one_worker_also_in_kubernetes(monkeypatch
         (["--triton-ca", __file__], "--triton-ca needs --triton"),
         (["--token-file", "absent"], "--token-file: there is no such file in /"),
         (["--access-log", "absent/log"], "--access-log: there is no folder /.*absent"),
+        (["--record-rate", "0"], "a share above 0"),
+        (["--record", __file__], "something other than a recording"),
         (["--record", "."], "is a folder"),
-        (["--record-rate", "5"], "a share above 0 and up to 1"),
-        (["--record-rate", "nan"], "a share above 0 and up to 1"),
+        (["--record-rate", "5"], "a plain number from 0 to 1"),
+        (["--record-rate", "nan"], "a plain number from 0 to 1"),
     ],
 )
 def test_a_wrong_option_is_explained(flags, message):
@@ -102,7 +104,7 @@ def test_the_token_variable_holds_one_token_a_line(monkeypatch):
 
 def test_an_empty_token_variable_does_not_leave_the_services_open(monkeypatch):
     monkeypatch.setenv("TRITONGATE_TOKEN", "")
-    with pytest.raises(UserError, match="TRITONGATE_TOKEN: the token is empty"):
+    with pytest.raises(UserError, match="TRITONGATE_TOKEN: it is empty"):
         resolved("serve")
 
 

@@ -372,7 +372,7 @@ def test_a_side_that_is_compared_with_itself_gets_a_warning(capsys):
 def test_a_run_that_cannot_start_exits_with_2_and_still_gives_json():
     printed = commands.run("compare", "m.onnx", "m.onnx", "nothing", "--json", status=2)
     assert json.JSONDecoder().raw_decode(printed)[0]["verdict"] == "inconclusive"
-    assert "from 0 to 1, got 'nan'" in commands.run("compare", "m.onnx", "m.onnx", "r.json", "--rtol=nan", status=2)
+    assert "from 0 to 1" in commands.run("compare", "m.onnx", "m.onnx", "r.json", "--rtol=nan", status=2)
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
         ("old: http://a\nservices: [ranker]", "expected names with values"),
         ("old: http://a\nservices: {ranker: 5}", "at services.ranker: expected keys with values"),
         ("old: http://a\nservices: {ranker: {new_percent: 101}}", "new_percent: expected a plain number from 0 to 100"),
-        ("old: http://a\nservices: {ranker: {new_percent: 5%}}", "expected a plain number"),
+        ("old: http://a\nservices: {ranker: {new_percent: 5 of 100}}", "expected a plain number"),
         ("old: http://a\nservices: {ranker: {rtol: nan}}", "rtol: expected a plain number"),
         ("old: http://a\nservices: {ranker: {new_precent: 5}}", "did you mean new_percent"),
         ("old: http://a\nservices: {ranker: {}, ranker: {}}", "given twice"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tritongate import cli
-from tritongate.commands import doctor, doctor_frameworks, doctor_machine, doctor_triton
+from tritongate.commands import doctor_frameworks, doctor_machine, doctor_triton
 from tritongate_core.errors import UserError
 
 
@@ -42,7 +42,7 @@ def examine(monkeypatch, capsys):
             return driver or load("libabsent.so")
 
         monkeypatch.setattr(ctypes, "CDLL", library)
-        assert doctor.run(cli.parse(["doctor", "--device", "GPU"])) == 1
+        assert cli.run(cli.parse(["doctor", "--device", "GPU"])) == 1
         return capsys.readouterr().out
 
     return run

@@ -7,6 +7,7 @@ import pytest
 
 from model_repository_tools.sources.arguments import SourceReader, read_arguments
 from model_repository_tools.sources.fleet import open_fleet
+from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Versions
 from tritongate_core.manifest import Policy
 
@@ -61,6 +62,7 @@ SAVINGS = {
     "other letter case": lambda text: (
         text.replace("name", "Name").replace("max_batch_size", "maxBatchSize").replace("zstd", "ZSTD").encode()
     ),
+    "non-breaking spaces": lambda text: text.replace("  ", "\xa0 ").replace(": ", ":\xa0").encode(),
     "truth in quotes": lambda text: text.replace("true", '"True"').encode(),
 }
 
@@ -152,10 +154,10 @@ def test_a_yaml_entry_refines_the_service_json_that_it_names(read):
         ("a.json", EAS.encode("cp1252"), "a.json, line 4: its encoding is ambiguous; save the file as UTF-8"),
         ("a.json", EAS.replace("800", '"8,000"'), "a.json, at metadata.rpc.keepalive: expected a whole number"),
         ("a.json", EAS.replace("800", "NaN"), "at metadata.rpc.keepalive: expected a whole number"),
-        ("a.json", EAS.replace("800", '"8.000"'), "'8.000' is ambiguous"),
+        ("a.json", EAS.replace("800", '"8.000"'), "is ambiguous"),
         ("a.json", EAS.replace("rpc.rate_limit", "rpc.keepalive"), "at metadata.rpc.keepalive: given twice"),
         ("a.json", EAS.replace('"token"', '"name"'), "'name' is given twice"),
-        ("a.json", EAS.replace("zstd", "rar"), "expected one of gzip, zlib, zstd, lz4, snappy, got 'rar'"),
+        ("a.json", EAS.replace("zstd", "rar"), "expected one of gzip, zlib, zstd, lz4, snappy"),
         ("a.json", EAS.replace("model_path", "model"), "at model_path: missing"),
         ("a.json", EAS.replace("ranker", "../up"), "cannot be a service's name"),
         ("a.json", "[" * 100_000, "nested too deeply"),
@@ -167,7 +169,7 @@ def test_a_yaml_entry_refines_the_service_json_that_it_names(read):
             YAML.replace("instances", "instance"),
             "per_signature.a/B.instance: unknown key; did you mean instances?",
         ),
-        ("a.yaml", YAML.replace("device", "name"), "line 11, column 5: not valid YAML ('name' is given twice)"),
+        ("a.yaml", YAML.replace("device", "name"), "line 11, column 5: not valid YAML (name is given twice)"),
         ("a.yaml", YAML.replace("0123", ""), "at services[0].token: it is empty"),
         ("a.yaml", YAML.replace("format: 1", "format: 2"), "upgrade Tritongate"),
         ("a.yaml", "services: [{source: a.yaml}]", "cannot include another"),
@@ -175,7 +177,7 @@ def test_a_yaml_entry_refines_the_service_json_that_it_names(read):
         (
             "models.config",
             "model_config_list {\n config { name: 5 } }",
-            "models.config, line 2: not valid protobuf text (Expected string",
+            "models.config, line 2: not valid protobuf text",
         ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
@@ -240,3 +242,8 @@ def test_a_fleet_file_that_is_already_open_is_not_read_again(tmp_path, as_config
     arguments, config = ([], str(path)) if as_config else ([str(path)], None)
     services, errors = SourceReader(opened=opened).read_arguments(arguments, config)
     assert ([service.name for service in services], errors) == (["first"], [])
+
+
+@pytest.mark.parametrize("text", ["5", "5%", "5 %", "5.0"])
+def test_a_percentage_may_have_its_sign(tmp_path, text):
+    assert Section({"new_percent": text}, tmp_path).number("new_percent", 0, 100, 0) == 5

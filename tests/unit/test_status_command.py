@@ -122,7 +122,7 @@ def closed():
 def test_a_wrong_address_is_a_clear_error(status, closed):
     assert "that the gateway runs" in status(f"http://{closed}", code=1)
     assert "need TLS" in status(f"http://{closed}", "--ca=ca.pem", code=1)
-    assert "no valid host and port" in status("http://127.0.0.1:99999", code=1)
+    assert "expected the gateway's URL" in status("http://127.0.0.1:99999", code=1)
     for url in (closed, f"grpc://{closed}", f"http://user:hunter2@{closed}"):
         assert "expected the gateway's URL" in (message := status(url, code=1)) and "hunter2" not in message
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from model_repository_tools.sources.exports import find_exports
+from model_repository_tools.repository.fingerprint import version_settings
+from model_repository_tools.sources.exports import Export, find_exports
 from model_repository_tools.sources.service import Mode, Scheduling
 from tritongate import cli
 from tritongate.commands import options, services
@@ -77,7 +78,7 @@ def test_flags_without_effect_are_named_in_one_line(capsys, monkeypatch):
     assert cli.main(["serve", "--model_base_path=/m", "--enable_grpc_healthcheck_service", *flags.split()]) == 0
     assert capsys.readouterr().err == (
         "warning: these flags of TensorFlow Serving are ignored: "
-        "--num_load_threads, --enable_model_warmup, --new_thing, --v\n"
+        "--num_load_threads, --new_thing, --v, --enable_model_warmup\n"
     )
 
 
@@ -140,3 +141,13 @@ def test_an_absent_version_is_a_warning_unless_a_label_needs_it_or_none_is_left(
     for arguments in [(both, label), ("versions: 9",)]:
         with pytest.raises(UserError, match="it has no version 9; choose among 1"):
             find(*arguments)
+
+
+def test_with_per_model_batching_parameters_only_a_model_s_own_ask_for_batching(tmp_path):
+    (tmp_path / "common").write_text("max_batch_size { value: 64 } batch_timeout_micros { value: 9 }")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/batching_params.pbtxt").write_text("max_batch_size { value: 8 }")
+    line = "--model_base_path=/m --enable_batching --batching_parameters_file=common"
+    one = service(f"{line} --enable_per_model_batching_parameters")
+    own, other = (version_settings(one, Export(1, tmp_path / name, "savedmodel")) for name in ("own", "other"))
+    assert (own.scheduling, other.scheduling) == (Scheduling(Mode.ASKED, 8), Scheduling())

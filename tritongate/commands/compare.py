@@ -1,20 +1,20 @@
 """`tritongate compare`: its options, the steps of a run, and all that it prints."""
 
-import argparse
 import contextlib
-import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 from tqdm import tqdm
 
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
+from model_repository_tools.sources.values import choice, integer, number
 from tritongate.client.client import DEFAULT_TIMEOUT, Client
 from tritongate.client.urls import FORMS_HELP, PREDICT, CallTarget
-from tritongate.commands import console, credentials
+from tritongate.commands import console, credentials, flags
+from tritongate.commands.credentials import CredentialOptions
 from tritongate.compare import report
 from tritongate.compare.findings import Findings
 from tritongate.compare.interface import Predictor, Side
@@ -29,7 +29,6 @@ from tritongate_core.wire.eas.bodies import BODIES
 
 _SIDES = ("old", "new")
 _RETRIES = 4  # Their back-offs add up to a few seconds, which outlasts a rate limit's window.
-_N = TypeVar("_N", int, float)
 _EPILOG = f"""OLD and NEW:
   a SavedModel, an .onnx file, or an EAS service .json              run here, by its framework
 {FORMS_HELP}
@@ -38,45 +37,37 @@ Exits with 0 if the answers are equal, 1 if they differ, and 2 if they could not
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompareOptions:
-    sides: Mapping[str, str]
-    """The arguments OLD and NEW, under the keys "old" and "new"."""
-    requests: Sequence[str]
-    signature: str
-    rtol: float
-    atol: float | None
-    concurrency: int
-    repeat: int | None
-    timeout: float
-    eas_body: str | None
-    json: bool
-    credentials: Mapping[str, credentials.CredentialOptions]
+    EPILOG: ClassVar = _EPILOG
+    old: str = flags.positional("OLD", "the side that is taken to be right")
+    new: str = flags.positional("NEW", "the side to check")
+    requests: Sequence[str] = flags.positional(
+        "REQUESTS", "request files, warm-up records, recordings, or folders", "+"
+    )
+    signature: str = flags.option(
+        str, "NAME", "call this, whatever requests name", "", flags=("--signature", "--method")
+    )
+    rtol: float = flags.option(number(0, 1), "RTOL", "floats may differ by this share of OLD", Tolerance.rtol)
+    atol: float | None = flags.option(
+        number(0, 1e30), "ATOL", "and by this much (default 1e-05, less if outputs are small)"
+    )
+    concurrency: int = flags.option(integer(1, 100), "N", "calls at once", 16)
+    repeat: int | None = flags.option(integer(1, 10**6), "N", "NEW's calls per request (default: enough to batch)")
+    timeout: float = flags.option(number(0.001, 1e6), "SECONDS", "for a call", DEFAULT_TIMEOUT)
+    eas_body: str | None = flags.option(
+        choice(*EAS_BODIES), "|".join(EAS_BODIES), "what EAS takes, and .bin files hold"
+    )
+    json: bool = flags.switch("print JSON instead of tables")
+    old_credentials: CredentialOptions = flags.group(CredentialOptions, "old_")
+    new_credentials: CredentialOptions = flags.group(CredentialOptions, "new_")
+
+    @property
+    def sides(self) -> dict[str, str]:
+        return {"old": self.old, "new": self.new}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = _EPILOG, argparse.RawDescriptionHelpFormatter
-    add = parser.add_argument
-    add("old", metavar="OLD", help="the side that is taken to be right")
-    add("new", metavar="NEW", help="the side to check")
-    add("requests", nargs="+", metavar="REQUESTS", help="request files, warm-up records, recordings, or folders")
-    add("--signature", "--method", default="", metavar="NAME", help="call this, whatever the requests name")
-    parser.set_defaults(**dataclasses.asdict(Tolerance()), concurrency=16, timeout=DEFAULT_TIMEOUT)
-    add("--rtol", type=_number(float, 0, 1), help="floats may differ by this share of OLD (default: %(default)g)")
-    add("--atol", type=_number(float, 0, 1e30), help="and by this much more (default: 1e-05, less for small outputs)")
-    add("--concurrency", type=_number(int, 1, 100), metavar="N", help="calls at once (default: %(default)s)")
-    add("--repeat", type=_number(int, 1, 10**6), metavar="N", help="NEW's calls per request (default: enough to batch)")
-    add("--timeout", type=_number(float, 0.001, 1e6), metavar="SECONDS", help="for a call (default: %(default)g)")
-    add("--eas-body", type=str.lower, choices=EAS_BODIES, help="what EAS sides take, and .bin files hold")
-    add("--json", action="store_true", help="print JSON instead of tables")
-    for side in _SIDES:
-        credentials.add_arguments(parser.add_argument_group(f"credentials for {side.upper()}"), side)
-
-
-def run(namespace: argparse.Namespace) -> int:
-    given: dict[str, Any] = vars(namespace) | {"sides": {"old": namespace.old, "new": namespace.new}}
-    given["credentials"] = {side: credentials.read(namespace, side) for side in _SIDES}
-    options = CompareOptions(**{field.name: given[field.name] for field in dataclasses.fields(CompareOptions)})
+def run(options: CompareOptions) -> int:
     try:
         result = _compare(options)
     except UserError as error:
@@ -125,16 +116,5 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
 
 def _open_client(options: CompareOptions, side: str, eas_body: str) -> Client:
     """It converts nothing, so that a request with the wrong types reaches both sides unchanged."""
-    url, caller = options.sides[side], options.credentials[side]
-    return caller.open_client(url, timeout=options.timeout, eas_body=eas_body, convert=False, retries=_RETRIES)
-
-
-def _number(kind: Callable[[str], _N], minimum: float, maximum: float) -> Callable[[str], _N]:
-    def parse(text: str) -> _N:
-        with contextlib.suppress(ValueError):
-            if minimum <= (number := kind(text)) <= maximum:
-                return number
-        whole = "whole " if kind is int else ""
-        raise argparse.ArgumentTypeError(f"expected a {whole}number from {minimum:g} to {maximum:g}, got {text!r}")
-
-    return parse
+    url, caller = options.sides[side], options.old_credentials if side == "old" else options.new_credentials
+    return caller.open_client(url, side, timeout=options.timeout, eas_body=eas_body, convert=False, retries=_RETRIES)

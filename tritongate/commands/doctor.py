@@ -1,27 +1,13 @@
 """`tritongate doctor`: one line for each check of this machine, and of a tiny model of each framework on Triton."""
 
-import argparse
 import functools
-import os
 import platform
 from collections.abc import Callable
 
 from tritongate import __version__
 from tritongate.commands import console
-from tritongate_core.errors import UserError, require_extra
-
-_DEVICES = ("cpu", "gpu")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default = os.environ.get("TRITONGATE_DEVICE") or "cpu"
-    parser.add_argument("--device", type=_device, default=default, metavar="cpu|gpu", help="default cpu")
-
-
-def _device(text: str) -> str:
-    if (device := text.strip().lower()) not in _DEVICES:
-        raise argparse.ArgumentTypeError(f"expected cpu or gpu, got {text!r}")
-    return device
+from tritongate.commands.options import DoctorOptions
+from tritongate_core.errors import UserError
 
 
 class Checklist:
@@ -48,11 +34,10 @@ class Checklist:
         console.say(f"{verdict:<4}  {title:<22}  {' '.join(text.split())}")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    require_extra("build", "`tritongate doctor`", "tritonclient", "grpc", "json5", "cramjam")
+def run(options: DoctorOptions) -> int:
     from tritongate.commands import doctor_frameworks, doctor_machine, doctor_triton
 
-    device, checks = arguments.device, Checklist()
+    device, checks = options.device, Checklist()
     console.say(f"tritongate {__version__} on {platform.platform()}, for the {device.upper()}")
     triton = doctor_triton.find()
     ready = [

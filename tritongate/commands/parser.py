@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from model_repository_tools.sources import locations
 
-_QUOTED_VALUE = re.compile(r"""(invalid choice|invalid \w+ value|ignored explicit argument):? (['"])(\\.|(?!\2).)*\2""")
 _FLAG = re.compile(r"--?token(?:[-_]file)?|--[a-z][a-z_-]*|-.?", re.IGNORECASE)
 _NOT_A_SOURCE = re.compile(r"[-\u2013\u2014]|(tritongate_)?(token|sig|signature|password)\s*[=:\s]", re.IGNORECASE)
 
@@ -20,7 +19,7 @@ class Parser(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
     def error(self, message: str) -> NoReturn:
-        super().error(_QUOTED_VALUE.sub(r"\1", message))
+        super().error(re.split(r""":? ['"]""", message)[0])  # argparse puts the user's text in quotes.
 
     def read(self, argv: Sequence[str], *, intermixed: bool) -> argparse.Namespace:
         arguments, unknown = (self.parse_known_intermixed_args if intermixed else self.parse_known_args)(argv)

@@ -1,6 +1,5 @@
 """`tritongate predict`: calls a service, prints its answers, and can save the requests for warm-up."""
 
-import argparse
 import contextlib
 import dataclasses
 import json
@@ -9,12 +8,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from model_repository_tools.sources import values
 from tritongate.client import Client, ClientError, inputs
 from tritongate.client.client import DEFAULT_TIMEOUT
 from tritongate.client.urls import EAS, FORMS_HELP, MINDSPORE, parse_url
-from tritongate.commands import console, credentials, predict_output
+from tritongate.commands import console, flags, predict_output
+from tritongate.commands.credentials import CredentialOptions
 from tritongate.commands.predict_inputs import has_private_source, read_requests
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import EAS_BODIES
@@ -35,36 +36,21 @@ INPUT:
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PredictOptions:
-    url: str
-    inputs: Sequence[str]
-    signature: str
-    outputs: Sequence[str] | None
-    json: bool
-    save_warmup: Path | None
-    timeout: float
-    eas_body: str
-    credentials: credentials.CredentialOptions
+    EPILOG: ClassVar = _EPILOG
+    url: str = flags.positional("URL", "the service")
+    inputs: Sequence[str] = flags.positional("[NAME=]INPUT", "what to send; with none, describe the service", "*")
+    signature: str = flags.option(str, "NAME", "the signature, or a method", "", flags=("--signature", "--method"))
+    outputs: Sequence[str] = flags.repeated(str, "NAME", "ask for this output only", flags=("--output",))
+    json: bool = flags.switch("print every value, as a line of JSON for each request")
+    save_warmup: Path | None = flags.option(Path, "FILE", "save the request as a .bin, .json, .jsonl or .tfrecord")
+    timeout: float = flags.option(values.number(0.001, 1e6), "SECONDS", "per request", DEFAULT_TIMEOUT)
+    eas_body: str = flags.option(values.choice(*EAS_BODIES), "|".join(EAS_BODIES), "what EAS takes", "tensorflow")
+    credentials: CredentialOptions = flags.group(CredentialOptions)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = _EPILOG, argparse.RawDescriptionHelpFormatter
-    add = parser.add_argument
-    add("url", metavar="URL", help="the service")
-    add("inputs", nargs="*", default=[], metavar="[NAME=]INPUT", help="what to send; with none, describe the service")
-    add("--signature", "--method", default="", metavar="NAME", help="the signature, or a servable's method")
-    add("--output", dest="outputs", action="append", metavar="NAME", help="ask for this output only; may be repeated")
-    add("--json", action="store_true", help="print every value, as a line of JSON for each request")
-    add("--save-warmup", type=Path, metavar="FILE", help="save the request as a .bin, .json, .jsonl or .tfrecord")
-    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="per request (default: %(default)g)")
-    add("--eas-body", type=str.lower, choices=EAS_BODIES, default="tensorflow", help="what EAS takes")
-    credentials.add_arguments(parser)
-
-
-def run(namespace: argparse.Namespace) -> int:
-    given: dict[str, Any] = vars(namespace) | {"credentials": credentials.read(namespace)}
-    options = PredictOptions(**{field.name: given[field.name] for field in dataclasses.fields(PredictOptions)})
+def run(options: PredictOptions) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Else gRPC logs a failed handshake, which we report ourselves.
     with options.credentials.open_client(options.url, timeout=options.timeout, eas_body=options.eas_body) as client:
         try:

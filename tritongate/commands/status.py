@@ -1,22 +1,23 @@
 """`tritongate status`: reads a gateway's /statusz, and prints it as tables."""
 
-import argparse
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import urllib3
 
+from model_repository_tools.sources import locations
 from tritongate.client.transport import Credentials
-from tritongate.commands import console, credentials
+from tritongate.commands import console, flags
+from tritongate.commands.credentials import TlsOptions
 from tritongate.tables import as_table
 from tritongate_core.errors import UserError
 
 _FORMAT = 1
 _TIMEOUT_SECONDS = 10
 _MAX_BYTES = 16 << 20
-_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?(/[\w.~%/-]*)?", re.ASCII | re.IGNORECASE)
 _NOT_A_GATEWAY = "give the URL of a gateway of this release, or of its --status-port, with no service's path"
 _UNLISTED = "(unlisted)"
 
@@ -24,19 +25,18 @@ _Json = Mapping[str, Any]
 _Row = Sequence[str | int]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("url", metavar="URL", help="the gateway or its --status-port, as http[s]://HOST[:PORT]")
-    add("--json", action="store_true", help="print JSON instead of tables")
-    credentials.add_tls_arguments(parser)
+@dataclass(frozen=True, kw_only=True)
+class StatusOptions(TlsOptions):
+    url: str = flags.positional("URL", "the gateway or its --status-port, as http[s]://HOST[:PORT]")
+    json: bool = flags.switch("print JSON instead of tables")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    # The text is not repeated, since it may hold a password.
-    if not _URL.fullmatch(arguments.url):
+def run(options: StatusOptions) -> int:
+    server = "/".join(options.url.split("/")[:3])  # A proxy may put a path before /statusz.
+    if not locations.is_server_url(server) or re.search(r"[\s?#]", options.url):
         raise UserError("expected the gateway's URL as http[s]://HOST[:PORT], such as http://127.0.0.1:8080")
-    url = f"{arguments.url.rstrip('/').removesuffix('/statusz')}/statusz"
-    body = _fetch(url, _tls_settings(arguments))
+    url = f"{options.url.rstrip('/').removesuffix('/statusz')}/statusz"
+    body = _fetch(url, _tls_settings(options))
     try:
         status = json.loads(body)
         if (found := int(status["format"])) != _FORMAT:
@@ -44,21 +44,19 @@ def run(arguments: argparse.Namespace) -> int:
         tables = format_status(status)
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         raise UserError(f"{url} does not answer with a gateway's status; {_NOT_A_GATEWAY}") from None
-    console.say(json.dumps(status, indent=2) if arguments.json else tables)
+    console.say(json.dumps(status, indent=2) if options.json else tables)
     return 0
 
 
-def _tls_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    if not arguments.url.lower().startswith("https:"):
-        if arguments.ca or arguments.certificate or arguments.private_key:
+def _tls_settings(options: StatusOptions) -> dict[str, Any]:
+    if not options.url.lower().startswith("https:"):
+        if options.ca or options.certificate or options.private_key:
             raise UserError("--ca, --certificate and --private-key need TLS; use an https:// URL")
         return {}
-    if arguments.private_key and not arguments.certificate:
+    if options.private_key and not options.certificate:
         raise UserError("--private-key needs --certificate; give both, or neither")
     try:
-        return {
-            "ssl_context": Credentials("", arguments.ca, arguments.certificate, arguments.private_key).tls_context()
-        }
+        return {"ssl_context": Credentials("", options.ca, options.certificate, options.private_key).tls_context()}
     except ValueError as error:
         raise UserError(str(error)) from None
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 from cryptography import x509
 
 from tritongate_core.errors import UserError
-from tritongate_core.text import read_text
+from tritongate_core.text import file_errors
 
 _log = logging.getLogger(__name__)
 _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----\n[ -~\n]*?-----END \1-----")
@@ -59,12 +59,10 @@ def read_identity(certificate_file: str, key_file: str, folder: Path) -> tuple[s
 
 def _read_blocks(file: str, kind: str) -> str:
     """The PEM blocks of one kind. The text around them is ignored, whatever its encoding."""
-    try:
-        text = "\n".join(map(str.strip, read_text(Path(file)).split("\n")))
-    except UserError as error:
-        if not isinstance(error.__context__, UnicodeError):
-            raise
-        text = Path(file).read_bytes().decode("latin-1").replace("\r", "")
+    with file_errors(f"{file}: "):
+        data = Path(file).read_bytes()
+    # PEM is ASCII, so dropping every other byte reads UTF-16 and a byte order mark too.
+    text = "\n".join(map(str.strip, data.decode("ascii", "ignore").replace("\0", "").splitlines()))
     blocks = [f"{found[0]}\n" for found in _BLOCK.finditer(text) if found[1].endswith(kind)]
     if not blocks:
         raise UserError(

@@ -2,21 +2,18 @@
 
 import dataclasses
 import ipaddress
-import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
+from model_repository_tools.sources import locations
 from model_repository_tools.sources.fleet import open_yaml
-from model_repository_tools.sources.section import Section, excerpt
+from model_repository_tools.sources.section import Section
 from tritongate.supervisor.gateway import certificates
 from tritongate_core.compare.differences import Tolerance
 from tritongate_core.errors import UserError
 
 FORMAT = 1
-_URL = re.compile(
-    r"https?://(?P<host>[\w-]+(?:\.[\w-]+)*\.?|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?", re.ASCII | re.IGNORECASE
-)
 
 
 class CutoverFile:
@@ -79,15 +76,7 @@ def _read_address(section: Section) -> str | None:
     try:
         return text and str(ipaddress.ip_address(text))
     except ValueError:
-        raise section.error("old_address", f"expected an IP address, with no port, got {excerpt(text)}") from None
-
-
-def _is_server_url(text: str) -> bool:
-    found = _URL.fullmatch(text)
-    if not found or not 0 < int(found["port"] or 80) <= 65535:
-        return False
-    # A URL's host that ends in a number is read as an address, or not at all.
-    return _has_ip_address(text) or not (found["host"].startswith("[") or re.search(r"(^|\.)\d+\.?$", found["host"]))
+        raise section.error("old_address", "expected an IP address, with no port") from None
 
 
 def _has_ip_address(url: str) -> bool:
@@ -100,10 +89,10 @@ def _has_ip_address(url: str) -> bool:
 def _read_url(section: Section, key: str) -> str | None:
     if not (text := section.text(key)):
         return None
-    if not _is_server_url(text):
+    if not locations.is_server_url(text):
         raise section.error(
             key,
-            f"expected http://HOST[:PORT] or https://HOST[:PORT], got {excerpt(text)}; leave out any path or user, "
+            "expected http://HOST[:PORT] or https://HOST[:PORT]; leave out any path or user, "
             "since each call keeps its own, and write gRPC's address in this form too",
         )
     return text.lower().removesuffix("/")
