@@ -4,11 +4,11 @@ import hashlib
 import os
 import posixpath
 import shutil
-import stat
 from collections.abc import Iterable
 from pathlib import Path
 
 from tritongate_core.errors import UserError
+from tritongate_core.permissions import ANY, create_like
 
 STAGING_SUFFIX = ".tritongate-staging"
 """Ends the name of a folder that a build is still writing. Whatever lists a source or a repository skips it."""
@@ -43,18 +43,10 @@ def visible_children(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
 
-def copy_file(source: Path, target: Path) -> None:
-    """Of the permissions, copy only the executable bit: a read-only copy could not be replaced by a later build."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+def copy_file(source: Path, target: Path, limit: int = ANY) -> None:
+    """The copy is no more open than its source, or than the mode `limit`."""
+    create_like(source, target, limit)
     shutil.copyfile(source, target)
-    keep_executable(source.stat().st_mode, target)
-
-
-def keep_executable(mode: int, target: Path) -> None:
-    """Make `target` executable if `mode` is. A servable may run a program from its own folder."""
-    if mode & stat.S_IXUSR:
-        present = target.stat().st_mode
-        target.chmod(present | (present & 0o444) >> 2)  # Whoever may read it may run it.
 
 
 def link_file(source: Path, target: Path) -> None:

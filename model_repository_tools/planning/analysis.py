@@ -23,6 +23,7 @@ class SampleFile:
     name: str = ""
     requests: Sequence[Sample] = ()
     notes: tuple[str, ...] = ()
+    path: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,10 @@ def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path |
     notes: list[str] = []
     for name, path in candidates.items():
         try:
-            return SampleFile(name, read_warmup(path, service.policy, inputs, service.name), tuple(notes))
+            return SampleFile(name, read_warmup(path, service.policy, inputs, service.name), tuple(notes), path)
         except UserError as error:
             notes.append(f"{name} is not used: {error}")
-    return SampleFile(notes=tuple(notes))
+    return SampleFile(notes=tuple(notes), path=given)
 
 
 def analyse_signature(

@@ -8,6 +8,7 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from itertools import permutations
+from pathlib import Path
 
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SampleFile, SignatureAnalysis, analyse_signature
@@ -56,10 +57,10 @@ def plan_version(
     if packed:
         concurrency = 1 if manifest.stateful else service.concurrency or 0
         manifest = dataclasses.replace(manifest, packed=True, concurrency=concurrency)
-        return [plan_model(manifest.models[0], manifest, analyses, opened, service)]
+        return [plan_model(manifest.models[0], manifest, analyses, opened, service, samples.path)]
     _check_shared_state([group[0] for group in groups])
     return [
-        plan_model(name, dataclasses.replace(manifest, signatures=(spec,)), [analysis], opened, service)
+        plan_model(name, dataclasses.replace(manifest, signatures=(spec,)), [analysis], opened, service, samples.path)
         for name, spec, analysis in zip(names, specs, analyses, strict=True)
     ]
 
@@ -80,7 +81,12 @@ def _analyse(
 
 
 def plan_model(
-    name: str, manifest: Manifest, analyses: Sequence[SignatureAnalysis], opened: OpenedExport, service: ServiceConfig
+    name: str,
+    manifest: Manifest,
+    analyses: Sequence[SignatureAnalysis],
+    opened: OpenedExport,
+    service: ServiceConfig,
+    sample_file: Path | None = None,
 ) -> ModelPlan:
     """The plan of one Triton model. `analyses` are those of the manifest's signatures, in their order."""
     first = analyses[0]
@@ -120,6 +126,7 @@ def plan_model(
             **tuning.parameters,
         },
         warmups=[warmup for own in warmups for warmup in own],
+        sample_file=sample_file,
         instances=1 if manifest.stateful else instances,
         batch_delay_us=max(delays, default=0),
         gpu=service.device == "gpu",

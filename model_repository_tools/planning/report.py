@@ -86,6 +86,8 @@ class ModelPlan:
     parameters: Mapping[str, str]
     """The config's parameters, other than the manifest."""
     warmups: Sequence[Warmup] = ()
+    sample_file: Path | None = None
+    """The user's requests, which the warm-ups hold and the report's warnings may quote."""
     instances: int
     batch_delay_us: int
     gpu: bool = False

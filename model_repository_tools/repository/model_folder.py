@@ -8,12 +8,15 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
 from model_repository_tools.planning.report import ModelPlan
+from model_repository_tools.repository.writer import RECORD
 from tritongate_core.contract import parameters, shapes
 from tritongate_core.contract.packed import INPUT, OUTPUT
 from tritongate_core.files import link_tree
 from tritongate_core.manifest import Manifest, TensorSpec
+from tritongate_core.permissions import create_like
 from tritongate_core.tensor import DTYPES, STRING, from_array
 
+_NOT_EXECUTABLE = 0o666
 _HEADER = "# Written by `tritongate build`, which overwrites any change. Put settings in the YAML instead.\n"
 
 
@@ -22,6 +25,8 @@ def write_model(plan: ModelPlan, parent: Path) -> None:
     link_tree(plan.artifact, folder / "1" / plan.artifact.name)
     config = _config(plan)
     _write_warmups(config, plan, folder / "warmup")
+    if plan.sample_file:
+        create_like(plan.sample_file, folder / RECORD, _NOT_EXECUTABLE)  # The writer fills it in.
     text = text_format.MessageToString(config, use_short_repeated_primitives=True)
     (folder / "config.pbtxt").write_bytes((_HEADER + text).encode())
 
@@ -92,6 +97,8 @@ def _write_warmups(config: Any, plan: ModelPlan, folder: Path) -> None:
         for index, spec in enumerate(_tensors(plan.report.manifest)[0]):
             if (array := warmup.inputs.get(spec.name)) is not None:
                 filename = f"sample{number}_input{index}"  # A tensor's name may not be a valid file name.
+                if plan.sample_file:
+                    create_like(plan.sample_file, folder / filename, _NOT_EXECUTABLE)
                 (folder / filename).write_bytes(bytes(from_array(array, spec.dtype).data))
                 dims = shapes.config_dims(array.shape, batched=config.max_batch_size > 0)
                 inputs[spec.name] = triton.ModelWarmup.Input(

@@ -1,7 +1,8 @@
 """Changes a repository without ever leaving it unloadable.
 
 A model is written in full to a staging folder, and then swapped in by one rename. A folder counts as ours only if
-it holds a build record that names that very folder. No other folder is touched.
+it holds a build record that names that very folder. No other folder is touched, and no file is deleted that a
+build did not write.
 """
 
 import contextlib
@@ -12,17 +13,20 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from model_repository_tools.planning.report import ModelReport
+from model_repository_tools.repository.foreign_files import is_loaded, presumed_files, save_foreign_files
 from tritongate_core.errors import UserError
 from tritongate_core.files import STAGING_SUFFIX, digest_files, list_files
 from tritongate_core.manifest import ManifestError, model_prefix
 
 RECORD = "tritongate.json"
 _FORMAT = 1
+_NO_HEIR = ".tritongate-saved"
+"""Takes the foreign files of a service that is removed. Only `serve` removes one, and it loads no hidden folder."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -31,6 +35,8 @@ class _BuildRecord:
     fingerprint: str
     contents: str
     report: ModelReport
+    files: Collection[str]
+    """Those that the build wrote."""
 
 
 class RepositoryWriter:
@@ -75,15 +81,21 @@ class RepositoryWriter:
                 "format": _FORMAT,
                 "fingerprint": fingerprint,
                 "contents": _digest_model(folder),
+                "files": [str(file.relative_to(folder)) for file in list_files(folder) if file != folder / RECORD],
                 **report.as_json(),
             }
             (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
+        staged = {report.name: self._staging / report.name for _, report in built}
+        heirs = {report.name: self._repository / report.name for report in kept} | staged
+        last_heir = heirs[max(heirs)] if heirs else self._repository / _NO_HEIR
+        stale = sorted(ours.keys() - heirs.keys())
+        for name in (*stale, *(name for name in staged if name in ours)):
+            save_foreign_files(self._repository / name, ours[name].files, heirs.get(name, last_heir))
         if self._staging.parent.parent == self._repository:  # It is inside a model, which may be replaced next.
             self._staging = self._staging.rename(self._repository / STAGING_SUFFIX)
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
             swap_in(self._staging / report.name, self._repository / report.name)
-        stale = sorted(set(ours) - {report.name for _, report in built} - {report.name for report in kept})
         for name in stale:
             (self._repository / name).rename(self._staging / name)
         self.clean()
@@ -165,7 +177,8 @@ def _read_record(folder: Path) -> _BuildRecord | None:
     try:
         value = json.loads((folder / RECORD).read_text())
         if value["format"] == _FORMAT and value["model"] == folder.name and not folder.is_symlink():
-            return _BuildRecord(value["fingerprint"], value["contents"], ModelReport.from_json(value))
+            files = {RECORD, *(value.get("files") or presumed_files(folder))}
+            return _BuildRecord(value["fingerprint"], value["contents"], ModelReport.from_json(value), files)
     except (OSError, ValueError, KeyError, TypeError, ManifestError):
         pass
     return None
@@ -173,8 +186,7 @@ def _read_record(folder: Path) -> _BuildRecord | None:
 
 def _digest_model(folder: Path) -> str:
     """A hash that changes if one of the model's files is edited, truncated or removed."""
-    files = (file for file in list_files(folder) if STAGING_SUFFIX not in file.relative_to(folder).parts)
-    return digest_files(folder, (file for file in files if file != folder / RECORD))
+    return digest_files(folder, (file for file in list_files(folder) if is_loaded(file.relative_to(folder))))
 
 
 def swap_in(staged: Path, target: Path) -> None:

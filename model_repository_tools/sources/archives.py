@@ -4,6 +4,7 @@ import errno
 import lzma
 import posixpath
 import shutil
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from tritongate_core.errors import UserError, first_line
-from tritongate_core.files import inside, keep_executable
+from tritongate_core.files import inside
+from tritongate_core.permissions import create_like
 
 _MAX_FILES = 100_000
 _MAGIC = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"PK\x03\x04", b"PK\x05\x06")
@@ -73,7 +75,7 @@ def _unpack_zip(path: Path, folder: Path, budget: SizeBudget) -> None:
             if member.filename.endswith(("/", "\\")):
                 target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.
             else:
-                _write(archive.open(member), target, member.external_attr >> 16)
+                _write(archive.open(member), target, member.external_attr >> 16, path)
 
 
 def _unpack_tar(path: Path, folder: Path, budget: SizeBudget) -> None:
@@ -89,13 +91,13 @@ def _unpack_tar(path: Path, folder: Path, budget: SizeBudget) -> None:
                 target.mkdir(parents=True, exist_ok=True)
             elif member.isfile() and (content := archive.extractfile(member)):
                 budget.spend(member.size)
-                _write(content, target, member.mode)
+                _write(content, target, member.mode, path)
     for original, target in links:
         if not original.is_file():
             raise UserError(f"{target.name!r} is a link to no file in the archive; pack it with tar --dereference")
         if original != target:
             budget.spend(original.stat().st_size)
-            _write(original.open("rb"), target, original.stat().st_mode)
+            _write(original.open("rb"), target, original.stat().st_mode, path)
 
 
 def _check_file_count(files: int) -> None:
@@ -103,8 +105,11 @@ def _check_file_count(files: int) -> None:
         raise UserError(f"it holds more than {_MAX_FILES} files; pack only the model")
 
 
-def _write(content: IO[bytes], target: Path, mode: int) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
+def _write(content: IO[bytes], target: Path, mode: int, archive: Path) -> None:
+    """The file is no more open than its archive, or than its own mode. A zip file from Windows has no modes."""
+    create_like(archive, target, mode & 0o666 or 0o666)
     with content, target.open("wb") as file:
         shutil.copyfileobj(content, file, 1 << 20)
-    keep_executable(mode, target)
+    if mode & stat.S_IXUSR:  # A servable may run a program from its own folder. Whoever may read that may run it.
+        readable = target.stat().st_mode
+        target.chmod(readable | (readable & 0o444) >> 2)

@@ -104,6 +104,7 @@ def write_objects(source: Store, objects: Mapping[str, StoredObject], folder: Pa
     with _progress(desc=source.name, total=size) as bar:
         for name, target in make_folders(objects, folder):
             source.download(objects[name], target, bar.update)
+            target.chmod(0o600)  # A bucket does not say who else may read it.
             os.utime(target, (objects[name].modified,) * 2)
     if not objects.items() <= source.list().objects.items():
         raise TransientError("it changed during the download; try again when the upload has ended")
@@ -126,6 +127,8 @@ def _fetch_http(url: str, downloads: Downloads) -> Path:
     def write(folder: Path) -> None:
         budget, size = SizeBudget(downloads.limit), int(response.headers.get("content-length", 0))
         budget.check(size)
+        if urlsplit(url).username or urlsplit(url).query:  # Not everyone may download it.
+            inside(folder, name).touch(0o600)
         with inside(folder, name).open("wb") as file, _progress(desc=name, total=size or None) as bar:
             for chunk in response.iter_content(1 << 20):
                 budget.spend(len(chunk))

@@ -1,21 +1,26 @@
 """`tritongate build` and `tritongate inspect`."""
 
 import json
+import shlex
+import stat
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from model_repository_tools.build import BuiltService, build
+from model_repository_tools.repository.foreign_files import KEPT, is_loaded
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, summary
 from tritongate.commands.options import BuildOptions, InspectOptions, SourceOptions
 from tritongate.commands.services import NO_SOURCE, Reading, read, report
 from tritongate_core.errors import UserError
+from tritongate_core.files import list_files
 
 
 def run_build(options: BuildOptions) -> int:
     reading = _read_and_report(options)
     built = _build_services(reading.services, Path(options.output), options, summary.show_decisions)
+    _show_notes_on_files(Path(options.output), built)
     total = len(reading.services) + len(reading.errors)
     if len(built) < total:
         if total == 1:
@@ -26,6 +31,21 @@ def run_build(options: BuildOptions) -> int:
     if options.strict and count:
         raise UserError(f"--strict fails on the {count} warning{'s' * (count > 1)} above; mend that, or drop --strict")
     return 0
+
+
+def _show_notes_on_files(repository: Path, built: Sequence[BuiltService]) -> None:
+    models = [repository / model.name for one in built for model in one.reports]
+    for kept in (model / KEPT for model in models if (model / KEPT).is_dir()):
+        console.say(f"note: {kept} has files that no build wrote, from models that are gone; move or delete them")
+    files = (file for model in models for file in list_files(model) if is_loaded(file.relative_to(model)))
+    private = [file for file in files if not file.stat().st_mode & stat.S_IROTH]
+    if private:
+        more = f" and {len(private) - 1} more" if private[1:] else ""
+        console.say(
+            f"note: other users cannot read {private[0]}{more}, since no copy is more open than its source. If Triton "
+            "runs as another user, build as that user, or run this after each build: "
+            f"setfacl -R -m u:USER:rX {shlex.quote(str(repository))}"
+        )
 
 
 def run_inspect(options: InspectOptions) -> int:

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, inside, link_file
 from tritongate_core.model_formats import ONNX
+from tritongate_core.permissions import create_like
 
 _LARGE_TENSOR_BYTES = 1 << 16
 
@@ -42,6 +43,7 @@ def copy(path: Path, model: onnx.ModelProto, artifact: Path, *, changed: bool) -
             raise UserError(f"its weights are in {name!r}, which is missing; put that file beside {path.name}")
         copy_file(inside(path.parent, name), inside(artifact, name))
     if changed:
+        create_like(path, target)
         target.write_bytes(model.SerializeToString(deterministic=True))
     else:
         copy_file(path, target)
