@@ -7,7 +7,7 @@ from itertools import islice
 from typing import ClassVar
 
 CAUSE_HEADER = "tritongate-cause"
-"""The gRPC trailer in which the gateway gives a failed call's `status`.
+"""The HTTP header, or gRPC trailer, in which the gateway gives a failed call's `status`.
 
 gRPC and MindSpore Serving use one code for several causes. With this, our client need not read the message.
 """
@@ -70,6 +70,13 @@ class DeadlineExceededError(CallError):
 
 class TooLargeError(CallError):
     status = 413
+
+
+class ReplyTooLargeError(TooLargeError):
+    def __init__(
+        self, message: str = "the reply would be larger than --max-body-mb; send fewer rows at a time"
+    ) -> None:
+        super().__init__(message)
 
 
 class RateLimitError(CallError):

@@ -15,6 +15,7 @@ from itertools import islice
 
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
+from gateway.dispatch.triton_pool import ReplicaPin
 from tritongate_core.call_cost import CallCost
 
 _MAX_MERGED_BYTES = 4 << 20  # Each way. Beyond this, copying costs more than another call.
@@ -40,6 +41,10 @@ class RequestPart:
     """Of calls like this one; None if its signature cannot be merged."""
     length: int = 0
     """The size of its dynamic axes, if it may be padded along them."""
+    pin: ReplicaPin | None = None
+    """Of a request that is split, or on trial. Such a part is never merged."""
+    whole_inputs: Tensors | None = None
+    """Of a request that is split."""
     counted: bool = True
     """Whether it counts as a waiting request. Of a split request, only the last part does."""
 

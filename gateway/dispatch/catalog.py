@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import random
 from collections.abc import Callable
 
 from gateway.dispatch.replica import Replica
@@ -34,6 +35,8 @@ class Catalog:
         self._refresh_requested = asyncio.Event()
         self._next_refresh = asyncio.Event()
         self.services: dict[str, list[Service]] = {}
+        self._mixed: dict[str, list[Service]] = {}
+        """While replicas hold different versions of a service: the one that each of them would answer with."""
         self.known_names: set[str] = set()
         """The case-folded name of each service that Triton has ever listed, ready or not."""
         self.starting: frozenset[str] = frozenset()
@@ -56,7 +59,7 @@ class Catalog:
         if version is None and label is None:
             if versions[0].policy.only_by_name:
                 raise NotReadyError(f"no healthy upstream: the pinned version of service {quote(name)} is not ready")
-            return versions[0]
+            return random.choice(self._mixed[name]) if name in self._mixed else versions[0]
         for service in versions:
             if service.version == version or label in service.labels:
                 return service
@@ -107,7 +110,8 @@ class Catalog:
         now = asyncio.get_running_loop().time()
         if stale := now - self._configs_read_at > _CONFIG_TTL_SECONDS:
             self._configs_read_at = now
-        entries = [(entry, replica) for replica, index in await self._pool.index() for entry in index]
+        listings = await self._pool.index()
+        entries = [(entry, replica) for replica, index in listings for entry in index]
         ready = sorted((entry for entry in entries if entry[0].state == "READY"), key=lambda e: int(e[0].version))
         highest = {entry.name: (int(entry.version), replica) for entry, replica in ready}
         models = {}
@@ -117,6 +121,8 @@ class Catalog:
         self._models = models
         if (usable := {name: model for (name, _), model in models.items() if model}) != self._grouped:
             self._grouped, self.services = usable, group_into_services(usable)
+        by_replica = [{entry.name for entry in index if entry.state == "READY"} for _, index in listings]
+        self._mixed = _mixed_versions(self.services, by_replica) if len(by_replica) > 1 else {}
         self._indexed_names = {entry.name for entry, _ in entries if entry.reason != "unloaded"}
         self.known_names.update(map(str.casefold, self.services))
         self.known_names.update(entry.name.partition(".")[0].casefold() for entry, _ in entries)
@@ -133,3 +139,18 @@ class Catalog:
                 self._warned_about.add(name)
                 _log.warning("Triton model %r is not served: %s", name, error)
             return None
+
+
+def _mixed_versions(services: dict[str, list[Service]], by_replica: list[set[str]]) -> dict[str, list[Service]]:
+    """During a rolling update, the first replica with a new version would otherwise get all of the service's calls.
+
+    A stateful service is left out, because its calls must all reach one state.
+    """
+    mixed = {}
+    for name, versions in services.items():
+        if len(versions) > 1 and not versions[0].stateful:
+            defaults = [version for version in versions if not version.policy.only_by_name]
+            held = [next((one for one in defaults if one.models <= ready), None) for ready in by_replica]
+            if any(one not in (None, versions[0]) for one in held):
+                mixed[name] = [one for one in held if one]
+    return mixed

@@ -32,7 +32,7 @@ def check_inputs(
             raise _wrong_inputs(signature, inputs)
         if tensor.dtype is not spec.dtype:
             tensor = _convert(spec, tensor, tolerance.substitute_dtypes)
-        if not fits(tensor.shape):
+        if not fits[tensor.shape]:
             if not (tolerance.any_shape and signature.model.checks_own_shapes):
                 raise mismatch(spec, tensor)
             misfit = misfit or spec
@@ -46,15 +46,17 @@ def check_inputs(
                 f"expected at least one value, got shape {list(checked[name].shape)}; "
                 "ONNX Runtime's LSTM, GRU, RNN and Einsum cannot take an empty tensor",
             )
-    if signature.model.cuts_strings_at_nul:
-        for name, tensor in checked.items():
-            if tensor.dtype is STRING and b"\0" in b"".join(unpack_strings(tensor.data)):
-                raise InvalidTensorError(
-                    name,
-                    "a string holds a NUL byte, at which Triton's native ONNX backend would cut it; "
-                    "remove it, or serve this model with Tritongate's backend",
-                )
     return checked, misfit
+
+
+def refuse_nul(inputs: Mapping[str, Tensor]) -> None:
+    for name, tensor in inputs.items():
+        if tensor.dtype is STRING and b"\0" in b"".join(unpack_strings(tensor.data)):
+            raise InvalidTensorError(
+                name,
+                "a string holds a NUL byte, at which Triton's native ONNX backend would cut it; "
+                "remove it, or serve this model with Tritongate's backend",
+            )
 
 
 def check_outputs(signature: ServedSignature, names: Sequence[str]) -> tuple[str, ...]:

@@ -39,11 +39,15 @@ class RequestContext(Claim):
         """The version and build that gave its last answer. A reply may be made of several."""
         self.choose_again: Callable[[RequestContext], object] | None = None
         """For a call to a group: admits it to another member."""
-        self.may_have_run = False
-        """Whether a model may have been given the request."""
+        self.calls_sent = 0
+        """How many calls with its rows may have reached a model."""
         self.client_timeout = math.inf
         self._poll_disconnect = poll_disconnect
         self._polling = False
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.calls_sent > 0
 
     def fork(self, *, for_caller: bool) -> "RequestContext":
         """A context for one more run of this request. Only a run for the caller ends when the caller leaves."""

@@ -10,19 +10,29 @@ from gateway.dispatch import retries
 from gateway.dispatch.admission import RateLimiter
 from gateway.dispatch.batcher import ModelBatcher
 from gateway.dispatch.catalog import Catalog
-from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch
+from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch, refuse_nul
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors
+from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.quarantine import Quarantine
 from gateway.dispatch.services import ServedSignature, Service, TritonModel
 from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.metrics.counts import Counts
 from tritongate_core.contract import rows
-from tritongate_core.errors import CallError, InvalidArgumentError, NotReadyError, QuarantinedError, quote
+from tritongate_core.errors import (
+    CallError,
+    InvalidArgumentError,
+    NotReadyError,
+    QuarantinedError,
+    ReplyTooLargeError,
+    quote,
+)
 from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire.mindspore import instances
 from tritongate_core.wire.mindspore.instances import Instance
+
+_INSTANCE_BYTES = 256  # What an instance counts as, in judging whether to pack it off the event loop.
 
 
 class Dispatcher:
@@ -45,10 +55,13 @@ class Dispatcher:
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
         context.reserve(size := size_of(inputs))
+        held = context.reserved
         for attempt in itertools.count():
             service = context.service
             signature = service.signature(name)
-            checked, misfit = check_inputs(signature, inputs, tolerance)
+            checked, misfit = await offload(size, 0, check_inputs, signature, inputs, tolerance)
+            if signature.model.cuts_strings_at_nul:
+                await offload(*work_on(checked), refuse_nul, checked)
             try:
                 wanted = check_outputs(signature, outputs)
                 answer = await self._run(signature, checked, size, wanted, context, misfit is not None)
@@ -63,16 +76,18 @@ class Dispatcher:
         if context.answered_by and context.answered_by != answered_by:
             raise NotReadyError(f"service {quote(service.name)} was replaced between this request's tasks; try again")
         context.answered_by = answered_by
+        self._charge_reply(context, held, answer)
         return answer
 
     async def run_method(
         self, context: RequestContext, method: str, given: Sequence[Instance]
     ) -> list[Instance | rows.Failure]:
         """Run a servable's method. Each instance holds the method's inputs, in order."""
-        inputs = {rows.INPUT: instances.pack(method, given)}
+        work = len(given) * _INSTANCE_BYTES
+        inputs = {rows.INPUT: await offload(context.reserved + work, 0, instances.pack, method, given)}
         context.reserve(size := size_of(inputs))
         signature = context.service.methods[method]
-        declared = signature.model.manifest.methods[method]
+        declared, held = signature.model.manifest.methods[method], context.reserved
         for attempt in itertools.count():
             try:
                 answer = await self._run(signature, inputs, size, (), context)
@@ -82,7 +97,13 @@ class Dispatcher:
             signature = context.service.methods.get(method, signature)
             if signature.model.manifest.methods[method] != declared:
                 raise NotReadyError(f"method {quote(method)} has just changed; try again")
-        return instances.unpack(answer[rows.OUTPUT], declared.outputs)
+        self._charge_reply(context, held, answer)
+        return await offload(size_of(answer) + work, 0, instances.unpack, answer[rows.OUTPUT], declared.outputs)
+
+    def _charge_reply(self, context: RequestContext, held: int, answer: Tensors) -> None:
+        if (size := size_of(answer)) > self._client.pool.max_reply_bytes:
+            raise ReplyTooLargeError
+        context.resize(held + size)
 
     def _run(
         self,

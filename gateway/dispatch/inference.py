@@ -10,13 +10,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gateway.dispatch.context import TraceHeaders
+from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.services import ServedSignature
-from gateway.dispatch.triton_pool import Route, TritonPool
+from gateway.dispatch.triton_pool import ReplicaPin, TritonPool
 from tritongate_core.contract import shapes
 from tritongate_core.contract.packed import PackedCall
 from tritongate_core.contract.shapes import Envelope
 from tritongate_core.errors import InternalError, InvalidArgumentError, InvalidTensorError, TooLargeError, quote
 from tritongate_core.manifest import TensorSpec
+from tritongate_core.strings import ProtoStrings
 from tritongate_core.tensor import STRING, DType, Tensor, raw_bytes
 from tritongate_core.wire import triton
 
@@ -42,27 +44,39 @@ class InferenceClient:
         self,
         signature: ServedSignature,
         inputs: Tensors,
+        size: int,
         outputs: tuple[str, ...],
         rows: int,
         undeclared_shapes: bool,
         trace: TraceHeaders,
-        route: Route | None,
+        pin: ReplicaPin | None,
     ) -> InferenceResult:
-        """`rows` is the inputs' `shared_rows`. `undeclared_shapes` says that an input does not fit its spec."""
+        """`size` and `rows` are the inputs' `size_of` and `shared_rows`.
+
+        `undeclared_shapes` says that an input does not fit its spec.
+        """
         model = signature.model
         timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
         if model.manifest.packed:
             call = PackedCall(next(iter(signature.names)), inputs, outputs, rows)
             batch_rows = rows or model.undelayed_rows
-            request = triton.encode_packed_request(model.name, call, batch_rows, model.stamp)
-            reply = triton.decode_packed_response(await self.pool.infer(model, request, timeout, trace, route))
+            request = await offload(size, 0, triton.encode_packed_request, model.name, call, batch_rows, model.stamp)
+            response = await self.pool.infer(model, request, timeout, trace, pin)
+            reply = await offload(len(response), 0, triton.decode_packed_response, response)
             return InferenceResult(_requested(signature, reply.outputs, outputs), reply.seconds, reply.concurrency)
+        if strings := {name: tensor for name, tensor in inputs.items() if isinstance(tensor.data, ProtoStrings)}:
+            inputs = inputs | await offload(*work_on(strings), _in_tritons_layout, strings)
         sent, envelope = _in_envelope(signature, inputs) if undeclared_shapes else to_triton(signature, inputs, rows)
-        request = triton.encode_request(model.name, sent, outputs, envelope, model.stamp)
+        request = await offload(size, 0, triton.encode_request, model.name, sent, outputs, envelope, model.stamp)
         started = time.monotonic()
-        response = await self.pool.infer(model, request, timeout, trace, route)
+        response = await self.pool.infer(model, request, timeout, trace, pin)
         seconds = time.monotonic() - started
-        return InferenceResult(from_triton(signature, triton.decode_response(response), outputs, envelope), seconds)
+        received = await offload(len(response), 0, triton.decode_response, response)
+        return InferenceResult(from_triton(signature, received, outputs, envelope), seconds)
+
+
+def _in_tritons_layout(tensors: Tensors) -> Tensors:
+    return {name: tensor._replace(data=raw_bytes(tensor.data)) for name, tensor in tensors.items()}
 
 
 def shared_rows(inputs: Tensors) -> int:

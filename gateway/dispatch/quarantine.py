@@ -18,16 +18,16 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.inference import Tensors
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import ServedSignature
 from gateway.dispatch.shared_times import SharedTimes, make_key
-from gateway.dispatch.triton_pool import Route
+from gateway.dispatch.triton_pool import ReplicaPin
 from tritongate_core.errors import InternalError, InvalidArgumentError, NotReadyError, QuarantinedError, quote
 from tritongate_core.strings import ProtoStrings
 from tritongate_core.tensor import size_of
 
-Send = Callable[[Route | None], Awaitable[Tensors]]
+Send = Callable[[ReplicaPin | None], Awaitable[Tensors]]
 
 _log = logging.getLogger(__name__)
 
@@ -50,8 +50,7 @@ class Quarantine:
 
     async def run(self, signature: ServedSignature, inputs: Tensors, outputs: tuple[str, ...], send: Send) -> Tensors:
         """For a signature that has suspects: send the request as usual, give it a trial, or refuse it."""
-        hash_request = functools.partial(_request_key, signature, inputs, outputs)
-        key = await asyncio.to_thread(hash_request) if size_of(inputs) > LARGE_BYTES else hash_request()
+        key = await offload(size_of(inputs), 0, _request_key, signature, inputs, outputs)
         if self._needs_trial(signature, key):
             with contextlib.ExitStack() as turn:
                 await self._wait_for_turn(turn)
@@ -82,15 +81,15 @@ class Quarantine:
     async def _run_trial(
         self, signature: ServedSignature, key: bytes, send: Send, turn: contextlib.ExitStack
     ) -> Tensors:
-        route = Route(trial=True)
+        pin = ReplicaPin(trial=True)
         with turn:
             try:
-                answer = await send(route)
+                answer = await send(pin)
             except (InvalidArgumentError, InternalError):
                 self._clear(key)
                 raise
             except NotReadyError:
-                if not route.crashed:
+                if not pin.crashed:
                     raise
                 self._hold(signature, _refused_key(key))
                 service = signature.model.manifest.service

@@ -1,8 +1,7 @@
 """What the gateway serves, as read from Triton's configs: models, their signatures, and the services that they form."""
 
-import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,9 +21,22 @@ from tritongate_core.manifest import (
 )
 from tritongate_core.tensor import TRITON_DTYPES
 
-ShapeCheck = Callable[[tuple[int, ...]], bool]
-
 _REMEMBERED_SHAPES = 64
+
+
+class ShapeCheck(dict[tuple[int, ...], bool]):
+    """By shape, whether it fits the spec. It remembers its answers, since it is asked about every input of a call."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self._spec = spec
+
+    def __missing__(self, shape: tuple[int, ...]) -> bool:
+        if len(self) >= _REMEMBERED_SHAPES:
+            self.clear()
+        return self.setdefault(shape, self._spec.fits(shape))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShapeCheck, (self._spec,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +64,12 @@ class TritonModel:
         return self.built_by_us and not self.native
 
     @property
+    def repeatable(self) -> bool:
+        """Whether a call that may have started can be sent again. A servable's stages may have side effects."""
+        manifest = self.manifest
+        return not manifest.stateful and (manifest.policy.idempotent or not manifest.methods)
+
+    @property
     def undelayed_rows(self) -> int:
         """The rows that a packed call claims if it cannot be merged. Triton delays a call until its batch is full."""
         return self.max_batch_size if self.has_queue_delay else 1
@@ -77,7 +95,6 @@ class ServedSignature:
     """For each input whose rows can differ between requests, in shape or by being absent: its dynamic axes."""
     padded_outputs: Mapping[str, tuple[int, ...]] | None
     input_checks: tuple[tuple[TensorSpec, ShapeCheck], ...] = field(compare=False)
-    """Each input's spec with its `fits`, which remembers its answers."""
 
 
 class ServiceRef(NamedTuple):
@@ -104,6 +121,12 @@ class Service:
     @property
     def stateful(self) -> bool:
         return any(one.model.manifest.stateful for one in (*self.signatures.values(), *self.methods.values()))
+
+    @property
+    def models(self) -> set[str]:
+        """The names of the Triton models that a replica needs in order to serve it."""
+        manifest = next(iter((*self.signatures.values(), *self.methods.values()))).model.manifest
+        return {*manifest.models, *manifest.requires}
 
     def signature(self, name: str) -> ServedSignature:
         """An empty name means the default signature."""
@@ -200,7 +223,7 @@ def signatures_of(model: TritonModel) -> list[ServedSignature]:
 
 def _input_checks(specs: Sequence[TensorSpec]) -> tuple[tuple[TensorSpec, ShapeCheck], ...]:
     """A wide model declares few distinct shapes, so the inputs that share one share the answers too."""
-    by_shape = {spec.shape: functools.lru_cache(_REMEMBERED_SHAPES)(spec.fits) for spec in specs}
+    by_shape = {spec.shape: ShapeCheck(spec) for spec in specs}
     return tuple((spec, by_shape[spec.shape]) for spec in specs)
 
 

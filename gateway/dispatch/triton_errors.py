@@ -17,9 +17,11 @@ _QUEUE_FULL = re.compile(_PREFIX + "Exceeds maximum queue size")
 _QUEUE_TIMEOUT = re.compile(_PREFIX + "Request timeout expired")
 _NOT_SENT = re.compile(
     _PREFIX + "(?:Request for unknown model|Server is stopping|Server not ready|failed to connect"
+    "|GRPC server is shutting down and has stopped accepting new requests"
     # From Envoy, in front of a Triton that is down.
     r"|upstream connect error or disconnect/reset before headers\. reset reason: (?:remote |local )?connection failure)"
 )
+_REPLY_TOO_LARGE = re.compile(r"(?:Stream removed \()?(?:CLIENT: )?Received message larger than max")
 _BACKEND_DIED = re.compile(
     _PREFIX + r"(?:Failed to process the request\(s\) for model (?:instance )?'[^']*', message: )?"
     r"Stub process (?:'[^']*' )?is not healthy\.\Z"
@@ -35,6 +37,11 @@ _HOST_FAULT = re.compile(
 )
 
 
+def is_refused_by_config(code: StatusCode, details: str) -> bool:
+    """Whether Triton itself found that the call does not fit the model's config. It checks that before our stamp."""
+    return code is StatusCode.INVALID_ARGUMENT and details.startswith("[request id: ")
+
+
 def translate_error(code: StatusCode, details: str, *, native: bool) -> CallError:
     """`native` says that the model runs on one of Triton's C++ backends."""
     unavailable = code in (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND, StatusCode.CANCELLED)
@@ -42,6 +49,8 @@ def translate_error(code: StatusCode, details: str, *, native: bool) -> CallErro
         return errors.DeadlineExceededError("the model did not answer within the service's deadline")
     if unavailable and _QUEUE_FULL.match(details):
         return errors.QueueFullError("Triton's queue for this model is full; try again later")
+    if code is StatusCode.RESOURCE_EXHAUSTED and _REPLY_TOO_LARGE.match(details):
+        return errors.ReplyTooLargeError()
     if code is StatusCode.INTERNAL and _BACKEND_DIED.match(details):
         return errors.ProcessDiedError()
     if unavailable and details == STALE_STAMP_ERROR:

@@ -1,9 +1,9 @@
 """Triton's replicas: discovery, load balancing and failover."""
 
 import asyncio
+import itertools
 import socket
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ _AVOID_SECONDS = 3  # After a replica could not run a model, that model's calls 
 
 
 @dataclass(eq=False)
-class Route:
+class ReplicaPin:
     """Keeps all of a request's calls on one replica, and sends none after one has failed there.
 
     A split request needs that so that one set of weights answers it, and so that it cannot crash several replicas.
@@ -30,6 +30,7 @@ class Route:
     trial: bool = False
     """Whether it is suspected of crashing the model. Its calls then go one by one, to a process known to be alive."""
     replica: Replica | None = None
+    answered: bool = False
     failed: bool = False
     crashed: bool = False
     """Whether the model's process, or Triton, died during the trial."""
@@ -39,25 +40,31 @@ class Route:
 class TritonPool:
     """Must be used on one event loop."""
 
-    def __init__(self, names: Sequence[str], credentials: Any = None) -> None:
+    def __init__(self, names: Sequence[str], credentials: Any = None, max_reply_bytes: int = 1 << 30) -> None:
         self.live_replicas = 1
         """How many replicas answered the last `index`."""
+        self.max_reply_bytes = max_reply_bytes
         self._addresses: dict[str, list[str]] = {name: [] for name in names}
         self._credentials = credentials
         self._replicas: dict[str, Replica] = {}
-        self._answering: list[Replica] = []
-        self._silent: list[Replica] = []
+        """By address, in the addresses' order."""
+        self._ready: dict[Replica, set[str]] = {}
+        """The ready models of each replica that answered the last `index`."""
         self._retired: list[Replica] = []
-        self._turns: Counter[str] = Counter()
+        self._turns = itertools.count(1)
+        self._last_turn: dict[tuple[Replica, str], int] = {}
+        """By replica and service."""
+        self._state_holders: dict[str, Replica] = {}
+        """By stateful model, until the next `index`."""
         self._resolve_at = 0.0
 
     async def infer(
-        self, model: TritonModel, request: bytes, timeout: float, metadata: TraceHeaders, route: Route | None = None
+        self, model: TritonModel, request: bytes, timeout: float, metadata: TraceHeaders, pin: ReplicaPin | None = None
     ) -> bytes:
-        """Send the call to the next replica, or to the first after it that has the model."""
-        if route:
-            return await self._infer_on_route(model, request, timeout, metadata, route)
-        replicas = self._in_order(model)
+        """Send the call to the replica whose turn it is, or to the first after it that has the model."""
+        if pin:
+            return await self._infer_pinned(model, request, timeout, metadata, pin)
+        replicas = await self._candidates(model)
         while True:
             replica = replicas.pop(0)
             try:
@@ -67,54 +74,76 @@ class TritonPool:
                 if not replicas or not retries.on_another_replica(error):
                     raise
 
-    def _in_order(self, model: TritonModel) -> list[Replica]:
-        """Round robin, but those that just failed this model come later, and those that do not answer come last."""
-        answering = self._answering
-        if len(answering) > 1:
-            self._turns[model.name] = turn = (self._turns[model.name] + 1) % len(answering)
-            answering, now = answering[turn:] + answering[:turn], time.monotonic()
-            answering.sort(key=lambda replica: replica.avoided.get(model.name, 0) > now)
-        return answering + self._silent
+    async def _candidates(self, model: TritonModel) -> list[Replica]:
+        """The replicas in the order in which to try them. Turns go by service, so that they span its versions."""
+        replicas, service = list(self._replicas.values()), model.manifest.service
+        if len(replicas) == 1:
+            return replicas
+        if model.manifest.stateful:
+            return [self._state_holders.get(model.name) or await self._find_state_holder(model)]
+        now = time.monotonic()
+        replicas.sort(
+            key=lambda replica: (
+                replica not in self._ready,
+                replica.avoided.get(model.name, 0) > now,
+                model.name not in self._ready.get(replica, ()),
+                self._last_turn.get((replica, service), 0),
+            )
+        )
+        self._last_turn[replicas[0], service] = next(self._turns)
+        return replicas
 
-    async def _infer_on_route(
-        self, model: TritonModel, request: bytes, timeout: float, metadata: TraceHeaders, route: Route
+    async def _find_state_holder(self, model: TritonModel) -> Replica:
+        """The replica that has run the most of this model's calls, or else the first by address.
+
+        Every worker of every gateway finds the same one, and a replica that is added or restarted does not take over.
+        """
+        holders = [replica for replica in self._replicas.values() if model.name in self._ready.get(replica, ())]
+        if not holders:
+            raise NotSentError
+        try:
+            calls = await asyncio.gather(*(replica.count_calls(model.name) for replica in holders))
+        except NotReadyError:  # The replica that does not answer may be the one.
+            raise NotSentError from None
+        return self._state_holders.setdefault(model.name, holders[calls.index(max(calls))])
+
+    async def _infer_pinned(
+        self, model: TritonModel, request: bytes, timeout: float, metadata: TraceHeaders, pin: ReplicaPin
     ) -> bytes:
         if not model.built_by_us:  # It has no stamp, but new weights normally come as a new version.
             request += service_pb2.ModelInferRequest(model_version=str(model.manifest.version)).SerializeToString()
-        async with route.lock:
-            if route.failed:
+        async with pin.lock:
+            if pin.failed:
                 raise NotSentError
-            route.replica = replica = route.replica or await self._choose(model, request, timeout, route)
-            call = _infer_pinned(replica, model, request, timeout, metadata, route)
-            if route.trial:
+            pin.replica = replica = pin.replica or await self._choose(model, request, timeout, pin)
+            call = _infer_on(replica, model, request, timeout, metadata, pin)
+            if pin.trial:
                 return await call
         return await call
 
-    async def _choose(self, model: TritonModel, request: bytes, timeout: float, route: Route) -> Replica:
-        replicas = self._in_order(model)
-        while True:
-            replica = replicas.pop(0)
+    async def _choose(self, model: TritonModel, request: bytes, timeout: float, pin: ReplicaPin) -> Replica:
+        for replica in await self._candidates(model):
             try:
                 await replica.require_same_build(model)
-                if route.trial and model.runs_our_backend:
+                if pin.trial and model.runs_our_backend:
                     await replica.require_live_processes(model, request, timeout)
                 return replica
-            except NotReadyError:
+            except NotSentError:
                 _avoid(replica, model)
-                if not replicas:
-                    route.failed = True
-                    raise
+        pin.failed = True
+        raise NotSentError
 
     async def index(self) -> list[tuple[Replica, list[Any]]]:
         """Each replica that answers, with its models' names, versions and states. Raises if none answers."""
         replicas = await self._update_replicas()
         answers = await asyncio.gather(*(replica.index() for replica in replicas), return_exceptions=True)
         listings = [(one, answer) for one, answer in zip(replicas, answers, strict=True) if isinstance(answer, list)]
-        self._answering = [replica for replica, _ in listings]
-        self._silent = [replica for replica in replicas if replica not in self._answering]
+        self._ready = {one: {entry.name for entry in listing if entry.state == "READY"} for one, listing in listings}
+        self._state_holders = {}
         # Closing a channel would cancel its calls, so a replica that is no longer listed stays open until they end.
         for replica in [replica for replica in self._retired if not replica.in_flight]:
             self._retired.remove(replica)
+            self._last_turn = {key: turn for key, turn in self._last_turn.items() if key[0] is not replica}
             await replica.close()
         if not listings:
             raise NotReadyError(str(answers[0]))
@@ -136,28 +165,32 @@ class TritonPool:
             raise NotReadyError(f"{', '.join(self._addresses)} has no address")
         known = self._replicas
         self._retired += [replica for address, replica in known.items() if address not in names]
-        self._replicas = {one: known.get(one) or Replica(one, name, self._credentials) for one, name in names.items()}
+        self._replicas = {
+            address: known.get(address) or Replica(address, name, self._credentials, self.max_reply_bytes)
+            for address, name in sorted(names.items())
+        }
         return list(self._replicas.values())
 
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in (*self._retired, *self._replicas.values())))
 
 
-async def _infer_pinned(
-    replica: Replica, model: TritonModel, request: bytes, timeout: float, metadata: TraceHeaders, route: Route
+async def _infer_on(
+    replica: Replica, model: TritonModel, request: bytes, timeout: float, metadata: TraceHeaders, pin: ReplicaPin
 ) -> bytes:
     try:
         response = await replica.infer(model, request, timeout, metadata)
-        if model.native and not model.manifest.stateful:  # It ignores the stamp. A stateful call is never split.
+        pin.answered = True
+        if model.native and model.repeatable:  # A native backend ignores the stamp.
             await replica.require_same_build(model)
         return response
     except NotReadyError as error:
-        route.failed = True
+        pin.failed = True
         _avoid(replica, model)
-        if route.trial and isinstance(error, ProcessDiedError):
-            route.crashed = model.runs_our_backend  # Otherwise it may have been dead already.
-        elif route.trial and retries.may_have_crashed_model(error):
-            route.crashed = not await replica.is_live()
+        if pin.trial and isinstance(error, ProcessDiedError):
+            pin.crashed = model.runs_our_backend  # Otherwise it may have been dead already.
+        elif pin.trial and retries.may_have_crashed_model(error):
+            pin.crashed = not await replica.is_live()
         raise
 
 

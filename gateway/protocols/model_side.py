@@ -19,7 +19,6 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext, *,
     decoded = await call.protocol.decode(call, context)
     if isinstance(decoded, Reply):
         return decoded
-    context.may_have_run = True
     results: list[Any] = []
     for signature, inputs, outputs, instances in decoded.inferences:
         if instances is None:

@@ -32,7 +32,7 @@ class WorkerApp:
         asyncio.get_running_loop().set_exception_handler(_handle_loop_error)
         folder = Path(os.environ[FOLDER_VARIABLE])
         settings = WorkerSettings.load(folder)
-        pool = TritonPool(settings.triton, _credentials(settings))
+        pool = TritonPool(settings.triton, _credentials(settings), settings.max_body_bytes)
         self._app = App(settings, pool, folder)
         background = asyncio.create_task(self._app.run_background_tasks())
         await self._app.wait_for_catalog()

@@ -13,19 +13,22 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from gateway.server.app import App
 from tests.support.models import spec
 from tests.support.settings import worker_settings
+from tritongate_core.contract import packed
 from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import DECOMPRESSORS, Manifest, Method, Policy, SignatureSpec
 from tritongate_core.strings import pack_strings, unpack_strings
-from tritongate_core.tensor import DTYPES
+from tritongate_core.tensor import DTYPES, from_array
 
 LIMIT = 1 << 16
 
 
-def manifest(service, inputs, outputs, *, version=1, stateful=False, policy=None, **more):
+def manifest(service, inputs, outputs, *, version=1, stateful=False, policy=None, packed=True, **more):
+    """Like `serve`, it packs every model but a servable, unless told otherwise."""
     policy, default = policy or Policy(), None if "methods" in more else "serving_default"
-    names = {default: ""} if default else {}
-    signature = SignatureSpec(names, tuple(inputs), tuple(outputs), max_queue=policy.max_queue, stateful=stateful)
-    return Manifest(service, version, (signature,), default, (f"{service}.{version}.m",), policy=policy, **more)
+    names, rows = {default: ""} if default else {}, 4096 if inputs[0].shape else 0
+    signature = SignatureSpec(names, tuple(inputs), tuple(outputs), rows, policy.max_queue, stateful=stateful)
+    models, packed = (f"{service}.{version}.m",), packed and bool(default)
+    return Manifest(service, version, (signature,), default, models, policy=policy, packed=packed, **more)
 
 
 _X, _Y = [spec("x", "float32", [-1, 2])], [spec("y", "float32", [-1, 2])]
@@ -35,9 +38,9 @@ MANIFESTS = [
     manifest("onnx", _X, _Y, policy=Policy(eas_body="onnx")),
     manifest("torch", _X, _Y, policy=Policy(eas_body="torch", compressor="lz4")),
     *(manifest(name, _X, _Y, policy=Policy(group="group")) for name in ("member", "team/member")),
-    manifest("any", [spec(name, name, None, optional=True) for name in DTYPES], _Y),
+    manifest("any", [spec(name, name, None, optional=True) for name in DTYPES], _Y, packed=False),
     manifest("head", [spec("inputs", "string", [-1])], [spec("scores", "float32", [-1, 2])]),
-    manifest("value", [spec("inputs", "string", [-1])], [spec("outputs", "float32", [-1])]),
+    manifest("value", [spec("inputs", "string", [-1])], [spec("outputs", "float32", [-1])], packed=False),
     *(manifest(codec, _X, _Y, policy=Policy(decompressor=codec)) for codec in DECOMPRESSORS),
     manifest(
         "servable",
@@ -52,6 +55,7 @@ class FakePool:
     """A servable echoes its input. Any other model answers with zeros."""
 
     live_replicas = 1
+    max_reply_bytes = 1 << 30
 
     def __init__(self):
         self.manifests = {one.models[0]: one for one in MANIFESTS}
@@ -70,11 +74,16 @@ class FakePool:
             config.dynamic_batching.SetInParent()
         return config
 
-    async def infer(self, model, body, _seconds, trace, _route):
+    async def infer(self, model, body, _seconds, trace, _pin):
         self.calls.append((model.name, trace))
         await self.before_answer(model)
         request = service_pb2.ModelInferRequest.FromString(body)
         (output,) = model.manifest.signatures[0].outputs
+        if model.manifest.packed:
+            call = packed.decode_call(request.raw_input_contents[0])
+            zeros = from_array(np.zeros((call.rows or 1, *output.shape[1:])), output.dtype)
+            data = b"".join(packed.encode_reply(packed.PackedReply({output.name: zeros}, 1e-4, 2, 1000)))
+            return service_pb2.ModelInferResponse(raw_output_contents=[data]).SerializeToString()
         shape = (request.inputs[0].shape[0] if model.max_batch_size else 1, *output.shape[1:])
         if model.manifest.methods:
             items = unpack_strings(request.raw_input_contents[0])
@@ -128,6 +137,7 @@ async def gateway(folder, **changes):
     settings = worker_settings(**{"max_body_bytes": LIMIT, "service_tokens": {"guarded": ["secret"]}, **changes})
     settings.save(folder)
     pool = FakePool()
+    pool.max_reply_bytes = settings.max_body_bytes
     app = App(settings, pool, folder)
     background = asyncio.create_task(app.run_background_tasks())
     await app.wait_for_catalog()

@@ -35,8 +35,13 @@ class Caller:
     left: bool = False
     trace: tuple = ()
     asked: int = 0
+    reserved: int = 0
+    calls_sent: int = 0
 
     def reserve(self, size):
+        self.reserved = max(self.reserved, size)
+
+    def refuse_if_overdrawn(self):
         pass
 
     async def is_disconnected(self):
@@ -59,18 +64,19 @@ def request(tag, rows=1, width=1):
 
 class Rig:
     def __init__(self, function=compute, **config):
-        self.calls = []
+        self.calls, self.traces = [], []
         self.seconds_per_row, self.concurrency = 1e-5, 1
         self.open = asyncio.Event()
         self.open.set()
         self._function = function
-        client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1))
+        client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1, max_reply_bytes=4 << 20))
         metrics = SimpleNamespace(observe=lambda *_: None, increase=lambda *_: None)
         self.batcher = ModelBatcher(
             served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, metrics, lambda *_: None
         )
 
-    async def _infer(self, _signature, inputs, outputs, *_):
+    async def _infer(self, _signature, inputs, _size, outputs, _rows, _undeclared, trace, _pin):
+        self.traces.append(trace)
         arrays = {name: to_array(tensor) for name, tensor in inputs.items()}
         self.calls.append(arrays["x"])
         await self.open.wait()
@@ -387,7 +393,7 @@ def test_as_many_calls_are_in_flight_as_the_model_runs_at_once_unless_merging_is
         rig.open.set()
         await asyncio.gather(*tasks)
 
-    monkeypatch.setattr("gateway.dispatch.batcher._OVERDUE_SECONDS", 60)
+    monkeypatch.setattr("gateway.dispatch.batch_policy.OVERDUE_SECONDS", 60)
     run(test())
 
 
@@ -433,5 +439,27 @@ def test_a_small_call_that_was_slow_does_not_get_ordinary_requests_split():
         rig.seconds_per_row = 1e-5
         await rig.start(request(3, rows=450))
         assert rig.rows_sent == [450, 1, 450]
+
+    run(test())
+
+
+@pytest.mark.parametrize(("flags", "kept"), [(["02", "01"], "01"), (["00", "03", "0a"], "03"), ([None, "00"], "00")])
+def test_a_merged_call_joins_a_sampled_trace_if_there_is_one(flags, kept):
+    async def test():
+        rig = Rig()
+        await rig.prime()
+        traces = [(("traceparent", f"00-1-1-{one}"),) if one else () for one in flags]
+        await asyncio.gather(*(rig.start(request(1), caller=Caller(trace=trace)) for trace in traces))
+        assert rig.traces[1:] == [(("traceparent", f"00-1-1-{kept}"),)]
+
+    run(test())
+
+
+def test_a_split_request_is_charged_for_its_parts_and_ends_once_they_pass_the_limit():
+    async def test():
+        rig, caller = Rig(lambda x, text: {"twice": np.tile(x, 16_384)}), Caller()  # 1 MB a part
+        with pytest.raises(TooLargeError, match="--max-body-mb"):
+            await rig.start(request(1, rows=800), caller=caller)
+        assert (caller.reserved >> 20, len(rig.calls) < 10) == (4, True)
 
     run(test())

@@ -22,6 +22,7 @@ from tritongate_core.wire.eas.tf_body import STAND_INS
 X, Y = spec("x", "float32", [-1, 2]), spec("y", "float32", [-1])
 FAILED = "Failed to process the request(s) for model instance 'm_0', message: "
 BY_ENVOY = "upstream connect error or disconnect/reset before headers. reset reason: "
+SHUTTING_DOWN = "GRPC server is shutting down and has stopped accepting new requests."
 IN_NODE = "onnx runtime error 6: Non-zero status code returned while running Conv node. Name:'c' Status Message: "
 
 
@@ -169,6 +170,7 @@ def test_workers_share_one_rate_limit(tmp_path, monkeypatch, limit):
         ("UNAVAILABLE", "in ensemble 'e', Request timeout expired", True, errors.DeadlineExceededError),
         ("UNAVAILABLE", "[request id: <id_unknown>] Server is stopping, scheduler", True, errors.NotSentError),
         ("UNAVAILABLE", "failed to connect to all addresses; last error: refused", True, errors.NotSentError),
+        ("UNAVAILABLE", SHUTTING_DOWN, True, errors.NotSentError),
         ("UNAVAILABLE", "Socket closed", False, errors.NotReadyError),
         ("UNAVAILABLE", STALE_STAMP_ERROR, False, errors.StaleStampError),
         ("UNAVAILABLE", BY_ENVOY + "remote connection failure, transport failure", True, errors.NotSentError),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tritonclient.grpc import model_config_pb2
 
-from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs
+from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, refuse_nul
 from gateway.dispatch.services import read_model, signatures_of
 from tests.support import eas
 from tests.support.models import served, spec
@@ -71,7 +71,8 @@ def test_a_model_with_a_damaged_list_of_such_inputs_is_not_served(text):
 )
 def test_a_nul_is_refused_only_inside_a_string_and_only_for_the_native_onnx_backend(layout):
     clean, cut = (layout(np.array([[b"", b"a" * 256, last]], object)) for last in (b"b", b"b\0c"))
-    assert check_inputs(onnx_signature("TYPE_STRING"), clean, InputTolerance())[0] == clean
-    assert check_inputs(onnx_signature("TYPE_STRING", parameters.OUR_RUNTIME), cut, InputTolerance())[0] == cut
+    native, ours = onnx_signature("TYPE_STRING"), onnx_signature("TYPE_STRING", parameters.OUR_RUNTIME)
+    assert (native.model.cuts_strings_at_nul, ours.model.cuts_strings_at_nul) == (True, False)
+    refuse_nul(clean)
     with pytest.raises(InvalidArgumentError, match="input 'x': a string holds a NUL"):
-        check_inputs(onnx_signature("TYPE_STRING"), cut, InputTolerance())
+        refuse_nul(cut)
