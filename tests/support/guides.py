@@ -42,12 +42,12 @@ def has_steps(page):
 class Reader(contextlib.ExitStack):
     """Works in `folder`, where the pages' absolute paths lead too. Their ports become free ones on loopback."""
 
-    def __init__(self, folder, old_port=None):
-        """`old_port` is that of the server that stands in for `old-host`."""
+    def __init__(self, folder, old_port=None, old_rest_port=None):
+        """`old_port` is that of the server that stands in for `old-host`. MindSpore Serving has another for REST."""
         super().__init__()
         self.folder = folder
         self.servers = {}
-        self._old_port = old_port
+        self._old_port, self._old_rest_port = old_port, old_rest_port or old_port
         self._ports = {}
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         self._options = {"cwd": folder, "env": {"PATH": path, "no_proxy": "127.0.0.1"}}
@@ -56,6 +56,7 @@ class Reader(contextlib.ExitStack):
         return self._ports.setdefault(written, commands.free_port())
 
     def localize(self, text):
+        text = text.replace("old-host:1500", f"127.0.0.1:{self._old_rest_port}")
         text = _OUR_PORT.sub(lambda port: str(self.port(int(port[0]))), text)
         text = re.sub(r"old-host(:\d+)?", f"127.0.0.1:{self._old_port}", text).replace("https://127", "http://127")
         text = text.replace("/opt/tritongate/.venv/bin", str(Path(sys.executable).parent))
