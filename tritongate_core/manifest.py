@@ -77,6 +77,8 @@ class Policy:
     """Its share of the calls to its group. Without one, it gets them only if it is the group's only member."""
     token_presumed: bool = False
     """Its EAS JSON has no token, and EAS then generates one. Only a gateway on loopback serves it without a token."""
+    model_name: str | None = None
+    """A second name for TensorFlow Serving's clients: the one that the model had in its container on EAS."""
     idempotent: bool = False
     """Whether a servable's call may run twice, because its stages have no side effects."""
     only_by_name: bool = False
@@ -254,6 +256,7 @@ def _read_policy(value: dict[str, Any]) -> Policy:
         group=value.get("group"),
         group_weight=None if value.get("unweighted") else int(value.get("group_weight", 1)),
         token_presumed=bool(value.get("token_presumed")),
+        model_name=value.get("model_name"),
         idempotent=bool(value.get("idempotent")),
         only_by_name=bool(value.get("only_by_name")),
     )

@@ -16,7 +16,7 @@ import yaml
 from model_repository_tools.sources import eas_json, locations
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.section import Section
-from model_repository_tools.sources.service import Mode, ServiceConfig
+from model_repository_tools.sources.service import Mode, ServiceConfig, Versions
 from tritongate.commands import console
 from tritongate_core.errors import UserError
 from tritongate_core.files import private_opener
@@ -48,9 +48,13 @@ def read_fleet(files: Sequence[Path]) -> list[EasService]:
             if len(files) > 1 and (reason := eas_json.unserved_reason(keys)):
                 console.warn(f"{file.name} is left out, because {reason}")
                 continue
-            config = eas_json.read_service(file)
-            if refused := read_arguments([str(file)])[1]:  # As the build would refuse its name.
+            configs, refused = read_arguments([str(file)])
+            if refused:
                 raise refused[0]
+            config, *more = configs
+            if more or config.versions != Versions() or config.labels:
+                console.warn(f"{file.name} is left out, because it has a models.config; list its models in the values")
+                continue
             if (other := first_file.setdefault(config.name, file)) != file:
                 raise UserError(f"{other} and {file} both name the service {config.name}; leave one out")
             if reason := _why_it_cannot_build(config):
@@ -138,6 +142,7 @@ def _entry(service: ServiceConfig) -> dict[str, Any]:
         "compressor": policy.compressor,
         "eas_body": policy.eas_body,
         "group": policy.group,
+        "model_name": policy.model_name,
         "batching": "off" if scheduling.batching is Mode.OFF else None,
         "max_batch_size": scheduling.max_batch_size,
         "batch_delay_ms": scheduling.batch_delay_us and scheduling.batch_delay_us / 1000,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
-from gateway.dispatch.services import Service
-from gateway.protocols.call import Inference, ProtocolHandler
+from gateway.dispatch.services import Service, ServiceRef
+from gateway.protocols.call import Call, Inference, ProtocolHandler
 from gateway.protocols.exchange import offload_if_large
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
@@ -30,10 +30,26 @@ _OUTPUTS: Mapping[str, Mapping[str, DType]] = {
 class TfServingBase(ProtocolHandler):
     tolerance = InputTolerance(any_shape=True)
 
+    def _set_target(self, call: Call, ref: ServiceRef, action: str, *, runs_model: bool) -> None:
+        """A name that is no service's may be the `model_name` of one, and of only one."""
+        catalog, owners = self._catalog, []
+        if ref.name not in catalog.services and not (ref.name.casefold() in catalog.known_names or catalog.starting):
+            owners = [name for name, (newest, *_) in catalog.services.items() if newest.policy.model_name == ref.name]
+        if len(owners) != 1:
+            call.set_target(ref, action, runs_model=runs_model)
+            return
+        call.set_target(ref._replace(name=owners[0]), action, runs_model=runs_model)
+        call.names = (owners[0], owners[0].removesuffix(f"/{ref.name}"), ref.name)
+
     def _versions(self, context: RequestContext) -> list[int]:
         """The versions that a status call reports."""
         served = self._catalog.services.get(context.service.name, ()) if context.ref.version is None else ()
         return [one.version for one in served or [context.service]]
+
+
+def model_name(service: Service) -> str:
+    """The name that a reply gives."""
+    return service.policy.model_name or service.name
 
 
 async def examples_inference(service: Service, call: str, signature: str, examples: Examples, limit: int) -> Inference:

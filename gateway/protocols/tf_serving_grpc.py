@@ -59,7 +59,7 @@ class TfServingGrpcHandler(tf_serving.TfServingBase):
             raise InvalidArgumentError("the request names no model; set model_spec.name")
         # TensorFlow Serving ignores a label in a status call.
         ref = ServiceRef(spec.name, spec.version, None if action == _STATUS else spec.label)
-        call.set_target(ref, action, runs_model=not is_query)
+        self._set_target(call, ref, action, runs_model=not is_query)
         call.parsed = request, len(message)
 
     async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
@@ -116,7 +116,7 @@ async def _decode_predict(
 async def _decode_examples(action: str, request: Any, context: RequestContext, limit: int) -> Decoded:
     """Classify and Regress are a MultiInference of one task, with a reply of their own."""
     if action == "MultiInference":
-        tasks = _read_tasks(request, context.service.name)
+        tasks = _read_tasks(request, _spec_of(action, request).name)
     else:
         tasks = {request.model_spec.signature_name or DEFAULT_SIGNATURE: action}
     examples = examples_of(request.input)
@@ -172,13 +172,15 @@ def _encode_examples(action: str, tasks: list[tuple[ModelSpec, str, Tensors]], c
 
 
 def _answered_by(context: RequestContext, signature: str) -> ModelSpec:
-    return ModelSpec(context.service.name, signature, context.service.version)
+    return ModelSpec(tf_serving.model_name(context.service), signature, context.service.version)
 
 
 def _metadata(request: pb.MetadataRequest, service: Service) -> bytes:
     if set(request.metadata_field) != {_SIGNATURES}:
         raise InvalidArgumentError(f"expected metadata_field to be {_SIGNATURES!r}, the only one there is")
-    response = pb.MetadataResponse(model_spec=ModelSpec(service.name, version=service.version).as_message())
+    response = pb.MetadataResponse(
+        model_spec=ModelSpec(tf_serving.model_name(service), version=service.version).as_message()
+    )
     packed = response.metadata[_SIGNATURES]
     packed.type_url = _SIGNATURES_TYPE
     for name, signature in service.signatures.items():

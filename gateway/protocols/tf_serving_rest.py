@@ -53,7 +53,7 @@ class TfServingRestHandler(tf_serving.TfServingBase):
     def _identify_route(self, call: Call) -> None:
         scope = call.exchange.scope
         ref, action = parse_route(scope["method"], scope["raw_path"].decode(errors="replace"))
-        call.set_target(ref, action, runs_model=action.startswith(":"))
+        self._set_target(call, ref, action, runs_model=action.startswith(":"))
 
     async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
         if call.action == PREFLIGHT:
@@ -161,6 +161,6 @@ def _metadata(service: Service) -> dict[str, Any]:
         for name, signature in service.signatures.items()
     }
     return {
-        "model_spec": {"name": service.name, "signature_name": "", "version": str(service.version)},
+        "model_spec": {"name": tf_serving.model_name(service), "signature_name": "", "version": str(service.version)},
         "metadata": {"signature_def": {"signature_def": signatures}},
     }

@@ -53,14 +53,15 @@ class SourceReader:
                 services[found.name] = dataclasses.replace(found, pinned=found.versions.pin)
         if any(isinstance(error, fleet.StrayTokenError) for error in errors):
             return [], errors
-        return _with_group_weights([one for one in services.values() if one.name not in contested]), errors
+        served = [one for one in services.values() if one.name not in contested]
+        return _with_group_weights(_without_shared_model_names(served)), errors
 
     def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]:
         path = Path(location)
         may_be_file = not locations.is_url(location) and not os.path.isdir(path)
         found: list[ServiceConfig | UserError]
         if may_be_file and path.suffix.lower() == ".json":
-            found = [eas_json.read_service(self._settings_file(location))]
+            found = [*eas_json.read_services(self._settings_file(location), self.files.add)]
         elif may_be_file and path.suffix.lower() in fleet.SUFFIXES:
             found = self._read_fleet(location)
         elif may_be_file and (path in self._model_configs or tf_serving_config.is_model_config(path)):
@@ -78,7 +79,7 @@ class SourceReader:
         # A server may start on an empty file. One that becomes empty is far more likely a save that failed.
         if path in self._model_configs and not read_text(path).strip():
             raise UserError(f"{path} is empty; to serve none of its models, write `model_config_list {{}}`")
-        return tf_serving_config.read_services(path)
+        return tf_serving_config.read_services(path, lambda base_path: locations.resolve(base_path, path.parent))
 
     def read_batching(self, location: str) -> Scheduling:
         return tf_serving_config.read_batching(self._settings_file(location))
@@ -118,6 +119,18 @@ def fleet_files(arguments: Sequence[str]) -> list[str]:
     """The YAML files among the arguments."""
     sources = [location for _, location in map(_split, arguments)]
     return [source for source in sources if source.lower().endswith(fleet.SUFFIXES) and os.path.isfile(source)]
+
+
+def _without_shared_model_names(services: Sequence[ServiceConfig]) -> list[ServiceConfig]:
+    """A name that two services share reaches neither, also while one of them is not loaded."""
+    counts = Counter(name for one in services for name in {one.name, one.policy.model_name})
+    found = list(services)
+    for index, one in enumerate(services):
+        if (name := one.policy.model_name) and counts[name] > 1:
+            note = f"another service has the model name {name} too, so gRPC clients must call this one {one.name}"
+            policy = dataclasses.replace(one.policy, model_name=None)
+            found[index] = dataclasses.replace(one, policy=policy, notes=(*one.notes, note))
+    return found
 
 
 def _with_group_weights(services: Sequence[ServiceConfig]) -> list[ServiceConfig]:

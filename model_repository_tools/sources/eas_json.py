@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from model_repository_tools.sources.access import with_access
+from model_repository_tools.sources.eas_containers import container_text, hosted_services, runs_tf_serving
 from model_repository_tools.sources.section import Section, key_name
 from model_repository_tools.sources.service import MAX_BATCH_SIZE, MAX_CONCURRENCY, Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
@@ -22,7 +23,6 @@ _DEFAULT_MAX_QUEUE = 64
 _BODIES = {"tensorflow": "tensorflow", "onnx": "onnx", "pytorch": "torch", "easyrec-torch": "torch"}
 """By how a processor's name starts."""
 _CUSTOM_PROCESSOR_KEYS = ("processor_path", "processor_entry", "processor_mainclass", "processor_type")
-_TF_SERVING = re.compile(r"tensorflow[-/_]serving|tensorflow_model_server|tf[-_]?serving")
 _VERSION_KEY = re.compile(r"model.*version|version.?(policy|label)", re.IGNORECASE)
 _MOVE_CLIENTS = "move that code into the model or the clients, which can then send tensors"
 
@@ -32,14 +32,28 @@ def open_keys(path: Path) -> Section:
     return Section(_flatten(read_json(path), path), path)
 
 
-def read_service(path: Path) -> ServiceConfig:
+def read_services(path: Path, on_file: Callable[[Path], None]) -> list[ServiceConfig]:
+    """One service, unless it hosts TensorFlow Serving with several models. `on_file` is told of other files read."""
     keys = open_keys(path)
+    service = _read_service(keys)
+    services = [service]
+    if not service.location:
+        mounts = _mounts(keys)
+        hosted = hosted_services(service, keys, mounts, on_file) if runs_tf_serving(keys) else []
+        services = hosted or [_from_only_mount(service, keys, mounts)]
+    unread = [key for key in keys.unread_keys() if keys.raw(key) not in (None, [])]  # The console writes empty keys.
+    for key in filter(_VERSION_KEY.search, unread):
+        raise keys.error(key, "unknown key, which may choose a version; remove it, and set `versions` in the YAML")
+    notes = [f"{path.name}: passed over {', '.join(sorted(ascii(key_name(key)) for key in unread))}"] if unread else []
+    return [dataclasses.replace(one, notes=(*notes, *one.notes)) for one in services]
+
+
+def _read_service(keys: Section) -> ServiceConfig:
     name, inner_name = keys.text("name"), keys.text("metadata.name")
     if name and inner_name and name != inner_name:
         raise keys.error("name", "it differs from metadata.name; remove one")
     if not (name := name or inner_name):
         raise keys.error("name", "missing; an EAS service JSON needs name (or metadata.name) and model_path")
-    location, endpoint = _model_location(keys)
     processor = (keys.text("processor") or "").lower()
     group = group_name(keys, "metadata.group")
     doubt = _token_doubt(keys)
@@ -48,7 +62,7 @@ def read_service(path: Path) -> ServiceConfig:
     policy = Policy(
         token_required=required,
         token_presumed=not required,
-        deadline_ms=keys.integer("metadata.rpc.keepalive", 1) or _DEFAULT_DEADLINE_MS,
+        deadline_ms=keys.integer("metadata.rpc.keepalive", 0) or _DEFAULT_DEADLINE_MS,
         max_queue=_DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         rate_limit=keys.integer("metadata.rpc.rate_limit", 0) or 0,
         decompressor=keys.choice("metadata.rpc.decompressor", DECOMPRESSORS),
@@ -59,9 +73,9 @@ def read_service(path: Path) -> ServiceConfig:
     )
     service = ServiceConfig(
         name=name,
-        location=location,
+        location=keys.location("model_path") or "",
         entry=keys.text("model_entry"),
-        oss_endpoint=keys.text("oss_endpoint") or endpoint,
+        oss_endpoint=keys.text("oss_endpoint"),
         default_signature=keys.text("model_config.signature_name"),
         concurrency=keys.integer("metadata.rpc.worker_threads", 0, MAX_CONCURRENCY) or None,
         device=_device(keys, processor),
@@ -71,10 +85,7 @@ def read_service(path: Path) -> ServiceConfig:
         token_doubt=doubt,
         unserved=unserved_reason(keys),
     )
-    service = with_access(service, keys)
-    for key in filter(_VERSION_KEY.search, keys.unread_keys()):
-        raise keys.error(key, "unknown key, which may choose a version; remove it, and set `versions` in the YAML")
-    return dataclasses.replace(service, notes=_notes(keys))
+    return with_access(service, keys)
 
 
 def _token_doubt(keys: Section) -> str | None:
@@ -105,11 +116,11 @@ def group_name(keys: Section, key: str) -> str | None:
 def unserved_reason(keys: Section) -> str | None:
     """Why the service's clients cannot be served, if they send anything but tensors."""
     processor = (keys.text("processor") or "").lower()
-    if container := _container_text(keys):
-        if _TF_SERVING.search(container):
-            return None
+    if runs_tf_serving(keys):
+        return None
+    if container_text(keys):
         cause = f"it runs its own container, whose code decides what they send; {_MOVE_CLIENTS}"
-    elif any(map(keys.has, _CUSTOM_PROCESSOR_KEYS)):
+    elif any(map(keys.raw, _CUSTOM_PROCESSOR_KEYS)):
         cause = f"it has a custom processor, whose code decides what they send; {_MOVE_CLIENTS}"
     elif processor.startswith(("easyrec", "torcheasyrec")):
         if _feature_mode(keys) == "bypass":
@@ -128,13 +139,6 @@ def unserved_reason(keys: Section) -> str | None:
     return f"its clients cannot be served: {cause}"
 
 
-def _container_text(keys: Section) -> str:
-    """The images and commands of the service's containers. They may hold secrets, so never show them."""
-    containers = keys.raw("containers")
-    entries = [one for one in containers if isinstance(one, dict)] if isinstance(containers, list) else []
-    return " ".join(str(one.get(key, "")) for one in entries for key in ("image", "script", "command"))
-
-
 def _feature_mode(keys: Section) -> str:
     mode = keys.text("model_config.fg_mode")
     if isinstance(config := keys.raw("model_config"), str):  # It may be JSON inside a string.
@@ -149,37 +153,29 @@ def _device(keys: Section, processor: str) -> str:
     return "gpu" if ("gpu" in processor or "_cu" in processor) and not has_none else "cpu"
 
 
-def _model_location(keys: Section) -> tuple[str, str | None]:
-    if location := keys.location("model_path"):
-        return location, None
+def _mounts(keys: Section) -> list[Section]:
+    """The entries of `storage` that mount something from OSS."""
     storage = keys.raw("storage")
     entries = storage if isinstance(storage, list) else []
     mounts = [keys.child(f"storage[{index}]", _flatten(entry, keys.file)) for index, entry in enumerate(entries)]
-    mounts = [mount for mount in mounts if mount.location("oss.path")]
-    found = [(mount.location("oss.path") or "", mount.text("oss.endpoint")) for mount in mounts]
-    if base_path := re.search(r"""--model_base_path=["']?([^\s"']+)""", _container_text(keys)):
-        base = PurePosixPath(base_path[1])  # TensorFlow Serving's, inside its container.
-        for mount, (location, endpoint) in zip(mounts, found, strict=True):
-            if (mounted_at := mount.text("mount_path")) and base.is_relative_to(mounted_at):
-                return "/".join([location.rstrip("/"), *base.relative_to(mounted_at).parts]), endpoint
-    if len(found) != 1:
-        if reason := unserved_reason(keys):
-            raise keys.error("", f"it names no model, and {reason}")
+    return [mount for mount in mounts if mount.location("oss.path")]
+
+
+def _from_only_mount(service: ServiceConfig, keys: Section, mounts: list[Section]) -> ServiceConfig:
+    if len(mounts) != 1:
+        if service.unserved:
+            raise keys.error("", f"it names no model, and {service.unserved}")
         raise keys.error("model_path", "missing; set it to the model's folder, archive or URL")
-    return found[0]
+    location, endpoint = mounts[0].location("oss.path") or "", mounts[0].text("oss.endpoint")
+    return dataclasses.replace(service, location=location, oss_endpoint=service.oss_endpoint or endpoint)
 
 
 def _scheduling(keys: Section) -> Scheduling:
     batching = keys.flag("metadata.rpc.batching")
     if not batching:  # EAS ignores the size and the timeout then, and so do we.
         return Scheduling(None if batching is None else Mode.OFF)
-    size = keys.integer("metadata.rpc.max_batch_size", 1, MAX_BATCH_SIZE)
+    size = keys.integer("metadata.rpc.max_batch_size", 0, MAX_BATCH_SIZE) or None
     return Scheduling(Mode.ASKED, size, keys.microseconds("metadata.rpc.max_batch_timeout"))
-
-
-def _notes(keys: Section) -> tuple[str, ...]:
-    unused = sorted(map(key_name, keys.unread_keys()))
-    return (f"{keys.file.name}: passed over {', '.join(map(ascii, unused))}",) if unused else ()
 
 
 def _flatten(value: Any, path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,11 +30,12 @@ def is_model_config(path: Path) -> bool:
         return False
 
 
-def read_services(path: Path) -> list[ServiceConfig | UserError]:
+def read_services(path: Path, locate: Callable[[str], str]) -> list[ServiceConfig | UserError]:
+    """`locate` turns a `base_path` into a location."""
     text = read_text(path)
     config = _parse(path, text, files.ModelServerConfig())
     _refuse_unknown_fields(path, text)
-    return [_service(path, index, model) for index, model in enumerate(config.model_config_list.config, 1)]
+    return [_service(path, index, model, locate) for index, model in enumerate(config.model_config_list.config, 1)]
 
 
 def _refuse_unknown_fields(path: Path, text: str) -> None:
@@ -60,7 +62,9 @@ def _refuse_unknown_fields(path: Path, text: str) -> None:
         ) from None
 
 
-def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig | UserError:
+def _service(
+    path: Path, index: int, model: files.ModelConfig, locate: Callable[[str], str]
+) -> ServiceConfig | UserError:
     if not model.name or not model.base_path:
         return UserError(f"{path}, config {index}: it needs both name and base_path")
     policy = model.model_version_policy
@@ -69,7 +73,7 @@ def _service(path: Path, index: int, model: files.ModelConfig) -> ServiceConfig 
     unlabelled = tuple(version for version in named if version not in model.version_labels.values())
     return ServiceConfig(
         name=model.name,
-        location=locations.resolve(model.base_path, path.parent),
+        location=locate(model.base_path),
         versions=Versions(latest, named, optional=unlabelled),
         labels=dict(sorted(model.version_labels.items())),
     )

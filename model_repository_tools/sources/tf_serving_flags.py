@@ -9,12 +9,11 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tritongate_core.errors import UserError
 
 if TYPE_CHECKING:
-    from model_repository_tools.sources.arguments import SourceReader
     from model_repository_tools.sources.section import Section
     from model_repository_tools.sources.service import ServiceConfig
 
@@ -79,6 +78,12 @@ _GUARDING = re.compile(
 """An unknown flag that may guard the server, or pin a version, is an error."""
 
 
+class _Reader(Protocol):
+    def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]: ...
+
+    def read_model_config(self, location: str) -> list[ServiceConfig | UserError]: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class TfServingFlags:
     """What the flags say that no option of ours can."""
@@ -106,7 +111,7 @@ class TfServingFlags:
         first = (_GRPC_PORT,) if self.names_models and not given else ports
         return tuple(dict.fromkeys([*first, *filter(None, [self.rest_port])]))
 
-    def read_services(self, reader: SourceReader) -> list[ServiceConfig | UserError]:
+    def read_services(self, reader: _Reader) -> list[ServiceConfig | UserError]:
         try:
             if self.model_config_file:
                 return reader.read_model_config(self.model_config_file)
@@ -124,7 +129,7 @@ class TfServingFlags:
         return dataclasses.replace(
             service,
             versions=versions,
-            poll_seconds=self.poll_seconds,
+            poll_seconds=service.poll_seconds if self.poll_seconds is None else self.poll_seconds,
             scheduling=Scheduling(mode).over(service.scheduling),
             threads=self.threads or service.threads,
             concurrency=self.concurrency or service.concurrency,

@@ -6,6 +6,7 @@ import pytest
 
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.exports import TORCH_EXPORT
+from model_repository_tools.sources.service import Mode, Scheduling
 from tritongate import cli
 
 STORAGE = [{"mount_path": "/data", "oss": {"path": "oss://b/d/"}}, {"mount_path": "/m", "oss": {"path": "oss://b/m/"}}]
@@ -100,3 +101,46 @@ def test_a_torchscript_file_gets_the_line_that_exports_it(write, capsys, tmp_pat
     (tmp_path / "a" / file).touch()
     assert cli.main(["inspect", write(processor="pytorch_cpu_1.10")]) == 1
     assert TORCH_EXPORT in capsys.readouterr().err
+
+
+def test_the_empty_keys_that_the_console_writes_mean_nothing(write):
+    empty = dict.fromkeys(["processor_path", "processor_entry", "processor_type", "model_version", "cuda"], "")
+    zeros = {"rpc.keepalive": 0, "group": ""}
+    assert only(write(**empty, containers=[{}], metadata=zeros, labels=[])) == only(write())
+
+
+@pytest.fixture
+def hosted(write, tmp_path):
+    (tmp_path / "mount").mkdir()
+
+    def hosted(flags, **files):
+        for name, text in files.items():
+            (tmp_path / "mount" / name).write_text(text)
+        container = {"image": "tensorflow-serving:2.14.1", "script": f"tensorflow_model_server --port=9000 {flags}"}
+        storage = [{"mount_path": "/models", "oss": {"path": "mount"}}]
+        return write(name="s", model_path="", token="t", containers=[container], storage=storage)
+
+    return hosted
+
+
+def test_a_hosted_model_keeps_its_own_name_and_flags(hosted, tmp_path):
+    flags = "--model_name=a \\\n --model_base_path='/models/a' --enable_batching --batching_parameters_file=/models/b"
+    service = only(hosted(flags, b="max_batch_size { value: 8 }"))
+    assert (service.name, service.policy.model_name, service.location) == ("s", "a", f"{tmp_path}/mount/a")
+    assert (service.scheduling, service.tokens) == (Scheduling(Mode.ASKED, 8), ("t",))
+
+
+def test_each_model_of_a_hosted_models_config_is_a_service_with_the_token_and_its_pin(hosted, tmp_path):
+    config = """model_config_list { config { name: "a" base_path: "/models/a" }
+        config { name: "b" base_path: "/models/b" model_version_policy { specific { versions: 4 } } } }"""
+    services, _ = read_arguments([hosted("--model_config_file=/models/list", list=config)])
+    assert [(one.name, one.policy.model_name, one.location, one.pinned, one.tokens) for one in services] == [
+        ("s/a", "a", f"{tmp_path}/mount/a", None, ("t",)),
+        ("s/b", "b", f"{tmp_path}/mount/b", 4, ("t",)),
+    ]
+
+
+def test_a_model_name_that_two_services_share_is_dropped(tmp_path):
+    (tmp_path / "a.yaml").write_text("services: [{source: a, model_name: m}, {source: b, model_name: m}]")
+    services, _ = read_arguments([str(tmp_path / "a.yaml")])
+    assert [(one.policy.model_name, len(one.notes)) for one in services] == [(None, 1), (None, 1)]

@@ -44,6 +44,9 @@ POLICIES = {
     "team": Policy(),
     "team/ranker": Policy(),
     "multi/a": Policy(),
+    "multi/c": Policy(model_name="c"),
+    "hosted": Policy(model_name="alone"),
+    **dict.fromkeys(("twin", "other_twin"), Policy(model_name="shared")),
     **{codec: Policy(compressor=codec) for codec in UNPACKERS},
 }
 TOKENS = {"blue": ["b"], "green": ["g"]}
@@ -198,3 +201,12 @@ def test_an_lz4_reply_is_what_each_of_java_s_three_modes_reads():
     frame, headers = compression.compress("lz4", bytes(300_000))
     assert frame[4] & 0x20  # The flag for independent blocks.
     assert dict(headers)[b"x-lz4-original-length"] == b"300000"
+
+
+def test_a_model_name_reaches_its_service_unless_another_has_a_claim_on_it(send):
+    def call(name, **settings):
+        answer, ran = send(f"/v1/models/{name}:predict", ROWS, **settings)
+        return answer.status, [model.partition("-")[0] for model in ran]
+
+    assert [call("c"), call("alone"), call("shared")] == [(200, ["multi/c"]), (200, ["alone"]), (404, [])]
+    assert call("c", service_tokens={"multi/c": ["t"]}) == (401, [])

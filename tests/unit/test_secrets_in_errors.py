@@ -116,5 +116,5 @@ def test_a_url_after_a_space_is_still_a_url():
 
 
 def test_an_ignored_key_is_named_without_the_token_that_slipped_into_it(tmp_path):
-    (tmp_path / "a.json").write_text('{"name": "m", "model_path": "m", "token: s3cret": ""}')
+    (tmp_path / "a.json").write_text('{"name": "m", "model_path": "m", "token: s3cret": 1}')
     assert reading("a.json").services[0].notes == ("a.json: passed over 'token...'",)
