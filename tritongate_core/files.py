@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tritongate_core.errors import UserError
@@ -27,20 +27,37 @@ def inside(folder: Path, name: str) -> Path:
     return folder / relative
 
 
-def list_files(root: Path) -> list[Path]:
-    """Every file under a folder, sorted and following symlinks. If `root` is a file, just that."""
-    if not root.is_dir():
-        return [root]
+def walk(root: Path, wanted: Callable[[Path], object] = lambda _: True, *, strict: bool = True) -> Iterator[Path]:
+    """The files and folders below `root` that are `wanted`, and whose folders are. If `strict`, faults are raised.
 
-    def fail(error: OSError) -> None:
-        raise error
+    It follows links, except to a folder that it is already inside.
+    """
 
-    walked = os.walk(root, onerror=fail, followlinks=True)
-    return sorted(Path(folder, name) for folder, _, names in walked for name in names)
+    def on_error(error: OSError) -> None:
+        if strict:
+            raise error
+
+    inside_of = {str(root): {os.path.realpath(root)}}
+    for folder, folders, files in os.walk(root, onerror=on_error, followlinks=True):
+        above = inside_of.pop(folder)
+        real = {name: os.path.realpath(os.path.join(folder, name)) for name in folders}
+        folders[:] = [name for name in folders if real[name] not in above and wanted(Path(folder, name))]
+        inside_of |= {os.path.join(folder, name): {*above, real[name]} for name in folders}
+        yield from (Path(folder, name) for name in folders)
+        yield from filter(wanted, (Path(folder, name) for name in files))
+
+
+def list_files(root: Path, wanted: Callable[[Path], object] = lambda _: True) -> list[Path]:
+    """The files that `walk` finds, sorted. If `root` is a file, just that."""
+    return sorted(path for path in walk(root, wanted) if not path.is_dir()) if root.is_dir() else [root]
+
+
+def is_visible(path: Path) -> bool:
+    return not path.name.startswith((".", "__MACOSX"))
 
 
 def visible_children(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(filter(is_visible, folder.iterdir()))
 
 
 def copy_file(source: Path, target: Path, limit: int = ANY) -> None:

@@ -10,6 +10,7 @@ import pytest
 from model_repository_tools.sources.exports import find_exports
 from model_repository_tools.sources.service import ServiceConfig, Versions
 from tritongate_core.errors import UserError
+from tritongate_core.files import list_files
 
 
 @pytest.fixture
@@ -136,3 +137,16 @@ def test_a_cut_archive_is_explained(find, tmp_path):
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(UserError, match="cannot be unpacked"):
         find(path)
+
+
+def test_links_back_into_an_export_are_not_followed_and_other_links_are(tmp_path):
+    for name in ("export/saved_model.pb", "shared/vocabulary"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    links = {"export/a": ".", "export/b": ".", "export/assets": "../shared", "shared/back": "../export"}
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(target)
+    assert list_files(tmp_path / "export") == [
+        tmp_path / "export/assets/vocabulary",
+        tmp_path / "export/saved_model.pb",
+    ]

@@ -1,12 +1,12 @@
 """Reads the REQUESTS arguments, which are files and folders, and names each request for the report."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tritongate_core.errors import UserError
-from tritongate_core.files import visible_children
+from tritongate_core.files import is_visible, list_files
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples
 from tritongate_core.request_files.reading import format_of
@@ -51,7 +51,7 @@ def _files(path: Path, warn: Callable[[str], None]) -> list[Path]:
     if not path.is_dir():
         return [path]
     try:
-        found = list(_walk(path, set()))
+        found = list_files(path, is_visible)
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}; check its permissions") from None
     if others := [file for file in found if not format_of(file)]:
@@ -60,13 +60,3 @@ def _files(path: Path, warn: Callable[[str], None]) -> list[Path]:
     if len(others) == len(found):
         raise UserError(f"{path}: it holds no .bin, .json, .jsonl, .npy, .npz or .tfrecord file; name the files")
     return [file for file in found if format_of(file)]
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links, and raises on an unreadable folder. `rglob` would silently skip both."""
-    seen.add(folder.resolve())
-    for path in visible_children(folder):
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in seen:
-            yield from _walk(path, seen)

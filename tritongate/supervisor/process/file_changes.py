@@ -1,12 +1,13 @@
 """Detects changed files by polling, which unlike inotify also works on network and container mounts."""
 
-import os
+import contextlib
+import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tritongate_core.files import STAGING_SUFFIX
+from tritongate_core.files import STAGING_SUFFIX, walk
 
 _IGNORED_NAMES = ("__pycache__", ".git")
 _MIN_POLL_SECONDS = 0.25
@@ -27,22 +28,18 @@ Snapshot = frozenset[FileState]
 
 def snapshot(*paths: Path) -> Snapshot:
     """The result differs once a file at or below these paths has been added, removed, replaced or written to."""
-    return frozenset(entry for path in paths for entry in _walk(str(path), ()))
+    found = set()
+    for root in paths:
+        for path in (root, *walk(root, _is_watched, strict=False)):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                contents = () if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
+                found.add(FileState(str(path), *contents))
+    return frozenset(found)
 
 
-def _walk(path: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[FileState]:
-    try:
-        status = os.stat(path)
-        names = os.listdir(path) if os.path.isdir(path) else None
-    except OSError:
-        return
-    if names is None:
-        yield FileState(path, status.st_ino, status.st_size, status.st_mtime_ns)
-    elif (folder := (status.st_dev, status.st_ino)) not in ancestors:  # Symbolic links may form a cycle.
-        yield FileState(path)
-        for name in names:
-            if name not in _IGNORED_NAMES and not name.endswith(STAGING_SUFFIX):
-                yield from _walk(os.path.join(path, name), (*ancestors, folder))
+def _is_watched(path: Path) -> bool:
+    return path.name not in _IGNORED_NAMES and not path.name.endswith(STAGING_SUFFIX)
 
 
 class ChangeDetector:
