@@ -1,18 +1,23 @@
-"""Finds and copies the files that a version of a servable needs. Its code is parsed here, but never run."""
+"""Finds and copies the files that a version of a servable needs: its folder, and what its code uses around that.
+
+The copy keeps their places relative to each other, so that a path which the code builds from `__file__` still holds.
+"""
 
 import ast
 import filecmp
+import glob
 import importlib.util
 import os
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from model_repository_tools.repository.writer import RECORD
 from model_repository_tools.servable_build.declared import MODEL_SUFFIXES
+from model_repository_tools.servable_build.references import UNKNOWN, PathFinder, Use, imports, parse
 from model_repository_tools.sources.archives import SizeBudget
 from model_repository_tools.sources.exports import Export, servable_versions
+from tritongate_core.errors import UserError
 from tritongate_core.files import STAGING_SUFFIX, copy_file, link_file, list_files
 from tritongate_core.model_formats import recognise
 
@@ -21,24 +26,30 @@ _IGNORED_FOLDER_MARKERS = ("pyvenv.cfg", RECORD)  # A virtual environment, and a
 
 
 def find_files(export: Export, limit: int) -> dict[str, Path]:
-    """The servable's files and empty folders, and the sibling modules that it imports, by path from its parent."""
-    folder = export.path.parent
-    files = {f"{export.name}/{path.relative_to(folder)}": path for path in _walk(folder, export.version)}
-    unread, seen = list(files.values()), {export.name, folder.name}
-    while unread:
-        for name in _imports(unread.pop()) - seen:
-            seen.add(name)
-            found = _sibling_module(folder.parent, name)
-            files |= {str(path.relative_to(folder.parent)): path for path in found}
-            unread += found
+    """The files and empty folders, by path from the lowest folder that holds them all and the servable's own folder."""
+    folder = Path(os.path.abspath(export.path.parent))
+    own = list(_walk(folder, export.version))
+    outside = _find_outside(folder, own, {export.name, folder.name})
+    root = Path(os.path.commonpath([folder.parent, *(path.parent for path in outside)]))
+    own_name = folder.parent.relative_to(root) / export.name
+    files = {str(own_name / path.relative_to(folder)): path for path in own}
+    files |= {str(path.relative_to(root)): path for path in outside}
     SizeBudget(limit).check(sum(path.stat().st_size for path in files.values()))
     return dict(sorted(files.items()))
+
+
+def find_parent(export: Export, names: Collection[str]) -> Path:
+    """Where the servable's parent folder is among the names that `find_files` gave."""
+    parts = Path(os.path.abspath(export.path.parent)).parent.parts
+    endings = (Path(*parts[start:]) for start in range(1, len(parts) + 1))
+    return next(parent for parent in endings if str(parent / export.name / CONFIG_FILE) in names)
 
 
 def copy_files(export: Export, files: Mapping[str, Path], directory: Path) -> tuple[Path, list[Path]]:
     """Copy what `find_files` found. Return the copy's version folder, and the folders that must exist even if empty."""
     original = servable_versions(export.path.parent).get(export.version)
-    version_folder = directory / export.name / (original.name if original else str(export.version))
+    servable = directory / find_parent(export, files) / export.name
+    version_folder = servable / (original.name if original else str(export.version))
     folders = [version_folder, *(directory / name for name, path in files.items() if path.is_dir())]
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
@@ -86,37 +97,85 @@ def _walk(root: Path, version: int | None) -> Iterator[Path]:
     return visit(root, frozenset([os.path.realpath(root)]), models=True)
 
 
-def _imports(path: Path) -> set[str]:
-    """The top-level modules that a file imports, including inside functions."""
-    if path.suffix != ".py" or path.is_dir():
-        return set()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, RecursionError):
-        return set()  # If it is ever imported, the import will report the error.
-    names = []
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(aliases):
-                names += [alias.name for alias in aliases]
-            case ast.ImportFrom(str(module), level=0):
-                names.append(module)
-            case ast.Call(
-                ast.Attribute(attr="import_module") | ast.Name("import_module" | "__import__"),
-                [ast.Constant(str(module)), *_],
-            ):
-                names.append(module)
-    return {top for name in names if (top := name.partition(".")[0]).isidentifier()}
+def _find_outside(folder: Path, own: Iterable[Path], own_names: Collection[str]) -> set[Path]:
+    """Read the code until nothing more is found, since a module that is found may use further modules and files."""
+    trees: dict[Path, ast.Module] = {}
+    modules: set[Path] = set()
+    finder = PathFinder(folder.parent)
+    while unread := [path for path in (*own, *sorted(modules)) if _is_code(path) and path not in trees]:
+        trees |= {path: parse(path) for path in unread}
+        imported = {path: set(imports(tree)) for path, tree in trees.items()}
+        finder.read([(path, trees[path]) for path in _reachable(folder / CONFIG_FILE, imported)])
+        searched = [path for path, uses in finder.paths.items() if Use.SEARCH in uses and path.is_dir()]
+        for name in {name.partition(".")[0] for names in imported.values() for name in names}:
+            beside = [] if name in own_names else _module(folder.parent, name)
+            if beside and not _is_installed(name, folder.parent):
+                modules.update(beside)
+            modules.update(path for directory in searched for path in _module(directory, name))
+    data = (file for path, uses in finder.paths.items() for file in _used(path, uses, folder, finder.literals))
+    return {path for path in (*modules, *data) if not _is_around(path, folder)}
 
 
-def _sibling_module(directory: Path, name: str) -> list[Path]:
-    """The files of the module `name` in `directory`. As in MindSpore Serving, an installed module takes precedence."""
-    modules = [path for path in (directory / f"{name}.py", *directory.glob(f"{name}.*so")) if path.is_file()]
-    package = directory / name
-    if not (modules or package.is_dir()) or name.startswith(("__", "mindspore_serving")):
+def _is_code(path: Path) -> bool:
+    return path.suffix == ".py" and path.is_file()
+
+
+def _reachable(config: Path, imported: Mapping[Path, Collection[str]]) -> list[Path]:
+    """The modules that serving may run. A script for training or testing may lie among them, and names other data."""
+    found, words = [config], set[str]()
+    for module in found:
+        words.update(word for name in imported[module] for word in name.split("."))
+        named = (path for path in imported if (path.parent.name if path.stem == "__init__" else path.stem) in words)
+        found += [path for path in named if path not in found]
+    return found
+
+
+def _is_installed(name: str, directory: Path) -> bool:
+    """As in MindSpore Serving, an installed module takes precedence over one beside the servable."""
+    origin = getattr(importlib.util.find_spec(name), "origin", None)
+    return bool(origin and not (origin == f"{directory / name}.py" or Path(origin).is_relative_to(directory / name)))
+
+
+def _module(directory: Path, name: str) -> list[Path]:
+    """The files of the module or package `name` in `directory`."""
+    if not name.isidentifier() or name.startswith(("__", "mindspore_serving")):
         return []
-    installed = importlib.util.find_spec(name)
-    if installed and installed.origin and not Path(installed.origin).is_relative_to(directory / name):
-        return [path for path in modules if str(path) == installed.origin]
-    return [*modules, *(_walk(package, None) if package.is_dir() else ())]
+    files = [path for path in (directory / f"{name}.py", *directory.glob(f"{name}.*so")) if path.is_file()]
+    return [*files, *(_walk(directory / name, None) if (directory / name).is_dir() else ())]
+
+
+def _used(path: Path, uses: Collection[Use], folder: Path, literals: Iterable[str]) -> Iterator[Path]:
+    """What a copy needs for these uses of a path, which may have unknown parts. Raises UserError if that is lacking."""
+    if path.is_relative_to(folder):
+        return
+    needs_contents = Use.READ in uses or Use.OTHER in uses
+    if Use.WRITE in uses and not needs_contents:
+        path = path.parent
+    project = path.parent if path.name == UNKNOWN else path
+    if project in folder.parents:  # Never take a whole project along, but only the files in it that the code names.
+        named = (Path(os.path.normpath(project / text.lstrip("/"))) for text in literals if needs_contents)
+        matches = [file for file in named if os.path.isfile(file)]
+    else:
+        matches = list(map(Path, glob.glob(glob.escape(str(path)).replace(UNKNOWN, "*"))))
+    if (
+        not matches
+        and Use.READ in uses
+        and Use.TEST not in uses
+        and Use.WRITE not in uses
+        and path not in folder.parents
+    ):
+        shown = os.path.relpath(path, folder).replace(UNKNOWN, "*")
+        raise UserError(
+            f"its code reads {shown}, outside the servable's folder, and the build finds no such file to take along. "
+            "Build from a source that has it and spell out its name in the code, or move it into the servable's folder"
+        )
+    for match in matches:
+        if not match.is_dir():
+            yield match
+        elif not _is_around(match, folder):
+            yield from _walk(match, None) if needs_contents else [match]
+
+
+def _is_around(path: Path, folder: Path) -> bool:
+    """Whether the path is in the servable's own folder, or is one of the folders that hold that."""
+    return path.is_relative_to(folder) or path in folder.parents

@@ -18,7 +18,7 @@ from model_repository_tools.servable_build.declared import ModelFile, find_model
 from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tritongate_core.contract import parameters, rows
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, shorten
 from tritongate_core.manifest import Manifest, Method, SignatureSpec, TensorSpec, model_name
 from tritongate_core.model_formats import BY_NAME, SERVABLE_BACKEND
 from tritongate_core.tensor import STRING
@@ -26,6 +26,15 @@ from tritongate_core.tensor import STRING
 _DEFAULT_BATCH_SIZE = 64
 _Bound = Mapping[str, tuple[BoundGraph, ...]]
 """The subgraphs of each declared model, by its key."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Servable:
+    definition: Definition
+    models: Sequence[ModelFile]
+    parent: Path
+    outside: Sequence[str]
+    """The files that were taken along from outside its folder."""
 
 
 def build_servable(
@@ -40,13 +49,15 @@ def build_servable(
     """Build from a copy of `files`, so that a file which Triton would lack already fails the build."""
     directory = scratch / DIRECTORY
     folder, empty_folders = contents.copy_files(export, files, directory)
-    definition = read_definition(directory, export.name)
+    definition = read_definition(folder.parent.parent, export.name)
     contents.remove_other_files(directory, files)  # The import wrote them, and will again in each worker.
-    models = find_models(folder, definition)
-    environment = {name: value for model in models for name, value in BY_NAME[model.format].environment}
+    own = folder.parent.relative_to(directory)
+    outside = [name for name, path in files.items() if path.is_file() and not Path(name).is_relative_to(own)]
+    servable = _Servable(definition, find_models(folder, definition), own.parent, outside)
+    environment = {name: value for model in servable.models for name, value in BY_NAME[model.format].environment}
     with FrameworkProcess(environment) as fresh_child:  # It starts only if it is called.
         process = fresh_child if environment else child
-        reports = process.call(_build_models, service, export.version, build_id, definition, models, scratch, staging)
+        reports = process.call(_build_models, service, export.version, build_id, servable, scratch, staging)
     for path in empty_folders:
         (staging / reports[0].name / "1" / path.relative_to(scratch)).mkdir(parents=True, exist_ok=True)
     return reports
@@ -56,12 +67,12 @@ def _build_models(
     service: ServiceConfig,
     version: int,
     build_id: str,
-    definition: Definition,
-    models: Sequence[ModelFile],
+    servable: _Servable,
     scratch: Path,
     staging: Path,
 ) -> list[ModelReport]:
     """Runs in the child process, because it loads the declared models. The model of the stages comes first."""
+    definition, models = servable.definition, servable.models
     parts = ["servable", *(f"model{number}_{Path(model.file).stem}" for number, model in enumerate(models))]
     common = Manifest(
         service=service.name,
@@ -84,7 +95,7 @@ def _build_models(
         contents.link_duplicates(model.path, plan.artifact)
         plans.append(plan)
     graphs.check_tensor_counts(definition, bound)
-    plans.insert(0, _plan_stages(common, definition, bound, service, scratch / DIRECTORY))
+    plans.insert(0, _plan_stages(common, servable, bound, service, scratch / DIRECTORY))
     for plan in plans:
         write_model(plan, staging)
     return [plan.report for plan in plans]
@@ -113,9 +124,10 @@ def _plan_declared_model(
 
 
 def _plan_stages(
-    common: Manifest, definition: Definition, bound: _Bound, service: ServiceConfig, directory: Path
+    common: Manifest, servable: _Servable, bound: _Bound, service: ServiceConfig, directory: Path
 ) -> ModelPlan:
     """The Triton model that clients call. It runs on the CPU, whichever device the declared models use."""
+    definition = servable.definition
     methods = all_methods(definition, bound)
     all_graphs = [graph for subgraphs in bound.values() for graph in subgraphs]
     stage_sizes = [stage.batch_size or 1 for method in methods for stage in method.stages]
@@ -137,13 +149,15 @@ def _plan_stages(
         policy=policy,
     )
     notes = tuple(f"it needs the Triton model {name}" for name in manifest.requires)
+    if outside := shorten(", ".join(servable.outside), 300):
+        notes += (f"its code uses files from outside its folder, which are copied too: {outside}",)
     warnings = tuple(dict.fromkeys(definition.notes))
     warmup = "none: a build runs no stage function"
     return ModelPlan(
         report=ModelReport(manifest.models[0], manifest, reason, warmup, (), notes, warnings=warnings),
         backend=SERVABLE_BACKEND,
         artifact=directory,
-        parameters={parameters.BINDING: Binding(definition.name, bound).dumps()},
+        parameters={parameters.BINDING: Binding(definition.name, bound, str(servable.parent)).dumps()},
         instances=service.scheduling.instances or 1,
         batch_delay_us=service.scheduling.batch_delay_us or 0,
     )

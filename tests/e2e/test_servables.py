@@ -1,5 +1,7 @@
 """Servables inside the real Triton, called through its own gRPC."""
 
+import shutil
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -46,10 +48,27 @@ SPLIT = """
         y = register.call_servable(x)
         return y
 """
+IN_A_PROJECT = """
+    import sys
+    from pathlib import Path
+    from mindspore_serving.worker import register
+
+    ROOT = Path(__file__).absolute().parents[2]
+    sys.path.append(str(ROOT))
+    import project
+
+    def shift(x):
+        return x * project.FACTOR + float((ROOT / "offset.txt").read_text())
+
+    @register.register_method(output_names=["y"])
+    def run(x):
+        return register.add_stage(shift, x, outputs_count=1)
+"""
 FLEET = """
 services:
   - {source: unruly, deadline_ms: 3000}
   - {source: lookup, instances: 2}
+  - source: shop/deploy/shifted
   - source: split
     distributed: {model: mlp.1.model0_mlp, inputs: [inputs0], outputs: ["3"], batch_size: 32}
 """
@@ -59,6 +78,8 @@ services:
 def port(tmp_path_factory):
     folder = tmp_path_factory.mktemp("servables") / "模型"
     write_servable(folder / "unruly", UNRULY, {"../model.py": "shout = str.upper", "标签.txt": "é猫"})
+    project = {"../../project.py": "FACTOR = 2", "../../offset.txt": "100"}
+    write_servable(folder / "shop/deploy/shifted", IN_A_PROJECT, project)
     write_servable(folder / "split", SPLIT)
     write_servable(folder / "lookup", LOOKUP)
     write_onnx(
@@ -74,6 +95,7 @@ def port(tmp_path_factory):
     samples = [SAMPLES / name for name in ("add", "mlp", "scale")]
     commands.run("build", folder / "fleet.yaml", *samples, "-o", folder / "repository")
     (folder / "model.py").unlink()  # The repository must hold all that it needs.
+    shutil.rmtree(folder / "shop")
     with commands.triton(folder / "repository") as running:
         yield running.port
 
@@ -148,3 +170,8 @@ def test_the_worker_outlives_an_unruly_stage(port, how):
     (failed,) = call_triton(port, "unruly.1.servable", [row("run", how)])
     assert failed.code == 3 and failed.text.startswith("Call Function 'unruly.act' Failed, method: 'run'")
     assert call_triton(port, "unruly.1.servable", [row("run", "after")]) == [["AFTER", process]]
+
+
+def test_a_servable_imports_and_reads_from_its_project(port):
+    ((y,),) = call_triton(port, "shifted.1.servable", [row("run", [1.0, 2.0])])
+    assert y.tolist() == [102, 104]

@@ -1,6 +1,6 @@
 """What the build tells the workers: the servable's folder, and the Triton model behind each declared model.
 
-It is one JSON value in the config's `parameters`, and a stored format: docs/reference/servables.md specifies it.
+It is a stored format: one JSON object in the config's `parameters`, with `format` and the fields of `Binding`.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from .mindspore_api.definition import Definition, MethodDefinition, model_method
 
 FORMAT = 1
 DIRECTORY = "servables"
-"""A folder in the Triton model's version folder. It holds the servable, and the sibling modules that it imports."""
+"""A folder in the Triton model's version folder. It holds the servable, and what its code uses around that."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ class BoundGraph:
 class Binding:
     name: str
     models: Mapping[str, tuple[BoundGraph, ...]]
+    """The subgraphs of each declared model, by its key."""
+    parent: str = "."
+    """The folder in DIRECTORY that holds the servable's. It lies deeper if the code uses files from further up."""
 
     def dumps(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, separators=(",", ":"))
@@ -62,7 +65,8 @@ class Binding:
         value = json.loads(text)
         if value["format"] != FORMAT:
             raise LoadError(f"it has format {value['format']!r}, and this backend reads {FORMAT}; upgrade the backend")
-        return Binding(value["name"], {key: tuple(map(_read_graph, graphs)) for key, graphs in value["models"].items()})
+        models = {key: tuple(map(_read_graph, graphs)) for key, graphs in value["models"].items()}
+        return Binding(value["name"], models, value.get("parent", "."))
 
 
 def _read_graph(fields: Mapping[str, Any]) -> BoundGraph:

@@ -81,7 +81,7 @@ def _explain(error: BaseException, registry: Registry) -> str:
     elif isinstance(error, TypeError | AttributeError) and "'Placeholder'" in cause:
         cause += "; a method's body only connects stages, so do this in a function and pass that to add_stage"
     elif isinstance(error, FileNotFoundError):
-        cause += "; only the servable's own folder travels with it, so keep the file there and find it from __file__"
+        cause += "; keep the file in the servable's folder, or build its path from __file__ and literal names"
     elif isinstance(error, SystemExit):
         cause = f"it calls sys.exit({error.code!r}) when it is imported"
     elif isinstance(error, BatchTimeout):

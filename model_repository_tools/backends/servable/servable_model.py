@@ -48,7 +48,7 @@ class ServableModel:
         if manifest is None:
             raise LoadError("its config has no manifest; build the servable with `tritongate build`")
         bound = binding.Binding.loads(deployment.parameters[parameters.BINDING])
-        directory = deployment.version_folder / binding.DIRECTORY
+        directory = deployment.version_folder / binding.DIRECTORY / bound.parent
         self._loaded = contextlib.ExitStack()  # Never closed: a stage may import modules at any time.
         registry = self._loaded.enter_context(loading.load(directory, bound.name))
         own = own_methods(manifest.methods)

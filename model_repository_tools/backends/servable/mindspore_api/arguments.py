@@ -43,10 +43,19 @@ def distinct(name: str, value: Any, check: Callable[[str, Any], _T]) -> tuple[_T
 
 
 class DeviceOptions:
-    """`CPUDeviceInfo`, `AclOptions` and the like. They tune MindSpore's own runtimes, so they are ignored."""
+    """`AclOptions` and the like. Most only tune MindSpore's runtimes, and are ignored. Two change a model's answers."""
 
     def __init__(self, **options: Any) -> None:
-        pass
+        if options.get("insert_op_cfg_path"):
+            raise RuntimeError(
+                "insert_op_cfg_path makes Ascend preprocess the model's input, which nothing here would do; "
+                "do that in a stage function, and remove the option"
+            )
+        if options.get("output_type", "FP32") != "FP32":
+            raise RuntimeError(
+                "output_type makes Ascend convert the model's outputs, which nothing here would do; "
+                "convert them in a stage function, and remove the option"
+            )
 
 
 class Context:

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tritongate_core.contract.rows import Failure
 from tritongate_core.model_formats import FORMATS
@@ -275,11 +275,20 @@ def call_postprocess_pipeline(postprocess_fun: Callable[..., Any], *args: Placeh
     return _add_legacy_stage("call_postprocess_pipeline", postprocess_fun, args)
 
 
-def call_servable(*args: Placeholder) -> Any:
+def call_servable(*args: Placeholder, subgraph: int = 0) -> Any:
+    if subgraph:
+        refuse_pipeline()
     keys = list(_current_registry().definition.models)
     if len(keys) != 1:
         raise RuntimeError(f"call_servable needs exactly one model declared above it, not {len(keys)}; use add_stage")
     return _add_legacy_stage("call_servable", Model(keys[0]), args)
+
+
+def refuse_pipeline(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "PipelineServable, register_pipeline and call_servable's subgraph existed only in MindSpore Serving 1.3 and "
+        "1.4. Make the pipeline a stage function that calls model.call(..., subgraph=N), as later releases do"
+    )
 
 
 def _add_legacy_stage(name: str, stage: Any, args: Sequence[Placeholder]) -> Any:

@@ -19,7 +19,8 @@ _REGISTER = (
     "register",
     """declare_model Model register_method add_stage Context declare_servable call_servable call_preprocess
     call_postprocess call_preprocess_pipeline call_postprocess_pipeline CPUDeviceInfo=DeviceOptions
-    GPUDeviceInfo=DeviceOptions AscendDeviceInfo=DeviceOptions GpuOptions=DeviceOptions AclOptions=DeviceOptions""",
+    GPUDeviceInfo=DeviceOptions AscendDeviceInfo=DeviceOptions GpuOptions=DeviceOptions AclOptions=DeviceOptions
+    PipelineServable=refuse_pipeline register_pipeline=refuse_pipeline""",
 )
 _VISION = ("vision", "HWC2CHW CenterCrop Decode Inter Normalize Rescale Resize")
 _SERVING_MODULES: _Modules = {
@@ -27,6 +28,10 @@ _SERVING_MODULES: _Modules = {
     "mindspore_serving.server": _PACKAGE,
     "mindspore_serving.server.register": _REGISTER,
     "mindspore_serving.server.distributed": ("register", "declare_servable=declare_distributed"),
+    # Up to MindSpore Serving 1.2.
+    "mindspore_serving.worker": _PACKAGE,
+    "mindspore_serving.worker.register": _REGISTER,
+    "mindspore_serving.worker.distributed": ("register", "declare_distributed_servable=declare_distributed"),
 }
 _MINDSPORE_MODULES: _Modules = {
     "mindspore": _PACKAGE,
