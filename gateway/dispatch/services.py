@@ -144,7 +144,8 @@ class Service:
 
 
 def read_model(config: Any, version: int) -> TritonModel:
-    text = _parameter(config, parameters.MANIFEST)
+    amended = parameters.read_amendment(config.instance_group[0].name) if config.instance_group else ""
+    text = amended or _parameter(config, parameters.MANIFEST)
     native = config.runtime != parameters.OUR_RUNTIME
     model_format = model_formats.BY_BACKEND.get(config.backend)
     return TritonModel(

@@ -19,9 +19,8 @@ class WorkerSettings:
     triton: list[str]
     max_body_bytes: int
     workers: int
-    generation: int = field(default=0, compare=False)
-    """Grows with each save. A worker reports it as SETTINGS_HELD, once it uses these settings and has read Triton's
-    index again."""
+    generation: int = 0
+    """A worker reports it as SETTINGS_HELD, once it uses these settings and has read Triton's index after them."""
     tokens: list[str] = field(default_factory=list, repr=False)
     service_tokens: dict[str, list[str]] = field(default_factory=dict, repr=False)
     """Workers reload the tokens when the file is saved again. Any field not marked so needs a restart."""

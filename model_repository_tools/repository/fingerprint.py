@@ -4,15 +4,32 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import model_repository_tools
 import tritongate_core
+from model_repository_tools.repository.source_copy import VersionSource
 from model_repository_tools.sources import tf_serving_config
 from model_repository_tools.sources.exports import Export
-from model_repository_tools.sources.service import ServiceConfig, Versions
+from model_repository_tools.sources.service import Scheduling, ServiceConfig, Versions
 from tritongate_core.files import digest_files
+from tritongate_core.manifest import Policy
+
+
+class Fingerprint(NamedTuple):
+    """Its text is in the build record. That of an earlier release never matches, so its builds are no cache."""
+
+    export: str
+    """The hash of the export's files."""
+    model: str
+    """The hash of all that the running model depends on: the export, our code, and the settings that it needs."""
+    settings: str
+    """The hash of all settings."""
+
+    def __str__(self) -> str:
+        return "-".join(self)
 
 
 def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
@@ -34,17 +51,42 @@ def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
         declared_open=False,
         token_doubt=None,
         notes=(),
+        warnings=(),
+        unserved=None,
     )
 
 
-def fingerprint_version(settings: ServiceConfig, version: int, files: Mapping[str, Path], sample: Path | None) -> str:
-    """`files` are the export's, by names that do not depend on where it is stored."""
-    parts = [_digest_own_code(), repr(settings), str(version)]
-    for name, path in files.items():
-        parts.append(f"{name} {os.access(path, os.X_OK)} {path.is_dir() or digest_files(path, [path])}")
-    others = (sample, *map(Path, settings.op_libraries))
+def fingerprint_version(service: ServiceConfig, source: VersionSource) -> Fingerprint:
+    settings, files = version_settings(service, source.export), source.files
+    export = _digest(
+        f"{name} {os.access(path, os.X_OK)} {path.is_dir() or digest_files(path, [path])}"
+        for name, path in files.items()
+    )
+    others = (source.sample_file, *map(Path, settings.op_libraries))
+    parts = [_digest_own_code(), repr(_needed_by_model(settings)), str(source.export.version), export]
     parts += [digest_files(file.parent, [file]) for file in others if file and file.is_file()]
-    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
+    return Fingerprint(export, _digest(parts), _digest([repr(settings)]))
+
+
+def _needed_by_model(settings: ServiceConfig) -> ServiceConfig:
+    """Without the settings that only the gateway reads. The deadline stays, since a model's watchdog needs it."""
+
+    def without_queue(scheduling: Scheduling) -> Scheduling:
+        return dataclasses.replace(scheduling, max_queue=None)
+
+    own = {name: without_queue(scheduling) for name, scheduling in settings.signature_scheduling.items()}
+    return dataclasses.replace(
+        settings,
+        policy=Policy(deadline_ms=settings.policy.deadline_ms),
+        labels={},
+        default_signature=None,
+        scheduling=without_queue(settings.scheduling),
+        signature_scheduling={name: scheduling for name, scheduling in own.items() if scheduling != Scheduling()},
+    )
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 @functools.cache

@@ -82,7 +82,7 @@ def test_edits_add_change_and_remove_services_and_lose_no_request(tmp_path):
 
 def test_a_group_loses_no_call_while_its_members_are_replaced_even_by_one_that_cannot_load(tmp_path):
     def write_yaml(*entries):
-        services = [{"source": "two.onnx", "group": "g"} | entry for entry in entries]
+        services = [{"source": "two.onnx", "group": "g", "group_weight": 1} | entry for entry in entries]
         (tmp_path / "fleet.yaml").write_text(json.dumps({"services": services}))
 
     models.times(tmp_path / "two.onnx", 2)
@@ -131,10 +131,15 @@ def test_a_restart_and_a_rollback_take_their_builds_from_the_repository(tmp_path
         assert "error" not in server.output
 
 
-def test_a_service_answers_while_another_still_loads_and_a_version_that_does_not_load_is_passed_over(tmp_path):
+def test_a_service_answers_while_another_still_loads_and_a_killed_load_is_repeated_but_a_failed_one_passed_over(
+    tmp_path,
+):
     source = f"""
     import os, sys, time
     if "triton_python_backend_utils" in sys.modules:
+        if not os.path.exists({str(tmp_path / "killed")!r}):
+            open({str(tmp_path / "killed")!r}, "w").close()
+            os.kill(os.getpid(), 9)
         while not os.path.exists({str(tmp_path / "go")!r}):
             time.sleep(0.05)
         if "/slow.2." in __file__:
@@ -155,6 +160,7 @@ def test_a_service_answers_while_another_still_loads_and_a_version_that_does_not
         assert [server.client().get(path).status for path in ("/readyz", "/api/predict/slow")] == [503, 503]
         (tmp_path / "go").touch()
         server.wait_for_output("Ready on")
+        assert "is not healthy; trying again in 1 s" in server.output
         assert "only Triton notices this" in server.output
         assert "slow (version 1, no token)" in server.output
         assert server.client().get("/readyz").status == 200

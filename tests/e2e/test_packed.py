@@ -208,6 +208,17 @@ def test_signatures_share_their_state_and_a_filtered_call_has_no_other_effect(se
     assert native_rules.read_config(folder / "repository/counter.1").instance_group[0].count == 1
 
 
+def test_a_graph_keeps_its_state_when_a_setting_that_only_the_gateway_reads_is_edited(server, triton, folder):
+    client, one = server.client(), {"x": np.array(1, np.float32)}
+    total = client.predict("counter", one, "add")["total"]
+    edited = {"source": "counter", "concurrency": 8, "instances": 2, "rate_limit": 1000, "labels": {"stable": 1}}
+    (folder / "edited.yaml").write_text(json.dumps({"services": [edited]}))
+    commands.run("build", folder / "edited.yaml", "--target", "tritongate", "-o", folder / "repository")
+    triton.wait_for_output("counter.1 has its new settings, and keeps its state")
+    commands.wait_for(lambda: client.get("/v1/models/counter/labels/stable").status == 200)
+    assert client.predict("counter", one, "add")["total"] == total + 1
+
+
 def test_a_short_call_passes_a_long_one(server):
     def call(steps):
         return client.predict("slow", {"x": np.float32([steps]), "steps": np.array(steps)})["y"].tolist()

@@ -1,22 +1,30 @@
 """What `serve` decides: which files count, which version to fall back to, whose token is whose."""
 
+import dataclasses
 import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from gateway.metrics.counts import Counts
+from gateway.metrics.declared import SETTINGS_HELD
 from gateway.server.settings import WorkerSettings
-from model_repository_tools.build import BuiltService
-from model_repository_tools.sources.service import ServiceConfig, Versions
+from model_repository_tools.build import BuildError, build
+from model_repository_tools.formats.child import FrameworkProcess
+from model_repository_tools.sources.service import ServiceConfig, Target, Versions
+from tests.support import commands, models
 from tests.support.settings import worker_settings
-from tritongate.supervisor.fleet.builder import Build, without_versions
+from tritongate.supervisor.fleet import fleet, sources
+from tritongate.supervisor.fleet.builder import Build, Builder
 from tritongate.supervisor.fleet.fleet import Fleet
 from tritongate.supervisor.fleet.sources import WatchedSource
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process import file_changes
 from tritongate.supervisor.triton.incidents import Incidents
-from tritongate.supervisor.triton.services import LoadOutcome, Update
-from tritongate_core.errors import UserError
+from tritongate.supervisor.triton.repository import ModelFolder
+from tritongate_core.errors import TransientError, UserError
 from tritongate_core.processes import cuda_environment
 
 
@@ -24,7 +32,8 @@ from tritongate_core.processes import cuda_environment
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
-    monkeypatch.setattr(file_changes, "time", clock)
+    for module in (file_changes, sources, fleet):
+        monkeypatch.setattr(module, "time", clock)
     return clock
 
 
@@ -63,55 +72,138 @@ def test_a_data_file_is_watched_whatever_its_name_and_even_while_it_is_missing(s
         assert settle(clock, watched.changes.poll)
 
 
+def test_a_version_that_grows_in_place_is_left_out_until_it_has_long_been_still(tmp_path, clock):
+    for version in "12":
+        (tmp_path / version).mkdir()
+    vocabulary = tmp_path / "2/vocabulary"
+    vocabulary.write_text("half")
+    watched, builds = WatchedSource(str(tmp_path)), {}
+    for second in range(1, 60):
+        clock.now = second
+        if second == 1:
+            vocabulary.write_text("half and more")
+        if second == 10:
+            (tmp_path / "staged").mkdir()
+            (tmp_path / "staged/vocabulary").write_text("whole")
+            (tmp_path / "staged").rename(tmp_path / "3")
+        if watched.changes.poll():
+            builds[second] = set(watched.growing)
+    assert builds == {3: {2}, 12: {2}, 33: set()}
+
+
+class Parts:
+    """A fleet of one service, with stand-ins for its builder and for a reconciler that loads everything at once."""
+
+    def __init__(self, folder, build):
+        self.source, self.wanted, self.actual = folder / "source", [], {}
+        self.source.mkdir()
+        self.service = ServiceConfig("m", str(self.source))
+        self.gateway = WorkerConfig(worker_settings(starting=["m"]), TokenSources([], [self.service], []), None, folder)
+        builder = types.SimpleNamespace(build=build, has_built=bool, release_memory=list, remove=print)
+        self.fleet = Fleet([self.service], builder, self, self.gateway, Incidents(folder), ())
+
+    def want(self, models):
+        self.wanted.append([model.name for model in models])
+
+    def loaded(self):
+        return [model(name) for name in self.wanted[-1]] if self.wanted else []
+
+    def is_settled(self, service):
+        return True
+
+    def will_retry(self, service=None):
+        return False
+
+
+def model(name):
+    return ModelFolder(Path(name), frozenset(), None, None)
+
+
 def test_a_build_from_a_source_that_changed_meanwhile_is_not_loaded(tmp_path, clock):
-    source, outcomes, loaded = tmp_path / "source", iter(["first", "changes", "fails", "succeeds"]), []
-    source.mkdir()
+    outcomes = iter(["m.1", "m.2", "fails", "m.3"])
 
-    def build(service, *_):
-        if (outcome := next(outcomes)) in ("changes", "fails"):
-            (source / outcome).touch()
-        return None if outcome == "fails" else Build(BuiltService(service, (), True, [outcome]), {}, frozenset())
+    def build(*_, hurry):
+        if (outcome := next(outcomes)) in ("m.2", "fails"):
+            (parts.source / outcome).touch()
+        return Build((), [BuildError("bad")]) if outcome == "fails" else Build([model(outcome)], ())
 
-    def update(_, models, quiet):
-        done = Update(models, quiet)
-        done.loaded.set_result(LoadOutcome({"m.1": None}, {}))
-        return done
-
-    builder = types.SimpleNamespace(build=build, has_built=lambda _: False, release_memory=lambda: None)
-    gateway = WorkerConfig(worker_settings(), TokenSources([], [], []), None, tmp_path)
-    triton = types.SimpleNamespace(update=update, incidents=Incidents(tmp_path))
-    fleet = Fleet(builder, triton, gateway, lambda one: loaded.extend(one.notes), ())
-    fleet.start([ServiceConfig("m", str(source))])
-    (source / "model").touch()
+    parts = Parts(tmp_path, build)
+    parts.fleet.follow_changes()
+    (parts.source / "model").touch()
     for _ in range(3):
-        settle(clock, fleet.follow_changes)
-    assert loaded == ["first", "succeeds"]
+        settle(clock, parts.fleet.follow_changes)
+    assert parts.wanted == [["m.1"], ["m.3"]]
+
+
+def test_a_build_that_was_killed_is_tried_again_with_a_growing_pause(tmp_path, clock):
+    attempts, opened = [], []
+
+    def build(*_, hurry):
+        attempts.append((clock.now, hurry))
+        return Build([model("m.1")], ()) if len(attempts) == 5 else Build((), [BuildError("", [TransientError()])])
+
+    parts = Parts(tmp_path, build)
+    for clock.now in range(60):
+        parts.fleet.follow_changes()
+        opened += [clock.now] * (not parts.gateway.settings.starting)
+        assert parts.fleet.expects_a_model() or parts.wanted
+    assert attempts == [(0, False), (1, False), (3, True), (7, True), (15, True)]
+    assert (opened[0], parts.wanted) == (3, [["m.1"]])
+
+
+def test_an_added_service_is_not_loaded_until_the_workers_hold_its_tokens(tmp_path):
+    parts = Parts(tmp_path, lambda service, *_, hurry: Build([model(f"{service.name}.1")], ()))
+    parts.fleet.follow_changes()
+    (worker := Counts(tmp_path)).set(SETTINGS_HELD, {(): 0})
+    with ThreadPoolExecutor() as pool:
+        edit = pool.submit(parts.fleet.edit, [parts.service, ServiceConfig("new", "", tokens=("s3",))], [])
+        commands.wait_for(lambda: WorkerSettings.load(tmp_path).generation)
+        saved, wanted_before = WorkerSettings.load(tmp_path), list(parts.wanted)
+        worker.set(SETTINGS_HELD, {(): saved.generation})
+        edit.result()
+    assert (saved.service_tokens, wanted_before) == ({"new": ["s3"]}, [["m.1"]])
+    assert parts.wanted[-1] == ["m.1", "new.1"]
 
 
 @pytest.mark.parametrize(
     ("versions", "broken", "served", "expected"),
     [
-        (Versions(), {4}, (), (3,)),
-        (Versions(), {3, 4}, (), (2,)),
-        (Versions(), {1, 2, 3, 4}, (), None),
-        (Versions(2), {4}, (), (2, 3)),
-        (Versions(None), {2}, (), (1, 3, 4)),
-        (Versions(0, (1, 4)), {4}, (), (1,)),
-        (Versions(0, (4,)), {4}, (), None),
-        (Versions(), {4}, (2,), (3,)),
-        (Versions(), {4}, (4,), None),  # Its files are being replaced, and the loaded ones still answer.
-        (Versions(), {4}, (5,), None),
-        (Versions(1, (2,)), {2}, (4,), None),
+        (Versions(), {4}, (), [3]),
+        (Versions(), {3, 4}, (), [2]),
+        (Versions(), {1, 2, 3, 4}, (), []),
+        (Versions(2), {4}, (), [2, 3]),
+        (Versions(None), {2}, (), [1, 3, 4]),
+        (Versions(0, (1, 4)), {4}, (), [1]),
+        (Versions(0, (4,)), {4}, (), []),
+        (Versions(), {4}, (2,), [3]),
+        (Versions(), {4}, (4,), []),  # Its files are being replaced, and the loaded ones still answer.
+        (Versions(), {4}, (5,), []),
+        (Versions(1, (2,)), {2}, (4,), []),
     ],
 )
-def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(versions, broken, served, expected):
-    wanted = without_versions(ServiceConfig("m", "", versions=versions), [1, 2, 3, 4], frozenset(broken), served)
-    assert (wanted and wanted.versions) == (expected and Versions(0, expected))
+def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(
+    versions, broken, served, expected, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    for version in (1, 2, 3, 4):
+        file = models.times(tmp_path / f"m/{version}/model.onnx", version)
+        if version in broken:
+            file.write_text("broken")
+    service = ServiceConfig("m", str(tmp_path / "m"), versions=versions)
+    builder = Builder(None, tmp_path, 1 << 20, lambda _: None)
+    build = builder.build(service, WatchedSource(service.location), served, (), hurry=True)
+    assert [model.key.version for model in build.models] == expected
 
 
-def test_a_label_of_a_broken_version_is_dropped_rather_than_moved():
-    service = ServiceConfig("m", "", labels={"stable": 1, "canary": 2})
-    assert without_versions(service, [1, 2], frozenset({2}), ()).labels == {"stable": 1}
+def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    service, repository = ServiceConfig("m", str(models.times(tmp_path / "m.onnx", 2))), tmp_path / "portable"
+    list(build([service], repository, 1 << 20))
+    before, packed = file_changes.snapshot(repository), dataclasses.replace(service, target=Target.TRITONGATE)
+    builder = Builder(str(repository), tmp_path, 1 << 20, lambda _: None)
+    assert [one.name for one in builder.build(packed, WatchedSource(""), (), (), hurry=True).models] == ["m.1"]
+    builder.remove("m")
+    assert file_changes.snapshot(repository) == before
 
 
 def test_an_empty_token_in_quotes_is_refused(tmp_path):
@@ -125,9 +217,8 @@ def test_a_service_stays_closed_when_its_token_is_deleted_and_until_it_has_left(
     config = WorkerConfig(worker_settings(), TokenSources([], [guarded], [], all_known=True), None, tmp_path)
     config.set_services([bare], [])
     assert WorkerSettings.load(tmp_path).service_tokens["m"] not in ([], ["old"])
-    config.set_services([], [], leaving=[bare])
     assert config.is_protected("m")
-    config.forget_service("m")
+    config.set_services([])
     config.set_services([bare], [])
     assert WorkerSettings.load(tmp_path).service_tokens == {}
 

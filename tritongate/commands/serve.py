@@ -3,7 +3,7 @@
 import contextlib
 import ipaddress
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -16,54 +16,18 @@ from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, services, summary
 from tritongate.commands.cutover_notes import CutoverNotes
 from tritongate.commands.options import ServeOptions
+from tritongate.commands.services import WatchedSettings
 from tritongate.supervisor.gateway import status, tokens
 from tritongate.supervisor.gateway.config import TlsFiles, WorkerConfig
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
-from tritongate.supervisor.gateway.workers import WorkerPool
+from tritongate.supervisor.gateway.workers import LocalGateways, WorkerPool
 from tritongate.supervisor.process import children, ports
-from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate.supervisor.triton import installation
+from tritongate.supervisor.triton.incidents import Incidents
 from tritongate_core.errors import UserError
 
 _WARN_AFTER_SECONDS = 5
-_SETTINGS_QUIET_SECONDS = 1.0
 _WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-class _Settings:
-    """The services and tokens, from the command line and the settings files that it leads to."""
-
-    def __init__(self, options: ServeOptions) -> None:
-        self._options = options
-        self.reading = services.read(options)
-        self._changes = ChangeDetector(lambda: snapshot(*self.reading.files), _SETTINGS_QUIET_SECONDS)
-        services.report(self.reading)
-
-    @property
-    def names(self) -> set[str]:
-        """Of the services, and of their EAS groups."""
-        return {name for one in self.reading.services for name in (one.name, one.policy.group) if name}
-
-    def follow_edits(
-        self,
-        apply: Callable[[Sequence[ServiceConfig], Sequence[str]], object],
-        on_broken: Callable[[], None] = lambda: None,
-    ) -> None:
-        if not self._changes.poll():
-            return
-        self.reading = services.read(self._options, self.reading)
-        if self._changes.changed_again():  # Or the edit names another file. Either way, the next poll reads again.
-            return
-        services.report(self.reading)
-        # An empty YAML is valid, but is far more likely a save that failed than a wish to remove its services.
-        emptied = [path for path in self._options.yaml_files if any(not file.size for file in snapshot(path))]
-        for path in emptied:
-            console.error(f"{path} is empty; to serve none of its services, write `services: []`")
-        if self.reading.errors or emptied:
-            console.error("the edit is not applied, and every service stays as it was")
-            on_broken()
-        else:
-            apply(self.reading.services, self.reading.tokens)
 
 
 @dataclass(frozen=True)
@@ -91,16 +55,16 @@ def run(options: ServeOptions) -> int:
     if options.triton and "triton_metrics_port" in options.overridden:
         console.warn("--triton-metrics-port is ignored with --triton; scrape that Triton's own port")
     installation.libpython()  # The listener embeds Python, so it needs the shared library just as Triton does.
-    settings = _Settings(options)
+    settings = WatchedSettings(options)
     if settings.reading.errors and (options.triton or not settings.reading.services):
         return 1
-    if not (options.triton or settings.reading.services):
+    if not (options.triton or settings.reading.services or settings.reading.files):
         raise UserError(services.NO_SOURCE)
     with children.open_workspace(runs_triton=not options.triton) as workspace:
         return (_serve_remote if options.triton else _serve_embedded)(options, settings, workspace)
 
 
-def _serve_remote(options: ServeOptions, settings: _Settings, workspace: children.Workspace) -> NoReturn:
+def _serve_remote(options: ServeOptions, settings: WatchedSettings, workspace: children.Workspace) -> NoReturn:
     with _run_gateway(options, options.triton, settings.reading.services, workspace) as gateway:
 
         def read_names() -> set[str] | None:
@@ -111,7 +75,8 @@ def _serve_remote(options: ServeOptions, settings: _Settings, workspace: childre
 
         def check() -> None:
             gateway.check()
-            settings.follow_edits(gateway.config.set_services)
+            if (edit := settings.poll()) and not edit.errors:
+                gateway.config.set_services(edit.services, edit.tokens)
             notes.show(gateway.config.settings)
 
         gateway.warn_if_open([""])  # Triton may hold any service, so only a token for all of them counts.
@@ -129,58 +94,59 @@ def _serve_remote(options: ServeOptions, settings: _Settings, workspace: childre
         children.check_forever(check)
 
 
-def _serve_embedded(options: ServeOptions, settings: _Settings, workspace: children.Workspace) -> NoReturn:
+def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace: children.Workspace) -> NoReturn:
     installed = installation.find()
     # These need psutil, which a gateway-only install lacks.
     from tritongate.supervisor.fleet.builder import Builder
     from tritongate.supervisor.fleet.fleet import Fleet
     from tritongate.supervisor.triton import lifecycle, server
-    from tritongate.supervisor.triton.services import ServiceRepository
+    from tritongate.supervisor.triton.reconciler import Reconciler
+    from tritongate.supervisor.triton.repository import PrivateRepository
 
-    output, socket = Path(options.repository or workspace.folder / "repository"), workspace.folder / "triton"
     tempfile.tempdir = str(workspace.folder)  # So that the downloads of a killed build are removed too.
     own_paths = [path for path in (options.record, options.access_log, options.triton_log, options.repository) if path]
-    first = settings.reading.services
+    first, link = settings.reading.services, workspace.folder / "triton"
 
     # The workers start first, so that a taken port fails at once and /healthz answers meanwhile.
     # Triton starts after them but must also stop after them, so that they can drain. Hence the outer stack.
-    with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{socket}"], first, workspace) as gateway:
+    with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{link}"], first, workspace) as gateway:
+        config, incidents = gateway.config, Incidents(workspace.folder)
         gateway.warn_if_open([one.name for one in first if not one.policy.token_required])
         notes = CutoverNotes(lambda: settings.names)
-        notes.show(gateway.config.settings)
+        notes.show(config.settings)
         own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
-        repository = ServiceRepository(workspace.folder, lambda: _symlink(socket, setup.grpc_socket))
-        _, check_triton = outer.enter_context(lifecycle.running(setup, repository))
-        builder = Builder(output, options.max_source_mb << 20, keeps_earlier=bool(options.repository))
+        workers = LocalGateways(config, link, setup.grpc_socket)
+        reconciler = Reconciler(PrivateRepository(setup.repository), workers, incidents)
+        check_triton = outer.enter_context(lifecycle.running(setup, reconciler, incidents))
+        builder = Builder(options.repository, workspace.folder, options.max_source_mb << 20, summary.show_decisions)
         outer.callback(builder.release_memory)
-        fleet = Fleet(builder, repository, gateway.config, summary.show_decisions, own_paths)
-
-        def check() -> None:
-            gateway.check()
-            check_triton()
-
-        def edit(edited: Sequence[ServiceConfig], given: Sequence[str]) -> None:
-            fleet.edit(edited, given)
-            gateway.warn_if_open([one.name for one in edited if not one.policy.token_required])
+        fleet = Fleet(first, builder, reconciler, config, incidents, own_paths)
 
         def follow_changes() -> None:
-            check()
-            settings.follow_edits(edit, fleet.note_broken_edit)
+            gateway.check()
+            check_triton()
+            if edit := settings.poll():
+                if edit.errors:
+                    fleet.note_broken_edit()
+                else:
+                    fleet.edit(edit.services, edit.tokens)
+                    gateway.warn_if_open([one.name for one in edit.services if not one.policy.token_required])
             fleet.follow_changes()
-            notes.show(gateway.config.settings)
+            notes.show(config.settings)
 
-        fleet.start(first)
-        children.wait_until(fleet.finish_start, check=check)
-        if not fleet.manifests:
-            if not answers_without_triton(gateway.config.settings.cutover):
+        follow_changes()
+        children.wait_until(lambda: not config.settings.starting, check=follow_changes)
+        if not reconciler.loaded():
+            if fleet.expects_a_model():
+                console.say(f"Waiting for a model on {gateway.url}. Ctrl-C stops everything.")
+            elif answers_without_triton(config.settings.cutover):  # Clients may already depend on this gateway.
+                console.error("no service can be served, for the causes above; the old server answers until one can")
+            else:
                 raise UserError("no service can be served, for the causes above")
-            # Clients may already depend on this gateway to reach the old server.
-            console.error("no service can be served, for the causes above; the old server answers until one can")
-            children.wait_until(lambda: fleet.manifests, check=follow_changes)
-        children.wait_until(gateway.workers.ready, check=check)
-        is_protected = gateway.config.is_protected
-        summary.show_addresses(gateway.url, fleet.manifests, is_protected, mutual_tls=bool(options.tls_client_ca))
+        children.wait_until(lambda: reconciler.loaded() and gateway.workers.ready(), check=follow_changes)
+        manifests = filter(None, (model.manifest for model in reconciler.loaded()))
+        summary.show_addresses(gateway.url, manifests, config.is_protected, mutual_tls=bool(options.tls_client_ca))
         console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
         children.check_forever(follow_changes)
 
@@ -236,13 +202,3 @@ def _worker_settings(options: ServeOptions, tritons: Sequence[str], starting: li
         record_rate=options.record_rate,
         record_max_bytes=options.record_max_mb << 20,
     )
-
-
-@contextlib.contextmanager
-def _symlink(link: Path, target: Path) -> Iterator[None]:
-    """The workers reach Triton's socket through this link, and so only while it exists."""
-    link.symlink_to(target)
-    try:
-        yield
-    finally:
-        link.unlink()

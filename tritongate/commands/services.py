@@ -8,9 +8,11 @@ from model_repository_tools.sources.arguments import SourceReader
 from model_repository_tools.sources.service import Scheduling, ServiceConfig, Target, Versions
 from tritongate.commands import console
 from tritongate.commands.options import RepositoryOptions, SourceOptions, changed_in_yaml
+from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate_core.errors import UserError
 
 NO_SOURCE = "there is no source; name a model, as in mnist=path/to/saved_model"
+_QUIET_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,45 @@ class Reading:
     """The `token` option as it now stands: the one option of the YAML that changes without a restart."""
 
 
+class WatchedSettings:
+    """The services and tokens of `serve`, from the command line and the settings files that it leads to."""
+
+    def __init__(self, options: SourceOptions) -> None:
+        self._options = options
+        self.reading = read(options)
+        self._changes = ChangeDetector(lambda: snapshot(*self.reading.files), _QUIET_SECONDS)
+        report(self.reading)
+
+    @property
+    def names(self) -> set[str]:
+        """Of the services, and of their EAS groups."""
+        return {name for one in self.reading.services for name in (one.name, one.policy.group) if name}
+
+    def poll(self) -> Reading | None:
+        """Return each edit once. One that has errors must not be applied."""
+        if not self._changes.poll():
+            return None
+        self.reading = read(self._options, self.reading)
+        if self._changes.changed_again():  # Or the edit names another file. Either way, the next poll reads again.
+            return None
+        # An empty YAML is valid, but is far more likely a save that failed than a wish to remove its services.
+        emptied = (path for path in self._options.yaml_files if any(not file.size for file in snapshot(path)))
+        errors = (
+            UserError(f"{path} is empty; to serve none of its services, write `services: []`") for path in emptied
+        )
+        edit = dataclasses.replace(self.reading, errors=(*self.reading.errors, *errors))
+        report(edit)
+        if edit.errors:
+            console.error("the edit is not applied, and every service stays as it was")
+        return edit
+
+
 def read(options: SourceOptions, previous: Reading | None = None) -> Reading:
     """With `previous`, every settings file is read afresh. The options stay as they were at the start."""
     known = previous.files if previous else frozenset()
     reader = SourceReader(opened={} if previous else options.yaml_files, model_configs=known)
     services, errors = reader.read_arguments(options.sources, options.config, options.tf_serving.read_services(reader))
-    warnings = [] if previous else list(options.warnings)
-    warnings += [f"{one.name}: {text}" for one in services for text in one.all_warnings]
+    warnings = [f"{one.name}: {text}" for one in services for text in one.all_warnings]
     batching, changed = Scheduling(), {}
     try:
         if options.batching_parameters:

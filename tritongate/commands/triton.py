@@ -3,17 +3,23 @@
 import contextlib
 import ipaddress
 from pathlib import Path
+from typing import NoReturn
 
 from tritongate.commands import console
 from tritongate.commands.options import TritonOptions
 from tritongate.supervisor.process import children, ports
-from tritongate.supervisor.triton import installation, lifecycle, proxy
+from tritongate.supervisor.triton import installation, lifecycle
+from tritongate.supervisor.triton.incidents import Incidents
+from tritongate.supervisor.triton.proxy import RemoteGateways
+from tritongate.supervisor.triton.reconciler import Reconciler
+from tritongate.supervisor.triton.repository import PrivateRepository, read_models, require_shell_safe
 from tritongate.supervisor.triton.server import TritonPorts, TritonSetup
+from tritongate.supervisor.triton.watched import WatchedRepository
 from tritongate_core.errors import UserError, require_extra
 
 
 @console.dropping_unwritable_lines()
-def run(options: TritonOptions) -> int:
+def run(options: TritonOptions) -> NoReturn:
     installed = installation.find()
     source = Path(options.repository).absolute()
     if not source.is_dir():
@@ -27,20 +33,37 @@ def run(options: TritonOptions) -> int:
         log = options.triton_log_file(workspace.folder)
         metrics = (host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = TritonSetup(installed, workspace, log, bool(public.http), public if options.fixed else None, metrics)
-        repository = (
-            lifecycle.FixedRepository(source, workspace.folder)
-            if options.fixed
-            else lifecycle.WatchedRepository(source, workspace.folder, lambda: proxy.running(setup, public))
-        )
-        with lifecycle.running(setup, repository) as (load, check):
-            for name, cause in load.failures.items():
-                console.error(f"{name} did not load: {cause}")
-            if not load.served:
-                raise UserError(f"no model in {source} could be loaded")
-            http = f" and HTTP at {ports.bracketed(host)}:{public.http}" if public.http else ""
-            console.say(f"Triton serves {len(load.served)} of {load.total} models: gRPC at {public.grpc_address}{http}")
-            console.say(f"Its log is {log or 'this output'}. Ctrl-C stops it.")
-            children.check_forever(check)
+        (_serve_fixed if options.fixed else _serve_watched)(source, setup, public)
+
+
+def _serve_watched(source: Path, setup: TritonSetup, public: TritonPorts) -> NoReturn:
+    incidents = Incidents(setup.workspace.folder)
+    reconciler = Reconciler(PrivateRepository(setup.repository), RemoteGateways(setup, public), incidents)
+    repository = WatchedRepository(source, reconciler, incidents)
+    total = sum(map(len, reconciler.wanted.versions.values()))
+    with lifecycle.running(setup, reconciler, incidents) as check:
+        if total and not (reconciler.loaded() or reconciler.will_retry()):
+            raise UserError(f"no model in {source} could be loaded")
+        _show_ready(len(reconciler.loaded()), total, setup, public)
+        children.check_forever(check, repository.follow_changes)
+
+
+def _serve_fixed(source: Path, setup: TritonSetup, public: TritonPorts) -> NoReturn:
+    found, models = read_models(source), lifecycle.FixedModels()
+    for model in found:
+        require_shell_safe(model.name)
+    setup.repository.symlink_to(source)  # The user's own path may not be shell-safe.
+    with lifecycle.running(setup, models, Incidents(setup.workspace.folder)) as check:
+        if not models.loaded:
+            raise UserError(f"no model in {source} could be loaded")
+        _show_ready(len(models.loaded), len(found), setup, public)
+        children.check_forever(check)
+
+
+def _show_ready(loaded: int, total: int, setup: TritonSetup, public: TritonPorts) -> None:
+    http = f" and HTTP at {ports.bracketed(public.host)}:{public.http}" if public.http else ""
+    console.say(f"Triton serves {loaded} of {total} models: gRPC at {public.grpc_address}{http}")
+    console.say(f"Its log is {setup.log or 'this output'}. Ctrl-C stops it.")
 
 
 def _serving_metrics(host: str, port: int | None, folder: Path) -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,7 @@
 """The keys of a Triton config's `parameters` and of a request's, and the stamp that ties a request to a config."""
 
+import base64
+import contextlib
 import zlib
 
 # In a model's config. The two that start with TF_ are the native TensorFlow backend's own.
@@ -16,6 +18,8 @@ TAGS = "TF_GRAPH_TAG"
 
 OUR_RUNTIME = "model.py"
 """The `runtime` of a config that runs on one of our backends."""
+
+_AMENDMENT = "tritongate_manifest_"
 
 # In a request.
 ENVELOPE = "tritongate_shapes"
@@ -36,3 +40,20 @@ def stamp(max_batch_size: int, manifest: str) -> str:
     call with any other stamp.
     """
     return f"{zlib.crc32(f'{max_batch_size} {manifest}'.encode()):08x}"
+
+
+def amendment(manifest: str) -> str:
+    """A name for a running model's first instance group that carries a newer manifest, for the gateway to read instead.
+
+    Triton starts a model's process again for any change to its config's parameters, and a graph then loses its state.
+    It applies a change to the instance groups in place. The parameter, and so the stamp, stay as they were.
+    """
+    return _AMENDMENT + base64.urlsafe_b64encode(zlib.compress(manifest.encode())).decode()
+
+
+def read_amendment(group_name: str) -> str:
+    """The manifest in such a name, or "" for any other name."""
+    if group_name.startswith(_AMENDMENT):
+        with contextlib.suppress(ValueError, zlib.error):  # Triton names a group after its model, which may start so.
+            return zlib.decompress(base64.urlsafe_b64decode(group_name.removeprefix(_AMENDMENT))).decode()
+    return ""

@@ -7,23 +7,26 @@ their fingerprint, from where a rollback restores them. The build then checks th
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from model_repository_tools.build import BuildCache
+from model_repository_tools.build import BuildCache, BuiltService
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import export_files
 from model_repository_tools.repository.writer import RECORD, swap_in
 from model_repository_tools.sources.exports import Export
 from tritongate.supervisor.process.file_changes import snapshot
+from tritongate.supervisor.triton.repository import read_models
 from tritongate_core.errors import require_extra
 from tritongate_core.files import link_file
 from tritongate_core.manifest import model_prefix
 from tritongate_core.model_formats import ONNX
 
+_log = logging.getLogger(__name__)
 _FOLDER = ".tritongate-kept"
 _EARLIER_BUILDS = 3
 _DATA_FILES = "data-files.json"
@@ -34,7 +37,8 @@ class KeptBuilds(BuildCache):
 
     def __init__(self, repository: Path, service: str, on_data_files: Callable[[Path, list[Path]], None]) -> None:
         self._repository = repository
-        self._folder = repository / _FOLDER / model_prefix(service).rstrip(".")
+        self._folder = _service_folder(repository, service)
+        self._folder.mkdir(parents=True, exist_ok=True)
         self._on_data_files = on_data_files
 
     def export_files(self, child: FrameworkProcess, export: Export) -> dict[str, Path]:
@@ -48,7 +52,6 @@ class KeptBuilds(BuildCache):
             files = [Path(str(name)) for name in entry[1:]]
         else:
             files = child.call(_list_data_files, export.path)
-            self._folder.mkdir(parents=True, exist_ok=True)
             known[str(export.version)] = [state, *map(str, files)]
             (self._folder / _DATA_FILES).write_text(json.dumps(known))
         self._on_data_files(export.path, files)
@@ -60,18 +63,21 @@ class KeptBuilds(BuildCache):
             if not os.path.lexists(target) or _fingerprint(target) not in (None, fingerprint):
                 self._link(model, target)
 
-    def keep(self, models: Iterable[str], *, changed: bool) -> None:
+    def keep(self, built: BuiltService) -> None:
         """Keep the service's current models, and drop all but the most recently used of its earlier builds."""
         current = set()
-        for name in models:
-            build = self._folder / str(_fingerprint(self._repository / name))
-            if changed or not (build / name).exists():
-                self._link(self._repository / name, build / name)
-            os.utime(build)
-            current.add(build)
-        earlier = [path for path in self._folder.iterdir() if path.is_dir() and path not in current]
-        for build in sorted(earlier, key=os.path.getmtime, reverse=True)[_EARLIER_BUILDS:]:
-            shutil.rmtree(build)
+        try:
+            for name in (report.name for report in built.reports):
+                build = self._folder / str(_fingerprint(self._repository / name))
+                if built.changed or not (build / name).exists():
+                    self._link(self._repository / name, build / name)
+                os.utime(build)
+                current.add(build)
+            earlier = [path for path in self._folder.iterdir() if path.is_dir() and path not in current]
+            for build in sorted(earlier, key=os.path.getmtime, reverse=True)[_EARLIER_BUILDS:]:
+                shutil.rmtree(build)
+        except OSError as error:
+            _log.warning("%s: this build cannot be kept for a rollback (%s)", built.service.name, error)
 
     def _link(self, model: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -79,6 +85,17 @@ class KeptBuilds(BuildCache):
             staged = Path(scratch, model.name)
             shutil.copytree(model, staged, copy_function=lambda one, other: link_file(Path(one), Path(other)))
             swap_in(staged, target)
+
+
+def is_built_for_others(repository: Path) -> bool:
+    """Whether it holds portable models that no `serve` wrote. Those are for another Triton, and must stay."""
+    manifests = filter(None, (model.manifest for model in read_models(repository)))
+    portable = (one for one in manifests if not (one.packed or one.methods or one.internal))
+    return any(not _service_folder(repository, one.service).is_dir() for one in portable)
+
+
+def _service_folder(repository: Path, service: str) -> Path:
+    return repository / _FOLDER / model_prefix(service).rstrip(".")
 
 
 def _list_data_files(model: Path) -> list[Path]:

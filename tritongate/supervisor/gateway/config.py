@@ -5,7 +5,10 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from gateway.metrics.counts import read_values
+from gateway.metrics.declared import SETTINGS_HELD
 from gateway.server import listener
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
@@ -42,7 +45,6 @@ class WorkerConfig:
         self._tls = tls
         self._folder = folder
         self._lock = threading.Lock()
-        self._leaving: dict[str, ServiceConfig] = {}
         pem_files = [Path(file) for file in dataclasses.astuple(tls) if file] if tls else []
         self._watched = {
             "tokens": (ChangeDetector(lambda: snapshot(*tokens.files), _QUIET_SECONDS), self._read_tokens),
@@ -66,29 +68,27 @@ class WorkerConfig:
     def has_token_for(self, service: ServiceConfig, given: Sequence[str] | None) -> bool:
         return self.settings.clients_verified or self._tokens.has_token_for(service, given)
 
-    def set_services(
-        self, services: Sequence[ServiceConfig], given: Sequence[str], leaving: Sequence[ServiceConfig] = ()
-    ) -> bool:
-        """Return whether any token changed. Services that are `leaving` stay guarded until `forget_service`."""
+    def set_services(self, services: Sequence[ServiceConfig], given: Sequence[str] | None = None) -> None:
+        """`given` are the new values of the `token` option, if it was read again."""
         with self._lock:
-            for name in (service.name for service in services):
-                self._leaving.pop(name, None)
-            self._leaving |= {service.name: service for service in leaving}
-            self._tokens.given, self._tokens.services = given, self._leaving | {one.name: one for one in services}
-            before, self.settings = self.settings, self._tokens.apply(self.settings)
-            self._save_settings()
-            return before != self.settings
-
-    def forget_service(self, name: str) -> None:
-        with self._lock:
-            del self._leaving[name], self._tokens.services[name]
-            self.settings = self._tokens.apply(self.settings)
+            self._tokens.services = {service.name: service for service in services}
+            self._tokens.given = self._tokens.given if given is None else given
+            starting = [name for name in self.settings.starting if name in self._tokens.services]
+            self._change(self._tokens.apply(self.settings), starting=starting)
 
     def mark_started(self, service: str) -> None:
         with self._lock:
-            starting = [name for name in self.settings.starting if name != service]
-            self.settings = dataclasses.replace(self.settings, starting=starting)
-            self._save_settings()
+            if service in self.settings.starting:
+                self._change(self.settings, starting=[name for name in self.settings.starting if name != service])
+
+    def publish(self) -> int:
+        """Have every worker read these settings, and Triton's index. Returns the generation for `workers_hold`."""
+        with self._lock:
+            self._change(self.settings, generation=self.settings.generation + 1)
+            return self.settings.generation
+
+    def workers_hold(self, generation: int) -> bool:
+        return read_values(self._folder, SETTINGS_HELD).get((), -1) >= generation
 
     def reload_if_changed(self) -> None:
         with self._lock:
@@ -120,6 +120,10 @@ class WorkerConfig:
 
     def _read_cutover(self, file: CutoverFile) -> None:
         self.settings = dataclasses.replace(self.settings, cutover=file.read())
+
+    def _change(self, settings: WorkerSettings, **changes: Any) -> None:
+        self.settings = dataclasses.replace(settings, **changes)
+        self._save_settings()
 
     def _save_settings(self) -> None:
         what = "tokens and settings"

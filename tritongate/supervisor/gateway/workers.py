@@ -1,11 +1,14 @@
 """Runs the gateway's worker processes, and replaces one that dies."""
 
+import asyncio
 import contextlib
 import logging
 import resource
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from gateway.server import listener
 from gateway.server.probes import all_workers_ready
@@ -89,6 +92,31 @@ class WorkerPool:
                         _log.warning("%s; starting another", error)
             self._listening.clear()
             envoy.drain(self._admins)
+
+
+@dataclass(frozen=True)
+class LocalGateways:
+    """The workers, as the reconciler sees them. They reach Triton's socket through a link, while that exists."""
+
+    config: WorkerConfig
+    link: Path
+    socket: Path
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[children.Check]:
+        self.link.symlink_to(self.socket)
+        try:
+            yield lambda: None
+        finally:
+            self.link.unlink()
+
+    def open_service(self, service: str) -> None:
+        self.config.mark_started(service)
+
+    async def catch_up(self) -> None:
+        generation = self.config.publish()
+        while not self.config.workers_hold(generation):
+            await asyncio.sleep(children.WAIT_STEP_SECONDS)
 
 
 def _raise_open_file_limit() -> None:

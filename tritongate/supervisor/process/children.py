@@ -37,6 +37,7 @@ _log = logging.getLogger(__name__)
 _LOG_TAIL_BYTES = 1 << 16
 _MAX_BACKOFF_SECONDS = 10
 _BACKOFF_RESET_SECONDS = 60
+_MAX_RETRY_PAUSE_SECONDS = 300
 
 
 class Child:
@@ -164,6 +165,11 @@ class Backoff:
         return min(2.0 ** min(self._failures, 10) // 2, _MAX_BACKOFF_SECONDS)
 
 
+def retry_pause(attempts: int) -> float:
+    """The seconds before a build or a load is tried again, after it was cut short this many times in a row."""
+    return min(2.0 ** min(attempts - 1, 10), _MAX_RETRY_PAUSE_SECONDS)
+
+
 def wait_until(condition: Callable[[], object], seconds: float | None = None, check: Check = lambda: None) -> bool:
     started = time.monotonic()
     while not condition():
@@ -174,7 +180,8 @@ def wait_until(condition: Callable[[], object], seconds: float | None = None, ch
     return True
 
 
-def check_forever(check: Check) -> NoReturn:
+def check_forever(*checks: Check) -> NoReturn:
     while True:
-        check()
+        for check in checks:
+            check()
         time.sleep(CHECK_SECONDS)

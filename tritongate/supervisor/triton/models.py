@@ -1,143 +1,144 @@
-"""Tracks the models that should be loaded: loads and unloads them, and reloads one whose process died."""
+"""Loads and unloads models in one Triton process, through the private repository, and knows each model's processes."""
 
 import asyncio
-import collections
+import contextlib
+import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from tritongate.supervisor.process import children
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository
 from tritongate.supervisor.triton.server import ModelProcess, TritonLoadError, TritonProcess
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 
 _log = logging.getLogger(__name__)
-_MAX_LEAKED_MODELS = 100  # Triton is then restarted, to free their memory.
 _UNLOAD_GRACE_SECONDS = 15  # How long past its service's deadline a model may take to finish its calls.
-
-
-@dataclass
-class _ServedModel:
-    model: ModelFolder
-    processes: Sequence[ModelProcess]
-    backoff: children.Backoff = field(default_factory=children.Backoff)
-    loaded: bool = True
-    shared_bytes_at_load: int = 0
-
-    def __post_init__(self) -> None:
-        self.set_processes(self.processes)
-
-    def set_processes(self, processes: Sequence[ModelProcess]) -> None:
-        self.processes = processes
-        self.shared_bytes_at_load = self.shared_bytes()
-
-    def shared_bytes(self) -> int:
-        return sum(process.shared_bytes() for process in self.processes)
-
-    def healthy(self) -> bool:
-        alive = sum(process.check_alive() for process in self.processes)
-        return self.loaded and alive >= max(len(self.processes), self.model.min_processes)
+_ADD_TO_REPOSITORY = "put both in one repository, and run that with `tritongate triton`"
 
 
 class LoadedModels:
-    """Survives restarts of Triton: `restore` loads into the new process what the last one served."""
-
-    _triton: TritonProcess
-
-    def __init__(self, repository: PrivateRepository, incidents: Incidents) -> None:
-        self._repository = repository
-        self._incidents = incidents
-        self._served: dict[str, _ServedModel] = {}
-        self._locks: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
-        self.suspect_load = asyncio.Lock()
-        """Held while loading a version that may have crashed Triton, so that another crash can be blamed on it."""
-
-    @property
-    def served(self) -> dict[str, ModelFolder]:
-        return {name: served.model for name, served in self._served.items()}
-
-    async def restore(self, triton: TritonProcess) -> None:
+    def __init__(self, triton: TritonProcess, private: PrivateRepository) -> None:
         self._triton = triton
+        self._private = private
+        self._processes: dict[str, Sequence[ModelProcess]] = {}
+        """For each model that is running, by name. A native model has none."""
+
+    def is_running(self, model: ModelFolder) -> bool:
+        return model.name in self._processes
+
+    def has_just_died(self, model: ModelFolder) -> bool:
+        """Call this every CHECK_SECONDS. It is true once, and the model then no longer counts as running."""
+        if (processes := self._processes.get(model.name)) is None:
+            return False
+        if sum(process.check_alive() for process in processes) >= max(len(processes), model.min_processes):
+            return False
+        del self._processes[model.name]
+        self._triton.record_leaked_model()
+        return True
+
+    def grown_bytes(self, model: ModelFolder) -> int:
+        return sum(process.grown_bytes() for process in self._processes.get(model.name, ()))
+
+    async def load_version(self, models: Sequence[ModelFolder], earlier: Sequence[ModelFolder]) -> None:
+        """Replace a version's `earlier` models by these. If any does not load, all stays as it was, and this raises."""
+        before = {model.name: model for model in earlier}
+        changed = [model for model in models if model != before.get(model.name)]
+        amended = [model for model in changed if self.is_running(model) and model.keeps_state_of(before[model.name])]
+        changed = [model for model in changed if model not in amended]
+        self._check_complete(models)
+        with contextlib.ExitStack() as stack:
+            staged = {}
+            for model in changed:
+                staged[model.name] = await self._stage(model)
+                stack.callback(self._private.discard, staged[model.name])
+            await self._swap_in(changed, staged, before)
+        for model in amended:
+            self._private.amend(model)
+            await self._triton.load(model)
+            _log.info("%s has its new settings, and keeps its state", model.name)
+        names = {model.name for model in models}
+        await self.retire([model for model in earlier if model.name not in names])
+        self._private.prune(models[0].key, keep=names)
+
+    async def load(self, model: ModelFolder, *, urgent: bool = False) -> None:
+        """Give the model new processes. Any that it has serve until those are warm, and go on if this raises."""
+        self._private.prepare_load(model)
+        self._processes[model.name] = await self._triton.load(model, urgent=urgent)
+
+    async def reload(self, models: Sequence[ModelFolder], *, urgent: bool = True) -> list[ModelFolder]:
+        """Load models that have served before, and return those that did load."""
+
+        async def try_load(model: ModelFolder) -> None:
+            try:
+                await self.load(model, urgent=urgent)
+            except TritonLoadError as error:
+                _log.error("%s did not load again: %s", model.name, error)
+
         for calls_others in (False, True):  # A model loads after those that it calls.
-            async with asyncio.TaskGroup() as loads:
-                for served in self._served.values():
-                    if served.model.calls_others == calls_others:
-                        loads.create_task(self._reload(served, urgent=False))
+            await asyncio.gather(*(try_load(model) for model in models if model.calls_others == calls_others))
+        return list(filter(self.is_running, models))
 
-    async def load(self, model: ModelFolder) -> None:
-        """Load the model from the private repository. If that fails, an earlier model of that name keeps serving."""
-        async with self._locks[model.name]:
-            self._repository.touch(model.name)
-            earlier = self._served.get(model.name)
-            self._served[model.name] = _ServedModel(model, await self._triton.load(model.name))
-        if earlier and not earlier.healthy():
-            self._triton.record_leaked_model()
-
-    async def replace_processes(self, name: str) -> None:
-        """Load the model again. Its old processes serve until the new ones are warm, and go on if that fails."""
-        async with self._locks[name]:
-            if served := self._served.get(name):
-                self._repository.touch(name)
-                served.set_processes(await self._triton.load(name, urgent=True))
-
-    def shared_memory_growth(self) -> dict[str, int]:
-        """The bytes in /dev/shm that each model has taken since it was loaded."""
-        return {name: one.shared_bytes() - one.shared_bytes_at_load for name, one in self._served.items()}
-
-    async def unload(self, names: Iterable[str]) -> None:
+    async def unload(self, models: Sequence[ModelFolder]) -> None:
         """Models that call others are unloaded first, and finish their calls before the rest are unloaded."""
-        leaving = [self._served.pop(name) for name in names if name in self._served]
         for calls_others in (True, False):
-            await asyncio.gather(*(self._unload(one) for one in leaving if one.model.calls_others == calls_others))
+            await asyncio.gather(*(self._unload(model) for model in models if model.calls_others == calls_others))
 
-    async def reload_dead_models(self) -> None:
-        """Runs until cancelled. This covers a hung process too, since the backends' watchdog ends it."""
-        reloading: dict[str, asyncio.Task[None]] = {}
-        async with asyncio.TaskGroup() as tasks:
-            while self._triton.leaked_models < _MAX_LEAKED_MODELS:
-                await asyncio.sleep(children.CHECK_SECONDS)
-                reloading = {name: task for name, task in reloading.items() if not task.done()}
-                for name, served in self._served.items():
-                    if not (served.healthy() or name in reloading or self._locks[name].locked()):
-                        reloading[name] = tasks.create_task(self._reload_dead(served))
-            raise UserError(f"Triton holds on to the memory of {_MAX_LEAKED_MODELS} models that died")
+    async def retire(self, models: Sequence[ModelFolder]) -> None:
+        await self.unload(models)
+        for model in models:
+            _log.info("Unloaded %s", model.name)
 
-    async def _reload_dead(self, served: _ServedModel) -> None:
-        name, (service, version) = served.model.name, served.model.service_version
-        if served.loaded:
-            _log.warning("a process of %s died or hung; loading the model again", name)
-            self._incidents.count_model_restart(served.model.service)
-            self._triton.record_leaked_model()
-            served.loaded = False
-            # Unloading tells the gateways that the model is down. Skip it if they would fall back to an older version.
-            versions = (other.service_version for other in self.served.values())
-            if not any(prefix == service and number < version for prefix, number in versions):
-                async with self._locks[name]:
-                    if self._served.get(name) is served:
-                        await self._triton.unload(name)
-        await asyncio.sleep(served.backoff.next_delay())
-        async with self._locks[name]:
-            if self._served.get(name) is served and await self._reload(served, urgent=True):
-                _log.info("%s is ready again", name)
+    def _check_complete(self, models: Sequence[ModelFolder]) -> None:
+        for model in models:
+            # A folder that was copied under another name does not belong to the version that its manifest describes.
+            if model.manifest and model.name in model.manifest.models:
+                if missing := set(model.manifest.models) - {one.name for one in models}:
+                    cause = f"its version also needs {min(missing)}, which is not in the repository; build it again"
+                    raise TritonLoadError(model.name, cause)
+                if missing := set(model.requires) - self._processes.keys():
+                    cause = f"it calls {min(missing)}, which is not loaded; {_ADD_TO_REPOSITORY}"
+                    raise TritonLoadError(model.name, cause)
 
-    async def _reload(self, served: _ServedModel, *, urgent: bool) -> bool:
-        name = served.model.name
-        served.loaded = False
-        self._repository.touch(name)
+    async def _stage(self, model: ModelFolder) -> Path:
         try:
-            served.set_processes(await self._triton.load(name, urgent=urgent))
-        except TritonLoadError as error:
-            _log.error("%s did not load again, and will be tried again: %s", name, error)
-        else:
-            served.loaded = True
-        return served.loaded
+            return await asyncio.to_thread(self._private.stage, model)
+        except UserError as error:
+            raise TritonLoadError(model.name, str(error)) from None
 
-    async def _unload(self, served: _ServedModel) -> None:
-        async with self._locks[served.model.name]:
-            await self._triton.unload(served.model.name)
-        policy = served.model.manifest.policy if served.model.manifest else Policy()
-        deadline = asyncio.get_running_loop().time() + policy.deadline_ms / 1000 + _UNLOAD_GRACE_SECONDS
-        while served.healthy() and served.processes and asyncio.get_running_loop().time() < deadline:
+    async def _swap_in(
+        self, models: Sequence[ModelFolder], staged: dict[str, Path], before: dict[str, ModelFolder]
+    ) -> None:
+        def load_order(model: ModelFolder) -> tuple[bool, bool]:
+            """A model loads after those that it calls, and a replacement after the new models that it may name."""
+            return model.calls_others, model.name in before
+
+        loaded: list[ModelFolder] = []
+        try:
+            with contextlib.ExitStack() as undo:  # Also if Triton dies, so that the next one gets the earlier files.
+                for _, ordered in itertools.groupby(sorted(models, key=load_order), load_order):
+                    for model in (group := list(ordered)):
+                        self._private.swap(staged[model.name])
+                        if model.name in before:
+                            undo.callback(self._private.swap, staged[model.name])
+                    errors = await asyncio.gather(*map(self.load, group), return_exceptions=True)
+                    loaded += [model for model, error in zip(group, errors, strict=True) if error is None]
+                    for error in filter(None, errors):
+                        raise error
+                undo.pop_all()
+        except TritonLoadError:
+            await self.reload([before[model.name] for model in loaded if model.name in before])
+            await self.unload([model for model in loaded if model.name not in before])
+            raise
+        for model in loaded:
+            _log.info("Loaded %s", model.name)
+
+    async def _unload(self, model: ModelFolder) -> None:
+        processes = self._processes.pop(model.name, ())
+        await self._triton.unload(model.name)
+        policy = model.manifest.policy if model.manifest else Policy()
+        deadline = time.monotonic() + policy.deadline_ms / 1000 + _UNLOAD_GRACE_SECONDS
+        while any(process.check_alive() for process in processes) and time.monotonic() < deadline:
             await asyncio.sleep(children.CHECK_SECONDS)

@@ -5,8 +5,10 @@ only the calls listed here. Triton's own restricted-protocol option does not fit
 index, which every gateway reads, and it takes its secret on the command line.
 """
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,32 @@ _ALLOWED_HTTP = (
 )
 _REFUSAL = "this Triton only answers inference and queries; to load or unload a model, change its repository\n"
 _TYPE = "type.googleapis.com/envoy.extensions"
+_CATCH_UP_SECONDS = 2.5
 _UNLIMITED = 2**30
 # gRPC sends an error's message in a header. If one exceeds 64 KB, nghttp2 fails every call on the connection.
 _HTTP2 = {"use_oghttp2_codec": True, "override_stream_error_on_invalid_http_message": True}
 
 
+@dataclass(frozen=True)
+class RemoteGateways:
+    """The callers of the public ports, as the reconciler sees them."""
+
+    setup: TritonSetup
+    ports: TritonPorts
+
+    def connected(self) -> contextlib.AbstractContextManager[children.Check]:
+        return _running(self.setup, self.ports)
+
+    def open_service(self, service: str) -> None:
+        """Nothing to do: the ports open only once every service has loaded."""
+
+    async def catch_up(self) -> None:
+        """These gateways are on other machines and cannot report to us. They read Triton's index every second."""
+        await asyncio.sleep(_CATCH_UP_SECONDS)
+
+
 @contextlib.contextmanager
-def running(setup: TritonSetup, ports: TritonPorts) -> Iterator[children.Check]:
+def _running(setup: TritonSetup, ports: TritonPorts) -> Iterator[children.Check]:
     """Enters once the ports are open."""
     admin = setup.workspace.folder / "admin"
     protocols = [("grpc", _ALLOWED_GRPC, ports.grpc, setup.grpc_socket)]

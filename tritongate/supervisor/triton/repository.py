@@ -4,17 +4,20 @@ A build removes one version as it adds the next, and a person may copy or delete
 copy, Triton never sees a half-written model, and can reload the old version for as long as the new one fails.
 """
 
+import functools
 import os
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from model_repository_tools.repository.writer import swap_in
+from model_repository_tools.repository.writer import RECORD, swap_in
 from tritongate.supervisor.process.file_changes import Snapshot, snapshot
 from tritongate.supervisor.triton.installation import find_native_backends
 from tritongate_core.contract import parameters as keys
@@ -22,10 +25,23 @@ from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, link_file
 from tritongate_core.manifest import Manifest, ManifestError
 
+_CONFIG = "config.pbtxt"
 _BUILT_NAME = re.compile(r"([\w-]+\.)([0-9]+)(\..+)?", re.ASCII)  # A packed model is named without a signature.
 _SHELL_SAFE_NAME = re.compile(r"[\w@%+=:,.-]+")
 # Larger files are hard-linked. Small ones are copied, since people edit those in place and a link would share the edit.
 _MAX_COPIED_BYTES = 1 << 20
+
+
+class VersionKey(NamedTuple):
+    service: str
+    """The prefix of its models' names. A model that we did not build is a service of its own."""
+    version: int
+
+    @staticmethod
+    def of(model: str) -> "VersionKey":
+        """From the model's name, since a broken model has no manifest."""
+        built = _BUILT_NAME.fullmatch(model)
+        return VersionKey(built[1], int(built[2])) if built else VersionKey(model, 0)
 
 
 @dataclass(frozen=True)
@@ -34,31 +50,62 @@ class ModelFolder:
 
     folder: Path
     files: Snapshot
-    manifest: Manifest | None
-    calls_others: bool
-    min_processes: int
+    config: Any = field(compare=False)
+    """Triton's ModelConfig; empty if it cannot be read."""
+    manifest: Manifest | None = field(compare=False)
 
     @property
     def name(self) -> str:
         return self.folder.name
 
-    @property
-    def service_version(self) -> tuple[str, int]:
-        """Its service's model prefix and its version, taken from the name, since a broken model has no manifest."""
-        built = _BUILT_NAME.fullmatch(self.name)
-        return (built[1], int(built[2])) if built else (self.name, 0)
+    @functools.cached_property
+    def key(self) -> VersionKey:
+        return VersionKey.of(self.name)
 
     @property
     def service(self) -> str:
-        return self.manifest.service if self.manifest else self.service_version[0].removesuffix(".")
+        return self.manifest.service if self.manifest else self.key.service.removesuffix(".")
+
+    @property
+    def requires(self) -> tuple[str, ...]:
+        return self.manifest.requires if self.manifest else ()
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.manifest and self.manifest.stateful)
+
+    @property
+    def calls_others(self) -> bool:
+        return self.config.HasField("ensemble_scheduling") or bool(self.manifest and self.manifest.methods)
+
+    @property
+    def needs_gpu(self) -> bool:
+        return any(group.kind == group.KIND_GPU for group in self.config.instance_group)
+
+    @functools.cached_property
+    def min_processes(self) -> int:
+        """An ensemble, or a model on a native backend, runs inside Triton."""
+        native = any(self.config.backend == backend.name for backend in find_native_backends())
+        if native or self.config.HasField("ensemble_scheduling"):
+            return 0
+        return sum(group.count for group in self.config.instance_group) or 1
+
+    def keeps_state_of(self, earlier: "ModelFolder") -> bool:
+        """Whether this is the same stateful model, built again with settings that only the gateway reads."""
+        if not (self.manifest and earlier.manifest and self.is_stateful):
+            return False
+        # Without a new build record, someone has changed the files by hand.
+        was_built = any(file.path.endswith(RECORD) for file in self.files - earlier.files)
+        is_same_model = self.manifest.build == earlier.manifest.build != ""
+        return was_built and is_same_model and self.config.max_batch_size == earlier.config.max_batch_size
 
 
-def read_models(repository: Path) -> dict[str, ModelFolder]:
+def read_models(repository: Path) -> list[ModelFolder]:
     try:
         folders = sorted(path for path in repository.iterdir() if path.is_dir() and not path.name.startswith("."))
     except OSError:
-        return {}
-    return {folder.name: read_model(folder) for folder in folders if folder.name != "lost+found"}
+        return []
+    return [read_model(folder) for folder in folders if folder.name != "lost+found"]
 
 
 def require_shell_safe(name: str) -> None:
@@ -70,28 +117,22 @@ def require_shell_safe(name: str) -> None:
 def read_model(folder: Path) -> ModelFolder:
     files, config, manifest = snapshot(folder), model_config_pb2.ModelConfig(), None
     try:
-        text_format.Parse((folder / "config.pbtxt").read_text(errors="replace"), config, allow_unknown_field=True)
+        text_format.Parse((folder / _CONFIG).read_text(errors="replace"), config, allow_unknown_field=True)
         manifest = Manifest.loads(config.parameters[keys.MANIFEST].string_value)
     except (OSError, text_format.ParseError, ManifestError):
         pass  # Triton or the gateway will report what is wrong with it.
-    ensemble = config.HasField("ensemble_scheduling")
-    native = any(config.backend == backend.name for backend in find_native_backends())  # It runs inside Triton.
-    processes = 0 if ensemble or native else sum(group.count for group in config.instance_group) or 1
-    return ModelFolder(folder, files, manifest, ensemble or bool(manifest and manifest.methods), processes)
+    return ModelFolder(folder, files, config, manifest)
 
 
 class PrivateRepository:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "models"
-        self._staging = folder / "staging"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._staging = path.with_name("staging")
         self.path.mkdir()
         self._staging.mkdir()
 
-    def names(self) -> set[str]:
-        return set(os.listdir(self.path))
-
-    def stage(self, model: ModelFolder) -> Path | None:
-        """Copy the model to a folder that Triton does not read. Return None if the model changed meanwhile."""
+    def stage(self, model: ModelFolder) -> Path:
+        """Copy the model to a folder that Triton does not read. Raises UserError."""
         require_shell_safe(model.name)
         staged = Path(tempfile.mkdtemp(dir=self._staging), model.name)
         try:
@@ -102,14 +143,15 @@ class PrivateRepository:
                     shutil.copymode(name, target)
                 else:
                     target.mkdir(parents=True, exist_ok=True)
+            problem = ""
         except OSError as error:
-            if snapshot(model.folder) == model.files:
-                self.discard(staged)
-                raise UserError(f"it cannot be copied ({error}); check its permissions, and space in TMPDIR") from None
-        if snapshot(model.folder) == model.files:
-            return staged
-        self.discard(staged)
-        return None
+            problem = f"it cannot be copied ({error}); check its permissions, and space in TMPDIR"
+        if snapshot(model.folder) != model.files:
+            problem = "it changed while it was copied, and is loaded once it is still"
+        if problem:
+            self.discard(staged)
+            raise UserError(problem)
+        return staged
 
     def swap(self, staged: Path) -> None:
         """Swap a staged model with the one of that name that Triton reads, if any. A second swap undoes it."""
@@ -118,11 +160,25 @@ class PrivateRepository:
     def discard(self, staged: Path) -> None:
         shutil.rmtree(staged.parent, ignore_errors=True)
 
-    def remove(self, name: str) -> None:
-        removed = Path(tempfile.mkdtemp(dir=self._staging), name)
-        self.discard((self.path / name).rename(removed))
+    def prune(self, key: VersionKey, keep: Collection[str] = ()) -> None:
+        for folder in self.path.iterdir():
+            if VersionKey.of(folder.name) == key and folder.name not in keep:
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def touch(self, name: str) -> None:
-        """Make Triton reload the model, which it does only if a version's folder has a newer modification time."""
-        for version in filter(Path.is_dir, (self.path / name).iterdir()):
+    def prepare_load(self, model: ModelFolder) -> None:
+        """Make Triton start the model afresh, which it does only if a version's folder has been modified."""
+        if model.is_stateful:
+            self._write_config(model.name, model.config)  # In place of one that `amend` wrote.
+        for version in filter(Path.is_dir, (self.path / model.name).iterdir()):
             os.utime(version)
+
+    def amend(self, model: ModelFolder) -> None:
+        """Give a running model's config this model's manifest, in a way that Triton applies without a new process."""
+        config = text_format.Parse((self.path / model.name / _CONFIG).read_text(), model_config_pb2.ModelConfig())
+        config.instance_group[0].name = keys.amendment(model.config.parameters[keys.MANIFEST].string_value)
+        self._write_config(model.name, config)
+
+    def _write_config(self, name: str, config: Any) -> None:
+        draft = self._staging / _CONFIG  # The present file may be a hard link to the user's.
+        draft.write_text(text_format.MessageToString(config))
+        draft.replace(self.path / name / _CONFIG)

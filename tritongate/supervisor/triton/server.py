@@ -18,6 +18,7 @@ from model_repository_tools.backends.install import install
 from tritongate.supervisor.process import children
 from tritongate.supervisor.process.ports import bracketed
 from tritongate.supervisor.triton.installation import Installation
+from tritongate.supervisor.triton.repository import ModelFolder
 from tritongate_core.errors import UserError
 from tritongate_core.files import copy_tree
 from tritongate_core.processes import cuda_environment
@@ -26,6 +27,7 @@ _EXIT_SECONDS = 10
 _IDLE_EXIT_SECONDS = 5
 _LOAD_SECONDS = 900
 _MAX_PARALLEL_LOADS = 4
+_MAX_LEAKED_MODELS = 100  # Triton is then restarted, to free their memory.
 _PING_SECONDS = 5
 _MAX_MISSED_PINGS = 3
 _CHANNEL_OPTIONS = (
@@ -36,6 +38,7 @@ _CHANNEL_OPTIONS = (
 )
 # Triton gives the cause of a failed load only as text. These match its own wording.
 _CONFIG_REFUSED = re.compile(r"failed to load '[^']*', failed to poll from model repository")
+_PROCESS_DIED = re.compile(r"Stub process '[^']*' is not healthy")
 _LOGGED_ERROR = re.compile(r"E[0-9]{4} [^]]*\] (.+)")
 _CAUSE_PREFIX = re.compile(
     r"\A(load failed for model '[^']*': )?(version [0-9]+ is at UNAVAILABLE state: )?(Internal: )?(LoadError: )?"
@@ -44,6 +47,11 @@ _CAUSE_PREFIX = re.compile(
 
 class TritonLoadError(Exception):
     """Triton is running, but could not load the model."""
+
+    def __init__(self, model: str, cause: str) -> None:
+        super().__init__(cause)
+        self.model = model
+        self.was_killed = _PROCESS_DIED.match(cause) is not None
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,10 @@ class TritonSetup:
         return self.ports.grpc_address if self.ports else f"unix:{self.grpc_socket}"
 
     @property
+    def repository(self) -> Path:
+        return self.workspace.folder / "models"
+
+    @property
     def grpc_socket(self) -> Path:
         return self.workspace.folder / "grpc:1"  # Triton appends its port to the path.
 
@@ -90,6 +102,7 @@ class ModelProcess:
         self.pid = process.pid
         self._process = process
         self._stopped_checks = 0
+        self._first_shared_bytes = self.shared_bytes()
 
     def check_alive(self) -> bool:
         """Call this every CHECK_SECONDS. It also kills a frozen process."""
@@ -105,6 +118,9 @@ class ModelProcess:
     def shared_bytes(self) -> int:
         """The space that it holds in /dev/shm."""
         return _total_size(self._regions)
+
+    def grown_bytes(self) -> int:
+        return self.shared_bytes() - self._first_shared_bytes
 
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
@@ -144,15 +160,18 @@ class TritonProcess:
             if missed >= _MAX_MISSED_PINGS and self._child.process.poll() is None:
                 self._child.process.kill()
                 raise UserError("Triton no longer answers")
+            if self.leaked_models >= _MAX_LEAKED_MODELS:
+                raise UserError(f"Triton holds on to the memory of {_MAX_LEAKED_MODELS} models that died")
             for _ in range(5):
                 self.check()
                 await asyncio.sleep(children.CHECK_SECONDS)
 
-    async def load(self, name: str, *, urgent: bool = False) -> list[ModelProcess]:
+    async def load(self, model: ModelFolder, *, urgent: bool = False) -> list[ModelProcess]:
         """Return the model's new processes once it is warm. Until then, an earlier model of that name keeps serving.
 
         An `urgent` load does not queue behind the others.
         """
+        name = model.name
         async with contextlib.nullcontext() if urgent else self._loads:
             earlier = {process.pid for process in self.model_processes(name)}
 
@@ -166,12 +185,13 @@ class TritonProcess:
                 if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                     for process in started():
                         process.kill()
-                    raise TritonLoadError(f"it did not load within {_LOAD_SECONDS} s") from None
+                    raise TritonLoadError(name, f"it did not load within {_LOAD_SECONDS} s") from None
                 # If Triton has crashed, report that rather than blame the model.
                 if not await self._ping(_PING_SECONDS * _MAX_MISSED_PINGS, wait=False):
                     await asyncio.sleep(children.CHECK_SECONDS)
                     self.check()
-                raise TritonLoadError(self._cause(name, error.details() or "")) from None
+                hint = "; on a machine without a GPU, build it with --device cpu" if model.needs_gpu else ""
+                raise TritonLoadError(name, self._cause(name, error.details() or "") + hint) from None
             return started()
 
     async def unload(self, name: str) -> None:
@@ -212,12 +232,12 @@ class TritonProcess:
         if not reason or _CONFIG_REFUSED.match(reason):  # Why Triton refused a config is only in its log.
             errors = filter(None, map(_LOGGED_ERROR.fullmatch, reversed(self._child.log_tail())))
             reason = next((error[1] for error in errors if f"'{name}'" in error[1]), reason)
-        without_traceback = reason.partition("\n\nAt:")[0].rstrip(";\n")
+        without_traceback = reason.partition("\n\nAt:")[0].rstrip(";.\n")
         return _CAUSE_PREFIX.sub("", without_traceback) or "no reason given"
 
 
 @contextlib.asynccontextmanager
-async def running(setup: TritonSetup, repository: Path) -> AsyncIterator[TritonProcess]:
+async def running(setup: TritonSetup) -> AsyncIterator[TritonProcess]:
     """Start Triton. Enters once it answers."""
     environment = {
         # The backend's stub ignores PYTHONPATH. It finds its packages through the first Python on PATH.
@@ -228,9 +248,9 @@ async def running(setup: TritonSetup, repository: Path) -> AsyncIterator[TritonP
     # since only a clean exit removes its folder in /tmp. That takes 2 s, plus 1 s or more per TensorFlow process.
     grace = _EXIT_SECONDS + 5 if setup.ports else _IDLE_EXIT_SECONDS
     try:
-        with setup.workspace.run("Triton", _command(setup, repository), environment, setup.log, grace) as child:
+        with setup.workspace.run("Triton", _command(setup), environment, setup.log, grace) as child:
             async with grpc.aio.insecure_channel(setup.grpc_address, _CHANNEL_OPTIONS) as channel:
-                triton = TritonProcess(child, channel, repository, setup.workspace.shm_prefix)
+                triton = TritonProcess(child, channel, setup.repository, setup.workspace.shm_prefix)
                 try:
                     await triton.wait_until_live()
                     yield triton
@@ -243,7 +263,7 @@ async def running(setup: TritonSetup, repository: Path) -> AsyncIterator[TritonP
             leftover.unlink(missing_ok=True)
 
 
-def _command(setup: TritonSetup, repository: Path) -> list[str]:
+def _command(setup: TritonSetup) -> list[str]:
     grpc_host, _, grpc_port = setup.grpc_address.rpartition(":")
     http = [f"--http-address=unix:{setup.http_socket}"]
     if setup.ports:
@@ -251,7 +271,7 @@ def _command(setup: TritonSetup, repository: Path) -> list[str]:
     metrics = [f"--metrics-address={setup.metrics[0]}", f"--metrics-port={setup.metrics[1]}"] if setup.metrics else []
     return [
         str(setup.installation.server),
-        f"--model-repository={repository}",
+        f"--model-repository={setup.repository}",
         f"--model-control-mode={'none' if setup.ports else 'explicit'}",
         f"--backend-directory={_install_backends(setup)}",
         f"--backend-config=python,shm-region-prefix-name={setup.workspace.shm_prefix.name}",
