@@ -38,6 +38,12 @@ _COMMANDS = {
     "compare": _Command(
         "send the same requests to two sides and compare their answers", "compare:CompareOptions", "compare:run"
     ),
+    "tune": _Command(
+        "find the settings with which a service answers the most requests within a p99",
+        "tune:TuneOptions",
+        "tune:run",
+        "triton",
+    ),
     "status": _Command(
         "show a running gateway's services, and the progress of a cut-over", "status:StatusOptions", "status:run"
     ),

@@ -44,6 +44,10 @@ class Section:
     def _path_of(self, key: str) -> str:
         return ".".join(filter(None, (self._key_path, key)))
 
+    def with_values(self, **changes: Any) -> dict[str, Any]:
+        """The mapping as it was written, but with these keys, however they were spelt there."""
+        return dict((self._entries | {_canonical(key): (key, value) for key, value in changes.items()}).values())
+
     def has(self, key: str) -> bool:
         return _canonical(key) in self._entries
 

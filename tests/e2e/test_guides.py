@@ -81,16 +81,12 @@ def test_the_readmes_commands_print_what_it_shows(after_readme):
     assert "[[3., 6.]]" in printed and shown in printed
 
 
-def test_the_sizing_guides_load_is_answered(after_readme):
-    reader, _ = after_readme
-
-    def answered():
-        text = eas.Client(reader.port(8080)).get("/metrics").text
-        return float(re.search(r'tritongate_requests_total\{protocol="eas".*status="200".* (\S+)', text)[1])
-
-    before = answered()
-    reader.follow(GUIDES / "sizing.md")
-    wait_for(lambda: answered() >= before + 1000)
+def test_the_sizing_guide_measures_a_capacity(reader):
+    """Briefly, and with a p99 that any machine meets. test_tune.py has the search."""
+    (reader.folder / "request.json").write_text('{"x": [[1, 2]]}')
+    ((_, script),) = guides.blocks((GUIDES / "sizing.md").read_text())
+    printed = reader.shell(f"{script.strip()} --p99-ms 100000 --minutes 0.05")
+    assert re.search(r"Capacity +[\d.]+ requests a second", printed) and re.search(r"Hosts +\d+ for 5000", printed)
 
 
 def test_troubleshooting_starts_with_each_services_state(after_readme):

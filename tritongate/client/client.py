@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tritongate.client import errors, mindspore
@@ -14,7 +14,6 @@ from tritongate.client.tf_serving import TfServingGrpcCalls, TfServingRestCalls
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, PREDICT, CallTarget, Url, parse_url
 from tritongate_core.compare.answers import Answer, CallFailure, Outputs
-from tritongate_core.compare.replies import RawReply
 from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.values import is_typed
@@ -120,21 +119,15 @@ class Client:
 
     def encode(self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = ()) -> bytes:
         """The body that `predict` would send, for example to feed a load generator."""
+        return self.prepare([by_name(inputs)], signature, outputs).body or b""
+
+    def prepare(self, instances: _Instances, signature: str, outputs: Sequence[str]) -> PreparedCall[Answer]:
+        """This and `send` are for `tritongate compare` and `tune`, and are not public."""
         context = self._context(None, blocking=True)
-        return run_blocking(self._prepare([by_name(inputs)], signature, _output_names(outputs), context)).body or b""
+        return run_blocking(self._prepare(instances, signature, _output_names(outputs), context))
 
-    def answer(
-        self, instances: _Instances, signature: str, outputs: Sequence[str], check: Callable[[RawReply], None]
-    ) -> Answer:
-        """For `tritongate compare`, and not public. `check` sees each reply first, and may raise UserError."""
-        context = self._context(None, blocking=True)
-        call = run_blocking(self._prepare(instances, signature, _output_names(outputs), context))
-
-        def read(reply: RawReply) -> Answer:
-            check(reply)
-            return call.read(reply)
-
-        return run_blocking(self._endpoints.call(call._replace(read=read), context, idempotent=self._idempotent))
+    def send(self, call: PreparedCall[Answer]) -> Answer:
+        return run_blocking(self._endpoints.call(call, self._context(None, blocking=True), idempotent=self._idempotent))
 
     def close(self) -> None:
         self._endpoints.close()

@@ -29,6 +29,10 @@ _signatures: dict[str, Signature] = {}
 """Used in the child process: the signatures of the open export. The default one is also under the name ""."""
 
 
+class ServableError(UserError):
+    """The source is a servable, which cannot run as an export does."""
+
+
 class LocalSide:
     remote = False
     in_cutover = False
@@ -59,10 +63,13 @@ def open_local(service: ServiceConfig) -> Iterator[LocalSide]:
             unlabelled = dataclasses.replace(settings, labels={}, warmup=None)  # A label may be past the pin.
             export = fetch_source(unlabelled, folder, _MAX_SOURCE_BYTES)[0][-1]
             if export.is_servable:
-                raise UserError("a servable runs only in a server; start `tritongate serve` on it, and give its URL")
+                raise ServableError(
+                    "a servable runs only in a server; start `tritongate serve` on it, and give its URL"
+                )
             child.call(_open, settings, export, folder / "opened")
         except (UserError, OSError) as error:
-            raise UserError(f"{locations.redacted(service.location)}: {error}") from None
+            kind = ServableError if isinstance(error, ServableError) else UserError
+            raise kind(f"{locations.redacted(service.location)}: {error}") from None
         yield LocalSide(child, service)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
+from tritongate.client.calls import PreparedCall
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, CallTarget, InvalidUrlError, parse_url
 from tritongate.compare.interface import Predictor, TensorOrder
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs, with_bytes
@@ -98,7 +99,7 @@ class RemoteSide:
                 answer = self._answer_instances(sample)
             else:
                 signature = "" if self.takes_positions else sample.signature  # Such a body cannot name a signature.
-                answer = self._client.answer([sample.values], signature, sample.outputs, self._check)
+                answer = self._send(self._client.prepare([sample.values], signature, sample.outputs))
         except ValueError as error:
             return Answer([CallFailure(FailureKind.UNSENT, str(error))])
         except client.ClientError as error:
@@ -113,16 +114,20 @@ class RemoteSide:
             return with_bytes(chosen) if self._as_tensors else chosen
 
         method = self._target.method or sample.signature
-        answer = self._client.answer(sample.instances(), method, (), self._check).map_outputs(wanted)
+        answer = self._send(self._client.prepare(sample.instances(), method, ())).map_outputs(wanted)
         stacks = self._as_tensors and sample.rows
         return dataclasses.replace(answer, parts=[_stack_instances(answer.parts)]) if stacks else answer
 
-    def _check(self, reply: RawReply) -> None:
-        """A gateway in a cut-over may answer for either side, and an answer shows nothing about the other one."""
-        if answered := reply.headers.get(SIDE_HEADER):
-            self.in_cutover = True
-            if answered != self._name:
-                raise UserError(f"{self._name.upper()} is a gateway in a cut-over, and {_WRONG_SIDE[self._name]}")
+    def _send(self, call: PreparedCall[Answer]) -> Answer:
+        def read(reply: RawReply) -> Answer:
+            """A gateway in a cut-over may answer for either side, and an answer shows nothing about the other one."""
+            if answered := reply.headers.get(SIDE_HEADER):
+                self.in_cutover = True
+                if answered != self._name:
+                    raise UserError(f"{self._name.upper()} is a gateway in a cut-over, and {_WRONG_SIDE[self._name]}")
+            return call.read(reply)
+
+        return self._client.send(call._replace(read=read))
 
 
 def _stack_instances(parts: Sequence[Outputs | CallFailure]) -> Outputs | CallFailure:

@@ -1,0 +1,111 @@
+"""Runs `tritongate serve` on the source with the settings of one trial, and measures it under load."""
+
+import contextlib
+import dataclasses
+import math
+import secrets
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from tritongate.supervisor.process import ports
+from tritongate.tune import report
+from tritongate.tune.load import Load
+from tritongate.tune.search import Run, Server, Settings
+from tritongate.tune.source import Source
+from tritongate.tune.workload import Workload
+from tritongate_core.errors import UserError
+from tritongate_core.processes import spawn
+
+_MIN_REQUESTS = 10
+_AT_ONCE = 1e6  # A rate at which all of a few requests leave together.
+_STOP_SECONDS = 30
+
+
+class _NotStartedError(UserError):
+    pass
+
+
+class Servers:
+    """Starts one server at a time, on loopback and behind a token of its own."""
+
+    def __init__(
+        self, source: Source, workload: Workload, folder: Path, limit: float, say: Callable[[str], None]
+    ) -> None:
+        """A request is late after `limit` seconds. The builds are kept in `folder`."""
+        self._source, self._workload, self._folder, self._limit, self._say = source, workload, folder, limit, say
+        self._memory_mb = 0.0
+        """That of the last run."""
+
+    @contextlib.contextmanager
+    def start(self, settings: Settings) -> Iterator[Server | None]:
+        self._say(f"Serving with {report.name_of(settings)}")
+        token = secrets.token_hex(16)
+        _, (port,) = ports.check_free("127.0.0.1", [0])
+        with contextlib.ExitStack() as stack:
+            try:
+                process = stack.enter_context(self._serve(settings, port, token))
+            except _NotStartedError as error:
+                if not settings:
+                    raise
+                self._say(f"  skipped: {error}")
+                yield None
+                return
+            load = stack.enter_context(contextlib.closing(Load(port, self._workload.messages(port, token))))
+            load.run(_AT_ONCE, _MIN_REQUESTS, math.inf)  # The first requests, and the first merged ones, are slower.
+            lone = statistics.median(load.run(_AT_ONCE, 1, math.inf).seconds[0] for _ in range(_MIN_REQUESTS))
+            yield Server(lone, lambda rate, seconds: self._measure(process, load, rate, seconds))
+
+    @contextlib.contextmanager
+    def _serve(self, settings: Settings, port: int, token: str) -> Iterator[psutil.Process]:
+        if "instances" in settings and 2 * self._memory_mb > psutil.virtual_memory().available / 2**20:
+            raise _NotStartedError("more copies of the model may not fit in the memory")
+        file, log = self._folder / "tune.yaml", self._folder / "serve.log"
+        file.write_text(self._source.as_yaml(settings, token))
+        arguments = ["serve", str(file), "--port", str(port), "--repository", str(self._folder / "repository")]
+        with log.open("wb") as output:
+            command = [sys.executable, "-Pm", "tritongate", *arguments]
+            process = spawn(command, {}, on_orphan=signal.SIGTERM, stdout=output, stderr=output)
+        try:
+            while "\nReady on " not in log.read_text(errors="replace"):
+                if process.poll() is not None:
+                    lines = log.read_text(errors="replace").splitlines()
+                    raise _NotStartedError("\n  ".join(["`tritongate serve` ended:", *lines[-8:]]))
+                time.sleep(0.1)
+            yield psutil.Process(process.pid)
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+            process.kill()
+
+    def _measure(self, process: psutil.Process, load: Load, rate: float, seconds: float) -> Run:
+        used, started = _total(process, _cpu_seconds), time.perf_counter()
+        outcome = load.run(rate, max(round(rate * seconds), _MIN_REQUESTS), self._limit)
+        cores = (_total(process, _cpu_seconds) - used) / (time.perf_counter() - started)
+        self._memory_mb = _total(process, lambda one: one.memory_full_info().pss) / 2**20  # Shared pages count once.
+        self._workload.check(outcome.replies)
+        p50, p99 = (np.percentile(outcome.seconds, (50, 99)) * 1000).tolist()
+        run = Run(rate, len(outcome.seconds), outcome.held, outcome.failed, p50, p99, cores, self._memory_mb)
+        self._say(f"  {'held  ' if run.held else 'missed'}  {report.describe(dataclasses.asdict(run))}")
+        return run
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _total(root: psutil.Process, measure: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += measure(process)
+    return total
