@@ -29,6 +29,8 @@ _log = logging.getLogger(__name__)
 MAX_COMPARED_BYTES = 16 << 20
 _MAX_PER_SERVICE, _MAX_TASKS = 16, 256
 _MAX_OUTPUT_NAME = 200
+_NO_EVIDENCE = (401, 403, 429, 499)
+"""A caller who was refused on purpose, or has left, must not make the other side run its call."""
 _INCONCLUSIVE = Judgement(Verdict.INCONCLUSIVE)
 
 Party = tuple[Side, Reply | None]
@@ -53,7 +55,8 @@ class Comparisons:
     def start(self, call: Call, split: Split, old: Party, new: Party) -> None:
         context, name = call.exchange.context, call.listed
         # A stateful graph must run a call once. The two sides may choose different members of a group.
-        if context.choose_again or (context.is_bound and context.service.stateful):
+        is_refused = any(reply and reply.outcome in _NO_EVIDENCE for _, reply in (old, new))
+        if is_refused or context.choose_again or (context.is_bound and context.service.stateful):
             self._count(name, _INCONCLUSIVE)
             return
         size = len(call.exchange.kept_body) + sum(len(reply.body) for _, reply in (old, new) if reply)

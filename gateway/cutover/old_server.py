@@ -35,6 +35,12 @@ _VIA = "tritongate-via"
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade", "expect", "host", SIDE_HEADER)
 )
+_NO_CREDENTIAL = frozenset(
+    b"accept accept-encoding accept-language connection content-encoding content-length content-md5 content-type date "
+    b"expect grpc-accept-encoding grpc-encoding grpc-timeout host keep-alive te traceparent tracestate "
+    b"transfer-encoding user-agent x-forwarded-proto x-request-id".split()
+)
+"""Any other header may be what lets a caller in, since proxies have names of their own for a key."""
 _BROKEN_CONNECTION = (pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 _FAILURES = (OSError, RuntimeError, *_BROKEN_CONNECTION)
 _NOT_CANONICAL = re.compile(r"\\|/\.\.?(/|$)")
@@ -60,20 +66,23 @@ class Relay:
     def keep_only(self, servers: Collection[OldServer | None]) -> None:
         self._transports = {key: one for key, one in self._transports.items() if key[0] in servers}
 
-    async def ask(self, server: OldServer, call: Call, context: RequestContext, read_ahead: int) -> Reply:
+    async def ask(
+        self, server: OldServer, call: Call, context: RequestContext, read_ahead: int, anonymous: bytes | None = None
+    ) -> Reply:
         """The reply has `rest` if its body is past `read_ahead` bytes, or `context` has no room for more of it.
 
+        `anonymous` is a body to send in place of the call's own, without anything that could be a credential.
         The call has no deadline of ours: it lasts for as long as the caller waits. Raises CallError.
         """
         exchange, is_grpc = call.exchange, grpc_framing.is_grpc(call.exchange)
         url = server.grpc_url if is_grpc else server.url
         if (transport := self._transports.get((server, is_grpc))) is None:
             transport = self._transports[server, is_grpc] = _new_transport(server, url, is_grpc)
-        body = await _request_body(call)
+        body = await _request_body(call) if anonymous is None else anonymous
         context.deadline = math.inf
         watch = partial(self._watching, url, exchange if context is exchange.context else None)
         async with watch():
-            response = await transport.execute(self._request(url, exchange, body))
+            response = await transport.execute(self._request(url, exchange, body, anonymous=anonymous is not None))
             rest = _ReplyBody(response, watch)
             try:
                 head = await rest.read_ahead(read_ahead, context)
@@ -121,7 +130,7 @@ class Relay:
             if caller:
                 del self._waiting[caller]
 
-    def _request(self, url: str, exchange: Exchange, body: _Body) -> pyqwest.Request:
+    def _request(self, url: str, exchange: Exchange, body: _Body, *, anonymous: bool) -> pyqwest.Request:
         # The client would make such a path a part of the host's name, or turn it into another service's path.
         if not exchange.scope["raw_path"].startswith(b"/") or _NOT_CANONICAL.search(exchange.scope["path"]):
             raise InvalidArgumentError("expected a path that starts with a slash, and has no backslash, . or ..")
@@ -131,8 +140,12 @@ class Relay:
         if any(name == _VIA and _OWN_MARK in value for name, value in headers):
             self._warn(url, "it leads back to this gateway; give the old server's own name, or its old_address")
             raise NotReadyError("the cut-over file's `old` leads back to this gateway")
+        target = exchange.target
+        if anonymous:
+            headers = [one for one in headers if one[0].encode() in _NO_CREDENTIAL and one[0] != "content-length"]
+            target = target.partition("?")[0]
         headers.append((_VIA, _OWN_MARK))
-        return pyqwest.Request(exchange.scope["method"], url + exchange.target, pyqwest.Headers(headers), body or None)
+        return pyqwest.Request(exchange.scope["method"], url + target, pyqwest.Headers(headers), body or None)
 
     def _warn(self, url: str, cause: Exception | str) -> None:
         if (now := self._loop.time()) >= self._warned_at.get(url, -_WARN_SECONDS) + _WARN_SECONDS:
@@ -176,6 +189,10 @@ class _ReplyBody:
                 return bytes(piece)
         self.ended, self.trailers = True, _passed_on(self._response.trailers)
         return b""
+
+
+def is_anonymous(exchange: Exchange) -> bool:
+    return not exchange.scope["query_string"] and exchange.headers.keys() <= _NO_CREDENTIAL
 
 
 async def _request_body(call: Call) -> _Body:

@@ -1,5 +1,6 @@
 """What the cut-over file says, in the form in which the supervisor hands it to the workers."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ class OldServer:
     """The authorities to trust in place of the system's, as PEM text."""
     address: str | None = None
     """The IP address to connect to, if the URL's host name now leads to the gateway."""
+    is_open: bool = False
+    """Whether the user says that it refuses no caller, so that we need not find out."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class CutoverPlan:
     def is_empty(self) -> bool:
         """Then the move is over, and the gateway answers as it does with no plan."""
         return not (self.old or self.services)
+
+    def server_for(self, listed: str) -> OldServer | None:
+        """The old server of the service with this name in the file, or of those that are not listed."""
+        return self.services[listed].old if listed in self.services else self.old
+
+    @property
+    def digest(self) -> str:
+        """It tells the supervisor which plan a worker's report is about."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()
 
     @staticmethod
     def from_json(value: Mapping[str, Any]) -> "CutoverPlan":

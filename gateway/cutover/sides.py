@@ -1,9 +1,10 @@
 """A side is anything that can answer a call. No side raises: a failure is a reply too."""
 
-import contextlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
+from gateway.cutover.old_access import OldAccess
 from gateway.cutover.old_server import BrokenCallError, Relay
 from gateway.cutover.plan import OldServer
 from gateway.dispatch.context import RequestContext
@@ -46,6 +47,7 @@ class OurModels:
 @dataclass(frozen=True)
 class OldServerSide:
     relay: Relay
+    access: OldAccess
     server: OldServer
 
     async def answer(self, call: Call, read_ahead: int) -> Reply:
@@ -59,16 +61,15 @@ class OldServerSide:
         return reply
 
     async def _ask(self, call: Call, context: RequestContext, read_ahead: int) -> Reply:
+        ask = partial(self.relay.ask, self.server, call, context, read_ahead)
         try:
-            if call.listed and call.action and is_repeatable(call):
-                with contextlib.suppress(BrokenCallError):
-                    return await self.relay.ask(self.server, call, context, read_ahead)
-            return await self.relay.ask(self.server, call, context, read_ahead)
+            try:
+                reply = await ask()
+            except BrokenCallError:
+                if not (call.listed and call.action and call.is_repeatable):
+                    raise
+                reply = await ask()
         except CallError as error:
             return refuse(call, error)
-
-
-def is_repeatable(call: Call) -> bool:
-    """Whether we know that running the call twice does no harm."""
-    context = call.exchange.context
-    return context.is_bound and not context.service.stateful
+        self.access.note_reply(call, self.server, reply)
+        return reply

@@ -12,9 +12,10 @@ import time
 from collections import defaultdict
 
 from gateway.cutover.comparisons import MAX_COMPARED_BYTES, Comparisons
+from gateway.cutover.old_access import OldAccess
 from gateway.cutover.old_server import Relay
 from gateway.cutover.plan import CutoverPlan, Split
-from gateway.cutover.sides import OldServerSide, OurModels, Side, is_repeatable
+from gateway.cutover.sides import OldServerSide, OurModels, Side
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
@@ -35,8 +36,12 @@ _SLOWEST_TIME_DECAY = 0.999  # With each answer, so that one slow call is forgot
 
 class Cutover:
     def __init__(self, models: OurModels, comparisons: Comparisons, counts: Counts) -> None:
-        self.plan = CutoverPlan(None, {})
+        self.plan: CutoverPlan | None = None
+        """None unless a move is going on."""
         self.relay = Relay()
+        self.access = OldAccess(self.relay, counts)
+        self.passed_on: set[str] = set()
+        """Our services that were called under a name that the plan does not list, such as their group's."""
         self._models = models
         self._comparisons = comparisons
         self._counts = counts
@@ -46,7 +51,9 @@ class Cutover:
         """By listed service: the calls that still wait for our models, although the old side was asked."""
 
     def set_plan(self, plan: CutoverPlan) -> None:
-        self.plan, counts, splits = plan, self._counts, plan.services
+        if plan != self.plan:
+            self.passed_on.clear()
+        self.plan, counts, splits = None if plan.is_empty else plan, self._counts, plan.services
         self.relay.keep_only({plan.old, *(split.old for split in splits.values())})
         for name in splits:
             counts.start(declared.DROPPED, (name,))
@@ -59,21 +66,23 @@ class Cutover:
         counts.set(declared.NEW_PERCENT, {(name,): split.new_percent for name, split in splits.items()})
         counts.set(declared.COMPARE_PERCENT, {(name,): split.compare_percent for name, split in splits.items()})
 
-    async def answer(self, call: Call) -> Reply | None:
+    async def answer(self, call: Call, plan: CutoverPlan) -> Reply | None:
         """Returns None for a call that the plan leaves to our models."""
         if call.action == DISCOVERY:
             return eas.discovery_reply(call.exchange)  # The old server's answer would lead clients past the gateway.
-        split, context = self.plan.services.get(call.listed), call.exchange.context
-        server = split.old if split else self.plan.old
+        split, context = plan.services.get(call.listed), call.exchange.context
+        server = plan.server_for(call.listed)
         if server is None or (call.is_own and call.action != PREFLIGHT):
             return None
         context.deadline = context.started + DEFAULT_DEADLINE_SECONDS  # The service's own applies only on our side.
-        old = OldServerSide(self.relay, server)
+        old = OldServerSide(self.relay, self.access, server)
         if split and call.ref and call.action:
             reply = await self._share(call, split, old)
         else:
             reply = await old.answer(call, LARGE_BYTES if call.exchange.body_complete else 0)
             reply.side = "old"
+            if context.is_bound and call.action and reply.outcome == 200:
+                self.passed_on.add(context.service.name)
         labels = call.listed, reply.side or "", "error" if reply.outcome >= 400 else "ok"
         self._counts.observe(declared.CUTOVER, labels, time.perf_counter() - call.exchange.arrived)
         return reply
@@ -82,7 +91,8 @@ class Cutover:
         """Turn the dial, fall back to the old side if ours fails, and hand what is to be compared on."""
         call.runs_model &= bool(await call.body())  # On EAS, an empty body asks for the service's description.
         compare = call.runs_model and random.random() * 100 < split.compare_percent
-        ours = await self._ask_our_models(call) if random.random() * 100 < split.new_percent else None
+        is_ours = _dial_chooses_us(call, split) and await self.access.admits(call, split.old)
+        ours = await self._ask_our_models(call) if is_ours else None
         if ours and not _falls_back(ours):
             reply, theirs, ours.side = ours, None, "new"
         else:
@@ -91,6 +101,8 @@ class Cutover:
             if ours:
                 self._counts.increase(declared.FALLBACKS, (call.listed, ours.outcome))
                 reply.error = reply.error or f"our side failed with {ours.outcome}: {ours.error}"
+        if split.new_percent == 100 and call.runs_model and reply.outcome == 200:
+            self._counts.merge(declared.LAST_ANSWER, (call.listed,), [time.time(), reply.side])
         if compare:
             self._comparisons.start(call, split, (old, theirs), (self._models, ours))
         return reply
@@ -117,7 +129,7 @@ class Cutover:
         patience = max(least, _PATIENCE_FACTOR * self._slowest[call.listed])
         task = asyncio.create_task(self._timed(call, self._models, 0))
         await asyncio.wait([task], timeout=patience)
-        if task.done() or not is_repeatable(call):
+        if task.done() or not call.is_repeatable:
             return await task
         late.add(task)
         task.add_done_callback(late.discard)
@@ -131,6 +143,14 @@ class Cutover:
             faded = self._slowest[call.listed] * _SLOWEST_TIME_DECAY
             self._slowest[call.listed] = max(time.perf_counter() - asked, faded)
         return reply
+
+
+def _dial_chooses_us(call: Call, split: Split) -> bool:
+    """Each side has a state of its own, so a stateful graph stays with the old one until it moves whole."""
+    if split.new_percent == 100:
+        return True
+    context = call.exchange.context
+    return random.random() * 100 < split.new_percent and not (context.is_bound and context.service.stateful)
 
 
 def _falls_back(ours: Reply) -> bool:

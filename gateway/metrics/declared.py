@@ -95,6 +95,11 @@ DIFFERENCE = Extreme(
     "largest_difference", (*_SERVICE, "output"), "The most severe difference between the two sides' answers.", max
 )
 """Its rank is whether the difference is beyond the tolerance."""
+OLD_ACCESS = Metric("old_access", (*_SERVICE, "server", "route"), "See cutover/old_access.py.", max, internal=True)
+LAST_ANSWER = Metric("last_answer", _SERVICE, "When and by which side a call at 100% was answered.", max, internal=True)
+CUTOVER_NOTES = Gauge("cutover_notes", ("text",), "What the user should know about the move.", max, internal=True)
+OBSTACLES = Gauge("obstacles", ("name", "listed", "cause"), "Why a service needs its old server.", max, internal=True)
+REVIEWED = Gauge("reviewed", ("plan",), "The plan that a ready worker's obstacles are about.", max, internal=True)
 
 # The supervisor of the embedded Triton keeps these.
 CONFIGURED = Gauge("configured", _SERVICE, "1 for each service that should be served.", max, internal=True)

@@ -23,6 +23,7 @@ def render(totals: Totals) -> bytes:
         "triton_restarts": _value(totals, declared.TRITON_RESTARTS),
         "services": [_service(name, services[name]) for name in sorted(services)],
         "unlisted": _sides(other) if other[declared.CUTOVER] else None,
+        "cutover_notes": sorted(text for (text,) in totals[declared.CUTOVER_NOTES]),
     }
     return json.dumps(document, allow_nan=False).encode() + b"\n"
 

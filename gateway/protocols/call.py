@@ -49,8 +49,11 @@ class Call:
     """Why our models cannot answer. An old server still may."""
     sampled: bool = False
     """Whether it is to be recorded."""
+    has_token: bool = False
+    """Whether the caller has shown a token of ours for the service, or a client certificate."""
     listed: str = ""
     """Its service's name in the cut-over file."""
+    has_old_server: bool = False
 
     def set_target(self, ref: ServiceRef, action: str, *, runs_model: bool) -> None:
         self.ref, self.names, self.action, self.runs_model = ref, (ref.name,), action, runs_model
@@ -63,6 +66,12 @@ class Call:
     def is_own(self) -> bool:
         """Whether it is about the gateway itself, as a health check is."""
         return self.ref is None and self.refusal is None
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether we know that running it twice does no harm."""
+        context = self.exchange.context
+        return context.is_bound and not (self.runs_model and context.service.stateful)
 
     async def body(self) -> bytes:
         body = await self.exchange.body()
@@ -124,6 +133,10 @@ class ProtocolHandler(abc.ABC):
 
     @abc.abstractmethod
     def error_reply(self, call: Call, error: CallError) -> Reply: ...
+
+    def empty_request(self, _call: Call) -> bytes:
+        """A body for the call's route that names its service, and that no model can run."""
+        return b""
 
     def read_reply(self, call: Call, reply: RawReply, policy: Policy, limit: int) -> Answer:
         """Read any server's reply to a call that runs a model. It may unpack to `limit` bytes."""

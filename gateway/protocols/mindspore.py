@@ -60,6 +60,9 @@ class MindSporeGrpcHandler(ProtocolHandler):
             return grpc_framing.error_reply(error)
         return grpc_framing.reply(grpc_codec.encode_reply(call.echoed, [_failure(call, error)]))
 
+    def empty_request(self, call: Call) -> bytes:
+        return grpc_framing.reply(grpc_codec.encode_request(call.echoed, [])).body
+
     def read_reply(self, _call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
         return replies.read_mindspore_grpc(reply, limit)
 

@@ -75,6 +75,14 @@ class TfServingGrpcHandler(tf_serving.TfServingBase):
     def error_reply(self, _call: Call, error: CallError) -> Reply:
         return grpc_framing.error_reply(error)
 
+    def empty_request(self, call: Call) -> bytes:
+        spec = ModelSpec(call.exchange.context.ref.name, "tritongate-probe").as_message()
+        is_multi = call.action == "MultiInference"
+        request = (
+            pb.MultiInferenceRequest(tasks=[{"model_spec": spec}]) if is_multi else pb.StatusRequest(model_spec=spec)
+        )
+        return grpc_framing.reply(request.SerializeToString()).body
+
     def read_reply(self, call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
         return replies.read_tf_serving_grpc(reply, call.action, limit)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.cutover.comparisons import Comparisons
+from gateway.cutover.review import Review
 from gateway.cutover.sides import OurModels
 from gateway.cutover.traffic import Cutover
 from gateway.dispatch.budget import Budget
@@ -15,11 +16,11 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.metrics.counts import Counts
 from gateway.metrics.declared import QUEUED, SETTINGS_HELD
-from gateway.protocols.admission import Admission
 from gateway.protocols.exchange import Exchange, Receive, Send
 from gateway.protocols.routing import Router
 from gateway.protocols.runner import Runner
 from gateway.server import logs, status
+from gateway.server.admission import Admission
 from gateway.server.pipeline import Pipeline
 from gateway.server.probes import WorkerProbes
 from gateway.server.sending import send_reply
@@ -28,6 +29,7 @@ from gateway.server.settings import WorkerSettings
 _log = logging.getLogger(__name__)
 
 _FIRST_CATALOG_SECONDS = 2
+_REVIEW_SECONDS = 0.5
 _SETTINGS_POLL_SECONDS, _STARTING_POLL_SECONDS = 0.5, 0.1
 
 
@@ -57,6 +59,7 @@ class App:
         router, runner = Router(catalog, {status.GRPC_HEALTH_PATH: health}, cors=settings.cors), Runner(counts)
         self._admission = Admission(catalog, settings.token_checker())
         self._cutover = Cutover(OurModels(dispatcher, runner), Comparisons(dispatcher, counts, recorder), counts)
+        self._review = Review(self._cutover, catalog, counts)
         self._pipeline = Pipeline(router, self._admission, dispatcher, runner, self._cutover, recorder, access_log)
         self._apply(settings)
         counts.set(SETTINGS_HELD, {(): settings.generation})
@@ -76,6 +79,7 @@ class App:
             self._counts.keep_saving(),
             self._keep_reloading_settings(),
             *(file.keep_flushing() for file in self._files),
+            self._keep_reviewing_cutover(),
             self._cutover.relay.keep_ending_abandoned_calls(),
         )
 
@@ -95,16 +99,21 @@ class App:
         self._dispatcher.drop_unused_batchers()
 
     def _share_budget(self) -> None:
-        names, listed = self._dispatcher.catalog.services.keys(), self._admission.listed
-        self.budget.share_among(len(names) if listed is None else len(names | set(listed)) + 1)
+        names, plan = self._dispatcher.catalog.services.keys(), self._cutover.plan
+        self.budget.share_among(len(names | plan.services.keys()) + 1 if plan else len(names))
 
     def _apply(self, settings: WorkerSettings) -> None:
         self._settings, self._admission.tokens, plan = settings, settings.token_checker(), settings.cutover
         self._probes.plan = plan
-        self._admission.listed = None if plan is None or plan.is_empty else plan.services
         if plan:
             self._cutover.set_plan(plan)
+            self._review.report(self._admission.tokens)
         self._share_budget()
+
+    async def _keep_reviewing_cutover(self) -> None:
+        while self._settings.cutover:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            self._review.report(self._admission.tokens)
 
     async def _keep_reloading_settings(self) -> None:
         """The supervisor rotates tokens, and opens each service at start-up, by saving the settings again."""

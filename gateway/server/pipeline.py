@@ -1,6 +1,6 @@
 """The one way that every call takes through a worker.
 
-1. Its protocol identifies it, and it is admitted: protocols/admission.py.
+1. Its protocol identifies it, and it is admitted: admission.py.
 2. Our models answer it (protocols/model_side.py), or the side that a cut-over chooses does (cutover/traffic.py).
 3. The reply is sent: sending.py.
 4. The call is counted, logged, and perhaps recorded: logs.py.
@@ -8,16 +8,17 @@
 
 from dataclasses import dataclass
 
+from gateway.cutover.plan import CutoverPlan
 from gateway.cutover.traffic import Cutover
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.protocols import model_side
-from gateway.protocols.admission import Admission
 from gateway.protocols.call import Call
 from gateway.protocols.exchange import Exchange, Reply, Send
 from gateway.protocols.mindspore import INSTANCE_FAILED
 from gateway.protocols.routing import Router
 from gateway.protocols.runner import Runner
 from gateway.server import logs
+from gateway.server.admission import Admission
 from gateway.server.sending import send_reply
 from tritongate_core.compare.replies import SIDE_HEADER
 
@@ -36,14 +37,14 @@ class Pipeline:
 
     async def serve(self, exchange: Exchange, send: Send) -> None:
         call = Call(self.router.handler_for(exchange), exchange)
-        cutover = None if self.admission.listed is None else self.cutover
+        plan = self.cutover.plan  # The call keeps it, even if an edit arrives meanwhile.
         call.sampled = self.recorder is not None and self.recorder.wants_sample()
-        exchange.keeps_body = call.sampled or cutover is not None
+        exchange.keeps_body = call.sampled or plan is not None
         with exchange.context as context:
-            reply = await self.runner.run(call, context, self._answer(call, cutover))
+            reply = await self.runner.run(call, context, self._answer(call, plan))
             if not reply.side:
                 self.runner.count(call, reply)
-            if cutover:
+            if plan:
                 reply.headers = (*reply.headers, (_SIDE, (reply.side or "new").encode()))
             if self.access_log:
                 await logs.log_around(self.access_log, call, reply, send_reply(exchange, reply, send))
@@ -52,8 +53,8 @@ class Pipeline:
             if self.recorder and call.sampled and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
                 self.recorder.add_sample(await model_side.decode_for_recording(call))
 
-    async def _answer(self, call: Call, cutover: Cutover | None) -> Reply:
-        await self.admission.admit(call)
-        if cutover and (reply := await cutover.answer(call)):
+    async def _answer(self, call: Call, plan: CutoverPlan | None) -> Reply:
+        await self.admission.admit(call, plan)
+        if plan and (reply := await self.cutover.answer(call, plan)):
             return reply
         return await model_side.answer(self.dispatcher, call, call.exchange.context)

@@ -209,13 +209,21 @@ def test_a_broken_edit_changes_nothing(move):
     assert move.gateway.client().predict("changed", {"x": X})["y"].tolist() == [[3.5, -3.5]]
 
 
-def test_an_edit_ends_the_move_and_loses_no_request(move):
+def test_an_edit_ends_a_proven_move_and_loses_no_request(move):
+    names = ("signed", "open", "changed", "changed_head", "servable", "changed_servable")
     move.set(["changed"])
     with traffic.steady(move.port, "changed") as callers:
         move.file.write_text("services: {}")
+        move.gateway.wait_for_output("the move of 'changed' cannot finish, because it is at 0%")
+        assert "Note: the move of 'open' cannot finish" in commands.run("status", f"http://127.0.0.1:{move.port}")
+        assert set(callers.factors) <= {3}
+        move.set(names, new_percent=100, open=True)
         callers.wait_for_factor(3.5)
+        move.gateway.client().predict("open", {"x": X})  # Its latest call fell back, in an earlier test.
+        move.file.write_text("services: {}")
+        move.gateway.wait_for_output("are answered here")
+        commands.wait_for(lambda: move.gateway.client().request("POST", "/api/predict/unlisted", b"").status == 404)
     assert (set(callers.factors), callers.failures) == ({3, 3.5}, [])
-    assert move.gateway.client().request("POST", "/api/predict/unlisted", b"").status == 404
 
 
 def test_an_old_server_with_another_certificate_is_not_called(move):

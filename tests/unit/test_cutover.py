@@ -1,91 +1,28 @@
 """The gateway during a cut-over, with a function in Triton's place and a small HTTP server as the old side."""
 
 import asyncio
-import contextlib
 import json
 
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.cutover import traffic
-from gateway.cutover.plan import CutoverPlan, OldServer, Split
-from tests.support import commands, eas, metrics, offline
+from tests.support import commands, eas, offline
+from tests.support.cutover import (
+    INSTANCES,
+    PLAIN,
+    REST,
+    ROW,
+    compared,
+    count,
+    failing_with,
+    http_reply,
+    side,
+    wait_for_note,
+)
+from tests.support.cutover import scenario as scenario
 from tritongate_core import errors
-from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
-
-ROW = eas.encode({"x": np.array([[1, 2]], np.float32)})
-PLAIN, REST = "/api/predict/plain", "/v1/models/plain:predict"
-INSTANCES = b'{"instances": [[1, 2]]}'
-
-
-def http_reply(body=b"from old", status=200, headers=b""):
-    return b"HTTP/1.1 %d X\r\n%bcontent-length: %d\r\nconnection: close\r\n\r\n%b" % (status, headers, len(body), body)
-
-
-class Old:
-    """Keeps each request's head and body, and writes `reply`."""
-
-    def __init__(self):
-        self.requests, self.reply, self.closed = [], http_reply(), 0
-        self.before_reply = lambda _reader: asyncio.sleep(0)
-
-    async def serve(self, reader, writer):
-        with contextlib.closing(writer):
-            line, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-            headers = dict(one.split(": ", 1) for one in lines)
-            self.requests.append((line, headers, await reader.readexactly(int(headers.get("content-length", 0)))))
-            await self.before_reply(reader)
-            writer.write(self.reply)
-            self.closed += 1
-
-
-@pytest.fixture
-def scenario(tmp_path, monkeypatch):
-    (plain,) = offline.MANIFESTS[0].signatures
-    stateful = offline.manifest("counter", plain.inputs, plain.outputs, stateful=True)
-    limited = offline.manifest("limited", plain.inputs, plain.outputs, policy=Policy(rate_limit=1))
-    monkeypatch.setattr(offline, "MANIFESTS", [*offline.MANIFESTS, stateful, limited])
-
-    def run(steps, services=None, url=None, everything_else=True, **settings):
-        """`services` gives each listed one's new_percent and compare_percent."""
-
-        async def main():
-            old = Old()
-            async with await asyncio.start_server(old.serve, "127.0.0.1", 0) as listening:
-                old.url = f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}"
-                server = OldServer(url or old.url, url or old.url)
-                splits = {name: Split(server, *shares, 1e-4, 1e-5) for name, shares in (services or {}).items()}
-                plan = CutoverPlan(server if everything_else else None, splits)
-                async with offline.gateway(tmp_path, cutover=plan, **settings) as gateway, asyncio.timeout(30):
-                    return await steps(gateway, old)
-
-        return asyncio.run(main())
-
-    return run
-
-
-async def count(gateway, name, **labels):
-    text = (await gateway.send("/metrics", method="GET")).body.decode()
-    found = [one for family in text_string_to_metric_families(text) for one in family.samples]
-    return metrics.total(found, f"tritongate_{name}", **labels)
-
-
-async def compared(gateway, total):
-    while await count(gateway, "compared_total") < total:
-        await asyncio.sleep(0.01)
-    results = {
-        one: await count(gateway, "compared_total", result=one) for one in ("equal", "different", "inconclusive")
-    }
-    return {result: number for result, number in results.items() if number}
-
-
-def failing_with(error):
-    async def fail(_model):
-        raise error
-
-    return fail
 
 
 @pytest.mark.parametrize(
@@ -442,3 +379,22 @@ def test_two_sides_that_both_fail_prove_nothing(scenario):
         assert await compared(gateway, 1) == {"inconclusive": 1}
 
     scenario(steps, {"absent": (0, 100)})
+
+
+def test_every_reply_names_the_side_that_gave_it(scenario):
+    async def steps(gateway, old):
+        old.reply = http_reply(headers=b"tritongate-side: new\r\n")
+        answers = [await gateway.send(f"/api/predict/{name}", ROW) for name in ("plain", "member", "other", "guarded")]
+        gateway.pool.before_answer = failing_with(errors.InternalError("broken"))
+        answers.append(await gateway.send(PLAIN, ROW))
+        assert [side(answer) for answer in answers] == ["new", "old", "old", "new", "old"]
+
+    scenario(steps, {"plain": (100, 0), "member": (0, 0)})
+
+
+def test_a_stateful_graph_stays_with_the_old_side_until_it_moves_whole(scenario):
+    async def steps(gateway, _old):
+        assert {side(await gateway.send("/api/predict/counter", ROW)) for _ in range(20)} == {"old"}
+        await wait_for_note(gateway, "'counter' stays with the old side, because its graph is stateful")
+
+    scenario(steps, {"counter": (99, 0)})

@@ -58,7 +58,7 @@ def send(tmp_path, monkeypatch):
     tensors = [spec("x", "float32", [-1, 2])], [spec("y", "float32", [-1, 2])]
     manifests = [offline.manifest(name, *tensors, policy=policy) for name, policy in POLICIES.items()]
     monkeypatch.setattr(offline, "MANIFESTS", manifests)
-    monkeypatch.setattr("gateway.protocols.admission.random", random.Random(1))
+    monkeypatch.setattr("gateway.server.admission.random", random.Random(1))
 
     def run(path, body=ROW, headers=(), method="POST", times=1, **settings):
         encoded = {name.lower().encode(): value.encode() for name, value in dict(headers).items()}

@@ -29,8 +29,8 @@ class CutoverNotes:
         warnings = [] if ours is None else list(_unknown_names(plan, ours))
         if plan.old and settings.tokens:
             warnings.append(
-                f"calls to services that the cut-over file does not list go to {plan.old.url} without this gateway's "
-                "token check; list a service to have its token checked here"
+                f"calls to services that are neither ours nor listed go to {plan.old.url}, which alone checks their "
+                "tokens; list a service to have its token checked here"
             )
         for warning in warnings:
             if warning not in self._warnings:

@@ -101,6 +101,7 @@ def format_status(status: _Json) -> str:
             ("COMPARED", "PLANNED", "EQUAL", "DIFFERENT", "INCONCLUSIVE", "DROPPED", "LARGEST DIFFERENCE"),
             [_comparison_row(name, move) for name, move in moving],
         ),
+        "\n".join(f"Note: {text}" for text in status.get("cutover_notes", ())),
     ]
     return "\n\n".join(filter(None, parts))
 

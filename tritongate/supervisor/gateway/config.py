@@ -14,6 +14,7 @@ from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.gateway import certificates
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
+from tritongate.supervisor.gateway.finishing import PlanInForce
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate_core.errors import UserError
@@ -50,12 +51,15 @@ class WorkerConfig:
             "tokens": (ChangeDetector(lambda: snapshot(*tokens.files), _QUIET_SECONDS), self._read_tokens),
             "certificates": (ChangeDetector(lambda: snapshot(*pem_files), _QUIET_SECONDS), self._save_tls),
         }
-        if cutover:
-            settings = dataclasses.replace(settings, cutover=cutover.read())
-            changes = ChangeDetector(lambda: snapshot(*cutover.files), _QUIET_SECONDS)
-            self._watched["cut-over settings"] = changes, lambda: self._read_cutover(cutover)
         self._errors: dict[str, str] = {}
         """What has failed, and is tried again until it succeeds."""
+        if cutover:
+            in_force = PlanInForce(cutover, folder)
+            settings = dataclasses.replace(settings, cutover=in_force.plan)
+            changes = ChangeDetector(lambda: snapshot(*cutover.files), _QUIET_SECONDS)
+            self._watched["cut-over settings"] = changes, lambda: self._read_cutover(in_force)
+            if in_force.is_behind:
+                self._errors["cut-over settings"] = ""
         self.settings = self._saved = tokens.apply(_copy_triton_certificates(settings, folder))
         self.settings.save(folder)
         self._save_tls()
@@ -118,8 +122,8 @@ class WorkerConfig:
         self._tokens.read_files()
         self.settings = self._tokens.apply(self.settings)
 
-    def _read_cutover(self, file: CutoverFile) -> None:
-        self.settings = dataclasses.replace(self.settings, cutover=file.read())
+    def _read_cutover(self, in_force: PlanInForce) -> None:
+        self.settings = dataclasses.replace(self.settings, cutover=in_force.update())
 
     def _change(self, settings: WorkerSettings, **changes: Any) -> None:
         self.settings = dataclasses.replace(settings, **changes)

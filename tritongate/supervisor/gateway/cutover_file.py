@@ -1,5 +1,6 @@
 """Reads the file of `serve --cutover`. docs/guides/cutover.md specifies it."""
 
+import contextlib
 import dataclasses
 import ipaddress
 from pathlib import Path
@@ -18,14 +19,18 @@ FORMAT = 1
 
 class CutoverFile:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self.files = [path]
-        """Itself, and the CA files that it named when it was last read."""
+        """Itself, and the certificates that it named when it was last read."""
+        self.content = b""
+        """Its bytes when it was last read."""
 
-    def read(self) -> CutoverPlan:
-        """Raises UserError."""
-        self.files = [self._path]
-        top = open_yaml(self._path, FORMAT)
+    def read(self, copy: Path | None = None) -> CutoverPlan:
+        """`copy` is read in the file's place, if it is given. Raises UserError."""
+        self.files = [self.path]
+        with contextlib.suppress(OSError):  # The parser reports it.
+            self.content = (copy or self.path).read_bytes()
+        top = open_yaml(copy or self.path, FORMAT)
         ca = self._read_ca(top)
         old = _read_old(top, None, ca)
         entries = {name: top.child(f"services.{name}", entry) for name, entry in top.named("services").items()}
@@ -39,7 +44,7 @@ class CutoverFile:
     def _read_ca(self, section: Section) -> str | None:
         if not (name := section.text("old_ca")):
             return None
-        self.files.append(path := self._path.parent / name)
+        self.files.append(path := self.path.parent / name)
         try:
             return certificates.read_certificates(str(path))
         except UserError as error:
@@ -58,17 +63,23 @@ def _read_split(entry: Section, inherited: OldServer | None, ca: str | None) -> 
 
 
 def _read_old(section: Section, inherited: OldServer | None, ca: str | None) -> OldServer | None:
-    """A section that has its own `old` means another server, so it inherits no address."""
+    """A section that has its own `old` means another server, so it inherits no address, and is not open."""
     url, grpc_url = _read_url(section, "old"), _read_url(section, "old_grpc")
-    address = _read_address(section)
+    address, is_open = _read_address(section), section.flag("open")
     server = OldServer(url, url) if url else inherited
     if server is None:
-        if grpc_url or address:
+        if grpc_url or address or is_open:
             raise section.error("old", "it is missing; give it too, even if the old server has only gRPC")
         return None
     if address and _has_ip_address(server.url):
         raise section.error("old_address", f"{server.url} already has an address; write the host's name there")
-    return dataclasses.replace(server, grpc_url=grpc_url or server.grpc_url, ca=ca, address=address or server.address)
+    return dataclasses.replace(
+        server,
+        grpc_url=grpc_url or server.grpc_url,
+        ca=ca,
+        address=address or server.address,
+        is_open=server.is_open if is_open is None else is_open,
+    )
 
 
 def _read_address(section: Section) -> str | None:

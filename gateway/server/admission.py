@@ -2,9 +2,9 @@
 
 import contextlib
 import random
-from collections.abc import Collection
 from functools import partial
 
+from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.context import RequestContext
@@ -24,30 +24,28 @@ class Admission:
     def __init__(self, catalog: Catalog, tokens: TokenChecker) -> None:
         self._catalog = catalog
         self.tokens = tokens
-        self.listed: Collection[str] | None = None
-        """The services that the cut-over file lists. None if there is no cut-over."""
 
-    async def admit(self, call: Call) -> None:
+    async def admit(self, call: Call, plan: CutoverPlan | None) -> None:
         """Raise if no side may answer. If only our models cannot, the cause is left in `call.refusal`."""
         exchange, context = call.exchange, call.exchange.context
         if has_slot := call.protocol.names_service_in_body(exchange):
-            if self.listed is None:  # Refuse what we can before the body is buffered.
+            if plan is None:  # Refuse what we can before the body is buffered.
                 self.tokens.precheck(exchange.headers.get(b"authorization", b""), self._catalog.services)
             context.take_slot()
         try:
             await call.protocol.identify(call)
+            if plan:
+                _find_in_plan(call, plan)
             if call.ref:
                 self._bind(call, call.ref, context)
         except CallError as error:
-            if self.listed is None or error.status not in _NOT_SERVED_HERE:
+            if plan is None or error.status not in _NOT_SERVED_HERE:
                 raise
             call.refusal = error.with_traceback(None)
             if call.names is None and not has_slot:
                 call.names = exchange.words
-        if self.listed:
-            call.listed = next((name for name in call.names or () if name in self.listed), "")
-        if call.refusal and not context.is_bound:
-            self._guard_unserved(call)
+            _find_in_plan(call, plan)
+            self._guard_unserved(call, plan)
         share = context.service.name if context.is_bound else _OWN_ROUTES if call.is_own else _OTHER_ROUTES
         context.charge_to(call.listed or share)
         if not has_slot:
@@ -75,21 +73,33 @@ class Admission:
         (name,) = members
         return name
 
-    def _guard_unserved(self, call: Call) -> None:
+    def _guard_unserved(self, call: Call, plan: CutoverPlan) -> None:
         """An old server may answer what we cannot, and our tokens must guard that way to a service too."""
-        catalog, tokens, listed = self._catalog, self.tokens, self.listed or ()
-        names = [name for name in (listed if call.names is None else call.names) if name in listed]
+        catalog, tokens = self._catalog, self.tokens
+        ours = {*catalog.services, *catalog.starting, *plan.services}
+        names = [name for name in (ours if call.names is None else call.names) if name in ours or tokens.has_own(name)]
         if call.ref is None:  # The service is in doubt, so the call needs the token of each one that it may reach.
             call.signature = EasCredential(call.exchange.scope, call.exchange.headers)
             for name in names:
                 self._check_token(call, name)
-        elif names:
-            name = next((one for one in call.names or () if one in catalog.services or tokens.has_own(one)), names[0])
+            call.has_token = False
+        elif names and not call.has_token:
+            name = next((one for one in names if one in catalog.services or tokens.has_own(one)), names[0])
             # An EAS name may be a group's, and a service that is still starting has not said which group it is in.
             members = [name, *catalog.starting] if call.signature and not tokens.has_own(name) else [name]
             self._check_token(call, self._choose(call, dict.fromkeys(members, 1)))
 
     def _check_token(self, call: Call, name: str) -> None:
-        """The service need not be served at the moment."""
+        """The service need not be served at the moment.
+
+        If we have no token for it and it has an old server, that server decides: see cutover/old_access.py.
+        """
         versions = self._catalog.services.get(name)
-        self.tokens.check(name, call.proof, versions[0].policy if versions else Policy(), self._catalog.known_names)
+        policy = versions[0].policy if versions else Policy()
+        self.tokens.check(name, call.proof, policy, self._catalog.known_names, old_server_is_open=call.has_old_server)
+        call.has_token = self.tokens.has_token(name)
+
+
+def _find_in_plan(call: Call, plan: CutoverPlan) -> None:
+    call.listed = next((name for name in call.names or () if name in plan.services), "")
+    call.has_old_server = plan.server_for(call.listed) is not None

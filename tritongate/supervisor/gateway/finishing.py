@@ -1,0 +1,120 @@
+"""Keeps an edit of the cut-over file from taking the old server away from a service whose move is not proven.
+
+The workers say what stands in the way (gateway/cutover/review.py). A refused edit is tried again at every poll, so it
+takes effect once nothing does. The file in force is kept as a copy, from which the next start goes on, or restarting
+would apply the refused edit.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+from gateway.cutover.plan import CutoverPlan
+from gateway.metrics import declared
+from gateway.metrics.counts import Counts, read_totals
+from tritongate.supervisor.gateway.cutover_file import CutoverFile
+from tritongate_core.errors import UserError, quote
+from tritongate_core.files import private_opener
+
+_log = logging.getLogger(__name__)
+_MAX_NAMED = 5
+
+
+class PlanInForce:
+    def __init__(self, file: CutoverFile, folder: Path) -> None:
+        """`folder` is the private one that the workers share. Raises UserError."""
+        self.file = file
+        self._path = path = file.path
+        self._counts = Counts(folder, "cutover")
+        self._refused: CutoverPlan | None = None
+        self._copies = _places_for_copy(path)
+        self.plan = self.file.read()
+        self.is_behind = False
+        """Whether the start went on from the copy, so that the file has yet to be put in force."""
+        if (copy := next(filter(os.path.isfile, self._copies), None)) and not _keeps_every_old_server(self.plan):
+            try:
+                earlier = CutoverFile(path).read(copy)
+            except UserError as error:
+                raise UserError(
+                    f"{error}. That is the cut-over file as it was last in force; mend or delete it"
+                ) from None
+            if _drops_an_old_server(earlier, self.plan):
+                self.plan, self.is_behind = earlier, True
+                _log.warning("The move goes on as %s says, until it is shown that %s may end it", copy, path)
+                return
+        self._keep_copy()
+
+    def update(self) -> CutoverPlan:
+        """Read the file again, and put it in force. Raises UserError."""
+        edited = self.file.read()
+        if _drops_an_old_server(self.plan, edited):
+            self._require_proof(edited)
+        self.plan, self._refused = edited, None
+        self._counts.set(declared.CUTOVER_NOTES, {})
+        self._keep_copy()
+        return edited
+
+    def _require_proof(self, edited: CutoverPlan) -> None:
+        totals = read_totals(self._counts.folder, [declared.OBSTACLES, declared.REVIEWED])
+        if list(totals[declared.REVIEWED]) != [(self.plan.digest,)]:
+            raise UserError(f"{self._path} takes an old server away, which has to wait until our side is ready")
+        obstacles = sorted(tuple(map(str, labels)) for labels in totals[declared.OBSTACLES])
+        causes = {name: cause for name, listed, cause in obstacles if not edited.server_for(listed or name)}
+        if not causes:
+            return
+        if edited != self._refused:
+            self._refused = edited
+            for name in causes:
+                self._counts.increase(declared.FAILED_UPDATES, (name,))
+        texts = [f"the move of {quote(name)} cannot finish, because {cause}" for name, cause in causes.items()]
+        self._counts.set(declared.CUTOVER_NOTES, {(text,): 1 for text in texts})
+        self._counts.save()
+        more = f". The same goes for {len(texts) - _MAX_NAMED} more" if len(texts) > _MAX_NAMED else ""
+        raise UserError(f"{self._path}: {'. Also, '.join(texts[:_MAX_NAMED])}{more}")
+
+    def _keep_copy(self) -> None:
+        """Exactly one place has the copy while an old server is in use, and none has it afterwards."""
+        needed = bool(self.plan.old or any(split.old for split in self.plan.services.values()))
+        for copy in self._copies:
+            with contextlib.suppress(OSError):
+                if needed:
+                    _write(copy, self.file.content)
+                    needed = False
+                else:
+                    copy.unlink()
+        if needed:
+            _log.warning(
+                "cannot write %s or %s, so a restart would apply an edit that finishes the move too early; "
+                "set XDG_STATE_HOME to a folder that can be written, and that lasts",
+                *self._copies,
+            )
+
+
+def _keeps_every_old_server(plan: CutoverPlan) -> bool:
+    return all(map(plan.server_for, ("", *plan.services)))
+
+
+def _drops_an_old_server(before: CutoverPlan, after: CutoverPlan) -> bool:
+    return any(
+        before.server_for(name) and not after.server_for(name) for name in ("", *before.services, *after.services)
+    )
+
+
+def _places_for_copy(path: Path) -> tuple[Path, Path]:
+    """Beside the file, or in the user's state folder, since settings are often mounted read-only."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    digest = hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:16]
+    return path.with_name(f".{path.name}.in-force"), state / "tritongate" / f"cutover-{digest}.yaml"
+
+
+def _write(copy: Path, text: bytes) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    draft = copy.with_name(f"{copy.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb", opener=private_opener) as file:
+            file.write(text)
+        draft.replace(copy)
+    finally:
+        draft.unlink(missing_ok=True)
