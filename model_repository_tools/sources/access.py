@@ -17,6 +17,7 @@ _HEADING = re.compile(
     r"((all|api|auth|access|service|name|eas)[\W_]?)*(tokens?|services?)|common|default|prod(uction)?|staging",
     re.IGNORECASE,
 )
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 _TEMPLATE = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\A(\$[A-Z_][A-Z0-9_]*|%\w+%|<.+>|\{\w+\}|\*{3,})\Z")
 _STAND_IN = re.compile(
     r"(?i:true|false|null|nil|none|undefined|todo|tbd|placeholder|(change|replace)[_-]?(me|this)|your[\w-]*token[\w-]*)"
@@ -42,6 +43,8 @@ def token_problem(token: str, *, quoted: bool = False) -> str | None:
         return "the token is empty; give one, or remove the setting"
     if _TEMPLATE.search(token):
         return "the token is a placeholder, which nothing expands here; put the token itself there, or in --token-file"
+    if token[0] in _CURLY_QUOTES and token[-1] in _CURLY_QUOTES:
+        return "the token is in curly quotes, as a word processor writes them; use straight quotes, or none"
     if _STAND_IN.fullmatch(token) and not quoted:
         return "the token is a word that usually stands in for one; if it is the token, quote it in a --token-file"
     return None

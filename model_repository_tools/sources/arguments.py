@@ -161,7 +161,7 @@ def _name_problem(service: ServiceConfig, others: dict[str, ServiceConfig]) -> s
     name = service.name
     if _BAD_IN_NAME.search(name) or not name.isprintable() or len(name) > _MAX_NAME_LENGTH:
         shown = locations.redacted(name)[:_MAX_NAME_LENGTH]
-        return f"{shown!r} cannot be a service's name, which must fit in a URL's path"
+        return f"{shown!r} cannot be a service's name, which must fit in a URL's path and have no invisible character"
     if name in others:
         return f"the name {name!r} is already taken by {locations.redacted(others[name].location)}"
     return None

@@ -88,7 +88,9 @@ def _read_yaml(path: Path) -> Any:
 
 def open_yaml(path: Path, known_format: int) -> Section:
     """Parse one of our YAML files and return its top level, after checking its format number."""
-    top = Section(_read_yaml(path), path)
+    if (content := _read_yaml(path)) is None:
+        raise UserError(f"{path} is empty; check that it was saved whole")
+    top = Section(content, path)
     if (found := top.integer("format", 1) or known_format) != known_format:
         raise top.error("format", f"this release reads format {known_format}, not {found}; upgrade Tritongate")
     return top

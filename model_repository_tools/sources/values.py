@@ -31,7 +31,7 @@ def number(minimum: float, maximum: float, unit: str = "") -> Callable[[str], fl
     def parse(text: str) -> float:
         text = text.removesuffix(unit).rstrip()
         if not _NUMBER.fullmatch(text) or not minimum <= float(text) <= maximum:
-            raise ValueError(f"expected a plain number from {minimum:g} to {maximum:g}, with a point for decimals")
+            raise ValueError(f"expected a plain number from {minimum:.9g} to {maximum:.9g}, with a point for decimals")
         return float(text)
 
     return parse

@@ -18,6 +18,8 @@ NET = """(float[n, 2] x, int64[n, 1] k) => (float[n, 2] z, int64[n, 1] a, float[
     { f = Cast<to = 1>(k) z = Mul(x, f) a = Neg(k) m = Sigmoid(x) }"""
 INPUTS = {"x": np.array([[1, -2], [0.5, 4]], np.float32), "k": np.array([[3], [-(2**40)]])}
 ROW = {"x": np.array([[1, 2]], np.float32)}
+PINNED = """model_config_list { config { name: "a" base_path: "/m/a"
+    model_version_policy { specific { versions: 42 } } version_labels { key: "canary" value: 43 } } }"""
 CODECS = ("zlib", "zstd", "lz4", "snappy")
 
 
@@ -31,8 +33,16 @@ def folder(tmp_path_factory):
     (folder / "warm.bin").write_bytes(eas_pb2.TorchRequest(inputs=arrays, output_filter=[2, 1]).SerializeToString())
     net = {"name": "net", "processor": "pytorch_cpu_1.10", "model_path": "net.onnx", "warm_up_data_path": "warm.bin"}
     (folder / "net.json").write_text(json.dumps(net | {"token": TOKEN}))
+    for version in (42, 43):
+        (folder / f"mount/a/{version}").mkdir(parents=True)
+        models.times(folder / f"mount/a/{version}/model.onnx", version)
+    (folder / "mount/list").write_text(PINNED)
+    container = {"image": "tensorflow-serving:2.14.1", "script": "tensorflow_model_server --model_config_file=/m/list"}
+    hosted = {"name": "hosted", "containers": [container], "storage": [{"mount_path": "/m", "oss": {"path": "mount"}}]}
+    (folder / "hosted.json").write_text(json.dumps(hosted))
     member = {"group": "shop", "group_weight": 1}
     services = [
+        {"source": "hosted.json"},
         {"name": "blue", "source": "times2.onnx", **member, "token": "b", "compressor": "gzip"},
         {"name": "green", "source": "times3.onnx", **member, "token": "g"},
         *({"name": f"team/{codec}", "source": "times2.onnx", "compressor": codec} for codec in CODECS),
@@ -135,3 +145,12 @@ def test_tensorflow_serving_s_routes_are_served_below_a_service_and_for_a_name_w
     assert request("POST", "/v1/models/team%2Flz4:predict", body).text == '{"predictions":[[2.0,-Infinity]]}'
     with Client(f"grpc://127.0.0.1:{server.port}/team%2Flz4") as client:
         assert client.predict(ROW)["y"].tolist() == [[2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("address", "version"),
+    [("grpc://{}/a", 42), ("grpc://{}/a/labels/canary", 43), ("http://{}/api/predict/hosted/v1/models/a:predict", 42)],
+)
+def test_a_hosted_model_answers_under_its_own_name_and_keeps_its_pin(server, address, version):
+    with Client(address.format(f"127.0.0.1:{server.port}")) as client:
+        assert client.predict(ROW)["y"].tolist() == [[version, 2 * version]]

@@ -214,3 +214,9 @@ def test_triton_does_not_take_the_gateways_host(more, host):
     Path("a.yaml").write_text(f"options: {{host: 0.0.0.0, {more}}}")
     assert options.resolve(options.TritonOptions, cli.parse(["triton", "r", "--config", "a.yaml"])).host == host
     assert options.resolve(options.ServeOptions, cli.parse(["serve", "a.yaml"])).host == "0.0.0.0"
+
+
+@pytest.mark.parametrize("line", ["shop", "ranker\uff1at", "ranker: \u201ct\u201d"])
+def test_a_groups_name_and_typographic_signs_are_refused_in_a_token_file(line):
+    with pytest.raises(UserError, match="tokens, line 1: "):
+        Gateway(FLEET.replace("a}", "a, group: shop}"), line)

@@ -61,7 +61,7 @@ def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "expected keys with values"),
+        ("", "is empty"),
         ("format: 1", "at old: it is missing"),
         ("format: 1\nservices:", "or end the move with"),
         ("format: 2\nold: http://a", "upgrade Tritongate"),

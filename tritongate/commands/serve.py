@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NoReturn
 
@@ -182,23 +182,15 @@ def _run_gateway(
 
 
 def _worker_settings(options: ServeOptions, tritons: Sequence[str], starting: list[str]) -> WorkerSettings:
-    return WorkerSettings(
-        triton=list(tritons),
-        starting=starting,
-        token_names_checked=not options.triton,
-        cors=options.cors,
-        metrics_path=options.metrics_path,
-        max_body_bytes=options.max_body_mb << 20,
-        workers=options.workers,
-        clients_verified=bool(options.tls_client_ca),
-        triton_tls=options.triton_tls,
-        triton_ca=options.triton_ca,
-        triton_cert=options.triton_cert,
-        triton_key=options.triton_key,
-        max_flight_bytes=options.max_flight_mb << 20,
-        max_flight_requests=options.max_flight_requests,
-        access_log=options.access_log,
-        record=options.record,
-        record_rate=options.record_rate,
-        record_max_bytes=options.record_max_mb << 20,
-    )
+    """A setting takes the option of its own name, and one that ends in _bytes takes the option that ends in _mb."""
+    given = {
+        name.replace("_mb", "_bytes"): value << 20 for name, value in vars(options).items() if name.endswith("_mb")
+    }
+    given |= vars(options) | {
+        "triton": list(tritons),
+        "starting": starting,
+        "cutover": None,  # The option is only the file's path.
+        "token_names_checked": not options.triton,
+        "clients_verified": bool(options.tls_client_ca),
+    }
+    return WorkerSettings(**{one.name: given[one.name] for one in fields(WorkerSettings) if one.name in given})

@@ -47,16 +47,10 @@ class WatchedSettings:
         self.reading = read(self._options, self.reading)
         if self._changes.changed_again():  # Or the edit names another file. Either way, the next poll reads again.
             return None
-        # An empty YAML is valid, but is far more likely a save that failed than a wish to remove its services.
-        emptied = (path for path in self._options.yaml_files if any(not file.size for file in snapshot(path)))
-        errors = (
-            UserError(f"{path} is empty; to serve none of its services, write `services: []`") for path in emptied
-        )
-        edit = dataclasses.replace(self.reading, errors=(*self.reading.errors, *errors))
-        report(edit)
-        if edit.errors:
+        report(self.reading)
+        if self.reading.errors:
             console.error("the edit is not applied, and every service stays as it was")
-        return edit
+        return self.reading
 
 
 def read(options: SourceOptions, previous: Reading | None = None) -> Reading:

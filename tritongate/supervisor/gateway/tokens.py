@@ -56,7 +56,8 @@ class TokenSources:
 
     def read_files(self) -> None:
         """If this raises, the lines that were read before stay in use."""
-        self._from_files = [entry for file in self.files for entry in _read_file(file, self.services)]
+        names = [*self.services, *filter(None, (one.policy.group for one in self.services.values()))]
+        self._from_files = [entry for file in self.files for entry in _read_file(file, names)]
 
     def has_token_for(self, service: ServiceConfig, given: Sequence[str] | None = None) -> bool:
         """Whether the service would have a token, if the option's were `given`."""
@@ -138,7 +139,7 @@ def _read_file(file: Path, services: Collection[str]) -> Iterator[_Entry]:
     names = {_unquoted(name).casefold() for name in (*services, *(name for _, name, _ in lines if name))}
     for origin, name, text in lines:
         token = _unquoted(text)
-        if not name and re.split(r"[:=,;|]", token)[0].casefold() in names:
+        if not name and re.split(r"[:=,;|\uff1a]", token)[0].casefold() in names:
             raise UserError(f"{origin}: expected NAME: TOKEN after a service's name, with a space after the colon")
         if (
             " " in token
