@@ -190,3 +190,20 @@ def test_comments_in_json_lines_are_skipped_and_a_bad_line_keeps_its_number(tmp_
     path.write_text(text + '{"x": }')
     with pytest.raises(UserError, match=r"^line 6, column 7: not valid JSON"):
         read_samples(path)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda lines: "\n".join(json.dumps(line, sort_keys=True) for line in lines),
+        lambda lines: "\n".join(["// a note", *map(json.dumps, lines)]),
+        lambda lines: json.dumps(lines, indent=2),
+    ],
+    ids=["sorted keys", "a comment", "an array"],
+)
+def test_a_recording_that_a_tool_has_rewritten_is_still_a_recording(tmp_path, name, save):
+    lines = [json.loads(recording.encode(record(service))) for service in "aba"]
+    (expected,) = read_samples(write(tmp_path / "one.jsonl", recording.encode(record("a"))))
+    samples = read_samples(write(tmp_path / name, save(lines).encode()), service="a")
+    np.testing.assert_equal([vars(sample) for sample in samples], [vars(expected)] * 2)

@@ -1,9 +1,12 @@
-"""A request in JSON: a REST body of TensorFlow Serving or MindSpore Serving, or just the inputs."""
+"""A request in JSON: a REST body of TensorFlow Serving or MindSpore Serving, a recorded one, or just the inputs."""
 
 from typing import Any
 
 from tritongate_core.errors import UserError
+from tritongate_core.request_files import recording
 from tritongate_core.request_files.sample import Sample
+from tritongate_core.tensor import to_array
+from tritongate_core.wire.mindspore.instance_values import from_value
 from tritongate_core.wire.tf_serving import ranking
 from tritongate_core.wire.values import is_b64, to_columns
 
@@ -14,9 +17,17 @@ def from_json(value: Any) -> list[Sample]:
     return [_request(one) for one in (value if several else [value])]
 
 
+def from_record(record: recording.RecordedRequest) -> Sample:
+    values = {name: to_array(tensor) for name, tensor in record.inputs.items()}
+    rows = [{name: from_value(value) for name, value in one.items()} for one in record.instances]
+    return Sample(record.signature, values, tuple(record.output_filter), record.service, rows)
+
+
 def _request(value: Any) -> Sample:
     if not _is_object(value):
         return Sample("", {"": value})
+    if value.keys() >= {"format", "service", "version", "signature"}:  # From a recording that someone has edited.
+        return from_record(recording.from_json(value, "it"))
     given = dict(value)
     keywords = {_normalized(key): item for key, item in given.items() if _normalized(key) != "signaturename"}
     rest_body = "instances" in keywords or _is_object(keywords.get("inputs"))

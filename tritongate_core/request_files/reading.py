@@ -5,7 +5,7 @@ import hashlib
 import pickle
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +13,14 @@ import numpy as np
 from tritongate_core.errors import CallError, UserError, quote_all
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
-from tritongate_core.request_files.json_requests import from_json
+from tritongate_core.request_files.json_requests import from_json, from_record
 from tritongate_core.request_files.sample import Sample
 from tritongate_core.request_files.tf_records import TF_SERVING_FILE, read_logs
 from tritongate_core.tensor import to_array
-from tritongate_core.text import InvalidJsonError, file_errors, parse_json, read_json, read_text
+from tritongate_core.text import InvalidJsonError, file_errors, parse_json, read_text
 from tritongate_core.wire import compression
 from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.eas.bodies import BODIES, EasBody
-from tritongate_core.wire.mindspore.instance_values import from_value
 
 MAX_BYTES = 256 << 20
 JSON, LINES, NUMPY, TF_RECORDS, EAS_BODY = "JSON", "JSON lines", "NumPy", "TFRecord", "EAS"
@@ -72,22 +71,22 @@ def _as_user_error() -> Iterator[None]:
         raise UserError(f"it is damaged, or not what its name says ({type(error).__name__})") from None
 
 
-def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, *, whole: bool) -> Iterator[Sample]:
+def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, *, whole: bool) -> Iterable[Sample]:
     kind = format_of(path)
     if kind in (JSON, LINES, None) and recording.is_recording(path):
-        yield from _from_recording(path, service, whole)
-    elif kind == JSON:
-        yield from _from_json_file(path)
-    elif kind == LINES:
-        yield from _from_lines(path)
-    elif kind == NUMPY:
-        yield _from_numpy(path)
-    elif kind == TF_RECORDS:
-        yield from read_logs(read_bytes(path), MAX_BYTES)
-    elif path.suffix.lower() == ".txt":
+        if whole:
+            _check_size(path.stat().st_size)
+        with path.open("rb") as file:
+            return _of_service(list(map(from_record, recording.decode(file.readlines(MAX_BYTES)))), service)
+    if kind in (JSON, LINES):
+        return _of_service(_from_text(path, kind), service)
+    if kind == NUMPY:
+        return [_from_numpy(path)]
+    if kind == TF_RECORDS:
+        return read_logs(read_bytes(path), MAX_BYTES)
+    if path.suffix.lower() == ".txt":
         raise UserError("it holds string requests, which only a custom processor understands")
-    else:
-        yield _from_eas(read_bytes(path), policy, input_names)
+    return [_from_eas(read_bytes(path), policy, input_names)]
 
 
 def read_bytes(path: Path) -> bytes:
@@ -103,34 +102,35 @@ def _check_size(size: int) -> None:
         raise UserError(f"it holds more than the limit of {MAX_BYTES >> 20} MB; split it")
 
 
-def _from_recording(path: Path, service: str, whole: bool) -> Iterator[Sample]:
+def _of_service(samples: list[Sample], service: str) -> list[Sample]:
     """A recording of just one service is accepted for any `service`, which may have been renamed since."""
-    if whole:
-        _check_size(path.stat().st_size)
-    with path.open("rb") as file:
-        records = list(recording.decode(file.readlines(MAX_BYTES)))
-    services = sorted({record.service for record in records})
-    if service and service not in services and len(services) > 1:
+    services = sorted({sample.service for sample in samples if sample.service})
+    if not service or len(services) < 2:
+        return samples
+    if service not in services:
         raise UserError(f"it holds no request to {service!r}, only to {quote_all(services)}")
-    for record in records:
-        if record.service == service or service not in services:
-            values = {name: to_array(tensor) for name, tensor in record.inputs.items()}
-            rows = [{name: from_value(value) for name, value in one.items()} for one in record.instances]
-            yield Sample(record.signature, values, tuple(record.output_filter), record.service, rows)
+    return [sample for sample in samples if sample.service in (service, "")]
 
 
-def _from_json_file(path: Path) -> list[Sample]:
+def _from_text(path: Path, kind: str) -> list[Sample]:
+    """JSON and JSON Lines are often saved under each other's names. An error is about the form that the name says."""
+    text = read_text(path, MAX_BYTES)
+    named, other = (_from_value, _from_lines) if kind == JSON else (_from_lines, _from_value)
     try:
-        return from_json(read_json(path, MAX_BYTES))
+        return list(named(text, path))
     except InvalidJsonError:
-        with contextlib.suppress(UserError):  # JSON Lines are often saved as .json too.
-            if samples := list(_from_lines(path)):
+        with contextlib.suppress(UserError, CallError):
+            if samples := list(other(text, path)):
                 return samples
         raise
 
 
-def _from_lines(path: Path) -> Iterator[Sample]:
-    for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):
+def _from_value(text: str, path: Path) -> Iterable[Sample]:
+    return from_json(parse_json(text, path))
+
+
+def _from_lines(text: str, path: Path) -> Iterable[Sample]:
+    for number, line in enumerate(text.split("\n"), 1):
         if not _BLANK_OR_COMMENT.fullmatch(line):
             value = parse_json(line, path, number)
             with file_errors(f"line {number}: "):

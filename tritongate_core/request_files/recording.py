@@ -73,22 +73,29 @@ def decode(lines: Iterable[bytes]) -> Iterator[RecordedRequest]:
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                yield _record(json.loads(line), number)
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, struct.error):
+                yield from_json(json.loads(line), f"line {number}")
+        except (ValueError, RecursionError):
             if line.endswith(b"\n") or number == 1:
                 raise InvalidArgumentError(f"line {number} is not a recorded request; remove it") from None
 
 
-def _record(line: Any, number: int) -> RecordedRequest:
-    if line["format"] != FORMAT:
-        raise InvalidArgumentError(
-            f"line {number} has format {line['format']!r}, and this release reads format {FORMAT}; upgrade Tritongate"
-        )
+def from_json(line: Any, place: str) -> RecordedRequest:
+    try:
+        if str(line["format"]) != str(FORMAT):
+            raise InvalidArgumentError(
+                f"{place} has format {line['format']!r}, and this release reads format {FORMAT}; upgrade Tritongate"
+            )
+        return _record(line)
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, struct.error):
+        raise InvalidArgumentError(f"{place} is not a recorded request; remove it") from None
+
+
+def _record(line: Any) -> RecordedRequest:
     inputs = {name: _tensor(_value(entry)) for name, entry in line.get("inputs", {}).items()}
     return RecordedRequest(
         service=str(line["service"]),
         version=int(line["version"]),
-        signature=str(line["signature"]),
+        signature=str(line["signature"] or ""),
         inputs=inputs,
         output_filter=tuple(map(str, line.get("output_filter", ()))),
         instances=[
