@@ -74,10 +74,10 @@ class Servers:
             command = [sys.executable, "-Pm", "tritongate", *arguments]
             process = spawn(command, {}, on_orphan=signal.SIGTERM, stdout=output, stderr=output)
         try:
-            while "\nReady on " not in log.read_text(errors="replace"):
-                if process.poll() is not None:
+            while "\nReady on " not in (printed := log.read_text(errors="replace")):
+                if process.poll() is not None or "Waiting for a model" in printed:
                     lines = log.read_text(errors="replace").splitlines()
-                    raise _NotStartedError("\n  ".join(["`tritongate serve` ended:", *lines[-8:]]))
+                    raise _NotStartedError("\n  ".join(["`tritongate serve` has no model to serve:", *lines[-8:]]))
                 time.sleep(0.1)
             yield psutil.Process(process.pid)
         finally:
@@ -94,7 +94,10 @@ class Servers:
         self._workload.check(outcome.replies)
         p50, p99 = (np.percentile(outcome.seconds, (50, 99)) * 1000).tolist()
         run = Run(rate, len(outcome.seconds), outcome.held, outcome.failed, p50, p99, cores, self._memory_mb)
-        self._say(f"  {'held  ' if run.held else 'missed'}  {report.describe(dataclasses.asdict(run))}")
+        verdict = (
+            "held" if run.held else "too close" if run.p99_ms <= self._limit * 1000 and not run.failed else "missed"
+        )
+        self._say(f"  {verdict:<9}  {report.describe(dataclasses.asdict(run))}")
         return run
 
 
