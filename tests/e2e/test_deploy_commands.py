@@ -22,7 +22,7 @@ import trustme
 from tests.support import commands, deploy, eas, models
 from tests.support.comparing import compare
 from tritongate import cli
-from tritongate.commands import doctor_frameworks
+from tritongate.doctor import frameworks
 from tritongate.supervisor.triton import installation
 
 _X = np.array([[1, 2]], np.float32)
@@ -189,7 +189,7 @@ def test_the_compose_services_build_serve_and_pass_their_health_checks(machine):
 
 def test_doctor_tries_the_images_own_triton_and_quotes_why_a_model_does_not_load(machine, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(machine.install_tritonserver()), prepend=os.pathsep)
-    monkeypatch.setattr(doctor_frameworks, "FRAMEWORKS", doctor_frameworks.FRAMEWORKS[1:])
+    monkeypatch.setattr(frameworks, "FRAMEWORKS", frameworks.FRAMEWORKS[1:])
     arguments = cli.parse(["doctor", "--device=cpu"])
     assert cli.run(arguments) == 0
     assert re.search(r"ok +Triton +NVIDIA's.*ok +ONNX Runtime model", capsys.readouterr().out, re.DOTALL)

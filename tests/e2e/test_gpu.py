@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import commands, corpus
-from tritongate.commands import doctor_machine
+from tritongate.doctor import machine
 from tritongate_core.errors import UserError
 
 try:
-    doctor_machine.check_driver()
+    machine.check_driver()
 except UserError as error:
     pytestmark = pytest.mark.skip(reason=f"this machine has no usable GPU: {str(error).partition(';')[0]}")
 

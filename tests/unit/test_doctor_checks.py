@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tritongate import cli
-from tritongate.commands import doctor_frameworks, doctor_machine, doctor_triton
+from tritongate.doctor import frameworks, machine
+from tritongate.doctor.triton import Triton
 from tritongate_core.errors import UserError
 
 
@@ -32,7 +33,7 @@ class Driver:
 @pytest.fixture
 def examine(monkeypatch, capsys):
     """Runs `doctor` on a machine with no framework, and returns what it prints."""
-    monkeypatch.setattr(doctor_frameworks.Framework, "is_installed", lambda _: False)
+    monkeypatch.setattr(frameworks.Framework, "is_installed", lambda _: False)
     load = ctypes.CDLL
 
     def run(driver):
@@ -66,12 +67,12 @@ def test_each_finding_is_one_line_with_its_remedy(examine, driver, line):
 def test_numpy_2_is_traced_to_its_folder(monkeypatch):
     monkeypatch.setattr(np, "__version__", "2.1.0")
     with pytest.raises(UserError, match=r"NumPy 2\.1\.0, which is in /.*PYTHONPATH"):
-        doctor_machine.check_python()
+        machine.check_python()
 
 
 def test_nvidias_triton_without_our_backends_gets_the_command_that_installs_them(tmp_path):
     with pytest.raises(UserError, match=re.escape(f"backends.install {tmp_path}/backends")):
-        doctor_triton.Triton(tmp_path / "bin" / "tritonserver").check()
+        Triton(tmp_path / "bin" / "tritonserver").check()
 
 
 def test_only_the_cuda_libraries_that_are_missing_are_named(tmp_path, monkeypatch):
@@ -79,14 +80,14 @@ def test_only_the_cuda_libraries_that_are_missing_are_named(tmp_path, monkeypatc
     (tmp_path / "nvidia/one/lib/libwheel.so.1").touch()
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=r"^libabsent\.so\.1 cannot be found; install it$"):
-        doctor_frameworks._require_libraries(["libwheel.so.1", "libm.so.6", "libabsent.so.1"], "install it")
+        frameworks._require_libraries(["libwheel.so.1", "libm.so.6", "libabsent.so.1"], "install it")
 
 
 @pytest.mark.parametrize(
     "spoil", [lambda right: right.astype(np.float16), lambda right: right * np.nan, lambda right: right[:0]]
 )
 def test_an_answer_in_lower_precision_or_without_values_fails(spoil):
-    right = doctor_frameworks._expected().astype(np.float32)
-    assert "is the CPU's" in doctor_frameworks.compare_with_cpu(right)
+    right = frameworks._expected().astype(np.float32)
+    assert "is the CPU's" in frameworks.compare_with_cpu(right)
     with pytest.raises(UserError, match="its answer"):
-        doctor_frameworks.compare_with_cpu(spoil(right))
+        frameworks.compare_with_cpu(spoil(right))

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from tritongate import __version__
 from tritongate.commands import console
 from tritongate.commands.options import DoctorOptions
+from tritongate.doctor import frameworks, machine
+from tritongate.doctor.triton import Triton
 from tritongate_core.errors import UserError
 
 
@@ -35,30 +37,28 @@ class Checklist:
 
 
 def run(options: DoctorOptions) -> int:
-    from tritongate.commands import doctor_frameworks, doctor_machine, doctor_triton
-
     device, checks = options.device, Checklist()
     console.say(f"tritongate {__version__} on {platform.platform()}, for the {device.upper()}")
-    triton = doctor_triton.find()
+    triton = Triton.find()
     ready = [
-        checks.check("Python", doctor_machine.check_python),
-        checks.check("/dev/shm", doctor_machine.check_shared_memory),
-        checks.check("TMPDIR", lambda: doctor_machine.check_temp_folder(embedded=triton.embedded)),
+        checks.check("Python", machine.check_python),
+        checks.check("/dev/shm", machine.check_shared_memory),
+        checks.check("TMPDIR", lambda: machine.check_temp_folder(embedded=triton.embedded)),
         checks.check("Triton", triton.check),
     ]
     if device == "gpu":
-        ready.append(checks.check("Driver", doctor_machine.check_driver))
+        ready.append(checks.check("Driver", machine.check_driver))
         if ready[-1]:
-            ready.append(checks.check("GPU", doctor_machine.check_gpus))
+            ready.append(checks.check("GPU", machine.check_gpus))
     else:
         checks.skip("Driver and GPU", "only with --device gpu")
 
-    installed = [framework for framework in doctor_frameworks.FRAMEWORKS if framework.is_installed()]
-    for framework in doctor_frameworks.FRAMEWORKS:
+    installed = [framework for framework in frameworks.FRAMEWORKS if framework.is_installed()]
+    for framework in frameworks.FRAMEWORKS:
         if framework not in installed:
             checks.skip(framework.title, f"not installed; the [{framework.model_format.extra}] extra has it")
             continue
-        with doctor_frameworks.FrameworkChecks(framework, triton, device) as own:
+        with frameworks.FrameworkChecks(framework, triton, device) as own:
             works = checks.check(framework.title, own.check_version)
             if works and device == "gpu":
                 works = checks.check(f"{framework.title}'s CUDA", own.check_cuda)

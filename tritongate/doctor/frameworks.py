@@ -1,4 +1,4 @@
-"""`doctor`'s checks of each framework: its version, its CUDA libraries, and a tiny model's answer through Triton.
+"""The checks of each framework: its version, its CUDA libraries, and a tiny model's answer through Triton.
 
 The model is a convolution and a matrix product, so that on a GPU it needs both cuDNN and cuBLAS. Whatever imports a
 framework runs in a child process, because a broken installation may crash.
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from model_repository_tools.build import build
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Target
-from tritongate.commands.doctor_triton import Triton
+from tritongate.doctor.triton import Triton
 from tritongate.supervisor.process import folders
 from tritongate_core.errors import UserError
 from tritongate_core.model_formats import ONNX, SAVEDMODEL, ModelFormat

@@ -39,6 +39,11 @@ class Triton:
     server: Path | None
     """NVIDIA's `tritonserver`; None for the embedded one."""
 
+    @staticmethod
+    def find() -> "Triton":
+        server = shutil.which("tritonserver")
+        return Triton(Path(server).resolve() if server else None)
+
     @property
     def embedded(self) -> bool:
         return self.server is None
@@ -112,11 +117,6 @@ class Triton:
             "--allow-http=false",
             "--allow-metrics=false",
         ]
-
-
-def find() -> Triton:
-    server = shutil.which("tritonserver")
-    return Triton(Path(server).resolve() if server else None)
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], channel: grpc.Channel, log: Path) -> None:

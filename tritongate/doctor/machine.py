@@ -1,4 +1,4 @@
-"""`doctor`'s checks of the machine. Each returns what it found, or raises UserError with the remedy."""
+"""The checks of the machine: its Python, its temporary folders, its driver and its GPUs."""
 
 import ctypes
 import platform
