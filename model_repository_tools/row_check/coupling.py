@@ -10,6 +10,7 @@ from the inputs to the outputs, and keeps one fact about each tensor (facts.py).
 - Rows: one axis runs over the rows, and each row's part of the tensor is what that row would get alone. The axis may be
   merged with others, or list the entries of a sparse tensor. The values may be indexes that stay within their own row.
 - Numbers: a shape, followed element by element, so that the number of rows can size a tensor but not enter its values.
+- Grid: rows whose lists are padded to the longest in the call (savedmodel/histories.py).
 - Doubt: nothing is known.
 
 Each op's rule derives the facts about its outputs from those about its inputs. An op with no rule, or whose rule does
@@ -42,6 +43,7 @@ from model_repository_tools.row_check.facts import (
     PADS_ROWS,
     Doubt,
     Fact,
+    Grid,
     Mark,
     Numbers,
     OneRow,
@@ -76,7 +78,7 @@ def _doubt_about_results(trace: Trace, facts: Mapping[str, Fact]) -> Doubt | Non
 def _doubt_about(fact: Fact) -> Doubt | None:
     if isinstance(fact, Doubt):
         return fact
-    if isinstance(fact, Padded):
+    if isinstance(fact, Padded | Grid):
         return Doubt("output", PADS_ROWS)
     if isinstance(fact, Numbers) or (isinstance(fact, Rows) and fact.content is not OWN):
         return Doubt("answers", COUNTS_ROWS)

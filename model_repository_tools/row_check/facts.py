@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_repository_tools.row_check import sizes
-from model_repository_tools.row_check.sizes import UNKNOWN, Count, Number
+from model_repository_tools.row_check.sizes import UNKNOWN, Count, Longest, Number
 
 MAX_NUMBERS = 64  # Shapes, axes and paddings have fewer.
 
 ACROSS_ROWS = "works across rows"
 COUNTS_ROWS = "may depend on the number or the order of the rows"
 PADS_ROWS = "pads rows to the longest in the call"
+SEES_PADDING = "may depend on how far the other rows of the call make it pad a list"
 NOT_KNOWN = "is an op whose effect on rows is not known"
 NOT_TRACED = "has axes or sizes that a trace does not show"
 NO_TRACE = "could not be traced"
@@ -98,6 +99,25 @@ class Padded:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """Axis 0 runs over the rows, and another over the places of their lists. savedmodel/histories.py explains it."""
+
+    axis: int
+    length: Longest
+    width: int = 1
+    """The axis reads as [places, width]."""
+    padding: Number = UNKNOWN
+    """The value at each place that is only there because another row's list is longer."""
+
+
+@dataclass(frozen=True)
+class Places:
+    """The numbers of those places: 0, 1, 2 and so on."""
+
+    length: Longest
+
+
+@dataclass(frozen=True)
 class Turn:
     """The counter of a loop that takes one turn for each row."""
 
@@ -147,7 +167,7 @@ class Doubt:
         return self.problem not in (NOT_KNOWN, NOT_TRACED, NO_TRACE)
 
 
-Fact = Mark | Rows | Numbers | Padded | Turn | OneRow | TensorList | RowList | OneRowWritten | Doubt
+Fact = Mark | Rows | Numbers | Padded | Grid | Places | Turn | OneRow | TensorList | RowList | OneRowWritten | Doubt
 
 
 def worst_doubt(facts: Iterable[Fact]) -> Doubt | None:
@@ -276,7 +296,7 @@ def is_constant(op: Op, value: int) -> bool:
 
 
 def _unexpected(fact: Fact) -> UnprovenError:
-    problems = {Numbers: COUNTS_ROWS, Turn: COUNTS_ROWS, Padded: PADS_ROWS}
+    problems = {Numbers: COUNTS_ROWS, Turn: COUNTS_ROWS, Padded: PADS_ROWS, Grid: SEES_PADDING, Places: SEES_PADDING}
     return UnprovenError(problems.get(type(fact), ACROSS_ROWS))
 
 

@@ -193,6 +193,7 @@ def pad(step: Step, widths: Sequence[tuple[Number, Number]]) -> Fact:
 def concat(step: Step, inputs: Sequence[int], axis: int) -> Fact:
     if not any(isinstance(step.fact(index), Rows) for index in inputs):
         return numbers(np.concatenate([step.array(index) for index in inputs], axis))
+    inputs = [index for index in inputs if step.fact(index) != Numbers((), (0,))]
     parts, rank = [step.rows(index) for index in inputs], step.rank(inputs[0])
     (axis,), first = normalized([axis], rank), parts[0]
     if all(part.axis == axis for part in parts):  # As when two towers share their layers.

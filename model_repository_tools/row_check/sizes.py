@@ -1,7 +1,7 @@
 """Arithmetic on the numbers from which a graph computes its shapes and axes.
 
-A number is a constant (an int or a float), a Length, a Count or VARIES. Each function returns what it can show, and
-otherwise UNKNOWN if no operand depends on the rows, and VARIES if one does.
+A number is a constant (an int or a float), a Length, a Count, a Longest or VARIES. Each function returns what it can
+show, and otherwise UNKNOWN if no operand depends on the rows, and VARIES if one does.
 """
 
 import enum
@@ -19,7 +19,10 @@ class Unit:
     in_every_row: bool = False
     """Whether each row has at least one."""
     shared: bool = False
-    """Whether rows share entries, as they do the distinct ids of a call. Rows may read these but not write to them."""
+    """Whether rows share entries, as they do the distinct ids of a call. Rows may read these but not write to them.
+
+    The places of padded lists count as shared too, since their number depends on the other rows.
+    """
 
 
 ROW = Unit("row", in_every_row=True)
@@ -51,11 +54,20 @@ UNKNOWN = Length(None)
 VARIES = _Varies.VARIES
 """Depends on the other rows of the call."""
 
-Number = int | float | Length | Count | _Varies
+
+@dataclass(frozen=True)
+class Longest:
+    """The most items that any row of the call has in a list, which is at least 1."""
+
+    splits: frozenset[str]
+    """What made the list. If there are several, every call that succeeds has the same number for each."""
+
+
+Number = int | float | Length | Count | Longest | _Varies
 
 
 def is_fixed(number: Number | None) -> bool:
-    return not isinstance(number, Count | _Varies)
+    return not isinstance(number, Count | Longest | _Varies)
 
 
 def blur(*numbers: Number) -> Number:
@@ -86,6 +98,8 @@ def add(left: Number, right: Number) -> Number:
 
 
 def subtract(left: Number, right: Number) -> Number:
+    if isinstance(left, Count) and left == right:
+        return 0
     return left if right == 0 else lifted(operator.sub)(left, right)
 
 
@@ -93,6 +107,8 @@ def multiply(left: Number, right: Number) -> Number:
     for count, other in ((left, right), (right, left)):
         if isinstance(count, Count) and (factor := _traced(other) or 0) > 0:
             return Count(count.factor * factor, count.unit)
+        if count == ROW_COUNT and isinstance(other, Longest):
+            return Count(1, Unit(other, in_every_row=True, shared=True))
     return lifted(operator.mul)(left, right)
 
 
@@ -129,6 +145,8 @@ def equal(left: Number, right: Number) -> Number:
 def maximum(left: Number, right: Number) -> Number:
     for count, other in ((left, right), (right, left)):
         if isinstance(count, Count) and (other in (count, 0) or (other == 1 and count.unit.in_every_row)):
+            return count
+        if isinstance(count, Longest) and other in (0, 1):
             return count
     return lifted(max)(left, right)
 

@@ -27,7 +27,7 @@ from model_repository_tools.row_check.facts import (
     require,
 )
 from model_repository_tools.row_check.index import entries_of, selection
-from model_repository_tools.row_check.sizes import ROW_COUNT, UNKNOWN, VARIES, Count, Unit
+from model_repository_tools.row_check.sizes import ROW_COUNT, UNKNOWN, VARIES, Count, Longest, Unit
 
 
 def where(step: Step) -> Fact:
@@ -60,12 +60,17 @@ def parse_example(step: Step, node: Any) -> list[Fact]:
     return [*(tensor[part] for part in range(3) for tensor in sparse), *dense]
 
 
-def _indices(step: Step, indices: int, shape: int, values: int | None = None) -> Rows:
-    """Check that these inputs form a sparse tensor with the rows on its first axis."""
+def _indices(step: Step, indices: int, shape: int, values: int | None = None, first: Count = ROW_COUNT) -> Rows:
+    """Check that these inputs form a sparse tensor whose first axis has the size `first`."""
     rows = entries_of(step, indices)
-    require(rows.columns(1)[0] == step.vector(shape)[0] == ROW_COUNT)
+    require(rows.columns(1)[0] == step.vector(shape)[0] == first)
     require(values is None or step.own_rows(values).layout == rows.layout)
     return rows
+
+
+def _rows_or_places(size: object) -> Count:
+    """What entries may be sorted into: the places of padded lists if this is their number, and else the rows."""
+    return size if isinstance(size, Count) and isinstance(size.unit.origin, Longest) and size.factor == 1 else ROW_COUNT
 
 
 def sparse_reshape(step: Step) -> list[Fact]:
@@ -77,10 +82,12 @@ def sparse_reshape(step: Step) -> list[Fact]:
 
 def fill_empty_rows(step: Step) -> list[Fact]:
     step.require_fixed(but=[0, 1, 2])
-    indices = _indices(step, 0, 2, 1)
-    entries = Count(1, Unit(("filled", indices.size), in_every_row=True))
+    first = _rows_or_places(step.vector(2)[0])
+    indices = _indices(step, 0, 2, 1, first)
+    require(not indices.size.unit.shared)  # So that the padding of a list is known to be empty.
+    entries = Count(1, Unit(("filled", indices.size, first), in_every_row=True, shared=first.unit.shared))
     rest = [OWN if column is OWN else POSITIONAL for column in indices.columns(step.shape(0)[1])[1:]]
-    return [Rows(0, entries, content=by_column([ROW_COUNT, *rest])), Rows(0, entries), ONE_PER_ROW]
+    return [Rows(0, entries, content=by_column([first, *rest])), Rows(0, entries), Rows(0, first)]
 
 
 def cross(step: Step, node: Any) -> list[Fact]:
@@ -98,35 +105,39 @@ def unique(step: Step) -> list[Fact]:
     return [Rows(0, distinct), replace(step.own_rows(0), content=distinct)]
 
 
-def _segments(step: Step, ids: int, total: int | None) -> Rows:
-    """Check that an input gives each entry its row, and that the output has every row."""
+def _segments(step: Step, ids: int, total: int | None, into: Count = ROW_COUNT) -> Rows:
+    """Check that an input gives each entry its row, or its place, and that the output has every one of those."""
     rows = entries_of(step, ids)
-    require(rows.content == ROW_COUNT)
-    # If no total is given, the output ends with the last row that has an entry.
-    require(rows.size.unit.in_every_row if total is None else step.vector(total) == [ROW_COUNT], COUNTS_ROWS)
+    require(rows.content == into)
+    # If no total is given, the output ends with the last one that has an entry.
+    in_each = rows.size.unit.in_every_row and rows.size.unit.shared == into.unit.shared
+    require(in_each if total is None else step.vector(total) == [into], COUNTS_ROWS)
     return rows
 
 
 def segment_reduce(step: Step) -> Fact:
-    require(step.own_rows(0).layout == _segments(step, 1, 2 if step.has(2) else None).layout)
-    return ONE_PER_ROW
+    into = _rows_or_places(step.rows(1).content)
+    require(step.own_rows(0).layout == _segments(step, 1, 2 if step.has(2) else None, into).layout)
+    return Rows(0, into)
 
 
 def sparse_segment_reduce(step: Step) -> Fact:
     gathered = index.gather(step, 0) if isinstance(step.fact(0), Rows) else step.own_rows(1)
     require(is_fixed(step.fact(0)) or entries_of(step, 0).content is OWN)
-    require(gathered == replace(_segments(step, 2, 3 if step.has(3) else None), content=OWN))
-    return ONE_PER_ROW
+    into = _rows_or_places(step.rows(2).content)
+    require(gathered == replace(_segments(step, 2, 3 if step.has(3) else None, into), content=OWN))
+    return Rows(0, into)
 
 
 def to_dense(step: Step) -> Fact:
     step.require_fixed(but=[0, 1, 2])
     shape = step.vector(1)
     require(step.rank(0) == 2, NOT_KNOWN)
-    if shape == [ROW_COUNT, VARIES]:
+    pads = [size is VARIES or isinstance(size, Longest) for size in shape]
+    if shape[:1] == [ROW_COUNT] and pads == [False, True]:
         index.scatter_nd(step, ONE_PER_ROW, 0, 2)
         return Padded(ROW_COUNT, step.vector(3)[0])
-    require(VARIES not in shape, PADS_ROWS)
+    require(not any(pads), PADS_ROWS)
     return index.scatter_nd(step, move.fill(shape, UNKNOWN), 0, 2)
 
 

@@ -11,6 +11,7 @@ from model_repository_tools.backends.tensorflow_names import data_inputs, node_n
 from model_repository_tools.backends.tensorflow_runner import SignatureRunner
 from model_repository_tools.row_check.facts import Op
 from model_repository_tools.row_check.savedmodel.flow_rules import with_control_flow
+from model_repository_tools.row_check.savedmodel.histories import with_histories
 from model_repository_tools.row_check.savedmodel.idioms import with_idioms
 from model_repository_tools.row_check.savedmodel.rules import is_stateful, rule
 from model_repository_tools.row_check.trace import Trace
@@ -58,7 +59,8 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     if arguments:
         raise LookupError("TensorFlow has changed how it names what it feeds")
     of_any_length = [used[key] for key in used if not (declared := runner.inputs[key].shape) or -1 in declared[1:]]
-    return Trace(with_idioms(with_control_flow(_ops(nodes, sources, shapes), of_any_length)), used, results, shapes)
+    ops = with_idioms(with_control_flow(_ops(nodes, sources, shapes), of_any_length))
+    return Trace(with_histories(ops, nodes), used, results, shapes)
 
 
 def _input_tensors(node: Any) -> tuple[str, ...]:
