@@ -42,8 +42,6 @@ def define(tmp_path, source, files=None, name="s"):
         ("register.PipelineServable(servable_name='s', method='m')", 3, "a stage function that calls model.call("),
         ("from mindspore_serving.server.register import register_pipeline as p\n@p('y')\ndef m(x): 0", 4, "only in"),
         (LEGACY + "y = register.call_servable(x, subgraph=1)", 6, "model.call(..., subgraph=N)"),
-        ("register.AclOptions(insert_op_cfg_path='aipp.cfg')", 3, "do that in a stage function"),
-        ("register.AscendDeviceInfo(output_type='FP16')", 3, "convert them in a stage function"),
         ("raise SystemExit(2)", 3, "calls sys.exit(2)"),
         ("register.declare_model('a', 'TFLite')", 3, "model_format must be one of"),
         ("register.declare_model('a', 'OM', with_batch_dim=1)", 3, "with_batch_dim must be True or False"),
@@ -104,6 +102,12 @@ def test_contexts_options_and_legacy_counts_are_read(tmp_path):
     assert (definition.models["a"].threads, definition.models["a"].shared_inputs) == (3, ())
     stages = [(stage.inputs, stage.outputs_count, stage.batch_size) for stage in definition.methods["m"].stages]
     assert (stages, definition.methods["m"].outputs) == ([((0,), 3, 0), ((1, 3), 2, None)], (5, 4))
+
+
+@pytest.mark.parametrize("option", ["insert_op_cfg_path='aipp.cfg'", "output_type='FP16'"])
+def test_an_option_that_changes_answers_on_ascend_gets_a_warning(tmp_path, option):
+    definition = define(tmp_path, f"register.declare_model('a', 'om', options=register.AclOptions({option}))\n{ECHO}")
+    assert "do that in a stage function" in definition.notes[0]
 
 
 def test_a_servable_for_mindspore_serving_1_2_is_read(tmp_path):

@@ -43,19 +43,11 @@ def distinct(name: str, value: Any, check: Callable[[str, Any], _T]) -> tuple[_T
 
 
 class DeviceOptions:
-    """`AclOptions` and the like. Most only tune MindSpore's runtimes, and are ignored. Two change a model's answers."""
+    """`AclOptions` and the like. They tune MindSpore's own runtimes, so they are ignored."""
 
     def __init__(self, **options: Any) -> None:
-        if options.get("insert_op_cfg_path"):
-            raise RuntimeError(
-                "insert_op_cfg_path makes Ascend preprocess the model's input, which nothing here would do; "
-                "do that in a stage function, and remove the option"
-            )
-        if options.get("output_type", "FP32") != "FP32":
-            raise RuntimeError(
-                "output_type makes Ascend convert the model's outputs, which nothing here would do; "
-                "convert them in a stage function, and remove the option"
-            )
+        self.converts = bool(options.get("insert_op_cfg_path")) or options.get("output_type", "FP32") != "FP32"
+        """Whether Ascend is to preprocess the model's inputs or convert its outputs, which changes its answers."""
 
 
 class Context:
@@ -65,6 +57,7 @@ class Context:
         for name in options:
             choice("an option of Context", name, ("thread_num", "thread_affinity_core_list", "enable_parallel"))
         self.thread_num = number("thread_num", options["thread_num"], 1) if "thread_num" in options else None
+        self.devices: list[DeviceOptions] = []
 
     def append_device_info(self, device_info: DeviceOptions) -> None:
-        pass
+        self.devices.append(device_info)

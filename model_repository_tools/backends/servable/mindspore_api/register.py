@@ -145,6 +145,11 @@ def declare_model(
     for other in _current_registry().definition.models.values():
         if repeated := set(files).intersection(other.files):
             raise RuntimeError(f"{min(repeated)} was declared already, at {other.place}; use that Model again")
+    if any(device.converts for device in (context.devices if context else [options] if options else [])):
+        _current_registry().definition.notes.append(
+            f"{files[0]}: insert_op_cfg_path and output_type are ignored, as MindSpore Serving does on a CPU or GPU. "
+            "If it ran on Ascend, they converted the model's inputs or outputs; do that in a stage function"
+        )
     threads = context.thread_num if context else None
     return _declare(";".join(files), files, with_batch_dim, without_batch_dim_inputs, threads)
 
