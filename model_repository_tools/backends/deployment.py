@@ -10,8 +10,7 @@ from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import Manifest, ManifestError
 from tritongate_core.model_formats import BY_BACKEND
 
-from .frameworks import import_framework_module
-from .runner import LoadedExport, Loader, LoadError, Runtime
+from .runner import LoadedExport, Loader, LoadError, Runtime, import_framework_module
 
 
 @dataclass(frozen=True)

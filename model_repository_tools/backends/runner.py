@@ -1,5 +1,7 @@
 """What a backend asks of a framework. Each `<backend>_runner` module has a `load` function that fits `Loader`."""
 
+import functools
+import gc
 import importlib
 import os
 import re
@@ -7,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -72,6 +75,21 @@ class LoadedExport(Protocol):
 
 Loader = Callable[[Path, Runtime, Mapping[str, str]], LoadedExport]
 """Loads the export at a path. The mapping is the config's `parameters`. Raises LoadError."""
+
+
+@functools.cache
+def import_framework_module(name: str) -> ModuleType:
+    """Import it with the garbage collector off, and keep what it made out of every later collection.
+
+    TensorFlow makes 450,000 objects that live as long as the process. Scanning them again and again, while they are
+    made and at exit, would be a third of the CPU time that it takes to start and stop a model's process.
+    """
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_packages(packages: Iterable[str], framework: str) -> list[Any]:

@@ -12,8 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.frameworks import import_framework_module
-from model_repository_tools.backends.runner import LoadError, Runner
+from model_repository_tools.backends.runner import LoadError, Runner, import_framework_module
 from model_repository_tools.formats.child import FrameworkProcess, time_limit
 from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import ServiceConfig

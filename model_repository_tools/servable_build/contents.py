@@ -18,7 +18,7 @@ from model_repository_tools.servable_build.references import UNKNOWN, PathFinder
 from model_repository_tools.sources.archives import SizeBudget
 from model_repository_tools.sources.exports import Export, servable_versions
 from tritongate_core.errors import UserError
-from tritongate_core.files import STAGING_SUFFIX, copy_file, link_file, list_files
+from tritongate_core.files import STAGING_SUFFIX, copy_file, link_file, list_files, walk
 from tritongate_core.model_formats import recognise
 
 _IGNORED_NAMES = {"__pycache__", "__MACOSX", ".git", ".DS_Store", "serving_logs", "unix_socket_files"}
@@ -80,21 +80,19 @@ def _walk(root: Path, version: int | None) -> Iterator[Path]:
     versions = servable_versions(root) if (root / CONFIG_FILE).is_file() else {}
     others = {path for number, path in versions.items() if number != version}
 
-    def visit(folder: Path, ancestors: frozenset[str], *, models: bool) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            if path.name in _IGNORED_NAMES or path.name.endswith(STAGING_SUFFIX):
-                continue
-            if path.is_file() and (models or not path.name.lower().removesuffix(".data").endswith(MODEL_SUFFIXES)):
-                yield path
-            elif path.is_dir() and not any(path.iterdir()):
-                if path not in versions.values():
-                    yield path  # The code may write there.
-            elif path.is_dir() and (real := os.path.realpath(path)) not in ancestors:
-                ignored = any((path / name).exists() for name in _IGNORED_FOLDER_MARKERS)
-                if not ignored and (models or not recognise(path)):
-                    yield from visit(path, ancestors | {real}, models=models and path not in others)
+    def is_wanted(path: Path) -> bool:
+        name = path.name
+        if name in _IGNORED_NAMES or name.endswith(STAGING_SUFFIX):
+            return False
+        if path.is_dir() and any((path / marker).exists() for marker in _IGNORED_FOLDER_MARKERS):
+            return False
+        is_model = recognise(path) if path.is_dir() else name.lower().removesuffix(".data").endswith(MODEL_SUFFIXES)
+        return not (is_model and others.intersection(path.parents))
 
-    return visit(root, frozenset([os.path.realpath(root)]), models=True)
+    for path in walk(root, is_wanted):
+        # The code may write into an empty folder.
+        if path.is_file() or (path.is_dir() and path not in versions.values() and not any(path.iterdir())):
+            yield path
 
 
 def _find_outside(folder: Path, own: Iterable[Path], own_names: Collection[str]) -> set[Path]:
