@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 
 from tritongate_core.tensor import Arrays
 
+MIN_REPEATED_ROWS = 16
+"""With fewer rows in a call, looking for inputs that are the same on every row would cost more than it saves."""
+
 # CUDA's "sticky" errors, as ONNX Runtime, the driver and the CUDA runtime word them.
 _LASTING_CUDA_ERROR = re.compile(
     r"CUDA failure (214|7(00|02|10|1[4-9])|999)\b"
@@ -28,6 +31,10 @@ _LASTING_CUDA_ERROR = re.compile(
 
 class LoadError(Exception):
     """The model cannot be loaded here. The message names the cause and the remedy."""
+
+
+class NotOptimizedError(Exception):
+    """A signature runs as it was exported. The message continues a sentence that ends in "because"."""
 
 
 class InputRejectedError(Exception):
@@ -64,6 +71,19 @@ class Runner(Protocol):
 class ServingRunner(Runner, Protocol):
     def prepare(self) -> None:
         """Do what can be done before the first call without running the graph, for a signature with no warm-up."""
+
+
+class RewrittenRunner(ServingRunner, Protocol):
+    """A signature with a rewritten graph beside its original. `run` picks between them."""
+
+    summary: str
+    """What was rewritten, and what was left."""
+
+    def fits(self, inputs: Mapping[str, NDArray[Any]]) -> bool:
+        """Whether the rewritten graph is meant for such a call."""
+
+    def run_rewritten(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+        """Run a call that fits, without turning to the original if it fails."""
 
 
 class LoadedExport(Protocol):

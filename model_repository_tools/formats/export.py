@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from model_repository_tools.backends.runner import LoadError, Runner, import_framework_module
+from model_repository_tools.backends.runner import LoadError, RewrittenRunner, Runner, import_framework_module
 from model_repository_tools.formats.child import FrameworkProcess, time_limit
 from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import ServiceConfig
@@ -32,6 +32,8 @@ class Signature:
     runner: Runner
     trace: Callable[[Arrays], Trace]
     """Runs the graph and records its ops and the shape of every tensor."""
+    optimize: Callable[[], RewrittenRunner] | None = None
+    """Rewrites its graph as our backend would, or raises NotOptimizedError. None if the format has no optimizer."""
     identity: Hashable = None
     """Equal for signatures that are aliases of each other."""
     state_changed: frozenset[str] = frozenset()

@@ -43,6 +43,9 @@ class SignatureAnalysis:
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    optimized: bool = False
+    optimization: str = ""
+    """What our backend rewrites in its graph, or why it rewrites nothing. Empty where that is no question."""
 
     def spec(self, names: Mapping[str, str], policy: Policy) -> SignatureSpec:
         """The signature as a manifest lists it."""

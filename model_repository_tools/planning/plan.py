@@ -13,6 +13,7 @@ from pathlib import Path
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SampleFile, SignatureAnalysis, analyse_signature
 from model_repository_tools.planning.backend_choice import BackendChoice, choose_backend
+from model_repository_tools.planning.optimizing import decide_optimizing
 from model_repository_tools.planning.report import ModelPlan, ModelReport
 from model_repository_tools.planning.tuning import tune
 from model_repository_tools.planning.warmup import choose_warmups
@@ -89,6 +90,8 @@ def plan_model(
     sample_file: Path | None = None,
 ) -> ModelPlan:
     """The plan of one Triton model. `analyses` are those of the manifest's signatures, in their order."""
+    analyses = [decide_optimizing(analysis, service, stateful=manifest.stateful) for analysis in analyses]
+    optimized = [analysis.signature.name for analysis in analyses if analysis.optimized]
     first = analyses[0]
     if not manifest.packed:
         _check_names(first.signature)
@@ -123,6 +126,7 @@ def plan_model(
             **opened.parameters,
             **({} if manifest.packed else first.signature.parameters),
             **({keys.PACKAGES: ",".join(service.packages)} if service.packages else {}),
+            **({keys.OPTIMIZE: json.dumps(optimized)} if optimized else {}),
             **tuning.parameters,
         },
         warmups=[warmup for own in warmups for warmup in own],
@@ -151,6 +155,7 @@ def _report(
             native_limits=() if manifest.packed else _native_limits(service, [analysis]),
             notes=analysis.notes,
             warnings=analysis.warnings,
+            optimization=analysis.optimization,
         )
         for spec, analysis, source in zip(manifest.signatures, analyses, warmup_sources, strict=True)
     )
@@ -165,6 +170,7 @@ def _report(
         notes=tuple(note for report in reports for note in report.notes),
         warnings=tuple(warning for report in reports for warning in report.warnings),
         signatures=reports,
+        optimization=reports[0].optimization if len(reports) == 1 else "",
     )
 
 

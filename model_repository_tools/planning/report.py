@@ -26,6 +26,8 @@ class ModelReport:
     """For a packed model: a report for each signature, as if that were the only one in the model."""
     warnings: tuple[str, ...] = ()
     """What the user should act on. Notes only inform."""
+    optimization: str = ""
+    """What our backend rewrites in the graph, or why it rewrites nothing. Empty where that is no question."""
 
     @property
     def max_batch_size(self) -> int:
@@ -44,6 +46,7 @@ class ModelReport:
             "native_limits": list(self.native_limits),
             "notes": [*self.warnings, *self.notes],  # A reader that knows no "warnings" still sees them.
             "warnings": list(self.warnings),
+            **({"optimization": self.optimization} if self.optimization else {}),
             **({"signatures": [report.as_json() for report in self.signatures]} if self.signatures else {}),
         }
 
@@ -59,6 +62,7 @@ class ModelReport:
             notes=tuple(note for note in value["notes"] if note not in warnings),
             signatures=tuple(map(ModelReport.from_json, value.get("signatures", ()))),
             warnings=warnings,
+            optimization=value.get("optimization", ""),
         )
 
 

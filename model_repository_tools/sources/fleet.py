@@ -175,6 +175,7 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         concurrency=keys.integer("concurrency", 1, MAX_CONCURRENCY),
         backend=keys.choice("backend", BACKENDS),
         threads=keys.integer("threads", 1, MAX_THREADS),
+        optimize=keys.flag("optimize"),
         tf32=keys.flag("tf32"),
         device=keys.choice("device", DEVICES),
         tensorrt=keys.flag("tensorrt"),

@@ -107,6 +107,8 @@ class ServiceConfig:
     """One of BACKENDS, where Triton has a native backend for the format. None leaves it to the build."""
     threads: int | None = None
     """The threads of one operation; None leaves it to the backend."""
+    optimize: bool = True
+    """Whether our backend may run a SavedModel on a rewritten graph that gives the same answers."""
     tf32: bool = False
     """Whether a GPU may compute float32 products in TF32, which is faster and changes answers."""
     device: str = "cpu"

@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from model_repository_tools.backends.runner import InputRejectedError, ModelFaultError, Runtime
-from model_repository_tools.backends.tensorflow_runner import blame, load
+from model_repository_tools.backends.tensorflow_runner import load
+from model_repository_tools.backends.tensorflow_signature import blame
 from model_repository_tools.formats.export import open_export
 from model_repository_tools.planning.analysis import SampleFile, analyse_signature
 from model_repository_tools.planning.plan import plan_version

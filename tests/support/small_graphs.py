@@ -63,7 +63,8 @@ def tensorflow_signature(inputs, function):
     """`function` makes the output from a placeholder for each input."""
     import tensorflow as tf
 
-    from model_repository_tools.backends.tensorflow_runner import SignatureRunner
+    from model_repository_tools.backends.tensorflow_graph import endpoints
+    from model_repository_tools.backends.tensorflow_signature import SignatureRunner
     from model_repository_tools.row_check.savedmodel import tracer
 
     v1 = tf.compat.v1
@@ -73,7 +74,8 @@ def tensorflow_signature(inputs, function):
         definition = v1.MetaGraphDef().signature_def["y"]
         definition.MergeFrom(type(definition)(inputs=ends, outputs={"y": {"name": function(*fed.values()).name}}))
         session = v1.Session(config=tracer.session_config())
-    runner = SignatureRunner(session, definition, stateless=False, on_gpu=False)
+    sides = endpoints(definition.inputs), endpoints(definition.outputs)
+    runner = SignatureRunner(session, *sides, {}, stateless=False, on_gpu=False)
     return _signature(inputs, runner, functools.partial(tracer.trace, session, runner))
 
 

@@ -10,21 +10,22 @@ from tritongate_core.manifest import Manifest, own_methods
 
 
 def show_decisions(built: BuiltService) -> None:
-    _show(built, tensors=False, suffix="" if built.changed else " (unchanged)")
+    _show(built, detailed=False, suffix="" if built.changed else " (unchanged)")
 
 
 def show_everything(built: BuiltService) -> None:
-    _show(built, tensors=True, suffix="")
+    _show(built, detailed=True, suffix="")
 
 
-def _show(built: BuiltService, *, tensors: bool, suffix: str) -> None:
+def _show(built: BuiltService, *, detailed: bool, suffix: str) -> None:
     lines = [f"{built.service.name}{suffix}", *(f"  note: {note}" for note in built.notes)]
     lines += [f"  warning: {warning}" for warning in built.warnings]
     for report in (one for model in built.reports for one in model.signatures or [model]):
         manifest = report.manifest
         labels = f" ({', '.join(manifest.labels)})" if manifest.labels else ""
         lines.append(f"  version {manifest.version}{labels}, {_role(manifest)} -> {report.name}")
-        rows = [*(_tensor_rows(report) if tensors else ()), *_decision_rows(report)]
+        rows = [*(_tensor_rows(report) if detailed else ()), *_decision_rows(report)]
+        rows += [("optimize", report.optimization)] if detailed and report.optimization else []
         lines += [f"    {label:<10}{text}" for label, text in rows]
     console.say("\n".join(line.replace("\n", "\\n") for line in lines))
 

@@ -13,7 +13,8 @@ from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta
 from model_repository_tools.backends.tensorflow_names import node_name
 from model_repository_tools.backends.tensorflow_ops import is_unknown, linked_package
 from model_repository_tools.backends.tensorflow_retired_ops import RETIRED_OPS
-from model_repository_tools.backends.tensorflow_runner import SavedModel, SignatureRunner
+from model_repository_tools.backends.tensorflow_runner import SavedModel
+from model_repository_tools.backends.tensorflow_signature import SignatureRunner
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.savedmodel import state
 from model_repository_tools.formats.savedmodel.graph import Dependencies, Graph
@@ -50,8 +51,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     limits = tuple(_export_limits(tags, exported_ops))
     definitions = meta_graph.signature_def
     signatures = tuple(
-        _signature(name, definitions[name], runners[name], model.session, graph, needed[name], lost, limits)
-        for name in names
+        _signature(name, definitions[name], runners[name], model, graph, needed[name], lost, limits) for name in names
     )
     for runner in runners.values():
         runner.prepare()  # It refuses an op that has no kernel, even if no trial run gets as far as that op.
@@ -132,7 +132,7 @@ def _signature(
     name: str,
     definition: Any,
     runner: SignatureRunner,
-    session: Any,
+    model: SavedModel,
     graph: Graph,
     needed: Dependencies,
     lost: Mapping[str, str],
@@ -144,7 +144,7 @@ def _signature(
 
     def specs(ends: Mapping[str, Endpoint], optional: set[str]) -> Iterator[TensorSpec]:
         for key, end in ends.items():
-            dtype = session.graph.get_tensor_by_name(end.tensor).dtype.base_dtype.name
+            dtype = model.session.graph.get_tensor_by_name(end.tensor).dtype.base_dtype.name
             if dtype not in DTYPES:
                 raise UserError(
                     f"signature {name!r} has the {dtype} tensor {key!r}, which Triton cannot carry; {_REMEDY}"
@@ -165,7 +165,8 @@ def _signature(
         inputs=inputs,
         outputs=outputs,
         runner=runner,
-        trace=functools.partial(tracer.trace, session, runner),
+        trace=functools.partial(tracer.trace, model.session, runner),
+        optimize=functools.partial(model.optimized_runner, name),
         identity=(graph.identity(fed, fetched), inputs, outputs, defaults),
         state_changed=needed.changed,
         state_used=needed.used,

@@ -1,0 +1,119 @@
+"""Runs a signature on its rewritten graph (see `optimizer`), and on the original wherever that one has to decide."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tritongate_core.strings import ProtoStrings, unpack_strings
+from tritongate_core.tensor import Arrays, Tensor, from_array, to_array
+
+from .optimizer.plan import Plan
+from .runner import MIN_REPEATED_ROWS, InputRejectedError, ModelFaultError
+from .tensorflow_graph import Endpoint
+from .tensorflow_signature import SignatureRunner
+
+_ROW_COUNTS = "\0row counts"  # No signature's input has this name.
+
+
+class OptimizedRunner:
+    def __init__(self, original: SignatureRunner, plan: Plan) -> None:
+        self.summary = plan.summary
+        self._original = original
+        inputs = _renamed(original.inputs, plan.inputs)
+        self._rewritten = original.on(inputs, _renamed(original.outputs, plan.outputs))
+        self._for_single_rows = None
+        if plan.outputs_for_single_rows:
+            counts = {_ROW_COUNTS: Endpoint(plan.row_counts, None, (len(plan.row_inputs) + 1,))}
+            self._for_single_rows = original.on(
+                inputs | counts, _renamed(original.outputs, plan.outputs_for_single_rows)
+            )
+        keys = {end.tensor: key for key, end in original.inputs.items()}
+        self._row_inputs = [keys[tensor] for tensor in plan.row_inputs]
+        self._declared = [(key, end.shape) for key, end in original.inputs.items()]
+        self._runners = [runner for runner in (self._rewritten, self._for_single_rows) if runner]
+
+    def decode_strings(self) -> None:
+        for runner in self._runners:
+            runner.decode_strings()
+
+    def prepare(self) -> None:
+        """The original is prepared only when a call needs it, which saves seconds of loading and much memory."""
+        for runner in self._runners:
+            runner.prepare()
+
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Arrays:
+        if self.fits(inputs):
+            with contextlib.suppress(InputRejectedError, ModelFaultError, RuntimeError):
+                return self.run_rewritten(inputs, outputs)
+        arrays = {key: to_array(value) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+        return self._original.run(arrays, outputs)
+
+    def fits(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether the call is one that the rewrites were derived for: each input has its declared shape, and a row."""
+        checked = None
+        for key, declared in self._declared:
+            if key not in inputs:
+                return False
+            if declared is not None and (declared, shape := inputs[key].shape) != checked:  # Most inputs are alike.
+                if len(shape) != len(declared) or shape[:1] == (0,):
+                    return False
+                if any(wanted not in (-1, size) for wanted, size in zip(declared, shape, strict=True)):
+                    return False
+                checked = declared, shape
+        return True
+
+    def run_rewritten(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Arrays:
+        """For a call that fits."""
+        if self._for_single_rows and (single_rows := self._single_rows(inputs)):
+            return self._for_single_rows.run({**inputs, **single_rows}, outputs)
+        return self._rewritten.run(inputs, outputs)
+
+    def _single_rows(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """One row of each input that is the same on every row, and the row counts; nothing if there is none."""
+        rows = inputs[self._row_inputs[0]].shape[0]
+        if rows < MIN_REPEATED_ROWS:
+            return {}
+        found = {}
+        for key in self._row_inputs:
+            value = inputs[key]
+            if value.shape[0] != rows:
+                return {}
+            if (row := (_repeated_strings if type(value) is Tensor else _repeated_row)(value, rows)) is not None:
+                found[key] = row
+        if found:
+            found[_ROW_COUNTS] = np.array([*[1 if key in found else rows for key in self._row_inputs], rows], np.int32)
+        return found
+
+
+def _renamed(ends: Mapping[str, Endpoint], tensors: Mapping[str, str]) -> dict[str, Endpoint]:
+    return {key: dataclasses.replace(end, tensor=tensors[end.tensor]) for key, end in ends.items()}
+
+
+def _repeated_row(array: Any, rows: int) -> Any:
+    """Numbers are compared as bytes, since 0.0 equals -0.0, and NaN equals nothing."""
+    values = array.ravel().tolist() if array.dtype == object else array.tobytes()
+    return array[:1] if values == values[: len(values) // rows] * rows else None
+
+
+def _repeated_strings(tensor: Tensor, rows: int) -> Tensor | None:
+    """Compares the encoded bytes, so that no string has to be decoded but those of one row."""
+    dtype, shape, data = tensor
+    if not isinstance(data, ProtoStrings):
+        row = _repeated_row(to_array(tensor), rows)
+        return None if row is None else from_array(row, dtype)
+    # The message may start with its type and its shape, which take fewer bytes than there are rows.
+    head, row = data.message[: len(data) % rows], data.message[-(len(data) // rows) :]
+    if not data.message.endswith(row + row) or data.message[len(head) :] != row * rows:
+        return None
+    try:  # Bytes can repeat without starting where a string does.
+        counts = [len(unpack_strings(ProtoStrings(data.field, part))) for part in (head, row)]
+    except DecodeError:
+        return None
+    return (
+        Tensor(dtype, (1, *shape[1:]), ProtoStrings(data.field, row)) if counts == [0, math.prod(shape[1:])] else None
+    )

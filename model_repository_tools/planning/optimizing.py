@@ -1,0 +1,62 @@
+"""Decides which signatures our backend runs on a rewritten graph, and checks each rewrite against its original.
+
+The rewrites hold for every input by construction (backends/optimizer). Comparing answers here is a second check.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from model_repository_tools.backends.runner import MIN_REPEATED_ROWS, NotOptimizedError, RewrittenRunner
+from model_repository_tools.formats.child import time_limit
+from model_repository_tools.planning.analysis import SignatureAnalysis
+from model_repository_tools.planning.probe import find_difference, take_rows
+from model_repository_tools.planning.trial import Trial
+from model_repository_tools.sources.service import ServiceConfig
+from tritongate_core.errors import first_line
+from tritongate_core.tensor import Arrays
+
+_MAX_SAMPLES = 4
+
+
+def decide_optimizing(analysis: SignatureAnalysis, service: ServiceConfig, *, stateful: bool) -> SignatureAnalysis:
+    """Add the decision, with a note that says what was rewritten, or why nothing was.
+
+    `stateful` says that some signature which shares the weights changes them.
+    """
+    if analysis.signature.optimize is None or service.device == "gpu":
+        return analysis
+    try:
+        if not service.optimize:
+            raise NotOptimizedError("the settings say `optimize: off`")
+        if stateful:
+            raise NotOptimizedError("a signature changes the model's state")
+        runner = analysis.signature.optimize()
+        _check(runner, analysis.partial_trial)
+    except NotOptimizedError as reason:
+        return dataclasses.replace(analysis, optimization=f"off, because {reason}")
+    return dataclasses.replace(analysis, optimized=True, optimization=runner.summary)
+
+
+def _check(runner: RewrittenRunner, trial: Trial) -> None:
+    for inputs in filter(runner.fits, _requests(trial)):
+        if (expected := trial.signature.try_run(inputs)) is None:
+            continue
+        try:
+            with time_limit():
+                difference = find_difference(expected, runner.run_rewritten(inputs, list(expected)))
+        except Exception as error:
+            raise NotOptimizedError(f"the rewritten graph failed on a trial request ({first_line(error)})") from None
+        if difference:
+            raise NotOptimizedError(f"on a trial request, output {difference} when the graph is rewritten")
+
+
+def _requests(trial: Trial) -> Iterator[Arrays]:
+    """Each request as it is and, if it has several inputs, with every other one repeating its first row."""
+    made = [trial.synthesiser.make(2)] if trial.synthesiser else []
+    varying = [spec.name for spec in trial.signature.inputs if spec.shape and spec.shape[0] == -1]
+    for request in (*trial.samples[:_MAX_SAMPLES], *made):
+        yield request
+        pool = {name: request[name] for name in varying if name in request and request[name].size}
+        if len(pool) > 1:
+            repeated = take_rows(dict(list(pool.items())[::2]), [0] * MIN_REPEATED_ROWS)
+            yield {**request, **take_rows(pool, range(MIN_REPEATED_ROWS)), **repeated}

@@ -1,0 +1,292 @@
+"""A rewritten graph gives the original's answers and refusals, and a near miss is not taken for a feature column."""
+
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from model_repository_tools.backends.runner import NotOptimizedError
+from tests.support.feature_columns import (
+    as_sent,
+    compare,
+    embed,
+    fc,
+    graph_def,
+    hashed_tags,
+    requests,
+    runners,
+    table,
+    v1,
+)
+from tritongate_core.strings import ProtoStrings
+from tritongate_core.tensor import STRING, Tensor
+
+MUTATION_SEEDS = range(12)
+lookup = v1.nn.safe_embedding_lookup_sparse
+WORD = fc.categorical_column_with_hash_bucket("word", 7)
+PRICE = fc.bucketized_column(fc.numeric_column("price"), [0.0, 0.3, 1.0])
+
+
+def split(x):
+    return {"tags": v1.string_split(x["tags"], "|")}
+
+
+def weighted(x, combiner):
+    """Some weights are 0 or negative, which only a sum keeps."""
+    ids = hashed_tags(x["tags"])
+    return lookup(table(), ids, ids.with_values(tf.cast(ids.values, tf.float32) / 2 - 1), combiner=combiner)
+
+
+def as_sequence(x):
+    ids = hashed_tags(x["history"])
+    return tf.sparse.reshape(ids, [ids.dense_shape[0], ids.dense_shape[1], 1])
+
+
+def sequence_with_lengths(x):
+    from tensorflow.python.feature_column import utils
+
+    ids = as_sequence(x)
+    mask = tf.sequence_mask(utils.sequence_length_from_sparse_tensor(ids), dtype=tf.float32)
+    return lookup(table(), ids, combiner="sum") * mask[..., None] + x["price"][:, None, None]
+
+
+def shared(x):
+    weights = table()
+    return lookup(weights, hashed_tags(x["tags"])) + lookup(weights, hashed_tags(x["history"]))
+
+
+def partitioned(x, rows, strategy):
+    ids = hashed_tags(x["tags"], buckets=rows + 1)  # One id is past the table.
+    return lookup(table(rows, partitioner=v1.fixed_size_partitioner(3)), ids, partition_strategy=strategy)
+
+
+def in_function(x):
+    weights = table()
+    return tf.function(lambda tags: tf.nn.safe_embedding_lookup_sparse(weights, hashed_tags(tags)))(x["tags"])
+
+
+def parsed(x):
+    """The input is no tf.Example, except where it is empty."""
+    features = tf.io.parse_example(x["word"], {"tags": tf.io.VarLenFeature(tf.string)})
+    return embed(features, fc.categorical_column_with_hash_bucket("tags", 7))
+
+
+COLUMNS = {
+    "hashed": lambda x: embed(x, WORD),
+    "hashed number": lambda x: embed(x, fc.categorical_column_with_hash_bucket("number", 7, tf.int64)),
+    "identity": lambda x: embed(x, fc.categorical_column_with_identity("number", 7)),
+    "identity with a default": lambda x: embed(x, fc.categorical_column_with_identity("number", 7, 2)),
+    "vocabulary": lambda x: embed(x, fc.categorical_column_with_vocabulary_list("word", ["a", "red"])),
+    "vocabulary with buckets": lambda x: embed(
+        x, fc.categorical_column_with_vocabulary_list("word", ["a", "red"], num_oov_buckets=2)
+    ),
+    "vocabulary of tags": lambda x: embed(split(x), fc.categorical_column_with_vocabulary_list("tags", ["a", "c"])),
+    "bucketized": lambda x: embed(x, PRICE),
+    "crossed": lambda x: embed(x, fc.crossed_column(["word", PRICE], 7)),
+    "linear": lambda x: v1.feature_column.linear_model(x, [WORD]),
+    "tags": lambda x: lookup(table(), hashed_tags(x["tags"])),
+    "tags, summed": lambda x: lookup(table(use_resource=False), hashed_tags(x["tags"]), combiner="sum"),
+    "tags, sqrtn": lambda x: lookup(table(), hashed_tags(x["tags"]), combiner="sqrtn"),
+    "tags, other delimiters": lambda x: lookup(table(), hashed_tags(x["tags"], ",|", skip_empty=False)),
+    "tags past the table": lambda x: lookup(table(5), hashed_tags(x["tags"])),
+    "weighted sum": lambda x: weighted(x, "sum"),
+    "weighted mean": lambda x: weighted(x, "mean"),
+    "weighted sqrtn": lambda x: weighted(x, "sqrtn"),
+    "sequence": sequence_with_lengths,
+    "shared": shared,
+    "partitioned": lambda x: partitioned(x, 9, "div"),
+    "partitioned unevenly": lambda x: partitioned(x, 7, "div"),
+    "partitioned by mod": lambda x: partitioned(x, 7, "mod"),
+    "in a function": in_function,
+    "parsed": parsed,
+}
+LEFT_ALONE = {
+    "max_norm": lambda x: embed(x, WORD, max_norm=0.5),
+    "a default id": lambda x: lookup(table(), hashed_tags(x["tags"]), default_id=2),
+    "a default id of 0": lambda x: lookup(table(), hashed_tags(x["tags"]), default_id=0),
+    "no filling": lambda x: v1.nn.embedding_lookup_sparse(table(), hashed_tags(x["tags"]), None, combiner="sum"),
+}
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_a_column_is_shortened_and_keeps_every_answer_and_refusal(name):
+    original, optimized = runners(graph_def(COLUMNS[name]))
+    assert "shortened" in optimized.summary
+    assert "left" not in optimized.summary
+    assert compare(original, optimized) == 0
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_a_lookup_that_computes_something_else_is_left_alone(name):
+    original, optimized = runners(graph_def(LEFT_ALONE[name]))
+    assert "shortened" not in optimized.summary
+    assert compare(original, optimized) == 0
+
+
+def mutate(definition, seed):
+    """Change one constant, attribute, input or op on the way to the output, as a near miss would."""
+    chance = random.Random(seed)
+    served = {node.name for node in v1.graph_util.extract_sub_graph(definition, ["output"]).node}
+    nodes = [node for node in definition.node if node.name in served]
+    swaps = {"GreaterEqual": "Greater", "ZerosLike": "OnesLike", "NotEqual": "Equal", "Select": "SelectV2"}
+    swaps |= {"AddV2": "Sub", "Maximum": "Minimum", "SegmentMax": "SegmentMin", "LogicalAnd": "LogicalOr"}
+    while True:
+        node = chance.choice(nodes)
+        masks = [key for key in node.attr if key.endswith("_mask")]
+        if (
+            node.op == "Const"
+            and (value := tf.make_ndarray(node.attr["value"].tensor)).size
+            and value.dtype.kind in "if"
+        ):
+            value.flat[chance.randrange(value.size)] += chance.choice([-1, 1])
+            return node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+        if node.op in swaps and chance.random() < 0.7:
+            node.op = swaps[node.op]
+            return None
+        if masks:
+            node.attr[chance.choice(sorted(masks))].i ^= chance.choice([1, 2])
+            return None
+        if node.op in ("Select", "Pack", "Sub", "FloorDiv", "DivNoNan") and len(node.input) > 1:
+            node.input[-2:] = node.input[-2:][::-1]
+            return None
+
+
+@pytest.mark.parametrize("name", ["hashed", "bucketized", "weighted mean", "sequence", "partitioned unevenly"])
+def test_a_column_with_one_thing_changed_keeps_its_own_answers(name):
+    source, compared = graph_def(COLUMNS[name]), 0
+    for seed in MUTATION_SEEDS:
+        definition = type(source).FromString(source.SerializeToString())
+        mutate(definition, seed)
+        try:
+            pair = runners(definition)
+        except (ValueError, NotOptimizedError):  # The change has put the shapes at odds.
+            continue
+        compare(*pair, requests()[-14:])
+        compared += 1
+    assert compared >= 4
+
+
+def user(x):
+    return lookup(table(), hashed_tags(x["tags"]))
+
+
+def rows_of(tensor):
+    return tf.shape(tensor)[0]
+
+
+def attention(x):
+    padded = tf.sparse.to_dense(hashed_tags(x["history"]), -1)
+    keys = tf.gather(table(), tf.maximum(padded, 0))
+    scores = tf.reduce_sum(keys * embed(x, WORD)[:, None], 2)
+    return (tf.nn.softmax(tf.where(padded >= 0, scores, -1e9))[:, None] @ keys)[:, 0]
+
+
+def asserted(x):
+    with tf.control_dependencies([v1.assert_less(rows_of(x["tags"]), 17)]):
+        return tf.identity(user(x))
+
+
+def in_branch(x):
+    v1.disable_control_flow_v2()
+    try:
+        return tf.cond(rows_of(x["tags"]) > 5, lambda: user(x) * 2, lambda: tf.ones([rows_of(x["tags"]), 3]))
+    finally:
+        v1.enable_control_flow_v2()
+
+
+USER_PARTS = {
+    "a tower": lambda x: tf.nn.relu(tf.concat([user(x), x["price"][:, None]], 1) @ table(4)),
+    "attention": attention,
+    "the row count": lambda x: user(x) * tf.cast(rows_of(x["tags"]), tf.float32),
+    "the number of tags": lambda x: user(x) / tf.cast(tf.size(hashed_tags(x["tags"]).values), tf.float32),
+    "the row's place": lambda x: user(x) + tf.cast(tf.range(rows_of(x["tags"])), tf.float32)[:, None],
+    "a sum over rows": lambda x: user(x) + tf.reduce_sum(user(x), 0),
+    "a maximum over rows": lambda x: user(x) + tf.reduce_max(user(x), 0),
+    "a running sum": lambda x: tf.cumsum(user(x)),
+    "a softmax over rows": lambda x: tf.nn.softmax(x["price"])[:, None] + user(x),
+    "a transposed product": lambda x: tf.matmul(tf.matmul(user(x), user(x), transpose_b=True), user(x)),
+    "a reshape across rows": lambda x: tf.reshape(tf.transpose(user(x)), [-1, 3]),
+    "a squeeze": lambda x: tf.cast(tf.rank(tf.squeeze(user(x))), tf.float32),
+    "the second row": lambda x: user(x)[1],
+    "a lookup by row": lambda x: tf.gather(user(x), x["number"]),
+    "an assertion on the row count": asserted,
+    "a branch on the row count": in_branch,
+    "only a failing op's shape": lambda x: tf.reshape(user(x), tf.shape(tf.gather(table(), x["number"]))),
+}
+
+
+@pytest.mark.parametrize("name", USER_PARTS)
+def test_an_input_that_repeats_gives_the_answers_of_all_its_rows(name):
+    assert compare(*runners(graph_def(lambda x: USER_PARTS[name](x) + embed(x, WORD)))) == 0
+
+
+def test_what_depends_only_on_repeated_inputs_runs_on_one_row():
+    original, optimized = runners(graph_def(lambda x: USER_PARTS["a tower"](x) + attention(x)))
+    request = {name: values[:1].repeat(66) for name, values in requests()[1].items()}
+    request |= {"word": np.array([b"%d" % n for n in range(66)], object), "history": np.full(66, b"a|b", object)}
+    single = optimized._single_rows(request)
+    runner, metadata = optimized._for_single_rows, v1.RunMetadata()
+    options = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE)
+    original._session.run(runner.outputs["y"].tensor, runner.feeds(request | single), options, metadata)
+    rows = {
+        node.node_name.split("/")[1].split("_")[0]: node.output[0].tensor_description.shape.dim[0].size
+        for node in metadata.step_stats.dev_stats[0].node_stats
+        if any(op in node.node_name for op in ("Relu", "SparseToDense", "Softmax"))
+    }
+    assert rows == {"Relu": 1, "SparseToDense": 1, "Softmax": 66}
+
+
+def test_bytes_that_repeat_across_the_ends_of_strings_are_not_one_row():
+    """Sixteen strings, whose encoding is one run of bytes sixteen times over, although the strings differ."""
+    original, optimized = runners(graph_def(lambda x: embed(x, WORD) + user(x)))
+    run = b"B\x02B\x02"
+    strings = np.array([b"B\x02"] * 16, object)
+    request = {name: values[:1].repeat(16) for name, values in requests()[1].items()} | {"word": strings}
+    sent = as_sent(request)
+    assert sent["word"].data.message == run * 16
+    shifted = np.array([b"", *[b"B\x02"] * 15], object)
+    sent["word"] = Tensor(STRING, (16,), ProtoStrings(8, b"B\x00" + run * 15))
+    expected = original.run(request | {"word": shifted}, ["y"])["y"]
+    np.testing.assert_allclose(optimized.run(sent, ["y"])["y"], expected, rtol=1e-6)
+
+
+def normalized(x, axes, mean=0.5):
+    layer = tf.tensordot(x, table(3, 4), [[axes - 1], [0]])
+    layer = tf.nn.bias_add(layer, v1.Variable([1.0, -1.0, 0.5, 0.0]))
+    vectors = (v1.Variable(np.float32(values)) for values in ([mean] * 4, [1, 2, 0.1, 4], [0, 1, 2, 3], [1, -2, 0, 3]))
+    return tf.nn.relu(tf.nn.batch_normalization(layer, *vectors, 1e-3))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_folded"),
+    [
+        (lambda x: normalized(user(x), 2), True),
+        (lambda x: normalized(lookup(table(), as_sequence(x)), 3), True),
+        (lambda x: normalized(user(x) + 1e4, 2, mean=1e4), False),
+    ],
+)
+def test_a_batch_norm_is_folded_unless_that_would_magnify_rounding(function, is_folded):
+    original, optimized = runners(graph_def(function))
+    assert ("folded" in optimized.summary) == is_folded
+    assert compare(original, optimized) == 0
+
+
+def test_a_table_is_never_copied_into_the_graph():
+    original, _ = runners(graph_def(lambda x: lookup(table(2000), hashed_tags(x["tags"])) + embed(x, WORD)))
+    assert max(op.node_def.ByteSize() for op in original._session.graph.get_operations()) < 2000
+
+
+def test_a_graph_with_an_old_loop_is_not_rewritten():
+    v1.disable_control_flow_v2()
+    try:
+        definition = graph_def(lambda x: tf.map_fn(tf.square, x["price"]))
+    finally:
+        v1.enable_control_flow_v2()
+    with pytest.raises(NotOptimizedError, match="loop"):
+        runners(definition)
+
+
+def test_a_graph_that_insists_on_one_row_is_not_rewritten():
+    with pytest.raises(NotOptimizedError, match="fixed size"):
+        runners(graph_def(lambda x: tf.reshape(user(x), [1, 3])))
