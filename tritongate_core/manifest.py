@@ -13,6 +13,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from numpy.typing import NDArray
+
 from tritongate_core.tensor import DTYPES, DType
 
 FORMAT = 1
@@ -39,6 +41,8 @@ class TensorSpec:
     columns: tuple[str, ...] = ()
     tensor: str = field(default="", compare=False)
     """Its name inside a TensorFlow graph, which TensorFlow Serving's metadata shows."""
+    table_rows: int = 0
+    """If it holds ids that a GPU would look up unchecked: the rows of the table."""
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {'of any shape' if self.shape is None else list(self.shape)}"
@@ -53,8 +57,15 @@ class TensorSpec:
                 return False
         return True
 
+    def find_bad_id(self, ids: NDArray[Any]) -> str | None:
+        """Say which id its table lacks, if any. ONNX counts a negative id from the table's end."""
+        rows = self.table_rows
+        bad = ids[(ids < -rows) | (ids >= rows)]
+        return f"expected ids from {-rows} to {rows - 1}, got {bad[0]}" if bad.size else None
+
     def as_json(self) -> dict[str, Any]:
         extras = {"optional": self.optional, "columns": list(self.columns), "tensor": self.tensor}
+        extras["table_rows"] = self.table_rows
         shape = None if self.shape is None else list(self.shape)
         return {"name": self.name, "dtype": self.dtype.name, "shape": shape} | {k: v for k, v in extras.items() if v}
 
@@ -241,7 +252,8 @@ def _read_signature(value: dict[str, Any], method_names: Mapping[str, str]) -> S
 def _read_spec(value: dict[str, Any]) -> TensorSpec:
     shape = None if value["shape"] is None else tuple(map(int, value["shape"]))
     optional, columns = bool(value.get("optional")), tuple(value.get("columns", ()))
-    return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, value.get("tensor", ""))
+    tensor, table_rows = value.get("tensor", ""), int(value.get("table_rows", 0))
+    return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, tensor, table_rows)
 
 
 def _read_policy(value: dict[str, Any]) -> Policy:

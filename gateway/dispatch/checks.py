@@ -36,6 +36,8 @@ def check_inputs(
             if not (tolerance.any_shape and signature.model.checks_own_shapes):
                 raise mismatch(spec, tensor)
             misfit = misfit or spec
+        if spec.table_rows and (problem := spec.find_bad_id(to_array(tensor))):
+            raise InvalidTensorError(spec.name, problem)
         checked[spec.name] = tensor
     if len(checked) != len(inputs):
         raise _wrong_inputs(signature, inputs)

@@ -27,6 +27,7 @@ class GraphModel:
         # Triton has no rank 0: a scalar travels as [1], and only the manifest says which tensors those are.
         specs = manifest.signatures if manifest else ()
         self._scalar_inputs = {tensor.name for spec in specs for tensor in spec.inputs if tensor.shape == ()}
+        self._id_inputs = [tensor for spec in specs for tensor in spec.inputs if tensor.table_rows]
         self._scalar_outputs = {tensor.name for spec in specs for tensor in spec.outputs if tensor.shape == ()}
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -49,6 +50,9 @@ class GraphModel:
                 size += inputs[name].nbytes - sent.nbytes
         except Exception as error:
             return InputRejectedError(f"{parameters.ENVELOPE} does not fit the inputs: {error}")
+        for spec in self._id_inputs:  # No gateway has checked the call of a servable's stage, or of a Triton client.
+            if problem := spec.find_bad_id(inputs[spec.name]):
+                return InputRejectedError(f"input {spec.name!r}: {problem}")
         outputs = tuple(sorted(request.requested_output_names())) or self._outputs
         if envelope:
             return Job(inputs, outputs, False, size, undeclared_shapes=shapes.carries_values(envelope))

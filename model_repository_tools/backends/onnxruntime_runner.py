@@ -28,6 +28,11 @@ _HOST_FAULT = re.compile(
 # cuDNN and TensorRT say these of a shape that they cannot take.
 _BAD_SHAPE = re.compile(r"CUDNN_STATUS_BAD_PARAM|setInputShape")
 _MISSING_LOCALE = re.compile(r"Failed to construct locale with name:([^:]+)")
+_MISSING_KERNEL = re.compile(r"Could not find an implementation for ([\w.]+)")
+
+
+class NoCpuKernelError(LoadError):
+    """One of the model's ops cannot run on a CPU."""
 
 
 def load(path: Path, runtime: Runtime, parameters: Mapping[str, str]) -> OnnxRunner:
@@ -67,6 +72,12 @@ class OnnxRunner:
                 options.register_custom_ops_library(library)
             self.session = ort.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
         except Exception as error:
+            if runtime.gpu is None and (kernel := _MISSING_KERNEL.search(str(error))):
+                raise NoCpuKernelError(
+                    f"ONNX Runtime {ort.__version__} has no CPU kernel for its {kernel[1]}, with those types and that "
+                    "opset. A GPU may have one, as for bfloat16: build with --device gpu on a host with a GPU and "
+                    "onnxruntime-gpu, or export it in float32"
+                ) from error
             raise LoadError(f"ONNX Runtime {ort.__version__} cannot load it: {_explained(error)}") from error
         _require([name for name, _ in providers], self.session.get_providers())
         self._text_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == "tensor(string)"]

@@ -11,7 +11,7 @@ import onnx
 import onnx.inliner
 import onnxruntime
 
-from model_repository_tools.backends.onnxruntime_runner import OnnxRunner
+from model_repository_tools.backends.onnxruntime_runner import NoCpuKernelError, OnnxRunner
 from model_repository_tools.backends.runner import LoadError, Runtime
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.onnx import files, stamps
@@ -52,10 +52,11 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     weights = {tensor.name for tensor in model.graph.initializer}
     weights |= {tensor.values.name for tensor in model.graph.sparse_initializer}
     declared_inputs = [value for value in model.graph.input if value.name not in weights]
-    inputs = tuple(_spec(value) for value in declared_inputs)
     declared_outputs = list({value.name: value for value in model.graph.output}.values())
     declared = {value.name: _spec(value, columns.get(value.name, ())) for value in declared_outputs}
     hazards = Hazards(model, declared_inputs)
+    tables = hazards.table_rows() if service.device == "gpu" else {}
+    inputs = tuple(dataclasses.replace(_spec(one), table_rows=tables.get(one.name, 0)) for one in declared_inputs)
     never_empty, divisors = hazards.never_empty(), hazards.divisors()
     for dim in (dim for value in model.graph.output for dim in value.type.tensor_type.shape.dim[:1]):
         dim.ClearField("dim_value")  # It is often wrong, and ONNX Runtime would report it to a trace as the real size.
@@ -64,8 +65,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     working_copy.write_bytes(model.SerializeToString())
     runtime = Runtime(op_libraries=service.op_libraries, packages=service.packages, never_empty=never_empty)
     try:
-        # Planning memory is quadratic in the ops and is done for each new shape, which a build never runs twice.
-        runner = OnnxRunner(working_copy, runtime, _SETTINGS, plan_memory=False)
+        runner = _load(working_copy, runtime, may_use_gpu=service.device == "gpu")
     except LoadError as error:
         raise LoadError(". ".join((str(error), *too_new))) from None
     # The native backend checks a config against the shapes that ONNX Runtime infers, not those in the file.
@@ -89,6 +89,18 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     parameters = {keys.NEVER_EMPTY: json.dumps(never_empty)} if never_empty else {}
     declare_outputs = functools.partial(_declare_outputs, served, declared)
     return OpenedExport(ONNX, artifact, (signature,), parameters, declare_outputs, unfed)
+
+
+def _load(path: Path, runtime: Runtime, *, may_use_gpu: bool) -> OnnxRunner:
+    """Use a GPU only for a model that needs one, since the GPU of a host that builds is often serving."""
+    # Planning memory is quadratic in the ops and is done for each new shape, which a build never runs twice.
+    load = functools.partial(OnnxRunner, path, settings=_SETTINGS, plan_memory=False)
+    try:
+        return load(runtime)
+    except NoCpuKernelError:
+        if may_use_gpu and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            return load(dataclasses.replace(runtime, gpu=0))
+        raise
 
 
 def data_files(path: Path) -> list[Path]:

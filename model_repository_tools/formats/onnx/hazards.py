@@ -1,9 +1,10 @@
 """Finds the requests that make ONNX Runtime end its process, or answer from memory that it never wrote.
 
 LSTM, GRU, RNN and Einsum do one or the other when an operand is empty, and an integer division by zero is a SIGFPE.
-On the native backend, the process is the whole Triton.
+On the native backend, the process is the whole Triton. On a GPU, a Gather gives zeros for an id that a CPU refuses.
 """
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from model_repository_tools.row_check.trace import closure
 
 _RECURRENT = ("LSTM", "GRU", "RNN")  # As suffixes, for DynamicQuantizeLSTM and the like.
 _DIVISIONS = ("Div", "Mod")
+_MOVES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MEASURES = ("Shape", "Size")
 _INTEGERS = {number for name, number in TensorProto.DataType.items() if "INT" in name}
 
@@ -61,6 +63,23 @@ class Hazards:
         """The inputs whose values reach the divisor of an integer division."""
         reached = self._divisor_sources()
         return tuple(value.name for value in self._inputs if value.name in reached)
+
+    def table_rows(self) -> dict[str, int]:
+        """For each input whose values are looked up, as they are, in tables of weights: the rows of the smallest."""
+        graph = self._model.graph
+        tables = {tensor.name: tensor.dims for tensor in graph.initializer}
+        origins = {value.name: value.name for value in self._inputs if value.type.tensor_type.elem_type in _INTEGERS}
+        found: dict[str, int] = {}
+        for node in graph.node:
+            attributes = {attribute.name: attribute.i for attribute in node.attribute}
+            keeps_values = node.op_type in _MOVES or (node.op_type, attributes.get("to")) == ("Cast", TensorProto.INT64)
+            if keeps_values and node.input[0] in origins:
+                origins[node.output[0]] = origins[node.input[0]]
+            elif node.op_type == "Gather" and node.input[0] in tables and (name := origins.get(node.input[1])):
+                with contextlib.suppress(IndexError):  # ONNX Runtime will say that the axis is wrong.
+                    rows = tables[node.input[0]][attributes.get("axis", 0)]
+                    found[name] = min(rows, found.get(name, rows))
+        return found
 
     def guard_divisions(self) -> None:
         """Change the model so that an integer division by zero is an error, which a build's trial runs survive."""
