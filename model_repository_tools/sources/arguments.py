@@ -122,12 +122,16 @@ def fleet_files(arguments: Sequence[str]) -> list[str]:
 
 
 def _without_shared_model_names(services: Sequence[ServiceConfig]) -> list[ServiceConfig]:
-    """A name that two services share reaches neither, also while one of them is not loaded."""
-    counts = Counter(name for one in services for name in {one.name, one.policy.model_name})
+    """A name that two models share reaches neither, also while one of them is not loaded."""
     found = list(services)
     for index, one in enumerate(services):
-        if (name := one.policy.model_name) and counts[name] > 1:
-            note = f"another service has the model name {name} too, so gRPC clients must call this one {one.name}"
+        if not (name := one.policy.model_name):
+            continue
+        first, *others = [other for other in services if name in (other.name, other.policy.model_name)]
+        if one is not first or any(
+            (other.location, other.versions) != (one.location, one.versions) for other in others
+        ):
+            note = f"another service has the model name {name} too, so gRPC clients must use the name {one.name}"
             policy = dataclasses.replace(one.policy, model_name=None)
             found[index] = dataclasses.replace(one, policy=policy, notes=(*one.notes, note))
     return found

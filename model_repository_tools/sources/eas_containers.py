@@ -17,6 +17,7 @@ from tritongate_core.errors import UserError
 
 _T = TypeVar("_T")
 _TF_SERVING = re.compile(r"tensorflow[-/_]serving|tensorflow_model_server|tf[-_]?serving")
+_PINNING_FLAG = re.compile(r"--\w*(version|model_conf)\w*(?==)")
 _MAX_SETTINGS_BYTES = 4 << 20
 
 
@@ -62,7 +63,10 @@ def hosted_services(
                 raise keys.error("containers", f"{locations.redacted(location)}: {error}") from None
             return reader(path)
 
-    given = keys.child("containers", split_flags(_words(keys), ())[1])
+    rest, found = split_flags(_words(keys), ())
+    for flag in filter(None, map(_PINNING_FLAG.match, rest)):
+        raise keys.error("containers", f"the unknown flag {flag[0]} may choose a version; correct or remove it")
+    given = keys.child("containers", found)
     flags = dataclasses.replace(read_flags(given, locate), deadline_ms=0)  # EAS's own deadline applied before it.
     models: Sequence[ServiceConfig | UserError] = []
     if flags.model_config_file:

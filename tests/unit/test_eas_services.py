@@ -140,7 +140,14 @@ def test_each_model_of_a_hosted_models_config_is_a_service_with_the_token_and_it
     ]
 
 
-def test_a_model_name_that_two_services_share_is_dropped(tmp_path):
-    (tmp_path / "a.yaml").write_text("services: [{source: a, model_name: m}, {source: b, model_name: m}]")
+@pytest.mark.parametrize(("second", "names"), [("b", [None, None]), ("a", ["m", None])])
+def test_a_model_name_that_two_services_share_is_kept_only_if_they_serve_one_model(tmp_path, second, names):
+    entries = f"{{source: a, model_name: m}}, {{name: b, source: {second}, model_name: m}}"
+    (tmp_path / "a.yaml").write_text(f"services: [{entries}]")
     services, _ = read_arguments([str(tmp_path / "a.yaml")])
-    assert [(one.policy.model_name, len(one.notes)) for one in services] == [(None, 1), (None, 1)]
+    assert [one.policy.model_name for one in services] == names
+
+
+def test_a_hosted_flag_that_may_have_been_a_pin_is_refused(hosted):
+    _, (error,) = read_arguments([hosted("--model_base_path=/models/a --model_version_policy=4")])
+    assert "the unknown flag --model_version_policy" in str(error)

@@ -66,7 +66,8 @@ def _decision_rows(report: ModelReport) -> Sequence[tuple[str, str]]:
 def show_addresses(
     url: str, manifests: Iterable[Manifest], is_protected: Callable[[str], bool], *, mutual_tls: bool
 ) -> None:
-    ordered = sorted((one for one in manifests if not one.internal), key=lambda one: (one.service, one.version))
+    public = (one for one in manifests if not one.internal)
+    ordered = sorted(public, key=lambda one: (one.service, not one.policy.only_by_name, one.version))
     newest = {manifest.service: manifest for manifest in ordered}
     lines = [f"\nReady on {url}"]
     for name, manifest in newest.items():
