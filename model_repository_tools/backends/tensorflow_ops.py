@@ -41,6 +41,9 @@ _REMEDIES = {
     r"BoostedTrees|IsBoostedTrees|TensorForest|(Decision|Gradient)Tree|TreePredictions": (
         "TensorFlow has dropped its tree Estimators. Train it again with YDF, or keep it on its present server"
     ),
+    r"GatherTree|SparseFeatureCross|ImageProjectiveTransform|Resampler|WALS|SkipGramGenerate": (
+        "TensorFlow 2 has dropped tf.contrib, where it came from. Export without it, or keep it on its present server"
+    ),
     r"Kv(Var|Resource)|InitializeKv": (
         "only PAI-TensorFlow and DeepRec have embedding variables. Export it with ordinary variables"
     ),

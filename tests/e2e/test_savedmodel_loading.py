@@ -23,7 +23,7 @@ def path(tmp_path):
 
 def analyse(path, **settings):
     (signature,) = open_export("savedmodel", path, ServiceConfig("m", str(path), **settings), path.parent).signatures
-    return analyse_signature(signature, Scheduling(), packed=True)
+    return analyse_signature(signature, Scheduling())
 
 
 def served(path, x):

@@ -30,14 +30,14 @@ def source(name):
     return f"{name}={export(name)}"
 
 
-def signatures(name):
-    return json.loads((MODELS / name / "cases.json").read_text())["signatures"]
+def signatures(name, folder=MODELS):
+    return json.loads((folder / name / "cases.json").read_text())["signatures"]
 
 
-def cases(name, signature=None):
+def cases(name, signature=None, folder=MODELS):
     return [
         Case(key, _arrays(case["inputs"]), _arrays(case["outputs"]))
-        for key, entry in signatures(name).items()
+        for key, entry in signatures(name, folder).items()
         for case in entry["cases"]
         if signature in (None, key)
     ]
