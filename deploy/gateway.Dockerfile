@@ -19,6 +19,7 @@ RUN python -m venv /opt/tritongate \
 FROM base
 COPY --from=install /opt/tritongate /opt/tritongate
 ENV PATH=/opt/tritongate/bin:$PATH \
+    XDG_STATE_HOME=/tmp \
     TRITONGATE_HOST=0.0.0.0 \
     TRITONGATE_PORT=8080 \
     TRITONGATE_STATUS_PORT=8081

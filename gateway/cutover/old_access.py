@@ -28,7 +28,6 @@ from tritongate_core.manifest import Policy
 _REFUSALS = (401, 403, 407)
 _PROBE_WAIT_SECONDS = 1  # A caller waits this long for the probe, and then has the old server's answer.
 _PAUSE_SECONDS, _PAUSE_IF_REFUSED_SECONDS = 1, 60
-_MAX_READ_BYTES = 2 * LARGE_BYTES
 _MAX_ROUTES = 256  # For each service, since callers can make up paths.
 
 
@@ -123,7 +122,7 @@ def _is_answer(call: Call, reply: Reply) -> bool:
         return not reply.body.lstrip().startswith(b"<")
     context = call.exchange.context
     policy = context.service.policy if context.is_bound else Policy()
-    parts = call.protocol.read_reply(call, reply.as_raw(), policy, _MAX_READ_BYTES).parts
+    parts = call.protocol.reply_reader(call, policy, 2 * LARGE_BYTES)(reply.as_raw()).parts
     failures = [part.kind for part in parts if isinstance(part, CallFailure)]
     is_unknown_format = failures == [FailureKind.NO_ANSWER] and not reply.body.lstrip().startswith((b"{", b"<"))
     return len(failures) < len(parts) or is_unknown_format

@@ -6,13 +6,14 @@ import logging
 import math
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from urllib.parse import urlsplit
 
 import pyqwest
 
+from gateway.cutover.connections import CONNECT_SECONDS, Connections
 from gateway.cutover.plan import OldServer
 from gateway.dispatch.context import LARGE_BYTES, RequestContext
 from gateway.protocols import grpc_framing
@@ -24,11 +25,11 @@ from tritongate_core.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
     NotReadyError,
-    QueueFullError,
 )
 
 _log = logging.getLogger(__name__)
 
+_Watch = Callable[[], AbstractAsyncContextManager[None]]
 _Body = bytes | AsyncIterator[bytes]
 
 _VIA = "tritongate-via"
@@ -41,12 +42,13 @@ _NO_CREDENTIAL = frozenset(
     b"transfer-encoding user-agent x-forwarded-proto x-request-id".split()
 )
 """Any other header may be what lets a caller in, since proxies have names of their own for a key."""
-_BROKEN_CONNECTION = (pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
-_FAILURES = (OSError, RuntimeError, *_BROKEN_CONNECTION)
+_FAILURES = (OSError, RuntimeError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
+_NO_ANSWER = "no healthy upstream: the old server did not answer; try again later"
 _NOT_CANONICAL = re.compile(r"\\|/\.\.?(/|$)")
-_EVERY_HOST = "*,0.0.0.0/0,::/0"
-_CONNECT_SECONDS = 5
-_IDLE_SECONDS = 1  # Below servers' usual keep-alive, because a call that meets the server's close fails.
+_SHORT_REPLY_BYTES, _BUFFERED_BYTES = 64 << 10, 2 << 20
+"""While a longer reply passes through, the HTTP client and the listener buffer up to the second figure of it."""
+_ROOM_POLL_SECONDS, _ROOM_WAIT_SECONDS = 0.25, 30
+_RETRY_SECONDS = 1
 _COPY_SECONDS = 60
 _SWEEP_SECONDS, _SWEEP_BATCH = 1.0, 64
 _WARN_SECONDS = 60
@@ -55,37 +57,44 @@ _WITHOUT_BODY = ("GET", "HEAD", "OPTIONS", "DELETE")
 
 
 class Relay:
-    """The connections to all old servers, and the calls that wait for them."""
+    """The calls that wait for the old servers."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._transports: dict[tuple[OldServer, bool], pyqwest.HTTPTransport] = {}
+        self._connections = Connections()
+        self._next_try: dict[str, float] = {}
+        """By the URL of each server that could not be reached."""
         self._waiting: dict[Exchange, asyncio.Timeout] = {}
         self._warned_at: dict[str, float] = {}
 
-    def keep_only(self, servers: Collection[OldServer | None]) -> None:
-        self._transports = {key: one for key, one in self._transports.items() if key[0] in servers}
+    def was_just_unreachable(self, server: OldServer, call: Call) -> bool:
+        """A host that drops packets fails a call only after seconds, so one call at a time finds out if it is back."""
+        url, now = _url_for(server, call.exchange), self._loop.time()
+        if url in self._next_try and now >= self._next_try[url]:
+            self._next_try[url] = now + CONNECT_SECONDS
+            return False
+        return url in self._next_try
 
     async def ask(
         self, server: OldServer, call: Call, context: RequestContext, read_ahead: int, anonymous: bytes | None = None
     ) -> Reply:
-        """The reply has `rest` if its body is past `read_ahead` bytes, or `context` has no room for more of it.
+        """The reply has `rest` if its body is past `read_ahead` bytes, or is long while half the budget is in use.
 
         `anonymous` is a body to send in place of the call's own, without anything that could be a credential.
         The call has no deadline of ours: it lasts for as long as the caller waits. Raises CallError.
         """
         exchange, is_grpc = call.exchange, grpc_framing.is_grpc(call.exchange)
-        url = server.grpc_url if is_grpc else server.url
-        if (transport := self._transports.get((server, is_grpc))) is None:
-            transport = self._transports[server, is_grpc] = _new_transport(server, url, is_grpc)
+        url = _url_for(server, exchange)
+        transport = self._connections.for_caller(server, str(exchange.scope.get("client")), is_grpc=is_grpc)
         body = await _request_body(call) if anonymous is None else anonymous
         context.deadline = math.inf
         watch = partial(self._watching, url, exchange if context is exchange.context else None)
         async with watch():
             response = await transport.execute(self._request(url, exchange, body, anonymous=anonymous is not None))
-            rest = _ReplyBody(response, watch)
+            self._next_try.pop(url, None)
+            rest = _ReplyBody(response, context, watch, waits=context is exchange.context)
             try:
-                head = await rest.read_ahead(read_ahead, context)
+                head = await rest.read_ahead(read_ahead)
             except BaseException:
                 await rest.close()
                 raise
@@ -94,12 +103,14 @@ class Relay:
         trailers = rest.trailers if has_trailers else None
         reply = Reply(response.status, b"", head, trailers, _passed_on(response.headers), None if rest.ended else rest)
         reply.outcome = status_of(reply.as_raw()) if is_grpc else response.status
+        reply.may_have_run = True
         return reply
 
     async def keep_ending_abandoned_calls(self) -> None:
         """Without this, an old server that hangs would hold a connection for every caller who gave up on it."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            self._connections.drop_unused()
             since = self._loop.time() - _SWEEP_SECONDS
             slow = [one for one in self._waiting if one.body_complete and one.context.started < since]
             # The listener answers each question within moments, but not thousands of them at once.
@@ -124,8 +135,10 @@ class Relay:
             if timer.expired():
                 raise AbandonedError("the caller left") if caller else DeadlineExceededError("no answer") from None
             self._warn(url, error)
-            kind = BrokenCallError if isinstance(error, _BROKEN_CONNECTION) else NotReadyError
-            raise kind("no healthy upstream: the old server did not answer; try again later") from None
+            if not isinstance(error, ConnectionError):
+                raise BrokenCallError(_NO_ANSWER) from None
+            self._next_try[url] = self._loop.time() + _RETRY_SECONDS
+            raise NotReadyError(_NO_ANSWER) from None
         finally:
             if caller:
                 del self._waiting[caller]
@@ -159,21 +172,27 @@ class BrokenCallError(NotReadyError):
 
 
 class _ReplyBody:
-    def __init__(self, response: pyqwest.Response, watch: Callable[[], AbstractAsyncContextManager[None]]) -> None:
+    """Every byte of it that the worker holds is charged to `context`. If there is no room, a caller's reply `waits`."""
+
+    def __init__(self, response: pyqwest.Response, context: RequestContext, watch: _Watch, *, waits: bool) -> None:
         self.ended = False
         self.trailers: Headers = ()
         self._response = response
+        self._context = context
         self._watch = watch
+        self._waits = waits
+        self._length = int(response.headers.get("content-length", -1))
+        self._size = 0
+        self._has_buffers = False
 
-    async def read_ahead(self, limit: int, context: RequestContext) -> bytes:
+    async def read_ahead(self, limit: int) -> bytes:
         """At least the first piece is read, so that a failure until then can still be answered as an error."""
-        pieces, size, held = [], 0, context.reserved
-        with contextlib.suppress(QueueFullError):
-            while piece := await self._next():
-                pieces.append(piece)
-                context.reserve(held + (size := size + len(piece)))
-                if size > limit:
-                    break
+        pieces, held = [], self._context.budget.bytes
+        while piece := await self._next():
+            pieces.append(piece)
+            self._context.resize(self._context.reserved + len(piece))
+            if self._size > (limit if held.used <= held.uncontended // 2 else min(limit, _SHORT_REPLY_BYTES)):
+                break
         return b"".join(pieces)
 
     async def read(self) -> bytes:
@@ -184,11 +203,33 @@ class _ReplyBody:
         await self._response.aclose()
 
     async def _next(self) -> bytes:
-        async for piece in self._response.content:
-            if piece:
-                return bytes(piece)
+        if not self._has_buffers and max(self._size, self._length) > _SHORT_REPLY_BYTES:
+            await self._reserve_buffers()
+        if (
+            self._size != self._length or self._response.http_version != pyqwest.HTTPVersion.HTTP1
+        ):  # Trailers may follow.
+            async for piece in self._response.content:
+                if piece:
+                    self._size += len(piece)
+                    return bytes(piece)
         self.ended, self.trailers = True, _passed_on(self._response.trailers)
         return b""
+
+    async def _reserve_buffers(self) -> None:
+        """As much again is left free, so that replies which nobody reads do not shut out the service's short calls."""
+        size = _BUFFERED_BYTES if self._length < 0 else min(self._length, _BUFFERED_BYTES)
+        context, held = self._context, self._context.budget.bytes
+        given_up_at = time.monotonic() + (_ROOM_WAIT_SECONDS if self._waits else 0)
+        while not held.has_room(context.charged_to, context.reserved, context.reserved + 2 * size):
+            if time.monotonic() >= given_up_at:
+                raise held.refusal(context.charged_to)
+            await asyncio.sleep(_ROOM_POLL_SECONDS)
+        context.resize(context.reserved + size)
+        self._has_buffers = True
+
+
+def _url_for(server: OldServer, exchange: Exchange) -> str:
+    return server.grpc_url if grpc_framing.is_grpc(exchange) else server.url
 
 
 def is_anonymous(exchange: Exchange) -> bool:
@@ -204,26 +245,6 @@ async def _request_body(call: Call) -> _Body:
         is_short = exchange.scope["method"] in _WITHOUT_BODY  # An absent body must not be sent as an empty stream.
     is_signed = call.signature is not None and call.signature.signed  # The signature covers the whole body.
     return await call.body() if exchange.body_complete or is_short or is_signed else exchange.chunks()
-
-
-def _new_transport(server: OldServer, url: str, is_grpc: bool) -> pyqwest.HTTPTransport:
-    """It calls the named host alone, and leaves a reply's bytes as they are."""
-    return pyqwest.HTTPTransport(
-        http_version=pyqwest.HTTPVersion.HTTP2 if is_grpc else pyqwest.HTTPVersion.HTTP1,
-        tls_ca_cert=server.ca.encode() if server.ca else None,
-        tls_include_system_certs=url.startswith("https:") and not server.ca,
-        use_system_dns=True,
-        dns_overrides={urlsplit(server.url).hostname or "": [server.address]} if server.address else None,
-        proxy=pyqwest.Proxy(url, no_proxy=_EVERY_HOST),  # The only way to make it ignore HTTP_PROXY.
-        follow_redirects=False,
-        connect_timeout=_CONNECT_SECONDS,
-        pool_idle_timeout=_IDLE_SECONDS,
-        pool_max_idle_per_host=1 << 10,
-        enable_gzip=False,
-        enable_brotli=False,
-        enable_zstd=False,
-        enable_otel=False,
-    )
 
 
 def _passed_on(headers: pyqwest.Headers) -> Headers:

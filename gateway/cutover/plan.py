@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -17,6 +17,9 @@ class OldServer:
     """The IP address to connect to, if the URL's host name now leads to the gateway."""
     is_open: bool = False
     """Whether the user says that it refuses no caller, so that we need not find out."""
+    certificate: str | None = None
+    key: str | None = field(default=None, repr=False)
+    """The client certificate that we show it, and its key, as PEM text."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Split:
     rtol: float
     atol: float | None
     """None stands for the default, which depends on each output."""
+    fallback_after_ms: int | None = None
+    """How long we wait for our side. None derives it from the service's recent answers."""
+    take_over: bool = True
+    """Whether we may answer the old side's share while the old server is unreachable."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,11 @@ class CutoverPlan:
     def server_for(self, listed: str) -> OldServer | None:
         """The old server of the service with this name in the file, or of those that are not listed."""
         return self.services[listed].old if listed in self.services else self.old
+
+    def entries_for(self, service: str, group: str | None) -> set[str]:
+        """The listed names by which calls reach a service of ours: its own, its EAS container's and its group's."""
+        names = {service, service.partition("/")[0], *((group, f"{group}.{service}") if group else ())}
+        return names & self.services.keys()
 
     @property
     def digest(self) -> str:

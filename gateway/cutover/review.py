@@ -17,10 +17,14 @@ from tritongate_core.errors import quote
 
 _log = logging.getLogger(__name__)
 
-_SHARED = (declared.OLD_ACCESS, declared.LAST_ANSWER, declared.SERVICE_READY, declared.CONFIGURED)
+_SHARED = (declared.OLD_ACCESS, declared.LAST_ANSWER, declared.COMPARED, declared.SERVICE_READY, declared.CONFIGURED)
 _ACCESS_REMEDY = "give the gateway its token, or set `open: true` in the cut-over file if anyone may call it"
 _GUARDED = f"its old server wants a token, and the gateway has none for it; {_ACCESS_REMEDY}"
 _UNKNOWN = f"its old server has not yet answered a call that had no token; {_ACCESS_REMEDY}"
+_DIRECT = (
+    "EAS clients with a direct connection call this gateway, which passes the old side's share on to `old`. "
+    "EAS's shared gateway allows 1,000 calls a second for each service; for more, give a dedicated gateway as `old`"
+)
 
 
 class Review:
@@ -35,6 +39,7 @@ class Review:
         for metric in (declared.OLD_ACCESS, declared.LAST_ANSWER):
             for labels, cells in totals[metric].items():
                 counts.merge(metric, labels, cells)
+        self._cutover.comparisons.evidence.of_all_workers = totals[declared.COMPARED]
         notes = {(text,): 1 for text in self._notes(plan, tokens)}
         for (text,) in notes.keys() - counts.rows[declared.CUTOVER_NOTES].keys():
             _log.warning("%s", text)
@@ -43,7 +48,9 @@ class Review:
         counts.set(declared.REVIEWED, {(plan.digest if self._catalog.ready else "",): 1})
 
     def _notes(self, plan: CutoverPlan, tokens: TokenChecker) -> Iterator[str]:
-        cutover = self._cutover
+        cutover, servers = self._cutover, filter(None, map(plan.server_for, ("", *plan.services)))
+        if any(cutover.has_direct_clients or ".pai-eas." in server.url for server in servers):
+            yield _DIRECT
         for name, split in plan.services.items():
             if 0 < split.new_percent < 100 and any(one.stateful for one in self._catalog.services.get(name, ())):
                 yield f"{quote(name)} stays with the old side, because its graph is stateful; move it from 0 to 100"
@@ -57,8 +64,7 @@ class Review:
         served = self._catalog.services
         for name in {*served, *(str(name) for (name,) in totals[declared.SERVICE_READY])}:
             group = served[name][0].policy.group if name in served else None
-            called_as = {name, name.partition("/")[0], *((group, f"{group}.{name}") if group else ())}
-            entries = called_as & plan.services.keys()
+            entries = plan.entries_for(name, group)
             if plan.old and not entries:
                 yield name, "", "it is not listed; list it, and turn its dial to 100"
             elif plan.old and name in self._cutover.passed_on:

@@ -24,6 +24,13 @@ class Side(Protocol):
         """For a comparison. It counts against no rate limit, and as no request."""
 
 
+class OldSide(Side, Protocol):
+    async def admits(self, call: Call) -> bool:
+        """Whether we know that it would not refuse the caller, so that the other side may answer in its place."""
+
+    def was_just_unreachable(self, call: Call) -> bool: ...
+
+
 @dataclass(frozen=True)
 class OurModels:
     dispatcher: Dispatcher
@@ -60,6 +67,12 @@ class OldServerSide:
             await reply.rest.close()
         return reply
 
+    async def admits(self, call: Call) -> bool:
+        return await self.access.admits(call, self.server)
+
+    def was_just_unreachable(self, call: Call) -> bool:
+        return self.relay.was_just_unreachable(self.server, call)
+
     async def _ask(self, call: Call, context: RequestContext, read_ahead: int) -> Reply:
         ask = partial(self.relay.ask, self.server, call, context, read_ahead)
         try:
@@ -70,6 +83,8 @@ class OldServerSide:
                     raise
                 reply = await ask()
         except CallError as error:
-            return refuse(call, error)
+            reply = refuse(call, error)
+            reply.may_have_run = isinstance(error, BrokenCallError)
+            return reply
         self.access.note_reply(call, self.server, reply)
         return reply

@@ -15,20 +15,21 @@ from gateway.cutover.comparisons import MAX_COMPARED_BYTES, Comparisons
 from gateway.cutover.old_access import OldAccess
 from gateway.cutover.old_server import Relay
 from gateway.cutover.plan import CutoverPlan, Split
-from gateway.cutover.sides import OldServerSide, OurModels, Side
-from gateway.dispatch.context import LARGE_BYTES
+from gateway.cutover.sides import OldServerSide, OldSide, OurModels, Side
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
 from gateway.protocols import eas
-from gateway.protocols.call import DISCOVERY, PREFLIGHT, Call
+from gateway.protocols.call import DISCOVERY, Call
 from gateway.protocols.exchange import DEFAULT_DEADLINE_SECONDS, Reply
+from gateway.protocols.mindspore import INSTANCE_FAILED
 from gateway.protocols.runner import refuse
 from tritongate_core import errors
 
-_FINAL = (200, errors.UnauthenticatedError.status, errors.RateLimitError.status, errors.AbandonedError.status)
+_FINAL = (200, INSTANCE_FAILED, 401, 429, 499)
 """With these statuses we have answered a caller, refused it on purpose, or lost it."""
-_NEVER_RAN = (errors.QueueFullError.status, errors.NotReadyError.status)
-"""For a stateful graph, the dispatcher gives these only to a call that has not reached it."""
+_BAD_REQUEST = (400, 413)
+_READ_AHEAD_BYTES = 256 << 10
+"""An old reply up to this size is read whole, so that a call whose connection breaks can be sent again."""
 _USUAL_FALLBACK_STATUSES = (404, 408, 450, 500, 503)
 _MIN_PATIENCE_SECONDS, _PATIENCE_FACTOR = 1.0, 2
 _SLOWEST_TIME_DECAY = 0.999  # With each answer, so that one slow call is forgotten after some thousands.
@@ -42,8 +43,10 @@ class Cutover:
         self.access = OldAccess(self.relay, counts)
         self.passed_on: set[str] = set()
         """Our services that were called under a name that the plan does not list, such as their group's."""
+        self.has_direct_clients = False
+        """Whether an EAS client has asked for a direct connection."""
         self._models = models
-        self._comparisons = comparisons
+        self.comparisons = comparisons
         self._counts = counts
         self._slowest: defaultdict[str, float] = defaultdict(float)
         """By listed service: the seconds of the slowest recent answer, from either side."""
@@ -54,11 +57,8 @@ class Cutover:
         if plan != self.plan:
             self.passed_on.clear()
         self.plan, counts, splits = None if plan.is_empty else plan, self._counts, plan.services
-        self.relay.keep_only({plan.old, *(split.old for split in splits.values())})
         for name in splits:
-            counts.start(declared.DROPPED, (name,))
-            for result in declared.COMPARISON_RESULTS:
-                counts.start(declared.COMPARED, (name, result))
+            counts.start(declared.TAKEOVERS, (name,))
             for status in _USUAL_FALLBACK_STATUSES:
                 counts.start(declared.FALLBACKS, (name, status))
             for side, result in itertools.product(declared.SIDES, ("ok", "error")):
@@ -68,18 +68,20 @@ class Cutover:
 
     async def answer(self, call: Call, plan: CutoverPlan) -> Reply | None:
         """Returns None for a call that the plan leaves to our models."""
-        if call.action == DISCOVERY:
+        split, server, context = plan.services.get(call.listed), plan.server_for(call.listed), call.exchange.context
+        if server and call.action == DISCOVERY:
+            self.has_direct_clients = True
             return eas.discovery_reply(call.exchange)  # The old server's answer would lead clients past the gateway.
-        split, context = plan.services.get(call.listed), call.exchange.context
-        server = plan.server_for(call.listed)
-        if server is None or (call.is_own and call.action != PREFLIGHT):
+        if server is None or call.stays_here:
             return None
         context.deadline = context.started + DEFAULT_DEADLINE_SECONDS  # The service's own applies only on our side.
+        if call.parsed:
+            context.reserve(3 * len(call.exchange.kept_body))  # The body, the message in it, and its parsed form.
         old = OldServerSide(self.relay, self.access, server)
         if split and call.ref and call.action:
             reply = await self._share(call, split, old)
         else:
-            reply = await old.answer(call, LARGE_BYTES if call.exchange.body_complete else 0)
+            reply = await old.answer(call, _READ_AHEAD_BYTES if call.exchange.body_complete else 0)
             reply.side = "old"
             if context.is_bound and call.action and reply.outcome == 200:
                 self.passed_on.add(context.service.name)
@@ -87,53 +89,67 @@ class Cutover:
         self._counts.observe(declared.CUTOVER, labels, time.perf_counter() - call.exchange.arrived)
         return reply
 
-    async def _share(self, call: Call, split: Split, old: Side) -> Reply:
-        """Turn the dial, fall back to the old side if ours fails, and hand what is to be compared on."""
+    async def _share(self, call: Call, split: Split, old: OldSide) -> Reply:
+        """Turn the dial, let each side stand in for the other, and hand on what is to be compared."""
         call.runs_model &= bool(await call.body())  # On EAS, an empty body asks for the service's description.
+        call.exchange.context.deadline = math.inf
         compare = call.runs_model and random.random() * 100 < split.compare_percent
-        is_ours = _dial_chooses_us(call, split) and await self.access.admits(call, split.old)
-        ours = await self._ask_our_models(call) if is_ours else None
-        if ours and not _falls_back(ours):
-            reply, theirs, ours.side = ours, None, "new"
+        ours = late = theirs = None
+        if _dial_chooses_us(call, split) and await old.admits(call):
+            ours, late = await self._ask_in_time(call, split)
+        elif old.was_just_unreachable(call):
+            ours = await self._take_over(call, split, old)
+        if ours and not _falls_back(call, ours):
+            reply = ours
         else:
-            reply = theirs = await self._timed(call, old, MAX_COMPARED_BYTES if compare else LARGE_BYTES)
-            reply.side = "old"
+            reply = theirs = await self._timed(call, old, MAX_COMPARED_BYTES if compare else _READ_AHEAD_BYTES)
             if ours:
                 self._counts.increase(declared.FALLBACKS, (call.listed, ours.outcome))
-                reply.error = reply.error or f"our side failed with {ours.outcome}: {ours.error}"
+                theirs.error = theirs.error or f"our side failed with {ours.outcome}: {ours.error}"
+            if _is_unreachable(call, theirs):
+                ours = await late if late else (ours or await self._take_over(call, split, old))
+                if ours and (ours.may_have_run or ours.outcome in (*_FINAL, *_BAD_REQUEST)):
+                    reply = ours
+        reply.side = "old" if reply is theirs else "new"
         if split.new_percent == 100 and call.runs_model and reply.outcome == 200:
             self._counts.merge(declared.LAST_ANSWER, (call.listed,), [time.time(), reply.side])
         if compare:
-            self._comparisons.start(call, split, (old, theirs), (self._models, ours))
+            self.comparisons.start(call, split, (old, theirs), (self._models, ours))
         return reply
 
-    async def _ask_our_models(self, call: Call) -> Reply:
-        """Give up while the caller still has time for the old side, unless the graph is stateful.
+    async def _ask_in_time(self, call: Call, split: Split) -> tuple[Reply, asyncio.Task[Reply] | None]:
+        """Ask our models, and give up while the caller still has time for the old side, if the call may run twice.
 
-        The late call goes on. Until it ends, our side is taken to hang, and gets no further call to that service.
+        A late call goes on, and is returned too. Until it ends, our side is taken to hang, and gets no further call to
+        that service.
         """
         context, late = call.exchange.context, self._late[call.listed]
-        try:
-            if not self._models.dispatcher.catalog.reachable:
-                raise errors.NotReadyError
-            if late:
-                raise errors.DeadlineExceededError("an earlier call is still waiting for the model")
-            # Calls that wait for our models may take only half of the service's share. The old side needs the rest.
-            for limit, held in ((context.budget.bytes, context.reserved), (context.budget.slots, 1)):
-                if not limit.has_room(call.listed, held, limit.by_service.get(call.listed, 0)):
-                    raise limit.refusal(call.listed)
-        except errors.CallError as error:
-            return refuse(call, error)
-        context.deadline = math.inf
+        if not self._models.dispatcher.catalog.reachable:
+            return refuse(call, errors.NotReadyError()), None
+        if late:
+            return refuse(call, errors.DeadlineExceededError("an earlier call is still waiting for the model")), None
+        # Calls that wait for our models may take only half of the service's share. The old side needs the rest.
+        for limit, held in ((context.budget.bytes, context.reserved), (context.budget.slots, 1)):
+            if not limit.has_room(call.listed, held, limit.by_service.get(call.listed, 0)):
+                return refuse(call, limit.refusal(call.listed)), None
         least = min(_MIN_PATIENCE_SECONDS, context.client_timeout / 2)
-        patience = max(least, _PATIENCE_FACTOR * self._slowest[call.listed])
+        patience = (split.fallback_after_ms or 0) / 1000 or max(least, _PATIENCE_FACTOR * self._slowest[call.listed])
         task = asyncio.create_task(self._timed(call, self._models, 0))
         await asyncio.wait([task], timeout=patience)
         if task.done() or not call.is_repeatable:
-            return await task
+            return await task, None
         late.add(task)
         task.add_done_callback(late.discard)
-        return refuse(call, errors.DeadlineExceededError(f"no answer within {round(patience * 1000)} ms"))
+        return refuse(call, errors.DeadlineExceededError(f"no answer within {round(patience * 1000)} ms")), task
+
+    async def _take_over(self, call: Call, split: Split, old: OldSide) -> Reply | None:
+        """Answer a call of the old side's share, which it cannot, if our side has earned that."""
+        context, evidence = call.exchange.context, self.comparisons.evidence
+        has_agreed = context.is_bound and evidence.has_only_agreed(call.listed, context.service)
+        if not (has_agreed and split.take_over and split.new_percent > 0 and await old.admits(call)):
+            return None
+        self._counts.increase(declared.TAKEOVERS, (call.listed,))
+        return await self._models.answer(call, 0)
 
     async def _timed(self, call: Call, side: Side, read_ahead: int) -> Reply:
         """The time ends when the side has answered, so a caller who reads slowly does not lengthen it."""
@@ -153,6 +169,10 @@ def _dial_chooses_us(call: Call, split: Split) -> bool:
     return random.random() * 100 < split.new_percent and not (context.is_bound and context.service.stateful)
 
 
-def _falls_back(ours: Reply) -> bool:
-    has_state = ours.service is not None and ours.service.stateful
-    return ours.outcome not in _FINAL and not (has_state and ours.may_have_run and ours.outcome not in _NEVER_RAN)
+def _falls_back(call: Call, ours: Reply) -> bool:
+    return ours.outcome not in _FINAL and (call.is_repeatable or not ours.may_have_run)
+
+
+def _is_unreachable(call: Call, theirs: Reply) -> bool:
+    """An error that the old server itself has sent is its answer."""
+    return theirs.outcome == 503 and bool(theirs.content_type) and (call.is_repeatable or not theirs.may_have_run)

@@ -128,6 +128,16 @@ class Service:
         manifest = next(iter((*self.signatures.values(), *self.methods.values()))).model.manifest
         return {*manifest.models, *manifest.requires}
 
+    @property
+    def repeatable(self) -> bool:
+        return all(one.model.repeatable for one in (*self.signatures.values(), *self.methods.values()))
+
+    @property
+    def build(self) -> str:
+        """Tells this version's build from every other."""
+        manifest = next(iter((*self.signatures.values(), *self.methods.values()))).model.manifest
+        return f"{self.version}-{manifest.build[:8]}".rstrip("-")
+
     def signature(self, name: str) -> ServedSignature:
         """An empty name means the default signature."""
         found = self.signatures.get(name or self.default_signature or "")

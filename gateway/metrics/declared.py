@@ -53,7 +53,7 @@ class Histogram(Metric):
 ALL: list[Metric] = []
 SIDES = ("old", "new")
 COMPARISON_RESULTS = ("equal", "different", "inconclusive")
-_SERVICE, _VERSION = ("service",), ("service", "version")
+_SERVICE, _VERSION, _BUILD = ("service",), ("service", "version"), ("service", "build")
 
 # Requests, and the calls to Triton that answer them.
 REQUESTS = Histogram(
@@ -89,10 +89,13 @@ CUTOVER = Histogram(
 FALLBACKS = Counter(
     "fallbacks", (*_SERVICE, "status"), "Requests that failed here with this status, and went to the old server."
 )
-COMPARED = Counter("compared", (*_SERVICE, "result"), "Requests whose answers from both sides were compared.")
-DROPPED = Counter("comparisons_dropped", _SERVICE, "Comparisons that were skipped under load.")
+TAKEOVERS = Counter("takeovers", _SERVICE, "Requests of the old side's share that we took because it was unreachable.")
+COMPARED = Counter("compared", (*_BUILD, "result"), "Requests whose answers from both sides were compared.")
+DROPPED = Counter("comparisons_dropped", _BUILD, "Comparisons that were skipped under load.")
+REASONS = Counter("reasons", (*_BUILD, "result", "reason"), "Comparisons that were not equal.", internal=True)
+COMPARED_BUILD = Gauge("compared_build", _BUILD, "Since when this is the service's newest build.", min, internal=True)
 DIFFERENCE = Extreme(
-    "largest_difference", (*_SERVICE, "output"), "The most severe difference between the two sides' answers.", max
+    "largest_difference", (*_BUILD, "output"), "The most severe difference between the two sides' answers.", max
 )
 """Its rank is whether the difference is beyond the tolerance."""
 OLD_ACCESS = Metric("old_access", (*_SERVICE, "server", "route"), "See cutover/old_access.py.", max, internal=True)

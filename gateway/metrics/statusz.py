@@ -54,8 +54,12 @@ def _service(name: str, own: Totals) -> dict[str, Any]:
 
 
 def _cutover(own: Totals) -> dict[str, Any]:
+    """The comparisons are those of the newest build, apart from the reasons, which cover calls that name a version."""
+    builds = own[declared.COMPARED_BUILD]
+    (build,) = map(str, max(builds, key=builds.__getitem__, default=("",)))
+    reasons = sorted(own[declared.REASONS].items(), key=lambda row: row[1], reverse=True)
     difference = None
-    if found := own[declared.DIFFERENCE].get(()):
+    if found := own[declared.DIFFERENCE].get((build,)):
         beyond, size, output = found
         difference = {"output": output, "size": size if math.isfinite(size) else None, "beyond_tolerance": beyond}
     return {
@@ -63,9 +67,14 @@ def _cutover(own: Totals) -> dict[str, Any]:
         "compare_percent": _value(own, declared.COMPARE_PERCENT),
         **_sides(own),
         "fallbacks": sum(count for (count,) in own[declared.FALLBACKS].values()),
-        "compared": {result: _value(own, declared.COMPARED, result) or 0 for result in declared.COMPARISON_RESULTS},
-        "comparisons_dropped": _value(own, declared.DROPPED) or 0,
+        "takeovers": _value(own, declared.TAKEOVERS) or 0,
+        "build": build or None,
+        "compared": {
+            result: _value(own, declared.COMPARED, build, result) or 0 for result in declared.COMPARISON_RESULTS
+        },
+        "comparisons_dropped": _value(own, declared.DROPPED, build) or 0,
         "largest_difference": difference,
+        "reasons": [{"result": result, "reason": text, "count": count} for (_, result, text), (count,) in reasons],
     }
 
 

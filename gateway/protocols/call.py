@@ -22,6 +22,7 @@ from tritongate_core.wire.mindspore.instances import Instance
 DISCOVERY, PREFLIGHT = "discovery", "preflight"
 """The actions of two routes of our own that a cut-over must tell from the rest."""
 
+ReplyReader = Callable[[RawReply], Answer]
 Weights = Mapping[str, int]
 """The services behind a name, each with its share of the calls."""
 
@@ -63,15 +64,15 @@ class Call:
         return self.signature.proves if self.signature else self.exchange.has_token
 
     @property
-    def is_own(self) -> bool:
-        """Whether it is about the gateway itself, as a health check is."""
-        return self.ref is None and self.refusal is None
-
-    @property
     def is_repeatable(self) -> bool:
         """Whether we know that running it twice does no harm."""
         context = self.exchange.context
-        return context.is_bound and not (self.runs_model and context.service.stateful)
+        return context.is_bound and (context.service.repeatable or not self.runs_model)
+
+    @property
+    def stays_here(self) -> bool:
+        """Whether it is about the gateway itself, as a health check is, so that no old server gets it."""
+        return self.ref is None and self.refusal is None and self.action != PREFLIGHT
 
     async def body(self) -> bytes:
         body = await self.exchange.body()
@@ -138,6 +139,6 @@ class ProtocolHandler(abc.ABC):
         """A body for the call's route that names its service, and that no model can run."""
         return b""
 
-    def read_reply(self, call: Call, reply: RawReply, policy: Policy, limit: int) -> Answer:
-        """Read any server's reply to a call that runs a model. It may unpack to `limit` bytes."""
+    def reply_reader(self, call: Call, policy: Policy, limit: int) -> ReplyReader:
+        """How to read any server's reply to a call that runs a model. The reply may unpack to `limit` bytes."""
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from urllib.parse import parse_qsl, urlsplit
 
 from gateway.dispatch.catalog import Catalog
@@ -9,13 +10,12 @@ from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.services import Service, ServiceRef
-from gateway.protocols.call import DISCOVERY, Call, Decoded, Inference, ProtocolHandler, Weights
+from gateway.protocols.call import DISCOVERY, Call, Decoded, Inference, ProtocolHandler, ReplyReader, Weights
 from gateway.protocols.eas_auth import EasCredential
 from gateway.protocols.eas_routes import PREDICT, EasRoutes, names_of, split_path
 from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.compare import replies
-from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
 from tritongate_core.manifest import Policy, TensorSpec
 from tritongate_core.tensor import size_of
@@ -83,8 +83,8 @@ class EasHandler(ProtocolHandler):
         # Never an empty body: one client parses every body as a response, and an empty one as a success.
         return Reply(error.status, TEXT, f"{error}\n".encode(errors="replace"))
 
-    def read_reply(self, _call: Call, reply: replies.RawReply, policy: Policy, limit: int) -> Answer:
-        return replies.read_eas(reply, policy, limit)
+    def reply_reader(self, _call: Call, policy: Policy, limit: int) -> ReplyReader:
+        return partial(replies.read_eas, policy=policy, limit=limit)
 
 
 def discovery_reply(exchange: Exchange) -> Reply:

@@ -7,11 +7,10 @@ from functools import partial
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import grpc_framing
-from gateway.protocols.call import Call, Decoded, Inference, ProtocolHandler
+from gateway.protocols.call import Call, Decoded, Inference, ProtocolHandler, ReplyReader
 from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, offload_if_large
 from tritongate_core import errors
 from tritongate_core.compare import replies
-from tritongate_core.compare.answers import Answer
 from tritongate_core.contract import rows
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, InvalidArgumentError, NotServedError, quote, quote_all
@@ -63,8 +62,8 @@ class MindSporeGrpcHandler(ProtocolHandler):
     def empty_request(self, call: Call) -> bytes:
         return grpc_framing.reply(grpc_codec.encode_request(call.echoed, [])).body
 
-    def read_reply(self, _call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
-        return replies.read_mindspore_grpc(reply, limit)
+    def reply_reader(self, _call: Call, _policy: Policy, limit: int) -> ReplyReader:
+        return partial(replies.read_mindspore_grpc, limit=limit)
 
 
 class MindSporeRestHandler(ProtocolHandler):
@@ -86,8 +85,8 @@ class MindSporeRestHandler(ProtocolHandler):
         """MindSpore Serving answers 200 to everything. It has no tokens, so the 401 is our addition."""
         return Reply(401 if error.status == 401 else 200, JSON, rest_codec.encode_reply([_failure(call, error)]))
 
-    def read_reply(self, _call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
-        return replies.read_mindspore_rest(reply, limit)
+    def reply_reader(self, _call: Call, _policy: Policy, limit: int) -> ReplyReader:
+        return partial(replies.read_mindspore_rest, limit=limit)
 
 
 def _set_target(call: Call, spec: ServableSpec) -> None:

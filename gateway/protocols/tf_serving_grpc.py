@@ -10,10 +10,9 @@ from gateway.dispatch.context import LARGE_BYTES, RequestContext
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import grpc_framing, tf_serving
-from gateway.protocols.call import Call, Decoded, Inference
+from gateway.protocols.call import Call, Decoded, Inference, ReplyReader
 from gateway.protocols.exchange import Exchange, Reply, offload_if_large
 from tritongate_core.compare import replies
-from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError, InvalidArgumentError, TooLargeError, UnimplementedError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy
 from tritongate_core.tensor import check_names, size_of
@@ -83,8 +82,8 @@ class TfServingGrpcHandler(tf_serving.TfServingBase):
         )
         return grpc_framing.reply(request.SerializeToString()).body
 
-    def read_reply(self, call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
-        return replies.read_tf_serving_grpc(reply, call.action, limit)
+    def reply_reader(self, call: Call, _policy: Policy, limit: int) -> ReplyReader:
+        return partial(replies.read_tf_serving_grpc, call=call.action, limit=limit)
 
 
 def _spec_of(action: str, request: Any) -> ModelSpec:

@@ -12,10 +12,9 @@ from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import tf_serving
-from gateway.protocols.call import PREFLIGHT, Call, Decoded, Inference
+from gateway.protocols.call import PREFLIGHT, Call, Decoded, Inference, ReplyReader
 from gateway.protocols.exchange import JSON, JSON_EXPANSION, Reply, offload_if_large
 from tritongate_core.compare import replies
-from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError, InvalidArgumentError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy, TensorSpec
 from tritongate_core.tensor import Tensor, size_of
@@ -84,8 +83,8 @@ class TfServingRestHandler(tf_serving.TfServingBase):
         text = str(error).encode(errors="replace").decode()
         return self._reply(dumps({"error": text}), _STATUS.get(error.status, error.status))
 
-    def read_reply(self, call: Call, reply: replies.RawReply, _policy: Policy, limit: int) -> Answer:
-        return replies.read_tf_serving_rest(reply, call.action[1:], limit)
+    def reply_reader(self, call: Call, _policy: Policy, limit: int) -> ReplyReader:
+        return partial(replies.read_tf_serving_rest, call=call.action[1:], limit=limit)
 
     def _reply(self, body: bytes, status: int = 200) -> Reply:
         return Reply(status, JSON, body, headers=self._headers)

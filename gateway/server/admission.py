@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections.abc import Iterable
 from functools import partial
 
 from gateway.cutover.plan import CutoverPlan
@@ -9,6 +10,7 @@ from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.services import ServiceRef
+from gateway.protocols import eas_routes, mindspore
 from gateway.protocols.call import Call, Weights
 from gateway.protocols.eas_auth import EasCredential
 from tritongate_core.errors import CallError, UnauthenticatedError
@@ -46,7 +48,9 @@ class Admission:
                 call.names = exchange.words
             _find_in_plan(call, plan)
             self._guard_unserved(call, plan)
-        share = context.service.name if context.is_bound else _OWN_ROUTES if call.is_own else _OTHER_ROUTES
+        if plan and call.has_old_server and not call.stays_here:
+            self._guard_old_server(call, plan)
+        share = context.service.name if context.is_bound else _OWN_ROUTES if call.stays_here else _OTHER_ROUTES
         context.charge_to(call.listed or share)
         if not has_slot:
             context.take_slot()
@@ -79,15 +83,32 @@ class Admission:
         ours = {*catalog.services, *catalog.starting, *plan.services}
         names = [name for name in (ours if call.names is None else call.names) if name in ours or tokens.has_own(name)]
         if call.ref is None:  # The service is in doubt, so the call needs the token of each one that it may reach.
-            call.signature = EasCredential(call.exchange.scope, call.exchange.headers)
-            for name in names:
-                self._check_token(call, name)
-            call.has_token = False
+            self._check_every_token(call, names)
         elif names and not call.has_token:
             name = next((one for one in names if one in catalog.services or tokens.has_own(one)), names[0])
             # An EAS name may be a group's, and a service that is still starting has not said which group it is in.
             members = [name, *catalog.starting] if call.signature and not tokens.has_own(name) else [name]
             self._check_token(call, self._choose(call, dict.fromkeys(members, 1)))
+
+    def _guard_old_server(self, call: Call, plan: CutoverPlan) -> None:
+        path, server = call.exchange.scope["path"], plan.server_for(call.listed)
+        if eas_routes.PREDICT in path and mindspore.ROUTE in path:  # MindSpore Serving finds its route anywhere.
+            self._check_every_token(call, filter(self.tokens.has_own, call.exchange.words))
+        if server and server.certificate and not (server.is_open or call.has_token):
+            self._check_every_token(call, [""])  # The tokens for every service, if there are any.
+            if not self.tokens.has_token(""):
+                raise UnauthenticatedError(
+                    "the old server trusts this gateway's certificate, so the gateway must check the caller; give it "
+                    "a token for the service or --tls-client-ca, or set `open: true` in the cut-over file"
+                )
+            call.has_token = True
+
+    def _check_every_token(self, call: Call, names: Iterable[str]) -> None:
+        """Passing shows nothing about the service that the old server will take the call to mean."""
+        call.signature = call.signature or EasCredential(call.exchange.scope, call.exchange.headers)
+        for name in names:
+            self._check_token(call, name)
+        call.has_token = False
 
     def _check_token(self, call: Call, name: str) -> None:
         """The service need not be served at the moment.

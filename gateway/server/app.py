@@ -95,12 +95,14 @@ class App:
 
     def _on_catalog_refresh(self) -> None:
         self._probes.refresh()
-        self._share_budget()
+        self._follow_services()
         self._dispatcher.drop_unused_batchers()
 
-    def _share_budget(self) -> None:
+    def _follow_services(self) -> None:
         names, plan = self._dispatcher.catalog.services.keys(), self._cutover.plan
         self.budget.share_among(len(names | plan.services.keys()) + 1 if plan else len(names))
+        if plan:
+            self._cutover.comparisons.evidence.follow(plan)
 
     def _apply(self, settings: WorkerSettings) -> None:
         self._settings, self._admission.tokens, plan = settings, settings.token_checker(), settings.cutover
@@ -108,7 +110,7 @@ class App:
         if plan:
             self._cutover.set_plan(plan)
             self._review.report(self._admission.tokens)
-        self._share_budget()
+        self._follow_services()
 
     async def _keep_reviewing_cutover(self) -> None:
         while self._settings.cutover:

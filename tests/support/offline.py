@@ -106,14 +106,14 @@ class Answer:
 
 class Gateway:
     def __init__(self, app, pool):
-        self.app, self.pool = app, pool
+        self.app, self.pool, self.client = app, pool, ("127.0.0.1", 2)
 
     async def send(self, path, body=b"", headers=None, method="POST", query=b""):
         """`body` may be a list of chunks. Trailers come back among the headers."""
         chunks = list(body) if isinstance(body, list) else [body]
         raw = path if isinstance(path, bytes) else path.encode()
         scope = {"path": unquote(raw), "raw_path": raw, "query_string": query, "method": method}
-        scope |= {"headers": list((headers or {}).items()), "server": ("127.0.0.1", 1), "client": ("127.0.0.1", 2)}
+        scope |= {"headers": list((headers or {}).items()), "server": ("127.0.0.1", 1), "client": self.client}
         answer = Answer(0, {}, b"")
 
         async def receive():

@@ -289,6 +289,7 @@ def test_a_call_to_an_old_server_that_hangs_ends_when_its_caller_leaves(scenario
         ("/V1/Models/guarded:predict", 401),
         ("/v1/models/guarded:explain", 401),
         ("//v1/%6Dodels/guarded/versions/1:predict", 401),
+        ("/api/predict/other/model/guarded:run", 401),
         ("/api/predict/other/../guarded", 400),
         ("/api/predict/other/%2e%2E/guarded", 400),
         ("/api/predict/other/a\\b", 400),

@@ -58,6 +58,16 @@ def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
     assert WorkerSettings.load(tmp_path).cutover == plan
 
 
+def test_a_service_with_its_own_old_server_gets_neither_our_certificate_nor_the_open_door(tmp_path):
+    trustme.CA().issue_cert("gateway").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+    services = "{same: {take_over: off, fallback_after_ms: 250}, other: {old: 'https://b'}, shut: {open: no}}"
+    plan = read(tmp_path, f"old: https://a\nold_cert: own.pem\nopen: true\nservices: {services}")
+    same, other, shut = plan.services.values()
+    assert "PRIVATE KEY" in same.old.key and "PRIVATE KEY" not in repr(plan)
+    assert (same.old.is_open, same.take_over, same.fallback_after_ms) == (True, False, 250)
+    assert (other.old, shut.old.is_open) == (OldServer("https://b", "https://b"), False)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -76,6 +86,10 @@ def test_a_service_inherits_the_old_server_unless_it_names_its_own(tmp_path):
         ("old: http://10.0.0.1\nold_address: 10.0.0.2", "already has an address"),
         ("old: https://a\nold_ca: none.pem", "at old_ca: .*none.pem"),
         ("services: {ranker: {new_percent: 5}}", "at services.ranker.old: it is missing"),
+        ("old: http://a\nold_cert: c.pem", "at old_cert: a client certificate needs TLS"),
+        ("old: https://a\nold_key: c.pem", "at old_cert: it is missing"),
+        ("old: https://a\nold_cert: none.pem", "at old_cert: .*none.pem"),
+        ("old: http://a\nservices: {ranker: {fallback_after_ms: 0}}", "fallback_after_ms: expected a whole number"),
         ("old: http://a\nservices: [ranker]", "expected names with values"),
         ("old: http://a\nservices: {ranker: 5}", "at services.ranker: expected keys with values"),
         ("old: http://a\nservices: {ranker: {new_percent: 101}}", "new_percent: expected a plain number from 0 to 100"),

@@ -229,6 +229,18 @@ def test_the_gateway_reads_the_chart_s_cut_over_file_as_it_was_written(tmp_path)
     assert {"name": "settings", "configMap": {"name": "shop-gateway"}} in pod["volumes"]
 
 
+def test_the_chart_mounts_a_client_certificate_for_the_old_server():
+    files = {"old_cert": "/secrets/old/tls.crt", "old_key": "/secrets/old/tls.key"}
+    pod = deploy.pod(deploy.render({**LEAST, "cutover": {"old": OLD, **files}, "cutoverSecret": "own"}), "gateway")
+    assert {"name": "old", "secret": {"secretName": "own"}} in pod["volumes"]
+    assert {"name": "old", "mountPath": "/secrets/old", "readOnly": True} in pod["containers"][0]["volumeMounts"]
+
+
+def test_a_move_can_be_finished_on_the_running_pods():
+    before, after = deploy.render(MOVING), deploy.render({**MOVING, "cutover": {"services": {}}})
+    assert [key for key in before if before[key] != after[key]] == [("ConfigMap", "gateway")]
+
+
 def test_turning_the_dial_replaces_no_pod():
     before = deploy.render(MOVING)
     after = deploy.render({**MOVING, "cutover": {"old": OLD, "services": {"ranker": {"new_percent": 50}}}})
@@ -245,6 +257,7 @@ def test_turning_the_dial_replaces_no_pod():
         ({"cutover": {"old": OLD, "services": {"a": {"new_percent": 101}}}}, "new_percent"),
         ({"cutover": {"old": OLD, "services": {"a": {"percent": 5}}}}, "percent"),
         ({"cutover": {"old": OLD, "services": {"a": {"old_ca": "a.pem"}}}}, "add that file to cutoverCAs"),
+        ({"cutover": {"old": OLD, "old_cert": "/secrets/old/tls.crt"}}, "give all three"),
         ({"cutoverCAs": {"cutover.yaml": CA}}, "cutover.yaml"),
         ({"cutoverCAs": {"old.pem": f"{CA}-----BEGIN PRIVATE KEY-----\nhunter2"}}, "with no key"),
         ({"cutoverCAs": {"old.pem": "./ca.pem"}}, "--set-file"),
@@ -258,6 +271,7 @@ def test_the_chart_refuses_a_cut_over_that_a_new_pod_could_not_start_with(values
 def test_compose_mounts_the_folder_of_the_cut_over_file():
     variables = {"SOURCES": "/srv/models", "SOURCE": "m.onnx", "TRITONGATE_TOKEN": "secret", "CUTOVER": "/srv/move"}
     gateway = deploy.compose("compose.yaml", "compose.cutover.yaml", **variables)["services"]["gateway"]
-    (mount,) = gateway["volumes"]
+    mount, state = gateway["volumes"]
+    assert state["target"] == gateway["environment"]["XDG_STATE_HOME"]
     assert (mount["source"], mount["read_only"]) == ("/srv/move", True)
     assert gateway["environment"]["TRITONGATE_CUTOVER"] == f"{mount['target']}/cutover.yaml"

@@ -45,10 +45,10 @@ def test_counts_add_up_over_the_workers(workers):
     first, second = workers
     for worker, result in ((first, "error"), (second, "ok")):
         worker.set(declared.NEW_PERCENT, {("ranker",): 5})
-        worker.increase(declared.COMPARED, ("ranker", "different"))
+        worker.increase(declared.COMPARED, ("ranker", "", "different"))
         worker.observe(declared.CUTOVER, ("ranker", "old", result), 0.25)
     second.save()
-    assert scrape(first, "compared_total") == {("different", "ranker"): 2}
+    assert scrape(first, "compared_total") == {("", "different", "ranker"): 2}
     assert scrape(first, "cutover_requests_total") == {("error", "ranker", "old"): 1, ("ok", "ranker", "old"): 1}
     assert scrape(first, "cutover_seconds_sum") == {("ranker", "old"): 0.5}
     assert scrape(first, "cutover_new_percent") == {("ranker",): 5}
@@ -76,9 +76,9 @@ def test_a_new_worker_continues_a_dead_one_s_counts_without_more_space(workers, 
 )
 def test_only_the_most_severe_difference_of_any_worker_is_kept(workers, differences, kept):
     for number, (output, size, beyond_tolerance) in enumerate(differences):
-        workers[number % 2].merge(declared.DIFFERENCE, ("ranker",), [beyond_tolerance, size, output])
+        workers[number % 2].merge(declared.DIFFERENCE, ("ranker", ""), [beyond_tolerance, size, output])
     workers[1].close()
-    assert scrape(workers[0], "largest_difference") == {(kept[0], "ranker"): kept[1]}
+    assert scrape(workers[0], "largest_difference") == {("", kept[0], "ranker"): kept[1]}
 
 
 def test_a_service_is_ready_only_if_it_is_on_every_live_worker(workers, tmp_path):
@@ -116,7 +116,7 @@ def test_statusz_sums_up_each_service_in_strict_json(workers):
     worker.observe(declared.REQUESTS, ("", "", "eas", 404), 0.001)
     worker.observe(declared.CUTOVER, ("ranker", "new", "error"), 0.004)
     worker.observe(declared.CUTOVER, ("", "old", "ok"), 0.004)
-    worker.merge(declared.DIFFERENCE, ("ranker",), [True, math.inf, "scores"])
+    worker.merge(declared.DIFFERENCE, ("ranker", ""), [True, math.inf, "scores"])
     document = json.loads(statusz.render(worker.totals()), parse_constant=pytest.fail)
     broken, ranker = document["services"]
     assert (document["format"], document["ready"], document["unlisted"]["old"]["requests"]) == (1, True, 1)
@@ -206,9 +206,9 @@ def test_a_gateway_stays_ready_without_triton_only_while_an_old_server_takes_eve
 
 def test_a_listed_service_s_counters_start_at_zero(scenario):
     async def steps(gateway):
-        assert await gauge(gateway, "compared_total") == {(one, "plain"): 0 for one in declared.COMPARISON_RESULTS}
+        assert await gauge(gateway, "compared_total") == {("1", one, "plain"): 0 for one in declared.COMPARISON_RESULTS}
         assert (await gauge(gateway, "fallbacks_total"))["plain", "503"] == 0
-        assert await gauge(gateway, "comparisons_dropped_total") == {("plain",): 0}
+        assert await gauge(gateway, "comparisons_dropped_total") == {("1", "plain"): 0}
         assert await gauge(gateway, "cutover_seconds_sum") == {("plain", "old"): 0, ("plain", "new"): 0}
         assert await gauge(gateway, "cutover_compare_percent") == {("plain",): 10}
 

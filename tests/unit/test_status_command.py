@@ -40,8 +40,8 @@ def document(tmp_path):
         worker.observe(declared.CUTOVER, ("ranker", side, "ok"), 0.02)
     worker.observe(declared.CUTOVER, ("", "old", "error"), 0.02)
     worker.increase(declared.FALLBACKS, ("ranker", 503))
-    worker.increase(declared.COMPARED, ("ranker", "different"))
-    worker.merge(declared.DIFFERENCE, ("ranker",), [True, math.inf, "scores"])
+    worker.increase(declared.COMPARED, ("ranker", "", "different"))
+    worker.merge(declared.DIFFERENCE, ("ranker", ""), [True, math.inf, "scores"])
     return statusz.render(worker.totals())
 
 

@@ -19,6 +19,7 @@ _FORMAT = 1
 _TIMEOUT_SECONDS = 10
 _MAX_BYTES = 16 << 20
 _NOT_A_GATEWAY = "give the URL of a gateway of this release, or of its --status-port, with no service's path"
+_MAX_REASONS = 5
 _UNLISTED = "(unlisted)"
 
 _Json = Mapping[str, Any]
@@ -101,6 +102,7 @@ def format_status(status: _Json) -> str:
             ("COMPARED", "PLANNED", "EQUAL", "DIFFERENT", "INCONCLUSIVE", "DROPPED", "LARGEST DIFFERENCE"),
             [_comparison_row(name, move) for name, move in moving],
         ),
+        "\n".join(line for name, move in moving for line in _move_lines(name, move)),
         "\n".join(f"Note: {text}" for text in status.get("cutover_notes", ())),
     ]
     return "\n\n".join(filter(None, parts))
@@ -128,6 +130,13 @@ def _comparison_row(name: str, move: _Json) -> _Row:
         largest = f"{size}{where}{'' if found['beyond_tolerance'] else ', within tolerance'}"
     counts = (move["compared"][result] for result in ("equal", "different", "inconclusive"))
     return name, f"{move['compare_percent']:g}%", *counts, move["comparisons_dropped"], largest
+
+
+def _move_lines(name: str, move: _Json) -> Iterator[str]:
+    for one in move.get("reasons", ())[:_MAX_REASONS]:
+        yield f"{name}: {one['count']} {one['result']}: {one['reason']}"
+    if count := move.get("takeovers"):
+        yield f"{name}: we took {count} of the old side's requests, because it was unreachable"
 
 
 def _traffic(counts: _Json) -> _Row:

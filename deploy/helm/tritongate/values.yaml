@@ -16,6 +16,9 @@ cutover: {}
 #    ranker: {new_percent: 5, compare_percent: 10}
 # The certificates that `old_ca` names, as PEM text by file name: --set-file 'cutoverCAs.old\.pem=ca.pem'
 cutoverCAs: {}
+# A TLS Secret with a client certificate for the old server. Name it as `old_cert: /secrets/old/tls.crt` and
+# `old_key: /secrets/old/tls.key`.
+cutoverSecret: ""
 
 # For the Prometheus Operator. It covers Triton's pods too if networkPolicy lets their metrics be read.
 podMonitor:

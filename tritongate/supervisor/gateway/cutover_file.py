@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import ipaddress
+import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -32,13 +33,13 @@ class CutoverFile:
             self.content = (copy or self.path).read_bytes()
         top = open_yaml(copy or self.path, FORMAT)
         ca = self._read_ca(top)
-        old = _read_old(top, None, ca)
+        old = self._with_identity(top, _read_old(top, None, ca))
         entries = {name: top.child(f"services.{name}", entry) for name, entry in top.named("services").items()}
         top.reject_unknown_keys()
         # A save that failed halfway must not move all the traffic to us, so an empty plan has to be spelt out.
         if not old and not entries and top.raw("services") != {}:
             raise top.error("old", "it is missing; give the old server's URL, or end the move with `services: {}`")
-        services = {name: _read_split(entry, old, self._read_ca(entry) or ca) for name, entry in entries.items()}
+        services = {name: self._read_split(entry, old, ca) for name, entry in entries.items()}
         return CutoverPlan(old, services)
 
     def _read_ca(self, section: Section) -> str | None:
@@ -50,20 +51,37 @@ class CutoverFile:
         except UserError as error:
             raise section.error("old_ca", str(error)) from None
 
+    def _with_identity(self, section: Section, server: OldServer | None) -> OldServer | None:
+        """Add the client certificate that the section names, if it names one."""
+        certificate, key = section.text("old_cert"), section.text("old_key")
+        if not (certificate or key):
+            return server
+        if not certificate:
+            raise section.error("old_cert", "it is missing; give the certificate that goes with old_key")
+        if not (server and "https:" in (server.url[:6], server.grpc_url[:6])):
+            raise section.error("old_cert", "a client certificate needs TLS; give `old` as an https:// URL")
+        self.files += (paths := [self.path.parent / name for name in (certificate, key or certificate)])
+        try:
+            with tempfile.TemporaryDirectory() as private:
+                chain, key = certificates.read_identity(str(paths[0]), str(paths[1]), Path(private))
+        except UserError as error:
+            raise section.error("old_cert", str(error)) from None
+        return dataclasses.replace(server, certificate=chain, key=key)
 
-def _read_split(entry: Section, inherited: OldServer | None, ca: str | None) -> Split:
-    old = _read_old(entry, inherited, ca)
-    new_percent, compare_percent = (entry.number(key, 0, 100, 0) for key in ("new_percent", "compare_percent"))
-    rtol = entry.number("rtol", 0, 1, Tolerance.rtol)
-    atol = None if entry.raw("atol") is None else entry.number("atol", 0, 1e30, 0)
-    entry.reject_unknown_keys()
-    if old is None:
-        raise entry.error("old", "it is missing; give the old server's URL here, or at the top of the file")
-    return Split(old, new_percent, compare_percent, rtol, atol)
+    def _read_split(self, entry: Section, inherited: OldServer | None, ca: str | None) -> Split:
+        old = self._with_identity(entry, _read_old(entry, inherited, self._read_ca(entry) or ca))
+        new_percent, compare_percent = (entry.number(key, 0, 100, 0) for key in ("new_percent", "compare_percent"))
+        rtol = entry.number("rtol", 0, 1, Tolerance.rtol)
+        atol = None if entry.raw("atol") is None else entry.number("atol", 0, 1e30, 0)
+        wait_ms, take_over = entry.integer("fallback_after_ms", 1), entry.flag("take_over") is not False
+        entry.reject_unknown_keys()
+        if old is None:
+            raise entry.error("old", "it is missing; give the old server's URL here, or at the top of the file")
+        return Split(old, new_percent, compare_percent, rtol, atol, wait_ms, take_over)
 
 
 def _read_old(section: Section, inherited: OldServer | None, ca: str | None) -> OldServer | None:
-    """A section that has its own `old` means another server, so it inherits no address, and is not open."""
+    """A section that has its own `old` means another server, so it inherits only the authorities."""
     url, grpc_url = _read_url(section, "old"), _read_url(section, "old_grpc")
     address, is_open = _read_address(section), section.flag("open")
     server = OldServer(url, url) if url else inherited

@@ -75,7 +75,7 @@ API server would refuse after half of the release had been applied.
 
 {{- /* A running gateway ignores a bad cut-over file, so the mistake would only show when a pod next fails to start. */}}
 {{- with $cutover := .Values.cutover }}
-{{- if not (or .old .services) }}
+{{- if not (or .old (kindIs "map" .services)) }}
 {{- fail "cutover.old is missing; give the old server's URL, as in https://old-host" }}
 {{- end }}
 {{- $sections := dict "cutover" $cutover }}
@@ -83,8 +83,14 @@ API server would refuse after half of the release had been applied.
 {{- $_ := set $sections (print "cutover.services." $name) ($service | default dict) }}
 {{- end }}
 {{- range $place, $section := $sections }}
-{{- if and (or (ne $place "cutover") $section.old_grpc $section.old_address) (not (or $section.old $cutover.old)) }}
+{{- if and (or (ne $place "cutover") $section.old_grpc $section.old_address) (not (or $section.old $cutover.old (hasKey $section "old_version"))) }}
 {{- fail (printf "%s.old is missing; give the old server's URL" $place) }}
+{{- end }}
+{{- if and (or $section.old_cert $section.old_key) (not (and $section.old_cert $section.old_key $.Values.cutoverSecret)) }}
+{{- fail (printf "%s needs old_cert, old_key and the value cutoverSecret together; give all three" $place) }}
+{{- end }}
+{{- if and (hasKey $section "old_version") (or $section.old $section.old_grpc $section.old_address $section.old_ca $section.old_cert (hasKey $section "open")) }}
+{{- fail (printf "%s has old_version, which takes the place of an old server; remove one of them" $place) }}
 {{- end }}
 {{- if and $section.old_ca (not (hasKey ($.Values.cutoverCAs | default dict) $section.old_ca)) }}
 {{- fail (printf "%s.old_ca names %q; add that file to cutoverCAs" $place $section.old_ca) }}

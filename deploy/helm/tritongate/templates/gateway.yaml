@@ -59,6 +59,9 @@
             {{- if $gateway.tls.secret }}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
             {{- end }}
+            {{- if .Values.cutoverSecret }}
+            - {name: old, mountPath: /secrets/old, readOnly: true}
+            {{- end }}
             {{- if .Values.cutover }}
             # The whole folder: the kubelet never refreshes a file that is mounted with subPath.
             - {name: settings, mountPath: /settings, readOnly: true}
@@ -71,6 +74,9 @@
         {{- end }}
         {{- with $gateway.tls.secret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with .Values.cutoverSecret }}
+        - {name: old, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- if .Values.cutover }}
         - {name: settings, configMap: {name: {{ include "tritongate.name" $self }}}}
