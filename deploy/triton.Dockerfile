@@ -7,6 +7,8 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
 ARG TRITON_RELEASE
 # The version in that release's native backend, so that the build checks a model with what will serve it.
 ARG ONNXRUNTIME_VERSION=1.22.0
+# Empty leaves out TensorFlow and its CUDA 12 libraries, which ONNX Runtime must not load on a release with CUDA 13.
+ARG WITH_TENSORFLOW=yes
 
 # NVIDIA's PYTHONPATH names a folder with NumPy 2, which would be imported instead of ours.
 ENV PYTHONPATH=""
@@ -25,10 +27,11 @@ COPY model_repository_tools model_repository_tools
 COPY tritongate_core tritongate_core
 COPY tritongate tritongate
 # constraints.txt pins the versions, and with them NumPy 1: under NumPy 2, a Python backend may return empty outputs.
+# Not the [onnx] extra: its onnxruntime would overwrite the files of onnxruntime-gpu.
 # hadolint ignore=DL3013
 RUN python3 -m venv /opt/tritongate \
-    && /opt/tritongate/bin/pip install --no-cache-dir -c constraints.txt -r triton-requirements.txt \
-        '.[tensorflow,vision]' "onnxruntime-gpu==${ONNXRUNTIME_VERSION}"
+    && /opt/tritongate/bin/pip install --no-cache-dir -c constraints.txt ${WITH_TENSORFLOW:+-r triton-requirements.txt} \
+        '.[build,vision]' onnx "onnxruntime-gpu==${ONNXRUNTIME_VERSION}"
 
 # Triton's Python backend finds its packages through the first Python on PATH.
 ENV PATH=/opt/tritongate/bin:$PATH \

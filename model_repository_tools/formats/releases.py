@@ -6,7 +6,7 @@ from tritongate_core.errors import UserError
 from tritongate_core.model_formats import SAVEDMODEL, ModelFormat
 
 DEFAULT_RELEASE = "25.07"
-"""The one that our image is built on."""
+"""The one that our image is built on. It is the last on CUDA 12, which TensorFlow's wheels need."""
 LAST_WITH_TENSORFLOW = "25.02"
 
 
@@ -28,6 +28,7 @@ _ONNX_RUNTIMES = {
     "25.08": OnnxRuntime("1.23", ir_version=11, opset=23),
     "26.02": OnnxRuntime("1.24", ir_version=13, opset=25),
     "26.07": OnnxRuntime("1.27", ir_version=13, opset=26),
+    "26.08": OnnxRuntime("1.28", ir_version=13, opset=26),
 }
 
 

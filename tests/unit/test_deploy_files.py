@@ -11,6 +11,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
+from model_repository_tools.formats.releases import find_release
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.service import Mode
 from tests.support import commands, corpus, deploy
@@ -82,7 +83,7 @@ def test_the_dockerfiles_pass_hadolint():
     assert commands.run("--failure-threshold=style", *files, command=[Path(sys.executable).with_name("hadolint")]) == ""
 
 
-@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"tensorflow", "vision"})])
+@pytest.mark.parametrize(("image", "extras"), [(GATEWAY, {"gateway"}), (TRITON, {"build", "vision"})])
 def test_an_image_copies_the_whole_package_installs_its_extras_and_is_not_root(image, extras):
     project = tomllib.loads((corpus.ROOT / "pyproject.toml").read_text())
     copied = {name for line in image.all("COPY") if "--from" not in line for name in line.split()[:-1]}
@@ -99,6 +100,15 @@ def test_the_triton_image_builds_for_its_own_release_and_imports_only_its_own_pa
     assert {"TRITON_RELEASE=25.07", "ONNXRUNTIME_VERSION=1.22.0"} <= set(TRITON.all("ARG"))
     assert TRITON.environment.items() >= {"TRITONGATE_TRITON_RELEASE": "25.07", "PYTHONPATH": ""}.items()
     assert TRITON.environment["LD_LIBRARY_PATH"].endswith("site-packages/nvidia/cusolver/lib")
+
+
+def test_each_image_that_the_guide_builds_has_its_release_s_onnx_runtime():
+    guide = (corpus.ROOT / "docs/guides/deployment.md").read_text()
+    for text in (guide, " ".join(TRITON.all("ARG"))):
+        release, version = (
+            re.search(f"{name}=([\\d.]+)", text)[1] for name in ("TRITON_RELEASE", "ONNXRUNTIME_VERSION")
+        )
+        assert version.startswith(f"{find_release(release).onnxruntime.version}.")
 
 
 def test_the_triton_image_pins_every_cuda_wheel_to_a_version_that_tensorflow_accepts():
