@@ -27,13 +27,13 @@ from tritongate_core.wire.generated import eas_pb2
 MESSAGE = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n"
 
 
-def simulate(capacity, *, seed=0, noise=0.0, short_bonus=1.0, seconds=180, cores=8):
+def simulate(capacity, *, seed=0, noise=0.0, short_bonus=1.0, seconds=180, start_seconds=5):
     """`capacity` gives a rate for some settings, or None if they do not start. Returns the result and its duration."""
     now, generator = [0.0], random.Random(seed)
 
     @contextlib.contextmanager
     def start(settings):
-        now[0] += 5
+        now[0] += start_seconds
 
         def run(rate, length):
             now[0] += length
@@ -44,7 +44,7 @@ def simulate(capacity, *, seed=0, noise=0.0, short_bonus=1.0, seconds=180, cores
 
         yield None if capacity(settings) is None else Server(0.002, run)
 
-    return Search(start, seconds, lambda: now[0]).run(cores, rows=10), now[0]
+    return Search(start, seconds, lambda: now[0]).run(cores=8, rows=10), now[0]
 
 
 @pytest.mark.parametrize("capacity", [70, 300, 5000])
@@ -70,6 +70,11 @@ def test_gains_add_up_and_a_setting_that_does_not_start_is_passed_over():
     result, _ = simulate(capacity, seconds=600)
     assert result.best.settings == {"threads": 1, "workers": 4}
     assert 2600 <= result.proof.requests_per_second <= 3000
+
+
+def test_a_model_that_is_slow_to_start_still_gets_its_capacity_measured():
+    result, _ = simulate(lambda settings: 5000, start_seconds=100)
+    assert result.proof.requests_per_second > 4400 and not result.is_complete
 
 
 def test_the_rate_that_is_reported_held_in_a_long_run():

@@ -54,6 +54,8 @@ def run(options: TuneOptions) -> int:
         servers = server.Servers(tuned, work, Path(folder), options.p99_ms / 1000, _progress)
         result = search.Search(servers.start, options.minutes * 60).run(cores, work.rows)
     found = report.as_json(result, name, options.p99_ms, cores, options.peak_rps)
+    if not result.is_complete:
+        console.warn("the time ran out before every setting was tried; give more --minutes")
     if result.proof and result.proof.requests < _MIN_PROOF_REQUESTS:
         console.warn(f"a p99 of {result.proof.requests} requests is rough; give more --minutes")
     if options.json:

@@ -24,6 +24,7 @@ _MAX_CONNECTIONS = 512  # A process may often have only 1024 open files.
 _SILENCE_SECONDS = 120
 _KEPT_REPLIES = 100
 _MAX_BACKLOG_SHARE = 0.05  # Of a run's length, or of the limit on latency if that is longer.
+_USUAL_BACKLOG_SECONDS = 0.25  # A slow model has such a queue now and then, without falling behind.
 
 
 @dataclass
@@ -86,7 +87,8 @@ class Load:
                     outcome.replies.append((request.number % len(self._messages), reply))
         # Under a generous limit, a short run would pass while its queue is still growing.
         backlog = time.perf_counter() - times[-1] - min(outcome.seconds)
-        outcome.held = late <= MAX_LATE_SHARE * len(times) and backlog <= _MAX_BACKLOG_SHARE * max(duration, limit)
+        keeps_up = backlog <= max(_MAX_BACKLOG_SHARE * max(duration, limit), _USUAL_BACKLOG_SECONDS)
+        outcome.held = keeps_up and late <= MAX_LATE_SHARE * len(times)
         return outcome
 
     def _connect(self) -> socket.socket:

@@ -55,7 +55,7 @@ def as_text(report: dict[str, Any]) -> str:
         rows.append(("Hosts", f"{report['hosts']} {load}, and with no spare"))
     table = as_table(rows[0], rows[1:])
     if not best["settings"]:
-        return f"{table}\n\nKeep the settings as they are: no change gained more than the noise."
+        return f"{table}\n\nKeep the settings as they are: no change that was tried gained more than the noise."
     options, keys = split_settings(best["settings"])
     parts = {"options": options, "services": keys and [{"name": report["service"], **keys}]}
     pasted = yaml.safe_dump({key: part for key, part in parts.items() if part}, sort_keys=False, allow_unicode=True)

@@ -15,7 +15,7 @@ MAX_LATE_SHARE = 0.005
 """Half of what a p99 allows, so that the result also holds in another sample of requests."""
 _MIN_GAIN = 1.2
 _PRECISION = 1.1
-_SHORT_RUN, _LONG_RUN = 1 / 90, 1 / 9  # As shares of the time for the whole search.
+_SHORT_RUN, _LONG_RUN, _LONGEST_CLIMB = 1 / 90, 1 / 9, 1 / 2  # As shares of the time for the whole search.
 
 Settings = Mapping[str, int]
 """The keys of the YAML that differ from the source's own."""
@@ -63,6 +63,8 @@ class Result:
     best: Trial
     proof: Run | None
     """The long run that held with the best settings. None if the p99 cannot be met."""
+    is_complete: bool
+    """Whether there was time to try every change."""
 
 
 def changes(settings: Settings, cores: int, rows: int) -> Iterator[Settings]:
@@ -82,21 +84,22 @@ def changes(settings: Settings, cores: int, rows: int) -> Iterator[Settings]:
 class Search:
     def __init__(self, start: Start, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._start, self._clock = start, clock
-        self._short, self._long = seconds * _SHORT_RUN, seconds * _LONG_RUN
-        self._deadline = clock() + seconds - 2 * self._long
+        self._seconds = seconds
         self._min_rate = 0.0
 
     def run(self, cores: int, rows: int) -> Result:
         trials, started = [best := Trial({})], self._clock()
         with self._start(best.settings) as server:
             assert server, "a source that does not start is an error"
-            self._deadline -= 2 * (self._clock() - started)  # The last change and the long run each need a start.
+            # The last change and the long run each need a start, and the long run may need a second try.
+            deadline = started + self._seconds * (1 - 2 * _LONG_RUN) - 2 * (self._clock() - started)
             self._min_rate = 0.125 / server.lone_seconds  # Requests then hardly ever meet.
             self._climb(server, best, 4 * self._min_rate, 2)
-        while self._clock() < self._deadline:
+        while True:
             tried = [trial.settings for trial in trials]
-            if not (settings := next((one for one in changes(best.settings, cores, rows) if one not in tried), None)):
-                break
+            settings = next((one for one in changes(best.settings, cores, rows) if one not in tried), None)
+            if not settings or self._clock() > deadline:
+                return Result(trials, best, self._prove(best) if best.capacity else None, is_complete=not settings)
             trials.append(trial := Trial(settings))
             rate = max(best.capacity * _MIN_GAIN, self._min_rate)
             with self._start(settings) as server:
@@ -104,17 +107,16 @@ class Search:
                 if server and self._holds(server, trial, rate, times=2):
                     best, trial.capacity = trial, rate
                     self._climb(server, trial, rate * _MIN_GAIN, _MIN_GAIN)
-        return Result(trials, best, self._prove(best) if best.capacity else None)
 
     def _climb(self, server: Server, trial: Trial, rate: float, factor: float) -> None:
         """Raises the rate by `factor` until it fails, and then bisects."""
-        failed = math.inf
+        failed, deadline = math.inf, self._clock() + self._seconds * _LONGEST_CLIMB
         while failed > trial.capacity * _PRECISION and rate >= self._min_rate:
             if self._holds(server, trial, rate):
                 trial.capacity = rate
             else:
                 failed = rate
-            if trial.capacity and self._clock() > self._deadline + self._long:
+            if trial.capacity and self._clock() > deadline:
                 return
             rate = rate * factor if failed == math.inf else math.sqrt(trial.capacity * failed) or rate / 2
 
@@ -122,7 +124,7 @@ class Search:
         """One failed run is forgiven, since any machine has its hiccups."""
         outcomes: list[bool] = []
         while outcomes.count(True) < times and outcomes.count(False) < 2:
-            trial.runs.append(server.run(rate, self._short))
+            trial.runs.append(server.run(rate, self._seconds * _SHORT_RUN))
             outcomes.append(trial.runs[-1].held)
         return outcomes[-1]
 
@@ -130,7 +132,7 @@ class Search:
         rate, cut = trial.capacity, 0.9
         with self._start(trial.settings) as server:
             while server:
-                trial.runs.append(run := server.run(rate, self._long))
+                trial.runs.append(run := server.run(rate, self._seconds * _LONG_RUN))
                 if run.held:
                     return run
                 if rate <= self._min_rate:
