@@ -82,6 +82,12 @@ groups:
         annotations:
           summary: 'An update of {{ or $labels.service "the settings or the repository" }} failed; the log has the cause'
 
+      - alert: TritongateVersionHeld
+        expr: max by (job, service, version) (tritongate_held_version) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Version {{ $labels.version }} of {{ $labels.service }} is held; `tritongate status` says why, and how to release it"
+
       - alert: TritongateAnswersDiffer
         expr: sum by (job, service) (increase(tritongate_compared_total{result="different"}[15m])) > 0
         labels: {severity: warning}

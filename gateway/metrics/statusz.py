@@ -49,6 +49,9 @@ def _service(name: str, own: Totals) -> dict[str, Any]:
         "latency": _latency(declared.REQUESTS, requests.values()),
         "model_restarts": _value(own, declared.MODEL_RESTARTS),
         "failed_updates": _value(own, declared.FAILED_UPDATES),
+        "held": [
+            {"version": number, "reason": why, "remedy": how} for number, why, how in sorted(own[declared.HELD_WHY])
+        ],
         "cutover": _cutover(own) if own[declared.NEW_PERCENT] else None,
     }
 

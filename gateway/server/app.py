@@ -23,6 +23,7 @@ from gateway.server import logs, status
 from gateway.server.admission import Admission
 from gateway.server.pipeline import Pipeline
 from gateway.server.probes import WorkerProbes
+from gateway.server.recent import RecentRequests
 from gateway.server.sending import send_reply
 from gateway.server.settings import WorkerSettings
 
@@ -60,7 +61,9 @@ class App:
         self._admission = Admission(catalog, settings.token_checker())
         self._cutover = Cutover(OurModels(dispatcher, runner), Comparisons(dispatcher, counts, recorder), counts)
         self._review = Review(self._cutover, catalog, counts)
-        self._pipeline = Pipeline(router, self._admission, dispatcher, runner, self._cutover, recorder, access_log)
+        self._pipeline = Pipeline(
+            router, self._admission, dispatcher, runner, self._cutover, recorder, access_log, RecentRequests(folder)
+        )
         self._apply(settings)
         counts.set(SETTINGS_HELD, {(): settings.generation})
 
@@ -107,6 +110,7 @@ class App:
     def _apply(self, settings: WorkerSettings) -> None:
         self._settings, self._admission.tokens, plan = settings, settings.token_checker(), settings.cutover
         self._probes.plan = plan
+        self._pipeline.recent.keep_for(settings.release_checked)
         if plan:
             self._cutover.set_plan(plan)
             self._review.report(self._admission.tokens)

@@ -147,6 +147,11 @@ def _log_line(call: Call, reply: Reply, request_id: str) -> bytes:
     return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
 
 
+def recorded_bytes(request: recording.RecordedRequest) -> int:
+    values = [*request.inputs.values(), *(value for one in request.instances for value in one.values())]
+    return sum(len(data) for *_, data in values)
+
+
 class Recorder:
     """Writes the requests that `compare` can replay."""
 
@@ -163,8 +168,7 @@ class Recorder:
 
     def add_sample(self, requests: Iterable[recording.RecordedRequest]) -> None:
         for request in requests:
-            values = [*request.inputs.values(), *(value for one in request.instances for value in one.values())]
-            if sum(len(data) for *_, data in values) <= _MAX_RECORDED_BYTES:
+            if recorded_bytes(request) <= _MAX_RECORDED_BYTES:
                 self._samples.add(recording.encode(request))
 
     def add_difference(self, requests: Iterable[recording.RecordedRequest]) -> None:

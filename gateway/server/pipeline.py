@@ -3,7 +3,7 @@
 1. Its protocol identifies it, and it is admitted: admission.py.
 2. Our models answer it (protocols/model_side.py), or the side that a cut-over chooses does (cutover/traffic.py).
 3. The reply is sent: sending.py.
-4. The call is counted, logged, and perhaps recorded: logs.py.
+4. The call is counted, logged, and perhaps recorded (logs.py) or kept for the release check (recent.py).
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from gateway.protocols.routing import Router
 from gateway.protocols.runner import Runner
 from gateway.server import logs
 from gateway.server.admission import Admission
+from gateway.server.recent import RecentRequests
 from gateway.server.sending import send_reply
 from tritongate_core.compare.replies import SIDE_HEADER
 
@@ -34,6 +35,7 @@ class Pipeline:
     cutover: Cutover
     recorder: logs.Recorder | None
     access_log: logs.LogFile | None
+    recent: RecentRequests
 
     async def serve(self, exchange: Exchange, send: Send) -> None:
         call = Call(self.router.handler_for(exchange), exchange)
@@ -50,11 +52,15 @@ class Pipeline:
                 await logs.log_around(self.access_log, call, reply, send_reply(exchange, reply, send))
             else:
                 await send_reply(exchange, reply, send)
-            if self.recorder and call.sampled and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
-                self.recorder.add_sample(await model_side.decode_for_recording(call))
+            if exchange.keeps_body and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
+                if self.recorder and call.sampled:
+                    self.recorder.add_sample(await model_side.decode_for_recording(call))
+                if self.recent.wants(context):
+                    self.recent.add(await model_side.decode_for_recording(call))
 
     async def _answer(self, call: Call, plan: CutoverPlan | None) -> Reply:
         await self.admission.admit(call, plan)
+        call.exchange.keeps_body |= self.recent.wants(call.exchange.context)
         if plan and (reply := await self.cutover.answer(call, plan)):
             return reply
         return await model_side.answer(self.dispatcher, call, call.exchange.context)

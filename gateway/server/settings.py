@@ -29,6 +29,8 @@ class WorkerSettings:
     """Whether the supervisor reports tokens that name no service. It cannot when Triton is not its own."""
     starting: list[str] = field(default_factory=list)
     """The services that `serve` is still building or loading at start-up. Workers reload this too."""
+    release_checked: list[str] = field(default_factory=list)
+    """The services whose recent requests are kept for the release check. Workers reload this too."""
     clients_verified: bool = False
     """Whether the listener requires a verified client certificate, which then replaces the token."""
     triton_tls: bool = False

@@ -52,6 +52,7 @@ def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
         token_doubt=None,
         notes=(),
         warnings=(),
+        release_check=True,
         unserved=None,
     )
 

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.repository.foreign_files import is_loaded, presumed_files, save_foreign_files
+from model_repository_tools.repository.versions import BuiltVersion
 from tritongate_core.errors import UserError
 from tritongate_core.files import STAGING_SUFFIX, digest_files, list_files
 from tritongate_core.manifest import ManifestError, model_prefix
@@ -41,13 +42,13 @@ class _BuildRecord:
 
 class RepositoryWriter:
     def __init__(self, repository: Path, staging: Path) -> None:
-        self._repository = repository
+        self.repository = repository
         self._staging = staging
 
     def stage(self) -> Path:
         """An empty folder, on the repository's file system, to write one service's models into."""
         self.clean()
-        self._staging = _staging_folder(self._repository)
+        self._staging = _staging_folder(self.repository)
         self._staging.mkdir()
         return self._staging
 
@@ -57,14 +58,22 @@ class RepositoryWriter:
         with tempfile.TemporaryDirectory(prefix=".scratch", dir=self._staging) as scratch:
             yield Path(scratch)
 
-    def unchanged(self, service: str, fingerprint: str) -> list[ModelReport] | None:
-        """The models of an earlier build with this fingerprint, if none has been modified or removed since."""
-        records = {name: record for name, record in self._records(service).items() if record.fingerprint == fingerprint}
-        names = next((record.report.manifest.models for record in records.values()), ())
-        if names and all(
-            name in records and records[name].contents == _digest_model(self._repository / name) for name in names
-        ):
-            return [records[name].report for name in names]
+    def stored(self, service: str) -> list[BuiltVersion]:
+        """The service's versions that have all their models, oldest first."""
+        records, versions = self._records(service), {}
+        for record in records.values():
+            members = [records.get(name) for name in record.report.manifest.models]
+            if all(member and member.fingerprint == record.fingerprint for member in members):
+                reports = [member.report for member in members if member]
+                versions[record.report.manifest.version] = BuiltVersion(record.fingerprint, reports, self.repository)
+        return [versions[number] for number in sorted(versions)]
+
+    def unchanged(self, service: str, fingerprint: str) -> BuiltVersion | None:
+        """An earlier build with this fingerprint, if none of its models has been modified or removed since."""
+        records = self._records(service)
+        for version in (one for one in self.stored(service) if one.fingerprint == fingerprint):
+            if all(records[folder.name].contents == _digest_model(folder) for folder in version.folders):
+                return version
         return None
 
     def commit(self, service: str, built: Sequence[tuple[str, ModelReport]], kept: Sequence[ModelReport]) -> list[str]:
@@ -72,9 +81,9 @@ class RepositoryWriter:
         models that are neither built nor kept, and return their names."""
         ours = self._records(service)
         for fingerprint, report in built:
-            if report.name not in ours and os.path.lexists(self._repository / report.name):
+            if report.name not in ours and os.path.lexists(self.repository / report.name):
                 raise UserError(
-                    f"{self._repository / report.name} is in the way, and this release did not build it; move it"
+                    f"{self.repository / report.name} is in the way, and this release did not build it; move it"
                 )
             folder = self._staging / report.name
             record = {
@@ -86,18 +95,18 @@ class RepositoryWriter:
             }
             (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
         staged = {report.name: self._staging / report.name for _, report in built}
-        heirs = {report.name: self._repository / report.name for report in kept} | staged
-        last_heir = heirs[max(heirs)] if heirs else self._repository / _NO_HEIR
+        heirs = {report.name: self.repository / report.name for report in kept} | staged
+        last_heir = heirs[max(heirs)] if heirs else self.repository / _NO_HEIR
         stale = sorted(ours.keys() - heirs.keys())
         for name in (*stale, *(name for name in staged if name in ours)):
-            save_foreign_files(self._repository / name, ours[name].files, heirs.get(name, last_heir))
-        if self._staging.parent.parent == self._repository:  # It is inside a model, which may be replaced next.
-            self._staging = self._staging.rename(self._repository / STAGING_SUFFIX)
+            save_foreign_files(self.repository / name, ours[name].files, heirs.get(name, last_heir))
+        if self._staging.parent.parent == self.repository:  # It is inside a model, which may be replaced next.
+            self._staging = self._staging.rename(self.repository / STAGING_SUFFIX)
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
-            swap_in(self._staging / report.name, self._repository / report.name)
+            swap_in(self._staging / report.name, self.repository / report.name)
         for name in stale:
-            (self._repository / name).rename(self._staging / name)
+            (self.repository / name).rename(self._staging / name)
         self.clean()
         return stale
 
@@ -105,7 +114,7 @@ class RepositoryWriter:
         shutil.rmtree(self._staging, ignore_errors=True)
 
     def _records(self, service: str) -> dict[str, _BuildRecord]:
-        folders = sorted(self._repository.glob(f"{model_prefix(service)}*"))
+        folders = sorted(self.repository.glob(f"{model_prefix(service)}*"))
         return {folder.name: record for folder in folders if (record := _read_record(folder))}
 
 

@@ -71,7 +71,7 @@ def fetch_source(
     servable, warmup = any(export.is_servable for export in exports), None
     if service.distributed and not servable:
         raise UserError("only a servable can have `distributed`; remove it")
-    if service.warmup and servable:
+    if service.warmup and servable and not service.policy.idempotent:  # If it is, the release check replays them.
         notes.append("the warm-up file is not used: a servable's models are warmed with synthesised inputs")
     elif service.warmup:
         try:

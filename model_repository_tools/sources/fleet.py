@@ -176,6 +176,7 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         backend=keys.choice("backend", BACKENDS),
         threads=keys.integer("threads", 1, MAX_THREADS),
         optimize=keys.flag("optimize"),
+        release_check=keys.flag("release_check"),
         tf32=keys.flag("tf32"),
         device=keys.choice("device", DEVICES),
         tensorrt=keys.flag("tensorrt"),

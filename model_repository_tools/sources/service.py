@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tritongate_core.manifest import Policy
@@ -62,6 +62,8 @@ class Versions:
     """Named or labelled versions whose absence is only a warning, as on TensorFlow Serving."""
     skipped: frozenset[int] = frozenset()
     """Versions to treat as absent, such as those that are broken or held."""
+    retained: int | None = None
+    """A named version that stays as it was built even if the source loses it: the old side of a canary."""
 
     @property
     def pin(self) -> int | None:
@@ -93,6 +95,8 @@ class ServiceConfig:
     """If the settings list versions by number only, the highest. No later one answers calls that name no version."""
     poll_seconds: int | None = None
     """How often `serve` looks for a new version in an object store. 0 means never, in a local folder too."""
+    release_check: bool = True
+    """Whether a new version is held if it would break the current one's clients."""
     labels: Mapping[str, int] = field(default_factory=dict)
     signatures: tuple[str, ...] = ()
     """The signatures to serve; all if empty."""
@@ -136,6 +140,15 @@ class ServiceConfig:
     @property
     def all_warnings(self) -> list[str]:
         return [text for text in (self.unserved, self.token_doubt, *self.warnings) if text]
+
+    @property
+    def named_versions(self) -> set[int]:
+        return {*self.versions.named, *self.labels.values()}
+
+    def without(self, versions: Collection[int]) -> ServiceConfig:
+        """The service as it would be if these versions were absent."""
+        skipped = self.versions.skipped.union(versions)
+        return dataclasses.replace(self, versions=dataclasses.replace(self.versions, skipped=skipped))
 
     def scheduling_of(self, signature: str) -> Scheduling:
         return self.signature_scheduling.get(signature, Scheduling()).over(self.scheduling)

@@ -96,6 +96,15 @@ CASES = {
             "summary": "An update of the settings or the repository failed; the log has the cause",
         },
     ),
+    "TritongateVersionHeld": (
+        {'tritongate_held_version{service="a",version="2"}': "_x10 1x10"},
+        {
+            "at": 11,
+            "quiet": [9, 30],
+            "labels": {"version": "2"},
+            "summary": "Version 2 of a is held; `tritongate status` says why, and how to release it",
+        },
+    ),
     "TritongateAnswersDiffer": (
         {
             'tritongate_compared_total{service="a",result="different"}': "0x9 1x50",

@@ -37,6 +37,10 @@ def clock(monkeypatch):
     return clock
 
 
+def watch(source, own_paths=(), **settings):
+    return WatchedSource(ServiceConfig("m", str(source), **settings), own_paths)
+
+
 def settle(clock, poll):
     results = []
     for _ in range(2):
@@ -48,7 +52,7 @@ def settle(clock, poll):
 @pytest.mark.parametrize("source", [".", "servable_config.py", "saved_model.pb"])
 def test_our_own_files_inside_a_source_neither_start_nor_hold_up_a_build(source, tmp_path, clock):
     own = [str(tmp_path / "live.jsonl"), str(tmp_path / "builds"), str(tmp_path.parent)]
-    watched, built = WatchedSource(str(tmp_path / source), own), []
+    watched, built = watch(tmp_path / source, own), []
     (tmp_path / "builds").mkdir()
     for second in range(1, 20):
         clock.now = second
@@ -64,7 +68,7 @@ def test_our_own_files_inside_a_source_neither_start_nor_hold_up_a_build(source,
 def test_a_data_file_is_watched_whatever_its_name_and_even_while_it_is_missing(source, tmp_path, clock):
     for name in ("model.onnx", "weights.log"):
         (tmp_path / name).touch()
-    watched = WatchedSource(str(tmp_path / source))
+    watched = watch(tmp_path / source)
     watched.include(tmp_path / "model.onnx", [tmp_path / "weights.log", tmp_path / "late"])
     assert not settle(clock, watched.changes.poll)
     for name in ("weights.log", "late"):
@@ -77,7 +81,7 @@ def test_a_version_that_grows_in_place_is_left_out_until_it_has_long_been_still(
         (tmp_path / version).mkdir()
     vocabulary = tmp_path / "2/vocabulary"
     vocabulary.write_text("half")
-    watched, builds = WatchedSource(str(tmp_path)), {}
+    watched, builds = watch(tmp_path), {}
     for second in range(1, 60):
         clock.now = second
         if second == 1:
@@ -99,7 +103,9 @@ class Parts:
         self.source.mkdir()
         self.service = ServiceConfig("m", str(self.source))
         self.gateway = WorkerConfig(worker_settings(starting=["m"]), TokenSources([], [self.service], []), None, folder)
-        builder = types.SimpleNamespace(build=build, has_built=bool, release_memory=list, remove=print)
+        builder = types.SimpleNamespace(
+            build=build, repository=folder, has_built=bool, release_memory=list, remove=print
+        )
         self.fleet = Fleet([self.service], builder, self, self.gateway, Incidents(folder), ())
 
     def want(self, models):
@@ -151,6 +157,36 @@ def test_a_build_that_was_killed_is_tried_again_with_a_growing_pause(tmp_path, c
     assert (opened[0], parts.wanted) == (3, [["m.1"]])
 
 
+def test_a_token_is_revoked_even_by_an_edit_that_cannot_be_built(tmp_path):
+    parts = Parts(tmp_path, lambda service, *_, hurry: Build([model("m.1")] * (service.name == "m"), ()))
+    parts.fleet.follow_changes()
+    parts.fleet.edit([dataclasses.replace(parts.service, tokens=("new",)), ServiceConfig("broken", "")], [])
+    assert (WorkerSettings.load(tmp_path).service_tokens, parts.wanted) == ({"m": ["new"]}, [["m.1"]])
+
+
+def test_a_store_is_listed_at_its_interval_and_may_be_away(clock, monkeypatch):
+    def remote_state(_):
+        listed.append(clock.now)
+        if 20 <= clock.now < 40:
+            raise TransientError("the store is away")
+        return "version 1" if clock.now < 30 else "version 2"
+
+    monkeypatch.setattr(sources, "remote_state", remote_state)
+    monkeypatch.setattr(sources.threading.Thread, "start", sources.threading.Thread.run)
+    listed, watched = [], watch("s3://bucket/m", poll_seconds=15)
+    watched.start_following()
+    changes = []
+    for clock.now in range(1, 61):
+        changes += [clock.now] * watched.changes.poll()
+    assert (listed, changes) == ([0, 15, 30, 45, 60], [47])
+
+
+def test_a_poll_interval_of_zero_follows_nothing(tmp_path, clock):
+    watched = watch(tmp_path, poll_seconds=0)
+    (tmp_path / "2").mkdir()
+    assert not settle(clock, watched.changes.poll)
+
+
 def test_an_added_service_is_not_loaded_until_the_workers_hold_its_tokens(tmp_path):
     parts = Parts(tmp_path, lambda service, *_, hurry: Build([model(f"{service.name}.1")], ()))
     parts.fleet.follow_changes()
@@ -191,7 +227,7 @@ def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(
             file.write_text("broken")
     service = ServiceConfig("m", str(tmp_path / "m"), versions=versions)
     builder = Builder(None, tmp_path, 1 << 20, lambda _: None)
-    build = builder.build(service, WatchedSource(service.location), served, (), hurry=True)
+    build = builder.build(service, WatchedSource(service), served, (), hurry=True)
     assert [model.key.version for model in build.models] == expected
 
 
@@ -201,7 +237,7 @@ def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there
     list(build([service], repository, 1 << 20))
     before, packed = file_changes.snapshot(repository), dataclasses.replace(service, target=Target.TRITONGATE)
     builder = Builder(str(repository), tmp_path, 1 << 20, lambda _: None)
-    assert [one.name for one in builder.build(packed, WatchedSource(""), (), (), hurry=True).models] == ["m.1"]
+    assert [one.name for one in builder.build(packed, WatchedSource(service), (), (), hurry=True).models] == ["m.1"]
     builder.remove("m")
     assert file_changes.snapshot(repository) == before
 

@@ -143,6 +143,7 @@ class SourceOptions(_CommonOptions):
     tf_serving: TfServingFlags = field(default_factory=TfServingFlags)
     target: str = _target_option("portable")
     all_versions: bool = _switch("every version, not only the newest")
+    no_release_check: bool = _switch("let a new version take over without a check")
     signature: tuple[str, ...] = _repeated(str, "NAME", "serve only this signature")
     warmup: str | None = _path(_file_or_url, "a real request to warm up and probe with")
     batching_parameters: str | None = _path(_file_or_url, "TensorFlow Serving's batching parameters")

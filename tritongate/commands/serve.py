@@ -117,7 +117,7 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
         own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
         workers = LocalGateways(config, link, setup.grpc_socket)
-        reconciler = Reconciler(PrivateRepository(setup.repository), workers, incidents)
+        reconciler = Reconciler(PrivateRepository(setup.repository, links_files=True), workers, incidents)
         check_triton = outer.enter_context(lifecycle.running(setup, reconciler, incidents))
         builder = Builder(options.repository, workspace.folder, options.max_source_mb << 20, summary.show_decisions)
         outer.callback(builder.release_memory)

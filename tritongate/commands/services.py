@@ -88,6 +88,7 @@ def _apply_options(service: ServiceConfig, options: SourceOptions, batching: Sch
         target=Target(options.target),
         triton_release=options.triton_release if isinstance(options, RepositoryOptions) else None,
         versions=Versions(latest=None) if options.all_versions else service.versions,
+        release_check=service.release_check and not options.no_release_check,
         signatures=options.signature or service.signatures,
         warmup=options.warmup or service.warmup,
         scheduling=service.scheduling.over(batching),

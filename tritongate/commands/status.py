@@ -95,6 +95,11 @@ def format_status(status: _Json) -> str:
             ("SERVICE", "VERSION", "STATE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "RESTARTS", "FAILED UPDATES"),
             [_service_row(service) for service in services],
         ),
+        "\n".join(
+            f"Version {held['version']} of {service['name']} is held: {held['reason']}; {held['remedy']}"
+            for service in services
+            for held in service.get("held", ())
+        ),
         as_table(
             ("CUT-OVER", "SIDE", "PLANNED", "SHARE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "FALLBACKS"), sides
         ),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_repository_tools.build import BuildError, BuiltService, ServiceBuild, named_versions
+from model_repository_tools.build import BuildError, BuiltService, ServiceBuild
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.repository.writer import is_being_written, open_repository
 from model_repository_tools.sources.service import ServiceConfig
@@ -43,14 +43,15 @@ class Builder:
             remedy = "name a folder of this server's own"
             _log.warning("%s holds a portable repository, so no build is kept there; %s", repository, remedy)
             repository = None
-        self._repository = Path(repository or workspace / "repository")
+        self.repository = Path(repository or workspace / "repository")
+        self._workspace = workspace
         self._size_limit = size_limit
         self._show = show
         self._keeps_earlier = repository is not None
         self._child = FrameworkProcess(cuda_environment())
 
     def has_built(self, service: ServiceConfig) -> bool:
-        return any(self._repository.glob(f"{model_prefix(service.name)}*"))
+        return any(self.repository.glob(f"{model_prefix(service.name)}*"))
 
     def release_memory(self) -> None:
         """Call this after a round of builds, which share one process with the frameworks in it."""
@@ -66,19 +67,20 @@ class Builder:
         hurry: bool,
     ) -> Build:
         """Unless in a `hurry`, a version whose build was cut short is left for another attempt, not passed over."""
+        source.start_following()
         broken: dict[int, str] = dict.fromkeys(unloadable, "")
         errors: list[BuildError] = []
         while may_leave_out(left_out := source.growing.union(broken), service, served):
             oldest = max(served, default=0) if left_out else 0  # A fallback never steps back from what is served.
-            outcome = self._build_once(service, source, left_out, oldest)
+            outcome = self._build_once(service.without(left_out), source, oldest)
             if isinstance(outcome, BuiltService):
                 if broken:
                     versions = ", ".join(f"version {version}{place}" for version, place in sorted(broken.items()))
                     newest = outcome.reports[-1].manifest.version
                     _log.warning("%s: cannot serve %s; falling back to version %d", service.name, versions, newest)
-                if outcome.changed or not served:
+                if outcome.changed or outcome.warnings or not served:
                     self._show(outcome)
-                return Build([read_model(self._repository / report.name) for report in outcome.reports], errors)
+                return Build([read_model(self.repository / report.name) for report in outcome.reports], errors)
             if outcome.lacks_version:
                 if not left_out:
                     _log.warning("%s", outcome)
@@ -94,22 +96,20 @@ class Builder:
     def remove(self, service: str) -> None:
         """Its kept builds stay, in case it is added again."""
         try:
-            with open_repository(self._repository) as writer:
+            with open_repository(self.repository) as writer:
                 writer.stage()
                 writer.commit(service, (), ())
         except (UserError, OSError) as error:
-            _log.warning("%s: its models stay in %s (%s)", service, self._repository, error)
+            _log.warning("%s: its models stay in %s (%s)", service, self.repository, error)
 
-    def _build_once(
-        self, service: ServiceConfig, source: WatchedSource, left_out: Collection[int], oldest: int
-    ) -> BuiltService | BuildError:
-        if is_being_written(self._repository):
-            _log.info("Waiting for the build of %s to end", self._repository)
-            children.wait_until(lambda: not is_being_written(self._repository))
+    def _build_once(self, service: ServiceConfig, source: WatchedSource, oldest: int) -> BuiltService | BuildError:
+        if is_being_written(self.repository):
+            _log.info("Waiting for the build of %s to end", self.repository)
+            children.wait_until(lambda: not is_being_written(self.repository))
         try:
-            with open_repository(self._repository) as writer:
-                kept = KeptBuilds(self._repository, service.name, source.include)
-                outcome = ServiceBuild(service, writer, self._child, self._size_limit, kept).run(left_out, oldest)
+            with open_repository(self.repository) as writer:
+                kept = KeptBuilds(self.repository, self._workspace, service.name, source.include)
+                outcome = ServiceBuild(service, writer, self._child, self._size_limit, kept).run(oldest)
                 if self._keeps_earlier and isinstance(outcome, BuiltService):
                     kept.keep(outcome)
                 return outcome
@@ -120,4 +120,4 @@ class Builder:
 
 def may_leave_out(versions: Collection[int], service: ServiceConfig, served: Collection[int]) -> bool:
     """Once a service answers, it rather stays as it is than loses a version that is served or named."""
-    return not served or named_versions(service).union(served).isdisjoint(versions)
+    return not served or service.named_versions.union(served).isdisjoint(versions)

@@ -62,7 +62,7 @@ class Fleet:
         """Services that an edit removed. They keep their tokens until Triton has unloaded them."""
         self._refused_edit: tuple[_Member, Sequence[ServiceConfig], Sequence[str]] | None = None
         """The service that failed an edit, and that edit, which is tried again when the cause may be gone."""
-        incidents.expect(self._members)
+        self._announce_services()
 
     def expects_a_model(self) -> bool:
         """Whether a model may yet be served, without anyone having to mend something first."""
@@ -70,7 +70,7 @@ class Fleet:
         return waiting or not self._members or self._reconciler.will_retry()
 
     def follow_changes(self) -> None:
-        if self._refused_edit and self._is_due(self._refused_edit[0], self._refused_edit[2]):
+        if self._refused_edit and self._is_due(self._refused_edit[0]):
             self.edit(*self._refused_edit[1:])
         for name, member in self._members.items():
             if self._is_due(member) and self._build(member):
@@ -82,29 +82,30 @@ class Fleet:
         in_triton = {key.service for key in self._reconciler.actual}
         if gone := [name for name in self._leaving if model_prefix(name) not in in_triton]:
             self._leaving = {name: service for name, service in self._leaving.items() if name not in gone}
-            self._give_services_to_gateway()
+            self._announce_services()
 
     def edit(self, services: Sequence[ServiceConfig], tokens: Sequence[str]) -> None:
-        """Apply new settings: all of them, or none if an added or changed service cannot be built."""
+        """Apply new settings: all of them, or only the tokens if an added or changed service cannot be built."""
+        by_name = {service.name: service for service in services}
+        for name, member in self._members.items():  # A token that is revoked must not wait for any build.
+            if name in by_name and not by_name[name].declared_open:
+                member.service = dataclasses.replace(member.service, tokens=by_name[name].tokens)
+        self._announce_services(tokens)
+        members = {name: member for name, member in self._members.items() if member.service == by_name.get(name)}
         earlier, self._refused_edit = self._refused_edit, None
-        members = {}
-        for service in services:
-            member = self._members.get(service.name)
-            if not (member and dataclasses.replace(member.service, tokens=service.tokens) == service):
-                member = earlier[0] if earlier and earlier[0].service is service else self._new_member(service)
-                if not (self._build(member, tokens) or (member.is_empty and service.name not in self._members)):
-                    stays = "the edit is not applied, and every service stays as it was"
-                    _log.error("%s, until %s builds", stays, service.name)
-                    self._refused_edit = (member, services, tokens)
-                    return
-            members[service.name] = dataclasses.replace(member, service=service)
+        for service in (service for service in services if service.name not in members):
+            member = earlier[0] if earlier and earlier[0].service is service else self._new_member(service)
+            if not (self._build(member) or (member.is_empty and service.name not in self._members)):
+                _log.error("the edit is not applied, and every service stays as it was, until %s builds", service.name)
+                self._refused_edit = (member, services, tokens)
+                return
+            members[service.name] = member
         removed = {name: member.service for name, member in self._members.items() if name not in members}
         for name in removed:
             _log.info("Removing %s", name)
             self._builder.remove(name)
         self._members, self._leaving = members, self._leaving | removed
-        self._incidents.expect(members)
-        self._give_services_to_gateway(tokens)
+        self._announce_services()
         generation = self._gateway.publish()
         children.wait_until(lambda: self._gateway.workers_hold(generation))  # No service may answer before its tokens.
         self._want_models()
@@ -116,9 +117,9 @@ class Fleet:
         self._incidents.count_failed_update()
 
     def _new_member(self, service: ServiceConfig) -> _Member:
-        return _Member(service, WatchedSource(service.location, self._own_paths))
+        return _Member(service, WatchedSource(service, self._own_paths))
 
-    def _is_due(self, member: _Member, tokens: Sequence[str] | None = None) -> bool:
+    def _is_due(self, member: _Member) -> bool:
         if member.source.changes.poll():
             member.attempts, member.build_at = 0, 0.0
         if time.monotonic() >= member.build_at:
@@ -127,17 +128,17 @@ class Fleet:
         if self._must_fall_back(member):
             member.unloadable = member.unloadable.union(model.key.version for model in member.models)
             return True
-        return member.lacks_token and self._gateway.has_token_for(member.service, tokens)
+        return member.lacks_token and self._gateway.has_token_for(member.service)
 
     def _must_fall_back(self, member: _Member) -> bool:
         """Whether Triton has loaded nothing of the member's build, so that older versions are worth a try."""
         name, untried = member.service.name, {model.key.version for model in member.models} - member.unloadable
         return bool(untried) and self._reconciler.is_settled(name) and not self._served_versions(name)
 
-    def _build(self, member: _Member, tokens: Sequence[str] | None = None) -> bool:
+    def _build(self, member: _Member) -> bool:
         """Return whether the member has a new build."""
         service, member.build_at = member.service, math.inf
-        member.lacks_token = service.policy.token_required and not self._gateway.has_token_for(service, tokens)
+        member.lacks_token = service.policy.token_required and not self._gateway.has_token_for(service)
         if member.lacks_token:
             _log.error("%s requires a token that its file does not hold; give its token with --token", service.name)
             self._incidents.count_failed_update(service.name)
@@ -163,8 +164,12 @@ class Fleet:
         return {model.key.version for model in self._reconciler.loaded() if model.service == name}
 
     def _want_models(self) -> None:
-        self._reconciler.want(model for member in self._members.values() for model in member.models)
+        models = [model for member in self._members.values() for model in member.models]
+        self._reconciler.want(models)
+        self._incidents.show_holds(self._builder.repository, models)
 
-    def _give_services_to_gateway(self, tokens: Sequence[str] | None = None) -> None:
+    def _announce_services(self, tokens: Sequence[str] | None = None) -> None:
+        self._incidents.expect(self._members)
         services = self._leaving | {name: member.service for name, member in self._members.items()}
-        self._gateway.set_services(list(services.values()), tokens)
+        checked = [name for name, member in self._members.items() if member.service.release_check]
+        self._gateway.set_services(list(services.values()), tokens, release_checked=checked)

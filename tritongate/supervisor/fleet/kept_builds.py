@@ -14,11 +14,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from model_repository_tools.build import BuildCache, BuiltService
+from gateway.server import recent
+from model_repository_tools.build import BuiltService
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import export_files
 from model_repository_tools.repository.writer import RECORD, swap_in
 from model_repository_tools.sources.exports import Export
+from model_repository_tools.version_build import BuildCache
 from tritongate.supervisor.process.file_changes import snapshot
 from tritongate.supervisor.triton.repository import read_models
 from tritongate_core.errors import require_extra
@@ -35,7 +37,11 @@ _DATA_FILES = "data-files.json"
 class KeptBuilds(BuildCache):
     """One service's. Use it only while holding the repository's lock."""
 
-    def __init__(self, repository: Path, service: str, on_data_files: Callable[[Path, list[Path]], None]) -> None:
+    def __init__(
+        self, repository: Path, workspace: Path, service: str, on_data_files: Callable[[Path, list[Path]], None]
+    ) -> None:
+        self.downloads = workspace / "downloads" / model_prefix(service)
+        self._recent = recent.folder_of(workspace, service)
         self._repository = repository
         self._folder = _service_folder(repository, service)
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -56,6 +62,9 @@ class KeptBuilds(BuildCache):
             (self._folder / _DATA_FILES).write_text(json.dumps(known))
         self._on_data_files(export.path, files)
         return {os.path.relpath(file, export.path): file for file in (export.path, *files) if file.is_file()}
+
+    def recent_requests(self) -> list[Path]:
+        return sorted(self._recent.glob("*.jsonl"))
 
     def restore(self, fingerprint: str) -> None:
         for model in self._folder.glob(f"{fingerprint}/*"):

@@ -1,28 +1,70 @@
-"""Notices when a service's local source changes, and which of its versions are still being copied in."""
+"""Notices when a service's source changes, and which of its versions are still being copied in."""
 
 import logging
+import math
 import os
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 from model_repository_tools.repository.source_copy import LOG_SUFFIXES
 from model_repository_tools.sources import locations
+from model_repository_tools.sources.download import remote_state
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.process.file_changes import ChangeDetector, Snapshot, snapshot
 from tritongate_core.model_formats import ONNX
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2.0
+_STORE_POLL_SECONDS = 10
 _GROWING_SECONDS = 30
 """A copy that stalls can leave a version that loads but answers wrongly, as with half of a vocabulary."""
 
 
-class WatchedSource:
-    """Create it before a build, so that a change during that build is noticed too. A URL never changes."""
+class _StoreListing:
+    """Lists an S3 or OSS source on a thread, so that a store which is away holds up no other service."""
 
-    def __init__(self, location: str, own_paths: Collection[str] = ()) -> None:
+    def __init__(self, service: ServiceConfig) -> None:
+        self._service = service
+        self._listing: Hashable = None
+        self._changes = 0
+        self._is_away = False
+        self._list_at: float | None = None
+
+    def read_first(self) -> None:
+        if self._list_at is None:
+            self._list()
+            self._changes = 0
+
+    def count_changes(self) -> int:
+        if self._list_at is not None and time.monotonic() >= self._list_at:
+            self._list_at = math.inf
+            threading.Thread(target=self._list, daemon=True).start()
+        return self._changes
+
+    def _list(self) -> None:
+        service = self._service
+        try:
+            listing = remote_state(service)
+        except Exception as error:  # Whatever it is, the next listing must still be made.
+            if not self._is_away:
+                _log.warning("%s: its source cannot be listed, so it stays as it is: %s", service.name, error)
+            self._is_away = True
+        else:
+            self._changes += listing != self._listing
+            self._listing, self._is_away = listing, False
+        is_store = self._is_away or self._listing is not None
+        self._list_at = time.monotonic() + (service.poll_seconds or _STORE_POLL_SECONDS) if is_store else math.inf
+
+
+class WatchedSource:
+    """Create it before a build, so that a change during that build is noticed too. An HTTP URL never changes."""
+
+    def __init__(self, service: ServiceConfig, own_paths: Collection[str] = ()) -> None:
         """`own_paths` are the files and folders that we write ourselves. Inside a source, they are ignored."""
-        source = Path(location)
+        location, source = service.location, Path(service.location)
+        self._store = _StoreListing(service) if service.poll_seconds != 0 else None
         if source.name.startswith("saved_model.pb") or source.suffix == ".py":
             source = source.parent
         self._roots = [source] if location and not locations.is_url(location) else []
@@ -39,6 +81,11 @@ class WatchedSource:
         now = time.monotonic()
         return frozenset(version for version, moment in self._grew_at.items() if now - moment < _GROWING_SECONDS)
 
+    def start_following(self) -> None:
+        """Call this before each build. A store's first listing waits until then, since the store may be slow."""
+        if self._store:
+            self._store.read_first()
+
     def size(self) -> float:
         """In bytes; infinite for a URL."""
         return sum(file.size for file in self._seen) if self._roots else float("inf")
@@ -53,10 +100,12 @@ class WatchedSource:
                 self.changes = ChangeDetector(self._read_state, _QUIET_SECONDS)
 
     def _read_state(self) -> object:
+        if not self._store:  # The settings say never to follow this source.
+            return None
         before, self._seen = self._seen, self._snapshot()
         if self._seen != before:
             self._note_growth(before)
-        return self._seen, self.growing
+        return self._seen, self.growing, self._store.count_changes()
 
     def _note_growth(self, before: Snapshot) -> None:
         """A version grows if a file is added to its folder, or gets longer. Half of an ONNX file never loads."""

@@ -69,16 +69,18 @@ class WorkerConfig:
         settings = self.settings
         return settings.token_checker().has_token(service) or bool(self._tokens.why_closed(settings, service))
 
-    def has_token_for(self, service: ServiceConfig, given: Sequence[str] | None) -> bool:
-        return self.settings.clients_verified or self._tokens.has_token_for(service, given)
+    def has_token_for(self, service: ServiceConfig) -> bool:
+        return self.settings.clients_verified or self._tokens.has_token_for(service)
 
-    def set_services(self, services: Sequence[ServiceConfig], given: Sequence[str] | None = None) -> None:
+    def set_services(
+        self, services: Sequence[ServiceConfig], given: Sequence[str] | None = None, release_checked: Sequence[str] = ()
+    ) -> None:
         """`given` are the new values of the `token` option, if it was read again."""
         with self._lock:
             self._tokens.services = {service.name: service for service in services}
             self._tokens.given = self._tokens.given if given is None else given
             starting = [name for name in self.settings.starting if name in self._tokens.services]
-            self._change(self._tokens.apply(self.settings), starting=starting)
+            self._change(self._tokens.apply(self.settings), starting=starting, release_checked=list(release_checked))
 
     def mark_started(self, service: str) -> None:
         with self._lock:

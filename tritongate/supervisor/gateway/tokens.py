@@ -59,9 +59,8 @@ class TokenSources:
         names = [*self.services, *filter(None, (one.policy.group for one in self.services.values()))]
         self._from_files = [entry for file in self.files for entry in _read_file(file, names)]
 
-    def has_token_for(self, service: ServiceConfig, given: Sequence[str] | None = None) -> bool:
-        """Whether the service would have a token, if the option's were `given`."""
-        names = (entry.name or service.name for entry in self._entries(self.given if given is None else given))
+    def has_token_for(self, service: ServiceConfig) -> bool:
+        names = (entry.name or service.name for entry in self._entries(self.given))
         return bool(service.tokens) or any(name.casefold() == service.name.casefold() for name in names)
 
     def why_closed(self, settings: WorkerSettings, name: str) -> str | None:

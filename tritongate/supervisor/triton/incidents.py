@@ -1,11 +1,14 @@
-"""Counts the restarts and the failed updates of the embedded Triton, for /metrics."""
+"""Reports the embedded Triton's restarts, failed updates and held versions, for /metrics and /statusz."""
 
+import math
 import threading
 from collections.abc import Collection
 from pathlib import Path
 
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts, Labels
+from model_repository_tools.release_check.holds import read_holds
+from tritongate.supervisor.triton.repository import ModelFolder
 
 
 class Incidents:
@@ -26,6 +29,16 @@ class Incidents:
         self.start_counting(services)
         with self._lock:
             self._counts.set(declared.CONFIGURED, {(name,): 1 for name in services})
+
+    def show_holds(self, repository: Path, models: Collection[ModelFolder]) -> None:
+        """Report the repository's held versions, other than those that a later one of these models has overtaken."""
+        newest = dict(sorted((model.service, model.key.version) for model in models))
+        holds = [hold for hold in read_holds(repository) if hold.version >= newest.get(hold.service, math.inf)]
+        with self._lock:
+            self._counts.set(declared.HELD, {(hold.service, hold.version): 1 for hold in holds})
+            self._counts.set(
+                declared.HELD_WHY, {(one.service, one.version, one.reason, one.remedy): 1 for one in holds}
+            )
 
     def count_triton_restart(self) -> None:
         self._increase(declared.TRITON_RESTARTS, [()])

@@ -5,6 +5,7 @@ copy, Triton never sees a half-written model, and can reload the old version for
 """
 
 import functools
+import math
 import os
 import re
 import shutil
@@ -28,8 +29,7 @@ from tritongate_core.manifest import Manifest, ManifestError
 _CONFIG = "config.pbtxt"
 _BUILT_NAME = re.compile(r"([\w-]+\.)([0-9]+)(\..+)?", re.ASCII)  # A packed model is named without a signature.
 _SHELL_SAFE_NAME = re.compile(r"[\w@%+=:,.-]+")
-# Larger files are hard-linked. Small ones are copied, since people edit those in place and a link would share the edit.
-_MAX_COPIED_BYTES = 1 << 20
+_MAX_COPIED_BYTES = 1 << 20  # A servable may write to its small files, and a link would share that with the build.
 
 
 class VersionKey(NamedTuple):
@@ -125,8 +125,10 @@ def read_model(folder: Path) -> ModelFolder:
 
 
 class PrivateRepository:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, links_files: bool = False) -> None:
+        """Link large files only from our own repository: writing into a linked file would change the running model."""
         self.path = path
+        self._max_copied_bytes = _MAX_COPIED_BYTES if links_files else math.inf
         self._staging = path.with_name("staging")
         self.path.mkdir()
         self._staging.mkdir()
@@ -139,7 +141,7 @@ class PrivateRepository:
             for name, inode, size, _ in sorted(model.files):
                 target = staged / Path(name).relative_to(model.folder)
                 if inode or size:
-                    (link_file if size > _MAX_COPIED_BYTES else copy_file)(Path(name).resolve(), target)
+                    (link_file if size > self._max_copied_bytes else copy_file)(Path(name).resolve(), target)
                     shutil.copymode(name, target)
                 else:
                     target.mkdir(parents=True, exist_ok=True)

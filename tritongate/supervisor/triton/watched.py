@@ -37,4 +37,5 @@ class WatchedRepository:
             _log.warning("%s is gone or empty; its models go on serving", self._path)
             return
         self._incidents.start_counting({model.service for model in models})
+        self._incidents.show_holds(self._path, models)
         self._reconciler.want(models)

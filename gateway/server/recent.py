@@ -1,0 +1,62 @@
+"""Keeps a few of each service's recent requests in the server's private folder, for the release check to replay."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.dispatch.context import RequestContext
+from gateway.server.logs import recorded_bytes
+from tritongate_core.manifest import model_prefix
+from tritongate_core.request_files import recording
+
+_SLOTS = 32
+_SECONDS_PER_REQUEST = 2.0
+_MAX_BYTES = 2 << 20
+"""Slot N takes a request of up to 1/N of this, so a service's slots hold four times as much at the very most."""
+
+
+def folder_of(workspace: Path, service: str) -> Path:
+    return workspace / "recent" / model_prefix(service)
+
+
+@dataclass
+class _Turn:
+    slot: int = 0
+    due_at: float = float("-inf")
+
+
+class RecentRequests:
+    """Takes every request until the slots are full, and then one in two seconds. The workers share the slots."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._turns: dict[str, _Turn] = {}
+
+    def keep_for(self, services: Collection[str]) -> None:
+        self._turns = {name: self._turns.get(name, _Turn()) for name in services}
+
+    def wants(self, context: RequestContext) -> bool:
+        service = context.service if self._turns and context.is_bound else None
+        if not service or (turn := self._turns.get(service.name)) is None or time.monotonic() < turn.due_at:
+            return False
+        return service.policy.idempotent or not service.methods  # Other servables' calls are never replayed.
+
+    def add(self, requests: Sequence[recording.RecordedRequest]) -> None:
+        """`requests` are those of one call."""
+        if not requests or (turn := self._turns.get(requests[0].service)) is None:
+            return
+        turn.due_at = max(turn.due_at, time.monotonic() - _SLOTS * _SECONDS_PER_REQUEST) + _SECONDS_PER_REQUEST
+        if (size := sum(map(recorded_bytes, requests))) <= _MAX_BYTES:
+            turn.slot = (turn.slot + 1) % min(_SLOTS, _MAX_BYTES // max(size, 1))
+            asyncio.get_running_loop().run_in_executor(None, self._write, requests, turn.slot)
+
+    def _write(self, requests: Sequence[recording.RecordedRequest], slot: int) -> None:
+        folder = folder_of(self._workspace, requests[0].service)
+        with contextlib.suppress(OSError):  # The check can do without.
+            folder.mkdir(parents=True, exist_ok=True)
+            (draft := folder / f"{slot}.{os.getpid()}").write_bytes(b"".join(map(recording.encode, requests)))
+            draft.replace(folder / f"{slot}.jsonl")
