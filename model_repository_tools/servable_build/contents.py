@@ -18,7 +18,7 @@ from model_repository_tools.servable_build.references import UNKNOWN, PathFinder
 from model_repository_tools.sources.archives import SizeBudget
 from model_repository_tools.sources.exports import Export, servable_versions
 from tritongate_core.errors import UserError
-from tritongate_core.files import STAGING_SUFFIX, copy_file, link_file, list_files, walk
+from tritongate_core.files import STAGING_SUFFIX, link_file, list_files, walk
 from tritongate_core.model_formats import recognise
 
 _IGNORED_NAMES = {"__pycache__", "__MACOSX", ".git", ".DS_Store", "serving_logs", "unix_socket_files"}
@@ -46,7 +46,10 @@ def find_parent(export: Export, names: Collection[str]) -> Path:
 
 
 def copy_files(export: Export, files: Mapping[str, Path], directory: Path) -> tuple[Path, list[Path]]:
-    """Copy what `find_files` found. Return the copy's version folder, and the folders that must exist even if empty."""
+    """Return the copy's version folder, and the folders that must exist even if empty.
+
+    `files` are the build's own snapshot of what `find_files` found, so hard links to them are enough.
+    """
     original = servable_versions(export.path.parent).get(export.version)
     servable = directory / find_parent(export, files) / export.name
     version_folder = servable / (original.name if original else str(export.version))
@@ -55,7 +58,7 @@ def copy_files(export: Export, files: Mapping[str, Path], directory: Path) -> tu
         folder.mkdir(parents=True, exist_ok=True)
     for name, path in files.items():
         if path.is_file():
-            copy_file(path, directory / name)
+            link_file(path, directory / name)
     return version_folder, folders
 
 

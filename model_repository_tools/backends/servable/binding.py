@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runner import LoadError
-from .mindspore_api.definition import Definition, MethodDefinition, model_method
+from .mindspore_api.definition import Definition, MethodDefinition, Stage
 
 FORMAT = 1
 DIRECTORY = "servables"
@@ -80,8 +80,13 @@ def _read_port(fields: Mapping[str, Any]) -> Port:
 
 
 def all_methods(definition: Definition, models: Mapping[str, tuple[BoundGraph, ...]]) -> list[MethodDefinition]:
-    """The servable's own, and one for each subgraph of a declared model."""
+    """The servable's own, and one by which clients call each subgraph of a declared model directly."""
     methods = list(definition.methods.values())
     for key, graphs in models.items():
-        methods += [model_method(key, index, len(one.inputs), len(one.outputs)) for index, one in enumerate(graphs)]
+        for subgraph, graph in enumerate(graphs):
+            inputs = tuple(f"x{index}" for index in range(len(graph.inputs)))
+            outputs = tuple(f"y{index}" for index in range(len(graph.outputs)))
+            stage = Stage("model", key, tuple(range(len(inputs))), len(outputs), subgraph=subgraph)
+            results = tuple(range(len(inputs), len(inputs) + len(outputs)))
+            methods.append(MethodDefinition(f"@call_{key}_{subgraph}", inputs, outputs, (stage,), results))
     return methods

@@ -52,14 +52,3 @@ class Definition:
     methods: dict[str, MethodDefinition] = field(default_factory=dict)
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-def model_method(key: str, subgraph: int, inputs: int, outputs: int) -> MethodDefinition:
-    """The method by which clients call a declared model directly."""
-    return MethodDefinition(
-        name=f"@call_{key}_{subgraph}",
-        input_names=tuple(f"x{index}" for index in range(inputs)),
-        output_names=tuple(f"y{index}" for index in range(outputs)),
-        stages=(Stage("model", key, tuple(range(inputs)), outputs, subgraph=subgraph),),
-        outputs=tuple(range(inputs, inputs + outputs)),
-    )
