@@ -6,6 +6,7 @@ that is known only at run time becomes UNKNOWN, which stands for any name.
 """
 
 import ast
+import contextlib
 import enum
 import os
 import re
@@ -18,13 +19,15 @@ from typing import Any
 UNKNOWN = "\N{HORIZONTAL ELLIPSIS}"
 # Starts each path that follows from where the servable lies. A literal absolute path means the same on any host.
 _ANCHOR = "/<source>"
-_PATH_METHODS = ("joinpath", "with_name", "with_suffix", "as_posix", "format")
+_IMPORT_FUNCTIONS = ("import_module", "__import__")
+_PATH_METHODS = ("joinpath", "with_name", "with_suffix", "as_posix", "format", "replace", "rsplit")
 
 
 class Use(enum.Enum):
     """What the code does with a path. The value matches the functions that do that."""
 
-    READ = r"open|read\w*|load\w*|imread|fromfile|from_pretrained"
+    READ = r"open|read_(text|bytes|csv|json)|load|loadtxt|imread|fromfile|from_pretrained"
+    """It fails without the file."""
     WRITE = r"write\w*|save\w*|imwrite|tofile|to_csv|\w*FileHandler|basicConfig"
     TEST = r"exists|is_?file|is_?dir|mkdir|makedirs|print"
     SEARCH = r"addsitedir"
@@ -50,10 +53,7 @@ def imports(tree: ast.Module) -> Iterator[str]:
                 yield from (alias.name for alias in aliases)
             case ast.ImportFrom(module, aliases, level):
                 yield from (f"{'.' * level}{module or ''}.{alias.name}" for alias in aliases)
-            case ast.Call(function, [ast.Constant(str(module)), *_]) if _name(function) in (
-                "import_module",
-                "__import__",
-            ):
+            case ast.Call(function, [ast.Constant(str(module)), *_]) if _name(function) in _IMPORT_FUNCTIONS:
                 yield module
 
 
@@ -64,6 +64,7 @@ class PathFinder:
         self.paths: dict[Path, set[Use]] = defaultdict(set)
         """Those that follow from `__file__` or the working directory. Relative paths are among them."""
         self.literals: set[str] = set()
+        self._may_fail: set[ast.AST] = set()
         self._cwd = f"{_ANCHOR}{working_directory}"
         self._names: dict[str, Any] = {"pardir": "..", "sep": "/"}
         self._functions: dict[str, Callable[..., Any]] = {
@@ -80,7 +81,8 @@ class PathFinder:
             self.paths.clear()
             for file, tree in modules:
                 self._names["__file__"] = f"{_ANCHOR}{file}"
-                self._visit(tree, Use.OTHER)
+                with contextlib.suppress(RecursionError):  # An expression of hundreds of terms is no path.
+                    self._visit(tree, Use.OTHER)
 
     def _visit(self, node: ast.AST, use: Use) -> None:
         if isinstance(node, ast.expr) and self._record(self._value(node), use):
@@ -90,9 +92,7 @@ class PathFinder:
         match node:
             case ast.If(ast.Compare(ast.Name("__name__"))):
                 return
-            case ast.Assign([target], value) | ast.AnnAssign(target, value=ast.expr() as value) if (
-                use is not Use.SEARCH
-            ):
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if use is not Use.SEARCH:
                 known = self._value(value)
                 self._visit(value, Use.NAME if _name(target) and _is_path(known) else use)
                 self._names |= dict.fromkeys(filter(None, map(_name, ast.walk(target))), UNKNOWN)
@@ -102,8 +102,11 @@ class PathFinder:
                 self._names[name] = UNKNOWN
             case ast.Constant(str(text)):
                 self.literals.add(text)
+            case ast.Try(body, [_, *_]):
+                self._may_fail.update(one for statement in body for one in ast.walk(statement))
             case ast.Call() if use is not Use.SEARCH:
                 use = _use_in(node)
+                use = Use.OTHER if use is Use.READ and node in self._may_fail else use
         for child in ast.iter_child_nodes(node):
             self._visit(child, use)
 
@@ -120,7 +123,7 @@ class PathFinder:
         return anchored
 
     def _absolute(self, path: Any) -> str:
-        return os.path.normpath(os.path.join(self._cwd, path))
+        return UNKNOWN if str(path).startswith(UNKNOWN) else os.path.normpath(os.path.join(self._cwd, path))
 
     def _value(self, node: ast.AST) -> Any:
         try:
@@ -150,10 +153,8 @@ class PathFinder:
                 return "".join(str(self._value(part)) for part in parts)
             case ast.FormattedValue(value):
                 return self._value(value)
-            case ast.Call(ast.Attribute(owner, "resolve" | "absolute")) if isinstance(
-                path := self._value(owner), PurePath
-            ):
-                return PurePath(self._absolute(path))
+            case ast.Call(ast.Attribute(owner, "resolve" | "absolute")):
+                return PurePath(self._absolute(self._value(owner)))
             case ast.Call(ast.Attribute(owner, method), arguments) if method in _PATH_METHODS:
                 return getattr(self._value(owner), method)(*map(self._value, arguments))
             case ast.Call(function, arguments):

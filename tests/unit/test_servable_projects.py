@@ -47,6 +47,8 @@ def carried(tmp_path, source, files=None):
         ("sys.path += [f'{ROOT}/src']\nimport text.split", "src src/text/__init__.py src/text/words.txt"),
         ("LOG = ROOT / 'logs/old.log'\nopen(LOG, 'a')", "logs"),
         ("if (ROOT / 'optional.txt').exists(): open(ROOT / 'optional.txt')", ""),
+        ("try: open(ROOT / 'optional.txt')\nexcept OSError: load_dotenv(ROOT / 'optional.env')", ""),
+        ("def read(name): return open(os.path.abspath(name)), Path(name).resolve().read_text()", ""),
         ("if __name__ == '__main__': open(ROOT / 'train.csv')", ""),
         ("print(ROOT, 'other'); os.listdir(ROOT); open('/etc/hostname'); open(HERE + '/absent')", ""),
     ],
