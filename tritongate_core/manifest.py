@@ -129,6 +129,8 @@ class SignatureSpec:
     stateful: bool = False
     padded_outputs: Mapping[str, tuple[int, ...]] | None = None
     """If requests of different lengths may be padded and merged: the axes of each output that have that length."""
+    padded_rows: tuple[int, ...] | None = None
+    """If our backends pad the rows of a merged call: the sizes that they pad to, in rising order."""
 
     @property
     def name(self) -> str:
@@ -246,6 +248,7 @@ def _read_signature(value: dict[str, Any], method_names: Mapping[str, str]) -> S
         max_queue=int(value["max_queue"]),
         stateful=bool(value["stateful"]),
         padded_outputs=None if padded is None else {name: tuple(map(int, axes)) for name, axes in dict(padded).items()},
+        padded_rows=tuple(map(int, value.get("padded_rows") or ())) or None,
     )
 
 

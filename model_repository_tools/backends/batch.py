@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tritongate_core.call_cost import CallCost
-from tritongate_core.tensor import Arrays, Tensor, join_rows
+from tritongate_core.tensor import Arrays, Tensor, join_rows, split_rows
 
 from .runner import Runner, ServingRunner
 from .watchdog import FIRST_CALL_SECONDS, Watchdog
@@ -38,8 +38,15 @@ class Job:
 class TimedRunner:
     """Runs each call under the watchdog, and learns what calls cost."""
 
-    def __init__(self, runner: ServingRunner, watchdog: Watchdog, deadline_ms: int | None) -> None:
+    def __init__(
+        self,
+        runner: ServingRunner,
+        watchdog: Watchdog,
+        deadline_ms: int | None,
+        padded_rows: Sequence[int] | None = None,
+    ) -> None:
         runner.prepare()
+        self._padded = _PaddedRows(self, padded_rows) if padded_rows else None
         self.quick_bytes = 0.0
         """The size up to which a call should be too quick to be worth a thread, if its time follows its size."""
         self._cost = CallCost()
@@ -56,7 +63,7 @@ class TimedRunner:
     def run_group(self, jobs: Sequence[Job]) -> list[Arrays | Exception]:
         is_typical = self._has_run  # The first call's time is mostly the framework's set-up.
         started = time.monotonic()
-        results = run_group(self, jobs)
+        results = run_group(self._padded if self._padded and jobs[0].mergeable else self, jobs)
         seconds, size = time.monotonic() - started, 0
         for job, result in zip(jobs, results, strict=True):
             size += job.size
@@ -78,6 +85,26 @@ class TimedRunner:
         if self._deadline_ms is None:
             return math.inf
         return self._cost.max_input_bytes(self._deadline_ms / 1000 * _SHARE_OF_DEADLINE)
+
+
+@dataclass(frozen=True)
+class _PaddedRows:
+    """Runs a call at the next of a few warmed sizes. It adds copies of the first row, since zeros may be refused."""
+
+    runner: Runner
+    sizes: Sequence[int]
+
+    def run(self, inputs: Inputs, outputs: Sequence[str]) -> Arrays:
+        rows = row_count(inputs)
+        added = next((size - rows for size in self.sizes if size >= rows), 0)
+        if not (added and rows):
+            return self.runner.run(inputs, outputs)
+        padded = {name: _concatenate([value, *[_first_row(value)] * added]) for name, value in inputs.items()}
+        return {name: array[:rows] for name, array in self.runner.run(padded, outputs).items()}
+
+
+def _first_row(value: Any) -> Any:
+    return split_rows(value, [1])[0] if isinstance(value, Tensor) else value[:1]
 
 
 def run_batch(

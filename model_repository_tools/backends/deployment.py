@@ -10,7 +10,7 @@ from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import Manifest, ManifestError
 from tritongate_core.model_formats import BY_BACKEND
 
-from .runner import LoadedExport, Loader, LoadError, Runtime, import_framework_module
+from .runner import LoadedExport, Loader, LoadError, Runtime, gpu_memory_advice, import_framework_module
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,12 @@ class Deployment:
         path = self.version_folder / (self.config.get("default_model_filename") or model_format.filename)
         # The runner gets the accelerator's shape profiles and engine cache among the parameters.
         parameters = {**self._accelerators.get("tensorrt", {}), **self.parameters}
-        return load(path, self._runtime(model_format.threads_parameter), parameters)
+        try:
+            return load(path, self._runtime(model_format.threads_parameter), parameters)
+        except LoadError as error:
+            if self.gpu is not None and (advice := gpu_memory_advice(error)):
+                raise LoadError(advice) from error
+            raise
 
     @property
     def _accelerators(self) -> dict[str, dict[str, str]]:
@@ -66,6 +71,7 @@ class Deployment:
             tensorrt="tensorrt" in accelerators,
             mixed_precision=half or "auto_mixed_precision" in accelerators,
             tf32=self.parameters.get(keys.TF32) == "1",
+            gpu_bytes=int(self.parameters.get(keys.GPU_MEMORY, 0)),
             op_libraries=tuple(self.config.get("model_operations", {}).get("op_library_filename", [])),
             packages=tuple(filter(None, self.parameters.get(keys.PACKAGES, "").split(","))),
             threads=0 if keys.DEFAULT_THREADS in self.parameters else int(self.parameters.get(threads_parameter, 0)),

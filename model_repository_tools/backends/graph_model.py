@@ -20,12 +20,12 @@ class GraphModel:
         config, manifest = deployment.config, deployment.manifest
         signature = deployment.parameters.get(parameters.SIGNATURE, DEFAULT_SIGNATURE)
         runner = deployment.load().runner(signature, stateless=manifest is not None and not manifest.stateful)
-        self._runner = TimedRunner(runner, watchdog, deployment.deadline_ms)
+        specs = manifest.signatures if manifest else ()
+        self._runner = TimedRunner(runner, watchdog, deployment.deadline_ms, specs[0].padded_rows if specs else None)
         self._batched = config["max_batch_size"] > 0
         self._outputs = tuple(sorted(output["name"] for output in config["output"]))
         self._reshaped_outputs = {out["name"] for out in config["output"] if out.get("reshape") == {"shape": []}}
         # Triton has no rank 0: a scalar travels as [1], and only the manifest says which tensors those are.
-        specs = manifest.signatures if manifest else ()
         self._scalar_inputs = {tensor.name for spec in specs for tensor in spec.inputs if tensor.shape == ()}
         self._id_inputs = [tensor for spec in specs for tensor in spec.inputs if tensor.table_rows]
         self._scalar_outputs = {tensor.name for spec in specs for tensor in spec.outputs if tensor.shape == ()}

@@ -16,7 +16,14 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from tritongate_core.model_formats import ONNX
 from tritongate_core.tensor import Arrays
 
-from .runner import InputRejectedError, LoadError, Runtime, end_process_if_gpu_is_lost, import_packages
+from .runner import (
+    InputRejectedError,
+    LoadError,
+    Runtime,
+    end_process_if_gpu_is_lost,
+    gpu_memory_advice,
+    import_packages,
+)
 
 # ONNX Runtime reports a bad index or mismatched shapes under any of these.
 _REJECTIONS = (state.InvalidArgument, state.Fail, state.RuntimeException)
@@ -102,6 +109,8 @@ class OnnxRunner:
                 raise InputRejectedError(str(error)) from error
             if self._runtime.gpu is not None:
                 end_process_if_gpu_is_lost(error)
+                if advice := gpu_memory_advice(error):
+                    raise RuntimeError(advice) from error
             raise
         return {name: _as_bytes(a) if a.dtype == object else a for name, a in zip(outputs, results, strict=True)}
 
@@ -143,6 +152,7 @@ def _providers(runtime: Runtime, tensorrt: Mapping[str, str]) -> list[tuple[str,
             providers.append(("TensorrtExecutionProvider", options))
         # The default search tries every algorithm, inside the first request of each shape.
         cuda = {**device, "use_tf32": int(runtime.tf32), "cudnn_conv_algo_search": "HEURISTIC"}
+        cuda |= {"gpu_mem_limit": runtime.gpu_bytes} if runtime.gpu_bytes else {}
         providers.append(("CUDAExecutionProvider", cuda))
     providers.append(("CPUExecutionProvider", {}))
     _require([name for name, _ in providers], ort.get_available_providers())

@@ -147,7 +147,7 @@ def _loaded(signature: SignatureSpec, runner: ServingRunner, watchdog: Watchdog,
         runner.decode_strings()
     fixed_rows = all(spec.dtype is not STRING and -1 not in (spec.shape or ())[1:] for spec in signature.inputs)
     return _LoadedSignature(
-        TimedRunner(runner, watchdog, deadline_ms),
+        TimedRunner(runner, watchdog, deadline_ms, signature.padded_rows),
         decodes_strings=isinstance(runner, _DecodesStrings),
         input_types={spec.name: spec.dtype.triton for spec in signature.inputs},
         outputs=tuple(spec.name for spec in signature.outputs),

@@ -27,6 +27,10 @@ _LASTING_CUDA_ERROR = re.compile(
     r"|an illegal (memory access|instruction) was encountered|unspecified launch failure|misaligned address"
     r"|device-side assert triggered|uncorrectable ECC error"
 )
+_OUT_OF_GPU_MEMORY = re.compile(
+    r"(OOM when allocating|Dst tensor is not initialized|Failed to allocate memory|Available memory of \d+ is smaller"
+    r"|[Oo]ut of memory|CUDA_ERROR_OUT_OF_MEMORY|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED).*"
+)
 
 
 class LoadError(Exception):
@@ -53,6 +57,8 @@ class Runtime:
     tensorrt: bool = False
     mixed_precision: bool = False
     tf32: bool = False
+    gpu_bytes: int = 0
+    """The most GPU memory that it may take; 0 for no limit."""
     op_libraries: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
     threads: int = 0
@@ -134,3 +140,13 @@ def end_process_if_gpu_is_lost(error: Exception) -> None:
     if _LASTING_CUDA_ERROR.search(str(error)):
         print(f"ending this process after a lasting CUDA error: {error}", file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def gpu_memory_advice(error: BaseException) -> str | None:
+    """The cause and the remedy, if the error of a model on a GPU says that memory ran out."""
+    if not (found := _OUT_OF_GPU_MEMORY.search(str(error))):
+        return None
+    return (
+        f"it ran out of GPU memory ({found[0][:200]}); raise gpu_memory_mb, lower max_batch_size or instances, or move "
+        "a service to another GPU with `gpus`"
+    )

@@ -16,7 +16,8 @@ from tritongate_core.contract import parameters as keys
 
 from .optimizer.plan import rewrite_signature
 from .runner import LoadedExport, LoadError, NotOptimizedError, Runtime, ServingRunner
-from .tensorflow_graph import all_nodes, endpoints, error_text, read_meta_graph
+from .tensorflow_devices import place
+from .tensorflow_graph import endpoints, error_text, read_meta_graph
 from .tensorflow_loader import make_loadable, open_session
 from .tensorflow_optimized import OptimizedRunner
 from .tensorflow_signature import SignatureRunner
@@ -54,8 +55,7 @@ class SavedModel:
         session_config = _session_config(runtime)
         if config is not None:
             session_config.MergeFrom(config)
-        for node in all_nodes(meta_graph.graph_def):
-            node.device = ""  # Triton chooses the device, whatever the graph was pinned to in training.
+        place(meta_graph.graph_def, on_gpu=self._on_gpu)
         self._signatures, self._graph_def = meta_graph.signature_def, meta_graph.graph_def
         self.session = open_session(path, meta_graph, session_config)
 
@@ -93,6 +93,8 @@ def _session_config(runtime: Runtime) -> Any:
         raise LoadError("TensorRT for a SavedModel needs Triton's native TensorFlow backend; build without --tensorrt")
     config.gpu_options.visible_device_list = str(runtime.gpu)
     config.gpu_options.allow_growth = True
+    if runtime.gpu_bytes:
+        config.gpu_options.experimental.virtual_devices.add(memory_limit_mb=[runtime.gpu_bytes / 2**20])
     if runtime.mixed_precision:
         config.graph_options.rewrite_options.auto_mixed_precision = rewriter_config_pb2.RewriterConfig.ON
     return config

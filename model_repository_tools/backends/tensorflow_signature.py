@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tritongate_core.tensor import NUMPY_DTYPES, Arrays, Tensor, to_array
 
-from .runner import InputRejectedError, ModelFaultError, end_process_if_gpu_is_lost
+from .runner import InputRejectedError, ModelFaultError, end_process_if_gpu_is_lost, gpu_memory_advice
 from .tensorflow_callables import Callables
 from .tensorflow_graph import Endpoint, error_text
 from .tensorflow_ops import raise_if_kernel_is_missing
@@ -129,6 +129,7 @@ def blame(error: Any, *, on_gpu: bool) -> Exception:
         return InputRejectedError(message)
     if on_gpu:
         end_process_if_gpu_is_lost(error)
+        message = gpu_memory_advice(error) or message
     return RuntimeError(message)
 
 

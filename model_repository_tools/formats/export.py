@@ -44,6 +44,10 @@ class Signature:
     """Values that the export declares for inputs which are hard to guess, such as a sparse tensor's dense shape."""
     rows_declared_equal: bool = False
     """Whether the export says that all inputs have the same number of rows."""
+    narrowest_float: str = "float32"
+    """The float type with the fewest digits that its graph uses, inside or at its ends."""
+    slow_on_new_shapes: bool = False
+    """Whether the framework compiles it, or searches for its kernels, for each new number of rows."""
     native_limits: tuple[str, ...] = ()
     """What would not work on Triton's native backend."""
     keeps_declared_shapes: bool = False

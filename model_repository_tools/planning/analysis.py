@@ -57,6 +57,7 @@ class SignatureAnalysis:
             max_queue=policy.max_queue,
             stateful=bool(self.signature.state_changed),
             padded_outputs=self.padded_outputs,
+            padded_rows=self.batching.padded_rows or None,
         )
 
 
@@ -76,13 +77,17 @@ def read_sample_file(service: ServiceConfig, opened: OpenedExport, given: Path |
 
 
 def analyse_signature(
-    signature: Signature, scheduling: Scheduling, requests: Sequence[Sample] = (), file_name: str = ""
+    signature: Signature,
+    scheduling: Scheduling,
+    requests: Sequence[Sample] = (),
+    file_name: str = "",
+    gpu_bytes: int | None = None,
 ) -> SignatureAnalysis:
     """`requests` are the user's samples for this signature, and `file_name` is where they came from."""
     trial, partial = try_signature(signature, requests, file_name, probe=scheduling.batching is not Mode.OFF)
     ranked, unranked = _correct_outputs(signature, trial)
     with_ranks = dataclasses.replace(signature, outputs=ranked)
-    batching = decide_batching(with_ranks, scheduling, trial.synthesiser, trial.samples)
+    batching = decide_batching(with_ranks, scheduling, trial.synthesiser, trial.samples, gpu_bytes)
     padding = _Padding()
     if batching.max_batch_size and has_length(signature):
         padding = _decide_padding(with_ranks, trial, wanted=bool(scheduling.pad_variable_length))

@@ -1,23 +1,17 @@
 """Decides whether a signature's requests may be batched, from its shapes, the probe, its graph and the settings."""
 
-import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from model_repository_tools.formats.export import Signature
+from model_repository_tools.planning.batch_size import choose_size, with_padded_rows
 from model_repository_tools.planning.probe import ProbeFailedError, probe, sample_pools, take_rows
 from model_repository_tools.planning.synthesis import Synthesiser
 from model_repository_tools.row_check.coupling import TRACED_ROWS, find_doubt
 from model_repository_tools.row_check.facts import NO_TRACE, Doubt, worst_doubt
-from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling
-from tritongate_core.manifest import TensorSpec
-from tritongate_core.tensor import STRING, Arrays
+from model_repository_tools.sources.service import Mode, Scheduling
+from tritongate_core.tensor import Arrays
 
-_BATCH_BYTES = 8 << 20
-_MIN_ROWS, _MAX_ROWS = 8, 4096
-_TYPICAL_LENGTH, _TYPICAL_STRING_BYTES = 64, 16  # For sizes that a signature leaves open.
-_TRIAL_ROWS, _TRIAL_ROWS_OF_UNKNOWN_SIZE = 256, 32
 _NOT_PROBED = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
 _NOT_MERGED = "the imported settings ask for batching, but it is off: one caller's rows could change another's answer"
 
@@ -30,22 +24,33 @@ class BatchingDecision:
     overridden_doubt: str | None = None
     """What would have kept batching off, if Mode.ASKED had not turned it on."""
     trial_rows: int = 0
-    """The largest batch that the probe and the warm-up run. A full one could take a heavy model minutes."""
     warning: str | None = None
+    padded_rows: tuple[int, ...] = ()
+    """The sizes to which a call's rows are padded, in rising order."""
 
 
 def decide_batching(
-    signature: Signature, scheduling: Scheduling, synthesiser: Synthesiser | None, samples: Sequence[Arrays]
+    signature: Signature,
+    scheduling: Scheduling,
+    synthesiser: Synthesiser | None,
+    samples: Sequence[Arrays],
+    gpu_bytes: int | None = None,
 ) -> BatchingDecision:
+    """`gpu_bytes` is the memory that one call's activations may take, if it runs on a GPU."""
     mode = scheduling.batching or Mode.AUTO
     if mode is Mode.OFF:
         return BatchingDecision(0, "the settings turn it off")
     if obstacle := _find_obstacle(signature):
         return BatchingDecision(0, f"{obstacle}, so it cannot be forced on" if mode is Mode.ON else obstacle)
-    size, trial_rows = _sizes(signature, scheduling, samples)
-    batched = functools.partial(BatchingDecision, size, trial_rows=trial_rows)
+    size = choose_size(signature, scheduling, synthesiser, samples, gpu_bytes)
+
+    def batched(reason: str, doubt: str | None = None, warning: str | None = None) -> BatchingDecision:
+        """Added rows are harmless only if rows are independent, so an imported setting does not allow them."""
+        chosen, padded = (size, ()) if doubt else with_padded_rows(size, signature, scheduling)
+        return BatchingDecision(chosen.largest, reason + chosen.remark, doubt, chosen.trial_rows, warning, padded)
+
     try:
-        probed = probe(signature, synthesiser, samples, trial_rows)
+        probed = probe(signature, synthesiser, samples, size.trial_rows)
     except ProbeFailedError as failure:
         if mode is Mode.ON:
             reason = f"forced on, although the probe failed and answers will be wrong: {failure}"
@@ -80,33 +85,6 @@ def _find_obstacle(signature: Signature) -> str | None:
             if not spec.shape or spec.shape[0] != -1:
                 return f"{role} {spec.name!r} is {spec}, with no dynamic first axis"
     return None
-
-
-def _sizes(signature: Signature, scheduling: Scheduling, samples: Sequence[Arrays]) -> tuple[int, int]:
-    """Return max_batch_size and the trial's rows.
-
-    The default is generous, so that an ordinary request is not split. It need not protect the deadline, because the
-    gateway and our backends stop merging earlier by what they measure.
-    """
-    sample_rows = min(max((len(array) for sample in samples for array in sample.values()), default=0), MAX_BATCH_SIZE)
-    if size := scheduling.max_batch_size:
-        # An imported size says when the previous server stopped merging, not that requests are that small.
-        size = max(size, sample_rows) if scheduling.batching is Mode.ASKED else size
-        return size, size
-    row_bytes = sum(map(_typical_row_bytes, (*signature.inputs, *signature.outputs)))
-    fitting = min(1 << max(_BATCH_BYTES // max(row_bytes, 1), _MIN_ROWS).bit_length() - 1, _MAX_ROWS)
-    unknown = any(-1 in (spec.shape or ())[1:] or spec.dtype is STRING for spec in signature.inputs)
-    trial_rows = min(fitting, _TRIAL_ROWS_OF_UNKNOWN_SIZE if unknown else _TRIAL_ROWS)
-    if unknown:  # A real row, such as a large image, can be far larger than a typical one.
-        real_row_bytes = max((sum(array[:1].nbytes for array in sample.values()) for sample in samples), default=0)
-        trial_rows = min(trial_rows, max(_BATCH_BYTES // max(real_row_bytes, 1), 2))
-    # Other requests will be somewhat larger than the sample.
-    return min(max(fitting, 2 * sample_rows), MAX_BATCH_SIZE), max(trial_rows, sample_rows)
-
-
-def _typical_row_bytes(spec: TensorSpec) -> int:
-    values = math.prod(_TYPICAL_LENGTH if size == -1 else size for size in (spec.shape or ())[1:])
-    return values * (_TYPICAL_STRING_BYTES if spec.dtype is STRING else spec.dtype.numpy.itemsize)
 
 
 def _pools_to_trace(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> list[Arrays]:

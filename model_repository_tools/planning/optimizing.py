@@ -43,10 +43,10 @@ def _check(runner: RewrittenRunner, trial: Trial) -> None:
             continue
         try:
             with time_limit():
-                difference = find_difference(expected, runner.run_rewritten(inputs, list(expected)))
+                actual = runner.run_rewritten(inputs, list(expected))
         except Exception as error:
             raise NotOptimizedError(f"the rewritten graph failed on a trial request ({first_line(error)})") from None
-        if difference:
+        if difference := find_difference(expected, actual, trial.signature.narrowest_float):
             raise NotOptimizedError(f"on a trial request, output {difference} when the graph is rewritten")
 
 

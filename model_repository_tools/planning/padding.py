@@ -40,7 +40,7 @@ def probe_padding(signature: Signature, synthesiser: Synthesiser | None, samples
             if padded is None:
                 raise ProbeFailedError("a request that works fails when it is padded")
             found = found or _axes_of_length(alone, padded, length, padded_length)
-            if difference := find_difference(alone, _resized(padded, found, length)):
+            if difference := find_difference(alone, _resized(padded, found, length), signature.narrowest_float):
                 raise ProbeFailedError(f"output {difference} when a request is padded")
     if found is None:
         raise ProbeFailedError("no varied inputs could be made to probe it (a warm-up sample would do)")

@@ -15,7 +15,7 @@ from model_repository_tools.planning.analysis import SampleFile, SignatureAnalys
 from model_repository_tools.planning.backend_choice import BackendChoice, choose_backend
 from model_repository_tools.planning.optimizing import decide_optimizing
 from model_repository_tools.planning.report import ModelPlan, ModelReport
-from model_repository_tools.planning.tuning import tune
+from model_repository_tools.planning.tuning import activation_bytes, tune
 from model_repository_tools.planning.warmup import choose_warmups
 from model_repository_tools.sources.service import ServiceConfig, Target
 from tritongate_core.contract import parameters as keys
@@ -56,7 +56,9 @@ def plan_version(
         build=build,
     )
     if packed:
-        concurrency = 1 if manifest.stateful else service.concurrency or 0
+        # A GPU runs one call's kernels after another's, so calls that run at once would only be merged less.
+        default_concurrency = 1 if service.device == "gpu" else 0
+        concurrency = 1 if manifest.stateful else service.concurrency or default_concurrency
         manifest = dataclasses.replace(manifest, packed=True, concurrency=concurrency)
         return [plan_model(manifest.models[0], manifest, analyses, opened, service, samples.path)]
     _check_shared_state([group[0] for group in groups])
@@ -72,7 +74,7 @@ def _analyse(
     """Analyse each group's first signature. The first analysis also carries the warnings about the sample file."""
     requests = [[one for one in samples.requests if _is_for(one, group, default)] for group in groups]
     first, *rest = (
-        analyse_signature(group[0], service.scheduling_of(group[0].name), own, samples.name)
+        analyse_signature(group[0], service.scheduling_of(group[0].name), own, samples.name, activation_bytes(service))
         for group, own in zip(groups, requests, strict=True)
     )
     warnings = list(samples.notes)
@@ -98,17 +100,20 @@ def plan_model(
     choice = _choose_backend(service, opened, analyses, internal=manifest.internal)
     if opened.declare_outputs and not choice.ours:
         opened.declare_outputs(first.outputs)
-    tuning = tune(service, opened, first, f"{name}-{manifest.build}", ours=choice.ours)
-    notes = [*choice.notes, *tuning.notes]
-    if opened.format.strings_are_text and not choice.ours and any(s.dtype is STRING for s in first.signature.inputs):
-        notes.append(
-            "the native backend cuts a string at its first NUL byte, so the gateway refuses such strings there"
-        )
+    notes = list(choice.notes)
     instances = max(analysis.scheduling.instances or 1 for analysis in analyses)
     if service.concurrency and service.target is Target.TRITONGATE and not (choice.ours or manifest.internal):
         instances *= service.concurrency
         notes.append(
             f"a native instance runs one call at a time, so concurrency makes {instances} copies of the weights"
+        )
+    instances = 1 if manifest.stateful else instances
+    copies = instances * (len(manifest.models) - manifest.internal)  # A servable's stages run on the CPU.
+    tuning = tune(service, opened, first, f"{name}-{manifest.build}", copies, ours=choice.ours)
+    notes += tuning.notes
+    if opened.format.strings_are_text and not choice.ours and any(s.dtype is STRING for s in first.signature.inputs):
+        notes.append(
+            "the native backend cuts a string at its first NUL byte, so the gateway refuses such strings there"
         )
     # What concerns the whole model is reported with its first signature.
     first = dataclasses.replace(first, notes=(*first.notes, *notes), warnings=(*first.warnings, *choice.warnings))
@@ -131,9 +136,10 @@ def plan_model(
         },
         warmups=[warmup for own in warmups for warmup in own],
         sample_file=sample_file,
-        instances=1 if manifest.stateful else instances,
+        instances=instances,
         batch_delay_us=max(delays, default=0),
         gpu=service.device == "gpu",
+        gpus=service.gpus,
         accelerators=tuning.accelerators,
         op_libraries=service.op_libraries,
     )

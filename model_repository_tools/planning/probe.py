@@ -2,9 +2,10 @@
 
 Requests with ordinary values are compared with a tight tolerance. They are also merged with "neighbours": requests
 with extreme values, which magnify any effect of one row on another. A neighbour's own answer has large rounding
-errors, so it is compared with a loose tolerance, or not at all at the largest magnitudes.
+errors, so it is compared with a loose tolerance, or not at all at the largest magnitudes or in a 16-bit graph.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,9 @@ _ROW_COUNTS = (1, 3, 1, 2)
 _MAGNITUDES = (0.0, 1e-3, 10.0, 1e3, 1e6, float("nan"))
 _MAX_COMPARED_MAGNITUDE = 1e3
 _MAX_SAMPLE_POOLS = 4
-_TOLERANCE, _FLOAT16_TOLERANCE, _NEIGHBOUR_TOLERANCE = 1e-4, 4e-3, 5e-2
+_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
+"""By the graph's narrowest float. That of a 16-bit type is about ten steps of its last digit."""
+_NEIGHBOUR_TOLERANCE = 5e-2
 
 
 class ProbeFailedError(Exception):
@@ -34,7 +37,7 @@ class _ProbeRequest:
     inputs: Arrays
     alone: Arrays | None = None
     """Its answer when run alone; None if its answer is not compared."""
-    tolerance: float = _TOLERANCE
+    tolerance: float = 0
 
 
 def probe(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays], full_size: int) -> bool:
@@ -71,9 +74,9 @@ def _neighbours(signature: Signature, synthesiser: Synthesiser, recipe: Recipe) 
         for extreme_integers in (True, False):
             inputs = synthesiser.make_extreme(2, recipe, magnitude, integers=extreme_integers)
             if (alone := signature.try_run(inputs)) is not None:
-                yield _ProbeRequest(
-                    inputs, None if magnitude > _MAX_COMPARED_MAGNITUDE else alone, _NEIGHBOUR_TOLERANCE
-                )
+                is_compared = magnitude <= _MAX_COMPARED_MAGNITUDE or math.isnan(magnitude)
+                is_compared &= signature.narrowest_float == "float32"
+                yield _ProbeRequest(inputs, alone if is_compared else None, _NEIGHBOUR_TOLERANCE)
                 break
 
 
@@ -81,7 +84,8 @@ def _try_group(
     signature: Signature, inputs: Sequence[Arrays], neighbours: Sequence[_ProbeRequest], full_size: int
 ) -> bool:
     """Merge the requests with each other, with each neighbour, and into a batch of `full_size` rows."""
-    requests = [_ProbeRequest(one, alone) for one in inputs if (alone := signature.try_run(one)) is not None]
+    tolerance = _TOLERANCES[signature.narrowest_float]
+    requests = [_ProbeRequest(one, alone, tolerance) for one in inputs if (alone := signature.try_run(one)) is not None]
     if len(requests) < 2:
         return False
     first, *rest = requests
@@ -114,9 +118,9 @@ def _max_magnitude(array: NDArray[Any]) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0
 
 
-def find_difference(expected: Arrays, actual: Arrays) -> str | None:
+def find_difference(expected: Arrays, actual: Arrays, narrowest_float: str = "float32") -> str | None:
     """Say which output differs by more than the probe's tolerance, and how."""
-    return _difference(_ProbeRequest({}, expected), actual, dict.fromkeys(expected, 0))
+    return _difference(_ProbeRequest({}, expected, _TOLERANCES[narrowest_float]), actual, dict.fromkeys(expected, 0))
 
 
 def _difference(request: _ProbeRequest, answer: Arrays, scales: Mapping[str, float]) -> str | None:
@@ -125,7 +129,7 @@ def _difference(request: _ProbeRequest, answer: Arrays, scales: Mapping[str, flo
         if actual.shape != expected.shape:
             return f"{name!r} changes shape"
         if expected.dtype.kind == "f":
-            relative = max(request.tolerance, _FLOAT16_TOLERANCE if expected.dtype == np.float16 else 0)
+            relative = max(request.tolerance, _TOLERANCES.get(expected.dtype.name, 0))
             absolute = relative * max(scales[name], _max_magnitude(expected)) / 4
             same = np.allclose(actual, expected, rtol=relative, atol=absolute, equal_nan=True)
         else:

@@ -95,6 +95,8 @@ class ModelPlan:
     instances: int
     batch_delay_us: int
     gpu: bool = False
+    gpus: Sequence[int] = ()
+    """The GPUs that get its instances; all if empty."""
     accelerators: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """The GPU's, each with its parameters."""
     op_libraries: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ import itertools
 import math
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,9 @@ class Synthesiser:
     def varies(self) -> bool:
         """Whether every input differs from row to row."""
         return self.recipe.integers == "bits" and self.recipe.strings != "empty"
+
+    def allows(self, length: int) -> bool:
+        return _fits_a_row(self._specs, length)
 
     def probe_recipes(self) -> list[Recipe]:
         """The recipe itself and, if any axis after the first is dynamic, the same at other lengths."""
@@ -120,17 +124,21 @@ class Synthesiser:
         )
 
 
+def _fits_a_row(specs: Sequence[TensorSpec], length: int) -> bool:
+    return all(length ** (spec.shape or ())[1:].count(-1) <= _MAX_ROW_ELEMENTS for spec in specs)
+
+
 def find_synthesiser(signature: Signature) -> tuple[Synthesiser | None, str]:
     """Return a synthesiser whose inputs the signature accepts; or None, with the first attempt's error."""
     errors = []
     specs = signature.inputs
-    dynamic_axes = max(((spec.shape or ())[1:].count(-1) for spec in specs), default=0)
-    lengths = [length for length in _LENGTHS if length**dynamic_axes <= _MAX_ROW_ELEMENTS]
+    is_dynamic = any(-1 in (spec.shape or ())[1:] for spec in specs)
+    lengths = [length for length in _LENGTHS if _fits_a_row(specs, length)]
     kinds = {spec.dtype.numpy.kind for spec in specs}
     for integers, strings, length in itertools.product(
         _INTEGERS if kinds & {"i", "u"} else _INTEGERS[:1],
         _STRINGS if "O" in kinds else _STRINGS[:1],
-        lengths if dynamic_axes else lengths[:1],
+        lengths if is_dynamic else lengths[:1],
     ):
         synthesiser = Synthesiser(specs, Recipe(length, integers, strings))
         try:

@@ -18,6 +18,7 @@ from tritongate_core.tensor import STRING
 
 _ENGINE_CACHE = "/tmp/tritongate-engines"  # On Triton's host. A repository is often mounted read-only.
 _SMALL_MODEL_BYTES = 1 << 20
+_ACTIVATION_BYTES = 1 << 30  # A sixteenth of a T4, the smallest GPU, so that several models fit.
 _TF32_VARIABLE = "unless Triton is started with NVIDIA_TF32_OVERRIDE=0"
 
 
@@ -29,12 +30,21 @@ class Tuning:
     notes: list[str] = field(default_factory=list)
 
 
-def tune(service: ServiceConfig, opened: OpenedExport, analysis: SignatureAnalysis, key: str, *, ours: bool) -> Tuning:
-    """`key` is unique to this model and its weights, and safe in a file name."""
+def tune(
+    service: ServiceConfig, opened: OpenedExport, analysis: SignatureAnalysis, key: str, copies: int, *, ours: bool
+) -> Tuning:
+    """`key` is unique to this model and its weights, and safe in a file name.
+
+    `copies` is the number of instances, over the version's models, that share the service's GPU memory.
+    """
     tuning = Tuning()
     _tune_threads(tuning, service, opened, ours=ours)
     if service.device != "gpu":
         return tuning
+    if service.gpu_memory_mb:
+        tuning.parameters[keys.GPU_MEMORY] = str((service.gpu_memory_mb << 20) // copies)
+        if service.tensorrt or (opened.format is not ONNX and not ours):
+            tuning.notes.append("gpu_memory_mb does not limit TensorRT, or the native TensorFlow backend")
     if service.tf32:
         tuning.parameters[keys.TF32] = "1"
     if service.tensorrt:
@@ -48,6 +58,14 @@ def tune(service: ServiceConfig, opened: OpenedExport, analysis: SignatureAnalys
     if uncontrolled and not (ours or service.tf32 or service.mixed_precision):
         tuning.notes.append(f"the native backend computes it in TF32, {_TF32_VARIABLE}")
     return tuning
+
+
+def activation_bytes(service: ServiceConfig) -> int | None:
+    """The memory that one call's activations may take on a GPU. None on a CPU."""
+    if service.device != "gpu":
+        return None
+    half_of_limit = (service.gpu_memory_mb or 0) * 2**19 // (service.scheduling.instances or 1)
+    return half_of_limit or _ACTIVATION_BYTES  # The other half is for the weights.
 
 
 def _tune_threads(tuning: Tuning, service: ServiceConfig, opened: OpenedExport, *, ours: bool) -> None:

@@ -20,7 +20,7 @@ _MAX_TENSORS_IN_BATCH = 8192
 def choose_warmups(analysis: SignatureAnalysis, *, packed: bool) -> tuple[list[Warmup], str]:
     """Return the warm-ups, and where they came from: one sample of each shape, or else one synthesised request.
 
-    If the signature is batched, each also runs as a large batch.
+    If the signature is batched, each also runs as a large batch, or at each size that rows are padded to.
     """
     # Only a packed call can leave out an output that fails. With named tensors, Triton asks for all.
     trial = analysis.partial_trial if packed else analysis.trial
@@ -31,17 +31,15 @@ def choose_warmups(analysis: SignatureAnalysis, *, packed: bool) -> tuple[list[W
         return [], "none: it has no input"
     if rows:
         samples = [take_rows(pool, [0]) for pool in sample_pools(samples)]
-    if not packed:
-        rows = min(rows, _MAX_TENSORS_IN_BATCH // len(signature.inputs))
+    limit = rows if packed else _MAX_TENSORS_IN_BATCH // len(signature.inputs)
+    sizes = [min(size, limit) for size in analysis.batching.padded_rows or [rows]]
 
     def tried(inputs: Arrays) -> list[Warmup]:
         if not (packed or _fits_named_tensors(signature, inputs)) or signature.try_run(inputs) is None:
             return []
-        batch = take_rows(inputs, [0] * rows) if rows > 1 else None
-        batches = [batch] if batch and signature.try_run(batch) is not None else []
-        if packed:
-            return [_packed(signature, one) for one in (inputs, *batches)]
-        return [Warmup(inputs, (1, rows) if batches else (1,))]
+        batches = {size: take_rows(inputs, [0] * size) for size in sizes if size > 1}
+        working = {1: inputs} | {size: one for size, one in batches.items() if signature.try_run(one) is not None}
+        return [_packed(signature, one) for one in working.values()] if packed else [Warmup(inputs, tuple(working))]
 
     by_shape = {tuple((name, array.shape) for name, array in sample.items()): sample for sample in samples[::-1]}
     if warmups := [warmup for sample in list(by_shape.values())[::-1][:_MAX_WARMUPS] for warmup in tried(sample)]:

@@ -83,8 +83,8 @@ def _add_instance_group(config: Any, plan: ModelPlan) -> None:
     if not plan.gpu:
         return
     group.kind = triton.ModelInstanceGroup.KIND_GPU
-    if plan.report.manifest.stateful:
-        group.gpus.append(0)  # Otherwise each GPU gets an instance, with its own copy of the state.
+    # Each GPU gets its own instances, and a graph's state must have only one copy.
+    group.gpus.extend((plan.gpus[:1] or [0]) if plan.report.manifest.stateful else plan.gpus)
     for name, settings in plan.accelerators.items():
         config.optimization.execution_accelerators.gpu_execution_accelerator.add(name=name, parameters=settings)
 

@@ -14,8 +14,9 @@ from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.batching import decide_batching
 from model_repository_tools.planning.synthesis import find_synthesiser
+from model_repository_tools.planning.tuning import activation_bytes
 from model_repository_tools.row_check.trace import Trace
-from model_repository_tools.sources.service import Distributed, Mode, Scheduling
+from model_repository_tools.sources.service import Distributed, Mode, ServiceConfig
 from tritongate_core.contract import rows
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DEFAULT_SIGNATURE, TensorSpec
@@ -48,7 +49,7 @@ def _natural_order(spec: TensorSpec) -> list[tuple[str, int]]:
 
 
 def bind(
-    model: str, declared: DeclaredModel, analysis: SignatureAnalysis, model_format: ModelFormat, scheduling: Scheduling
+    model: str, declared: DeclaredModel, analysis: SignatureAnalysis, model_format: ModelFormat, service: ServiceConfig
 ) -> tuple[BoundGraph, str]:
     """Return the binding, and a sentence on how it is batched."""
     signature = dataclasses.replace(analysis.signature, outputs=analysis.outputs)
@@ -63,7 +64,7 @@ def bind(
     elif fixed:
         size, reason = fixed, f"its batch is fixed at {fixed}" + ("; short ones are padded" if fixed > 1 else "")
     else:
-        size, reason = _dynamic_batch_size(signature, batched, scheduling)
+        size, reason = _dynamic_batch_size(signature, batched, service)
     return BoundGraph(model, inputs, outputs, size, padded=bool(fixed), stateful=bool(signature.state_changed)), reason
 
 
@@ -122,7 +123,7 @@ def _fixed_batch_size(specs: Sequence[TensorSpec]) -> int | None:
     return min(sizes, default=None)
 
 
-def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], scheduling: Scheduling) -> tuple[int, str]:
+def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], service: ServiceConfig) -> tuple[int, str]:
     """The servable declares that the first axis is a batch. That counts as an imported setting."""
     if len(batched) < len(signature.inputs):
         example, _ = find_synthesiser(signature)
@@ -130,9 +131,13 @@ def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], sch
         shared = {name: array for name, array in (example.make(1) if example else {}).items() if name not in names}
         runner = _SharedInputsRunner(signature, shared)
         signature = dataclasses.replace(signature, inputs=tuple(batched), runner=runner, trace=runner.trace)
+    scheduling = service.scheduling
     mode = scheduling.batching if scheduling.batching in (Mode.ON, Mode.OFF) else Mode.ASKED
     synthesiser = None if signature.state_changed else find_synthesiser(signature)[0]
-    decision = decide_batching(signature, dataclasses.replace(scheduling, batching=mode), synthesiser, [])
+    # The servable forms its own batches, and pads only those of a fixed size.
+    signature = dataclasses.replace(signature, slow_on_new_shapes=False)
+    scheduling = dataclasses.replace(scheduling, batching=mode, allowed_batch_sizes=None)
+    decision = decide_batching(signature, scheduling, synthesiser, [], activation_bytes(service))
     if not decision.max_batch_size:
         return 1, f"each instance is one run: {decision.reason}"
     doubt = decision.overridden_doubt

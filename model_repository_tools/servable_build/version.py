@@ -112,7 +112,7 @@ def _plan_declared_model(
     if signature.uncomputable and not analysis.trial.ran:
         output, cause = min(signature.uncomputable.items())
         raise UserError(f"a stage takes all its outputs, but {output!r} cannot be computed: {cause}")
-    graph, reason = graphs.bind(name, model.declared, analysis, opened.format, service.scheduling)
+    graph, reason = graphs.bind(name, model.declared, analysis, opened.format, service)
     notes = [f"{model.path.name} runs in place of {model.file}"] if model.path.name != Path(model.file).name else []
     if not opened.format.orders_tensors and len(graph.inputs) + len(graph.outputs) > 2:
         order = " -> ".join(", ".join(port.name for port in ports) for ports in (graph.inputs, graph.outputs))

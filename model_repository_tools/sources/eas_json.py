@@ -12,7 +12,14 @@ from typing import Any
 from model_repository_tools.sources.access import with_access
 from model_repository_tools.sources.eas_containers import container_text, hosted_services, runs_tf_serving
 from model_repository_tools.sources.section import Section, key_name
-from model_repository_tools.sources.service import MAX_BATCH_SIZE, MAX_CONCURRENCY, Mode, Scheduling, ServiceConfig
+from model_repository_tools.sources.service import (
+    MAX_BATCH_SIZE,
+    MAX_CONCURRENCY,
+    MAX_GPU_MEMORY_MB,
+    Mode,
+    Scheduling,
+    ServiceConfig,
+)
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, Policy
 from tritongate_core.text import read_json
@@ -79,6 +86,7 @@ def _read_service(keys: Section) -> ServiceConfig:
         default_signature=keys.text("model_config.signature_name"),
         concurrency=keys.integer("metadata.rpc.worker_threads", 0, MAX_CONCURRENCY) or None,
         device=_device(keys, processor),
+        gpu_memory_mb=(keys.integer("metadata.gpu_memory", 0, MAX_GPU_MEMORY_MB >> 10) or 0) << 10 or None,
         warmup=keys.location("warm_up_data_path"),
         scheduling=_scheduling(keys),
         policy=policy,

@@ -15,6 +15,7 @@ from model_repository_tools.sources.service import (
     DEVICES,
     MAX_BATCH_SIZE,
     MAX_CONCURRENCY,
+    MAX_GPU_MEMORY_MB,
     MAX_THREADS,
     Distributed,
     Mode,
@@ -29,6 +30,7 @@ from tritongate_core.text import read_text
 FORMAT = 1
 SUFFIXES = (".yaml", ".yml")
 _VERSION = values.integer(0, 2**63 - 1)
+_MAX_GPU = 255
 _SPACING = re.compile(r"(?:^|(?<=[:,\[{-]))[ \xa0\u2007\u202f\u3000]+", re.MULTILINE)
 """The spaces of any kind that indent a line, or follow one of YAML's signs."""
 _T = TypeVar("_T")
@@ -163,6 +165,9 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
     labels = {
         label: keys.parse_value(f"labels.{label}", version, _VERSION) for label, version in keys.named("labels").items()
     }
+    gpus = _integers(keys, "gpus", 0, _MAX_GPU)
+    if gpus and not isinstance(keys.raw("gpus"), list):  # One number could be a count as well.
+        raise keys.error("gpus", f"list the numbers of the GPUs, such as [{gpus[0]}] for that one alone")
     return _replace_given(
         base,
         entry=keys.text("entry"),
@@ -178,7 +183,9 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         optimize=keys.flag("optimize"),
         release_check=keys.flag("release_check"),
         tf32=keys.flag("tf32"),
-        device=keys.choice("device", DEVICES),
+        device=keys.choice("device", DEVICES) or ("gpu" if gpus else None),
+        gpus=gpus,
+        gpu_memory_mb=keys.integer("gpu_memory_mb", 1, MAX_GPU_MEMORY_MB),
         tensorrt=keys.flag("tensorrt"),
         mixed_precision=keys.flag("mixed_precision"),
         op_libraries=tuple(locations.resolve(path, keys.file.parent) for path in keys.texts("op_libraries")),
@@ -238,7 +245,14 @@ def _scheduling(keys: Section) -> Scheduling:
         instances=keys.integer("instances", 1, 256),
         max_queue=keys.integer("max_queue", 0),
         pad_variable_length=keys.flag("pad_variable_length"),
+        allowed_batch_sizes=_integers(keys, "allowed_batch_sizes", 1, MAX_BATCH_SIZE),
     )
+
+
+def _integers(keys: Section, key: str, minimum: int, maximum: int) -> tuple[int, ...] | None:
+    """In rising order, and each once."""
+    parse = values.integer(minimum, maximum)
+    return tuple(sorted({keys.parse_value(key, word, parse) for word in keys.texts(key)})) or None
 
 
 def _replace_given(value: _T, **changes: Any) -> _T:

@@ -14,6 +14,7 @@ BACKENDS = ("native", "tritongate")
 MAX_BATCH_SIZE = 1 << 16
 MAX_CONCURRENCY = 1024
 MAX_THREADS = 1024
+MAX_GPU_MEMORY_MB = 1 << 20
 
 
 class Target(enum.Enum):
@@ -31,7 +32,7 @@ class Mode(enum.Enum):
     AUTO = "auto"
     """On if the graph and the probe both say that it is safe."""
     ASKED = "asked"
-    """The previous server's settings ask for batching: on unless the probe fails."""
+    """The previous server's settings ask for batching: on unless the probe or the graph shows a coupling."""
     ON = "on"
     OFF = "off"
 
@@ -46,6 +47,8 @@ class Scheduling:
     instances: int | None = None
     max_queue: int | None = None
     pad_variable_length: bool | None = None
+    allowed_batch_sizes: tuple[int, ...] | None = None
+    """The sizes to which a call's rows are padded, in rising order."""
 
     def over(self, base: Scheduling) -> Scheduling:
         """`base`, overridden by the fields that are set here."""
@@ -104,7 +107,7 @@ class ServiceConfig:
     tags: tuple[str, ...] = ()
     target: Target = Target.PORTABLE
     concurrency: int | None = None
-    """How many calls run at once on one copy of the weights; None leaves it to the cores. Needs packed calls."""
+    """How many calls run at once on one copy of the weights; None leaves it to the device. Needs packed calls."""
     triton_release: str | None = None
     """The release of NVIDIA's image, as YY.MM, on which the repository must load."""
     backend: str | None = None
@@ -116,6 +119,10 @@ class ServiceConfig:
     tf32: bool = False
     """Whether a GPU may compute float32 products in TF32, which is faster and changes answers."""
     device: str = "cpu"
+    gpus: tuple[int, ...] = ()
+    """The GPUs that get its instances; all if empty."""
+    gpu_memory_mb: int | None = None
+    """The most that one version takes on each GPU."""
     tensorrt: bool = False
     mixed_precision: bool = False
     op_libraries: tuple[str, ...] = ()

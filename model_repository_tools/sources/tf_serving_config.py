@@ -87,7 +87,15 @@ def read_batching(path: Path) -> Scheduling:
         raise UserError(f"{path}: expected a batch size up to {MAX_BATCH_SIZE} and no negative number; correct it")
     # TensorFlow Serving's queue counts batches, and ours counts requests. Allow as many as its queue could hold.
     queue, pad = size * batches or None, parameters.pad_variable_length_inputs or None
-    return Scheduling(Mode.ASKED, size or None, delay or None, max_queue=queue, pad_variable_length=pad)
+    allowed = tuple(sorted({rows for rows in parameters.allowed_batch_sizes if 0 < rows <= (size or MAX_BATCH_SIZE)}))
+    return Scheduling(
+        Mode.ASKED,
+        size or None,
+        delay or None,
+        max_queue=queue,
+        pad_variable_length=pad,
+        allowed_batch_sizes=allowed or None,
+    )
 
 
 def read_bundled_batching(export: Path) -> Scheduling:

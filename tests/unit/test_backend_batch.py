@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -5,6 +6,7 @@ import numpy as np
 
 from model_repository_tools.backends.batch import Job, TimedRunner, run_batch, run_group
 from model_repository_tools.backends.runner import InputRejectedError
+from tritongate_core.tensor import STRING, from_array, to_array
 
 
 class Doubler:
@@ -29,6 +31,24 @@ def test_a_batch_is_one_framework_call_for_each_shape():
     )
     assert [result["y"].tolist() for result in results] == [[[2]], [[14, 16]], [[4], [6]], [[8]]]
     assert runner.calls == [(3, 1), (1, 2), (1, 1)]
+
+
+def test_merged_rows_are_padded_to_a_warmed_size_with_a_real_row():
+    seen = []
+
+    def run(inputs, _outputs):
+        seen.append((inputs["x"].tolist(), to_array(inputs["text"]).tolist()))
+        return {"y": inputs["x"] * 2}
+
+    def with_text(rows, **more):
+        text = from_array(np.array([b"%d" % row for row in rows], object), STRING)
+        return replace(job(rows, **more), inputs={"x": np.array(rows), "text": text})
+
+    watchdog = SimpleNamespace(run=lambda _seconds, function, *arguments: function(*arguments))
+    runner = TimedRunner(SimpleNamespace(run=run, prepare=lambda: None), watchdog, None, (1, 4))
+    assert [one["y"].tolist() for one in runner.run_group([with_text([5]), with_text([6, 7])])] == [[10], [12, 14]]
+    runner.run_group([with_text([8, 9], mergeable=False)])
+    assert seen == [([5, 6, 7, 5], [b"5", b"6", b"7", b"5"]), ([8, 9], [b"8", b"9"])]
 
 
 def test_only_the_request_at_fault_fails():

@@ -7,13 +7,22 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tensorflow as tf
+from google.protobuf import json_format
 
 from gateway.dispatch.checks import InputTolerance, check_inputs
+from model_repository_tools.backends import tensorflow_devices, tensorflow_runner
+from model_repository_tools.backends.deployment import Deployment
+from model_repository_tools.backends.runner import InputRejectedError, LoadError, Runtime
+from model_repository_tools.backends.tensorflow_graph import all_nodes, read_meta_graph
+from model_repository_tools.backends.tensorflow_signature import blame
 from model_repository_tools.formats.export import open_export
 from model_repository_tools.planning.analysis import SampleFile
 from model_repository_tools.planning.plan import plan_version
-from model_repository_tools.sources.service import ServiceConfig, Target
-from tests.support import models
+from model_repository_tools.repository.model_folder import write_model
+from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Target
+from tests.support import models, native_rules
+from tests.support.small_graphs import OnnxGraph
 from tritongate_core.errors import InvalidArgumentError, UserError
 from tritongate_core.manifest import Manifest
 from tritongate_core.tensor import DTYPES, from_array
@@ -80,3 +89,177 @@ def test_an_op_that_only_a_gpu_has_is_built_on_one_and_otherwise_refused_with_th
     assert plan(path, device="gpu").report.max_batch_size
     with pytest.raises(UserError, match="no CPU kernel"):
         plan(path)
+
+
+def save_onnx(path, graph, inputs, result):
+    """`inputs` gives each name its type and shape."""
+    declared = [onnx.helper.make_tensor_value_info(name, *spec) for name, spec in inputs.items()]
+    output = onnx.helper.make_tensor_value_info(result, onnx.TensorProto.FLOAT, ["n", None])
+    body = onnx.helper.make_graph(graph.nodes, "graph", declared, [output], graph.constants)
+    onnx.save(onnx.helper.make_model(body, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=9), path)
+    return path
+
+
+def save_tensorflow(path, function, spec, table=None):
+    module = tf.Module()
+    module.table = table
+    signature = tf.function(lambda x: {"y": function(x)}, autograph=False).get_concrete_function(spec)
+    tf.saved_model.save(module, str(path), signature)
+    return path
+
+
+def half_precision(path, coupling):
+    """Float32 at its ends, and float16 inside."""
+    graph, random = OnnxGraph(), np.random.default_rng(0)
+    x = graph.Cast("x", to=onnx.TensorProto.FLOAT16)
+    for _ in range(6):
+        x = graph.Tanh(graph.MatMul(x, graph.Cast(random.normal(0, 1 / 12, (256, 256)), to=onnx.TensorProto.FLOAT16)))
+    y = graph.Cast(x, to=onnx.TensorProto.FLOAT)
+    y = graph.Add(y, graph.Mul(graph.Cast(graph.Shape(y, end=1), to=1), coupling)) if coupling else y
+    return save_onnx(path, graph, {"x": (onnx.TensorProto.FLOAT, ["n", 256])}, y)
+
+
+@pytest.mark.parametrize(("coupling", "reason"), [(0, "nothing in"), (1e-6, "in doubt"), (1e-3, "the probe failed")])
+def test_the_probe_forgives_the_rounding_of_float16_but_not_a_coupling(tmp_path, coupling, reason):
+    assert plan(half_precision(tmp_path / "m.onnx", coupling)).report.batching.startswith(reason)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
+def test_a_saved_model_s_narrowest_float_is_found_inside_its_functions(tmp_path, name):
+    inner = tf.function(lambda x: tf.cast(tf.tanh(tf.cast(x, name)), tf.float32), autograph=False)
+    path = save_tensorflow(tmp_path / "m", inner, tf.TensorSpec([None, 2]))
+    (tmp_path / "scratch").mkdir()
+    (signature,) = open_export("savedmodel", path, ServiceConfig("m", ""), tmp_path / "scratch").signatures
+    assert signature.narrowest_float == name
+
+
+@pytest.mark.parametrize(("device", "given", "calls"), [("gpu", None, 1), ("gpu", 3, 3), ("cpu", None, 0)])
+def test_a_gpu_runs_one_call_at_a_time_unless_the_settings_say_otherwise(tmp_path, device, given, calls):
+    planned = plan(models.times(tmp_path / "m.onnx", 2), device=device, concurrency=given)
+    assert planned.report.manifest.concurrency == calls
+
+
+def test_a_batch_of_long_texts_fits_the_memory_for_activations(tmp_path):
+    """The scores of 12 heads of attention take 12.6 MB for each row of 512 tokens."""
+    graph = OnnxGraph()
+    heads = graph.Transpose(graph.Gather(np.ones((2, 12, 4)), "ids"), perm=[0, 2, 1, 3])
+    scores = graph.Softmax(graph.MatMul(heads, graph.Transpose(heads, perm=[0, 1, 3, 2])))
+    pooled = graph.ReduceMean(graph.MatMul(scores, heads), [2, 3], keepdims=0)
+    path = save_onnx(tmp_path / "m.onnx", graph, {"ids": (onnx.TensorProto.INT64, ["n", "length"])}, pooled)
+    settings = [{}, {"device": "gpu"}, {"device": "gpu", "gpu_memory_mb": 500}]
+    settings.append({"device": "gpu", "scheduling": Scheduling(max_batch_size=100)})
+    assert [plan(path, **one).report.max_batch_size for one in settings] == [4096, 16, 4, 100]
+    assert plan(models.times(tmp_path / "small.onnx", 2), device="gpu").report.max_batch_size == 4096
+
+
+def test_a_compiled_function_is_checked_inside_and_its_rows_are_padded_to_warmed_sizes(tmp_path):
+    def compiled(name, function):
+        return save_tensorflow(tmp_path / name, tf.function(function, jit_compile=True), tf.TensorSpec([None, 2]))
+
+    planned = plan(compiled("apart", tf.tanh), target=Target.PORTABLE, scheduling=Scheduling(max_batch_size=6))
+    assert signature_of(planned).padded_rows == planned.warmups[0].batch_sizes == (1, 2, 4, 6)
+    coupled = compiled("coupled", lambda x: tf.where(x > 1e12, tf.reduce_max(x), x))
+    assert "Max works across rows" in plan(coupled, scheduling=Scheduling(max_batch_size=2)).report.batching
+
+
+def test_rows_are_padded_for_a_convolution_only_on_a_gpu(tmp_path):
+    def convolve(x):
+        return tf.nn.conv2d(x, tf.ones((1, 1, 1, 1)), 1, "SAME")
+
+    path = save_tensorflow(tmp_path / "m", convolve, tf.TensorSpec([None, 2, 2, 1]))
+    on_cpu, on_gpu = signature_of(plan(path)), signature_of(plan(path, device="gpu"))
+    assert (on_cpu.padded_rows, on_cpu.max_batch_size) == (None, 4096)
+    assert (on_gpu.padded_rows, on_gpu.max_batch_size) == ((1, 2, 4, 8, 16, 32, 64, 128, 256), 256)
+
+
+@pytest.mark.parametrize(
+    ("op", "mode", "sizes"), [("Abs", Mode.ASKED, (2, 8)), ("Det", Mode.ASKED, None), ("Det", Mode.ON, (2, 8))]
+)
+def test_allowed_sizes_are_used_only_where_rows_are_proven_apart_or_batching_is_forced(tmp_path, op, mode, sizes):
+    shape = "n" if op == "Det" else "n, 2, 2"
+    path = models.write_onnx(tmp_path / "m.onnx", f"(float[n, 2, 2] x) => (float[{shape}] y) {{ y = {op}(x) }}")
+    signature = signature_of(plan(path, scheduling=Scheduling(mode, allowed_batch_sizes=(2, 8))))
+    assert (signature.padded_rows, signature.max_batch_size) == (sizes, 8)
+
+
+def placed(path):
+    """The stand-in for a GPU's session: the graph as it is placed for one, run on the CPU."""
+    meta_graph = read_meta_graph(path)
+    tensorflow_devices.place(meta_graph.graph_def, on_gpu=True)
+    pinned = {node.op for node in all_nodes(meta_graph.graph_def) if node.device}
+    return pinned, tensorflow_runner.SavedModel(path, meta_graph, Runtime()).runner("serving_default")
+
+
+def test_a_pin_to_the_cpu_is_kept_on_a_gpu_and_no_other(tmp_path):
+    table = tf.Variable([1.0, 2.0])
+
+    def look_up(ids):
+        with tf.device("/job:localhost/cpu:0"):
+            found = tf.gather(table, ids)
+        with tf.device("/gpu:3"):
+            return tf.negative(found)
+
+    pinned, runner = placed(save_tensorflow(tmp_path / "m", look_up, tf.TensorSpec([None], tf.int64), table=table))
+    assert "ResourceGather" in pinned and not pinned & {"Neg", "AssignVariableOp"}
+    assert runner.run({"x": np.int64([1])}, ["y"])["y"].tolist() == [-2]
+
+
+@pytest.mark.parametrize("kind", ["variable", "constant", "second axis", "sparse", "TensorFlow 1"])
+def test_a_bad_id_is_refused_before_a_gpu_could_look_it_up(tmp_path, kind):
+    values, path = np.float32([[1, 2, 3], [4, 5, 6]]), tmp_path / "m"
+    if kind == "TensorFlow 1":
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            x = tf.compat.v1.placeholder(tf.int32, [None])
+            y = tf.gather(tf.compat.v1.get_variable("table", initializer=values, use_resource=False), x)
+            session.run(tf.compat.v1.global_variables_initializer())
+            tf.compat.v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y})
+    else:
+        table = tf.Variable(values)
+        look_up = {
+            "variable": lambda ids: tf.gather(table, ids),
+            "constant": lambda ids: tf.gather(values, ids),
+            "second axis": lambda ids: tf.transpose(tf.gather(values.T, ids, axis=-1)),
+            "sparse": lambda ids: tf.sparse.segment_sum(table, ids, tf.range(tf.size(ids))),
+        }
+        save_tensorflow(path, look_up[kind], tf.TensorSpec([None], tf.int32), table=table)
+    _, runner = placed(path)
+    assert runner.run({"x": np.int32([1, 0])}, ["y"])["y"].tolist() == [[4, 5, 6], [1, 2, 3]]
+    for bad in (2, -1):
+        with pytest.raises(InputRejectedError, match=rf"the id\W+{bad}\W+is not in a table of this size\W+2"):
+            runner.run({"x": np.int32([0, bad])}, ["y"])
+
+
+def deployed(planned, folder):
+    """The model as Triton hands it to our backend, on GPU 0."""
+    write_model(planned, folder)
+    config = native_rules.read_config(folder / planned.report.name)
+    text = json_format.MessageToJson(config, preserving_proto_field_name=True)
+    device = {"model_instance_kind": "GPU", "model_instance_device_id": "0"}
+    place = {"model_repository": str(folder / planned.report.name), "model_version": "1"}
+    return config, Deployment.from_triton({"model_config": text, **device, **place})
+
+
+@pytest.mark.parametrize("target", Target)
+def test_a_service_s_instances_go_to_its_gpus_and_share_its_memory(tmp_path, monkeypatch, target):
+    settings = {"device": "gpu", "gpus": (0, 2), "gpu_memory_mb": 1000, "scheduling": Scheduling(instances=2)}
+    config, deployment = deployed(plan(models.times(tmp_path / "m.onnx", 2), target=target, **settings), tmp_path)
+    assert (config.instance_group[0].gpus, config.instance_group[0].count) == ([0, 2], 2)
+    assert config.parameters["gpu_mem_limit"].string_value == str(500 << 20)
+
+    def session(_path, _options, providers, **_more):
+        raise RuntimeError(f"Available memory of {providers[0][1]['gpu_mem_limit']} is smaller than requested bytes")
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+    with pytest.raises(LoadError, match=rf"ran out of GPU memory \(Available memory of {500 << 20}.*gpu_memory_mb"):
+        deployment.load()
+
+
+def test_tensorflow_gets_its_limit_and_says_when_a_call_passes_it(monkeypatch):
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: ["a stand-in"])
+    options = tensorflow_runner._session_config(Runtime(gpu=0, gpu_bytes=500 << 20)).gpu_options
+    assert [list(one.memory_limit_mb) for one in options.experimental.virtual_devices] == [[500]]
+    error = tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor with shape[9]")
+    assert "ran out of GPU memory (OOM when allocating tensor with shape[9]); raise" in str(blame(error, on_gpu=True))

@@ -211,11 +211,20 @@ def test_models_config_gives_versions_and_labels(read):
     ]
 
 
+def test_a_service_is_placed_on_gpus_and_given_a_share_of_their_memory(read, tmp_path):
+    text = "services: [{source: m, gpus: [2, '0', 2], gpu_memory_mb: 3000, allowed_batch_sizes: [8, 2]}]"
+    service = only(read("fleet.yaml", text))
+    assert (service.device, service.gpus, service.gpu_memory_mb) == ("gpu", (0, 2), 3000)
+    assert service.scheduling.allowed_batch_sizes == (2, 8)
+    eas = {"name": "m", "model_path": "m", "processor": "tensorflow_gpu_2.4", "metadata": {"gpu_memory": 5}}
+    assert only(read("service.json", json.dumps(eas))).gpu_memory_mb == 5120
+
+
 def test_batching_parameters_ask_for_batching(read, tmp_path):
     parameters = "max_batch_size { value: 16 } batch_timeout_micros { value: 200 } max_enqueued_batches { value: 4 }"
     (tmp_path / "batching.txt").write_text(parameters + " num_batch_threads { value: 8 } allowed_batch_sizes: 16")
     service = only(read("fleet.yaml", "services: [{source: m, batching_parameters: batching.txt}]"))
-    assert service.scheduling == Scheduling(Mode.ASKED, 16, 200, max_queue=64)
+    assert service.scheduling == Scheduling(Mode.ASKED, 16, 200, max_queue=64, allowed_batch_sizes=(16,))
 
 
 @pytest.mark.parametrize(

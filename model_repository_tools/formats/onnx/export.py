@@ -33,6 +33,7 @@ _DTYPES = {
     for name, dtype in DTYPES.items()
     if not name.startswith(("q", "bfloat"))
 }
+_NARROW_FLOATS = {"bfloat16": onnx.TensorProto.BFLOAT16, "float16": onnx.TensorProto.FLOAT16}
 # Prepacking keeps a second copy of the weights for speed, which the few runs of a build do not need.
 _SETTINGS = {"session.disable_prepacking": "1"}
 
@@ -74,6 +75,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     first_axes = {dim.dim_param for value in declared_inputs for dim in value.type.tensor_type.shape.dim[:1]}
     # Serving these as optional inputs would turn batching off, and many exporters list every weight.
     unfed = tuple(value.name for value in model.graph.input if value.name in weights)
+    types = set(files.element_types(model))
     signature = Signature(
         name=DEFAULT_SIGNATURE,
         method=PREDICT_METHOD,
@@ -82,6 +84,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         runner=runner,
         trace=lambda arrays: tracer.trace(runner, arrays),
         rows_declared_equal=len(first_axes) == 1 and "" not in first_axes,
+        narrowest_float=next((name for name, kind in _NARROW_FLOATS.items() if kind in types), "float32"),
         native_limits=(*too_new, *_native_limits(inputs, outputs)),
         crash_risks=tuple(f"it divides integers by input {name!r}, so a zero there can crash it" for name in divisors),
         notes=(*_release_notes(service, release, lowered), *_unfed_notes(unfed, model.ir_version)),

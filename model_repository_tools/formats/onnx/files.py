@@ -150,3 +150,12 @@ def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
         yield from graph.initializer
     for attribute in (attribute for node in nodes(model) for attribute in node.attribute):
         yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def element_types(model: onnx.ModelProto) -> Iterator[int]:
+    yield from (tensor.data_type for tensor in tensors(model))
+    for graph in graphs(model):
+        yield from (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output, *graph.value_info))
+    for attribute in (attribute for node in nodes(model) for attribute in node.attribute):
+        if attribute.name in ("to", "dtype", "output_dtype"):
+            yield attribute.i

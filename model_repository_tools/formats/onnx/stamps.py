@@ -1,6 +1,6 @@
 """A model's IR version and opsets. Exporters stamp the newest that they know, which an older ONNX Runtime refuses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import onnx
 
@@ -16,7 +16,7 @@ def lower(model: onnx.ModelProto, runtime: OnnxRuntime) -> list[str]:
     """Lower the stamps that are too new for `runtime`, where that changes nothing. Returns what was lowered."""
     lowered = []
     if _LOWEST_IR_VERSION < model.ir_version <= max(_LAST_TYPES):
-        newest_type = max(_element_types(model), default=0)
+        newest_type = max(files.element_types(model), default=0)
         needed = next((ir for ir, last in _LAST_TYPES.items() if newest_type <= last), model.ir_version)
         if needed < model.ir_version:
             lowered.append(f"IR version {model.ir_version} to {needed}")
@@ -68,12 +68,3 @@ def _changed_ops(model: onnx.ModelProto, domain: str, version: int, limit: int) 
 
     used = {node.op_type for node in files.nodes(model) if _domain(node.domain) == domain}
     return sorted(op for op in used if not is_unchanged(op))
-
-
-def _element_types(model: onnx.ModelProto) -> Iterable[int]:
-    yield from (tensor.data_type for tensor in files.tensors(model))
-    for graph in files.graphs(model):
-        yield from (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output, *graph.value_info))
-    for attribute in (attribute for node in files.nodes(model) for attribute in node.attribute):
-        if attribute.name in ("to", "dtype", "output_dtype"):
-            yield attribute.i

@@ -1,7 +1,9 @@
 """Opens a TensorFlow SavedModel."""
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from model_repository_tools.backends.tensorflow_runner import SavedModel
 from model_repository_tools.backends.tensorflow_signature import SignatureRunner
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.savedmodel import state
-from model_repository_tools.formats.savedmodel.graph import Dependencies, Graph
+from model_repository_tools.formats.savedmodel.graph import XLA_LAUNCH, Dependencies, Graph
 from model_repository_tools.row_check.savedmodel import tracer
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
@@ -28,6 +30,8 @@ from tritongate_core.model_formats import SAVEDMODEL
 from tritongate_core.tensor import DTYPES, TRITON_DTYPES
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_COMPILED = re.compile(r"XlaLaunch|XlaCallModule")
+_AUTOTUNED = re.compile(r"Conv([23]D(BackpropInput(V2)?)?)?")  # cuDNN tries its algorithms on each new shape.
 _REMEDY = "export it without that, or serve only the other signatures with --signature"
 
 
@@ -50,8 +54,25 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     lost = _lost_state(graph, model.session, needed.values())
     limits = tuple(_export_limits(tags, exported_ops))
     definitions = meta_graph.signature_def
+
+    @functools.cache
+    def uncompiled() -> SavedModel:
+        """A second copy, only to trace. Every other run of the build compiles, as the backend's will."""
+        copy = read_meta_graph(artifact, service.tags, gpu=gpu)
+        tracer.allow_inlining(copy.graph_def)
+        tracer.drop_compilation(copy.graph_def)
+        return SavedModel(artifact, copy, runtime, tracer.session_config())
+
+    def with_device_traits(signature: Signature) -> Signature:
+        ops, runner = needed[signature.name].ops, runners[signature.name]
+        if XLA_LAUNCH in ops:
+            signature = replace(signature, trace=lambda inputs: tracer.trace(uncompiled().session, runner, inputs))
+        is_slow = any(_COMPILED.fullmatch(op) or (gpu and _AUTOTUNED.fullmatch(op)) for op in ops)
+        return replace(signature, slow_on_new_shapes=is_slow)
+
     signatures = tuple(
-        _signature(name, definitions[name], runners[name], model, graph, needed[name], lost, limits) for name in names
+        with_device_traits(_signature(name, definitions[name], runners[name], model, graph, needed[name], lost, limits))
+        for name in names
     )
     for runner in runners.values():
         runner.prepare()  # It refuses an op that has no kernel, even if no trial run gets as far as that op.
@@ -172,6 +193,9 @@ def _signature(
         state_used=needed.used,
         uncomputable=dict(_uncomputable(runner, graph, lost)) if suspect else {},
         suggested_inputs={key: np.maximum(sizes, 1) for key, sizes in dense_shapes.items() if sizes},
+        narrowest_float=next(
+            (t.name for t in (tf.bfloat16, tf.float16) if t.as_datatype_enum in needed.types), "float32"
+        ),
         native_limits=(*export_limits, *_signature_limits(definition, inputs, outputs)),
         keeps_declared_shapes=True,
         parameters={keys.SIGNATURE: name},

@@ -10,6 +10,7 @@ from typing import Any
 
 from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, upstream
 from model_repository_tools.formats.savedmodel.branches import Branches, Scalar
+from model_repository_tools.row_check.savedmodel.tracer import must_compile
 
 
 class _Effect(enum.Enum):
@@ -35,6 +36,8 @@ _MAY_IGNORE_VALUES = re.compile(r"ShapeN?|Size|Rank|(Zeros|Ones)Like|\w*(If|Case
 _RUNS_ON_ITS_INPUTS = re.compile(r"(Stateless)?(If|Case)|(Stateful)?PartitionedCall")
 # Ignored as state: Keras advances this random seed even in inference, where dropout is off.
 _KERAS_SEED = "seed_generator_state"
+XLA_LAUNCH = "XlaLaunch"
+"""Stands among the ops for a function with `jit_compile`, which a session runs as this op."""
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
@@ -47,6 +50,8 @@ class Dependencies:
     effects: frozenset[tuple[_Effect, str]] = frozenset()
     consumed: frozenset[str] = frozenset()
     """The nodes and arguments whose outputs are taken, including those that are fed."""
+    types: frozenset[int] = frozenset()
+    """The element types that the ops compute with."""
 
     @property
     def changed(self) -> frozenset[str]:
@@ -120,11 +125,13 @@ class Graph:
     ) -> Dependencies:
         ops: set[str] = set()
         consumed: set[str] = set()
+        types: set[int] = set()
         effects: set[tuple[_Effect, str]] = set()
         used = {_state_name(node) for node in nodes.values() if _HOLDS_STATE.fullmatch(node.op)}
         variables = {name for name, node in nodes.items() if node.op in ("Variable", "VariableV2")}
         for node in nodes.values():
             ops.add(node.op)
+            types.update(node.attr[key].type for key in ("T", "DstT") if key in node.attr)
             inputs = data_inputs(node)
             consumed.update(map(node_name, inputs))
             targets = [(effect, inputs[0]) for effect in _effects_of(node.op) if inputs]
@@ -140,10 +147,11 @@ class Graph:
                 local = set(names)
                 effects.update((effect, state) for effect, state in inner.effects if state not in local)
                 used |= inner.used
-                ops |= inner.ops
+                ops |= inner.ops | ({XLA_LAUNCH} if must_compile(self._functions[name]) else set())
+                types |= inner.types
             for effect, target in targets:
                 effects.update((effect, state) for state in _state_behind(target, nodes, arguments))
-        return Dependencies(frozenset(ops), frozenset(used), frozenset(effects), frozenset(consumed))
+        return Dependencies(frozenset(ops), frozenset(used), frozenset(effects), frozenset(consumed), frozenset(types))
 
     def _scan_function(self, name: str, known: Mapping[str, Scalar | None], guess: bool | None) -> Dependencies:
         key = (name, frozenset(entry for entry in known.items() if entry[1] is not None), guess)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorflow.core.protobuf import config_pb2
 
+from model_repository_tools.backends.tensorflow_graph import all_nodes
 from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, tensor_name
 from model_repository_tools.backends.tensorflow_signature import SignatureRunner
 from model_repository_tools.row_check.facts import Op
@@ -17,6 +18,7 @@ from model_repository_tools.row_check.savedmodel.rules import is_stateful, rule
 from model_repository_tools.row_check.trace import Trace
 from tritongate_core.tensor import Arrays
 
+_MUST_COMPILE = "_XlaMustCompile"
 _ALIAS_PREFIX = re.compile(r"^(_Mkl(Native)?|Ref)")  # oneDNN's ops, and those for TensorFlow 1's variables.
 
 
@@ -33,6 +35,18 @@ def allow_inlining(graph_def: Any) -> None:
     """TensorFlow does not inline a function with device-specific implementations, such as Keras 2's LSTM and GRU."""
     for function in graph_def.library.function:
         function.attr.pop("api_implements", None)
+
+
+def must_compile(function: Any) -> bool:
+    return _MUST_COMPILE in function.attr and bool(function.attr[_MUST_COMPILE].b)
+
+
+def drop_compilation(graph_def: Any) -> None:
+    """Make the functions with `jit_compile` ordinary ones, since a trace cannot see inside what XLA compiles."""
+    for function in filter(must_compile, graph_def.library.function):
+        function.attr.pop("_noinline", None)
+    for holder in (*graph_def.library.function, *all_nodes(graph_def)):
+        holder.attr.pop(_MUST_COMPILE, None)
 
 
 def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
