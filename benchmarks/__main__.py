@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import clients, compare, cutover, fleet, memory, overload, servable
+from benchmarks import bounds, clients, compare, cutover, fleet, memory, overload, servable
 from benchmarks.workloads import WORKLOADS
 
 _FLEET = {"click": fleet.click, "columns": fleet.columns, "towers": fleet.towers, "minilm": fleet.minilm}
@@ -14,6 +14,7 @@ _PARTS = {
     "large-requests": memory.large_requests,
     "many-requests": memory.many_requests,
     "large-builds": memory.large_builds,
+    "bounds": bounds.table,
     "overload": overload.table,
     "client-start": clients.start,
     "client-encode": clients.encode,

@@ -73,12 +73,20 @@ class Budget:
         self.slots.share_among(services)
 
     def require_room(self, limit: SharedLimit, claim: "Claim", held: int, wanted: int) -> None:
-        """Stalled uploads that name no service give way, since every gRPC call has to pass through their share."""
         while not limit.has_room(claim.charged_to, held, wanted):
-            oldest, since = next(iter(self.unnamed.items()), (claim, 0))
-            if claim.charged_to != UNNAMED or oldest is claim or time.monotonic() - since < _STALLED_SECONDS:
+            other = self._upload_to_end(limit, claim, wanted) if claim.charged_to == UNNAMED else None
+            if other is None:
                 raise limit.refusal(claim.charged_to)
-            oldest.give_way()
+            other.give_way()
+
+    def _upload_to_end(self, limit: SharedLimit, claim: "Claim", wanted: int) -> "Claim | None":
+        """Every gRPC call has to pass through the unnamed share, so a stalled or larger upload there gives way."""
+        stalled_since = time.monotonic() - _STALLED_SECONDS
+        for other, since in self.unnamed.items():
+            held = other.reserved if limit is self.bytes else 1
+            if other is not claim and held and (since <= stalled_since or held > wanted):
+                return other
+        return None
 
 
 class Claim:

@@ -9,9 +9,10 @@ from gateway.dispatch.admission import TokenProof
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import ServiceRef
 from gateway.protocols.eas_auth import HASH_COST, EasCredential
-from gateway.protocols.exchange import Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import Exchange, Reply
 from tritongate_core.compare.answers import Answer
 from tritongate_core.compare.replies import RawReply
 from tritongate_core.errors import CallError
@@ -77,7 +78,7 @@ class Call:
     async def body(self) -> bytes:
         body = await self.exchange.body()
         if self.signature and self.signature.signed:
-            await offload_if_large(len(body) * HASH_COST, self.signature.check_body, body)
+            await offload(len(body) * HASH_COST, 0, self.signature.check_body, body)
             self.signature.signed = False
         return body
 

@@ -9,17 +9,17 @@ from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
+from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.call import DISCOVERY, Call, Decoded, Inference, ProtocolHandler, ReplyReader, Weights
 from gateway.protocols.eas_auth import EasCredential
 from gateway.protocols.eas_routes import PREDICT, EasRoutes, names_of, split_path
-from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, encode_reply, unpack
 from tritongate_core import errors
 from tritongate_core.compare import replies
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
 from tritongate_core.manifest import Policy, TensorSpec
-from tritongate_core.tensor import size_of
-from tritongate_core.wire import compression
+from tritongate_core.wire import compression, parse_cost
 from tritongate_core.wire.eas import EasRequest, tf_body
 from tritongate_core.wire.eas.bodies import BODIES
 
@@ -61,20 +61,21 @@ class EasHandler(ProtocolHandler):
             self._routes.find(call.names[0])
             return discovery_reply(exchange)
         service, body = context.service, await call.body()
-        policy, body_format = service.policy, BODIES[service.policy.eas_body]
-        codec = policy.decompressor or body_format.own_codec
-        cost = len(body) * (compression.max_ratio(codec) if codec else 1)
-        request = await offload_if_large(cost, _decode, service, body if call.runs_model else b"", exchange.body_limit)
+        policy, request = service.policy, None
+        if body and call.runs_model:
+            request = await _decode(context, body, exchange.body_limit)
         if request is None:
             query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
             return _describe(service, query.get("signature_name", ""))
 
+        asked = request._replace(inputs={})
+
         async def encode(outputs: Tensors) -> Reply:
-            reply = await offload_if_large(size_of(outputs), body_format.encode_response, outputs, request)
+            reply = await encode_reply(exchange.body_limit, *work_on(outputs), _encode, policy.eas_body, outputs, asked)
             if not policy.compressor:
                 return Reply(200, BINARY, reply)
             cost = len(reply) * _COMPRESS_COST
-            reply, headers = await offload_if_large(cost, compression.compress, policy.compressor, reply)
+            reply, headers = await offload(cost, 0, compression.compress, policy.compressor, reply)
             return Reply(200, BINARY, reply, headers=headers)
 
         return Decoded([Inference(request.signature, request.inputs, request.output_filter)], encode)
@@ -99,28 +100,36 @@ def discovery_reply(exchange: Exchange) -> Reply:
     return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
 
 
-def _decode(service: Service, body: bytes, limit: int) -> EasRequest | None:
-    """Returns None for an empty body, which asks for the service's description."""
+async def _decode(context: RequestContext, body: bytes, limit: int) -> EasRequest | None:
+    """Returns None if the body unpacks to nothing, which asks for the service's description."""
+    service = context.service
     body_format = BODIES[service.policy.eas_body]
     codec = service.policy.decompressor or body_format.own_codec
     try:
-        if codec and body:
-            body = compression.decompress(codec, body, limit)
-        if not body:
+        if codec and not (body := await unpack(context, codec, body, limit)):
             return None
-        if body_format.by_position:
-            signature = service.signature("")
-            request = body_format.decode_request(body, list(signature.inputs), list(signature.outputs))
-        else:
-            request = body_format.decode_request(body, (), ())
-            signature = service.signature(request.signature)
-        if not request.inputs and not all(spec.optional for spec in signature.inputs.values()):
-            raise InvalidArgumentError(f"the body holds no inputs: expected {errors.quote_all(signature.inputs)}")
+        return await offload(len(body), parse_cost.of_protobuf(body_format.schema, body), _read, service, body)
     except InvalidArgumentError as error:
         # A body does not state its format, so one of another format can cause any of these errors.
         packing = f", plain or packed with {codec}" if codec else ", not compressed"
         raise InvalidArgumentError(f"{error}. This service takes {body_format.title}{packing}") from None
+
+
+def _read(service: Service, body: bytes) -> EasRequest:
+    body_format = BODIES[service.policy.eas_body]
+    if body_format.by_position:
+        signature = service.signature("")
+        request = body_format.decode_request(body, list(signature.inputs), list(signature.outputs))
+    else:
+        request = body_format.decode_request(body, (), ())
+        signature = service.signature(request.signature)
+    if not request.inputs and not all(spec.optional for spec in signature.inputs.values()):
+        raise InvalidArgumentError(f"the body holds no inputs: expected {errors.quote_all(signature.inputs)}")
     return request
+
+
+def _encode(body_format: str, outputs: Tensors, request: EasRequest) -> bytes:
+    return BODIES[body_format].encode_response(outputs, request)
 
 
 def _describe(service: Service, name: str) -> Reply:

@@ -7,20 +7,20 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
 from gateway.dispatch.admission import matches_token
 from gateway.dispatch.budget import Budget
 from gateway.dispatch.context import LARGE_BYTES, RequestContext, TraceHeaders
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service
 from tritongate_core.compare.replies import RawReply
-from tritongate_core.errors import AbandonedError, TooLargeError
+from tritongate_core.errors import AbandonedError, ReplyTooLargeError, TooLargeError
+from tritongate_core.wire import compression
 
 Headers = Sequence[tuple[bytes, bytes]]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 TEXT = b"text/plain; charset=utf-8"
 JSON = b"application/json"
@@ -31,6 +31,7 @@ JSON_EXPANSION = 8
 DEFAULT_DEADLINE_SECONDS = 60
 """It applies until the request is bound to a service, which has its own deadline."""
 _DISCARD_SECONDS = 10
+_UNPACK_STEP = 4
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")
 
@@ -107,8 +108,6 @@ class Exchange:
         """`prefix` is the size of gRPC's length prefix, if there is one. It is returned as part of the body."""
         if self.body_complete:
             return self.kept_body
-        if b"upgrade" in self.headers and b"content-length" not in self.headers and self.scope["method"] != "POST":
-            return b""  # The listener would wait for the upgraded connection's bytes.
         chunks = []
         expected, size = int(self.headers.get(b"content-length", 0)), 0
         while not self.body_complete:
@@ -126,7 +125,7 @@ class Exchange:
                 expected = max(expected, size, prefix and prefix + int.from_bytes(chunks[0][1:prefix]))
         if size - prefix > self.body_limit:
             self._require_fit(size - prefix)
-        body = await asyncio.to_thread(b"".join, chunks) if size > 4 * LARGE_BYTES else b"".join(chunks)
+        body = await offload(size // 4, 0, b"".join, chunks) if len(chunks) > 1 else chunks[0]
         if self.keeps_body:
             self.kept_body = body
         return body
@@ -179,6 +178,30 @@ def _trace_headers(headers: Mapping[bytes, bytes]) -> TraceHeaders:
     return (*trace, ("tracestate", state.decode())) if _TRACESTATE.fullmatch(state) else trace
 
 
-async def offload_if_large(size: int, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
-    """Run `function` in a thread if it handles many bytes, so that it does not block other requests."""
-    return await asyncio.to_thread(function, *args, **kwargs) if size > LARGE_BYTES else function(*args, **kwargs)
+async def unpack(context: RequestContext, codec: str, body: bytes, limit: int) -> bytes:
+    """Decompress a body. Its size is unknown until then, so room for it is reserved in growing steps."""
+    held, room = context.reserved, min(max(LARGE_BYTES, _UNPACK_STEP * len(body)), limit)
+    while True:
+        if room > LARGE_BYTES:
+            context.reserve(held + room)
+        try:
+            plain = await offload(room, 0, compression.decompress, codec, body, room)
+            break
+        except TooLargeError:
+            if room == limit:
+                raise
+            room = min(room * _UNPACK_STEP, limit)
+    context.resize(held)
+    context.reserve(held + len(plain))
+    return plain
+
+
+async def encode_reply(limit: int, size: int, values: int, write: Callable[..., bytes], *args: Any) -> bytes:
+    """`offload`, for a function that writes a reply's body, which may be far larger than its tensors were."""
+    return await offload(size, values, _write_within, limit, write, *args)
+
+
+def _write_within(limit: int, write: Callable[..., bytes], *args: Any) -> bytes:
+    if len(body := write(*args)) > limit:
+        raise ReplyTooLargeError
+    return body

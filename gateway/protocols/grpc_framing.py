@@ -1,25 +1,19 @@
 """gRPC's unary calls over plain HTTP/2: a 5-byte prefix on each message, and the status in trailers."""
 
-import asyncio
 import re
-from typing import TypeVar
 from urllib.parse import quote_from_bytes
 
-from google.protobuf.message import Message
 from grpc import StatusCode
 
-from gateway.protocols.exchange import Exchange, Headers, Reply, offload_if_large
+from gateway.protocols.exchange import Exchange, Headers, Reply, unpack
 from tritongate_core import errors
 from tritongate_core.errors import CallError, InvalidArgumentError, UnimplementedError, quote
-from tritongate_core.wire import compression
 from tritongate_core.wire.grpc_frames import CODECS, PREFIX_BYTES, holds_one_message
-from tritongate_core.wire.tf_serving.grpc_codec import parse
 
 CONTENT_TYPE = b"application/grpc"
 MAX_QUERY_BYTES = 1 << 16
 """The size limit for a request that carries only names."""
 
-_M = TypeVar("_M", bound=Message)
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -34,7 +28,7 @@ _CODES = {
     501: StatusCode.UNIMPLEMENTED,
     503: StatusCode.UNAVAILABLE,
 }
-_OK = ((b"grpc-status", b"0"),)
+OK = ((b"grpc-status", b"0"),)
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _MAX_MESSAGE_BYTES = 2000  # Before escaping. Clients turn long trailers into RESOURCE_EXHAUSTED.
@@ -57,21 +51,11 @@ async def receive(exchange: Exchange) -> bytes:
     encoding = exchange.headers.get(b"grpc-encoding", b"").decode("latin-1")
     if encoding not in CODECS:
         raise UnimplementedError(f"the compression {quote(encoding)} is unknown; use gzip or deflate")
-    message = await asyncio.to_thread(
-        compression.decompress, CODECS[encoding], body[PREFIX_BYTES:], exchange.body_limit
-    )
-    exchange.context.reserve(len(message))
-    return message
-
-
-async def receive_as(kind: type[_M], exchange: Exchange, limit: int | None = None) -> _M:
-    exchange.body_limit = min(exchange.body_limit, limit or exchange.body_limit)
-    message = await receive(exchange)
-    return await offload_if_large(len(message), parse, kind, message)
+    return await unpack(exchange.context, CODECS[encoding], body[PREFIX_BYTES:], exchange.body_limit)
 
 
 def reply(message: bytes) -> Reply:
-    return Reply(200, CONTENT_TYPE, len(message).to_bytes(PREFIX_BYTES) + message, _OK)
+    return Reply(200, CONTENT_TYPE, len(message).to_bytes(PREFIX_BYTES) + message, OK)
 
 
 def error_reply(error: CallError) -> Reply:

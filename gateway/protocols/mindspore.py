@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gateway.dispatch.context import RequestContext
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import grpc_framing
 from gateway.protocols.call import Call, Decoded, Inference, ProtocolHandler, ReplyReader
-from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, encode_reply
 from tritongate_core import errors
 from tritongate_core.compare import replies
 from tritongate_core.contract import rows
 from tritongate_core.contract.rows import Failure
 from tritongate_core.errors import CallError, InvalidArgumentError, NotServedError, quote, quote_all
 from tritongate_core.manifest import Policy, own_methods
+from tritongate_core.wire import parse_cost
+from tritongate_core.wire.generated import mindspore_pb2
 from tritongate_core.wire.mindspore import grpc_codec, rest_codec
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec
 from tritongate_core.wire.mindspore.instances import Instance
@@ -26,6 +29,7 @@ _CODES = {**dict.fromkeys((400, 404, 405, 413), rows.INVALID_INPUT), 503: rows.N
 INSTANCE_FAILED = 422  # The status in metrics and logs of a request in which some instances failed.
 _VERSION = re.compile(r"version.([^/]*)|version$")
 _NUMBER = re.compile(r"\+?([0-9]{1,20})")
+_INSTANCES_COST = 16  # Reading small instances takes this many times as long as copying their bytes.
 _VALUE_OVERHEAD_BYTES = 256  # Encoding a value has a fixed cost, about that of this many more bytes.
 
 Answers = Sequence[Instance | Failure]
@@ -43,15 +47,18 @@ class MindSporeGrpcHandler(ProtocolHandler):
 
     async def identify(self, call: Call) -> None:
         message = await grpc_framing.receive(call.exchange)
-        request = await offload_if_large(len(message), grpc_codec.MindSporeRequest, message)
+        values = parse_cost.of_protobuf(mindspore_pb2.PredictRequest, message)
+        request = await offload(len(message), values, grpc_codec.MindSporeRequest, message)
         _set_target(call, request.spec)
-        call.parsed = request, len(message)
+        call.parsed = request, len(message), values
 
     async def decode(self, call: Call, context: RequestContext) -> Decoded:
-        request, size = call.take_parsed()
+        request, size, values = call.take_parsed()
         spec = request.spec
-        instances = await offload_if_large(size * 16, request.instances, _input_names(context.service, spec))
-        return _decoded(spec, instances, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
+        instances = await offload(
+            size * _INSTANCES_COST, values, request.instances, _input_names(context.service, spec)
+        )
+        return _decoded(call, instances, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
 
     def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving reports errors in the message, under the status OK, once it has parsed the request."""
@@ -78,8 +85,8 @@ class MindSporeRestHandler(ProtocolHandler):
         spec = call.echoed
         names, body = _input_names(context.service, spec), await call.body()
         context.reserve(cost := len(body) * JSON_EXPANSION)
-        instances = await offload_if_large(cost, rest_codec.decode_request, body, spec, names)
-        return _decoded(spec, instances, rest_codec.encode_reply, partial(Reply, 200, JSON))
+        instances = await offload(cost, parse_cost.of_json(body), rest_codec.decode_request, body, spec, names)
+        return _decoded(call, instances, rest_codec.encode_reply, partial(Reply, 200, JSON))
 
     def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving answers 200 to everything. It has no tokens, so the 401 is our addition."""
@@ -104,7 +111,7 @@ def _input_names(service: Service, spec: ServableSpec) -> Sequence[str]:
 
 
 def _decoded(
-    spec: ServableSpec, instances: Sequence[Instance], write: Callable[[Answers], bytes], wrap: Callable[[bytes], Reply]
+    call: Call, instances: Sequence[Instance], write: Callable[[Answers], bytes], wrap: Callable[[bytes], Reply]
 ) -> Decoded:
     async def encode(answers: Answers) -> Reply:
         size, failure = 0, None
@@ -113,12 +120,13 @@ def _decoded(
                 failure = answer
             else:
                 size += sum([len(value.data) + _VALUE_OVERHEAD_BYTES for value in answer.values()])
-        reply = wrap(await offload_if_large(size, write, answers))
+        values = size // JSON_EXPANSION if write is rest_codec.encode_reply else 0
+        reply = wrap(await encode_reply(call.exchange.body_limit, size, values, write, answers))
         if failure:
             reply.outcome, reply.error = INSTANCE_FAILED, failure.text
         return reply
 
-    return Decoded([Inference(spec.method, {}, instances=instances)], encode)
+    return Decoded([Inference(call.echoed.method, {}, instances=instances)], encode)
 
 
 def _failure(call: Call, error: CallError) -> Failure:

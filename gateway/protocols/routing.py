@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gateway.dispatch.catalog import Catalog
-from gateway.protocols import eas, eas_routes, eas_tf_serving, grpc_framing, mindspore, tf_serving_rest
+from gateway.protocols import eas, eas_routes, eas_tf_serving, grpc_framing, mindspore, reflection, tf_serving_rest
 from gateway.protocols.call import ProtocolHandler
 from gateway.protocols.exchange import Exchange
 from gateway.protocols.tf_serving_grpc import TfServingGrpcHandler
@@ -11,14 +11,17 @@ from tritongate_core.wire.mindspore.grpc_codec import PREDICT as MINDSPORE_PREDI
 
 
 class Router:
-    def __init__(self, catalog: Catalog, own_grpc_routes: Mapping[str, ProtocolHandler], *, cors: bool) -> None:
+    def __init__(
+        self, catalog: Catalog, own_grpc_routes: Mapping[str, ProtocolHandler], *, cors: bool, tensor_content: bool
+    ) -> None:
         """`own_grpc_routes` are the server's own, by path. `cors` lets web pages call TensorFlow Serving's REST API."""
         self._eas = eas.EasHandler(catalog)
         self._hosted_tf_serving = eas_tf_serving.HostedTfServingHandler(catalog, cors=cors)
         self._tf_serving_rest = tf_serving_rest.TfServingRestHandler(catalog, cors=cors)
-        self._tf_serving_grpc = TfServingGrpcHandler(catalog)
+        self._tf_serving_grpc = TfServingGrpcHandler(catalog, tensor_content=tensor_content)
         self._mindspore_rest = mindspore.MindSporeRestHandler(catalog)
         self._grpc_routes = {MINDSPORE_PREDICT: mindspore.MindSporeGrpcHandler(catalog), **own_grpc_routes}
+        self._grpc_routes |= dict.fromkeys(reflection.PATHS, reflection.ReflectionHandler(catalog))
 
     def handler_for(self, exchange: Exchange) -> ProtocolHandler:
         path = exchange.scope["path"]

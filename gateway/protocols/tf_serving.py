@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.call import Call, Inference, ProtocolHandler
-from gateway.protocols.exchange import offload_if_large
 from tritongate_core.errors import InvalidArgumentError, TooLargeError, UnknownSignatureError, quote, quote_all
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.strings import pack_strings
@@ -52,11 +52,13 @@ def model_name(service: Service) -> str:
     return service.policy.model_name or service.name
 
 
-async def examples_inference(service: Service, call: str, signature: str, examples: Examples, limit: int) -> Inference:
+async def examples_inference(
+    request: RequestContext, call: str, signature: str, examples: Examples, limit: int
+) -> Inference:
     """`call` is "Classify" or "Regress"."""
     signature, known = signature or DEFAULT_SIGNATURE, _OUTPUTS[call]
     try:
-        served = service.signature(signature)
+        served = request.service.signature(signature)
     except UnknownSignatureError as error:  # Only Predict has a code of its own for this.
         raise InvalidArgumentError(str(error)) from None
     names = [name for name in known if name in served.outputs]
@@ -72,9 +74,14 @@ async def examples_inference(service: Service, call: str, signature: str, exampl
         raise InvalidArgumentError("the input is empty; send at least one example")
     if (repeated := len(context) * len(items)) > limit:
         raise TooLargeError("with its context in every example, the request is past the size limit; send fewer")
-    # Concatenating two serialized protobuf messages merges them.
-    data = await offload_if_large(repeated + 64 * len(items), pack_strings, (context + item for item in items))
+    request.reserve(request.reserved + repeated)
+    data = await offload(repeated, len(items), _with_context, context, items)
     return Inference(signature, {"inputs": Tensor(STRING, (len(items),), data)}, names)
+
+
+def _with_context(context: bytes, examples: Sequence[bytes]) -> bytes:
+    """Concatenating two serialized protobuf messages merges them."""
+    return pack_strings([context + example for example in examples])
 
 
 def classes_of(tensors: Tensors, examples: int) -> tuple[NDArray[Any], NDArray[np.float32]]:

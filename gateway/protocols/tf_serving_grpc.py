@@ -1,35 +1,41 @@
 """TensorFlow Serving's PredictionService and ModelService."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.context import LARGE_BYTES, RequestContext
 from gateway.dispatch.inference import Tensors
+from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import grpc_framing, tf_serving
 from gateway.protocols.call import Call, Decoded, Inference, ReplyReader
-from gateway.protocols.exchange import Exchange, Reply, offload_if_large
+from gateway.protocols.exchange import Exchange, Reply, encode_reply
 from tritongate_core.compare import replies
 from tritongate_core.errors import CallError, InvalidArgumentError, TooLargeError, UnimplementedError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy
-from tritongate_core.tensor import check_names, size_of
-from tritongate_core.wire import tensor_proto
+from tritongate_core.tensor import size_of
+from tritongate_core.wire import parse_cost, tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2 as pb
 from tritongate_core.wire.tf_serving import grpc_codec
-from tritongate_core.wire.tf_serving.grpc_codec import ModelSpec, examples_of, parse
+from tritongate_core.wire.tf_serving.grpc_codec import ExamplesRequest, ModelSpec, parse, read_examples_request
 
 _METADATA, _STATUS = "GetModelMetadata", "GetModelStatus"
-_PARSERS: dict[str, Callable[[bytes], Any]] = {
-    "/tensorflow.serving.PredictionService/Predict": grpc_codec.TfServingRequest,
-    "/tensorflow.serving.PredictionService/Classify": partial(parse, pb.ExamplesRequest),
-    "/tensorflow.serving.PredictionService/Regress": partial(parse, pb.ExamplesRequest),
-    "/tensorflow.serving.PredictionService/MultiInference": partial(parse, pb.MultiInferenceRequest),
-    f"/tensorflow.serving.PredictionService/{_METADATA}": partial(parse, pb.MetadataRequest),
-    f"/tensorflow.serving.ModelService/{_STATUS}": partial(parse, pb.StatusRequest),
+_PREDICTION = "/tensorflow.serving.PredictionService/"
+_CALLS: dict[str, tuple[type[Any], Callable[[bytes], Any]]] = {
+    f"{_PREDICTION}Predict": (pb.PredictRequest, grpc_codec.TfServingRequest),
+    f"{_PREDICTION}Classify": (pb.ExamplesRequest, partial(read_examples_request, pb.ExamplesRequest)),
+    f"{_PREDICTION}Regress": (pb.ExamplesRequest, partial(read_examples_request, pb.ExamplesRequest)),
+    f"{_PREDICTION}MultiInference": (
+        pb.MultiInferenceRequest,
+        partial(read_examples_request, pb.MultiInferenceRequest),
+    ),
+    f"{_PREDICTION}{_METADATA}": (pb.MetadataRequest, partial(parse, pb.MetadataRequest)),
+    f"/tensorflow.serving.ModelService/{_STATUS}": (pb.StatusRequest, partial(parse, pb.StatusRequest)),
 }
+"""Each call's schema, and the function that reads its request."""
 _TASKS = {"tensorflow/serving/classify": "Classify", "tensorflow/serving/regress": "Regress"}
 _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
@@ -39,32 +45,38 @@ _VALUE_COST = 256  # Writing one class or value takes about as long as copying t
 class TfServingGrpcHandler(tf_serving.TfServingBase):
     name = "tf_serving_grpc"
 
+    def __init__(self, catalog: Catalog, *, tensor_content: bool) -> None:
+        super().__init__(catalog)
+        self._typed = not tensor_content
+
     def names_service_in_body(self, exchange: Exchange) -> bool:
-        return exchange.scope["path"] in _PARSERS
+        return exchange.scope["path"] in _CALLS
 
     async def identify(self, call: Call) -> None:
         exchange = call.exchange
         path = exchange.scope["path"]
-        if path not in _PARSERS:
-            served = ", ".join(known.rpartition("/")[2] for known in _PARSERS)
+        if path not in _CALLS:
+            served = ", ".join(known.rpartition("/")[2] for known in _CALLS)
             raise UnimplementedError(f"the call {quote(path)} is not served; use one of {served}")
         action = path.rpartition("/")[2]
         if is_query := action in (_METADATA, _STATUS):
             exchange.body_limit = min(exchange.body_limit, grpc_framing.MAX_QUERY_BYTES)
         message = await grpc_framing.receive(exchange)
-        request = await offload_if_large(len(message), _PARSERS[path], message)
-        spec = _spec_of(action, request)
+        schema, read = _CALLS[path]
+        values = parse_cost.of_protobuf(schema, message)
+        request = await offload(len(message), values, read, message)
+        spec = ModelSpec.of(request.model_spec) if is_query else request.spec
         if not spec.name:
             raise InvalidArgumentError("the request names no model; set model_spec.name")
         # TensorFlow Serving ignores a label in a status call.
         ref = ServiceRef(spec.name, spec.version, None if action == _STATUS else spec.label)
         self._set_target(call, ref, action, runs_model=not is_query)
-        call.parsed = request, len(message)
+        call.parsed = request, len(message), values
 
     async def decode(self, call: Call, context: RequestContext) -> Decoded | Reply:
-        (request, size), limit = call.take_parsed(), call.exchange.body_limit
+        (request, size, values), limit = call.take_parsed(), call.exchange.body_limit
         if call.action == "Predict":
-            return await _decode_predict(request, size, context, limit)
+            return await _decode_predict(request, size, values, context, limit, typed=self._typed)
         if call.action == _METADATA:
             return grpc_framing.reply(_metadata(request, context.service))
         if call.action == _STATUS:
@@ -86,50 +98,42 @@ class TfServingGrpcHandler(tf_serving.TfServingBase):
         return partial(replies.read_tf_serving_grpc, call=call.action, limit=limit)
 
 
-def _spec_of(action: str, request: Any) -> ModelSpec:
-    if action == "Predict":
-        spec: ModelSpec = request.spec
-        return spec
-    if action != "MultiInference":
-        return ModelSpec.of(request.model_spec)
-    check_names(len(request.tasks))
-    if not request.tasks:
-        raise InvalidArgumentError("the request has no task; add one")
-    return ModelSpec.of(request.tasks[0].model_spec)
-
-
 async def _decode_predict(
-    request: grpc_codec.TfServingRequest, size: int, context: RequestContext, limit: int
+    request: grpc_codec.TfServingRequest, size: int, values: int, context: RequestContext, limit: int, *, typed: bool
 ) -> Decoded:
     inputs, output_filter = None, request.output_filter
     if size <= LARGE_BYTES:
         with contextlib.suppress(TooLargeError):
             inputs = request.inputs(min(LARGE_BYTES, limit))
     if inputs is None:  # The message is large, or expands to large tensors.
-        if (expanded := request.least_size()) <= limit:
-            context.reserve(expanded)
-        inputs = await asyncio.to_thread(request.inputs, limit)
+        expanded, strings = await offload(size, values, request.expansion)
+        if expanded > limit:
+            raise TooLargeError(f"the inputs unpack to {expanded} bytes, past --max-body-mb; send fewer rows at a time")
+        context.reserve(expanded)
+        inputs = await offload(max(size, expanded), values + strings, request.inputs, limit)
     if len(output_filter) > 1 and len(set(output_filter)) < len(output_filter):
         raise InvalidArgumentError("output_filter names an output twice; name each once")
     signature = request.spec.signature or DEFAULT_SIGNATURE
 
     async def encode(outputs: Tensors) -> Reply:
         spec = _answered_by(context, signature)
-        return grpc_framing.reply(await offload_if_large(size_of(outputs), grpc_codec.encode_response, spec, outputs))
+        return grpc_framing.reply(
+            await encode_reply(limit, *work_on(outputs), grpc_codec.encode_response, spec, outputs, typed)
+        )
 
     return Decoded([Inference(signature, inputs, output_filter)], encode)
 
 
-async def _decode_examples(action: str, request: Any, context: RequestContext, limit: int) -> Decoded:
+async def _decode_examples(action: str, request: ExamplesRequest, context: RequestContext, limit: int) -> Decoded:
     """Classify and Regress are a MultiInference of one task, with a reply of their own."""
     if action == "MultiInference":
-        tasks = _read_tasks(request, _spec_of(action, request).name)
+        tasks = _read_tasks(request)
     else:
-        tasks = {request.model_spec.signature_name or DEFAULT_SIGNATURE: action}
-    examples = examples_of(request.input)
+        tasks = {request.spec.signature or DEFAULT_SIGNATURE: action}
+    examples = request.examples
     count = len(examples[1])
     inferences = [
-        await tf_serving.examples_inference(context.service, kind, signature, examples, limit)
+        await tf_serving.examples_inference(context, kind, signature, examples, limit)
         for signature, kind in tasks.items()
     ]
 
@@ -138,21 +142,23 @@ async def _decode_examples(action: str, request: Any, context: RequestContext, l
             (_answered_by(context, name), kind, out) for (name, kind), out in zip(tasks.items(), results, strict=True)
         ]
         cost = _VALUE_COST * sum(map(size_of, results)) // 4
-        return grpc_framing.reply(await offload_if_large(cost, _encode_examples, action, done, count))
+        return grpc_framing.reply(
+            await encode_reply(limit, cost, cost // _VALUE_COST, _encode_examples, action, done, count)
+        )
 
     return Decoded(inferences, encode)
 
 
-def _read_tasks(request: pb.MultiInferenceRequest, service: str) -> dict[str, str]:
+def _read_tasks(request: ExamplesRequest) -> dict[str, str]:
     """Whether each signature is to "Classify" or to "Regress"."""
     tasks: dict[str, str] = {}
-    for task in request.tasks:
-        signature = task.model_spec.signature_name or DEFAULT_SIGNATURE
-        if task.model_spec.name != service or signature in tasks:
+    for spec, method in request.tasks:
+        signature = spec.signature or DEFAULT_SIGNATURE
+        if spec.name != request.spec.name or signature in tasks:
             raise InvalidArgumentError("expected every task to name the same model, and each a signature of its own")
-        if task.method_name not in _TASKS:
-            raise UnimplementedError(f"expected method_name {' or '.join(_TASKS)}, got {quote(task.method_name)}")
-        tasks[signature] = _TASKS[task.method_name]
+        if method not in _TASKS:
+            raise UnimplementedError(f"expected method_name {' or '.join(_TASKS)}, got {quote(method)}")
+        tasks[signature] = _TASKS[method]
     return tasks
 
 

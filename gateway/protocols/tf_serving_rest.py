@@ -1,6 +1,5 @@
 """TensorFlow Serving's REST API."""
 
-import asyncio
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -10,15 +9,16 @@ from urllib.parse import unquote
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
+from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import tf_serving
 from gateway.protocols.call import PREFLIGHT, Call, Decoded, Inference, ReplyReader
-from gateway.protocols.exchange import JSON, JSON_EXPANSION, Reply, offload_if_large
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Reply, encode_reply, unpack
 from tritongate_core.compare import replies
 from tritongate_core.errors import CallError, InvalidArgumentError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy, TensorSpec
-from tritongate_core.tensor import Tensor, size_of
-from tritongate_core.wire import compression, tensor_proto
+from tritongate_core.tensor import OBJECT_BYTES, Tensor
+from tritongate_core.wire import parse_cost, tensor_proto
 from tritongate_core.wire.tf_serving import rest_codec
 from tritongate_core.wire.tf_serving.rest_codec import dumps, to_json_value
 
@@ -62,20 +62,23 @@ class TfServingRestHandler(tf_serving.TfServingBase):
             return self._reply(dumps(_status(self._versions(context)) if is_status else _metadata(context.service)))
         body, limit = await call.body(), call.exchange.body_limit
         if call.exchange.headers.get(b"content-encoding", b"").lower() == b"gzip":
-            body = await asyncio.to_thread(compression.decompress, "gzip", body, limit)
+            body = await unpack(context, "gzip", body, limit)
         context.reserve(cost := len(body) * JSON_EXPANSION)
+        values = parse_cost.of_json(body)
         if call.action == ":predict":
-            signature, inputs, by_row = await offload_if_large(cost, _read_predict, body, context.service)
+            signature, inputs, by_row = await offload(cost, values, _read_predict, body, context.service)
             inference = Inference(signature or DEFAULT_SIGNATURE, inputs)
             write, cost_factor = partial(rest_codec.encode_outputs, by_row=by_row), JSON_EXPANSION
         else:
-            signature, examples = await offload_if_large(cost, _read_examples, body)
+            signature, examples = await offload(cost, values, _read_examples, body)
             kind = call.action[1:].title()
-            inference = await tf_serving.examples_inference(context.service, kind, signature, examples, limit)
+            inference = await tf_serving.examples_inference(context, kind, signature, examples, limit)
             write, cost_factor = partial(_encode_examples, kind, len(examples[1])), _EXAMPLES_COST
 
         async def encode(outputs: Tensors) -> Reply:
-            return self._reply(await offload_if_large(size_of(outputs) * cost_factor, write, outputs))
+            size, strings = work_on(outputs)
+            cost = size * cost_factor
+            return self._reply(await encode_reply(limit, cost, strings + cost // OBJECT_BYTES, write, outputs))
 
         return Decoded([inference], encode)
 

@@ -57,7 +57,8 @@ class App:
             self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
         health = status.GrpcHealthHandler(catalog, self._probes)
 
-        router, runner = Router(catalog, {status.GRPC_HEALTH_PATH: health}, cors=settings.cors), Runner(counts)
+        own_routes, runner = {status.GRPC_HEALTH_PATH: health}, Runner(counts)
+        router = Router(catalog, own_routes, cors=settings.cors, tensor_content=settings.tensor_content)
         self._admission = Admission(catalog, settings.token_checker())
         self._cutover = Cutover(OurModels(dispatcher, runner), Comparisons(dispatcher, counts, recorder), counts)
         self._review = Review(self._cutover, catalog, counts)

@@ -19,6 +19,8 @@ MAX_CONNECTIONS = 16384
 
 _HANDSHAKE_SECONDS = 30
 _IDLE_SECONDS = 3600  # The EAS SDKs keep connections in a pool, and some treat a closed one as a failed call.
+_FLUSH_SECONDS = 60
+_BUFFER_BYTES = 1 << 20
 _SPARE_FILES = 256
 _TLS = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3"
 
@@ -75,6 +77,16 @@ def config(host: str, ports: Sequence[int], settings: WorkerSettings, tls: Path 
     http = chain["filters"][-1]["typed_config"]
     _refuse_undecodable_paths(http)
     http["common_http_protocol_options"] = {"idle_timeout": f"{_IDLE_SECONDS}s"}
+    if age := settings.max_connection_age_ms:
+        # As gRPC's own servers do, it varies the age, so that clients do not all connect anew at once.
+        limits = {"max_connection_duration": f"{age / 1000:.3f}s", "max_connection_duration_jitter": {"value": 10}}
+        http["common_http_protocol_options"] |= limits
+        http["http1_safe_max_connection_duration"] = True  # An HTTP/1.1 connection is then closed only with a reply.
+    # Envoy buffers this much of each gRPC call by itself, where the budget cannot see it.
+    http["http2_protocol_options"] = {"initial_stream_window_size": _BUFFER_BYTES}
+    listener["per_connection_buffer_limit_bytes"] = _BUFFER_BYTES
+    # After a reply's last byte has been handed over, Envoy by default gives a closing connection only 1 s to take it.
+    http["delayed_close_timeout"] = http["stream_flush_timeout"] = f"{_FLUSH_SECONDS}s"
     http["stream_idle_timeout"] = "3600s"  # Each service's own deadline ends its requests.
     http["server_header_transformation"] = "APPEND_IF_ABSENT"  # An old server's reply keeps its own.
     return envoy

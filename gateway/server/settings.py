@@ -43,6 +43,9 @@ class WorkerSettings:
     """A second path for /metrics, for scrapers that were set up for TensorFlow Serving."""
     cors: bool = False
     """Whether TensorFlow Serving's REST replies carry CORS headers."""
+    tensor_content: bool = False
+    """Whether TensorFlow Serving's gRPC replies hold their values in tensor_content."""
+    max_connection_age_ms: int | None = None
     access_log: str | None = None
     """A file to append to, or "-" for standard output."""
     record: str | None = None

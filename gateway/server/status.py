@@ -14,6 +14,7 @@ from gateway.protocols.call import Call, ProtocolHandler
 from gateway.protocols.exchange import JSON, TEXT, Reply
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
+from tritongate_core.wire.tf_serving.grpc_codec import parse
 
 GRPC_HEALTH_PATH = "/grpc.health.v1.Health/Check"
 
@@ -71,7 +72,8 @@ class GrpcHealthHandler(ProtocolHandler):
         call.names = ()
 
     async def decode(self, call: Call, _context: RequestContext) -> Reply:
-        name = (await grpc_framing.receive_as(HealthRequest, call.exchange, grpc_framing.MAX_QUERY_BYTES)).service
+        call.exchange.body_limit = grpc_framing.MAX_QUERY_BYTES
+        name = parse(HealthRequest, await grpc_framing.receive(call.exchange)).service
         serving = self._probes.is_ready() if name in _WHOLE_SERVER else self._is_serving(name)
         status = HealthResponse.SERVING if serving else HealthResponse.NOT_SERVING
         return grpc_framing.reply(HealthResponse(status=status).SerializeToString())

@@ -308,7 +308,7 @@ def test_what_a_small_message_stands_for_needs_room_before_it_is_made(scenario, 
         gateway.pool.before_answer = lambda _: gate.wait()
         first = asyncio.create_task(gateway.grpc(PREDICT, filled([200_000, 2])))
         await until(lambda: asyncio.sleep(0, gateway.pool.calls))
-        monkeypatch.setattr("asyncio.to_thread", None)
+        monkeypatch.setattr("tritongate_core.wire.tensor_proto._filled", lambda *_: pytest.fail("it was made"))
         second = await gateway.grpc(PREDICT, filled([200_000, 2]))
         monkeypatch.undo()
         gate.set()

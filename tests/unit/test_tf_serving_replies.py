@@ -31,3 +31,19 @@ def test_a_file_s_bare_bytes_in_tensor_content_are_told_to_go_in_string_val():
     image = tf_serving_pb2.PackedTensor(dtype=7, tensor_content=b"\xff\xd8\xff\xe0\x00\x10JFIF")
     with pytest.raises(InvalidArgumentError, match=r"tensor parsing error.*in string_val"):
         tensor_proto.decode({"image": image.SerializeToString()}, 1000)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "content"),
+    [
+        ("int32", [1, -1], b"\1\0\0\0\xff\xff\xff\xff"),
+        ("bfloat16", [1, -2], b"\x80\x3f\0\xc0"),
+        ("string", [b"ab", b""], b"\2\0ab"),
+    ],
+)
+def test_a_reply_holds_its_values_in_tensor_content_if_asked(dtype, values, content):
+    tensor = from_array(np.array(values, DTYPES[dtype].numpy), DTYPES[dtype])
+    reply = tf_serving.encode_response(tf_serving.ModelSpec("m"), {"y": tensor}, typed=False)
+    written = tf_serving_pb2.PredictResponse.FromString(reply).outputs["y"]
+    assert [field.name for field, _ in written.ListFields()] == ["dtype", "tensor_shape", "tensor_content"]
+    assert (written.tensor_content, to_array(tf_serving.decode_response(reply)[1]["y"]).tolist()) == (content, values)

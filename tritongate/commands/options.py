@@ -169,6 +169,10 @@ class _GatewayOptions(_ServerOptions):
     status_port: int | None = _option(_PORT, "PORT", "a plain HTTP port with only the probes, /metrics and /statusz")
     metrics_path: str | None = _option(_URL_PATH, "PATH", "answer on this path as on /metrics")
     cors: bool = _switch("let web pages of any origin call TensorFlow Serving's REST routes")
+    tensor_content: bool = _switch("put the values of TensorFlow Serving's gRPC replies in tensor_content")
+    max_connection_age_ms: int | None = _option(
+        integer(1, 2**31 - 1), "MS", "have clients connect anew after this long, so that they find new gateways"
+    )
     token: tuple[str, ...] = _repeated(
         access.check_token_option, "TOKEN", "a token that guards every service", split=access.token_lines, is_guard=True
     )
@@ -184,8 +188,8 @@ class _GatewayOptions(_ServerOptions):
     triton_ca: str | None = _path(_readable, "trust these CAs for Triton; implies --triton-tls")
     triton_cert: str | None = _path(_secret_file, "show Triton this certificate; implies --triton-tls")
     triton_key: str | None = _path(_secret_file, "the key of --triton-cert")
-    max_body_mb: int = _option(integer(1, 2000), "MB", "the largest request, packed or unpacked", 128)
-    max_flight_mb: int = _option(integer(1, 2**20), "MB", "request bytes that a worker holds at once", 512)
+    max_body_mb: int = _option(integer(1, 2000), "MB", "the largest request, packed or unpacked, and reply", 128)
+    max_flight_mb: int = _option(integer(1, 2**20), "MB", "bytes of requests and replies that a worker holds", 512)
     max_flight_requests: int = _option(integer(1, 2**20), "N", "requests that a worker holds at once", 8192)
     cutover: str | None = _path(_readable, "share the traffic with the old servers, as this file says")
     access_log: str | None = _path(_log_file, "append a JSON line per request; - prints it")

@@ -3,6 +3,7 @@
 Each flag is honoured, or named as ignored, or refused if ignoring it would leave the server more open than it was.
 """
 
+import dataclasses
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.tf_serving_flags import TfServingFlags, read_flags, split_flags
-from tritongate_core.errors import UserError
+from tritongate_core.errors import UserError, shorten
 
 HELP = """The flags of tensorflow_model_server work too, such as --model_name, --model_base_path, --model_config_file
 and --rest_api_port. Those that have no effect here are named at the start."""
@@ -31,6 +32,12 @@ def translate(argv: Sequence[str], own_flags: Collection[str]) -> tuple[list[str
     given = _Flags(found, Path.cwd() / "flags")  # A relative path starts from this file's folder.
     _refuse_guards(given, rest)
     ours = ["--cors"] if given.flag("rest_api_enable_cors_support") else []
+    if given.flag("enable_serialization_as_tensor_content"):
+        ours.append("--tensor-content")
+    pairs = [pair.partition("=") for pair in (given.text("grpc_channel_arguments") or "").split(",") if pair.strip()]
+    channel = {name.strip(): value.strip() for name, _, value in pairs}
+    if age := channel.pop("grpc.max_connection_age_ms", None):
+        ours.append(f"--max-connection-age-ms={age}")
     if (file := given.location("monitoring_config_file")) and (
         path := tf_serving_config.read_metrics_path(locations.local_file(file))
     ):
@@ -40,7 +47,8 @@ def translate(argv: Sequence[str], own_flags: Collection[str]) -> tuple[list[str
         raise given.error("model_config_file", f"there is no file {config}; check the path")
     if flags.batching_parameters_file:
         ours.append(f"--batching-parameters={flags.batching_parameters_file}")
-    return [*ours, *rest], flags
+    ignored = (f"{shorten(name, 60)} in --grpc_channel_arguments" for name in channel)
+    return [*ours, *rest], dataclasses.replace(flags, ignored=(*flags.ignored, *ignored))
 
 
 def _refuse_guards(given: Section, rest: Sequence[str]) -> None:

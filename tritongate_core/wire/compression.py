@@ -20,12 +20,6 @@ _REQUEST_TAGS = (b"\x0a", b"\x12", b"\x1a")
 _LZ4_MAX_RATIO = 255
 _SNAPPY_MAX_RATIO = 22
 _FAST_LEVEL = 1  # Tensors gain little from a higher level, at several times the cost.
-_UNBOUNDED_RATIO = 1 << 20
-
-
-def max_ratio(codec: str) -> int:
-    """How many times its size a body can unpack to, for judging the work in advance."""
-    return _SNAPPY_MAX_RATIO if codec == "snappy" else _UNBOUNDED_RATIO
 
 
 def compress(codec: str, body: bytes) -> tuple[bytes, list[tuple[bytes, bytes]]]:

@@ -231,13 +231,16 @@ def _from_integers(values: NDArray[np.int64], dtype: DType) -> bytes:
 def encode_entry(field: int, name: str, tensor: Tensor, *, typed: bool) -> tuple[bytes, Buffer]:
     """One entry of the map in `field`, as a head and the values.
 
-    Many clients read a reply's typed fields directly. Unless `typed`, numbers go in tensor_content, which is cheaper.
+    Many clients read a reply's typed fields directly. Unless `typed`, values go in tensor_content, which is cheaper.
     """
     dtype, shape, values = tensor
     data = raw_bytes(values)
     entry = BY_DTYPE[dtype]
     values_field = _FIELD_NUMBERS[entry.field]
-    if dtype is STRING:
+    if dtype is STRING and not typed:
+        items, values_field = unpack_strings(data), _CONTENT_FIELD
+        data = b"".join([varints.encode(np.fromiter(map(len, items), np.int64, len(items))), *items])
+    elif dtype is STRING:
         data, values_field = tf_serving_pb2.TensorProto(string_val=unpack_strings(data)).SerializeToString(), 0
     elif dtype is _BFLOAT16:
         bits = (np.frombuffer(data, "<u4") >> 16).astype("<u2")

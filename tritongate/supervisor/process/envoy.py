@@ -22,7 +22,12 @@ _RUNTIME = {
     "re2.max_program_size.error_level": 1000,  # Our path patterns are larger than the default limit.
 }
 _HTTP_SETTINGS = {
-    "http_protocol_options": {"accept_http_10": True, "default_host_for_http_10": "localhost"},
+    "http_protocol_options": {
+        "accept_http_10": True,
+        "default_host_for_http_10": "localhost",
+        # We upgrade to nothing, and Envoy would refuse such a request. Apache HttpClient 5.4 asks for TLS by default.
+        "ignore_http_11_upgrade": [{"safe_regex": {"regex": ".*"}}],
+    },
     "request_headers_timeout": "30s",
 }
 

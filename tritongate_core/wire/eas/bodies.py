@@ -3,10 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from google.protobuf.message import Message
+
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import TensorSpec
 from tritongate_core.tensor import DTYPES, DType, Tensor
 from tritongate_core.wire.eas import EasRequest, onnx_body, tf_body, torch_body
+from tritongate_core.wire.generated import eas_pb2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +17,8 @@ class EasBody:
     name: str
     """Its value of `eas_body`."""
     title: str
+    schema: type[Message]
+    """Of a request."""
     dtypes: Collection[DType]
     """The types that it can carry."""
     by_position: bool
@@ -42,6 +47,7 @@ _ROWS = (
     EasBody(
         name="tensorflow",
         title="a TensorFlow PredictRequest (the SDKs' TFRequest)",
+        schema=eas_pb2.PredictRequest,
         dtypes=frozenset(DTYPES.values()),
         by_position=False,
         decode_request=lambda body, _inputs, _outputs: tf_body.decode_request(body),
@@ -52,6 +58,7 @@ _ROWS = (
     EasBody(
         name="onnx",
         title="the SDK's OnnxRequest",
+        schema=eas_pb2.OnnxData,
         dtypes=onnx_body.NUMBERS,
         by_position=True,
         decode_request=lambda body, inputs, _outputs: onnx_body.decode_request(body, inputs),
@@ -62,6 +69,7 @@ _ROWS = (
     EasBody(
         name="torch",
         title="the SDKs' TorchRequest",
+        schema=eas_pb2.TorchRequest,
         dtypes=torch_body.DTYPES_CARRIED,
         by_position=True,
         own_codec="snappy",

@@ -1,7 +1,7 @@
 """Encodes and decodes MindSpore Serving's gRPC messages, for the gateway and the client."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -30,18 +30,23 @@ class ServableSpec(NamedTuple):
 class MindSporeRequest:
     """A PredictRequest. Only the inputs that the method takes are decoded and validated."""
 
-    __slots__ = ("_message", "spec")
+    __slots__ = ("_body", "_message", "spec")
 
-    def __init__(self, body: bytes) -> None:
-        try:
-            self._message = mindspore_pb2.PredictRequest.FromString(body)
-        except DecodeError:
-            raise InvalidArgumentError(f"the message ({len(body)} bytes) is not a valid PredictRequest") from None
-        spec = self._message.servable_spec
-        self.spec = ServableSpec(spec.name, spec.method_name, spec.version_number)
+    def __init__(self, body: bytes, spec: ServableSpec | None = None) -> None:
+        """With `spec`, the body is parsed only once its instances are needed."""
+        self._body, self._message = body, None if spec else _parse_request(body)
+        if self._message is not None:
+            named = self._message.servable_spec
+            spec = ServableSpec(named.name, named.method_name, named.version_number)
+        assert spec is not None
+        self.spec = spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled message would be parsed again wherever it arrives."""
+        return MindSporeRequest, (self._body, self.spec)
 
     def instances(self, names: Sequence[str]) -> list[Instance]:
-        messages = self._message.instances
+        messages = (_parse_request(self._body) if self._message is None else self._message).instances
         check_count(len(messages))
         instances = []
         for message in messages[:]:
@@ -54,6 +59,13 @@ class MindSporeRequest:
                 instance[name] = validated(name, _read_value(name, items[name]))
             instances.append(instance)
         return instances
+
+
+def _parse_request(body: bytes) -> mindspore_pb2.PredictRequest:
+    try:
+        return mindspore_pb2.PredictRequest.FromString(body)
+    except DecodeError:
+        raise InvalidArgumentError(f"the message ({len(body)} bytes) is not a valid PredictRequest") from None
 
 
 def missing_input(name: str, spec: ServableSpec) -> InvalidArgumentError:

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.manifest import DEFAULT_SIGNATURE
-from tritongate_core.tensor import Arrays, Buffer, Tensor, check_names
+from tritongate_core.tensor import STRING, Arrays, Buffer, Tensor, check_names, element_count
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.varints import prefix
@@ -70,12 +70,31 @@ class TfServingRequest:
         except DecodeError:
             raise InvalidArgumentError(_MALFORMED_TENSOR) from None
 
-    def least_size(self) -> int:
-        return self.expansion()[0]
-
     def inputs(self, limit: int) -> dict[str, Tensor]:
         """Refuses to make more than `limit` bytes."""
         return _decode_tensors(self._tensors, limit)
+
+
+class ExamplesRequest(NamedTuple):
+    """A request of Classify, Regress or MultiInference."""
+
+    spec: ModelSpec
+    tasks: list[tuple[ModelSpec, str]]
+    """MultiInference's, each with its method name."""
+    examples: tuple[bytes, Sequence[bytes]]
+
+
+def read_examples_request(kind: type[Any], body: bytes) -> ExamplesRequest:
+    message = parse(kind, body)
+    context, examples = examples_of(message.input)
+    element_count("examples", (len(examples),), STRING)
+    if kind is tf_serving_pb2.ExamplesRequest:
+        return ExamplesRequest(ModelSpec.of(message.model_spec), [], (context, examples[:]))
+    check_names(len(message.tasks))
+    if not message.tasks:
+        raise InvalidArgumentError("the request has no task; add one")
+    tasks = [(ModelSpec.of(task.model_spec), task.method_name) for task in message.tasks]
+    return ExamplesRequest(tasks[0][0], tasks, (context, examples[:]))
 
 
 def decode_response(body: bytes, limit: int | None = None) -> tuple[ModelSpec, dict[str, Tensor]]:
@@ -142,7 +161,7 @@ def _decode_tensors(serialized: Mapping[str, bytes], limit: int) -> dict[str, Te
 def encode_request(spec: ModelSpec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:
     parts: list[Buffer] = [_spec_field(1, spec)]
     for name, tensor in inputs.items():
-        parts += tensor_proto.encode_entry(2, name, tensor, typed=False)
+        parts += tensor_proto.encode_entry(2, name, tensor, typed=tensor.dtype is STRING)
     return b"".join([*parts, tf_serving_pb2.PredictRequest(output_filter=output_filter).SerializeToString()])
 
 
