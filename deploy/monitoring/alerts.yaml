@@ -89,7 +89,10 @@ groups:
           summary: "Version {{ $labels.version }} of {{ $labels.service }} is held; `tritongate status` says why, and how to release it"
 
       - alert: TritongateAnswersDiffer
-        expr: sum by (job, service) (increase(tritongate_compared_total{result="different"}[15m])) > 0
+        # In a canary between versions, the answers are meant to differ.
+        expr: >-
+          sum by (job, service) (increase(tritongate_compared_total{result="different"}[15m])) > 0
+          unless on (job, service) last_over_time(tritongate_cutover_old_version[20m])
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.service }} answers differently from the old server; `tritongate status` names the output"

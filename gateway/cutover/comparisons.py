@@ -126,10 +126,9 @@ def _judge(
 
 
 def _why_not_comparable(call: Call, replies: list[Reply]) -> str | None:
-    context = call.exchange.context
-    if context.is_bound and context.service.stateful:
+    if call.is_stateful:
         return "the graph is stateful, so only one side may run a call"
-    if context.choose_again:
+    if call.exchange.context.choose_again and not call.old_version:
         return "the call is to a group, and each side may choose another member"
     if any(reply.outcome in _NO_EVIDENCE for reply in replies):
         return "a side refused the caller, or the caller left"

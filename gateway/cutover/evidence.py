@@ -20,7 +20,7 @@ from tritongate_core.errors import quote, shorten
 
 _log = logging.getLogger(__name__)
 
-_BY_BUILD = (declared.COMPARED, declared.DROPPED, declared.DIFFERENCE, declared.REASONS)
+_BY_BUILD = (declared.COMPARED, declared.DROPPED, declared.DIFFERENCE, declared.DIFFERENCE_SIZES, declared.REASONS)
 _MAX_REASONS = 20  # For each service, since a reason may quote a caller.
 _MAX_TEXT = 200
 
@@ -70,9 +70,12 @@ class Evidence:
         counts, result = self._counts, judgement.verdict.name.lower()
         labels = listed, self.build_of(listed, service)
         counts.increase(declared.COMPARED, (*labels, result))
+        size = 0.0
         if difference := judgement.difference:
             size = math.inf if math.isnan(difference.size) else float(difference.size)
             counts.merge(declared.DIFFERENCE, labels, [bool(difference.problem), size, judgement.output[:_MAX_TEXT]])
+        if size < math.inf and (difference or judgement.verdict is Verdict.EQUAL):
+            counts.observe(declared.DIFFERENCE_SIZES, labels, size)
         if judgement.verdict is Verdict.EQUAL:
             return
         reasons, row = counts.rows[declared.REASONS], (*labels, result, shorten(judgement.reason, _MAX_TEXT))

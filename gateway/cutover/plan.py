@@ -26,7 +26,8 @@ class OldServer:
 class Split:
     """How one service's calls are shared between the two sides."""
 
-    old: OldServer
+    old: OldServer | None
+    """None in a canary, whose old side is `old_version`."""
     new_percent: float
     compare_percent: float
     rtol: float
@@ -36,6 +37,7 @@ class Split:
     """How long we wait for our side. None derives it from the service's recent answers."""
     take_over: bool = True
     """Whether we may answer the old side's share while the old server is unreachable."""
+    old_version: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,5 +67,8 @@ class CutoverPlan:
 
     @staticmethod
     def from_json(value: Mapping[str, Any]) -> "CutoverPlan":
-        services = {name: Split(**{**one, "old": OldServer(**one["old"])}) for name, one in value["services"].items()}
-        return CutoverPlan(OldServer(**value["old"]) if value["old"] else None, services)
+        def server(section: Mapping[str, Any]) -> OldServer | None:
+            return OldServer(**section["old"]) if section["old"] else None
+
+        services = {name: Split(**{**one, "old": server(one)}) for name, one in value["services"].items()}
+        return CutoverPlan(server(value), services)

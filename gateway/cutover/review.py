@@ -52,9 +52,14 @@ class Review:
         if any(cutover.has_direct_clients or ".pai-eas." in server.url for server in servers):
             yield _DIRECT
         for name, split in plan.services.items():
-            if 0 < split.new_percent < 100 and any(one.stateful for one in self._catalog.services.get(name, ())):
+            versions = self._catalog.services.get(name, [])
+            earlier = [one for one in versions if one.version == split.old_version]
+            if 0 < split.new_percent < 100 and any(one.stateful for one in (*versions[:1], *earlier)):
                 yield f"{quote(name)} stays with the old side, because its graph is stateful; move it from 0 to 100"
-            if not (split.old.is_open or tokens.has_token(name)):
+            if split.old is None:
+                if versions and not earlier and name not in self._catalog.starting:
+                    yield f"{quote(name)} has no canary while its old_version, {split.old_version}, is not served"
+            elif not (split.old.is_open or tokens.has_token(name)):
                 is_open = cutover.access.of_service(name, split.old)
                 if is_open is False or (is_open is None and name in cutover.access.probed_in_vain):
                     yield f"{quote(name)} stays with the old side, because {_UNKNOWN if is_open is None else _GUARDED}"
@@ -79,6 +84,8 @@ class Review:
 
     def _obstacle(self, name: str, listed: str, split: Split, tokens: TokenChecker) -> str | None:
         versions = self._catalog.services.get(name)
+        if split.old is None:
+            return None
         if split.new_percent < 100:
             return f"it is at {split.new_percent:g}%; turn its dial to 100 first"
         if not versions:

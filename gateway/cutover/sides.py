@@ -9,6 +9,7 @@ from gateway.cutover.old_server import BrokenCallError, Relay
 from gateway.cutover.plan import OldServer
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.services import ServiceRef
 from gateway.protocols import model_side
 from gateway.protocols.call import Call
 from gateway.protocols.exchange import Reply
@@ -35,6 +36,8 @@ class OldSide(Side, Protocol):
 class OurModels:
     dispatcher: Dispatcher
     runner: Runner
+    is_old_side: bool = False
+    """Whether the call's `old_version` answers, in place of the version that it was admitted to."""
 
     async def answer(self, call: Call, _read_ahead: int) -> Reply:
         reply = await self._run(call, for_caller=True)
@@ -42,13 +45,21 @@ class OurModels:
         return reply
 
     async def copy(self, call: Call, _read_ahead: int) -> Reply:
+        call.is_rate_counted = True
         return await self._run(call, for_caller=False)
+
+    async def admits(self, _call: Call) -> bool:
+        return True
+
+    def was_just_unreachable(self, _call: Call) -> bool:
+        return False
 
     async def _run(self, call: Call, *, for_caller: bool) -> Reply:
         """The run has a context of its own, because it may go on after the caller has had the other side's answer."""
         with call.exchange.context.fork(for_caller=for_caller) as context:
-            work = model_side.answer(self.dispatcher, call, context, rate_limited=for_caller)
-            return await self.runner.run(call, context, work)
+            if self.is_old_side and (earlier := call.old_version):
+                context.bind(ServiceRef(earlier.name, earlier.version), earlier)
+            return await self.runner.run(call, context, model_side.answer(self.dispatcher, call, context))
 
 
 @dataclass(frozen=True)

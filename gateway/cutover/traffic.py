@@ -5,6 +5,7 @@ afterwards. Any other call only passes through to the old server.
 """
 
 import asyncio
+import dataclasses
 import itertools
 import math
 import random
@@ -64,21 +65,23 @@ class Cutover:
             for side, result in itertools.product(declared.SIDES, ("ok", "error")):
                 counts.start(declared.CUTOVER, (name, side, result))
         counts.set(declared.NEW_PERCENT, {(name,): split.new_percent for name, split in splits.items()})
+        canaries = {(name,): split.old_version for name, split in splits.items() if split.old_version is not None}
+        counts.set(declared.OLD_VERSION, canaries)
         counts.set(declared.COMPARE_PERCENT, {(name,): split.compare_percent for name, split in splits.items()})
 
     async def answer(self, call: Call, plan: CutoverPlan) -> Reply | None:
         """Returns None for a call that the plan leaves to our models."""
-        split, server, context = plan.services.get(call.listed), plan.server_for(call.listed), call.exchange.context
+        server, context = plan.server_for(call.listed), call.exchange.context
         if server and call.action == DISCOVERY:
             self.has_direct_clients = True
             return eas.discovery_reply(call.exchange)  # The old server's answer would lead clients past the gateway.
-        if server is None or call.stays_here:
+        old = OldServerSide(self.relay, self.access, server) if server else self._earlier_version(call, plan)
+        if old is None or call.stays_here:
             return None
         context.deadline = context.started + DEFAULT_DEADLINE_SECONDS  # The service's own applies only on our side.
         if call.parsed:
             context.reserve(3 * len(call.exchange.kept_body))  # The body, the message in it, and its parsed form.
-        old = OldServerSide(self.relay, self.access, server)
-        if split and call.ref and call.action:
+        if (split := plan.services.get(call.listed)) and call.ref and (call.action or not server):
             reply = await self._share(call, split, old)
         else:
             reply = await old.answer(call, _READ_AHEAD_BYTES if call.exchange.body_complete else 0)
@@ -88,6 +91,19 @@ class Cutover:
         labels = call.listed, reply.side or "", "error" if reply.outcome >= 400 else "ok"
         self._counts.observe(declared.CUTOVER, labels, time.perf_counter() - call.exchange.arrived)
         return reply
+
+    def _earlier_version(self, call: Call, plan: CutoverPlan) -> OurModels | None:
+        """A canary's old side. There is none for a call that names a version, nor until both versions are served."""
+        context = call.exchange.context
+        if not context.is_bound or context.ref.version is not None or context.ref.label is not None:
+            return None
+        newest = context.service
+        split = plan.services.get(listed := call.listed or newest.name)  # A call to a group names none of its members.
+        for service in self._models.dispatcher.catalog.services.get(newest.name, ()):
+            if split and service.version == split.old_version != newest.version:
+                call.listed, call.old_version = listed, service
+                return dataclasses.replace(self._models, is_old_side=True)
+        return None
 
     async def _share(self, call: Call, split: Split, old: OldSide) -> Reply:
         """Turn the dial, let each side stand in for the other, and hand on what is to be compared."""
@@ -163,10 +179,7 @@ class Cutover:
 
 def _dial_chooses_us(call: Call, split: Split) -> bool:
     """Each side has a state of its own, so a stateful graph stays with the old one until it moves whole."""
-    if split.new_percent == 100:
-        return True
-    context = call.exchange.context
-    return random.random() * 100 < split.new_percent and not (context.is_bound and context.service.stateful)
+    return split.new_percent == 100 or (random.random() * 100 < split.new_percent and not call.is_stateful)
 
 
 def _falls_back(call: Call, ours: Reply) -> bool:

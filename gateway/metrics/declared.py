@@ -80,6 +80,7 @@ SETTINGS_HELD = Gauge("settings_held", (), "The generation of the oldest setting
 # A cut-over.
 NEW_PERCENT = Gauge("cutover_new_percent", _SERVICE, "The new_percent in force.", max)
 COMPARE_PERCENT = Gauge("cutover_compare_percent", _SERVICE, "The compare_percent in force.", max)
+OLD_VERSION = Gauge("cutover_old_version", _SERVICE, "The old_version in force, in a canary.", max)
 CUTOVER = Histogram(
     "cutover_seconds",
     (*_SERVICE, "side", "result"),
@@ -98,6 +99,9 @@ DIFFERENCE = Extreme(
     "largest_difference", (*_BUILD, "output"), "The most severe difference between the two sides' answers.", max
 )
 """Its rank is whether the difference is beyond the tolerance."""
+DIFFERENCE_SIZES = Histogram(
+    "difference", _BUILD, "The size of each comparison's difference.", buckets=tuple(10.0**n for n in range(-6, 3))
+)
 OLD_ACCESS = Metric("old_access", (*_SERVICE, "server", "route"), "See cutover/old_access.py.", max, internal=True)
 LAST_ANSWER = Metric("last_answer", _SERVICE, "When and by which side a call at 100% was answered.", max, internal=True)
 CUTOVER_NOTES = Gauge("cutover_notes", ("text",), "What the user should know about the move.", max, internal=True)

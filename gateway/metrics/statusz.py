@@ -61,6 +61,7 @@ def _cutover(own: Totals) -> dict[str, Any]:
     builds = own[declared.COMPARED_BUILD]
     (build,) = map(str, max(builds, key=builds.__getitem__, default=("",)))
     reasons = sorted(own[declared.REASONS].items(), key=lambda row: row[1], reverse=True)
+    *sizes, total = own[declared.DIFFERENCE_SIZES].get((build,), [0])
     difference = None
     if found := own[declared.DIFFERENCE].get((build,)):
         beyond, size, output = found
@@ -68,6 +69,7 @@ def _cutover(own: Totals) -> dict[str, Any]:
     return {
         "new_percent": _value(own, declared.NEW_PERCENT),
         "compare_percent": _value(own, declared.COMPARE_PERCENT),
+        "old_version": _value(own, declared.OLD_VERSION),
         **_sides(own),
         "fallbacks": sum(count for (count,) in own[declared.FALLBACKS].values()),
         "takeovers": _value(own, declared.TAKEOVERS) or 0,
@@ -77,6 +79,7 @@ def _cutover(own: Totals) -> dict[str, Any]:
         },
         "comparisons_dropped": _value(own, declared.DROPPED, build) or 0,
         "largest_difference": difference,
+        "mean_difference": total / sum(sizes) if any(sizes) and math.isfinite(total) else None,
         "reasons": [{"result": result, "reason": text, "count": count} for (_, result, text), (count,) in reasons],
     }
 

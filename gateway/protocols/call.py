@@ -10,7 +10,7 @@ from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.offload import offload
-from gateway.dispatch.services import ServiceRef
+from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.eas_auth import HASH_COST, EasCredential
 from gateway.protocols.exchange import Exchange, Reply
 from tritongate_core.compare.answers import Answer
@@ -56,6 +56,10 @@ class Call:
     listed: str = ""
     """Its service's name in the cut-over file."""
     has_old_server: bool = False
+    old_version: Service | None = None
+    """In a canary, the version that may answer in place of the newest."""
+    is_rate_counted: bool = False
+    """A call counts against the rate limit once, however many of our versions it reaches."""
 
     def set_target(self, ref: ServiceRef, action: str, *, runs_model: bool) -> None:
         self.ref, self.names, self.action, self.runs_model = ref, (ref.name,), action, runs_model
@@ -65,10 +69,19 @@ class Call:
         return self.signature.proves if self.signature else self.exchange.has_token
 
     @property
+    def is_stateful(self) -> bool:
+        return any(service.stateful for service in self._versions)
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether we know that running it twice does no harm."""
+        versions = self._versions
+        return bool(versions) and (not self.runs_model or all(service.repeatable for service in versions))
+
+    @property
+    def _versions(self) -> list[Service]:
         context = self.exchange.context
-        return context.is_bound and (context.service.repeatable or not self.runs_model)
+        return [context.service, *filter(None, [self.old_version])] if context.is_bound else []
 
     @property
     def stays_here(self) -> bool:

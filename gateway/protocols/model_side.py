@@ -10,11 +10,12 @@ from tritongate_core.errors import CallError
 from tritongate_core.request_files.recording import RecordedRequest
 
 
-async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext, *, rate_limited: bool = True) -> Reply:
+async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) -> Reply:
     """Raises CallError."""
     if call.refusal:
         raise call.refusal
-    if rate_limited and context.is_bound and context.service.policy.rate_limit:
+    if context.is_bound and context.service.policy.rate_limit and not call.is_rate_counted:
+        call.is_rate_counted = True
         dispatcher.limiter.take(context.service)
     decoded = await call.protocol.decode(call, context)
     if isinstance(decoded, Reply):

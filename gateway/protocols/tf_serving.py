@@ -41,9 +41,9 @@ class TfServingBase(ProtocolHandler):
         call.set_target(ref._replace(name=owners[0]), action, runs_model=runs_model)
         call.names = (owners[0], owners[0].removesuffix(f"/{ref.name}"), ref.name)
 
-    def _versions(self, context: RequestContext) -> list[int]:
+    def _versions(self, call: Call, context: RequestContext) -> list[int]:
         """The versions that a status call reports."""
-        served = self._catalog.services.get(context.service.name, ()) if context.ref.version is None else ()
+        served = self._catalog.services.get(context.service.name, ()) if call.ref and call.ref.version is None else ()
         return [one.version for one in served or [context.service]]
 
 

@@ -80,7 +80,7 @@ class TfServingGrpcHandler(tf_serving.TfServingBase):
         if call.action == _METADATA:
             return grpc_framing.reply(_metadata(request, context.service))
         if call.action == _STATUS:
-            return grpc_framing.reply(_status(self._versions(context)))
+            return grpc_framing.reply(_status(self._versions(call, context)))
         return await _decode_examples(call.action, request, context, limit)
 
     def error_reply(self, _call: Call, error: CallError) -> Reply:

@@ -59,7 +59,9 @@ class TfServingRestHandler(tf_serving.TfServingBase):
             return self._reply(b"")
         if not call.runs_model:
             is_status = call.action == "status"
-            return self._reply(dumps(_status(self._versions(context)) if is_status else _metadata(context.service)))
+            return self._reply(
+                dumps(_status(self._versions(call, context)) if is_status else _metadata(context.service))
+            )
         body, limit = await call.body(), call.exchange.body_limit
         if call.exchange.headers.get(b"content-encoding", b"").lower() == b"gzip":
             body = await unpack(context, "gzip", body, limit)

@@ -110,6 +110,8 @@ CASES = {
             'tritongate_compared_total{service="a",result="different"}': "0x9 1x50",
             'tritongate_compared_total{service="b",result="different"}': "0x60",
             'tritongate_compared_total{service="b",result="inconclusive"}': "0+5x60",
+            'tritongate_compared_total{service="canary",result="different"}': "0+5x10 50x50",
+            'tritongate_cutover_old_version{service="canary"}': "7x10",
         },
         {
             "at": 11,

@@ -138,6 +138,10 @@ def _comparison_row(name: str, move: _Json) -> _Row:
 
 
 def _move_lines(name: str, move: _Json) -> Iterator[str]:
+    if (version := move.get("old_version")) is not None:
+        mean = move["mean_difference"]
+        by = "" if mean is None else f", from which an answer differs by {mean:.3g} on average"
+        yield f"{name}: the old side is version {version}{by}"
     for one in move.get("reasons", ())[:_MAX_REASONS]:
         yield f"{name}: {one['count']} {one['result']}: {one['reason']}"
     if count := move.get("takeovers"):

@@ -16,6 +16,7 @@ from tritongate_core.compare.differences import Tolerance
 from tritongate_core.errors import UserError
 
 FORMAT = 1
+_SERVER_KEYS = ("old", "old_grpc", "old_address", "old_ca", "old_cert", "old_key", "open")
 
 
 class CutoverFile:
@@ -69,15 +70,20 @@ class CutoverFile:
         return dataclasses.replace(server, certificate=chain, key=key)
 
     def _read_split(self, entry: Section, inherited: OldServer | None, ca: str | None) -> Split:
-        old = self._with_identity(entry, _read_old(entry, inherited, self._read_ca(entry) or ca))
+        old, old_version = None, entry.integer("old_version", 0, 2**63 - 1)
+        if old_version is None:
+            old = self._with_identity(entry, _read_old(entry, inherited, self._read_ca(entry) or ca))
+        elif other := next(filter(entry.has, _SERVER_KEYS), None):
+            raise entry.error(other, "old_version takes the place of an old server; remove one of the two keys")
         new_percent, compare_percent = (entry.number(key, 0, 100, 0) for key in ("new_percent", "compare_percent"))
         rtol = entry.number("rtol", 0, 1, Tolerance.rtol)
         atol = None if entry.raw("atol") is None else entry.number("atol", 0, 1e30, 0)
         wait_ms, take_over = entry.integer("fallback_after_ms", 1), entry.flag("take_over") is not False
         entry.reject_unknown_keys()
-        if old is None:
-            raise entry.error("old", "it is missing; give the old server's URL here, or at the top of the file")
-        return Split(old, new_percent, compare_percent, rtol, atol, wait_ms, take_over)
+        if old is None and old_version is None:
+            remedy = "give the old server's URL here or at the top of the file, or give old_version"
+            raise entry.error("old", f"it is missing; {remedy}")
+        return Split(old, new_percent, compare_percent, rtol, atol, wait_ms, take_over, old_version)
 
 
 def _read_old(section: Section, inherited: OldServer | None, ca: str | None) -> OldServer | None:
