@@ -5,11 +5,16 @@ import re
 
 import numpy as np
 import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tritongate import cli
-from tritongate.doctor import frameworks, machine
+from tritongate.doctor import frameworks, machine, repository
 from tritongate.doctor.triton import Triton
+from tritongate_core.contract import parameters
 from tritongate_core.errors import UserError
+from tritongate_core.manifest import Manifest, SignatureSpec, TensorSpec
+from tritongate_core.tensor import DTYPES
 
 
 class Driver:
@@ -91,3 +96,53 @@ def test_an_answer_in_lower_precision_or_without_values_fails(spoil):
     assert "is the CPU's" in frameworks.compare_with_cpu(right)
     with pytest.raises(UserError, match="its answer"):
         frameworks.compare_with_cpu(spoil(right))
+
+
+def gpu(index=0, megabytes=1024, capability=(9, 0)):
+    return machine.Gpu(index, "Card", megabytes << 20, capability)
+
+
+@pytest.mark.parametrize("capability", [(10, 0), (12, 0)])
+def test_a_gpu_that_is_newer_than_tensorflow_s_compiler_fails(capability):
+    gpus = [gpu(), gpu(1, capability=capability)]
+    frameworks.require_compiler_for(gpus[:1], "12.5.1")
+    frameworks.require_compiler_for(gpus, "12.10")
+    with pytest.raises(UserError, match=r"CUDA 12\.5\.1, so it cannot compile kernels for GPU 1: .*H100 or older"):
+        frameworks.require_compiler_for(gpus, "12.5.1")
+
+
+def write_model(folder, *, weights_mb=0, cap_mb=0, **group):
+    """A full batch of it takes 8 MB in, and as much out."""
+    rows = (TensorSpec("x", DTYPES["float32"], (-1, 512, 512)),)
+    signature = SignatureSpec({"s": "predict"}, rows, rows, max_batch_size=8)
+    config = ModelConfig(backend="tensorflow", instance_group=[group])
+    config.parameters[parameters.MANIFEST].string_value = Manifest("m", 1, (signature,), "s", (), packed=True).dumps()
+    if cap_mb:
+        config.parameters[parameters.GPU_MEMORY].string_value = str(cap_mb << 20)
+    folder.mkdir()
+    (folder / "config.pbtxt").write_text(text_format.MessageToString(config))
+    with (folder / "weights").open("wb") as file:
+        file.truncate(weights_mb << 20)
+
+
+def test_shared_memory_must_hold_a_full_batch_of_each_instance_and_a_reload(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="holds no model"):
+        repository.check_shared_memory(tmp_path)
+    write_model(tmp_path / "m.1", count=3)
+    monkeypatch.setattr(repository.folders, "check_shared_memory", lambda: 80 << 20)
+    assert "need about 80 MB" in repository.check_shared_memory(tmp_path)
+    monkeypatch.setattr(repository.folders, "check_shared_memory", lambda: 64 << 20)
+    with pytest.raises(UserError, match=r"about 80 MB, and 64 MB are free; .*--shm-size"):
+        repository.check_shared_memory(tmp_path)
+
+
+def test_each_gpu_must_hold_the_instances_that_are_placed_on_it(tmp_path):
+    write_model(tmp_path / "everywhere.1", kind="KIND_GPU", weights_mb=100)
+    write_model(tmp_path / "capped.1", kind="KIND_GPU", weights_mb=9000, cap_mb=200, gpus=[1], count=2)
+    write_model(tmp_path / "on_cpu.1", kind="KIND_CPU", weights_mb=9000)
+    found = repository.check_gpu_memory(tmp_path, [gpu(), gpu(1, 2048)])
+    assert found == "GPU 0 needs at least 356 of its 1024 MB; GPU 1 needs at least 1268 of its 2048 MB"
+    with pytest.raises(UserError, match="GPU 1 needs at least 1268 of its 1024 MB; spread the services"):
+        repository.check_gpu_memory(tmp_path, [gpu(), gpu(1)])
+    with pytest.raises(UserError, match=r"capped\.1 is placed on GPU 1, which is absent"):
+        repository.check_gpu_memory(tmp_path, [gpu()])

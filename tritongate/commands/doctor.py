@@ -3,11 +3,12 @@
 import functools
 import platform
 from collections.abc import Callable
+from pathlib import Path
 
 from tritongate import __version__
 from tritongate.commands import console
 from tritongate.commands.options import DoctorOptions
-from tritongate.doctor import frameworks, machine
+from tritongate.doctor import frameworks, machine, repository
 from tritongate.doctor.triton import Triton
 from tritongate_core.errors import UserError
 
@@ -52,6 +53,11 @@ def run(options: DoctorOptions) -> int:
             ready.append(checks.check("GPU", machine.check_gpus))
     else:
         checks.skip("Driver and GPU", "only with --device gpu")
+    if options.repository:
+        folder = Path(options.repository)
+        checks.check("Repository's /dev/shm", lambda: repository.check_shared_memory(folder))
+        if device == "gpu" and all(ready):
+            checks.check("Repository's GPUs", lambda: repository.check_gpu_memory(folder, machine.list_gpus()))
 
     installed = [framework for framework in frameworks.FRAMEWORKS if framework.is_installed()]
     for framework in frameworks.FRAMEWORKS:

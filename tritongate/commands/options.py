@@ -236,6 +236,7 @@ class TritonOptions(_ServerOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorOptions:
+    repository: str | None = positional("REPOSITORY", "also check that there is memory for this repository", "?")
     device: str = _option(_DEVICE, "cpu|gpu", "the device to check", "cpu")
 
 

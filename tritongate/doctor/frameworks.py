@@ -1,7 +1,7 @@
 """The checks of each framework: its version, its CUDA libraries, and a tiny model's answer through Triton.
 
-The model is a convolution and a matrix product, so that on a GPU it needs both cuDNN and cuBLAS. Whatever imports a
-framework runs in a child process, because a broken installation may crash.
+The model is a sigmoid, a convolution and a matrix product. On a GPU, those need TensorFlow's run-time compiler, cuDNN
+and cuBLAS. Whatever imports a framework runs in a child process, because a broken installation may crash.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from model_repository_tools.build import build
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Target
+from tritongate.doctor import machine
 from tritongate.doctor.triton import Triton
 from tritongate.supervisor.process import folders
 from tritongate_core.errors import UserError
@@ -32,6 +33,8 @@ from tritongate_core.tensor import DTYPES, from_array, to_array
 _TOLERANCE = 5e-5
 """Of the largest value. Rounding in float32 stays well below it, and TF32 goes above."""
 
+_BLACKWELL, _BLACKWELL_CUDA = (10, 0), (12, 8)
+
 _random = np.random.default_rng(0)
 _IMAGES = _random.standard_normal((4, 8, 6, 6), np.float32)
 _FILTERS = _random.standard_normal((16, 8, 3, 3), np.float32)
@@ -40,7 +43,7 @@ _TENSORFLOW_LIBRARIES = "cudart.so.12 cublas.so.12 cublasLt.so.12 cudnn.so.9 cuf
 
 
 def _expected() -> NDArray[Any]:
-    patches = np.lib.stride_tricks.sliding_window_view(_IMAGES.astype(np.float64), (1, 1, 3, 3))
+    patches = np.lib.stride_tricks.sliding_window_view(1 / (1 + np.exp(-_IMAGES.astype(np.float64))), (1, 1, 3, 3))
     answer: NDArray[Any] = np.einsum("nchwabij,fcij->nfhw", patches, _FILTERS).reshape(len(_IMAGES), -1) @ _WEIGHTS
     return answer
 
@@ -49,7 +52,7 @@ def _write_savedmodel(path: Path) -> None:
     import tensorflow as tf
 
     def forward(x: Any) -> dict[str, Any]:
-        maps = tf.nn.conv2d(tf.transpose(x, (0, 2, 3, 1)), _FILTERS.transpose(2, 3, 1, 0), 1, "VALID")
+        maps = tf.nn.conv2d(tf.transpose(tf.sigmoid(x), (0, 2, 3, 1)), _FILTERS.transpose(2, 3, 1, 0), 1, "VALID")
         return {"y": tf.reshape(tf.transpose(maps, (0, 3, 1, 2)), (-1, len(_WEIGHTS))) @ _WEIGHTS}
 
     module = tf.Module()
@@ -62,7 +65,8 @@ def _write_onnx(path: Path) -> None:
 
     model = onnx.parser.parse_model(
         """<ir_version: 8, opset_import: ["": 17]> doctor (float[n, 8, 6, 6] x) => (float[n, 32] y) {
-            maps = Conv(x, filters)
+            squashed = Sigmoid(x)
+            maps = Conv(squashed, filters)
             flat = Flatten(maps)
             y = MatMul(flat, weights)
         }"""
@@ -78,7 +82,19 @@ def _check_tensorflow_cuda() -> str:
     _require_libraries((f"lib{name}" for name in _TENSORFLOW_LIBRARIES.split()), remedy)
     if not tf.config.list_physical_devices("GPU"):
         raise UserError("its libraries are there, but it sees no GPU; check the driver, and CUDA_VISIBLE_DEVICES")
-    return f"built for CUDA {tf.sysconfig.get_build_info()['cuda_version']}; it finds its libraries and a GPU"
+    cuda = tf.sysconfig.get_build_info()["cuda_version"]
+    require_compiler_for(machine.list_gpus(), cuda)
+    return f"built for CUDA {cuda}; it finds its libraries and a GPU"
+
+
+def require_compiler_for(gpus: Iterable[machine.Gpu], cuda: str) -> None:
+    """TensorFlow compiles kernels such as sigmoid's at run time, only for the GPUs that its own CUDA release knew."""
+    for gpu in gpus:
+        if gpu.capability >= _BLACKWELL and tuple(map(int, cuda.split(".")[:2])) < _BLACKWELL_CUDA:
+            raise UserError(
+                f"it was built with CUDA {cuda}, so it cannot compile kernels for GPU {gpu}, which needs 12.8; "
+                "serve SavedModels on an H100 or older, or with `device: cpu`"
+            )
 
 
 def _check_onnx_cuda() -> str:

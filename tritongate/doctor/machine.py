@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +53,34 @@ def check_driver() -> str:
     return f"{release[0] if release else 'an unknown release'}, for up to {cuda}"
 
 
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+
+    def __str__(self) -> str:
+        major, minor = self.capability
+        return f"{self.index}: {self.name}, {self.memory_bytes >> 20} MB, compute capability {major}.{minor}"
+
+
 def check_gpus() -> str:
+    gpus = list_gpus()  # With none, cuInit has already failed.
+    for gpu in gpus:
+        if gpu.capability < _MIN_CAPABILITY:
+            raise UserError(f"{gpu}, and 7.5 is needed; use a T4 or newer, or hide this one with CUDA_VISIBLE_DEVICES")
+    return "; ".join(map(str, gpus))
+
+
+def list_gpus() -> list[Gpu]:
     count = ctypes.c_int()
+    _call_driver("cuInit", 0)
     _call_driver("cuDeviceGetCount", ctypes.byref(count))
-    return "; ".join(map(_check_gpu, range(count.value)))  # With none, cuInit has already failed.
+    return [_describe_gpu(index) for index in range(count.value)]
 
 
-def _check_gpu(index: int) -> str:
+def _describe_gpu(index: int) -> Gpu:
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     name = ctypes.create_string_buffer(256)
     _call_driver("cuDeviceGet", ctypes.byref(device), index)
@@ -66,10 +88,7 @@ def _check_gpu(index: int) -> str:
     _call_driver("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
     _call_driver("cuDeviceGetAttribute", ctypes.byref(major), _CAPABILITY_MAJOR, device)
     _call_driver("cuDeviceGetAttribute", ctypes.byref(minor), _CAPABILITY_MINOR, device)
-    found = f"{index}: {name.value.decode()}, {memory.value >> 20} MB, compute capability {major.value}.{minor.value}"
-    if (major.value, minor.value) < _MIN_CAPABILITY:
-        raise UserError(f"{found}, and 7.5 is needed; use a T4 or newer, or hide this one with CUDA_VISIBLE_DEVICES")
-    return found
+    return Gpu(index, name.value.decode(), memory.value, (major.value, minor.value))
 
 
 def _call_driver(function: str, *arguments: Any) -> None:

@@ -118,7 +118,7 @@ def read_model(folder: Path) -> ModelFolder:
     files, config, manifest = snapshot(folder), model_config_pb2.ModelConfig(), None
     try:
         text_format.Parse((folder / _CONFIG).read_text(errors="replace"), config, allow_unknown_field=True)
-        manifest = Manifest.loads(config.parameters[keys.MANIFEST].string_value)
+        manifest = Manifest.loads(config.parameters[keys.MANIFEST].string_value, config.max_batch_size)
     except (OSError, text_format.ParseError, ManifestError):
         pass  # Triton or the gateway will report what is wrong with it.
     return ModelFolder(folder, files, config, manifest)
