@@ -10,7 +10,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Itritongate_core/wire/generated=pr
 export PIP_CACHE_DIR ?= $(CURDIR)/.pip_cache
 export KERAS_HOME ?= $(CURDIR)/.keras_cache
 
-.PHONY: install run test unit lint format proto bench fuzz constraints
+.PHONY: install run test unit lint format proto bench fuzz old-server constraints
 
 install: .venv/installed
 
@@ -63,6 +63,10 @@ proto: install
 bench: install
 	$(PIP) -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs micromamba, and fetches MindSpore Serving into an environment of its own.
+old-server: install
+	$(BIN)/pytest tests/old_server/move_from_mindspore.py
 
 fuzz: install
 	$(PIP) -c constraints.txt atheris

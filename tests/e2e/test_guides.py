@@ -85,7 +85,7 @@ def test_the_sizing_guide_measures_a_capacity(reader):
     """Briefly, and with a p99 that any machine meets. test_tune.py has the search."""
     (reader.folder / "request.json").write_text('{"x": [[1, 2]]}')
     ((_, script),) = guides.blocks((GUIDES / "sizing.md").read_text())
-    printed = reader.shell(f"{script.strip()} --p99-ms 100000 --minutes 0.05")
+    printed = reader.shell(f"{script.strip()} --p99-ms 100000 --minutes 0.01")
     assert re.search(r"Capacity +[\d.]+ requests a second", printed) and re.search(r"Hosts +\d+ for 5000", printed)
 
 
