@@ -87,7 +87,8 @@ def endpoints(infos: Any) -> dict[str, Endpoint]:
 
 
 def _parts(key: str, info: Any) -> Iterator[tuple[str, Endpoint]]:
-    shape = None if info.tensor_shape.unknown_rank else tuple(max(dim.size, -1) for dim in info.tensor_shape.dim)
+    declared = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
+    shape = tuple(max(dim.size, -1) for dim in info.tensor_shape.dim) if declared else None
     encoding = info.WhichOneof("encoding")
     if encoding == "coo_sparse":
         sparse, rank = info.coo_sparse, len(shape) if shape else -1

@@ -41,9 +41,7 @@ def make_loadable(meta_graph: Any, runtime: Runtime) -> None:
 def open_session(path: Path, meta_graph: Any, config: Any) -> Any:
     """A session with its variables and tables filled. The MetaGraph has been through `make_loadable`."""
     try:
-        with tf.Graph().as_default() as graph:
-            importer.import_graph_def_for_function(meta_graph.graph_def, name="")  # It leaves colocations unchecked.
-        session = tf.compat.v1.Session(graph=graph, config=config)
+        session = tf.compat.v1.Session(graph=_import(meta_graph.graph_def), config=config)
     except (tf.errors.OpError, ValueError) as error:
         raise _cannot_load(error, "Export it again with a current TensorFlow") from error
     try:
@@ -52,6 +50,21 @@ def open_session(path: Path, meta_graph: Any, config: Any) -> Any:
         raise_if_kernel_is_missing(error)
         raise _cannot_load(error, "Check that the export is complete, with its variables and assets folders") from error
     return session
+
+
+def _import(graph_def: Any) -> Any:
+    try:
+        with tf.Graph().as_default() as graph:
+            importer.import_graph_def_for_function(graph_def, name="")  # It leaves colocations unchecked.
+    except ValueError:
+        # The importer infers shapes from those of the placeholders, to which TensorFlow Serving holds no request.
+        shaped = [node for node in graph_def.node if node.op == "Placeholder" and "shape" in node.attr]
+        if not shaped:
+            raise
+        for node in shaped:
+            del node.attr["shape"]
+        return _import(graph_def)
+    return graph
 
 
 def _cannot_load(error: Exception, remedy: str) -> LoadError:

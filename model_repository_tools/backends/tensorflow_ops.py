@@ -44,6 +44,7 @@ _REMEDIES = {
     r"GatherTree|SparseFeatureCross|ImageProjectiveTransform|Resampler|WALS|SkipGramGenerate": (
         "TensorFlow 2 has dropped tf.contrib, where it came from. Export without it, or keep it on its present server"
     ),
+    "TRTEngineOp": "its wheels have no TensorRT. Serve the export from which this one was converted",
     r"Kv(Var|Resource)|InitializeKv": (
         "only PAI-TensorFlow and DeepRec have embedding variables. Export it with ordinary variables"
     ),

@@ -200,14 +200,6 @@ def test_a_key_that_triton_cannot_load_is_refused_for_named_tensors(path, key):
         plan_version(service, 1, open_export("savedmodel", path, service, path.parent), SampleFile(), "")
 
 
-def test_a_missing_op_of_tensorflow_text_names_the_package_to_install(path):
-    saved_models.faulty_in_part(path)
-    saved = path / "saved_model.pb"
-    saved.write_bytes(saved.read_bytes().replace(b"Placeholder", b"TFText>Fake"))
-    with pytest.raises(UserError, match=r"TFText>Fake.*pip install 'tensorflow-text==2\.\d+\.\*'"):
-        analyse(path)
-
-
 def test_tf32_is_on_only_where_serving_asks_for_it(path):
     saved_models.faulty_in_part(path)
     enabled = tf.config.experimental.tensor_float_32_execution_enabled

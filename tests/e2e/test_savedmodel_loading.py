@@ -52,6 +52,7 @@ EDITS = {
     "a colocation with a renamed node": lambda nodes: nodes["read"].attr["_class"].list.s.append(b"loc:@gone"),
     "a recorded shape that is wrong": lambda nodes: nodes["read"].attr["_output_shapes"].list.shape[0].dim.add(size=7),
     "too few recorded shapes": lambda nodes: nodes["read"].attr["_output_shapes"].list.shape.pop(),
+    "a placeholder's shape that is wrong": lambda nodes: nodes["Placeholder"].attr["shape"].shape.dim.add(size=7),
     "an attribute of another TensorFlow": lambda nodes: setattr(nodes["read"].attr["fused"], "b", True),
     "a training op that is gone": lambda nodes: setattr(nodes["training"], "op", "ApplyRetired"),
     "training shapes that do not fit": lambda nodes: (
@@ -66,6 +67,15 @@ def test_what_only_python_s_importer_objects_to_is_served(path, edit):
     edit_graph(path, EDITS[edit])
     assert analyse(path).batching.max_batch_size
     assert served(path, [[1, 2]]) == [[21]]
+
+
+def test_a_signature_that_gives_only_its_tensors_names_takes_any_shape(path):
+    export_linear(path)
+    file = path / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    saved.meta_graphs[0].signature_def["serving_default"].inputs["x"].ClearField("tensor_shape")
+    file.write_bytes(saved.SerializeToString())
+    assert analyse(path).signature.inputs[0].shape is None
 
 
 def test_an_export_needs_no_checkpoint_if_its_init_op_sets_the_variables(path):
@@ -127,6 +137,7 @@ def test_an_op_without_a_kernel_is_refused_even_if_no_trial_run_reaches_it(path,
         ("SimpleMLFake", r"pip install 'ydf-tf==2\.\d+\.\*'"),
         ("Scann>ScannSearch", r"a ScaNN that is built for TensorFlow 2\.\d+"),
         ("KvResourceGather", "only PAI-TensorFlow and DeepRec"),
+        ("TRTEngineOp", "the export from which this one was converted"),
         ("OurOwn", "name it under `packages` or `op_libraries`"),
     ],
 )
