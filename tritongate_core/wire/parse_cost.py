@@ -15,7 +15,7 @@ _SMALL_JSON_BYTES, _LARGE_JSON_BYTES = 32 << 10, 4 << 20
 _SMALL_PROTOBUF_BYTES = 1 << 20
 _BYTES_PER_VALUE = 16  # Protobuf's parser reads this many bytes of the smallest fields while Python makes one object.
 _MAX_ENTRIES = 70_000  # Above every protocol's own limit for inputs, outputs, tasks or instances.
-_MAX_WALKED_FIELDS, _MIN_WALKED_BYTES = 64, 16 << 10
+_MAX_WALKED_MESSAGES, _MAX_WALKED_FIELDS, _MIN_WALKED_BYTES = 512, 32, 4 << 10
 _LENGTH_DELIMITED, _FIXED_SIZES = 2, {1: 8, 5: 4}
 
 
@@ -37,9 +37,9 @@ def of_protobuf(schema: type[Message], body: bytes) -> int:
 
 def _raw_bytes(schema: Any, body: bytes, fields: list[tuple[int, int, int]]) -> int:
     """How many of these fields' bytes are in long runs of a tensor's values."""
-    total = 0
+    total, least = 0, max(_MIN_WALKED_BYTES, len(body) // _MAX_WALKED_MESSAGES)
     for number, start, end in fields:
-        if end - start < _MIN_WALKED_BYTES or (field := schema.fields_by_number.get(number)) is None:
+        if end - start < least or (field := schema.fields_by_number.get(number)) is None:
             continue
         if field.message_type:
             total += _raw_bytes(field.message_type, body, list(islice(_fields(body, start, end), _MAX_WALKED_FIELDS)))
@@ -63,6 +63,8 @@ def _fields(body: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _varint(body: bytes, at: int, end: int) -> tuple[int, int]:
+    if at < end and body[at] < 0x80:
+        return body[at], at + 1
     value = 0
     for index, byte in enumerate(body[at : min(at + 10, end)]):
         value |= (byte & 0x7F) << 7 * index

@@ -99,10 +99,12 @@ def _parse(body: bytes) -> EasRequest:
     try:
         message = eas_pb2.PackedRequest.FromString(body)
         check_names(len(message.inputs), len(message.output_filter))
-        inputs = decode_arrays(tensor_proto.by_name(message.inputs))
+        signature, output_filter = message.signature_name, tuple(message.output_filter[:])
+        arrays = tensor_proto.by_name(message.inputs)
+        del message  # It holds a copy of the whole body.
+        return EasRequest(signature, decode_arrays(arrays), output_filter)
     except DecodeError:
         raise InvalidArgumentError(f"the body ({len(body)} bytes) is not a valid PredictRequest") from None
-    return EasRequest(message.signature_name, inputs, tuple(message.output_filter[:]))
 
 
 def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
