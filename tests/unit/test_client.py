@@ -475,28 +475,11 @@ def test_a_trailer_that_is_no_status_is_ignored(predict):
     [
         "The batch scheduling queue to which this task was submitted is full; task size is 4",
         "Serving Error: enqueued requests count exceeds the limit 10000",
-        "service 's' takes 5 requests per second; slow down",
-        "service 'keepalive' has 1024 requests waiting; try again later",
-        "Triton's queue for this model is full; try again later",
-        "the gateway holds as many bytes of requests as --max-flight-mb allows; try again later",
-        "the gateway has as many requests as --max-flight-requests allows; try again later",
     ],
 )
 def test_overload_is_recognized_from_servers_that_send_no_trailer(predict, text):
     assert outcome(predict, "grpc", (grpc.StatusCode.UNAVAILABLE, text)) == (api.OverloadedError, 3)
     assert outcome(predict, "mindspore", refusal(1, text)) == (api.OverloadedError, 3)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "no answer within the deadline of 250 ms",
-        "the request waited in the queue past the service's deadline",
-        "the model did not answer within the service's deadline",
-    ],
-)
-def test_the_first_releases_deadline_is_recognized_over_mindspore(predict, text):
-    assert outcome(predict, "mindspore", refusal(1, text)) == (api.DeadlineError, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The client's REST calls, against a server that replies as the original ones do."""
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gateway.dispatch.budget import Claim
+from tests.support import offline
 from tritongate import client as api
 from tritongate.client import Client, TensorInfo, endpoints, pack_examples
 from tritongate_core.request_files.json_requests import from_json
@@ -39,8 +42,10 @@ def serving(path, *replies, metadata=(200, METADATA), **settings):
             posts.append((self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"]))))
             self.reply(*script.pop(0))
 
-        def reply(self, status, text):
+        def reply(self, status, text, headers=()):
             self.send_response(status)
+            for name, value in headers:
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(text.encode())
 
@@ -111,3 +116,16 @@ def test_mindspores_errors_are_told_apart_by_their_text(monkeypatch):
         with pytest.raises(api.NotFoundError):
             client.predict({"n": 1}, signature="../a?b")
     assert [path for path, _, _ in posts] == ["/model/s:halve"] * 2 + ["/model/s:..%2Fa%3Fb"]
+
+
+def test_a_service_past_its_share_of_the_budget_is_overloaded_over_mindspores_rest(tmp_path, monkeypatch):
+    async def refusal():
+        async with offline.gateway(tmp_path, max_flight_bytes=1000) as gateway:
+            Claim(gateway.app.budget, "servable").resize(1000)
+            return await gateway.send("/model/servable:same", b'{"instances": [{"value": 1}]}')
+
+    answer = asyncio.run(refusal())
+    reply = answer.status, answer.body.decode(), [(key.decode(), one.decode()) for key, one in answer.headers.items()]
+    monkeypatch.setattr(endpoints, "_backoff", lambda _: 0)
+    with serving("/model/servable", *[reply] * 3) as (client, _), pytest.raises(api.OverloadedError, match="its share"):
+        client.predict({"value": 1}, signature="same")

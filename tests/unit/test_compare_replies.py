@@ -24,7 +24,7 @@ from tritongate_core.compare.replies import (
 )
 from tritongate_core.compare.verdict import Judgement, Verdict, judge, judge_parts
 from tritongate_core.contract.rows import Failure
-from tritongate_core.errors import CAUSE_HEADER, NotReadyError
+from tritongate_core.errors import CAUSE_HEADER
 from tritongate_core.manifest import Policy
 from tritongate_core.wire import compression
 from tritongate_core.wire.eas import EasRequest
@@ -309,7 +309,6 @@ def test_mindspores_errors_are_per_instance_and_its_text_is_not_bytes():
     assert kind(recorded(ANSWERED["rest-unknown-method"])) is FailureKind.NOT_FOUND
     for text, headers in (
         ("Serving Error: enqueued requests count exceeds the limit 10000", {}),
-        (str(NotReadyError()), {}),
         ("later", {CAUSE_HEADER: "429"}),
     ):
         reply = RawReply(200, headers, json.dumps({"error_msg": text}).encode())

@@ -1,6 +1,6 @@
 """Why a call failed, in one form for every protocol: its cause, written as EAS's HTTP status.
 
-The gateway states the cause in a gRPC trailer. Where a reply lacks that, the cause is inferred from the protocol's
+The gateway states the cause in a header or a gRPC trailer. For another server, it is inferred from the protocol's
 error code and the message.
 """
 
@@ -50,33 +50,25 @@ _GRPC_CAUSES = {
 _MINDSPORE_CAUSES = {rows.INVALID_INPUT: 400, rows.STAGE_FAILED: 400, rows.WORKER_LOST: 502, rows.NO_WORKER: 503}
 
 # Messages of servers that send no cause. Each pattern is anchored, so that a name or an input that is quoted in some
-# other message cannot trigger it. Our own are among them, for replies without the trailer.
+# other message cannot trigger it.
 _OVERLOAD = (
     r"The (batch scheduling|priority) queue to which this task was submitted is full.*"  # TensorFlow Serving
     r"|Serving Error: enqueued requests count exceeds the limit \d+"  # MindSpore Serving
-    r"|service ['\"].*['\"] takes \d+ requests per second; slow down"  # From here on, ours.
-    r"|(service ['\"].*['\"] has \d+ requests waiting|Triton's queue for this model is full"
-    r"|the gateway [a-z ]+ --max-flight-(mb|requests) allows); try again later"
 )
 _PROXY_RATE_LIMIT = r"local_rate_limited|(?i:[a-z ]*\brate limit[a-z .]*)"  # Envoy's, or a sentence of plain words.
-_OUR_DEADLINE = (
-    r"no answer within the deadline of [\d.]+ ms"
-    r"|the (request waited in the queue past|model did not answer within) the service's deadline"
-)
 # A proxy also answers "unavailable" if it loses the server after forwarding the request, which may then have run.
 _LOST_BY_PROXY = (
     r"[^'\"]*(reset reason: (connection termination|(remote|local) reset|protocol error)"  # Envoy
     r"|Received http2 header with status: 50[24]).*"  # How gRPC reports a proxy's HTTP status.
 )
 _NO_SERVABLE = r"Request servable\(.* is not available.*"
-_NOT_READY = r"(?!Call Function ).*; try again( later)?"  # The gateway's, and not an exception in a servable's stage.
 _MESSAGES: dict[int | str, dict[str, int]] = {
     503: {_LOST_BY_PROXY: 502},
     "UNAVAILABLE": {_LOST_BY_PROXY: 502, _OVERLOAD: 429, _PROXY_RATE_LIMIT: 429},
     "RESOURCE_EXHAUSTED": {_OVERLOAD: 429, _PROXY_RATE_LIMIT: 429},
-    rows.FAILED: {_OVERLOAD: 429, _OUR_DEADLINE: 408},
+    rows.FAILED: {_OVERLOAD: 429},
     rows.INVALID_INPUT: {_NO_SERVABLE: 404},
-    NO_CODE: {_NO_SERVABLE: 404, _OVERLOAD: 429, _OUR_DEADLINE: 408, _NOT_READY: 503},
+    NO_CODE: {_NO_SERVABLE: 404, _OVERLOAD: 429},
 }
 """For each HTTP, gRPC or MindSpore code that has several meanings, the cause that each message stands for."""
 
