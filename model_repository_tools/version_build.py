@@ -12,7 +12,7 @@ from model_repository_tools.release_check.gate import ReleaseGate
 from model_repository_tools.release_check.replay import gives_nan
 from model_repository_tools.repository.fingerprint import fingerprint_version, version_settings
 from model_repository_tools.repository.model_folder import write_model
-from model_repository_tools.repository.source_copy import VersionSource, copied
+from model_repository_tools.repository.source_copy import VersionSource, copied, with_private_modes
 from model_repository_tools.repository.versions import BuiltVersion
 from model_repository_tools.repository.writer import RepositoryWriter
 from model_repository_tools.servable_build.contents import find_files
@@ -56,6 +56,7 @@ class VersionBuilder:
         """None if the version was held before, and still is."""
         if export.version not in self._built:
             source = VersionSource(export, self._list_files(export), sample_file)
+            source = with_private_modes(source, self._service, self._writer.repository)
             fingerprint = fingerprint_version(self._service, source)
             if gate.still_holds(export.version, fingerprint.export):
                 return None

@@ -27,10 +27,23 @@ def create_like(source: Path, target: Path, limit: int = ANY) -> None:
             target.chmod(mode & OWNER_ONLY)
 
 
-def limit_behind(folders: Iterable[Path], group: int) -> int:
-    """The limit for a copy of a file of this group, if the file can be reached only through all of these folders."""
+def folder_limit(file: Path, source: Path, destination: Path) -> int:
+    """The limit that the folders on the way to a file set on its copy in the folder `destination`.
+
+    `source` is what the user named: the file, a folder above it, or the archive that it came from. A folder above that
+    counts only against those who can reach the destination.
+    """
+    group, root = file.stat().st_gid, source.resolve()
+    folders = (file.resolve() if file.is_relative_to(source) else root / file.name).parents
+    inner = _limit_behind((one for one in folders if one.is_relative_to(root) and one.is_dir()), group)
+    outer = _limit_behind((one for one in folders if not one.is_relative_to(root)), group)
+    return inner & (outer | ~_limit_behind((destination, *destination.parents), None))
+
+
+def _limit_behind(folders: Iterable[Path], group: int | None) -> int:
+    """Without a `group`, that of any folder counts."""
     limit = ANY
     for status in map(os.stat, folders):
         if not status.st_mode & stat.S_IXOTH:
-            limit &= 0o770 if status.st_mode & stat.S_IXGRP and status.st_gid == group else OWNER_ONLY
+            limit &= 0o770 if status.st_mode & stat.S_IXGRP and group in (status.st_gid, None) else OWNER_ONLY
     return limit

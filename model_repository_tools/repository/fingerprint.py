@@ -26,7 +26,7 @@ class Fingerprint(NamedTuple):
     model: str
     """The hash of all that the running model depends on: the export, our code, and the settings that it needs."""
     settings: str
-    """The hash of all settings."""
+    """The hash of all settings, and of who may read the files."""
 
     def __str__(self) -> str:
         return "-".join(self)
@@ -66,7 +66,7 @@ def fingerprint_version(service: ServiceConfig, source: VersionSource) -> Finger
     others = (source.sample_file, *map(Path, settings.op_libraries))
     parts = [_digest_own_code(), repr(_needed_by_model(settings)), str(source.export.version), export]
     parts += [digest_files(file.parent, [file]) for file in others if file and file.is_file()]
-    return Fingerprint(export, _digest(parts), _digest([repr(settings)]))
+    return Fingerprint(export, _digest(parts), _digest([repr(settings), repr(source.private_modes)]))
 
 
 def _needed_by_model(settings: ServiceConfig) -> ServiceConfig:

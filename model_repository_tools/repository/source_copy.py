@@ -8,12 +8,15 @@ import dataclasses
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from model_repository_tools.sources import locations
 from model_repository_tools.sources.exports import Export
+from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import TransientError, UserError
 from tritongate_core.files import copy_file
+from tritongate_core.permissions import ANY, OWNER_ONLY, folder_limit
 
 LOG_SUFFIXES = (".log", "nohup.out")
 """Changes to such files are ignored, since a folder with a log in it would never stop changing."""
@@ -27,6 +30,18 @@ class VersionSource:
     files: Mapping[str, Path]
     """By names that do not depend on where the export is stored."""
     sample_file: Path | None
+    private_modes: Mapping[str, int] = field(default_factory=dict)
+    """The limit on the mode of each file that not everyone may read. The sample file's has an empty name."""
+
+
+def with_private_modes(source: VersionSource, service: ServiceConfig, repository: Path) -> VersionSource:
+    def mode_of(file: Path, location: str) -> int:
+        limit = ANY if locations.is_url(location) else folder_limit(file, Path(location), repository)
+        return file.stat().st_mode & limit & ANY | OWNER_ONLY
+
+    modes = {name: mode_of(file, service.location) for name, file in source.files.items() if file.is_file()}
+    modes |= {"": mode_of(source.sample_file, service.warmup or "")} if source.sample_file else {}
+    return dataclasses.replace(source, private_modes={name: m for name, m in modes.items() if not m & stat.S_IROTH})
 
 
 @contextlib.contextmanager
@@ -73,11 +88,12 @@ def _copy(source: VersionSource, folder: Path) -> VersionSource:
         if path.is_dir():
             files[name].mkdir(parents=True, exist_ok=True)
         else:
-            copy_file(path, files[name])
+            copy_file(path, files[name], source.private_modes.get(name, ANY))
     if sample_file := source.sample_file:
-        copy_file(sample_file, sample_file := folder / "sample" / sample_file.name)
+        copy_file(sample_file, sample_file := folder / "sample" / sample_file.name, source.private_modes.get("", ANY))
     # A servable's build reads only `files`, and asks the original for the name of its version's folder.
-    return VersionSource(export if export.is_servable else dataclasses.replace(export, path=root), files, sample_file)
+    export = export if export.is_servable else dataclasses.replace(export, path=root)
+    return VersionSource(export, files, sample_file, source.private_modes)
 
 
 def _open_for_writing(files: Collection[Path]) -> set[Path]:

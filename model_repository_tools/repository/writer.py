@@ -94,17 +94,17 @@ class RepositoryWriter:
                 **report.as_json(),
             }
             (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
-        staged = {report.name: self._staging / report.name for _, report in built}
-        heirs = {report.name: self.repository / report.name for report in kept} | staged
+        heirs = {report.name: self.repository / report.name for report in kept}
+        heirs |= {report.name: self._staging / report.name for _, report in built}
         last_heir = heirs[max(heirs)] if heirs else self.repository / _NO_HEIR
         stale = sorted(ours.keys() - heirs.keys())
-        for name in (*stale, *(name for name in staged if name in ours)):
-            save_foreign_files(self.repository / name, ours[name].files, heirs.get(name, last_heir))
+        for name in stale:
+            save_foreign_files(self.repository / name, ours[name].files, last_heir)
         if self._staging.parent.parent == self.repository:  # It is inside a model, which may be replaced next.
             self._staging = self._staging.rename(self.repository / STAGING_SUFFIX)
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
-            swap_in(self._staging / report.name, self.repository / report.name)
+            replace_model(self._staging / report.name, self.repository / report.name)
         for name in stale:
             (self.repository / name).rename(self._staging / name)
         self.clean()
@@ -196,6 +196,13 @@ def _read_record(folder: Path) -> _BuildRecord | None:
 def _digest_model(folder: Path) -> str:
     """A hash that changes if one of the model's files is edited, truncated or removed."""
     return digest_files(folder, (file for file in list_files(folder) if is_loaded(file.relative_to(folder))))
+
+
+def replace_model(staged: Path, target: Path) -> None:
+    """Swap a model in, with the files that others put into the one that it replaces."""
+    if record := _read_record(target):
+        save_foreign_files(target, record.files, staged)
+    swap_in(staged, target)
 
 
 def swap_in(staged: Path, target: Path) -> None:

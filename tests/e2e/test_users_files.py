@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 
 from tests.support import commands, models
 from tests.support.servables import SAMPLES
-from tritongate_core.permissions import create_like
+from tritongate_core.permissions import create_like, folder_limit
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +48,19 @@ def test_only_the_copies_of_private_files_are_private(tmp_path):
         "warmed.1.serving_default/tritongate.json",
     }
     assert private_files(tmp_path / "repository") == expected
+    (tmp_path / "open.onnx").chmod(0o600)
+    (servable / "1").chmod(0o700)
+    assert "weights (unchanged)" in commands.run(*build)
+    newly_private = private_files(tmp_path / "repository") - expected
+    assert {"open.1.serving_default/1/model.onnx", "mlp.1.servable/1/servables/mlp/1/mlp.onnx"} <= newly_private
+    assert not any(name.endswith((".py", ".pbtxt")) for name in newly_private)
+
+
+def test_a_private_folder_above_a_source_counts_only_if_the_repository_is_more_open(tmp_path):
+    source = models.times(tmp_path / "home/m.onnx", 2)
+    source.parent.chmod(0o700)
+    assert folder_limit(source, source, source.parent) & 0o777 == 0o777
+    assert folder_limit(source, source, Path("/")) == 0o700
 
 
 def test_a_copy_that_only_a_group_may_read_belongs_to_that_group_or_to_its_owner_alone(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from gateway.server import recent
 from model_repository_tools.build import BuiltService
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import export_files
-from model_repository_tools.repository.writer import RECORD, swap_in
+from model_repository_tools.repository.writer import RECORD, replace_model, swap_in
 from model_repository_tools.sources.exports import Export
 from model_repository_tools.version_build import BuildCache
 from tritongate.supervisor.process.file_changes import snapshot
@@ -70,7 +70,7 @@ class KeptBuilds(BuildCache):
         for model in self._folder.glob(f"{fingerprint}/*"):
             target = self._repository / model.name
             if not os.path.lexists(target) or _fingerprint(target) not in (None, fingerprint):
-                self._link(model, target)
+                self._link(model, target, replace_model)
 
     def keep(self, built: BuiltService) -> None:
         """Keep the service's current models, and drop all but the most recently used of its earlier builds."""
@@ -79,7 +79,7 @@ class KeptBuilds(BuildCache):
             for name in (report.name for report in built.reports):
                 build = self._folder / str(_fingerprint(self._repository / name))
                 if built.changed or not (build / name).exists():
-                    self._link(self._repository / name, build / name)
+                    self._link(self._repository / name, build / name, swap_in)
                 os.utime(build)
                 current.add(build)
             earlier = [path for path in self._folder.iterdir() if path.is_dir() and path not in current]
@@ -88,12 +88,12 @@ class KeptBuilds(BuildCache):
         except OSError as error:
             _log.warning("%s: this build cannot be kept for a rollback (%s)", built.service.name, error)
 
-    def _link(self, model: Path, target: Path) -> None:
+    def _link(self, model: Path, target: Path, swap: Callable[[Path, Path], None]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             staged = Path(scratch, model.name)
             shutil.copytree(model, staged, copy_function=lambda one, other: link_file(Path(one), Path(other)))
-            swap_in(staged, target)
+            swap(staged, target)
 
 
 def is_built_for_others(repository: Path) -> bool:
