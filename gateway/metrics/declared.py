@@ -112,6 +112,7 @@ REVIEWED = Gauge("reviewed", ("plan",), "The plan that a ready worker's obstacle
 CONFIGURED = Gauge("configured", _SERVICE, "1 for each service that should be served.", max, internal=True)
 MODEL_RESTARTS = Counter("model_restarts", _SERVICE, "Times that a model's process died or hung.")
 FAILED_UPDATES = Counter("failed_updates", _SERVICE, "Times that a service failed to build or to load.")
+MEMORY = Gauge("memory_bytes", _SERVICE, "The memory of the processes that run the service's models.")
 HELD = Gauge("held_version", _VERSION, "1 for a version that the release check holds back.", max)
 HELD_WHY = Gauge("held_why", (*_VERSION, "reason", "remedy"), "The words for /statusz.", max, internal=True)
 TRITON_RESTARTS = Counter("triton_restarts", (), "Times that the embedded Triton was started again.")

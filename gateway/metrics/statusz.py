@@ -39,7 +39,7 @@ def _split_by_service(totals: Totals) -> dict[str, Totals]:
 
 
 def _service(name: str, own: Totals) -> dict[str, Any]:
-    requests = own[declared.REQUESTS]
+    requests, memory = own[declared.REQUESTS], _value(own, declared.MEMORY)
     return {
         "name": name,
         "state": {1: "ready", 0: "not ready", None: "not served"}[_value(own, declared.SERVICE_READY)],
@@ -47,6 +47,7 @@ def _service(name: str, own: Totals) -> dict[str, Any]:
         "requests": _count(requests.values()),
         "errors": _count(cells for (*_, status), cells in requests.items() if int(status) >= 400),
         "latency": _latency(declared.REQUESTS, requests.values()),
+        "memory_mb": memory and round(memory / 2**20),
         "model_restarts": _value(own, declared.MODEL_RESTARTS),
         "failed_updates": _value(own, declared.FAILED_UPDATES),
         "held": [

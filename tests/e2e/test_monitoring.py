@@ -145,6 +145,7 @@ def move(old, tmp_path_factory):
             gateway.wait_for_output("Triton is ready again")
             commands.wait_for(lambda: probes() == seen.probes and answers(triton_metrics))
 
+            commands.wait_for(lambda: 'memory_bytes{service="ranker"}' in status.get("/metrics").text)
             url = f"http://127.0.0.1:{gateway.port}"
             seen.tables, seen.output = commands.run("status", url), gateway.output
             seen.status = json.loads(commands.run("status", f"http://127.0.0.1:{status.port}", "--json"))
@@ -171,6 +172,7 @@ def test_status_shows_each_service_its_incidents_and_the_output_that_differs(mov
         "same": ("ready", 0, 1),
     }
     assert move.status["triton_restarts"] == 1
+    assert 5 < services["ranker"]["memory_mb"] < 500 and services["broken"]["memory_mb"] is None
     assert services["same"]["cutover"]["compared"]["different"] == 0
     assert re.search(r"^ranker +100% +0 +[1-9].* 2 in y$", move.tables, re.MULTILINE), move.tables
 

@@ -30,6 +30,7 @@ def document(tmp_path):
     incidents.expect(["ranker", "un\x1bbuilt\n"])
     incidents.count_model_restart("ranker")
     incidents.count_triton_restart()
+    incidents.show_memory({"ranker": 300 << 20})
     worker.set(declared.NEW_PERCENT, {("ranker",): 25})
     worker.set(declared.COMPARE_PERCENT, {("ranker",): 10})
     worker.set(declared.READY, {(): 1})
@@ -85,8 +86,8 @@ def test_the_tables_show_the_services_the_sides_and_the_comparisons(document, st
         assert json.loads(status(f"{url}/statusz/", "--json")) == json.loads(document)
     assert [line for line in lines if line and not line.isupper()] == [
         "Ready. Restarts of Triton: 1. Counts are since the gateway started.",
-        "ranker 2,3 ready 1 1 3.8 5.0 1 0",
-        r"un\x1bbuilt\n - not ready 0 0 - - 0 0",
+        "ranker 2,3 ready 1 1 3.8 5.0 300 1 0",
+        r"un\x1bbuilt\n - not ready 0 0 - - - 0 0",
         "ranker old 75% 80.0% 4 0 17.5 24.9 -",
         "ranker new 25% 20.0% 1 0 17.5 24.9 1",
         "(unlisted) old - 100.0% 1 1 17.5 24.9 -",

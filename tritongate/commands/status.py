@@ -21,6 +21,7 @@ _MAX_BYTES = 16 << 20
 _NOT_A_GATEWAY = "give the URL of a gateway of this release, or of its --status-port, with no service's path"
 _MAX_REASONS = 5
 _UNLISTED = "(unlisted)"
+_OF_TRITON = {"memory_mb": "MEMORY MB", "model_restarts": "RESTARTS", "failed_updates": "FAILED UPDATES"}
 
 _Json = Mapping[str, Any]
 _Row = Sequence[str | int]
@@ -92,7 +93,7 @@ def format_status(status: _Json) -> str:
     parts = [
         f"{state}{restarts}. Counts are since the gateway started.",
         as_table(
-            ("SERVICE", "VERSION", "STATE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", "RESTARTS", "FAILED UPDATES"),
+            ("SERVICE", "VERSION", "STATE", "REQUESTS", "ERRORS", "P50 MS", "P99 MS", *_OF_TRITON.values()),
             [_service_row(service) for service in services],
         ),
         "\n".join(
@@ -115,8 +116,8 @@ def format_status(status: _Json) -> str:
 
 def _service_row(service: _Json) -> _Row:
     versions = ",".join(map(str, service["versions"])) or "-"
-    incidents = ("-" if service[key] is None else service[key] for key in ("model_restarts", "failed_updates"))
-    return service["name"], versions, service["state"], *_traffic(service), *incidents
+    of_triton = ("-" if service.get(key) is None else service[key] for key in _OF_TRITON)
+    return service["name"], versions, service["state"], *_traffic(service), *of_triton
 
 
 def _side_rows(name: str, move: _Json, new_percent: float | None) -> Iterator[_Row]:

@@ -1,8 +1,8 @@
-"""Reports the embedded Triton's restarts, failed updates and held versions, for /metrics and /statusz."""
+"""Reports the embedded Triton's restarts, failed updates, held versions and memory, for /metrics and /statusz."""
 
 import math
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from gateway.metrics import declared
@@ -39,6 +39,10 @@ class Incidents:
             self._counts.set(
                 declared.HELD_WHY, {(one.service, one.version, one.reason, one.remedy): 1 for one in holds}
             )
+
+    def show_memory(self, used: Mapping[str, int]) -> None:
+        with self._lock:
+            self._counts.set(declared.MEMORY, {(service,): size for service, size in used.items()})
 
     def count_triton_restart(self) -> None:
         self._increase(declared.TRITON_RESTARTS, [()])

@@ -39,8 +39,8 @@ class LoadedModels:
         self._triton.record_leaked_model()
         return True
 
-    def grown_bytes(self, model: ModelFolder) -> int:
-        return sum(process.grown_bytes() for process in self._processes.get(model.name, ()))
+    def processes_of(self, model: ModelFolder) -> Sequence[ModelProcess]:
+        return self._processes.get(model.name, ())
 
     async def load_version(self, models: Sequence[ModelFolder], earlier: Sequence[ModelFolder]) -> None:
         """Replace a version's `earlier` models by these. If any does not load, all stays as it was, and this raises."""

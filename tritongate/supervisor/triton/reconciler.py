@@ -25,6 +25,7 @@ from tritongate.supervisor.triton.states import Action, Failure, Models, Record,
 
 _log = logging.getLogger(__name__)
 _STEP_SECONDS = 0.1
+_MEMORY_SECONDS = 5  # To measure a process, the kernel walks all its pages.
 
 
 class Gateways(Protocol):
@@ -88,7 +89,8 @@ class Reconciler:
         await self._restore()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch_processes())
-            tasks.create_task(self._free_shared_memory(SharedMemory(triton)))
+            tasks.create_task(self._free_shared_memory(SharedMemory(triton, self._models)))
+            tasks.create_task(self._report_memory())
             while not (self._has_started or self.is_settled()):
                 await self._step(tasks)
             with self._gateways.connected() as check:
@@ -183,10 +185,19 @@ class Reconciler:
         while True:
             await asyncio.sleep(memory.POLL_SECONDS)
             serving = (record.loaded for record in self.actual.values() if record.state is State.SERVING)
-            if model := memory.find_hoarder({one: self._models.grown_bytes(one) for some in serving for one in some}):
+            if model := memory.find_hoarder([model for models in serving for model in models]):
                 self._update(model.key, state=State.RELOADING)
-                await memory.free(model, self._models)
+                await memory.free(model)
                 self._rest(model.key)
+
+    async def _report_memory(self) -> None:
+        while True:
+            used = collections.Counter[str]()
+            for model in self.loaded():
+                for process in self._models.processes_of(model):
+                    used[model.service] += await asyncio.to_thread(process.memory_bytes)
+            self._incidents.show_memory(used)
+            await asyncio.sleep(_MEMORY_SECONDS)
 
     def _fail(self, key: VersionKey, error: TritonLoadError, *, crashed_triton: bool = False) -> None:
         record = self.actual[key]

@@ -122,6 +122,13 @@ class ModelProcess:
     def grown_bytes(self) -> int:
         return self.shared_bytes() - self._first_shared_bytes
 
+    def memory_bytes(self) -> int:
+        """Its proportional set size, so that a library which several processes share counts once in their sum."""
+        try:
+            return int(self._process.memory_full_info().pss)
+        except psutil.Error:
+            return 0
+
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
             self._process.kill()

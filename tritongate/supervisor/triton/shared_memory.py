@@ -7,7 +7,7 @@ the largest request and never shrinks, so only a new process frees the space.
 import logging
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from tritongate.supervisor.process.folders import SHARED_MEMORY
 from tritongate.supervisor.triton.models import LoadedModels
@@ -28,18 +28,20 @@ class SharedMemory:
 
     POLL_SECONDS = 1.0
 
-    def __init__(self, triton: TritonProcess) -> None:
+    def __init__(self, triton: TritonProcess, models: LoadedModels) -> None:
         self._triton = triton
+        self._models = models
         self._reloads: dict[str, list[float]] = {}
 
-    def find_hoarder(self, growth: Mapping[ModelFolder, int]) -> ModelFolder | None:
-        """A model that has taken a third of the space open to it. `growth` is in bytes, since each was loaded."""
+    def find_hoarder(self, serving: Sequence[ModelFolder]) -> ModelFolder | None:
+        """A model that has taken a third of the space open to it."""
         total, _, free = shutil.disk_usage(SHARED_MEMORY)
         if not total:  # A tmpfs without a limit.
             return None
         too_much = max(free / 2, total * _MIN_SHARE)
         if self._triton.leaked_models and self._triton.leaked_shared_bytes() > too_much:
             raise UserError(f"Triton holds on to the space in /dev/shm of a model that died; {_REMEDY}")
+        growth = {one: sum(process.grown_bytes() for process in self._models.processes_of(one)) for one in serving}
         for model, grown in sorted(growth.items(), key=lambda entry: -entry[1]):
             if grown > too_much and self._is_due(model) and (free < _FULL_BYTES or not model.is_stateful):
                 _log.warning(
@@ -49,9 +51,9 @@ class SharedMemory:
                 return model
         return None
 
-    async def free(self, model: ModelFolder, models: LoadedModels) -> None:
+    async def free(self, model: ModelFolder) -> None:
         try:
-            await models.load(model, urgent=True)
+            await self._models.load(model, urgent=True)
         except TritonLoadError as error:
             if "shared memory" in str(error).lower():  # Triton's own wording.
                 raise UserError(
