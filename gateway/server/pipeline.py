@@ -55,12 +55,12 @@ class Pipeline:
             if exchange.keeps_body and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
                 if self.recorder and call.sampled:
                     self.recorder.add_sample(await model_side.decode_for_recording(call))
-                if self.recent.wants(context):
+                if self.recent.wants(exchange):
                     self.recent.add(await model_side.decode_for_recording(call))
 
     async def _answer(self, call: Call, plan: CutoverPlan | None) -> Reply:
         await self.admission.admit(call, plan)
-        call.exchange.keeps_body |= self.recent.wants(call.exchange.context)
+        call.exchange.keeps_body |= self.recent.wants(call.exchange)
         if plan and (reply := await self.cutover.answer(call, plan)):
             return reply
         return await model_side.answer(self.dispatcher, call, call.exchange.context)

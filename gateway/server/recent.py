@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.dispatch.context import RequestContext
+from gateway.protocols.exchange import Exchange
 from gateway.server.logs import recorded_bytes
 from tritongate_core.manifest import model_prefix
 from tritongate_core.request_files import recording
@@ -39,10 +39,13 @@ class RecentRequests:
     def keep_for(self, services: Collection[str]) -> None:
         self._turns = {name: self._turns.get(name, _Turn()) for name in services}
 
-    def wants(self, context: RequestContext) -> bool:
+    def wants(self, exchange: Exchange) -> bool:
+        context = exchange.context
         service = context.service if self._turns and context.is_bound else None
         if not service or (turn := self._turns.get(service.name)) is None or time.monotonic() < turn.due_at:
             return False
+        if max(exchange.bytes_received, int(exchange.headers.get(b"content-length", 0))) > 2 * _MAX_BYTES:
+            return False  # It would be kept, and decoded a second time, only to be found too large.
         return service.policy.idempotent or not service.methods  # Other servables' calls are never replayed.
 
     def add(self, requests: Sequence[recording.RecordedRequest]) -> None:
