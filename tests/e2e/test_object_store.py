@@ -2,13 +2,14 @@
 
 import time
 
+import numpy as np
 import pytest
 
 from model_repository_tools.sources import download, stored_versions
 from model_repository_tools.sources.exports import fetch_source
 from model_repository_tools.sources.service import ServiceConfig, Versions
 from model_repository_tools.sources.store import Store
-from tests.support import object_store
+from tests.support import commands, models, object_store
 from tests.support.object_store import BUCKET
 from tritongate_core.errors import NoVersionYetError, TransientError
 from tritongate_core.files import list_files
@@ -103,3 +104,25 @@ def test_a_servable_comes_with_its_shared_files_and_without_its_other_models(sto
 def test_an_empty_folder_is_waited_for(fetch):
     with pytest.raises(NoVersionYetError):
         fetch("empty")
+
+
+def test_serve_follows_uploads_and_serves_on_while_the_store_is_away(store, tmp_path):
+    """It ends the store, so it must stay the last test. A store of its own would be slow to start."""
+
+    def upload(version):
+        store.put(f"m/{version}/model.onnx", models.times(tmp_path / "m.onnx", version).read_bytes())
+
+    def factor():
+        return server.client().predict("m", {"x": np.ones((1, 2), np.float32)})["y"][0, 0]
+
+    upload(1)
+    flags = ("--model_name=m", f"--model_base_path=s3://{BUCKET}/m", "--file_system_poll_wait_seconds=1")
+    with commands.serve(*flags, env=object_store.environment(store.url)) as server:
+        assert factor() == 1
+        upload(2)
+        commands.wait_for(lambda: factor() == 2)
+        store.client.delete_object(Bucket=BUCKET, Key="m/2/model.onnx")
+        commands.wait_for(lambda: factor() == 1)
+        store.process.kill()
+        server.wait_for_output("the store is not reachable")
+        assert factor() == 1
