@@ -220,3 +220,10 @@ def test_triton_does_not_take_the_gateways_host(more, host):
 def test_a_groups_name_and_typographic_signs_are_refused_in_a_token_file(line):
     with pytest.raises(UserError, match="tokens, line 1: "):
         Gateway(FLEET.replace("a}", "a, group: shop}"), line)
+
+
+@pytest.mark.parametrize(("name", "meant"), [("TOKENS", "TOKEN"), ("TOKENFILE", "TOKEN_FILE")])
+def test_a_misspelt_token_variable_is_refused(monkeypatch, name, meant):
+    monkeypatch.setenv(f"TRITONGATE_{name}", "t")
+    with pytest.raises(UserError, match=rf"did you mean TRITONGATE_{meant}\?"):
+        options.resolve(options.ServeOptions, cli.parse(["serve"]))

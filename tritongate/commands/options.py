@@ -1,6 +1,7 @@
 """The options of the commands that build or serve, and of `doctor`. `flags` says how their fields are read."""
 
 import argparse
+import difflib
 import functools
 import os
 import re
@@ -132,7 +133,6 @@ class _CommonOptions:
     """The YAML files that were parsed for their options, kept so that their services can be read too."""
     overridden: frozenset[str] = frozenset()
     """The options that a flag or a variable sets, so that the YAML has no say in them."""
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,6 +262,8 @@ def resolve(kind: type[_Options], arguments: argparse.Namespace) -> _Options:
             raise UserError("--triton serves what that Triton holds; remove --model_base_path and --model_config_file")
         if tf_serving.ignored:
             console.warn(f"these flags of TensorFlow Serving are ignored: {', '.join(tf_serving.ignored)}")
+    if "token" in specs:
+        _refuse_misspelt_guards(specs)
     for name, required in _REQUIRES.items():
         if values.get(name) and not values[required]:
             raise UserError(f"{flag_of(name)} needs {flag_of(required)}; give both, or neither")
@@ -276,6 +278,16 @@ def changed_in_yaml(options: _CommonOptions, yaml_files: Mapping[Path, Section])
         for name, spec in flags.specs(type(options)).items()
         if name not in options.overridden and before.get(name) != after.get(name)
     }
+
+
+def _refuse_misspelt_guards(specs: Mapping[str, flags.Spec]) -> None:
+    """Any other unknown variable is ignored. Ignoring one of these would leave the gateway open."""
+    known = [flags.variable_of(name) for name in (*specs, "old_token", "new_token")]
+    guards = [flags.variable_of(name).removeprefix("TRITONGATE_") for name, spec in specs.items() if spec.is_guard]
+    for variable in os.environ:
+        if variable.startswith("TRITONGATE_") and variable not in known:
+            for close in difflib.get_close_matches(variable.removeprefix("TRITONGATE_"), guards, 1, cutoff=0.8):
+                raise UserError(f"{variable} is not a variable of ours; did you mean TRITONGATE_{close}?")
 
 
 def _open_yaml_files(config: str | None, sources: list[str]) -> dict[Path, Section]:
