@@ -9,7 +9,14 @@ from pathlib import Path
 from benchmarks import bounds, clients, compare, cutover, fleet, memory, overload, servable
 from benchmarks.workloads import WORKLOADS
 
-_FLEET = {"click": fleet.click, "columns": fleet.columns, "towers": fleet.towers, "minilm": fleet.minilm}
+_FLEET = {
+    "click": fleet.click,
+    "columns": fleet.columns,
+    "deepfm": fleet.deepfm,
+    "portable": fleet.portable,
+    "towers": fleet.towers,
+    "minilm": fleet.minilm,
+}
 _PARTS = {
     "large-requests": memory.large_requests,
     "many-requests": memory.many_requests,

@@ -1,8 +1,10 @@
 """What models shaped like a production fleet's cost, beside the framework alone. Every answer is checked."""
 
 import contextlib
+import functools
 import http.client
 import json
+import math
 import statistics
 import tempfile
 import threading
@@ -24,13 +26,17 @@ from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import Arrays, Tensor, to_array
 from tritongate_core.wire import triton
 from tritongate_core.wire.tf_serving import grpc_codec as tf_serving
+from tritongate_core.wire.tf_serving import rest_codec
 
 _ROWS = range(200, 451, 25)
-_ROUNDS = 5
+_ROUNDS, _ROUND_CPU_MS = 5, 400
 _CPU_HEADER = (
     "| Model | Server | Clients | CPU ms a request | Over the framework | p50 ms |",
     "|---|---|--:|--:|--:|--:|",
 )
+
+_MakeRequest = Callable[[Sequence[str], int], Arrays]
+"""Is given the names of the inputs, and the number of rows."""
 
 
 @dataclass(frozen=True)
@@ -44,34 +50,61 @@ class _Server:
 
 
 def click() -> Iterator[str]:
-    yield from _ranker("click", fleet_models.click, (), 150)
+    with tempfile.TemporaryDirectory() as folder:
+        yield from ranker(fleet_models.click(Path(folder, "click")), {"click": fleet_models.features}, rest=True)
 
 
 def columns() -> Iterator[str]:
-    yield from _ranker("columns", fleet_models.columns, ("ctr",), 30)
+    with tempfile.TemporaryDirectory() as folder:
+        yield from ranker(fleet_models.columns(Path(folder, "columns")), {"columns": fleet_models.features}, ("ctr",))
 
 
-def _ranker(name: str, save: Callable[[Path], Path], outputs: tuple[str, ...], calls: int) -> Iterator[str]:
+def deepfm() -> Iterator[str]:
+    traffic: dict[str, _MakeRequest] = {
+        "deepfm, one user": fleet_models.candidates,
+        "deepfm, a user on each row": functools.partial(fleet_models.candidates, one_user=False),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        yield from ranker(fleet_models.deepfm(Path(folder, "deepfm")), traffic, rest=True)
+
+
+def ranker(
+    export: Path, traffic: Mapping[str, _MakeRequest], outputs: tuple[str, ...] = (), *, rest: bool = False
+) -> Iterator[str]:
+    """`traffic` has each kind of request, by the name that its rows get in the table."""
+    yield from _CPU_HEADER
+    with commands.serve(f"bench={export}") as served:
+        first_calls = []
+        for name, make_request in traffic.items():
+            framework, requests, expected = _tensorflow(export, outputs, make_request)
+            over_eas = _eas("Tritongate, EAS", served, requests, outputs)
+            first_calls.append((_run(over_eas, expected[:1], 1, 1)[1], _run(over_eas, expected[:1], 10, 1)[1]))
+            sides = [(over_eas, 1), (over_eas, 4), (_tf_serving(served, requests, outputs), 1)]
+            sides += [(_rest(served, requests), 1)] if rest else []
+            yield from _compare(name, framework, sides, expected, _calls_for(framework, expected))
+    first, later = first_calls[0]
+    yield f"\nThe first call after /readyz took {first:.0f} ms, {first / later:.1f}x a later one."
+
+
+def portable() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        export = save(Path(folder, name))
-        framework, requests = _tensorflow(export, outputs)
-        expected = [framework.decode(framework.send(number)) for number in range(len(requests))]
-        served = stack.enter_context(commands.serve(f"bench={export}"))
-        over_eas = _eas("Tritongate, EAS", served, requests, outputs)
-        first = _run(over_eas, expected[:1], 1, 1)[1]
-        later = _run(over_eas, expected[:1], 20, 1)[1]
+        export = fleet_models.click(Path(folder, "click"))
+        framework, requests, expected = _tensorflow(export, (), fleet_models.features)
         commands.run("build", f"bench={export}", "-o", repository := Path(folder, "repository"))
-        portable = stack.enter_context(commands.triton(repository, "--fixed"))
-        gateway = stack.enter_context(commands.serve("--triton", f"127.0.0.1:{portable.port}"))
+        running = stack.enter_context(commands.triton(repository, "--fixed"))
+        gateway = stack.enter_context(commands.serve("--triton", f"127.0.0.1:{running.port}"))
         servers = [
-            over_eas,
-            _tf_serving(served, requests, outputs),
-            _eas("Tritongate, EAS, portable repository", gateway, requests, outputs, behind=portable),
-            _triton(portable, TRITON_MODEL, requests, outputs),
+            _eas("Tritongate, EAS, portable repository", gateway, requests, (), behind=running),
+            _triton(running, TRITON_MODEL, requests, ()),
         ]
         yield from _CPU_HEADER
-        yield from _compare(name, framework, servers, expected, calls, (1, 4))
-    yield f"\nThe first call to `{name}` after /readyz took {first:.0f} ms, {first / later:.1f}x a later one."
+        yield from _compare("click", framework, [(server, 1) for server in servers], expected, 4 * len(requests))
+
+
+def _calls_for(framework: _Server, expected: Sequence[Arrays]) -> int:
+    """Whole passes over the requests, and enough of them that the 10 ms ticks of the CPU clock do not matter."""
+    cpu_ms = _run(framework, expected, len(expected), 1)[0]
+    return len(expected) * math.ceil(_ROUND_CPU_MS / max(cpu_ms, 1) / len(expected))
 
 
 def towers() -> Iterator[str]:
@@ -91,8 +124,7 @@ def towers() -> Iterator[str]:
             settings = _yaml(Path(folder), export, signatures=signatures, concurrency=concurrency)
             with commands.serve(settings, "--target", target) as served:
                 for signature in signatures:
-                    framework, requests = _tensorflow(export, (), signature)
-                    expected = [framework.decode(framework.send(number)) for number in range(len(requests))]
+                    _, requests, expected = _tensorflow(export, (), fleet_models.features, signature)
                     _run(_eas("", served, requests, (), signature), expected, 100, 16)
                 memory = sum(process.memory_full_info().pss for process in process_tree(served)) / 2**20
             single = single or memory
@@ -123,7 +155,7 @@ def minilm() -> Iterator[str]:
         direct = _triton(stack.enter_context(commands.triton(repository, "--fixed")), TRITON_MODEL, requests, ())
         servers = [*(_eas(name, gateway, requests, ()) for name, gateway in gateways.items()), direct]
         yield from _CPU_HEADER
-        yield from _compare("MiniLM", framework, servers, expected, 4 * len(requests), (16,))
+        yield from _compare("MiniLM", framework, [(server, 16) for server in servers], expected, 4 * len(requests))
         for name, gateway in gateways.items():
             total, calls = (
                 metrics.metric(gateway.client(), f"tritongate_merged_requests_{n}") for n in ("sum", "count")
@@ -139,15 +171,13 @@ def _yaml(folder: Path, export: Path, **settings: object) -> Path:
 
 
 def _compare(
-    model: str,
-    framework: _Server,
-    servers: Sequence[_Server],
-    expected: Sequence[Arrays],
-    calls: int,
-    client_counts: Sequence[int],
+    model: str, framework: _Server, servers: Sequence[tuple[_Server, int]], expected: Sequence[Arrays], calls: int
 ) -> Iterator[str]:
-    """The sides take turns, and each ratio is from one round, because the machine's speed drifts."""
-    sides = [(framework, 1), *((server, clients) for server in servers for clients in client_counts)]
+    """Each server comes with its number of clients.
+
+    The sides take turns, and each ratio is from one round, because the machine's speed drifts.
+    """
+    sides = [(framework, 1), *servers]
     rounds = [[_run(server, expected, calls, clients) for server, clients in sides] for _ in range(_ROUNDS + 1)][1:]
     for place, (server, clients) in enumerate(sides):
         cpu, p50 = (statistics.median(figures[place][kind] for figures in rounds) for kind in (0, 1))
@@ -173,8 +203,10 @@ def _run(server: _Server, expected: Sequence[Arrays], calls: int, clients: int) 
     return cpu / calls * 1e3, statistics.median(seconds for _, seconds in results) * 1e3
 
 
-def _tensorflow(export: Path, outputs: Sequence[str], name: str = DEFAULT_SIGNATURE) -> tuple[_Server, list[Arrays]]:
-    """A session callable with TensorFlow's default settings, fed arrays that already exist; and those arrays."""
+def _tensorflow(
+    export: Path, outputs: Sequence[str], make_request: _MakeRequest, name: str = DEFAULT_SIGNATURE
+) -> tuple[_Server, list[Arrays], list[Arrays]]:
+    """A session callable with TensorFlow's default settings, fed arrays that already exist; those; and its answers."""
     import tensorflow as tf
     from tensorflow.core.protobuf import config_pb2
 
@@ -186,14 +218,14 @@ def _tensorflow(export: Path, outputs: Sequence[str], name: str = DEFAULT_SIGNAT
         feed=[signature.inputs[key].name for key in inputs], fetch=[signature.outputs[key].name for key in fetched]
     )
     call = session._make_callable_from_options(options)
-    requests = [fleet_models.features(inputs, rows) for rows in _ROWS]
+    requests = [make_request(inputs, rows) for rows in _ROWS]
     server = _Server(
         "TensorFlow alone",
         [psutil.Process()],
         lambda number: call(*requests[number].values()),
         lambda results: dict(zip(fetched, results, strict=True)),
     )
-    return server, requests
+    return server, requests, [server.decode(server.send(number)) for number in range(len(requests))]
 
 
 def _eas(
@@ -204,18 +236,37 @@ def _eas(
     signature: str = "",
     behind: commands.Running | None = None,
 ) -> _Server:
-    bodies, this_thread = [eas.encode(request, signature, outputs) for request in requests], threading.local()
+    send = _poster(gateway, "/api/predict/bench", [eas.encode(request, signature, outputs) for request in requests])
+    return _Server(name, process_tree(gateway) + (process_tree(behind) if behind else []), send, eas.decode)
+
+
+def _rest(gateway: commands.Running, requests: Sequence[Arrays]) -> _Server:
+    """The row form, which most clients send, and which costs more to read than the columnar one."""
+
+    def body(request: Arrays) -> bytes:
+        columns = [rest_codec.to_json_value(array) for array in request.values()]
+        return rest_codec.dumps(
+            {"instances": [dict(zip(request, row, strict=True)) for row in zip(*columns, strict=True)]}
+        )
+
+    send = _poster(gateway, "/v1/models/bench:predict", list(map(body, requests)))
+    decode = functools.partial(rest_codec.decode_reply, call="predict")
+    return _Server("Tritongate, TF Serving REST", process_tree(gateway), send, decode)
+
+
+def _poster(gateway: commands.Running, path: str, bodies: Sequence[bytes]) -> Callable[[int], bytes]:
+    this_thread = threading.local()
 
     def send(number: int) -> bytes:
         connection = vars(this_thread).setdefault("connection", http.client.HTTPConnection("127.0.0.1", gateway.port))
-        connection.request("POST", "/api/predict/bench", bodies[number])
+        connection.request("POST", path, bodies[number])
         response = connection.getresponse()
         body: bytes = response.read()
         if response.status != http.client.OK:
-            raise RuntimeError(f"{name} answered {response.status}: {body[:200]!r}\n{gateway.output}")
+            raise RuntimeError(f"{path} answered {response.status}: {body[:200]!r}\n{gateway.output}")
         return body
 
-    return _Server(name, process_tree(gateway) + (process_tree(behind) if behind else []), send, eas.decode)
+    return send
 
 
 def _tf_serving(gateway: commands.Running, requests: Sequence[Arrays], outputs: Sequence[str]) -> _Server:
