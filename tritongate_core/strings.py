@@ -65,7 +65,11 @@ def join_strings(parts: Sequence[Any]) -> bytes | ProtoStrings:
 def to_proto_strings(data: bytes | memoryview | ProtoStrings, field: int) -> ProtoStrings:
     if isinstance(data, ProtoStrings) and data.field == field:
         return data
-    return ProtoStrings(field, _message_class()(**{_FIELD_NAMES[field]: unpack_strings(data)}).SerializeToString())
+    return proto_strings(unpack_strings(data), field)
+
+
+def proto_strings(items: Iterable[bytes], field: int = PROTO_FIELDS[-1]) -> ProtoStrings:
+    return ProtoStrings(field, _message_class()(**{_FIELD_NAMES[field]: items}).SerializeToString())
 
 
 def strings_schema() -> Any:

@@ -1,5 +1,6 @@
 """TensorFlow Serving's REST bodies for predict, classify and regress."""
 
+import contextlib
 import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all, wrong_names
-from tritongate_core.strings import pack_strings
+from tritongate_core.strings import pack_strings, proto_strings
 from tritongate_core.tensor import DTYPES, STRING, Arrays, DType, Tensor, element_count, to_array
 from tritongate_core.wire import json_arrays, json_values
 from tritongate_core.wire.generated import tf_serving_pb2
@@ -68,6 +69,10 @@ def _columns(rows: list[Any], declared: InputTypes, required: Collection[str]) -
     names = rows[0].keys()
     if not names <= declared.keys() or not names >= set(required):
         raise InvalidArgumentError(f"instance 0: {wrong_names('input', names, declared, required)}")
+    order = list(names)
+    with contextlib.suppress(TypeError):  # Most clients write the keys in one order, which is quicker to compare.
+        if all(map(order.__eq__, map(list, rows))):
+            return dict(zip(order, map(list, zip(*map(dict.values, rows), strict=True)), strict=True))
     for number, row in enumerate(rows):
         if not isinstance(row, dict):
             raise InvalidArgumentError(f"instance {number}: expected an object, as instance 0 is")
@@ -84,6 +89,8 @@ def _tensor(name: str, value: Any, dtype: DType, declared: tuple[int, ...] | Non
     if not element_count(name, flat.shape, dtype):  # JSON cannot show the axes after an empty one.
         return Tensor(dtype, (*flat.shape, *(max(size, 0) for size in (declared or ())[len(flat.shape) :])), b"")
     if dtype is STRING:
+        with contextlib.suppress(TypeError, UnicodeEncodeError):  # Plain text needs no Python loop.
+            return Tensor(dtype, flat.shape, proto_strings(map(str.encode, flat.items)))
         return Tensor(dtype, flat.shape, pack_strings([_string(name, item) for item in flat.items]))
     # TensorFlow Serving takes any number for a float32, and makes one that is out of range an infinity.
     return Tensor(dtype, flat.shape, json_values.pack_numbers(name, flat.items, dtype, overflowing=dtype is _FLOAT32))
