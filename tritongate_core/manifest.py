@@ -94,6 +94,8 @@ class Policy:
     """Whether a servable's call may run twice, because its stages have no side effects."""
     only_by_name: bool = False
     """The version is newer than the pinned one, so it answers only the calls that give its number or label."""
+    broadcast_rows: bool = False
+    """Whether an input of one row stands for that row repeated, as often as the other inputs have rows."""
 
     def as_json(self) -> dict[str, Any]:
         value = dataclasses.asdict(self)
@@ -273,6 +275,7 @@ def _read_policy(value: dict[str, Any]) -> Policy:
         token_presumed=bool(value.get("token_presumed")),
         model_name=value.get("model_name"),
         idempotent=bool(value.get("idempotent")),
+        broadcast_rows=bool(value.get("broadcast_rows")),
         only_by_name=bool(value.get("only_by_name")),
     )
     if policy.eas_body not in EAS_BODIES or not {policy.decompressor, policy.compressor} <= {None, *DECOMPRESSORS}:

@@ -140,6 +140,7 @@ def _entry(service: ServiceConfig) -> dict[str, Any]:
         "rate_limit": policy.rate_limit or None,
         "decompressor": policy.decompressor,
         "compressor": policy.compressor,
+        "broadcast_rows": policy.broadcast_rows or None,
         "eas_body": policy.eas_body,
         "group": policy.group,
         "model_name": policy.model_name,

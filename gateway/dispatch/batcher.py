@@ -16,6 +16,7 @@ from gateway.dispatch.batch_policy import MAX_PARTS, OVERDUE_SECONDS, BatchPolic
 from gateway.dispatch.batch_queue import RequestPart
 from gateway.dispatch.context import RequestContext, TraceHeaders
 from gateway.dispatch.inference import InferenceClient, Tensors, shared_rows
+from gateway.dispatch.repeats import is_cheaper_alone
 from gateway.dispatch.services import ServedSignature
 from gateway.dispatch.triton_pool import ReplicaPin
 from gateway.metrics import declared
@@ -79,6 +80,8 @@ class ModelBatcher:
             return await self._run_split(inputs, outputs, rows, part_rows, context, cost, trial or ReplicaPin())
         answer = self._loop.create_future()
         part = RequestPart(inputs, outputs, rows, size, context, now, answer, undeclared_shapes, cost, length, trial)
+        if key and not self.idle and is_cheaper_alone(signature, inputs, rows):  # Else it is sent at once anyway.
+            key = None
         self._queue.add(trial or key, part, mergeable=key is not None and not trial)
         self._start_sender()
         try:

@@ -15,6 +15,7 @@ from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import InferenceClient, Tensors
 from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.quarantine import Quarantine
+from gateway.dispatch.repeats import broadcast_rows
 from gateway.dispatch.services import ServedSignature, Service, TritonModel
 from gateway.dispatch.shared_times import SharedTimes
 from gateway.dispatch.triton_pool import TritonPool
@@ -59,6 +60,9 @@ class Dispatcher:
         for attempt in itertools.count():
             service = context.service
             signature = service.signature(name)
+            if service.policy.broadcast_rows:
+                inputs = await broadcast_rows(signature, inputs, context, self._client.pool.max_reply_bytes)
+                size, held = size_of(inputs), context.reserved
             checked, misfit = await offload(size, 0, check_inputs, signature, inputs, tolerance)
             if signature.model.cuts_strings_at_nul:
                 await offload(*work_on(checked), refuse_nul, checked)

@@ -57,6 +57,8 @@ class TritonModel:
     never_empty: tuple[str, ...] = ()
     """The inputs for which an empty tensor would crash the framework, or return an earlier caller's data."""
     cuts_strings_at_nul: bool = False
+    optimized: tuple[str, ...] = ()
+    """The signatures for which it computes only once what depends on inputs that repeat on every row."""
 
     @property
     def runs_our_backend(self) -> bool:
@@ -169,7 +171,8 @@ def read_model(config: Any, version: int) -> TritonModel:
         instances=sum(max(group.count, 1) * max(len(group.gpus), 1) for group in config.instance_group) or 1,
         native=native,
         checks_own_shapes=not native and model_format is not None and model_format.checks_own_shapes,
-        never_empty=_read_never_empty(config),
+        never_empty=_read_names(config, parameters.NEVER_EMPTY),
+        optimized=() if native else _read_names(config, parameters.OPTIMIZE),
         cuts_strings_at_nul=native and model_format is model_formats.ONNX,
     )
 
@@ -180,13 +183,13 @@ def read_stamp(config: Any) -> str:
     return parameters.stamp(config.max_batch_size, text) if text else ""
 
 
-def _read_never_empty(config: Any) -> tuple[str, ...]:
+def _read_names(config: Any, key: str) -> tuple[str, ...]:
     try:
-        names = json.loads(_parameter(config, parameters.NEVER_EMPTY) or "[]")
+        names = json.loads(_parameter(config, key) or "[]")
     except ValueError:
         names = None
     if not isinstance(names, list):
-        raise ManifestError(f"its parameter {parameters.NEVER_EMPTY} is not a JSON list; build the repository again")
+        raise ManifestError(f"its parameter {key} is not a JSON list; build the repository again")
     return tuple(map(str, names))
 
 

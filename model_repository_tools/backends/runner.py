@@ -16,9 +16,6 @@ from numpy.typing import NDArray
 
 from tritongate_core.tensor import Arrays
 
-MIN_REPEATED_ROWS = 16
-"""With fewer rows in a call, looking for inputs that are the same on every row would cost more than it saves."""
-
 # CUDA's "sticky" errors, as ONNX Runtime, the driver and the CUDA runtime word them.
 _LASTING_CUDA_ERROR = re.compile(
     r"CUDA failure (214|7(00|02|10|1[4-9])|999)\b"

@@ -37,13 +37,17 @@ class _Prepared:
 class Callables:
     """Safe to use from several threads."""
 
-    def __init__(self, session: Any, *, may_fetch_more: bool, connections: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, session: Any, *, may_fetch_more: bool, inline: bool = False, connections: Mapping[str, str] | None = None
+    ) -> None:
         """`may_fetch_more` says that computing an extra output has no side effect.
 
+        `inline` runs the ops one after another on the caller's thread, which saves waking TensorFlow's own.
         `connections` gives, for a tensor that is not fed, another tensor whose value it takes.
         """
         self._connections = [{"from_tensor": new, "to_tensor": old} for old, new in (connections or {}).items()]
         self._session = session
+        self._thread_pool = -1 if inline else 0
         self._may_fetch_more = may_fetch_more
         self._prepared: dict[tuple[_Names, _Names], _Prepared] = {}
         self._seconds_on_wider: dict[tuple[_Names, _Names], float] = {}
@@ -66,6 +70,7 @@ class Callables:
                 return self._prepared[feeds, fetches]
             started = time.monotonic()
             options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, tensor_connection=self._connections)
+            options.run_options.inter_op_thread_pool = self._thread_pool
             call = self._session._make_callable_from_options(options)
             if len(self._prepared) >= _MAX_CALLABLES:
                 # The oldest of the narrowest, so that those which can stand in for others stay.

@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
-from tritongate_core.strings import ProtoStrings, unpack_strings
-from tritongate_core.tensor import Arrays, Tensor, from_array, to_array
+from tritongate_core.repeated_rows import MIN_REPEATED_ROWS, repeated_row
+from tritongate_core.tensor import Arrays, Tensor, to_array
 
 from .optimizer.plan import Plan
-from .runner import MIN_REPEATED_ROWS, InputRejectedError, ModelFaultError
+from .runner import InputRejectedError, ModelFaultError
 from .tensorflow_graph import Endpoint
 from .tensorflow_signature import SignatureRunner
+
+_MAX_INLINE_SECONDS = 0.001
+"""A shorter call runs its ops on the caller's thread. A longer one finishes sooner on TensorFlow's pool of threads."""
 
 _ROW_COUNTS = "\0row counts"  # No signature's input has this name.
 
@@ -25,7 +28,10 @@ class OptimizedRunner:
         self.summary = plan.summary
         self._original = original
         inputs = _renamed(original.inputs, plan.inputs)
-        self._rewritten = original.on(inputs, _renamed(original.outputs, plan.outputs))
+        outputs = _renamed(original.outputs, plan.outputs)
+        self._rewritten, self._inline = original.on(inputs, outputs), original.on(inputs, outputs, inline=True)
+        self._last_call = 1, math.inf
+        """The values in its first input, and its seconds."""
         self._for_single_rows = None
         if plan.outputs_for_single_rows:
             counts = {_ROW_COUNTS: Endpoint(plan.row_counts, None, (len(plan.row_inputs) + 1,))}
@@ -35,7 +41,7 @@ class OptimizedRunner:
         keys = {end.tensor: key for key, end in original.inputs.items()}
         self._row_inputs = [keys[tensor] for tensor in plan.row_inputs]
         self._declared = [(key, end.shape) for key, end in original.inputs.items()]
-        self._runners = [runner for runner in (self._rewritten, self._for_single_rows) if runner]
+        self._runners = [runner for runner in (self._rewritten, self._inline, self._for_single_rows) if runner]
 
     def decode_strings(self) -> None:
         for runner in self._runners:
@@ -71,7 +77,12 @@ class OptimizedRunner:
         """For a call that fits."""
         if self._for_single_rows and (single_rows := self._single_rows(inputs)):
             return self._for_single_rows.run({**inputs, **single_rows}, outputs)
-        return self._rewritten.run(inputs, outputs)
+        size, started = math.prod(next(iter(inputs.values())).shape) if inputs else 1, time.monotonic()
+        last_size, seconds = self._last_call
+        is_small = seconds * max(size / last_size, 1) < _MAX_INLINE_SECONDS
+        results = (self._inline if is_small else self._rewritten).run(inputs, outputs)
+        self._last_call = size or 1, time.monotonic() - started
+        return results
 
     def _single_rows(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """One row of each input that is the same on every row, and the row counts; nothing if there is none."""
@@ -83,7 +94,7 @@ class OptimizedRunner:
             value = inputs[key]
             if value.shape[0] != rows:
                 return {}
-            if (row := (_repeated_strings if type(value) is Tensor else _repeated_row)(value, rows)) is not None:
+            if (row := repeated_row(value) if type(value) is Tensor else _repeated_array_row(value)) is not None:
                 found[key] = row
         if found:
             found[_ROW_COUNTS] = np.array([*[1 if key in found else rows for key in self._row_inputs], rows], np.int32)
@@ -94,26 +105,7 @@ def _renamed(ends: Mapping[str, Endpoint], tensors: Mapping[str, str]) -> dict[s
     return {key: dataclasses.replace(end, tensor=tensors[end.tensor]) for key, end in ends.items()}
 
 
-def _repeated_row(array: Any, rows: int) -> Any:
+def _repeated_array_row(array: Any) -> Any:
     """Numbers are compared as bytes, since 0.0 equals -0.0, and NaN equals nothing."""
     values = array.ravel().tolist() if array.dtype == object else array.tobytes()
-    return array[:1] if values == values[: len(values) // rows] * rows else None
-
-
-def _repeated_strings(tensor: Tensor, rows: int) -> Tensor | None:
-    """Compares the encoded bytes, so that no string has to be decoded but those of one row."""
-    dtype, shape, data = tensor
-    if not isinstance(data, ProtoStrings):
-        row = _repeated_row(to_array(tensor), rows)
-        return None if row is None else from_array(row, dtype)
-    # The message may start with its type and its shape, which take fewer bytes than there are rows.
-    head, row = data.message[: len(data) % rows], data.message[-(len(data) // rows) :]
-    if not data.message.endswith(row + row) or data.message[len(head) :] != row * rows:
-        return None
-    try:  # Bytes can repeat without starting where a string does.
-        counts = [len(unpack_strings(ProtoStrings(data.field, part))) for part in (head, row)]
-    except DecodeError:
-        return None
-    return (
-        Tensor(dtype, (1, *shape[1:]), ProtoStrings(data.field, row)) if counts == [0, math.prod(shape[1:])] else None
-    )
+    return array[:1] if values == values[: len(values) // len(array)] * len(array) else None

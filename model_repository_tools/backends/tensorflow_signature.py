@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -53,6 +54,7 @@ class SignatureRunner:
         *,
         stateless: bool,
         on_gpu: bool,
+        inline: bool = False,
     ) -> None:
         self.inputs, self.outputs, self._defaults = inputs, outputs, defaults
         self._tensors = {name: end.tensor for name, end in self.inputs.items()}
@@ -62,13 +64,18 @@ class SignatureRunner:
         self._dense_shapes = [name for name, end in self.inputs.items() if end.dense_shape is not None]
         self._on_gpu = on_gpu
         self._session, self._stateless = session, stateless
-        self._callables = Callables(session, may_fetch_more=stateless)
+        self._make_callables = functools.partial(Callables, session, may_fetch_more=stateless, inline=inline)
+        self._callables = self._make_callables()
         self._decoding: tuple[StringDecoder, Callables] | None = None
         self._takes_tensors = False
 
-    def on(self, inputs: Mapping[str, Endpoint], outputs: Mapping[str, Endpoint]) -> SignatureRunner:
-        """The same signature, on other tensors of the session."""
-        return SignatureRunner(self._session, inputs, outputs, {}, stateless=self._stateless, on_gpu=self._on_gpu)
+    def on(
+        self, inputs: Mapping[str, Endpoint], outputs: Mapping[str, Endpoint], *, inline: bool = False
+    ) -> SignatureRunner:
+        """The same signature on other tensors of the session, with no defaults."""
+        return SignatureRunner(
+            self._session, inputs, outputs, {}, stateless=self._stateless, on_gpu=self._on_gpu, inline=inline
+        )
 
     def decode_strings(self) -> None:
         """From now on, take each string input as a Tensor, and decode it inside the graph where that is possible."""
@@ -77,8 +84,7 @@ class SignatureRunner:
         ranks = {end.tensor: None if end.shape is None else len(end.shape) for end in strings}
         if ranks and not any(end.tensor in ranks for end in self.outputs.values()):
             decoder = StringDecoder(self._session.graph, ranks)
-            callables = Callables(self._session, may_fetch_more=self._stateless, connections=decoder.connections)
-            self._decoding = decoder, callables
+            self._decoding = decoder, self._make_callables(connections=decoder.connections)
 
     def prepare(self) -> None:
         try:

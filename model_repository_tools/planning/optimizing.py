@@ -6,13 +6,14 @@ The rewrites hold for every input by construction (backends/optimizer). Comparin
 import dataclasses
 from collections.abc import Iterator
 
-from model_repository_tools.backends.runner import MIN_REPEATED_ROWS, NotOptimizedError, RewrittenRunner
+from model_repository_tools.backends.runner import NotOptimizedError, RewrittenRunner
 from model_repository_tools.formats.child import time_limit
 from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.probe import find_difference, take_rows
 from model_repository_tools.planning.trial import Trial
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import first_line
+from tritongate_core.repeated_rows import MIN_REPEATED_ROWS
 from tritongate_core.tensor import Arrays
 
 _MAX_SAMPLES = 4

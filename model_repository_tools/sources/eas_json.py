@@ -75,6 +75,7 @@ def _read_service(keys: Section) -> ServiceConfig:
         decompressor=keys.choice("metadata.rpc.decompressor", DECOMPRESSORS),
         eas_body=next((body for start, body in _BODIES.items() if processor.startswith(start)), "tensorflow"),
         compressor=keys.choice("metadata.rpc.compressor", DECOMPRESSORS),
+        broadcast_rows=_tiles_inputs(keys),
         group=group,
         group_weight=None if group else Policy().group_weight,
     )
@@ -153,6 +154,14 @@ def _feature_mode(keys: Section) -> str:
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             mode = json.loads(config).get("fg_mode")
     return str(mode).lower()
+
+
+def _tiles_inputs(keys: Section) -> bool:
+    """Under INPUT_TILE, EasyRec's processor lets clients send the user's features as one row."""
+    listed = keys.raw("processor_envs")
+    entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    values = [entry.get("value") for entry in entries if entry.get("name") == "INPUT_TILE"]
+    return any(str(value or 0).strip() != "0" for value in (*values, keys.raw("processor_envs.INPUT_TILE")))
 
 
 def _device(keys: Section, processor: str) -> str:

@@ -149,6 +149,7 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         eas_body=keys.choice("eas_body", EAS_BODIES),
         compressor=keys.choice("compressor", DECOMPRESSORS),
         model_name=keys.text("model_name"),
+        broadcast_rows=keys.flag("broadcast_rows"),
         idempotent=keys.flag("idempotent"),
         group=eas_json.group_name(keys, "group"),
     )

@@ -1,14 +1,20 @@
 """A rewritten graph gives the original's answers and refusals, and a near miss is not taken for a feature column."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from model_repository_tools.backends.runner import NotOptimizedError
+from model_repository_tools.backends.optimizer import columns
+from model_repository_tools.backends.runner import NotOptimizedError, Runtime
+from model_repository_tools.backends.tensorflow_runner import load
+from model_repository_tools.formats.export import open_export
+from model_repository_tools.planning.analysis import SampleFile
+from model_repository_tools.planning.plan import plan_version
+from model_repository_tools.sources.service import ServiceConfig, Target
 from tests.support.feature_columns import (
-    as_sent,
     compare,
     embed,
     fc,
@@ -19,8 +25,7 @@ from tests.support.feature_columns import (
     table,
     v1,
 )
-from tritongate_core.strings import ProtoStrings
-from tritongate_core.tensor import STRING, Tensor
+from tritongate_core.contract import parameters
 
 MUTATION_SEEDS = range(12)
 lookup = v1.nn.safe_embedding_lookup_sparse
@@ -86,6 +91,7 @@ COLUMNS = {
     "crossed": lambda x: embed(x, fc.crossed_column(["word", PRICE], 7)),
     "linear": lambda x: v1.feature_column.linear_model(x, [WORD]),
     "tags": lambda x: lookup(table(), hashed_tags(x["tags"])),
+    "tags in a large table": lambda x: lookup(table(1_500_000), hashed_tags(x["tags"])),
     "tags, summed": lambda x: lookup(table(use_resource=False), hashed_tags(x["tags"]), combiner="sum"),
     "tags, sqrtn": lambda x: lookup(table(), hashed_tags(x["tags"]), combiner="sqrtn"),
     "tags, other delimiters": lambda x: lookup(table(), hashed_tags(x["tags"], ",|", skip_empty=False)),
@@ -237,20 +243,6 @@ def test_what_depends_only_on_repeated_inputs_runs_on_one_row():
     assert rows == {"Relu": 1, "SparseToDense": 1, "Softmax": 66}
 
 
-def test_bytes_that_repeat_across_the_ends_of_strings_are_not_one_row():
-    """Sixteen strings, whose encoding is one run of bytes sixteen times over, although the strings differ."""
-    original, optimized = runners(graph_def(lambda x: embed(x, WORD) + user(x)))
-    run = b"B\x02B\x02"
-    strings = np.array([b"B\x02"] * 16, object)
-    request = {name: values[:1].repeat(16) for name, values in requests()[1].items()} | {"word": strings}
-    sent = as_sent(request)
-    assert sent["word"].data.message == run * 16
-    shifted = np.array([b"", *[b"B\x02"] * 15], object)
-    sent["word"] = Tensor(STRING, (16,), ProtoStrings(8, b"B\x00" + run * 15))
-    expected = original.run(request | {"word": shifted}, ["y"])["y"]
-    np.testing.assert_allclose(optimized.run(sent, ["y"])["y"], expected, rtol=1e-6)
-
-
 def normalized(x, axes, mean=0.5):
     layer = tf.tensordot(x, table(3, 4), [[axes - 1], [0]])
     layer = tf.nn.bias_add(layer, v1.Variable([1.0, -1.0, 0.5, 0.0]))
@@ -290,3 +282,50 @@ def test_a_graph_with_an_old_loop_is_not_rewritten():
 def test_a_graph_that_insists_on_one_row_is_not_rewritten():
     with pytest.raises(NotOptimizedError, match="fixed size"):
         runners(graph_def(lambda x: tf.reshape(user(x), [1, 3])))
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    """`count` changes the model's state, and `serving_default` does not."""
+    model = tf.Module()
+    model.table, model.calls = tf.Variable(np.eye(7, 3, dtype="f")), tf.Variable(0.0)
+    signatures = {
+        "serving_default": lambda tags: {"y": lookup(model.table, hashed_tags(tags)) + model.calls},
+        "count": lambda tags: {"y": model.calls.assign_add(1.0)},
+    }
+    spec = tf.TensorSpec([None], tf.string, "tags")
+    functions = {name: tf.function(function).get_concrete_function(spec) for name, function in signatures.items()}
+    tf.saved_model.save(model, path := str(tmp_path_factory.mktemp("export")), functions)
+    return Path(path)
+
+
+def plan_of(export, folder, **settings):
+    service = ServiceConfig("m", str(export), target=Target.TRITONGATE, **settings)
+    (plan,) = plan_version(service, 1, open_export("savedmodel", export, service, folder), SampleFile(), "")
+    return plan
+
+
+def test_the_build_says_what_it_rewrites_and_the_backend_then_does_so(export, tmp_path):
+    plan = plan_of(export, tmp_path, signatures=("serving_default",))
+    assert "1 feature column(s) shortened" in plan.report.as_json()["optimization"]
+    assert (plan.artifact / "saved_model.pb").read_bytes() == (export / "saved_model.pb").read_bytes()
+    runner = load(plan.artifact, Runtime(), plan.parameters).runner("serving_default", stateless=True)
+    assert runner.summary == plan.report.optimization
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"signatures": ("serving_default",), "optimize": False}, "`optimize: off`"), ({}, "changes the model's state")],
+)
+def test_nothing_is_rewritten_if_the_settings_or_another_signature_forbid_it(export, tmp_path, settings, reason):
+    plan = plan_of(export, tmp_path, **settings)
+    assert all(reason in report.optimization for report in plan.report.signatures)
+    assert parameters.OPTIMIZE not in plan.parameters
+
+
+def test_the_build_would_notice_a_wrong_rewrite(export, tmp_path, monkeypatch):
+    write = columns._write_column
+    monkeypatch.setattr(columns, "_write_column", lambda graph, *rest: graph.add("Exp", write(graph, *rest)))
+    plan = plan_of(export, tmp_path, signatures=("serving_default",))
+    assert "output 'y' changes" in plan.report.optimization
+    assert parameters.OPTIMIZE not in plan.parameters

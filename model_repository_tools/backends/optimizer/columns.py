@@ -17,6 +17,9 @@ from .graph import PARTITIONED_GATHER, Graph, Value
 from .idioms import gather_rows
 from .patterns import ANY, Found, Matcher, Name, OneOf, Op, column_of, gather, maybe_cast, op
 from .rules import Rewriting
+from .sizes import product, unknown
+
+_MAX_SMALL_TABLE_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,21 @@ def _has_plain_shapes(column: Column) -> bool:
     )
 
 
+def read_small_table(rewriting: Rewriting, value: Value) -> Value | None:
+    """Read a small variable as a matrix wherever it is gathered from, so that a column need not copy its rows first.
+
+    TensorFlow copies the whole variable if one call gathers from it while another reads it as a matrix, as the original
+    graph and the rewritten one may. So a large table is only ever gathered from.
+    """
+    graph, found = rewriting.graph, rewriting.match(op.ResourceGather(_TABLE, Name("ids"), dtype=ANY), value)
+    size = product(found["table"].shape or [unknown()]) if found else None
+    if not found or not isinstance(size, int) or size > _MAX_SMALL_TABLE_VALUES:
+        return None
+    without_copy = graph.node("DisableCopyOnRead", [found["table"]], {})
+    (matrix,) = graph.node("ReadVariableOp", [found["table"]], {"dtype": value.dtype}, [without_copy]).outputs
+    return graph.add("GatherV2", matrix, found["ids"], 0)
+
+
 def _write_column(graph: Graph, match: Matcher, column: Column) -> Value:
     indices, ids, weights = column.indices, column.ids, column.weights
     if unpruned := _before_pruning(match, column):
@@ -126,7 +144,6 @@ def _write_column(graph: Graph, match: Matcher, column: Column) -> Value:
         return graph.add(f"SparseSegment{combiner}WithNumSegments", data, picked, segments, rows)
 
     if not weights:
-        # Once a variable has been gathered from, TensorFlow copies all of it for any op that reads it as a matrix.
         is_matrix = not column.partitioning and column.table[0].dtype != tf.resource
         return combine(column.combiner, *((column.table[0], ids) if is_matrix else [_look_up(graph, column, ids)]))
     weights = graph.add("ExpandDims", weights, 1)

@@ -19,6 +19,7 @@ from .sizes import Facts, Repeat, Shape, product, row_count, unknown
 
 _RULES = (
     rules.drop_idle_op,
+    columns.read_small_table,
     idioms.plain_buckets,
     idioms.plain_sequence_lengths,
     idioms.join_partitions,
