@@ -12,6 +12,7 @@ from model_repository_tools.planning.plan import check_named_signatures
 from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.release_check.check import ReleaseCheck
 from model_repository_tools.release_check.gate import ReleaseGate
+from model_repository_tools.repository.source_copy import SourceInFluxError
 from model_repository_tools.repository.versions import BuiltVersion, default_version
 from model_repository_tools.repository.writer import RepositoryWriter, open_repository
 from model_repository_tools.sources import locations
@@ -22,6 +23,7 @@ from tritongate_core.errors import NoVersionYetError, TransientError, UserError
 from tritongate_core.processes import cuda_environment
 
 _RETRY_PAUSES = (1, 2)  # In seconds.
+_KEPT_AS_BUILT = "the current version serves on as it was built, and takes no new settings until the hold ends"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class BuildError(UserError):
     ) -> None:
         super().__init__(message)
         self.is_transient = any(isinstance(cause, TransientError) for cause in causes)
+        self.is_unfinished = bool(causes) and all(isinstance(cause, SourceInFluxError) for cause in causes)
         self.lacks_version = any(isinstance(cause, NoVersionYetError) for cause in causes)
         self.failed = failed or {}
         """The exports that could not be built, by version. Empty if the fault is not a version's."""
@@ -99,13 +102,13 @@ class ServiceBuild:
         while True:  # Each turn but the last holds a version, and the next one chooses among the others.
             held = len(gate.held)
             exports, sample_file, warnings = self._fetch(scratch, gate.held)
-            newest = exports[-1].version if exports else -1
-            if gate.held and gate.live and (not exports or newest < gate.live.number <= max(gate.held)):
-                gone = f"version {gate.live.number} serves on as it was built, and takes no new settings"
-                return self._commit(stored, gate, [gone])
-            if newest < oldest:
+            if gate.keeps_live_over(exports[-1].version if exports else None):
+                return self._commit(stored, gate, [_KEPT_AS_BUILT])
+            if not exports or exports[-1].version < oldest:
                 raise NoVersionYetError("it has no other version to serve")
             versions = self._build_all(builder, exports, sample_file, gate)
+            if gate.shares_held_code(default_version(versions)):
+                return self._commit(stored, gate, [_KEPT_AS_BUILT])
             check = ReleaseCheck(service, self.child, sample_file, self.cache.recent_requests())
             if len(gate.held) == held and not gate.holds(default_version(versions), check, build_previous):
                 deleted = {service.versions.retained} - {version.number for version in versions}

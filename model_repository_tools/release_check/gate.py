@@ -39,6 +39,18 @@ class ReleaseGate:
         save_holds(self._repository, self._service.name, [*self._earlier, *self.held.values()])
         return True
 
+    def keeps_live_over(self, newest: int | None) -> bool:
+        """Whether the live version must stay as it was built, since the source has only a held one in its place."""
+        if not (self.held and self.live):
+            return False
+        return newest is None or newest < self.live.number <= max(self.held)
+
+    def shares_held_code(self, rebuilt: BuiltVersion | None) -> bool:
+        """A servable's versions share its code. What was changed for a held version must not reach the live one."""
+        if not (self.held and self.live and rebuilt and rebuilt.is_servable):
+            return False
+        return rebuilt.number == self.live.number and rebuilt.export_hash != self.live.export_hash
+
     def save(self, served: Sequence[BuiltVersion]) -> None:
         """A hold outlasts later versions, or a rollback would release it. A release by hand ends all earlier holds."""
         newest = max(version.number for version in served)

@@ -22,6 +22,10 @@ LOG_SUFFIXES = (".log", "nohup.out")
 """Changes to such files are ignored, since a folder with a log in it would never stop changing."""
 
 
+class SourceInFluxError(TransientError):
+    """Someone is still writing the source. That is no failure of the build."""
+
+
 @dataclass(frozen=True)
 class VersionSource:
     """Every file that a build of one version reads."""
@@ -48,14 +52,14 @@ def with_private_modes(source: VersionSource, service: ServiceConfig, repository
 def copied(
     source: VersionSource, list_again: Callable[[], Mapping[str, Path]], folder: Path
 ) -> Iterator[VersionSource]:
-    """Yield a copy in `folder`. Raises TransientError if the source is being written, or changes before the end."""
+    """Yield a copy in `folder`. Raises SourceInFluxError if the source is being written, or changes before the end."""
     being_written, ignored = _open_for_writing(source.files.values()), set()
     if source.export.is_servable:  # A running servable may write logs, and other files outside its versions' folders.
         root = source.export.path.parent
         ignored = {path for path in being_written if not os.path.relpath(path, root).split("/")[0].isdecimal()}
         ignored |= {path for path in source.files.values() if path.name.endswith(LOG_SUFFIXES)}
     if unfinished := being_written - ignored:
-        raise TransientError(f"{min(unfinished)} is still open for writing; it can be built once that is closed")
+        raise SourceInFluxError(f"{min(unfinished)} is still open for writing; it can be built once that is closed")
 
     def read_state(files: Mapping[str, Path]) -> set[tuple[Path, int, int, int]]:
         found = ((path, path.stat()) for path in files.values() if path not in ignored and path.is_file())
@@ -67,7 +71,7 @@ def copied(
         except (UserError, OSError):
             changed = {source.export.path}
         if changed:
-            raise TransientError(f"{min(changed)} changed during the build; move a finished folder into place")
+            raise SourceInFluxError(f"{min(changed)} changed during the build; move a finished folder into place")
 
     before = read_state(source.files)
     try:

@@ -66,7 +66,7 @@ class Versions:
     skipped: frozenset[int] = frozenset()
     """Versions to treat as absent, such as those that are broken or held."""
     retained: int | None = None
-    """A named version that stays as it was built even if the source loses it: the old side of a canary."""
+    """The old side of a canary. It is served beside the others, and stays as it was built if the source loses it."""
 
     @property
     def pin(self) -> int | None:
@@ -150,7 +150,8 @@ class ServiceConfig:
 
     @property
     def named_versions(self) -> set[int]:
-        return {*self.versions.named, *self.labels.values()}
+        retained = [] if self.versions.retained is None else [self.versions.retained]
+        return {*self.versions.named, *self.labels.values(), *retained}
 
     def without(self, versions: Collection[int]) -> ServiceConfig:
         """The service as it would be if these versions were absent."""

@@ -14,6 +14,7 @@ from model_repository_tools.build import BuildError, build
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources.service import ServiceConfig, Target, Versions
 from tests.support import commands, models
+from tests.support.servables import write_servable
 from tests.support.settings import worker_settings
 from tritongate.supervisor.fleet import fleet, sources
 from tritongate.supervisor.fleet.builder import Build, Builder
@@ -93,6 +94,15 @@ def test_a_version_that_grows_in_place_is_left_out_until_it_has_long_been_still(
         if watched.changes.poll():
             builds[second] = set(watched.growing)
     assert builds == {3: {2}, 12: {2}, 33: set()}
+
+
+def test_a_servable_is_not_built_while_any_version_grows_even_after_an_edit(tmp_path, clock):
+    service = ServiceConfig("m", str(write_servable(tmp_path / "m", "", {"1/vocabulary": "a", "2/vocabulary": "a"})))
+    watched = WatchedSource(service)
+    (tmp_path / "m/2/vocabulary").write_text("a b")
+    settle(clock, watched.changes.poll)
+    build = Builder(None, tmp_path, 0, print).build(service, WatchedSource(service, (), watched), [1], (), hurry=True)
+    assert build == Build((), ())
 
 
 class Parts:

@@ -184,7 +184,8 @@ def test_an_edit_reaches_the_current_version_while_another_is_held(live):
 def test_the_old_side_of_a_canary_stays_even_if_its_folder_is_deleted(live):
     live.add(2, RETRAINED)
     live.remove(1)
-    assert live.build(versions=Versions(1, (1,), (1,), retained=1)) == [1, 2]
+    assert live.build(versions=Versions(retained=1)) == [1, 2]
+    assert live.built.warnings == []
     assert live.build() == [2]
 
 
@@ -240,3 +241,4 @@ def test_a_servables_stages_are_run_only_if_it_is_idempotent(project, idempotent
     project.add(2, graph)
     assert project.build() == [1 if reason else 2]
     assert (project.held.get(2), marker.exists()) == (reason, idempotent)
+    assert project.built.reports[0].manifest.methods["predict"].outputs == ("y",)

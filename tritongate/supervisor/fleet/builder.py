@@ -68,6 +68,8 @@ class Builder:
     ) -> Build:
         """Unless in a `hurry`, a version whose build was cut short is left for another attempt, not passed over."""
         source.start_following()
+        if served and source.growing and source.is_servable:  # Each of its versions may read the others' files.
+            return Build((), ())
         broken: dict[int, str] = dict.fromkeys(unloadable, "")
         errors: list[BuildError] = []
         while may_leave_out(left_out := source.growing.union(broken), service, served):
@@ -85,7 +87,7 @@ class Builder:
                 if not left_out:
                     _log.warning("%s", outcome)
                 return Build((), errors, is_empty=not broken)
-            _log.error("%s", outcome)
+            _log.log(logging.INFO if outcome.is_unfinished else logging.ERROR, "%s", outcome)
             errors.append(outcome)
             if not outcome.failed or (outcome.is_transient and not hurry):
                 break

@@ -36,6 +36,8 @@ class _Member:
     """How many builds in a row were cut short."""
     unloadable: frozenset[int] = frozenset()
     """Versions that Triton could not load, and that builds leave out until the source changes."""
+    old_version: int | None = None
+    """The canary's old side, as of its last build."""
     is_empty: bool = False
     lacks_token: bool = False
 
@@ -55,7 +57,7 @@ class Fleet:
         self._gateway = gateway
         self._incidents = incidents
         self._own_paths = own_paths
-        members = map(self._new_member, services)
+        members = (_Member(service, WatchedSource(service, own_paths)) for service in services)
         quick_first = sorted(members, key=lambda one: (not builder.has_built(one.service), one.source.size()))
         self._members = {member.service.name: member for member in quick_first}
         self._leaving: dict[str, ServiceConfig] = {}
@@ -117,7 +119,8 @@ class Fleet:
         self._incidents.count_failed_update()
 
     def _new_member(self, service: ServiceConfig) -> _Member:
-        return _Member(service, WatchedSource(service, self._own_paths))
+        earlier = self._members.get(service.name)
+        return _Member(service, WatchedSource(service, self._own_paths, earlier.source if earlier else None))
 
     def _is_due(self, member: _Member) -> bool:
         if member.source.changes.poll():
@@ -128,7 +131,8 @@ class Fleet:
         if self._must_fall_back(member):
             member.unloadable = member.unloadable.union(model.key.version for model in member.models)
             return True
-        return member.lacks_token and self._gateway.has_token_for(member.service)
+        got_token = member.lacks_token and self._gateway.has_token_for(member.service)
+        return got_token or member.old_version != self._old_version(member)
 
     def _must_fall_back(self, member: _Member) -> bool:
         """Whether Triton has loaded nothing of the member's build, so that older versions are worth a try."""
@@ -137,7 +141,9 @@ class Fleet:
 
     def _build(self, member: _Member) -> bool:
         """Return whether the member has a new build."""
-        service, member.build_at = member.service, math.inf
+        member.build_at, member.old_version = math.inf, self._old_version(member)
+        versions = dataclasses.replace(member.service.versions, retained=member.old_version)
+        service = dataclasses.replace(member.service, versions=versions)
         member.lacks_token = service.policy.token_required and not self._gateway.has_token_for(service)
         if member.lacks_token:
             _log.error("%s requires a token that its file does not hold; give its token with --token", service.name)
@@ -147,7 +153,7 @@ class Fleet:
         served = self._served_versions(service.name)
         build = self._builder.build(service, member.source, served, member.unloadable, hurry=is_last_quick_attempt)
         member.is_empty = build.is_empty
-        if build.errors:
+        if not all(error.is_unfinished for error in build.errors):
             self._incidents.count_failed_update(service.name)
         if build.was_cut_short or (member.unloadable and self._reconciler.will_retry(service.name)):
             member.attempts += 1
@@ -159,6 +165,11 @@ class Fleet:
             return False  # A source that has changed again may have been half-copied. It is built once it is still.
         member.models = build.models
         return True
+
+    def _old_version(self, member: _Member) -> int | None:
+        plan = self._gateway.settings.cutover
+        split = plan.services.get(member.service.name) if plan else None
+        return split.old_version if split else None
 
     def _served_versions(self, name: str) -> set[int]:
         return {model.key.version for model in self._reconciler.loaded() if model.service == name}

@@ -7,7 +7,9 @@ import threading
 import time
 from collections.abc import Collection, Hashable
 from pathlib import Path
+from typing import Self
 
+from model_repository_tools.backends.servable.mindspore_api.definition import CONFIG_FILE
 from model_repository_tools.repository.source_copy import LOG_SUFFIXES
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.download import remote_state
@@ -61,8 +63,8 @@ class _StoreListing:
 class WatchedSource:
     """Create it before a build, so that a change during that build is noticed too. An HTTP URL never changes."""
 
-    def __init__(self, service: ServiceConfig, own_paths: Collection[str] = ()) -> None:
-        """`own_paths` are the files and folders that we write ourselves. Inside a source, they are ignored."""
+    def __init__(self, service: ServiceConfig, own_paths: Collection[str] = (), earlier: Self | None = None) -> None:
+        """Our `own_paths` inside a source are ignored. `earlier` watched the service before an edit."""
         location, source = service.location, Path(service.location)
         self._store = _StoreListing(service) if service.poll_seconds != 0 else None
         if source.name.startswith("saved_model.pb") or source.suffix == ".py":
@@ -72,7 +74,7 @@ class WatchedSource:
         self._own_prefixes = tuple(f"{path}/" for path in own if not source.is_relative_to(path))
         self._data_files: set[Path] = set()
         self._seen = self._snapshot()
-        self._grew_at: dict[int, float] = {}
+        self._grew_at: dict[int, float] = earlier._grew_at if earlier and earlier._roots == self._roots else {}
         self.changes = ChangeDetector(self._read_state, _QUIET_SECONDS)
 
     @property
@@ -80,6 +82,10 @@ class WatchedSource:
         """The versions that were lately seen to grow in place. A build leaves them out."""
         now = time.monotonic()
         return frozenset(version for version, moment in self._grew_at.items() if now - moment < _GROWING_SECONDS)
+
+    @property
+    def is_servable(self) -> bool:
+        return any((root / CONFIG_FILE).is_file() for root in self._roots)
 
     def start_following(self) -> None:
         """Call this before each build. A store's first listing waits until then, since the store may be slow."""
