@@ -11,6 +11,7 @@ shows that it is open by finding fault with that request, and not with its calle
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import time
 
@@ -110,8 +111,13 @@ def _name_of(server: OldServer) -> str:
 
 def _route(call: Call, server: OldServer) -> Labels:
     scope = call.exchange.scope
-    route = ascii((scope["method"], scope["raw_path"], call.protocol.name, call.action, call.runs_model))
-    return call.listed, _name_of(server), hashlib.blake2s(route.encode(), digest_size=16).hexdigest()
+    route = _digest(scope["method"], scope["raw_path"], call.protocol.name, call.action, call.runs_model)
+    return call.listed, _name_of(server), route
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(*parts: object) -> str:
+    return hashlib.blake2s(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
 def _is_answer(call: Call, reply: Reply) -> bool:

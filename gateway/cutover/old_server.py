@@ -45,7 +45,7 @@ _NO_CREDENTIAL = frozenset(
 _FAILURES = (OSError, RuntimeError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 _NO_ANSWER = "no healthy upstream: the old server did not answer; try again later"
 _NOT_CANONICAL = re.compile(r"\\|/\.\.?(/|$)")
-_SHORT_REPLY_BYTES, _BUFFERED_BYTES = 64 << 10, 2 << 20
+_SHORT_REPLY_BYTES, _BUFFERED_BYTES = 64 << 10, 3 << 20
 """While a longer reply passes through, the HTTP client and the listener buffer up to the second figure of it."""
 _ROOM_POLL_SECONDS, _ROOM_WAIT_SECONDS = 0.25, 30
 _RETRY_SECONDS = 1

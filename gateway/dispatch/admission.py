@@ -75,31 +75,36 @@ class TokenChecker:
 
     def check(
         self, name: str, proof: TokenProof, policy: Policy, known: Collection[str], *, old_server_is_open: bool = False
-    ) -> None:
-        """Raise unless the caller may use the service. An open old server settles every doubt about a missing token."""
+    ) -> bool:
+        """Raise unless the caller may use the service. Returns whether it has proved who it is.
+
+        An open old server settles every doubt about a missing token.
+        """
         if self._waived:
-            return
+            return True
         tokens = self._by_service.get(name) or self._by_folded_name.get(name.casefold(), self._common)
         for token in tokens:
             if proof(token) and self._bare_lines.get(token) not in known:
-                return
+                return True
         if tokens:
             raise UnauthenticatedError(f"the token for service {quote(name)} is missing or wrong")
-        if (policy.token_required or not old_server_is_open) and (cause := self.why_closed(name, policy, known)):
+        if (policy.token_required or not old_server_is_open) and (cause := self._doubt_about(name, policy, known)):
             raise UnauthenticatedError(cause)
+        return False
 
     def why_closed(self, name: str, policy: Policy, known: Collection[str]) -> str | None:
         """If the service has no token and yet must not be open, the cause and the remedy."""
+        return None if self.has_token(name) else self._doubt_about(name, policy, known)
+
+    def _doubt_about(self, name: str, policy: Policy, known: Collection[str]) -> str | None:
         doubts = self._doubts
-        if self.has_token(name):
-            return None
         if policy.token_required:
             cause = "it requires a token"
         elif name in doubts.declared_open:
             return None
         elif policy.token_presumed and not doubts.on_loopback:
             cause = "EAS generates a token for a service whose JSON has none"
-        elif any(other not in known for other in doubts.unmatched_names):
+        elif doubts.unmatched_names and any(other not in known for other in doubts.unmatched_names):
             cause = "a token whose name matches no service may be meant for it"
         elif self._by_service and doubts.fleet is not None and name not in doubts.fleet:
             cause = "the gateway's YAML does not list it"

@@ -118,7 +118,9 @@ class Claim:
 
     def charge_to(self, service: str) -> None:
         """Move the claim to this service's share, or raise if that is used up."""
-        if service != self.charged_to:
+        if not (self.reserved or self._has_slot):
+            self.charged_to = service
+        elif service != self.charged_to:
             size, had_slot = self.reserved, self._has_slot
             self.release()
             self.charged_to = service

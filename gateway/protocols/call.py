@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from gateway.dispatch.admission import TokenProof
 from gateway.dispatch.catalog import Catalog
@@ -88,11 +88,14 @@ class Call:
         """Whether it is about the gateway itself, as a health check is, so that no old server gets it."""
         return self.ref is None and self.refusal is None and self.action != PREFLIGHT
 
-    async def body(self) -> bytes:
+    def body(self) -> Awaitable[bytes]:
+        signature = self.signature
+        return self._signed_body(signature) if signature and signature.signed else self.exchange.body()
+
+    async def _signed_body(self, signature: EasCredential) -> bytes:
         body = await self.exchange.body()
-        if self.signature and self.signature.signed:
-            await offload(len(body) * HASH_COST, 0, self.signature.check_body, body)
-            self.signature.signed = False
+        await offload(len(body) * HASH_COST, 0, signature.check_body, body)
+        signature.signed = False
         return body
 
     def take_parsed(self) -> Any:
@@ -103,7 +106,8 @@ class Call:
         return parsed
 
 
-class Inference(NamedTuple):
+@dataclass(slots=True)
+class Inference:
     """One run of a signature, or of a servable's method."""
 
     signature: str
@@ -114,7 +118,8 @@ class Inference(NamedTuple):
     """What a servable's method takes instead of inputs."""
 
 
-class Decoded(NamedTuple):
+@dataclass(slots=True)
+class Decoded:
     inferences: Sequence[Inference]
     encode: Callable[..., Awaitable[Reply]]
     """It is given the result of each inference."""

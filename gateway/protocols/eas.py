@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import partial
+from functools import lru_cache, partial
 from urllib.parse import parse_qsl, urlsplit
 
 from gateway.dispatch.catalog import Catalog
@@ -25,6 +25,7 @@ from tritongate_core.wire.eas.bodies import BODIES
 
 _DISCOVERY_ROUTES = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
 _QUEUE = re.compile(rb"(^|&)_(index|watch|attrs|length|window|priority)_=")
+_ref_to = lru_cache(maxsize=64)(ServiceRef)
 _COMPRESS_COST = 32  # Compressing a reply takes up to this many times as long as writing it.
 
 
@@ -49,7 +50,7 @@ class EasHandler(ProtocolHandler):
             raise errors.UnimplementedError("EAS's queues are not served; call the service itself, and wait for it")
         if not predicts and scope["method"] != "GET":
             raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
-        call.ref, call.runs_model = ServiceRef(name), predicts
+        call.ref, call.runs_model = _ref_to(name), predicts
         call.action = "predict" if predicts else "describe" if suffix in ("", "/") else ""
 
     def members(self, _call: Call, ref: ServiceRef) -> Weights:
@@ -68,7 +69,7 @@ class EasHandler(ProtocolHandler):
             query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
             return _describe(service, query.get("signature_name", ""))
 
-        asked = request._replace(inputs={})
+        asked = EasRequest(request.signature, {}, *request[2:])
 
         async def encode(outputs: Tensors) -> Reply:
             reply = await encode_reply(exchange.body_limit, *work_on(outputs), _encode, policy.eas_body, outputs, asked)

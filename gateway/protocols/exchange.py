@@ -196,9 +196,9 @@ async def unpack(context: RequestContext, codec: str, body: bytes, limit: int) -
     return plain
 
 
-async def encode_reply(limit: int, size: int, values: int, write: Callable[..., bytes], *args: Any) -> bytes:
+def encode_reply(limit: int, size: int, values: int, write: Callable[..., bytes], *args: Any) -> Awaitable[bytes]:
     """`offload`, for a function that writes a reply's body, which may be far larger than its tensors were."""
-    return await offload(size, values, _write_within, limit, write, *args)
+    return offload(size, values, _write_within, limit, write, *args)
 
 
 def _write_within(limit: int, write: Callable[..., bytes], *args: Any) -> bytes:

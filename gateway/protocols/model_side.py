@@ -21,11 +21,12 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) ->
     if isinstance(decoded, Reply):
         return decoded
     results: list[Any] = []
-    for signature, inputs, outputs, instances in decoded.inferences:
-        if instances is None:
-            results.append(await dispatcher.predict(context, signature, inputs, outputs, call.protocol.tolerance))
+    tolerance = call.protocol.tolerance
+    for one in decoded.inferences:
+        if one.instances is None:
+            results.append(await dispatcher.predict(context, one.signature, one.inputs, one.outputs, tolerance))
         else:
-            results.append(await dispatcher.run_method(context, signature, instances))
+            results.append(await dispatcher.run_method(context, one.signature, one.instances))
     return await decoded.encode(*results)
 
 
@@ -38,10 +39,8 @@ async def decode_for_recording(call: Call) -> list[RecordedRequest]:
             decoded = await call.protocol.decode(call, context)
     except CallError:
         return []
-    service = context.service
+    name, version, default = context.service.name, context.service.version, context.service.default_signature or ""
     return [
-        RecordedRequest(
-            service.name, service.version, name or service.default_signature or "", inputs, outputs, rows or ()
-        )
-        for name, inputs, outputs, rows in (decoded.inferences if isinstance(decoded, Decoded) else ())
+        RecordedRequest(name, version, one.signature or default, one.inputs, one.outputs, one.instances or ())
+        for one in (decoded.inferences if isinstance(decoded, Decoded) else ())
     ]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -95,6 +95,7 @@ class TfServingRestHandler(tf_serving.TfServingBase):
         return Reply(status, JSON, body, headers=self._headers)
 
 
+@lru_cache(maxsize=64)
 def parse_route(method: str, path: str) -> tuple[ServiceRef, str]:
     """The model, and the action: "status", "/metadata", ":predict", ":classify" or ":regress".
 

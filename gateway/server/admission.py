@@ -58,8 +58,9 @@ class Admission:
     def _bind(self, call: Call, called: ServiceRef, context: RequestContext) -> None:
         members = call.protocol.members(call, called)
         if len(members) > 1:
-            context.choose_again = partial(self._bind, call, called)
-        name = self._choose(call, members)
+            context.choose_again, name = partial(self._bind, call, called), self._choose(call, members)
+        else:
+            (name,) = members
         ref = called if name == called.name else called._replace(name=name)
         try:
             context.bind(ref, self._catalog.find(ref))
@@ -95,13 +96,13 @@ class Admission:
         if eas_routes.PREDICT in path and mindspore.ROUTE in path:  # MindSpore Serving finds its route anywhere.
             self._check_every_token(call, filter(self.tokens.has_own, call.exchange.words))
         if server and server.certificate and not (server.is_open or call.has_token):
-            self._check_every_token(call, [""])  # The tokens for every service, if there are any.
-            if not self.tokens.has_token(""):
+            call.signature = call.signature or EasCredential(call.exchange.scope, call.exchange.headers)
+            self._check_token(call, "")  # The tokens for every service, if there are any.
+            if not call.has_token:
                 raise UnauthenticatedError(
                     "the old server trusts this gateway's certificate, so the gateway must check the caller; give it "
                     "a token for the service or --tls-client-ca, or set `open: true` in the cut-over file"
                 )
-            call.has_token = True
 
     def _check_every_token(self, call: Call, names: Iterable[str]) -> None:
         """Passing shows nothing about the service that the old server will take the call to mean."""
@@ -117,8 +118,8 @@ class Admission:
         """
         versions = self._catalog.services.get(name)
         policy = versions[0].policy if versions else Policy()
-        self.tokens.check(name, call.proof, policy, self._catalog.known_names, old_server_is_open=call.has_old_server)
-        call.has_token = self.tokens.has_token(name)
+        known = self._catalog.known_names
+        call.has_token = self.tokens.check(name, call.proof, policy, known, old_server_is_open=call.has_old_server)
 
 
 def _find_in_plan(call: Call, plan: CutoverPlan) -> None:

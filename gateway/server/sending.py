@@ -9,6 +9,8 @@ from tritongate_core.errors import AbandonedError, CallError
 
 _SLOW_READER_SECONDS = 30
 """How long a client may take to read each piece of a large reply."""
+_SHORT_BYTES = 16 << 10
+"""The listener takes a reply of this size at once, so the request is about to release all that it holds."""
 
 
 class CutShortError(Exception):
@@ -23,7 +25,7 @@ async def send_reply(exchange: Exchange, reply: Reply, send: Send) -> None:
         if reply.content_type != grpc_framing.CONTENT_TYPE:
             headers.append((b"content-length", b"%d" % len(body)))
             drains = not exchange.body_complete and exchange.is_still_uploading()
-    if not rest:
+    if not rest and (len(body) > _SHORT_BYTES or exchange.context.reserved > _SHORT_BYTES):
         exchange.context.resize(len(body) + len(exchange.kept_body))
     has_trailers = reply.trailers is not None
     try:
