@@ -67,7 +67,8 @@ class MindSporeGrpcHandler(ProtocolHandler):
         return grpc_framing.reply(grpc_codec.encode_reply(call.echoed, [_failure(call, error)]))
 
     def empty_request(self, call: Call) -> bytes:
-        return grpc_framing.reply(grpc_codec.encode_request(call.echoed, [])).body
+        """It names no real method, since MindSpore Serving never answers a call to one that has no instances."""
+        return grpc_framing.reply(grpc_codec.encode_request(call.echoed._replace(method="tritongate-probe"), [])).body
 
     def reply_reader(self, _call: Call, _policy: Policy, limit: int) -> ReplyReader:
         return partial(replies.read_mindspore_grpc, limit=limit)
