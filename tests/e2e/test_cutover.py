@@ -17,7 +17,19 @@ import trustme
 import yaml
 from tensorflow_serving.apis import classification_pb2, inference_pb2, prediction_service_pb2_grpc
 
-from tests.support import commands, eas, eas_sdk, metrics, mindspore_client, models, servables, tf_serving, traffic
+from tests.support import (
+    commands,
+    comparing,
+    eas,
+    eas_sdk,
+    metrics,
+    mindspore_client,
+    models,
+    servables,
+    tf_serving,
+    traffic,
+)
+from tritongate_core.errors import UserError
 
 TOKEN, OLD_TOKEN = "c2VjcmV0", "b25seS1vbGQ="
 X = np.array([[1, -1]], np.float32)
@@ -172,6 +184,26 @@ def test_a_changed_weight_shows_on_every_protocol_while_callers_get_the_old_answ
     assert "3 of 3 requests, in output 'y'" in commands.run(
         "compare", move.old_export, move.folder / "changed.onnx", kept, status=1
     )
+
+
+def test_compare_judges_the_gateway_only_on_the_answers_of_our_side(move, tmp_path):
+    (good := tmp_path / "good.json").write_text('{"x": [[1, 2]]}')
+    (refused := tmp_path / "refused.json").write_text('{"x": [[1, 2, 3]]}')
+    urls = [f"http://127.0.0.1:{move.port}/api/predict/signed", f"grpc://127.0.0.1:{move.port}/signed"]
+    for percent, request in ((0, good), (100, refused)):
+        move.set(["signed"], new_percent=percent, fallback_after_ms=60_000)
+        for url in urls:
+            with pytest.raises(UserError, match="the old server answered"):
+                comparing.compare(
+                    urls[0] if percent == 0 else move.old_export,
+                    url,
+                    request,
+                    "--old-token",
+                    TOKEN,
+                    "--new-token",
+                    TOKEN,
+                )
+    assert comparing.compare(move.old_export, urls[1], good, "--new-token", TOKEN)["verdict"] == "equal"
 
 
 def test_a_service_that_is_not_listed_checks_its_own_signature(move):
