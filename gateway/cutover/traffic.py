@@ -46,9 +46,11 @@ class Cutover:
         """Our services that were called under a name that the plan does not list, such as their group's."""
         self.has_direct_clients = False
         """Whether an EAS client has asked for a direct connection."""
-        self._models = models
         self.comparisons = comparisons
+        self._models = models
         self._counts = counts
+        self._stateful: set[str] = set()
+        """The listed services whose latest call was to a stateful graph. The catalog forgets one while it reloads."""
         self._slowest: defaultdict[str, float] = defaultdict(float)
         """By listed service: the seconds of the slowest recent answer, from either side."""
         self._late: defaultdict[str, set[asyncio.Task[Reply]]] = defaultdict(set)
@@ -110,12 +112,14 @@ class Cutover:
         call.runs_model &= bool(await call.body())  # On EAS, an empty body asks for the service's description.
         call.exchange.context.deadline = math.inf
         compare = call.runs_model and random.random() * 100 < split.compare_percent
+        if call.exchange.context.is_bound:
+            (self._stateful.add if call.is_stateful else self._stateful.discard)(call.listed)
         ours = late = theirs = None
         if _dial_chooses_us(call, split) and await old.admits(call):
             ours, late = await self._ask_in_time(call, split)
         elif old.was_just_unreachable(call):
             ours = await self._take_over(call, split, old)
-        if ours and not _falls_back(call, ours):
+        if ours and not self._falls_back(call, ours):
             reply = ours
         else:
             reply = theirs = await self._timed(call, old, MAX_COMPARED_BYTES if compare else _READ_AHEAD_BYTES)
@@ -158,6 +162,12 @@ class Cutover:
         task.add_done_callback(late.discard)
         return refuse(call, errors.DeadlineExceededError(f"no answer within {round(patience * 1000)} ms")), task
 
+    def _falls_back(self, call: Call, ours: Reply) -> bool:
+        """The old side's state has been stale since a stateful graph moved, so its answer would be wrong."""
+        if ours.outcome in _FINAL or (call.runs_model and call.listed in self._stateful and ours.outcome != 404):
+            return False
+        return call.is_repeatable or not ours.may_have_run
+
     async def _take_over(self, call: Call, split: Split, old: OldSide) -> Reply | None:
         """Answer a call of the old side's share, which it cannot, if our side has earned that."""
         context, evidence = call.exchange.context, self.comparisons.evidence
@@ -180,10 +190,6 @@ class Cutover:
 def _dial_chooses_us(call: Call, split: Split) -> bool:
     """Each side has a state of its own, so a stateful graph stays with the old one until it moves whole."""
     return split.new_percent == 100 or (random.random() * 100 < split.new_percent and not call.is_stateful)
-
-
-def _falls_back(call: Call, ours: Reply) -> bool:
-    return ours.outcome not in _FINAL and (call.is_repeatable or not ours.may_have_run)
 
 
 def _is_unreachable(call: Call, theirs: Reply) -> bool:

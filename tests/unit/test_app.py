@@ -372,3 +372,11 @@ def test_the_catalog_outlives_a_refresh_that_fails_in_an_unforeseen_way(scenario
         return (await gateway.send("/api/predict/plain", ROW)).status
 
     assert scenario(steps) == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "query"), [("/plain/sink", b"_index_=0"), ("/plain/sink", b""), ("/plain", b"_attrs_=true")]
+)
+def test_an_eas_queue_client_is_told_that_queues_are_not_served(scenario, path, query):
+    answer = scenario(lambda gateway: gateway.send(f"/api/predict{path}", method="GET", query=query))
+    assert (answer.status, b"queues are not served" in answer.body) == (501, True)

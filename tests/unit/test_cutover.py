@@ -116,7 +116,6 @@ def test_calls_are_shared_as_the_dial_says(scenario):
         ("plain", errors.InternalError("broken"), ROW, 500),
         ("plain", None, b"a body of another kind", 400),
         ("absent", None, ROW, 404),
-        ("counter", errors.NotSentError(), ROW, 503),
     ],
 )
 def test_old_answers_when_our_side_fails(scenario, tmp_path, name, error, body, status):
@@ -399,3 +398,17 @@ def test_a_stateful_graph_stays_with_the_old_side_until_it_moves_whole(scenario)
         await wait_for_note(gateway, "'counter' stays with the old side, because its graph is stateful")
 
     scenario(steps, {"counter": (99, 0)})
+
+
+def test_a_stateful_graph_that_has_moved_is_never_answered_from_the_old_side_s_stale_state(scenario):
+    async def steps(gateway, old):
+        statuses = []
+        for error in (errors.NotSentError(), errors.QueueFullError("full")):
+            gateway.pool.before_answer = failing_with(error)
+            statuses.append((await gateway.send("/api/predict/counter", ROW)).status)
+        gateway.pool.index = lambda: failing_with(errors.NotReadyError())(None)
+        await gateway.app.wait_for_catalog()
+        statuses.append((await gateway.send("/api/predict/counter", ROW)).status)
+        assert (statuses, old.requests) == ([503, 450, 503], [])
+
+    scenario(steps, {"counter": (100, 0)})
