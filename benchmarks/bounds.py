@@ -46,7 +46,8 @@ def table() -> Iterator[str]:
             with commands.serve(*exports) as old:
                 shares = "{new_percent: 50, compare_percent: 50}"
                 services = ", ".join(f"{export.stem}: {shares}" for export in exports[:-1])
-                plan = f"old: http://127.0.0.1:{old.port}\nservices: {{{services}, bystander: {{new_percent: 100}}}}\n"
+                plan = f"old: http://127.0.0.1:{old.port}\nopen: true\n"
+                plan += f"services: {{{services}, bystander: {{new_percent: 100}}}}\n"
                 (file := folder / "cutover.yaml").write_text(plan)
                 with commands.serve(*exports, "--max-flight-mb", _FLIGHT_MB, "--cutover", file) as server:
                     yield f"| {times}x | Yes | {_measure(server, times)} |"

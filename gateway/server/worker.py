@@ -56,8 +56,9 @@ def _credentials(settings: WorkerSettings) -> Any:
 
 
 def _handle_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # pyvoy completes a receive() even after its deadline cancelled it. That is harmless.
-    if not (isinstance(context.get("exception"), asyncio.InvalidStateError) and "_pyvoy" in context["message"]):
+    # pyvoy and pyqwest complete a future even after it was cancelled, as by a deadline. That is harmless.
+    is_theirs = "_pyvoy" in context["message"] or "of _asyncio.Future" in context["message"]
+    if not (is_theirs and isinstance(context.get("exception"), asyncio.InvalidStateError)):
         loop.default_exception_handler(context)
 
 
