@@ -48,16 +48,13 @@ class MindSporeGrpcHandler(ProtocolHandler):
     async def identify(self, call: Call) -> None:
         message = await grpc_framing.receive(call.exchange)
         values = parse_cost.of_protobuf(mindspore_pb2.PredictRequest, message)
-        request = await offload(len(message), values, grpc_codec.MindSporeRequest, message)
-        _set_target(call, request.spec)
-        call.parsed = request, len(message), values
+        _set_target(call, await offload(len(message), values, grpc_codec.read_spec, message))
+        call.parsed = message, values
 
     async def decode(self, call: Call, context: RequestContext) -> Decoded:
-        request, size, values = call.take_parsed()
-        spec = request.spec
-        instances = await offload(
-            size * _INSTANCES_COST, values, request.instances, _input_names(context.service, spec)
-        )
+        (message, values), spec = call.take_parsed(), call.echoed
+        cost, names = len(message) * _INSTANCES_COST, _input_names(context.service, spec)
+        instances = await offload(cost, values, grpc_codec.decode_request, message, spec, names)
         return _decoded(call, instances, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
 
     def error_reply(self, call: Call, error: CallError) -> Reply:

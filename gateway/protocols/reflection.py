@@ -15,8 +15,7 @@ from gateway.protocols.exchange import Exchange, Headers, Reply
 from tritongate_core.errors import CallError, DeadlineExceededError, InvalidArgumentError
 from tritongate_core.wire import descriptors
 from tritongate_core.wire.generated.reflection_pb2 import ReflectionRequest, ReflectionResponse
-from tritongate_core.wire.grpc_frames import PREFIX_BYTES
-from tritongate_core.wire.tf_serving.grpc_codec import parse
+from tritongate_core.wire.grpc_frames import PREFIX_BYTES, parse
 
 PATHS = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")]
 

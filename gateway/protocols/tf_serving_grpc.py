@@ -19,8 +19,9 @@ from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy
 from tritongate_core.tensor import size_of
 from tritongate_core.wire import parse_cost, tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2 as pb
+from tritongate_core.wire.grpc_frames import parse
 from tritongate_core.wire.tf_serving import grpc_codec
-from tritongate_core.wire.tf_serving.grpc_codec import ExamplesRequest, ModelSpec, parse, read_examples_request
+from tritongate_core.wire.tf_serving.grpc_codec import ExamplesRequest, ModelSpec, read_examples_request
 
 _METADATA, _STATUS = "GetModelMetadata", "GetModelStatus"
 _PREDICTION = "/tensorflow.serving.PredictionService/"

@@ -14,7 +14,7 @@ from gateway.protocols.call import Call, ProtocolHandler
 from gateway.protocols.exchange import JSON, TEXT, Reply
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
-from tritongate_core.wire.tf_serving.grpc_codec import parse
+from tritongate_core.wire.grpc_frames import parse
 
 GRPC_HEALTH_PATH = "/grpc.health.v1.Health/Check"
 

@@ -20,8 +20,8 @@ from tests.support.models import spec
 from tritongate_core.errors import InvalidArgumentError, QueueFullError, TooLargeError
 from tritongate_core.wire import parse_cost
 from tritongate_core.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
+from tritongate_core.wire.grpc_frames import parse
 from tritongate_core.wire.mindspore import grpc_codec as mindspore
-from tritongate_core.wire.tf_serving.grpc_codec import parse
 
 MB = 1 << 20
 PREDICT = "/tensorflow.serving.PredictionService/Predict"

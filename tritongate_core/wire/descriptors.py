@@ -32,7 +32,7 @@ _IMPORTS = (any_pb2, wrappers_pb2)
 _PACKAGES = ((tf_serving_pb2, _SERVING), (mindspore_pb2, _MINDSPORE), (health_pb2, "grpc.health.v1."))
 _PUBLIC_NAMES = {
     **{name: [_TF + name] for name in ("TensorProto", "Feature", "Example", "SignatureDef", "TensorInfo")},
-    **{name: [] for name in ("PackedTensor", "PackedRequest", "PackedResponse", "RawEntry")},
+    **{name: [] for name in ("PackedTensor", "PackedRequest", "PackedResponse", "RawEntry", "NamedRequest")},
     "TensorShape": [f"{_TF}TensorShapeProto"],
     "ExamplesRequest": [f"{_SERVING}ClassificationRequest", f"{_SERVING}RegressionRequest"],
     **{f"{call}{side}": [f"{_SERVING}GetModel{call}{side}"] for call in ("Metadata", "Status") for side in _SIDES},

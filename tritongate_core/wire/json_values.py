@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
 from tritongate_core.tensor import MAX_RANK, DType, cast_input
+from tritongate_core.wire.values import is_b64
 
 _NOUNS = {bool: "a boolean", int: "an integer", float: "a float", str: "a string", dict: "an object", list: "a list"}
 _STRUCT_CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
@@ -93,6 +94,28 @@ def shortest_floats(array: NDArray[Any]) -> NDArray[np.float64]:
     """Doubles that print with the fewest digits that parse back to the array's own floats."""
     text = orjson.dumps(np.ascontiguousarray(array).reshape(-1), option=orjson.OPT_SERIALIZE_NUMPY)
     return np.where(np.isfinite(array), np.array(orjson.loads(text), np.float64).reshape(array.shape), array)
+
+
+def to_array(name: str, value: Any) -> NDArray[Any]:
+    """For a reply, whose types JSON does not show: each kind of value gets its widest type.
+
+    null becomes NaN, a string stays `str`, and `{"b64": ...}` becomes `bytes`.
+    """
+    shape, items, kinds = flat = flatten(name, value)
+    dtype: type
+    if kinds == {bool}:
+        dtype = bool
+    elif kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**63:
+        dtype = np.int64
+    elif kinds == {int} and 0 <= min(items) <= max(items) < 2**64:
+        dtype = np.uint64
+    elif kinds <= {int, float, type(None)}:
+        dtype = np.float64
+    elif kinds <= {str, dict} and all(isinstance(item, str) or is_b64(item) for item in items):
+        dtype, items = object, [item if isinstance(item, str) else from_base64(name, item["b64"]) for item in items]
+    else:
+        raise InvalidTensorError(name, f"expected numbers, booleans or strings alone, got {flat.describe_kinds()}")
+    return np.array(items, dtype).reshape(shape)
 
 
 def from_base64(name: str, text: Any) -> bytes:

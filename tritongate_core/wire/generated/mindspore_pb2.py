@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.tritongate_core/wire/generated/mindspore.proto\x12\x14tritongate.mindspore\"I\n\x0cServableSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmethod_name\x18\x02 \x01(\t\x12\x16\n\x0eversion_number\x18\x03 \x01(\x04\"\xa7\x01\n\x06Tensor\x12\x31\n\x05shape\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.Tensor.Shape\x12\r\n\x05\x64type\x18\x02 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x12\n\x08shm_data\x18\x05 \x01(\x0cH\x00\x12\x11\n\tbytes_val\x18\x04 \x03(\x0c\x1a\x15\n\x05Shape\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\x42\r\n\x0btensor_data\"\xa8\x01\n\x08Instance\x12\x38\n\x05items\x18\x01 \x03(\x0b\x32).tritongate.mindspore.Instance.ItemsEntry\x12\x16\n\x0eoutput_buffers\x18\x02 \x03(\x0c\x1aJ\n\nItemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tritongate.mindspore.Tensor:\x02\x38\x01\"~\n\x0ePredictRequest\x12\x39\n\rservable_spec\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.ServableSpec\x12\x31\n\tinstances\x18\x02 \x03(\x0b\x32\x1e.tritongate.mindspore.Instance\"\xe9\x01\n\x0cPredictReply\x12\x39\n\rservable_spec\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.ServableSpec\x12\x31\n\tinstances\x18\x03 \x03(\x0b\x32\x1e.tritongate.mindspore.Instance\x12;\n\terror_msg\x18\x04 \x03(\x0b\x32(.tritongate.mindspore.PredictReply.Error\x1a.\n\x05\x45rror\x12\x12\n\nerror_code\x18\x01 \x01(\x03\x12\x11\n\terror_msg\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.tritongate_core/wire/generated/mindspore.proto\x12\x14tritongate.mindspore\"I\n\x0cServableSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmethod_name\x18\x02 \x01(\t\x12\x16\n\x0eversion_number\x18\x03 \x01(\x04\"\xa7\x01\n\x06Tensor\x12\x31\n\x05shape\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.Tensor.Shape\x12\r\n\x05\x64type\x18\x02 \x01(\x05\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x12\n\x08shm_data\x18\x05 \x01(\x0cH\x00\x12\x11\n\tbytes_val\x18\x04 \x03(\x0c\x1a\x15\n\x05Shape\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\x42\r\n\x0btensor_data\"\xa8\x01\n\x08Instance\x12\x38\n\x05items\x18\x01 \x03(\x0b\x32).tritongate.mindspore.Instance.ItemsEntry\x12\x16\n\x0eoutput_buffers\x18\x02 \x03(\x0c\x1aJ\n\nItemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tritongate.mindspore.Tensor:\x02\x38\x01\"~\n\x0ePredictRequest\x12\x39\n\rservable_spec\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.ServableSpec\x12\x31\n\tinstances\x18\x02 \x03(\x0b\x32\x1e.tritongate.mindspore.Instance\"I\n\x0cNamedRequest\x12\x39\n\rservable_spec\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.ServableSpec\"\xe9\x01\n\x0cPredictReply\x12\x39\n\rservable_spec\x18\x01 \x01(\x0b\x32\".tritongate.mindspore.ServableSpec\x12\x31\n\tinstances\x18\x03 \x03(\x0b\x32\x1e.tritongate.mindspore.Instance\x12;\n\terror_msg\x18\x04 \x03(\x0b\x32(.tritongate.mindspore.PredictReply.Error\x1a.\n\x05\x45rror\x12\x12\n\nerror_code\x18\x01 \x01(\x03\x12\x11\n\terror_msg\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,8 +45,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INSTANCE_ITEMSENTRY']._serialized_end=486
   _globals['_PREDICTREQUEST']._serialized_start=488
   _globals['_PREDICTREQUEST']._serialized_end=614
-  _globals['_PREDICTREPLY']._serialized_start=617
-  _globals['_PREDICTREPLY']._serialized_end=850
-  _globals['_PREDICTREPLY_ERROR']._serialized_start=804
-  _globals['_PREDICTREPLY_ERROR']._serialized_end=850
+  _globals['_NAMEDREQUEST']._serialized_start=616
+  _globals['_NAMEDREQUEST']._serialized_end=689
+  _globals['_PREDICTREPLY']._serialized_start=692
+  _globals['_PREDICTREPLY']._serialized_end=925
+  _globals['_PREDICTREPLY_ERROR']._serialized_start=879
+  _globals['_PREDICTREPLY_ERROR']._serialized_end=925
 # @@protoc_insertion_point(module_scope)

@@ -58,6 +58,12 @@ class PredictRequest(_message.Message):
     instances: _containers.RepeatedCompositeFieldContainer[Instance]
     def __init__(self, servable_spec: _Optional[_Union[ServableSpec, _Mapping]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ...) -> None: ...
 
+class NamedRequest(_message.Message):
+    __slots__ = ("servable_spec",)
+    SERVABLE_SPEC_FIELD_NUMBER: _ClassVar[int]
+    servable_spec: ServableSpec
+    def __init__(self, servable_spec: _Optional[_Union[ServableSpec, _Mapping]] = ...) -> None: ...
+
 class PredictReply(_message.Message):
     __slots__ = ("servable_spec", "instances", "error_msg")
     class Error(_message.Message):

@@ -1,13 +1,12 @@
 """Encodes and decodes MindSpore Serving's gRPC messages, for the gateway and the client."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-from google.protobuf.message import DecodeError
+from typing import NamedTuple
 
 from tritongate_core.contract.rows import BYTES, STR, Failure
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError
 from tritongate_core.wire.generated import mindspore_pb2
+from tritongate_core.wire.grpc_frames import parse
 from tritongate_core.wire.mindspore.instances import Instance, Value, check_count, common_failure, validated
 
 PREDICT = "/mindspore.serving.proto.MSService/Predict"
@@ -27,45 +26,26 @@ class ServableSpec(NamedTuple):
     """0 means the highest version."""
 
 
-class MindSporeRequest:
-    """A PredictRequest. Only the inputs that the method takes are decoded and validated."""
-
-    __slots__ = ("_body", "_message", "spec")
-
-    def __init__(self, body: bytes, spec: ServableSpec | None = None) -> None:
-        """With `spec`, the body is parsed only once its instances are needed."""
-        self._body, self._message = body, None if spec else _parse_request(body)
-        if self._message is not None:
-            named = self._message.servable_spec
-            spec = ServableSpec(named.name, named.method_name, named.version_number)
-        assert spec is not None
-        self.spec = spec
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled message would be parsed again wherever it arrives."""
-        return MindSporeRequest, (self._body, self.spec)
-
-    def instances(self, names: Sequence[str]) -> list[Instance]:
-        messages = (_parse_request(self._body) if self._message is None else self._message).instances
-        check_count(len(messages))
-        instances = []
-        for message in messages[:]:
-            if message.output_buffers:
-                raise InvalidArgumentError(_NO_SHARED_MEMORY)
-            items, instance = message.items, {}
-            for name in names:
-                if name not in items:
-                    raise missing_input(name, self.spec)
-                instance[name] = validated(name, _read_value(name, items[name]))
-            instances.append(instance)
-        return instances
+def read_spec(body: bytes) -> ServableSpec:
+    spec = parse(mindspore_pb2.NamedRequest, body).servable_spec
+    return ServableSpec(spec.name, spec.method_name, spec.version_number)
 
 
-def _parse_request(body: bytes) -> mindspore_pb2.PredictRequest:
-    try:
-        return mindspore_pb2.PredictRequest.FromString(body)
-    except DecodeError:
-        raise InvalidArgumentError(f"the message ({len(body)} bytes) is not a valid PredictRequest") from None
+def decode_request(body: bytes, spec: ServableSpec, names: Sequence[str]) -> list[Instance]:
+    """Only the inputs that the method takes are decoded and validated."""
+    messages = parse(mindspore_pb2.PredictRequest, body).instances
+    check_count(len(messages))
+    instances = []
+    for message in messages[:]:
+        if message.output_buffers:
+            raise InvalidArgumentError(_NO_SHARED_MEMORY)
+        items, instance = message.items, {}
+        for name in names:
+            if name not in items:
+                raise missing_input(name, spec)
+            instance[name] = validated(name, _read_value(name, items[name]))
+        instances.append(instance)
+    return instances
 
 
 def missing_input(name: str, spec: ServableSpec) -> InvalidArgumentError:

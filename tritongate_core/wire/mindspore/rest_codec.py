@@ -10,7 +10,7 @@ import orjson
 from tritongate_core.contract.rows import BYTES, STR, Failure
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, TooLargeError, quote_all
 from tritongate_core.tensor import DTYPES, MAX_RANK, Arrays, check_names
-from tritongate_core.wire import causes, json_arrays, json_values
+from tritongate_core.wire import causes, json_values
 from tritongate_core.wire.mindspore.grpc_codec import ServableSpec, missing_input
 from tritongate_core.wire.mindspore.instance_values import TYPE_NAMES
 from tritongate_core.wire.mindspore.instances import (
@@ -146,4 +146,4 @@ def decode_reply(body: bytes) -> list[Arrays | Failure] | Failure:
 def _read_answer(answer: dict[str, Any]) -> Arrays | Failure:
     if len(answer) == 1 and isinstance(text := answer.get("error_msg"), str):
         return Failure(causes.NO_CODE, text)
-    return {name: json_arrays.to_array(name, value) for name, value in answer.items()}
+    return {name: json_values.to_array(name, value) for name, value in answer.items()}

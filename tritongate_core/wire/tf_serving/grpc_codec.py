@@ -4,19 +4,19 @@ import functools
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.tensor import STRING, Arrays, Buffer, Tensor, check_names, element_count
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.grpc_frames import parse
 from tritongate_core.wire.varints import prefix
 
-_M = TypeVar("_M", bound=Message)
 _MAX_CACHED_SPEC = 512  # bytes
 _MAX_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
 _MALFORMED_TENSOR = "a tensor in the message is not valid protobuf"
@@ -42,13 +42,6 @@ class ModelSpec(NamedTuple):
         if self.version is not None:
             message.version.value = self.version
         return message
-
-
-def parse(kind: type[_M], body: bytes) -> _M:
-    try:
-        return kind.FromString(body)
-    except DecodeError:
-        raise InvalidArgumentError(f"the message ({len(body)} bytes) is not valid protobuf for this call") from None
 
 
 class TfServingRequest:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote, quote_all, wrong_names
 from tritongate_core.strings import pack_strings, proto_strings
 from tritongate_core.tensor import DTYPES, STRING, Arrays, DType, Tensor, element_count, to_array
-from tritongate_core.wire import json_arrays, json_values
+from tritongate_core.wire import json_values
 from tritongate_core.wire.generated import tf_serving_pb2
 
 InputTypes = Mapping[str, tuple[DType, tuple[int, ...] | None]]
@@ -242,7 +242,7 @@ def _classes_and_scores(rows: list[Any]) -> Arrays:
 
 
 def _output(name: str, value: Any) -> NDArray[Any]:
-    array = json_arrays.to_array(name, value)
+    array = json_values.to_array(name, value)
     if array.dtype != object:
         return array
     items = [item if isinstance(item, bytes) else _string(name, item) for item in array.flat]
