@@ -86,6 +86,8 @@ class Cutover:
         if (split := plan.services.get(call.listed)) and call.ref and (call.action or not server):
             reply = await self._share(call, split, old)
         else:
+            if context.timeline:
+                context.timeline.enter("old")
             reply = await old.answer(call, _READ_AHEAD_BYTES if call.exchange.body_complete else 0)
             reply.side = "old"
             if context.is_bound and call.action and reply.outcome == 200:
@@ -122,6 +124,8 @@ class Cutover:
         if ours and not self._falls_back(call, ours):
             reply = ours
         else:
+            if timeline := call.exchange.context.timeline:
+                timeline.enter("old")
             reply = theirs = await self._timed(call, old, MAX_COMPARED_BYTES if compare else _READ_AHEAD_BYTES)
             if ours:
                 self._counts.increase(declared.FALLBACKS, (call.listed, ours.outcome))

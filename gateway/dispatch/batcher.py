@@ -212,6 +212,8 @@ class ModelBatcher:
             return
         for part in parts:
             part.context.calls_sent += 1
+            if timeline := part.context.timeline:
+                timeline.leave_queue(len(parts))
         try:
             answers = await self._call(parts)
         except Exception as error:

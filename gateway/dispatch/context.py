@@ -7,6 +7,7 @@ from typing import Any
 
 from gateway.dispatch.budget import Budget, Claim
 from gateway.dispatch.services import Service, ServiceRef
+from gateway.dispatch.timeline import Timeline
 
 TraceHeaders = tuple[tuple[str, str], ...]
 """A W3C trace context, `traceparent` first; empty if there is none."""
@@ -20,6 +21,8 @@ class RequestContext(Claim):
 
     ref: ServiceRef
     service: Service
+    timeline: Timeline | None = None
+    """It is kept only for the access log and for traces."""
 
     def __init__(
         self,
@@ -54,7 +57,8 @@ class RequestContext(Claim):
         now, poll = asyncio.get_running_loop().time(), self.is_disconnected if for_caller else _never
         other = RequestContext(now, math.inf, self.trace, self.budget, poll)
         other.charged_to, other.choose_again = self.charged_to, self.choose_again
-        other.client_timeout = self.client_timeout if for_caller else math.inf
+        if for_caller:
+            other.client_timeout, other.timeline = self.client_timeout, self.timeline
         if self.is_bound:
             other.bind(self.ref, self.service)
         return other

@@ -23,10 +23,14 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) ->
     results: list[Any] = []
     tolerance = call.protocol.tolerance
     for one in decoded.inferences:
+        if context.timeline:
+            context.timeline.enter("queue")
         if one.instances is None:
             results.append(await dispatcher.predict(context, one.signature, one.inputs, one.outputs, tolerance))
         else:
             results.append(await dispatcher.run_method(context, one.signature, one.instances))
+    if context.timeline:
+        context.timeline.leave_model()
     return await decoded.encode(*results)
 
 

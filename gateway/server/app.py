@@ -26,6 +26,7 @@ from gateway.server.probes import WorkerProbes
 from gateway.server.recent import RecentRequests
 from gateway.server.sending import send_reply
 from gateway.server.settings import WorkerSettings
+from gateway.server.tracing import Tracer
 
 _log = logging.getLogger(__name__)
 
@@ -62,8 +63,9 @@ class App:
         self._admission = Admission(catalog, settings.token_checker())
         self._cutover = Cutover(OurModels(dispatcher, runner), Comparisons(dispatcher, counts, recorder), counts)
         self._review = Review(self._cutover, catalog, counts)
+        tracer, recent = Tracer.from_environment(), RecentRequests(folder)
         self._pipeline = Pipeline(
-            router, self._admission, dispatcher, runner, self._cutover, recorder, access_log, RecentRequests(folder)
+            router, self._admission, dispatcher, runner, self._cutover, recorder, access_log, tracer, recent
         )
         self._apply(settings)
         counts.set(SETTINGS_HELD, {(): settings.generation})
@@ -95,6 +97,8 @@ class App:
     async def close(self) -> None:
         for file in self._files:
             await file.flush()
+        if self._pipeline.tracer:
+            await self._pipeline.tracer.close()
         self._counts.close()
 
     def _on_catalog_refresh(self) -> None:

@@ -12,10 +12,10 @@ import random
 import re
 import secrets
 import threading
-import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
+from gateway.dispatch.timeline import Timeline
 from gateway.protocols.call import Call
 from gateway.protocols.exchange import Reply
 from gateway.server.settings import WorkerSettings
@@ -113,23 +113,20 @@ class LogFile:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-async def log_around(file: LogFile, call: Call, reply: Reply, sending: Awaitable[None]) -> None:
-    """Send the reply with the request's id, which is the caller's own if it sent a valid one. Then log the call."""
+def assign_request_id(call: Call, reply: Reply) -> bytes:
+    """The id is the caller's own if it sent a valid one. It goes back in the reply."""
     given = call.exchange.headers.get(_REQUEST_ID, b"")
     request_id = given if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(16).encode()
     if reply.content_type:  # An old server's reply keeps its own.
         reply.headers = (*reply.headers, (_REQUEST_ID, request_id))
-    try:
-        await sending
-    finally:
-        file.add(_log_line(call, reply, request_id.decode()))
+    return request_id
 
 
-def _log_line(call: Call, reply: Reply, request_id: str) -> bytes:
+def access_line(call: Call, reply: Reply, request_id: bytes, timeline: Timeline, ended: float) -> bytes:
     exchange, scope, service = call.exchange, call.exchange.scope, reply.service
     entry = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        "id": request_id,
+        "id": request_id.decode(),
         "trace": exchange.context.trace[0][1].split("-")[1] if exchange.context.trace else None,
         "client": (scope.get("client") or [None])[0],
         "protocol": call.protocol.name,
@@ -140,7 +137,10 @@ def _log_line(call: Call, reply: Reply, request_id: str) -> bytes:
         "status": reply.outcome,
         "error": shorten(reply.error, _MAX_ERROR_LENGTH) or None,
         "side": reply.side,
-        "ms": round((time.perf_counter() - exchange.arrived) * 1000, 3),
+        "ms": round((ended - exchange.arrived) * 1000, 3),
+        "queue_ms": timeline.milliseconds_in("queue", ended),
+        "model_ms": timeline.milliseconds_in("model", ended),
+        "merged": timeline.merged,
         "bytes_in": exchange.bytes_received,
         "bytes_out": exchange.bytes_sent,
     }

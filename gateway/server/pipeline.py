@@ -3,14 +3,18 @@
 1. Its protocol identifies it, and it is admitted: admission.py.
 2. Our models answer it (protocols/model_side.py), or the side that a cut-over chooses does (cutover/traffic.py).
 3. The reply is sent: sending.py.
-4. The call is counted, logged, and perhaps recorded (logs.py) or kept for the release check (recent.py).
+4. The call is counted, logged and traced (logs.py, tracing.py), and perhaps recorded or kept for the release check
+   (recent.py).
 """
 
+import time
 from dataclasses import dataclass
+from typing import Any
 
 from gateway.cutover.plan import CutoverPlan
 from gateway.cutover.traffic import Cutover
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.timeline import Timeline
 from gateway.protocols import model_side
 from gateway.protocols.call import Call
 from gateway.protocols.exchange import Exchange, Reply, Send
@@ -21,6 +25,7 @@ from gateway.server import logs
 from gateway.server.admission import Admission
 from gateway.server.recent import RecentRequests
 from gateway.server.sending import send_reply
+from gateway.server.tracing import Tracer
 from tritongate_core.compare.replies import SIDE_HEADER
 
 _SIDE = SIDE_HEADER.encode()
@@ -35,6 +40,7 @@ class Pipeline:
     cutover: Cutover
     recorder: logs.Recorder | None
     access_log: logs.LogFile | None
+    tracer: Tracer | None
     recent: RecentRequests
 
     async def serve(self, exchange: Exchange, send: Send) -> None:
@@ -43,13 +49,16 @@ class Pipeline:
         call.sampled = self.recorder is not None and self.recorder.wants_sample()
         exchange.keeps_body = call.sampled or plan is not None
         with exchange.context as context:
+            if self.access_log or self.tracer:
+                context.timeline = Timeline(exchange.arrived)
+            span = self.tracer and self.tracer.start(exchange)
             reply = await self.runner.run(call, context, self._answer(call, plan))
             if not reply.side:
                 self.runner.count(call, reply)
             if plan:
                 reply.headers = (*reply.headers, (_SIDE, (reply.side or "new").encode()))
-            if self.access_log:
-                await logs.log_around(self.access_log, call, reply, send_reply(exchange, reply, send))
+            if context.timeline:
+                await self._send_and_report(call, reply, send, context.timeline, span)
             else:
                 await send_reply(exchange, reply, send)
             if exchange.keeps_body and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
@@ -64,3 +73,15 @@ class Pipeline:
         if plan and (reply := await self.cutover.answer(call, plan)):
             return reply
         return await model_side.answer(self.dispatcher, call, call.exchange.context)
+
+    async def _send_and_report(self, call: Call, reply: Reply, send: Send, timeline: Timeline, span: Any) -> None:
+        request_id = logs.assign_request_id(call, reply) if self.access_log else b""
+        timeline.enter("reply")
+        try:
+            await send_reply(call.exchange, reply, send)
+        finally:
+            ended = time.perf_counter()
+            if self.access_log:
+                self.access_log.add(logs.access_line(call, reply, request_id, timeline, ended))
+            if self.tracer:
+                self.tracer.end(span, call, reply, timeline, ended)
