@@ -23,7 +23,6 @@ from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate.supervisor.gateway.workers import LocalGateways, WorkerPool
 from tritongate.supervisor.process import children, ports
 from tritongate.supervisor.triton import installation
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate_core.errors import UserError
 
 _WARN_AFTER_SECONDS = 5
@@ -100,6 +99,7 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
     from tritongate.supervisor.fleet.builder import Builder
     from tritongate.supervisor.fleet.fleet import Fleet
     from tritongate.supervisor.triton import lifecycle, server
+    from tritongate.supervisor.triton.incidents import Incidents
     from tritongate.supervisor.triton.reconciler import Reconciler
     from tritongate.supervisor.triton.repository import PrivateRepository
 
@@ -172,12 +172,11 @@ def _run_gateway(
     config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder, cutover)
     workers = WorkerPool(workspace, config, host, free[: len(options.port)])
     url = f"{'https' if tls else 'http'}://{ports.bracketed(_WILDCARD_TO_LOOPBACK.get(host, host))}:{free[0]}"
-    probes = status.PoolProbes(workers, config, workspace.folder)
     with contextlib.ExitStack() as stack:
         if options.status_port:
-            routes = http_routes(probes, lambda: read_totals(workspace.folder))
+            routes = http_routes(workers, lambda: read_totals(workspace.folder))
             stack.enter_context(status.serving(host, options.status_port, routes))
-        with workers.running() as check, probes.listening():
+        with workers.running() as check:
             yield _Gateway(workers, check, config, host, url)
 
 

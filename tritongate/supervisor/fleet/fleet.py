@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from gateway.metrics.declared import CONFIGURED, FAILED_UPDATES
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.supervisor.fleet.builder import Builder
 from tritongate.supervisor.fleet.sources import WatchedSource
@@ -97,7 +98,9 @@ class Fleet:
         earlier, self._refused_edit = self._refused_edit, None
         for service in (service for service in services if service.name not in members):
             member = earlier[0] if earlier and earlier[0].service is service else self._new_member(service)
-            if not (self._build(member) or (member.is_empty and service.name not in self._members)):
+            # An added service may wait for its first version, unless it may be the new name of one that is removed.
+            may_wait = service.name not in self._members and self._members.keys() <= by_name.keys()
+            if not (self._build(member) or (member.is_empty and may_wait)):
                 _log.error("the edit is not applied, and every service stays as it was, until %s builds", service.name)
                 self._refused_edit = (member, services, tokens)
                 return
@@ -116,7 +119,7 @@ class Fleet:
     def note_broken_edit(self) -> None:
         """The settings cannot be read. An edit that was refused before is outdated now."""
         self._refused_edit = None
-        self._incidents.count_failed_update()
+        self._incidents.count(FAILED_UPDATES, "")
 
     def _new_member(self, service: ServiceConfig) -> _Member:
         earlier = self._members.get(service.name)
@@ -147,19 +150,21 @@ class Fleet:
         member.lacks_token = service.policy.token_required and not self._gateway.has_token_for(service)
         if member.lacks_token:
             _log.error("%s requires a token that its file does not hold; give its token with --token", service.name)
-            self._incidents.count_failed_update(service.name)
+            self._incidents.count(FAILED_UPDATES, service.name)
             return False
         is_last_quick_attempt = member.attempts + 1 >= MAX_QUICK_ATTEMPTS
         served = self._served_versions(service.name)
         build = self._builder.build(service, member.source, served, member.unloadable, hurry=is_last_quick_attempt)
         member.is_empty = build.is_empty
         if not all(error.is_unfinished for error in build.errors):
-            self._incidents.count_failed_update(service.name)
+            self._incidents.count(FAILED_UPDATES, service.name)
         if build.was_cut_short or (member.unloadable and self._reconciler.will_retry(service.name)):
             member.attempts += 1
             member.build_at = time.monotonic() + (pause := children.retry_pause(member.attempts))
             _log.info("%s is built again in %.0f s", service.name, pause)
-        elif served and build.errors and not build.models:
+        else:
+            member.attempts = 0
+        if served and build.errors and not (build.models or build.was_cut_short):
             _log.info("%s stays as it was, until its source changes again", service.name)
         if not build.models or (member.models and member.source.changes.changed_again()):
             return False  # A source that has changed again may have been half-copied. It is built once it is still.
@@ -180,7 +185,8 @@ class Fleet:
         self._incidents.show_holds(self._builder.repository, models)
 
     def _announce_services(self, tokens: Sequence[str] | None = None) -> None:
-        self._incidents.expect(self._members)
+        self._incidents.start_counting(self._members)
+        self._incidents.set(CONFIGURED, {(name,): 1 for name in self._members})  # Not ready until a worker serves it.
         services = self._leaving | {name: member.service for name, member in self._members.items()}
         checked = [name for name, member in self._members.items() if member.service.release_check]
         self._gateway.set_services(list(services.values()), tokens, release_checked=checked)

@@ -6,44 +6,10 @@ import socket
 import socketserver
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from gateway.protocols.exchange import TEXT, Reply
-from gateway.server.probes import answers_without_triton, any_worker_running, read_readiness
 from gateway.server.status import StatusRoute
-from tritongate.supervisor.gateway.config import WorkerConfig
-from tritongate.supervisor.gateway.workers import WorkerPool
-
-
-class PoolProbes:
-    """Answers for the workers, from what they report in the shared folder."""
-
-    def __init__(self, workers: WorkerPool, config: WorkerConfig, folder: Path) -> None:
-        self._workers = workers
-        self._config = config
-        self._folder = folder
-        self._listening = False
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Enter this once the workers listen, and leave it before they drain."""
-        self._listening = True
-        try:
-            yield
-        finally:
-            self._listening = False
-
-    def is_ready(self) -> bool:
-        if answers_without_triton(self._config.settings.cutover):
-            return self._takes_calls()
-        return self._workers.ready()
-
-    def is_service_ready(self, name: str) -> bool:
-        return self._takes_calls() and read_readiness(self._folder).get(name, False)
-
-    def _takes_calls(self) -> bool:
-        return self._listening and any_worker_running(self._folder)
 
 
 @contextlib.contextmanager

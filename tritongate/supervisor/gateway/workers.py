@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.server import listener
-from gateway.server.probes import all_workers_ready
+from gateway.server.probes import all_workers_ready, answers_without_triton, any_worker_running, read_readiness
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.process import children, envoy
 from tritongate_core.errors import UserError
@@ -64,6 +64,15 @@ class WorkerPool:
 
     def ready(self) -> bool:
         return self._listening.is_set() and all_workers_ready(self._folder, len(self._slots))
+
+    def is_ready(self) -> bool:
+        """The status port's /readyz, from what the workers report in the shared folder."""
+        if answers_without_triton(self._config.settings.cutover):
+            return self._listening.is_set() and any_worker_running(self._folder)
+        return self.ready()
+
+    def is_service_ready(self, name: str) -> bool:
+        return self._listening.is_set() and read_readiness(self._folder).get(name, False)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[children.Check]:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from gateway.metrics.declared import TRITON_RESTARTS
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import server
 from tritongate.supervisor.triton.incidents import Incidents
@@ -75,7 +76,7 @@ def running(setup: server.TritonSetup, keeper: ModelKeeper, incidents: Incidents
                 if failed_starts == _START_ATTEMPTS or not isinstance(error, UserError | OSError):
                     raise error from None
                 _log.warning("%s\nStarting Triton again", error)
-                incidents.count_triton_restart()
+                incidents.count(TRITON_RESTARTS)
             await asyncio.sleep(backoff.next_delay())
 
     async def run_until(stop: threading.Event) -> None:

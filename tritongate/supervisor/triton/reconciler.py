@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from gateway.metrics.declared import FAILED_UPDATES, MEMORY, MODEL_RESTARTS
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import states
 from tritongate.supervisor.triton.incidents import Incidents
@@ -178,7 +179,7 @@ class Reconciler:
                 for model in record.loaded if record.state in (State.SERVING, State.DOWN) else ():
                     if self._models.has_just_died(model):
                         _log.warning("a process of %s died or hung; loading the model again", model.name)
-                        self._incidents.count_model_restart(model.service)
+                        self._incidents.count(MODEL_RESTARTS, model.service)
                         self._rest(key)
 
     async def _free_shared_memory(self, memory: SharedMemory) -> None:
@@ -192,11 +193,11 @@ class Reconciler:
 
     async def _report_memory(self) -> None:
         while True:
-            used = collections.Counter[str]()
+            used = collections.Counter[tuple[str]]()
             for model in self.loaded():
                 for process in self._models.processes_of(model):
-                    used[model.service] += await asyncio.to_thread(process.memory_bytes)
-            self._incidents.show_memory(used)
+                    used[(model.service,)] += await asyncio.to_thread(process.memory_bytes)
+            self._incidents.set(MEMORY, used)
             await asyncio.sleep(_MEMORY_SECONDS)
 
     def _fail(self, key: VersionKey, error: TritonLoadError, *, crashed_triton: bool = False) -> None:
@@ -208,7 +209,7 @@ class Reconciler:
         pause = children.retry_pause(attempts) if retries else math.inf
         self._update(key, failure=Failure(record.loading, attempts, time.monotonic() + pause, crashed_triton))
         self._rest(key)
-        self._incidents.count_failed_update(record.loading[0].service)
+        self._incidents.count(FAILED_UPDATES, record.loading[0].service)
         stays = ", so its service stays as it was" if any(m.key.service == key.service for m in self.loaded()) else ""
         again = f"; trying again in {pause:.0f} s" if retries else ""
         _log.error("%s did not load%s: %s%s", error.model, stays, error, again)
