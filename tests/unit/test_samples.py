@@ -113,13 +113,13 @@ def test_a_recording_gives_each_service_its_own_requests(tmp_path):
     servable = recording.RecordedRequest("c", 1, "method", instances=[{"x": to_value("x", b"\xff")}])
     path = write(tmp_path / "traffic.log", b"".join(map(recording.encode, [record("a"), servable, record("a")])))
     assert [sample.service for sample in read_samples(path)] == ["a", "c", "a"]
-    assert [sample.service for sample in read_samples(path, service="a")] == ["a", "a"]
-    assert [(one.signature, one.instances()) for one in read_samples(path, service="c")] == [
+    assert [sample.service for sample in read_samples(path, services=["a"])] == ["a", "a"]
+    assert [(one.signature, one.instances()) for one in read_samples(path, services=["c"])] == [
         ("method", [{"x": b"\xff"}])
     ]
     with pytest.raises(UserError, match="no request to 'b', only to 'a', 'c'"):
-        read_samples(path, service="b")
-    assert len(read_samples(write(path, recording.encode(record("a"))), service="renamed")) == 1
+        read_samples(path, services=["b"])
+    assert len(read_samples(write(path, recording.encode(record("a"))), services=["renamed"])) == 1
 
 
 def test_a_build_gets_different_requests_for_each_signature(tmp_path):
@@ -205,5 +205,5 @@ def test_comments_in_json_lines_are_skipped_and_a_bad_line_keeps_its_number(tmp_
 def test_a_recording_that_a_tool_has_rewritten_is_still_a_recording(tmp_path, name, save):
     lines = [json.loads(recording.encode(record(service))) for service in "aba"]
     (expected,) = read_samples(write(tmp_path / "one.jsonl", recording.encode(record("a"))))
-    samples = read_samples(write(tmp_path / name, save(lines).encode()), service="a")
+    samples = read_samples(write(tmp_path / name, save(lines).encode()), services=["a"])
     np.testing.assert_equal([vars(sample) for sample in samples], [vars(expected)] * 2)

@@ -14,6 +14,7 @@ from tritongate.client.tf_serving import TfServingGrpcCalls, TfServingRestCalls
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, PREDICT, CallTarget, Url, parse_url
 from tritongate_core.compare.answers import Answer, CallFailure, Outputs
+from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas import name_at
 from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.values import is_typed
@@ -119,12 +120,15 @@ class Client:
 
     def encode(self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = ()) -> bytes:
         """The body that `predict` would send, for example to feed a load generator."""
-        return self.prepare([by_name(inputs)], signature, outputs).body or b""
-
-    def prepare(self, instances: _Instances, signature: str, outputs: Sequence[str]) -> PreparedCall[Answer]:
-        """This and `send` are for `tritongate compare` and `tune`, and are not public."""
         context = self._context(None, blocking=True)
-        return run_blocking(self._prepare(instances, signature, _output_names(outputs), context))
+        return run_blocking(self._prepare([by_name(inputs)], signature, _output_names(outputs), context)).body or b""
+
+    def prepare(self, sample: Sample) -> PreparedCall[Answer]:
+        """The call for a request from a file. This and `send` are for our own commands, and are not public."""
+        instances = sample.instances() if self.protocol == MINDSPORE else [sample.values]
+        signature = "" if self._takes_positions else sample.signature  # A recording names one, but such a body cannot.
+        context = self._context(None, blocking=True)
+        return run_blocking(self._prepare(instances, signature, _output_names(sample.outputs), context))
 
     def send(self, call: PreparedCall[Answer]) -> Answer:
         return run_blocking(self._endpoints.call(call, self._context(None, blocking=True), idempotent=self._idempotent))

@@ -24,7 +24,7 @@ def read_requests(arguments: Sequence[str], service: str, eas_body: str) -> list
         name, text = _split(argument)
         with file_errors("standard input: " if text == "-" else f"{shorten(text, 80)}: "):
             if not name and _is_file(text) and format_of(Path(text)):
-                requests += read_samples(Path(text), Policy(eas_body=eas_body), service=service)
+                requests += read_samples(Path(text), Policy(eas_body=eas_body), services=[service])
             elif not name and not _is_file(text):
                 requests += from_json(_parse(text))
             else:

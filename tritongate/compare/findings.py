@@ -153,7 +153,7 @@ class Findings:
     def conclude(self) -> tuple[Verdict, str]:
         """The verdict, and its reason in a sentence."""
         if self._randomness:
-            advice = "compare an export without the random op or, if the model keeps state, give --concurrency 1"
+            advice = "if it keeps state instead, or OLD batches it wrongly, give --concurrency 1"
             return Verdict.INCONCLUSIVE, f"the model is random: {self._randomness}; {advice}"
         reached = all(stats.found for stats in self.sides.values())
         if self.differing and reached and any(stats.answered for stats in self.sides.values()):

@@ -10,6 +10,7 @@ from tritongate_core.files import is_visible, list_files
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import Sample, read_samples
 from tritongate_core.request_files.reading import format_of
+from tritongate_core.text import file_errors
 from tritongate_core.wire.values import to_columns
 
 
@@ -26,7 +27,8 @@ def read_requests(
     """From a recording of several services, takes the requests to the first of `services` that it holds."""
     requests = []
     for path in dict.fromkeys(file for argument in arguments for file in _files(Path(argument), warn)):
-        samples = _read(path, services, Policy(eas_body=eas_body))
+        with file_errors(f"{path}: "):
+            samples = read_samples(path, Policy(eas_body=eas_body), services=services)
         if not samples:
             raise UserError(f"{path}: it holds no request; check the path")
         for number, sample in enumerate(samples, 1):
@@ -35,16 +37,6 @@ def read_requests(
             filled = dataclasses.replace(sample, signature=signature or sample.signature, values=values)
             requests.append(Request(f"{path}#{number}" if len(samples) > 1 else str(path), filled))
     return requests
-
-
-def _read(path: Path, services: Sequence[str], policy: Policy) -> list[Sample]:
-    errors = []
-    for service in dict.fromkeys(services):
-        try:
-            return read_samples(path, policy, service=service)
-        except UserError as error:
-            errors.append(error)
-    raise UserError(f"{path}: {errors[0]}")
 
 
 def _files(path: Path, warn: Callable[[str], None]) -> list[Path]:

@@ -11,7 +11,6 @@ import numpy as np
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate import client
-from tritongate.client.calls import PreparedCall
 from tritongate.client.urls import EAS, MINDSPORE, TF_SERVING, CallTarget, InvalidUrlError, parse_url
 from tritongate.compare.interface import Predictor, TensorOrder
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs, with_bytes
@@ -95,39 +94,33 @@ class RemoteSide:
     def answer(self, sample: Sample) -> Answer:
         started = time.perf_counter()
         try:
-            if self._target.protocol == MINDSPORE:
-                answer = self._answer_instances(sample)
-            else:
-                signature = "" if self.takes_positions else sample.signature  # Such a body cannot name a signature.
-                answer = self._send(self._client.prepare([sample.values], signature, sample.outputs))
+            call = self._client.prepare(dataclasses.replace(sample, signature=self._target.method or sample.signature))
+            answer = self._client.send(call._replace(read=lambda reply: call.read(self._of_this_side(reply))))
         except ValueError as error:
             return Answer([CallFailure(FailureKind.UNSENT, str(error))])
         except client.ClientError as error:
             unreplied = FailureKind.NOT_FOUND if isinstance(error, client.NotFoundError) else FailureKind.NO_ANSWER
             text = "; ".join(filter(None, (str(error), self._advice.get(type(error)))))
             return Answer([CallFailure(error.failure.kind if error.failure else unreplied, text)])
-        return dataclasses.replace(answer, seconds=time.perf_counter() - started)
+        answer = dataclasses.replace(answer, seconds=time.perf_counter() - started)
+        return self._from_instances(answer, sample) if self._target.protocol == MINDSPORE else answer
 
-    def _answer_instances(self, sample: Sample) -> Answer:
-        def wanted(outputs: Outputs) -> Outputs:
-            chosen = {name: array for name, array in outputs.items() if name in (sample.outputs or outputs)}
-            return with_bytes(chosen) if self._as_tensors else chosen
+    def _of_this_side(self, reply: RawReply) -> RawReply:
+        """A gateway in a cut-over may answer for either side, and an answer shows nothing about the other one."""
+        if answered := reply.headers.get(SIDE_HEADER):
+            self.in_cutover = True
+            if answered != self._name:
+                raise UserError(f"{self._name.upper()} is a gateway in a cut-over, and {_WRONG_SIDE[self._name]}")
+        return reply
 
-        method = self._target.method or sample.signature
-        answer = self._send(self._client.prepare(sample.instances(), method, ())).map_outputs(wanted)
-        stacks = self._as_tensors and sample.rows
-        return dataclasses.replace(answer, parts=[_stack_instances(answer.parts)]) if stacks else answer
-
-    def _send(self, call: PreparedCall[Answer]) -> Answer:
-        def read(reply: RawReply) -> Answer:
-            """A gateway in a cut-over may answer for either side, and an answer shows nothing about the other one."""
-            if answered := reply.headers.get(SIDE_HEADER):
-                self.in_cutover = True
-                if answered != self._name:
-                    raise UserError(f"{self._name.upper()} is a gateway in a cut-over, and {_WRONG_SIDE[self._name]}")
-            return call.read(reply)
-
-        return self._client.send(call._replace(read=read))
+    def _from_instances(self, answer: Answer, sample: Sample) -> Answer:
+        answer = answer.map_outputs(
+            lambda found: {key: found[key] for key in found if key in (sample.outputs or found)}
+        )
+        if not self._as_tensors:
+            return answer
+        answer = answer.map_outputs(with_bytes)
+        return dataclasses.replace(answer, parts=[_stack_instances(answer.parts)]) if sample.rows else answer
 
 
 def _stack_instances(parts: Sequence[Outputs | CallFailure]) -> Outputs | CallFailure:

@@ -119,10 +119,5 @@ class Workload:
         return answers
 
     def _prepare(self, client: Client, request: Request) -> PreparedCall[Answer]:
-        sample = request.sample
-        if self._route == _SERVABLE_ROUTE:
-            return client.prepare(sample.instances(), sample.signature, ())
-        if self._takes_positions:  # Such a body cannot name a signature.
-            return client.prepare([sample.values], "", sample.outputs)
-        sample = sample.named(*self._order) if self._order else sample
-        return client.prepare([sample.values], sample.signature, sample.outputs)
+        order = None if self._takes_positions else self._order
+        return client.prepare(request.sample.named(*order) if order else request.sample)

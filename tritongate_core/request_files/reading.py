@@ -35,14 +35,14 @@ def format_of(path: Path) -> str | None:
     return TF_RECORDS if path.name == TF_SERVING_FILE else _FORMATS.get(path.suffix.lower())
 
 
-def read_samples(path: Path, policy: Policy = _DEFAULT_POLICY, *, service: str = "") -> list[Sample]:
+def read_samples(path: Path, policy: Policy = _DEFAULT_POLICY, *, services: Sequence[str] = ()) -> list[Sample]:
     """Every request in the file. Raises UserError.
 
     A file with an unknown suffix is read as an EAS body, with the format and compression that `policy` sets. From a
-    recording of several services, only the requests to `service` are returned.
+    recording of several services, only the requests to the first of `services` that it holds are returned.
     """
     with _as_user_error():
-        return list(_read(path, policy, (), service, whole=True))
+        return list(_read(path, policy, (), services, whole=True))
 
 
 def read_warmup(path: Path, policy: Policy, input_names: Sequence[str], service: str) -> list[Sample]:
@@ -50,7 +50,7 @@ def read_warmup(path: Path, policy: Policy, input_names: Sequence[str], service:
     chosen: dict[bytes, Sample] = {}
     counts: Counter[str] = Counter()
     with _as_user_error():
-        for sample in _read(path, policy, input_names, service, whole=False):
+        for sample in _read(path, policy, input_names, [service], whole=False):
             if counts[sample.signature] < _MAX_PER_SIGNATURE:
                 # Skip duplicates, such as health checks: they tell the batching probe nothing new.
                 key = hashlib.sha256(pickle.dumps((sample.signature, sample.values, sample.rows))).digest()
@@ -71,15 +71,17 @@ def _as_user_error() -> Iterator[None]:
         raise UserError(f"it is damaged, or not what its name says ({type(error).__name__})") from None
 
 
-def _read(path: Path, policy: Policy, input_names: Sequence[str], service: str, *, whole: bool) -> Iterable[Sample]:
+def _read(
+    path: Path, policy: Policy, input_names: Sequence[str], services: Sequence[str], *, whole: bool
+) -> Iterable[Sample]:
     kind = format_of(path)
     if kind in (JSON, LINES, None) and recording.is_recording(path):
         if whole:
             _check_size(path.stat().st_size)
         with path.open("rb") as file:
-            return _of_service(list(map(from_record, recording.decode(file.readlines(MAX_BYTES)))), service)
+            return _of_service(list(map(from_record, recording.decode(file.readlines(MAX_BYTES)))), services)
     if kind in (JSON, LINES):
-        return _of_service(_from_text(path, kind), service)
+        return _of_service(_from_text(path, kind), services)
     if kind == NUMPY:
         return [_from_numpy(path)]
     if kind == TF_RECORDS:
@@ -102,14 +104,14 @@ def _check_size(size: int) -> None:
         raise UserError(f"it holds more than the limit of {MAX_BYTES >> 20} MB; split it")
 
 
-def _of_service(samples: list[Sample], service: str) -> list[Sample]:
-    """A recording of just one service is accepted for any `service`, which may have been renamed since."""
-    services = sorted({sample.service for sample in samples if sample.service})
-    if not service or len(services) < 2:
+def _of_service(samples: list[Sample], services: Sequence[str]) -> list[Sample]:
+    """A recording of just one service is accepted for any, since that may have been renamed."""
+    held = sorted({sample.service for sample in samples if sample.service})
+    if not any(services) or len(held) < 2:
         return samples
-    if service not in services:
-        raise UserError(f"it holds no request to {service!r}, only to {quote_all(services)}")
-    return [sample for sample in samples if sample.service in (service, "")]
+    if not (chosen := next((service for service in services if service in held), None)):
+        raise UserError(f"it holds no request to {services[0]!r}, only to {quote_all(held)}")
+    return [sample for sample in samples if sample.service in (chosen, "")]
 
 
 def _from_text(path: Path, kind: str) -> list[Sample]:
