@@ -10,7 +10,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Itritongate_core/wire/generated=pr
 export PIP_CACHE_DIR ?= $(CURDIR)/.pip_cache
 export KERAS_HOME ?= $(CURDIR)/.keras_cache
 
-.PHONY: install run test unit lint format proto bench fuzz old-server constraints
+.PHONY: install run test test-gpu unit lint format proto bench fuzz old-server constraints
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ run: install examples/mnist/model
 
 test: install
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
+
+# Needs a GPU, and the packages that docs/guides/gpu.md names.
+test-gpu: install
+	$(BIN)/python -m tests.gpu_report
 
 unit: install
 	$(BIN)/pytest tests/unit

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks import bounds, clients, compare, cutover, fleet, memory, overload, servable
+from benchmarks import bounds, clients, compare, cutover, fleet, gpu, memory, overload, servable
 from benchmarks.workloads import WORKLOADS
 
 _FLEET = {
@@ -23,6 +23,7 @@ _PARTS = {
     "large-builds": memory.large_builds,
     "bounds": bounds.table,
     "overload": overload.table,
+    "gpu-stream": gpu.simulated,
     "client-start": clients.start,
     "client-encode": clients.encode,
     "client-ranking": clients.ranking,

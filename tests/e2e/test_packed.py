@@ -76,6 +76,9 @@ def folder(tmp_path_factory):
     ]
     biased = "(float[n, 2] x, float[2] bias) => (float[n, 2] y) <float[2] bias = {1, 1}> { y = Add(x, bias) }"
     services.append({"source": models.write_onnx(folder / "biased.onnx", biased).name})
+    counted = "(float[n] x) => (float[n] y) { s = Shape(x) rows = Cast<to = 1>(s) y = Mul(x, rows) }"
+    source = models.write_onnx(folder / "counted.onnx", counted).name
+    services.append({"source": source, "batching": "on", "allowed_batch_sizes": [2, 8]})
     for name, graph in PADDABLE.items():
         source = models.write_onnx(folder / f"{name}.onnx", SEQUENCE + graph).name
         services.append({"source": source, "pad_variable_length": name != "unasked"})
@@ -112,6 +115,11 @@ def test_a_value_for_a_listed_initializer_is_refused_and_not_dropped(folder, ser
     assert status == 400 and "'bias'" in body["error"]
     assert predict(note="ignored") == (200, {"outputs": [[2, 3]]})
     assert record(folder, "biased")["batching"]["enabled"]
+
+
+def test_a_call_runs_at_the_next_allowed_size(server):
+    seen = [server.client().predict("counted", {"x": np.ones(rows, "f")})["y"].tolist() for rows in (1, 2, 3)]
+    assert seen == [[2], [2, 2], [8, 8, 8]]
 
 
 def test_a_version_is_one_warmed_and_dynamically_batched_model_with_one_tensor_each_way(folder):

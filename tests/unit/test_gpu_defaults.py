@@ -22,6 +22,7 @@ from model_repository_tools.planning.plan import plan_version
 from model_repository_tools.repository.model_folder import write_model
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Target
 from tests.support import models, native_rules
+from tests.support.gpu_models import BFLOAT16, LOOKUP, half_precision, save_onnx, save_tensorflow
 from tests.support.small_graphs import OnnxGraph
 from tritongate_core.errors import InvalidArgumentError, UserError
 from tritongate_core.manifest import Manifest
@@ -42,10 +43,6 @@ def signature_of(planned):
     return Manifest.loads(planned.report.manifest.dumps(), planned.report.max_batch_size).signatures[0]
 
 
-LOOKUP = """(int32[n] x) => (float[n] y) <float[3] table = {1, 2, 3}>
-    { wide = Cast<to = 7>(x) y = Gather(table, wide) }"""
-
-
 @pytest.mark.parametrize(("ids", "bad"), [([0, 2, -3], None), ([0, 3], 3), ([-4], -4)])
 def test_an_id_that_a_cpu_would_refuse_never_reaches_an_onnx_model_on_a_gpu(tmp_path, ids, bad):
     path = models.write_onnx(tmp_path / "m.onnx", LOOKUP)
@@ -59,10 +56,6 @@ def test_an_id_that_a_cpu_would_refuse_never_reaches_an_onnx_model_on_a_gpu(tmp_
         check_inputs(served, inputs, InputTolerance())
     with pytest.raises(Exception, match="out of data bounds"):
         onnxruntime.InferenceSession(path).run(None, {"x": np.int32(ids)})
-
-
-BFLOAT16 = """(float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {1, 0, 0, 1}>
-    { a = Cast<to = 16>(x) b = Cast<to = 16>(w) m = MatMul(a, b) y = Cast<to = 1>(m) }"""
 
 
 def test_an_op_that_only_a_gpu_has_is_built_on_one_and_otherwise_refused_with_that_reason(tmp_path, monkeypatch):
@@ -89,34 +82,6 @@ def test_an_op_that_only_a_gpu_has_is_built_on_one_and_otherwise_refused_with_th
     assert plan(path, device="gpu").report.max_batch_size
     with pytest.raises(UserError, match="no CPU kernel"):
         plan(path)
-
-
-def save_onnx(path, graph, inputs, result):
-    """`inputs` gives each name its type and shape."""
-    declared = [onnx.helper.make_tensor_value_info(name, *spec) for name, spec in inputs.items()]
-    output = onnx.helper.make_tensor_value_info(result, onnx.TensorProto.FLOAT, ["n", None])
-    body = onnx.helper.make_graph(graph.nodes, "graph", declared, [output], graph.constants)
-    onnx.save(onnx.helper.make_model(body, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=9), path)
-    return path
-
-
-def save_tensorflow(path, function, spec, table=None):
-    module = tf.Module()
-    module.table = table
-    signature = tf.function(lambda x: {"y": function(x)}, autograph=False).get_concrete_function(spec)
-    tf.saved_model.save(module, str(path), signature)
-    return path
-
-
-def half_precision(path, coupling):
-    """Float32 at its ends, and float16 inside."""
-    graph, random = OnnxGraph(), np.random.default_rng(0)
-    x = graph.Cast("x", to=onnx.TensorProto.FLOAT16)
-    for _ in range(6):
-        x = graph.Tanh(graph.MatMul(x, graph.Cast(random.normal(0, 1 / 12, (256, 256)), to=onnx.TensorProto.FLOAT16)))
-    y = graph.Cast(x, to=onnx.TensorProto.FLOAT)
-    y = graph.Add(y, graph.Mul(graph.Cast(graph.Shape(y, end=1), to=1), coupling)) if coupling else y
-    return save_onnx(path, graph, {"x": (onnx.TensorProto.FLOAT, ["n", 256])}, y)
 
 
 @pytest.mark.parametrize(("coupling", "reason"), [(0, "nothing in"), (1e-6, "in doubt"), (1e-3, "the probe failed")])
