@@ -6,6 +6,7 @@ unprotected admin port.
 
 import json
 import resource
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -85,8 +86,11 @@ def config(host: str, ports: Sequence[int], settings: WorkerSettings, tls: Path 
     # Envoy buffers this much of each gRPC call by itself, where the budget cannot see it.
     http["http2_protocol_options"] = {"initial_stream_window_size": _BUFFER_BYTES}
     listener["per_connection_buffer_limit_bytes"] = _BUFFER_BYTES
-    # After a reply's last byte has been handed over, Envoy by default gives a closing connection only 1 s to take it.
-    http["delayed_close_timeout"] = http["stream_flush_timeout"] = f"{_FLUSH_SECONDS}s"
+    # By default Envoy gives a closing connection only 1 s to take its last bytes. A longer delay would keep a caller
+    # who reads to the end of the connection waiting as long, so the kernel ends one who has stopped reading instead.
+    http["delayed_close_timeout"], http["stream_flush_timeout"] = "0s", f"{_FLUSH_SECONDS}s"
+    unread = {"level": socket.IPPROTO_TCP, "name": socket.TCP_USER_TIMEOUT, "int_value": _FLUSH_SECONDS * 1000}
+    listener["socket_options"] = [unread]
     http["stream_idle_timeout"] = "3600s"  # Each service's own deadline ends its requests.
     http["server_header_transformation"] = "APPEND_IF_ABSENT"  # An old server's reply keeps its own.
     return envoy

@@ -61,6 +61,8 @@ def test_a_reply_that_closes_its_connection_waits_for_a_slow_reader(server):
             body += response.read(1 << 20)
             time.sleep(1.5)
         assert eas.decode(body + response.read())["y"].shape == (1_500_000,)
+        connection.settimeout(10)
+        assert connection.recv(1) == b""
 
 
 @pytest.mark.parametrize("name", ["fill", "%66ill"])
