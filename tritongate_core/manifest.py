@@ -92,6 +92,8 @@ class Policy:
     """A second name for TensorFlow Serving's clients: the one that the model had in its container on EAS."""
     idempotent: bool = False
     """Whether a servable's call may run twice, because its stages have no side effects."""
+    hand_written: bool = False
+    """Its Triton model has no manifest, so no YAML of ours ever listed it. This is never stored."""
     only_by_name: bool = False
     """The version is newer than the pinned one, so it answers only the calls that give its number or label."""
     broadcast_rows: bool = False
@@ -99,6 +101,7 @@ class Policy:
 
     def as_json(self) -> dict[str, Any]:
         value = dataclasses.asdict(self)
+        del value["hand_written"]
         if self.group_weight is None:  # Earlier releases cannot read a group_weight of null.
             value["unweighted"] = value.pop("group_weight") is None
         return value

@@ -106,7 +106,7 @@ class TokenChecker:
             cause = "EAS generates a token for a service whose JSON has none"
         elif doubts.unmatched_names and any(other not in known for other in doubts.unmatched_names):
             cause = "a token whose name matches no service may be meant for it"
-        elif self._by_service and doubts.fleet is not None and name not in doubts.fleet:
+        elif self._by_service and doubts.fleet is not None and name not in doubts.fleet and not policy.hand_written:
             cause = "the gateway's YAML does not list it"
         else:
             return None

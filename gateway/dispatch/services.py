@@ -213,7 +213,8 @@ def _derive_manifest(config: Any, version: int) -> Manifest:
         outputs=tuple(spec(tensor) for tensor in config.output),
         max_batch_size=config.max_batch_size,
     )
-    return Manifest(config.name, version, (signature,), DEFAULT_SIGNATURE, models=(config.name,))
+    policy = Policy(hand_written=True)
+    return Manifest(config.name, version, (signature,), DEFAULT_SIGNATURE, models=(config.name,), policy=policy)
 
 
 def signatures_of(model: TritonModel) -> list[ServedSignature]:

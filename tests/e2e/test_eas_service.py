@@ -131,7 +131,7 @@ def test_no_token_enters_the_repository_and_a_gateway_without_it_refuses_the_ser
     files = [path for path in (fleet / "repository").rglob("*") if path.is_file()]
     assert not any(RECORDED_TOKEN.encode() in path.read_bytes() for path in files)
     response = replay(one_worker.client(), RECORDED["auth_none"])
-    assert (response.status, "this gateway has none" in response.text) == (401, True)
+    assert (response.status, "it requires a token" in response.text) == (401, True)
 
 
 def test_half_travels_as_floats_and_uint32_as_int64(client):
@@ -288,7 +288,8 @@ def test_a_packed_empty_body_asks_for_the_description(client):
 def test_a_token_for_a_misspelt_service_is_reported(triton, tmp_path):
     (tmp_path / "tokens.yaml").write_text("services: [{name: duoble, token: a}, {name: echo, token: b}]")
     with commands.serve("--triton", f"127.0.0.1:{triton.port}", "--config", tmp_path / "tokens.yaml") as gateway:
-        gateway.wait_for_output("is no service of Triton's; did you mean 'double'?")
+        gateway.wait_for_output("are closed; did you mean 'double'?")
+        assert gateway.client().get("/api/predict/double").status == 401
         assert [gateway.client(token).get("/api/predict/echo").status for token in "ab"] == [401, 200]
 
 
