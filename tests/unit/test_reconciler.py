@@ -163,13 +163,14 @@ class Bench:
             async with asyncio.TaskGroup() as tasks:
                 task = tasks.create_task(self.reconciler.run(self, ready.set))
                 await ready.wait()
-                self.calls = []
+                self.restored, self.calls = self.calls, []
                 self.reconciler.want(read_models(self.repository))
                 while not is_idle():
                     await asyncio.sleep(0)
                 task.cancel()
 
         self._caplog.clear()
+        self.calls = []
         asyncio.run(run())
         return self.calls, [record.getMessage() for record in self._caplog.records if record.levelname == "ERROR"]
 
@@ -199,6 +200,7 @@ def test_a_servable_is_loaded_after_its_models_and_unloaded_before_them_once_the
     bench.put(2, servable="new", weights="new")
     assert bench.update() == (["+s.2.weights=new", "+s.2.servable=new", *RELEASE], [])
     assert set(os.listdir(bench.private.path)) == {"s.2.weights", "s.2.servable"}
+    assert len(list(bench.private.path.parent.glob("model-*"))) == 2
     assert list(bench.reconciler.actual) == [VersionKey("s.", 2)]
 
 
@@ -243,7 +245,10 @@ def test_a_version_whose_other_files_crash_triton_is_restored_from_its_old_ones(
     bench.put(1, servable="fatal", weights="newer")
     with pytest.raises(ExceptionGroup):
         bench.update()
-    assert [path.read_text() for path in bench.private.path.glob("*/1/model")] == ["old", "old"]
+    bench.put(1, servable="mended", weights="newer")
+    bench.reconciler.want(bench.reconciler.loaded())
+    bench.update()
+    assert bench.restored == ["+s.1.weights=old", "+s.1.servable=old"]
 
 
 def test_a_packed_version_that_does_not_load_leaves_the_old_one_loaded(bench):

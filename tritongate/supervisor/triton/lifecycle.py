@@ -6,26 +6,16 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 from gateway.metrics.declared import TRITON_RESTARTS
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import server
 from tritongate.supervisor.triton.incidents import Incidents
+from tritongate.supervisor.triton.reconciler import Reconciler
 from tritongate_core.errors import UserError
 
 _log = logging.getLogger(__name__)
 _START_ATTEMPTS = 3  # A failing load sometimes crashes Triton, so another start may succeed.
-
-
-class ModelKeeper(Protocol):
-    """Looks after Triton's models: the reconciler, or `FixedModels`."""
-
-    async def run(self, triton: server.TritonProcess, on_ready: Callable[[], None]) -> None:
-        """Runs for as long as this Triton does. It raises to have Triton restarted."""
-
-    def is_loading(self) -> bool:
-        """Whether it asked for a load that did not end. It then gives up by itself on a model that crashes Triton."""
 
 
 class FixedModels:
@@ -46,12 +36,11 @@ class FixedModels:
         triton.record_leaked_model()
         raise UserError("a model's process died or hung")
 
-    def is_loading(self) -> bool:
-        return False
-
 
 @contextlib.contextmanager
-def running(setup: server.TritonSetup, keeper: ModelKeeper, incidents: Incidents) -> Iterator[children.Check]:
+def running(
+    setup: server.TritonSetup, keeper: Reconciler | FixedModels, incidents: Incidents
+) -> Iterator[children.Check]:
     """Enters once Triton is ready for callers."""
     # gRPC's fork handlers stall or log errors while its threads are busy. Our children exec at once, and need none.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -72,7 +61,8 @@ def running(setup: server.TritonSetup, keeper: ModelKeeper, incidents: Incidents
                     await keeper.run(triton, on_ready)
             except (UserError, ExceptionGroup) as raised:
                 error = _first_error(raised)
-                failed_starts += not (ready.is_set() or keeper.is_loading())
+                # The reconciler gives up by itself on a model whose load crashes Triton.
+                failed_starts += not (ready.is_set() or (isinstance(keeper, Reconciler) and keeper.is_loading()))
                 if failed_starts == _START_ATTEMPTS or not isinstance(error, UserError | OSError):
                     raise error from None
                 _log.warning("%s\nStarting Triton again", error)

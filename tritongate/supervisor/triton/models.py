@@ -1,12 +1,10 @@
 """Loads and unloads models in one Triton process, through the private repository, and knows each model's processes."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository
@@ -49,19 +47,17 @@ class LoadedModels:
         amended = [model for model in changed if self.is_running(model) and model.keeps_state_of(before[model.name])]
         changed = [model for model in changed if model not in amended]
         self._check_complete(models)
-        with contextlib.ExitStack() as stack:
-            staged = {}
-            for model in changed:
-                staged[model.name] = await self._stage(model)
-                stack.callback(self._private.discard, staged[model.name])
-            await self._swap_in(changed, staged, before)
+        for model in changed:
+            try:
+                await asyncio.to_thread(self._private.copy, model)
+            except UserError as error:
+                raise TritonLoadError(model.name, str(error)) from None
+        await self._load_or_undo(changed, before)
         for model in amended:
-            self._private.amend(model)
+            self._private.amend(before[model.name], model)
             await self._triton.load(model)
             _log.info("%s has its new settings, and keeps its state", model.name)
-        names = {model.name for model in models}
-        await self.retire([model for model in earlier if model.name not in names])
-        self._private.prune(models[0].key, keep=names)
+        await self.retire([model for model in earlier if all(model.name != one.name for one in models)])
 
     async def load(self, model: ModelFolder, *, urgent: bool = False) -> None:
         """Give the model new processes. Any that it has serve until those are warm, and go on if this raises."""
@@ -102,36 +98,22 @@ class LoadedModels:
                     cause = f"it calls {min(missing)}, which is not loaded; {_ADD_TO_REPOSITORY}"
                     raise TritonLoadError(model.name, cause)
 
-    async def _stage(self, model: ModelFolder) -> Path:
-        try:
-            return await asyncio.to_thread(self._private.stage, model)
-        except UserError as error:
-            raise TritonLoadError(model.name, str(error)) from None
-
-    async def _swap_in(
-        self, models: Sequence[ModelFolder], staged: dict[str, Path], before: dict[str, ModelFolder]
-    ) -> None:
+    async def _load_or_undo(self, models: Sequence[ModelFolder], before: Mapping[str, ModelFolder]) -> None:
         def load_order(model: ModelFolder) -> tuple[bool, bool]:
             """A model loads after those that it calls, and a replacement after the new models that it may name."""
             return model.calls_others, model.name in before
 
         loaded: list[ModelFolder] = []
-        try:
-            with contextlib.ExitStack() as undo:  # Also if Triton dies, so that the next one gets the earlier files.
-                for _, ordered in itertools.groupby(sorted(models, key=load_order), load_order):
-                    for model in (group := list(ordered)):
-                        self._private.swap(staged[model.name])
-                        if model.name in before:
-                            undo.callback(self._private.swap, staged[model.name])
-                    errors = await asyncio.gather(*map(self.load, group), return_exceptions=True)
-                    loaded += [model for model, error in zip(group, errors, strict=True) if error is None]
-                    for error in filter(None, errors):
-                        raise error
-                undo.pop_all()
-        except TritonLoadError:
-            await self.reload([before[model.name] for model in loaded if model.name in before])
-            await self.unload([model for model in loaded if model.name not in before])
-            raise
+        for _, ordered in itertools.groupby(sorted(models, key=load_order), load_order):
+            group = list(ordered)
+            errors = await asyncio.gather(*map(self.load, group), return_exceptions=True)
+            loaded += [model for model, error in zip(group, errors, strict=True) if error is None]
+            for error in filter(None, errors):
+                for earlier in before.values():
+                    self._private.point_to(earlier)
+                await self.reload([before[model.name] for model in loaded if model.name in before])
+                await self.unload([model for model in loaded if model.name not in before])
+                raise error
         for model in loaded:
             _log.info("Loaded %s", model.name)
 

@@ -38,8 +38,23 @@ class RemoteGateways:
     setup: TritonSetup
     ports: TritonPorts
 
-    def connected(self) -> contextlib.AbstractContextManager[children.Check]:
-        return _running(self.setup, self.ports)
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[children.Check]:
+        """Enters once the ports are open."""
+        setup, ports = self.setup, self.ports
+        admin = setup.workspace.folder / "admin"
+        protocols = [("grpc", _ALLOWED_GRPC, ports.grpc, setup.grpc_socket)]
+        if ports.http:
+            protocols.append(("http", _ALLOWED_HTTP, ports.http, setup.http_socket))
+        listeners = [_listener(name, allowed, ports.host, port) for name, allowed, port, _ in protocols]
+        clusters = [_cluster(name, socket) for name, _, _, socket in protocols]
+        command = envoy.command({"static_resources": {"listeners": listeners, "clusters": clusters}}, admin, threads=2)
+        with setup.workspace.run("The proxy in front of Triton", command, {}) as proxy:
+            children.wait_until(lambda: envoy.is_listening(admin), check=proxy.check)
+            try:
+                yield proxy.check
+            finally:
+                envoy.drain([admin])
 
     def open_service(self, service: str) -> None:
         """Nothing to do: the ports open only once every service has loaded."""
@@ -47,24 +62,6 @@ class RemoteGateways:
     async def catch_up(self) -> None:
         """These gateways are on other machines and cannot report to us. They read Triton's index every second."""
         await asyncio.sleep(_CATCH_UP_SECONDS)
-
-
-@contextlib.contextmanager
-def _running(setup: TritonSetup, ports: TritonPorts) -> Iterator[children.Check]:
-    """Enters once the ports are open."""
-    admin = setup.workspace.folder / "admin"
-    protocols = [("grpc", _ALLOWED_GRPC, ports.grpc, setup.grpc_socket)]
-    if ports.http:
-        protocols.append(("http", _ALLOWED_HTTP, ports.http, setup.http_socket))
-    listeners = [_listener(name, allowed, ports.host, port) for name, allowed, port, _ in protocols]
-    clusters = [_cluster(name, socket) for name, _, _, socket in protocols]
-    command = envoy.command({"static_resources": {"listeners": listeners, "clusters": clusters}}, admin, threads=2)
-    with setup.workspace.run("The proxy in front of Triton", command, {}) as proxy:
-        children.wait_until(lambda: envoy.is_listening(admin), check=proxy.check)
-        try:
-            yield proxy.check
-        finally:
-            envoy.drain([admin])
 
 
 def _listener(name: str, allowed: str, host: str, port: int) -> dict[str, Any]:

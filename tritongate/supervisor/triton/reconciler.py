@@ -128,9 +128,12 @@ class Reconciler:
         except TritonLoadError as error:
             self._fail(key, error)
         except OSError as error:  # Restarting Triton would not help with, say, a full disk.
-            self._fail(key, TritonLoadError(record.loading[0].name, f"{error}; check the space in TMPDIR"))
+            self._fail(
+                key, TritonLoadError(record.loading[0].name, f"{error}; check its permissions, and space in TMPDIR")
+            )
         else:
             self._update(key, loaded=record.loading, failure=None)
+            self._private.prune(key, keep=record.loading)
             self._rest(key)
             # A version that calls other models may have failed for want of these.
             for other, failure in ((other, record.failure) for other, record in self.actual.items()):
@@ -209,6 +212,7 @@ class Reconciler:
         pause = children.retry_pause(attempts) if retries else math.inf
         self._update(key, failure=Failure(record.loading, attempts, time.monotonic() + pause, crashed_triton))
         self._rest(key)
+        self._private.prune(key, keep=(*record.loaded, *record.loading))
         self._incidents.count(FAILED_UPDATES, record.loading[0].service)
         stays = ", so its service stays as it was" if any(m.key.service == key.service for m in self.loaded()) else ""
         again = f"; trying again in {pause:.0f} s" if retries else ""

@@ -4,6 +4,7 @@ A build removes one version as it adds the next, and a person may copy or delete
 copy, Triton never sees a half-written model, and can reload the old version for as long as the new one fails.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from model_repository_tools.repository.writer import RECORD, swap_in
+from model_repository_tools.repository.writer import RECORD
 from tritongate.supervisor.process.file_changes import Snapshot, snapshot
 from tritongate.supervisor.triton.installation import find_native_backends
 from tritongate_core.contract import parameters as keys
@@ -125,62 +126,64 @@ def read_model(folder: Path) -> ModelFolder:
 
 
 class PrivateRepository:
+    """Each build of a model is copied once, to a folder of its own. Triton reads a link to one of those copies."""
+
     def __init__(self, path: Path, *, links_files: bool = False) -> None:
         """Link large files only from our own repository: writing into a linked file would change the running model."""
         self.path = path
         self._max_copied_bytes = _MAX_COPIED_BYTES if links_files else math.inf
-        self._staging = path.with_name("staging")
+        self._copies: dict[ModelFolder, Path] = {}
         self.path.mkdir()
-        self._staging.mkdir()
 
-    def stage(self, model: ModelFolder) -> Path:
-        """Copy the model to a folder that Triton does not read. Raises UserError."""
+    def copy(self, model: ModelFolder) -> None:
+        """Raises UserError or OSError."""
         require_shell_safe(model.name)
-        staged = Path(tempfile.mkdtemp(dir=self._staging), model.name)
-        try:
+        if model in self._copies:
+            return
+        with contextlib.ExitStack() as on_failure:
+            copy = Path(tempfile.mkdtemp(prefix="model-", dir=self.path.parent), model.name)
+            on_failure.callback(shutil.rmtree, copy.parent, ignore_errors=True)
             for name, inode, size, _ in sorted(model.files):
-                target = staged / Path(name).relative_to(model.folder)
+                target = copy / Path(name).relative_to(model.folder)
                 if inode or size:
                     (link_file if size > self._max_copied_bytes else copy_file)(Path(name).resolve(), target)
                     shutil.copymode(name, target)
                 else:
                     target.mkdir(parents=True, exist_ok=True)
-            problem = ""
-        except OSError as error:
-            problem = f"it cannot be copied ({error}); check its permissions, and space in TMPDIR"
-        if snapshot(model.folder) != model.files:
-            problem = "it changed while it was copied, and is loaded once it is still"
-        if problem:
-            self.discard(staged)
-            raise UserError(problem)
-        return staged
+            if snapshot(model.folder) != model.files:
+                raise UserError("it changed while it was copied, and is loaded once it is still")
+            on_failure.pop_all()
+        self._copies[model] = copy
 
-    def swap(self, staged: Path) -> None:
-        """Swap a staged model with the one of that name that Triton reads, if any. A second swap undoes it."""
-        swap_in(staged, self.path / staged.name)
-
-    def discard(self, staged: Path) -> None:
-        shutil.rmtree(staged.parent, ignore_errors=True)
-
-    def prune(self, key: VersionKey, keep: Collection[str] = ()) -> None:
-        for folder in self.path.iterdir():
-            if VersionKey.of(folder.name) == key and folder.name not in keep:
-                shutil.rmtree(folder, ignore_errors=True)
+    def point_to(self, model: ModelFolder) -> None:
+        (link := self.path.with_name("link")).symlink_to(self._copies[model])
+        link.replace(self.path / model.name)
 
     def prepare_load(self, model: ModelFolder) -> None:
         """Make Triton start the model afresh, which it does only if a version's folder has been modified."""
+        self.point_to(model)
         if model.is_stateful:
-            self._write_config(model.name, model.config)  # In place of one that `amend` wrote.
-        for version in filter(Path.is_dir, (self.path / model.name).iterdir()):
+            self._write_config(model, model.config)  # In place of one that `amend` wrote.
+        for version in filter(Path.is_dir, self._copies[model].iterdir()):
             os.utime(version)
 
-    def amend(self, model: ModelFolder) -> None:
+    def amend(self, running: ModelFolder, model: ModelFolder) -> None:
         """Give a running model's config this model's manifest, in a way that Triton applies without a new process."""
-        config = text_format.Parse((self.path / model.name / _CONFIG).read_text(), model_config_pb2.ModelConfig())
+        self._copies[model] = self._copies[running]
+        config = text_format.Parse((self._copies[model] / _CONFIG).read_text(), model_config_pb2.ModelConfig())
         config.instance_group[0].name = keys.amendment(model.config.parameters[keys.MANIFEST].string_value)
-        self._write_config(model.name, config)
+        self._write_config(model, config)
 
-    def _write_config(self, name: str, config: Any) -> None:
-        draft = self._staging / _CONFIG  # The present file may be a hard link to the user's.
+    def prune(self, key: VersionKey, keep: Collection[ModelFolder] = ()) -> None:
+        """Remove the version's other copies, and the links to them."""
+        kept = {self._copies.get(model) for model in keep}
+        for model in [model for model in self._copies.copy() if model.key == key and model not in keep]:
+            if (copy := self._copies.pop(model)) not in kept:
+                shutil.rmtree(copy.parent, ignore_errors=True)
+            if not (self.path / model.name).exists():
+                (self.path / model.name).unlink(missing_ok=True)
+
+    def _write_config(self, model: ModelFolder, config: Any) -> None:
+        draft = self.path.with_name(_CONFIG)  # The present file may be a hard link to the build's.
         draft.write_text(text_format.MessageToString(config))
-        draft.replace(self.path / name / _CONFIG)
+        draft.replace(self._copies[model] / _CONFIG)
