@@ -101,5 +101,5 @@ def _build_export(
     samples = read_sample_file(service, opened, source.sample_file)
     plans = plan_version(service, export.version, opened, samples, build_id)
     for plan in plans:
-        write_model(plan, staging)
+        write_model(plan, staging, samples.path)
     return [plan.report for plan in plans], gives_nan(opened.signatures, samples.requests)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from model_repository_tools.formats.export import OpenedExport, Signature
-from model_repository_tools.planning.batching import BatchingDecision, decide_batching
-from model_repository_tools.planning.padding import PaddedOutputs, has_length, probe_padding
-from model_repository_tools.planning.probe import ProbeFailedError
+from model_repository_tools.planning.batch_size import BatchingDecision
+from model_repository_tools.planning.batching import decide_batching
+from model_repository_tools.planning.padding import with_padded_lengths
 from model_repository_tools.planning.trial import Trial, try_signature
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
 from tritongate_core.errors import UserError
@@ -35,8 +35,6 @@ class SignatureAnalysis:
     outputs: tuple[TensorSpec, ...]
     """An output declared with no rank, or a wrong one, has its real rank here if batching is on, and else none."""
     batching: BatchingDecision
-    padded_outputs: PaddedOutputs | None
-    """None unless requests of different lengths are to be padded and merged."""
     trial: Trial
     partial_trial: Trial
     """The trial of only those outputs that can be computed."""
@@ -56,8 +54,8 @@ class SignatureAnalysis:
             max_batch_size=self.batching.max_batch_size,
             max_queue=policy.max_queue,
             stateful=bool(self.signature.state_changed),
-            padded_outputs=self.padded_outputs,
-            padded_rows=self.batching.padded_rows or None,
+            padded_outputs=self.batching.padded_outputs,
+            padded_rows=self.batching.padded_rows,
         )
 
 
@@ -86,42 +84,21 @@ def analyse_signature(
     """`requests` are the user's samples for this signature, and `file_name` is where they came from."""
     trial, partial = try_signature(signature, requests, file_name, probe=scheduling.batching is not Mode.OFF)
     ranked, unranked = _correct_outputs(signature, trial)
-    with_ranks = dataclasses.replace(signature, outputs=ranked)
-    batching = decide_batching(with_ranks, scheduling, trial.synthesiser, trial.samples, gpu_bytes)
-    padding = _Padding()
-    if batching.max_batch_size and has_length(signature):
-        padding = _decide_padding(with_ranks, trial, wanted=bool(scheduling.pad_variable_length))
+    with_ranks = dataclasses.replace(trial, signature=dataclasses.replace(signature, outputs=ranked))
+    batching = decide_batching(with_ranks, scheduling, gpu_bytes)
+    batching = with_padded_lengths(batching, with_ranks, wanted=bool(scheduling.pad_variable_length))
     columns = [f"the columns of {s.name!r} are {', '.join(s.columns)}" for s in signature.outputs if s.columns]
     return SignatureAnalysis(
         signature=signature,
         scheduling=scheduling,
         outputs=ranked if batching.max_batch_size else unranked,
-        batching=dataclasses.replace(batching, reason=batching.reason + padding.remark),
-        padded_outputs=padding.outputs,
+        batching=batching,
         trial=trial,
         partial_trial=partial,
         native_limits=(*signature.native_limits, *_shape_limits(signature, unranked)),
         notes=(*signature.notes, *columns),
-        warnings=(*signature.warnings, *partial.warnings, *padding.warnings, *filter(None, [batching.warning])),
+        warnings=(*signature.warnings, *partial.warnings, *batching.warnings),
     )
-
-
-@dataclass(frozen=True)
-class _Padding:
-    outputs: PaddedOutputs | None = None
-    remark: str = ""
-    """Continues the reason for batching."""
-    warnings: tuple[str, ...] = ()
-
-
-def _decide_padding(signature: Signature, trial: Trial, *, wanted: bool) -> _Padding:
-    try:
-        outputs = probe_padding(signature, trial.synthesiser, trial.samples)
-    except ProbeFailedError as failure:
-        return _Padding(warnings=(f"pad_variable_length is not used: {failure}",) if wanted else ())
-    if wanted:
-        return _Padding(outputs, "; requests of similar length are padded, which gave the same answers")
-    return _Padding(remark="; only requests of equal length are merged, and pad_variable_length would merge more")
 
 
 def _correct_outputs(signature: Signature, trial: Trial) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:

@@ -1,74 +1,54 @@
 """Decides whether a signature's requests may be batched, from its shapes, the probe, its graph and the settings."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from model_repository_tools.formats.export import Signature
-from model_repository_tools.planning.batch_size import choose_size, with_padded_rows
-from model_repository_tools.planning.probe import ProbeFailedError, probe, sample_pools, take_rows
-from model_repository_tools.planning.synthesis import Synthesiser
+from model_repository_tools.planning.batch_size import BatchingDecision, choose_size, with_padded_rows
+from model_repository_tools.planning.probe import ProbeFailedError, probe
+from model_repository_tools.planning.trial import Trial, take_rows
 from model_repository_tools.row_check.coupling import TRACED_ROWS, find_doubt
 from model_repository_tools.row_check.facts import NO_TRACE, Doubt, worst_doubt
 from model_repository_tools.sources.service import Mode, Scheduling
 from tritongate_core.tensor import Arrays
 
 _NOT_PROBED = "no varied inputs could be made to probe it (a warm-up sample with two rows would do)"
-_NOT_MERGED = "the imported settings ask for batching, but it is off: one caller's rows could change another's answer"
+_NOT_MERGED = ("the imported settings ask for batching, but it is off: one caller's rows could change another's",)
 
 
-@dataclass(frozen=True)
-class BatchingDecision:
-    max_batch_size: int
-    """0 if batching is off."""
-    reason: str
-    overridden_doubt: str | None = None
-    """What would have kept batching off, if Mode.ASKED had not turned it on."""
-    trial_rows: int = 0
-    warning: str | None = None
-    padded_rows: tuple[int, ...] = ()
-    """The sizes to which a call's rows are padded, in rising order."""
-
-
-def decide_batching(
-    signature: Signature,
-    scheduling: Scheduling,
-    synthesiser: Synthesiser | None,
-    samples: Sequence[Arrays],
-    gpu_bytes: int | None = None,
-) -> BatchingDecision:
+def decide_batching(trial: Trial, scheduling: Scheduling, gpu_bytes: int | None = None) -> BatchingDecision:
     """`gpu_bytes` is the memory that one call's activations may take, if it runs on a GPU."""
-    mode = scheduling.batching or Mode.AUTO
+    signature, mode = trial.signature, scheduling.batching or Mode.AUTO
     if mode is Mode.OFF:
         return BatchingDecision(0, "the settings turn it off")
     if obstacle := _find_obstacle(signature):
         return BatchingDecision(0, f"{obstacle}, so it cannot be forced on" if mode is Mode.ON else obstacle)
-    size = choose_size(signature, scheduling, synthesiser, samples, gpu_bytes)
+    size = choose_size(trial, scheduling, gpu_bytes)
 
-    def batched(reason: str, doubt: str | None = None, warning: str | None = None) -> BatchingDecision:
-        """Added rows are harmless only if rows are independent, so an imported setting does not allow them."""
-        chosen, padded = (size, ()) if doubt else with_padded_rows(size, signature, scheduling)
-        return BatchingDecision(chosen.largest, reason + chosen.remark, doubt, chosen.trial_rows, warning, padded)
+    def batched(reason: str, *warnings: str, may_pad: bool = True) -> BatchingDecision:
+        decision = dataclasses.replace(size, reason=reason + size.reason, warnings=warnings)
+        return with_padded_rows(decision, signature, scheduling) if may_pad else decision
 
     try:
-        probed = probe(signature, synthesiser, samples, size.trial_rows)
+        probed = probe(trial, size.trial_rows)
     except ProbeFailedError as failure:
         if mode is Mode.ON:
             reason = f"forced on, although the probe failed and answers will be wrong: {failure}"
-            return batched(reason, warning="batching is forced on, and changes the answers; remove `batching: on`")
+            return batched(reason, "batching is forced on, and changes the answers; remove `batching: on`")
         return BatchingDecision(0, f"the probe failed: {failure}")
     if mode is Mode.ON:
         return batched("forced on by the settings")
-    pools = _pools_to_trace(signature, synthesiser, samples)
+    pools = _pools_to_trace(trial)
     found, read = _check_graph(signature, pools)
     if found and found.is_coupling:
         if mode is Mode.ASKED:
-            return BatchingDecision(0, f"in doubt: {found}, which only `batching: on` overrides", warning=_NOT_MERGED)
+            return BatchingDecision(0, f"in doubt: {found}, which only `batching: on` overrides", warnings=_NOT_MERGED)
         return BatchingDecision(0, f"in doubt: {found}")
     doubt = (str(found) if found else _find_unequal_rows(signature, pools[0], read)) if probed else _NOT_PROBED
     if doubt is None:
         return batched("nothing in the graph couples rows, and merged requests gave the same answers")
-    if mode is Mode.ASKED:
-        return batched(f"the imported settings ask for it, which settles a doubt: {doubt}", doubt)
+    if mode is Mode.ASKED:  # Added rows are harmless only if rows are known to be independent.
+        return batched(f"its former server batched it, which settles a doubt: {doubt}", may_pad=False)
     return BatchingDecision(0, f"in doubt: {doubt}")
 
 
@@ -87,15 +67,15 @@ def _find_obstacle(signature: Signature) -> str | None:
     return None
 
 
-def _pools_to_trace(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> list[Arrays]:
+def _pools_to_trace(trial: Trial) -> list[Arrays]:
     """Rows of two lengths if the signature allows it, because a reshape can line up with the rows at only one."""
-    pools = sample_pools(samples)[:1]
+    pools, synthesiser = trial.pools()[:1], trial.synthesiser
     if synthesiser is None:
         return pools
     for recipe in dict.fromkeys((synthesiser.recipe, synthesiser.probe_recipes()[-1])):
         pool = synthesiser.make(max(TRACED_ROWS), recipe)
         is_new = all(any(pool[name].shape[1:] != array.shape[1:] for name, array in one.items()) for one in pools)
-        if not pools or (is_new and signature.try_run(pool) is not None):
+        if not pools or (is_new and trial.signature.try_run(pool) is not None):
             pools.append(pool)
     return pools[:2]
 

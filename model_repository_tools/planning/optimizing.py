@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from model_repository_tools.backends.runner import NotOptimizedError, RewrittenRunner
 from model_repository_tools.formats.child import time_limit
 from model_repository_tools.planning.analysis import SignatureAnalysis
-from model_repository_tools.planning.probe import find_difference, take_rows
-from model_repository_tools.planning.trial import Trial
+from model_repository_tools.planning.probe import find_difference
+from model_repository_tools.planning.trial import Trial, take_rows
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import first_line
 from tritongate_core.repeated_rows import MIN_REPEATED_ROWS

@@ -8,9 +8,9 @@ one that averages over the length. So padded answers are cut back and compared w
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from model_repository_tools.formats.export import Signature
-from model_repository_tools.planning.probe import ProbeFailedError, find_difference, sample_pools, take_rows
-from model_repository_tools.planning.synthesis import Synthesiser
+from model_repository_tools.planning.batch_size import BatchingDecision
+from model_repository_tools.planning.probe import ProbeFailedError, find_difference
+from model_repository_tools.planning.trial import Trial, take_rows
 from tritongate_core.contract.shapes import length_axes, shared_length, with_length
 from tritongate_core.tensor import Arrays, resize_array
 
@@ -23,15 +23,28 @@ _MAX_SAMPLES = 8
 _MAX_NEGATED_ALONE = 16
 
 
-def has_length(signature: Signature) -> bool:
-    return any(length_axes(spec.shape) for spec in signature.inputs)
+def with_padded_lengths(decision: BatchingDecision, trial: Trial, *, wanted: bool) -> BatchingDecision:
+    """Add whether requests are padded. Where that is not `wanted`, the reason says whether it would help."""
+    axes = {spec.name: length_axes(spec.shape) for spec in trial.signature.inputs}
+    if not (decision.max_batch_size and any(axes.values())):
+        return decision
+    try:
+        outputs = _probe_padding(trial, axes)
+    except ProbeFailedError as failure:
+        unused = [f"pad_variable_length is not used: {failure}"] if wanted else []
+        return dataclasses.replace(decision, warnings=(*unused, *decision.warnings))
+    if wanted:
+        remark = "requests of similar length are padded, which gave the same answers"
+        return dataclasses.replace(decision, reason=f"{decision.reason}; {remark}", padded_outputs=outputs)
+    remark = "only requests of equal length are merged, and pad_variable_length would merge more"
+    return dataclasses.replace(decision, reason=f"{decision.reason}; {remark}")
 
 
-def probe_padding(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays]) -> PaddedOutputs:
+def _probe_padding(trial: Trial, axes: PaddedOutputs) -> PaddedOutputs:
     """Raises ProbeFailedError unless padding left every answer as it was."""
-    axes = {spec.name: length_axes(spec.shape) for spec in signature.inputs}
+    signature = trial.signature
     found: PaddedOutputs | None = None
-    for inputs, paddings in _requests(axes, synthesiser, samples):
+    for inputs, paddings in _requests(axes, trial):
         length = shared_length(axes, inputs)
         if not length or (alone := signature.try_run(inputs)) is None:
             continue
@@ -47,17 +60,15 @@ def probe_padding(signature: Signature, synthesiser: Synthesiser | None, samples
     return found
 
 
-def _requests(
-    axes: PaddedOutputs, synthesiser: Synthesiser | None, samples: Sequence[Arrays]
-) -> Iterator[tuple[Arrays, Sequence[int]]]:
+def _requests(axes: PaddedOutputs, trial: Trial) -> Iterator[tuple[Arrays, Sequence[int]]]:
     """Each request, with the amounts by which to pad it."""
-    for pool in sample_pools(samples)[:_MAX_SAMPLES]:
+    for pool in trial.pools()[:_MAX_SAMPLES]:
         # A sample may be as long as the model allows, so it is cut short and padded back.
         sample = take_rows(pool, range(3))
         length = shared_length(axes, sample) or 0
         for padding in {1, length // 2} if length > 1 else ():
             yield _resized(sample, axes, length - padding), [padding]
-    if synthesiser and synthesiser.varies:
+    if (synthesiser := trial.synthesiser) and synthesiser.varies:
         for length in _LENGTHS:
             inputs = synthesiser.make(3, dataclasses.replace(synthesiser.recipe, length=length))
             yield from ((variant, _PADDINGS) for variant in _with_negatives(inputs))

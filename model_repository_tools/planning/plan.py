@@ -8,7 +8,6 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from itertools import permutations
-from pathlib import Path
 
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SampleFile, SignatureAnalysis, analyse_signature
@@ -60,10 +59,10 @@ def plan_version(
         default_concurrency = 1 if service.device == "gpu" else 0
         concurrency = 1 if manifest.stateful else service.concurrency or default_concurrency
         manifest = dataclasses.replace(manifest, packed=True, concurrency=concurrency)
-        return [plan_model(manifest.models[0], manifest, analyses, opened, service, samples.path)]
+        return [plan_model(manifest.models[0], manifest, analyses, opened, service)]
     _check_shared_state([group[0] for group in groups])
     return [
-        plan_model(name, dataclasses.replace(manifest, signatures=(spec,)), [analysis], opened, service, samples.path)
+        plan_model(name, dataclasses.replace(manifest, signatures=(spec,)), [analysis], opened, service)
         for name, spec, analysis in zip(names, specs, analyses, strict=True)
     ]
 
@@ -84,12 +83,7 @@ def _analyse(
 
 
 def plan_model(
-    name: str,
-    manifest: Manifest,
-    analyses: Sequence[SignatureAnalysis],
-    opened: OpenedExport,
-    service: ServiceConfig,
-    sample_file: Path | None = None,
+    name: str, manifest: Manifest, analyses: Sequence[SignatureAnalysis], opened: OpenedExport, service: ServiceConfig
 ) -> ModelPlan:
     """The plan of one Triton model. `analyses` are those of the manifest's signatures, in their order."""
     analyses = [decide_optimizing(analysis, service, stateful=manifest.stateful) for analysis in analyses]
@@ -100,49 +94,28 @@ def plan_model(
     choice = _choose_backend(service, opened, analyses, internal=manifest.internal)
     if opened.declare_outputs and not choice.ours:
         opened.declare_outputs(first.outputs)
-    notes = list(choice.notes)
-    instances = max(analysis.scheduling.instances or 1 for analysis in analyses)
-    if service.concurrency and service.target is Target.TRITONGATE and not (choice.ours or manifest.internal):
-        instances *= service.concurrency
-        notes.append(
-            f"a native instance runs one call at a time, so concurrency makes {instances} copies of the weights"
-        )
-    instances = 1 if manifest.stateful else instances
-    copies = instances * (len(manifest.models) - manifest.internal)  # A servable's stages run on the CPU.
-    tuning = tune(service, opened, first, f"{name}-{manifest.build}", copies, ours=choice.ours)
-    notes += tuning.notes
+    tuning = tune(service, opened, name, manifest, analyses, ours=choice.ours)
+    config, parameters = tuning.config, {**opened.parameters, **tuning.parameters}
+    # A portable config keeps the standard names, under which our backends are installed where there is no native one.
+    if choice.ours and (service.target is Target.TRITONGATE or service.backend is not None):
+        config.backend, config.runtime = opened.format.own_backend, keys.OUR_RUNTIME
+    else:
+        config.platform = opened.format.platform
+    if service.op_libraries:
+        config.model_operations.op_library_filename.extend(service.op_libraries)
+    parameters |= {} if manifest.packed else first.signature.parameters
+    parameters |= {keys.PACKAGES: ",".join(service.packages)} if service.packages else {}
+    parameters |= {keys.OPTIMIZE: json.dumps(optimized)} if optimized else {}
+    notes = [*first.notes, *choice.notes, *tuning.notes]
     if opened.format.strings_are_text and not choice.ours and any(s.dtype is STRING for s in first.signature.inputs):
         notes.append(
             "the native backend cuts a string at its first NUL byte, so the gateway refuses such strings there"
         )
     # What concerns the whole model is reported with its first signature.
-    first = dataclasses.replace(first, notes=(*first.notes, *notes), warnings=(*first.warnings, *choice.warnings))
+    analyses[0] = dataclasses.replace(first, notes=tuple(notes), warnings=(*first.warnings, *choice.warnings))
     warmups, sources = zip(*(choose_warmups(analysis, packed=manifest.packed) for analysis in analyses), strict=True)
-    delays = [analysis.scheduling.batch_delay_us or 0 for analysis in analyses if analysis.batching.max_batch_size]
-    # A portable config keeps the standard names, under which our backends are installed where there is no native one.
-    named = choice.ours and (service.target is Target.TRITONGATE or service.backend is not None)
-    return ModelPlan(
-        report=_report(name, manifest, [first, *analyses[1:]], sources, service),
-        backend=opened.format.own_backend if named else opened.format.backend,
-        platform="" if named else opened.format.platform,
-        runtime=keys.OUR_RUNTIME if named else "",
-        artifact=opened.artifact,
-        parameters={
-            **opened.parameters,
-            **({} if manifest.packed else first.signature.parameters),
-            **({keys.PACKAGES: ",".join(service.packages)} if service.packages else {}),
-            **({keys.OPTIMIZE: json.dumps(optimized)} if optimized else {}),
-            **tuning.parameters,
-        },
-        warmups=[warmup for own in warmups for warmup in own],
-        sample_file=sample_file,
-        instances=instances,
-        batch_delay_us=max(delays, default=0),
-        gpu=service.device == "gpu",
-        gpus=service.gpus,
-        accelerators=tuning.accelerators,
-        op_libraries=service.op_libraries,
-    )
+    report = _report(name, manifest, analyses, sources, service)
+    return ModelPlan(report, config, opened.artifact, parameters, [warmup for own in warmups for warmup in own])
 
 
 def _report(

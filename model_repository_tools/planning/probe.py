@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from model_repository_tools.backends.batch import row_count, run_merged
 from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.synthesis import Recipe, Synthesiser
+from model_repository_tools.planning.trial import Trial, take_rows
 from tritongate_core.errors import first_line
 from tritongate_core.tensor import Arrays
 
@@ -40,10 +41,10 @@ class _ProbeRequest:
     tolerance: float = 0
 
 
-def probe(signature: Signature, synthesiser: Synthesiser | None, samples: Sequence[Arrays], full_size: int) -> bool:
+def probe(trial: Trial, full_size: int) -> bool:
     """Return whether any requests that differ from each other could be tried. Raises ProbeFailedError."""
-    tried = False
-    for pool in sample_pools(samples)[:_MAX_SAMPLE_POOLS]:
+    signature, synthesiser, tried = trial.signature, trial.synthesiser, False
+    for pool in trial.pools()[:_MAX_SAMPLE_POOLS]:
         rows = [take_rows(pool, [index]) for index in range(min(row_count(pool), 8))]
         tried |= _try_group(signature, [*rows, take_rows(pool, range(2))], [], full_size)
     for recipe in synthesiser.probe_recipes() if synthesiser else ():
@@ -53,19 +54,6 @@ def probe(signature: Signature, synthesiser: Synthesiser | None, samples: Sequen
         neighbours = list(_neighbours(signature, synthesiser, recipe)) if usual else []
         tried |= _try_group(signature, requests, neighbours, full_size if usual else 0) and synthesiser.varies
     return tried
-
-
-def sample_pools(samples: Sequence[Arrays]) -> list[Arrays]:
-    """Concatenate the samples' rows into one pool for each combination of shapes after the first axis."""
-    groups: dict[object, list[Arrays]] = {}
-    for sample in samples:
-        if len({len(array) for array in sample.values()}) == 1 and row_count(sample):
-            groups.setdefault(tuple(array.shape[1:] for array in sample.values()), []).append(sample)
-    return [{name: np.concatenate([s[name] for s in group[:8]]) for name in group[0]} for group in groups.values()]
-
-
-def take_rows(pool: Arrays, indexes: Sequence[int]) -> Arrays:
-    return {name: array.take(indexes, axis=0, mode="wrap") for name, array in pool.items()}
 
 
 def _neighbours(signature: Signature, synthesiser: Synthesiser, recipe: Recipe) -> Iterator[_ProbeRequest]:

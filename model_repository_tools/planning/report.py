@@ -1,10 +1,12 @@
 """The description of one Triton model: the plan that the writer follows, and the report that users see."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tritonclient.grpc import model_config_pb2
 
 from tritongate_core.manifest import Manifest
 from tritongate_core.tensor import Arrays
@@ -75,28 +77,22 @@ class Warmup:
     batch_sizes: tuple[int, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ModelPlan:
     """One Triton model to write. The writer needs nothing else."""
 
     report: ModelReport
     """Gives the model's name and its manifest, with the tensors and the batch size."""
-    backend: str
-    platform: str = ""
-    runtime: str = ""
-    """Set if only our backend may run it."""
+    config: Any
+    """Triton's ModelConfig, without what the writer takes from the other fields."""
     artifact: Path
     """The file or folder that goes into the model's version folder."""
-    parameters: Mapping[str, str]
+    parameters: dict[str, str]
     """The config's parameters, other than the manifest."""
     warmups: Sequence[Warmup] = ()
-    sample_file: Path | None = None
-    """The user's requests, which the warm-ups hold and the report's warnings may quote."""
-    instances: int
-    batch_delay_us: int
-    gpu: bool = False
-    gpus: Sequence[int] = ()
-    """The GPUs that get its instances; all if empty."""
-    accelerators: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """The GPU's, each with its parameters."""
-    op_libraries: tuple[str, ...] = ()
+
+
+def new_config(backend: str, instances: int, batch_delay_us: int) -> Any:
+    group = {"count": instances, "kind": "KIND_CPU"}
+    delay = {"max_queue_delay_microseconds": batch_delay_us}
+    return model_config_pb2.ModelConfig(backend=backend, instance_group=[group], dynamic_batching=delay)

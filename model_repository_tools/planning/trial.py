@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from model_repository_tools.backends.runner import ModelFaultError
 from model_repository_tools.formats.export import Signature
-from model_repository_tools.planning.probe import take_rows
 from model_repository_tools.planning.synthesis import Synthesiser, find_synthesiser
 from tritongate_core.errors import UserError, first_line
 from tritongate_core.request_files import Sample
@@ -47,6 +47,14 @@ class Trial:
     def example(self) -> Arrays | None:
         return self.samples[0] if self.samples else self.synthesiser.make(1) if self.synthesiser else None
 
+    def pools(self) -> list[Arrays]:
+        """The samples' rows, in one pool for each combination of shapes after the first axis."""
+        groups: dict[object, list[Arrays]] = {}
+        for sample in self.samples:
+            if len(rows := {len(array) for array in sample.values()}) == 1 and rows != {0}:
+                groups.setdefault(tuple(array.shape[1:] for array in sample.values()), []).append(sample)
+        return [{name: np.concatenate([s[name] for s in group[:8]]) for name in group[0]} for group in groups.values()]
+
     def with_more_rows(self) -> list[Arrays]:
         """Inputs of two and of three rows, as far as the signature leaves their number open."""
         dynamic = [spec.name for spec in self.signature.inputs if spec.shape and spec.shape[0] == -1]
@@ -54,6 +62,10 @@ class Trial:
             return []
         rows = {name: example[name] for name in dynamic if name in example and example[name].size}
         return [{**example, **take_rows(rows, [0] * count)} for count in (2, 3)]
+
+
+def take_rows(pool: Arrays, indexes: Sequence[int]) -> Arrays:
+    return {name: array.take(indexes, axis=0, mode="wrap") for name, array in pool.items()}
 
 
 def try_signature(

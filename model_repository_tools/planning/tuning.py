@@ -1,18 +1,20 @@
-"""The settings of threads and GPUs that give the CPU's answers, and keep searches and compilation out of requests.
+"""Chooses a model's instances and threads, and the settings of a GPU that give the CPU's answers.
 
 They are written in the native ONNX backend's terms, which our backend reads too.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from model_repository_tools.formats.export import OpenedExport
 from model_repository_tools.planning.analysis import SignatureAnalysis
+from model_repository_tools.planning.report import new_config
 from model_repository_tools.sources.service import ServiceConfig, Target
 from tritongate_core.contract import parameters as keys
 from tritongate_core.files import list_files
-from tritongate_core.manifest import TensorSpec
+from tritongate_core.manifest import Manifest, TensorSpec
 from tritongate_core.model_formats import ONNX
 from tritongate_core.tensor import STRING
 
@@ -24,35 +26,51 @@ _TF32_VARIABLE = "unless Triton is started with NVIDIA_TF32_OVERRIDE=0"
 
 @dataclass
 class Tuning:
+    config: Any
     parameters: dict[str, str] = field(default_factory=dict)
-    accelerators: dict[str, Mapping[str, str]] = field(default_factory=dict)
-    """The config's GPU accelerators, with their parameters."""
     notes: list[str] = field(default_factory=list)
 
 
 def tune(
-    service: ServiceConfig, opened: OpenedExport, analysis: SignatureAnalysis, key: str, copies: int, *, ours: bool
+    service: ServiceConfig,
+    opened: OpenedExport,
+    name: str,
+    manifest: Manifest,
+    analyses: Sequence[SignatureAnalysis],
+    *,
+    ours: bool,
 ) -> Tuning:
-    """`key` is unique to this model and its weights, and safe in a file name.
-
-    `copies` is the number of instances, over the version's models, that share the service's GPU memory.
-    """
-    tuning = Tuning()
+    delays = [analysis.scheduling.batch_delay_us or 0 for analysis in analyses if analysis.batching.max_batch_size]
+    instances = max(analysis.scheduling.instances or 1 for analysis in analyses)
+    tuning = Tuning(new_config(opened.format.backend, instances, max(delays, default=0)))
+    (group,) = tuning.config.instance_group
+    if manifest.stateful:
+        group.count = 1
+    elif service.concurrency and service.target is Target.TRITONGATE and not (ours or manifest.internal):
+        group.count *= service.concurrency
+        tuning.notes.append(
+            f"a native instance runs one call at a time, so concurrency makes {group.count} copies of the weights"
+        )
     _tune_threads(tuning, service, opened, ours=ours)
     if service.device != "gpu":
         return tuning
+    group.kind = group.KIND_GPU
+    # Each GPU gets its own instances, and a graph's state must have only one copy.
+    group.gpus.extend((service.gpus[:1] or [0]) if manifest.stateful else service.gpus)
     if service.gpu_memory_mb:
+        copies = group.count * (len(manifest.models) - manifest.internal)  # A servable's stages run on the CPU.
         tuning.parameters[keys.GPU_MEMORY] = str((service.gpu_memory_mb << 20) // copies)
         if service.tensorrt or (opened.format is not ONNX and not ours):
             tuning.notes.append("gpu_memory_mb does not limit TensorRT, or the native TensorFlow backend")
     if service.tf32:
         tuning.parameters[keys.TF32] = "1"
+    accelerators = tuning.config.optimization.execution_accelerators.gpu_execution_accelerator
     if service.tensorrt:
-        tuning.accelerators["tensorrt"] = {"precision_mode": "FP16" if service.mixed_precision else "FP32"}
+        accelerators.add(name="tensorrt", parameters={"precision_mode": "FP16" if service.mixed_precision else "FP32"})
     elif service.mixed_precision:
-        tuning.accelerators["auto_mixed_precision"] = {}
+        accelerators.add(name="auto_mixed_precision")
     if opened.format is ONNX:
-        _tune_onnx_runtime(tuning, service, analysis, key, ours=ours)
+        _tune_onnx_runtime(tuning, service, analyses[0], f"{name}-{manifest.build}", ours=ours)
     # Neither TensorRT nor the native TensorFlow backend has a setting for it.
     uncontrolled = service.tensorrt or (service.triton_release and opened.format is not ONNX)
     if uncontrolled and not (ours or service.tf32 or service.mixed_precision):
@@ -86,6 +104,7 @@ def _tune_threads(tuning: Tuning, service: ServiceConfig, opened: OpenedExport, 
 def _tune_onnx_runtime(
     tuning: Tuning, service: ServiceConfig, analysis: SignatureAnalysis, key: str, *, ours: bool
 ) -> None:
+    """`key` is unique to this model and its weights, and safe in a file name."""
     # 1 is the heuristic search. The native backend overwrites the accelerator's own setting of it with this one.
     tuning.parameters["cudnn_conv_algo_search"] = "1"
     if service.tensorrt and not (ours or service.triton_release or service.target is Target.TRITONGATE):
@@ -94,13 +113,14 @@ def _tune_onnx_runtime(
             "TensorRT may build engines inside requests; --triton-release adds shape profiles and a cache"
         )
         return
-    tuning.accelerators["cuda"] = {"use_tf32": str(int(service.tf32))}
+    accelerators = tuning.config.optimization.execution_accelerators.gpu_execution_accelerator
+    accelerators.add(name="cuda", parameters={"use_tf32": str(int(service.tf32))})
     if not service.tensorrt:
         return
     cache = {"trt_engine_cache_enable": "true", "trt_engine_cache_path": _ENGINE_CACHE, "trt_engine_cache_prefix": key}
     inputs = [spec for spec in analysis.signature.inputs if spec.shape is None or -1 in spec.shape]
     profiles = _shape_profiles(inputs, analysis)
-    tuning.accelerators["tensorrt"] = {**tuning.accelerators["tensorrt"], **cache, **profiles}
+    accelerators[0].parameters.update(cache | profiles)
     if inputs and not profiles:
         tuning.notes.append(
             "its shapes have no known bounds, so TensorRT builds an engine inside each request that exceeds those seen "

@@ -7,8 +7,8 @@ import numpy as np
 
 from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.analysis import SignatureAnalysis
-from model_repository_tools.planning.probe import sample_pools, take_rows
 from model_repository_tools.planning.report import Warmup
+from model_repository_tools.planning.trial import take_rows
 from tritongate_core.contract.packed import INPUT, PackedCall, encode_call
 from tritongate_core.tensor import Arrays, from_array
 
@@ -30,7 +30,7 @@ def choose_warmups(analysis: SignatureAnalysis, *, packed: bool) -> tuple[list[W
     if not signature.inputs:
         return [], "none: it has no input"
     if rows:
-        samples = [take_rows(pool, [0]) for pool in sample_pools(samples)]
+        samples = [take_rows(pool, [0]) for pool in trial.pools()]
     limit = rows if packed else _MAX_TENSORS_IN_BATCH // len(signature.inputs)
     sizes = [min(size, limit) for size in analysis.batching.padded_rows or [rows]]
 

@@ -14,6 +14,7 @@ from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.batching import decide_batching
 from model_repository_tools.planning.synthesis import find_synthesiser
+from model_repository_tools.planning.trial import Trial
 from model_repository_tools.planning.tuning import activation_bytes
 from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import Distributed, Mode, ServiceConfig
@@ -137,12 +138,10 @@ def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], ser
     # The servable forms its own batches, and pads only those of a fixed size.
     signature = dataclasses.replace(signature, slow_on_new_shapes=False)
     scheduling = dataclasses.replace(scheduling, batching=mode, allowed_batch_sizes=None)
-    decision = decide_batching(signature, scheduling, synthesiser, [], activation_bytes(service))
+    decision = decide_batching(Trial(signature, synthesiser=synthesiser), scheduling, activation_bytes(service))
     if not decision.max_batch_size:
         return 1, f"each instance is one run: {decision.reason}"
-    doubt = decision.overridden_doubt
-    reason = f"with_batch_dim asks for it, which settles a doubt: {doubt}" if doubt else decision.reason
-    return decision.trial_rows, f"a run takes up to {decision.trial_rows} instances: {reason}"
+    return decision.trial_rows, f"a run takes up to {decision.trial_rows} instances: {decision.reason}"
 
 
 @dataclass(frozen=True)

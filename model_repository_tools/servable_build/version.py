@@ -9,9 +9,9 @@ from model_repository_tools.backends.servable.mindspore_api.definition import De
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.formats.export import open_export
 from model_repository_tools.planning.analysis import analyse_signature
-from model_repository_tools.planning.batching import BatchingDecision
+from model_repository_tools.planning.batch_size import BatchingDecision
 from model_repository_tools.planning.plan import plan_model
-from model_repository_tools.planning.report import ModelPlan, ModelReport
+from model_repository_tools.planning.report import ModelPlan, ModelReport, new_config
 from model_repository_tools.repository.model_folder import write_model
 from model_repository_tools.servable_build import contents, graphs
 from model_repository_tools.servable_build.declared import ModelFile, find_models, read_definition
@@ -155,11 +155,9 @@ def _plan_stages(
     warmup = "none: a build runs no stage function"
     return ModelPlan(
         report=ModelReport(manifest.models[0], manifest, reason, warmup, (), notes, warnings=warnings),
-        backend=SERVABLE_BACKEND,
+        config=new_config(SERVABLE_BACKEND, service.scheduling.instances or 1, service.scheduling.batch_delay_us or 0),
         artifact=directory,
         parameters={parameters.BINDING: Binding(definition.name, bound, str(servable.parent)).dumps()},
-        instances=service.scheduling.instances or 1,
-        batch_delay_us=service.scheduling.batch_delay_us or 0,
     )
 
 

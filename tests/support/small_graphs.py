@@ -10,8 +10,9 @@ from onnx import helper, numpy_helper
 from model_repository_tools.backends.batch import row_count
 from model_repository_tools.formats.export import Signature
 from model_repository_tools.planning.batching import decide_batching
-from model_repository_tools.planning.probe import find_difference, take_rows
+from model_repository_tools.planning.probe import find_difference
 from model_repository_tools.planning.synthesis import find_synthesiser
+from model_repository_tools.planning.trial import Trial, take_rows
 from model_repository_tools.row_check.onnx.tracer import Tracer
 from model_repository_tools.sources.service import Scheduling
 from tritongate_core.manifest import TensorSpec
@@ -90,7 +91,7 @@ def _signature(inputs, runner, trace):
 
 def batching(signature, mode=None):
     """Return "on", or the reason why batching is off."""
-    decision = decide_batching(signature, Scheduling(mode), find_synthesiser(signature)[0], [])
+    decision = decide_batching(Trial(signature, synthesiser=find_synthesiser(signature)[0]), Scheduling(mode))
     return "on" if decision.max_batch_size else decision.reason
 
 

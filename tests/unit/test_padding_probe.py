@@ -20,8 +20,8 @@ def analyse(function, dtype, samples=()):
 
 
 def test_a_maximum_of_integers_is_not_padded_since_a_zero_would_beat_negative_ones():
-    assert analyse(lambda x: x.sum(1), "int64").padded_outputs == {"y": ()}
-    assert analyse(lambda x: x.max(1), "int64").padded_outputs is None
+    assert analyse(lambda x: x.sum(1), "int64").batching.padded_outputs == {"y": ()}
+    assert analyse(lambda x: x.max(1), "int64").batching.padded_outputs is None
 
 
 def test_a_sample_as_long_as_the_model_allows_does_not_prevent_padding():
@@ -30,4 +30,4 @@ def test_a_sample_as_long_as_the_model_allows_does_not_prevent_padding():
             raise InputRejectedError("too long")
         return x.sum(1)
 
-    assert analyse(total, "int64", [np.arange(256).reshape(2, 128)]).padded_outputs == {"y": ()}
+    assert analyse(total, "int64", [np.arange(256).reshape(2, 128)]).batching.padded_outputs == {"y": ()}

@@ -16,7 +16,6 @@ from model_repository_tools.backends.runner import LoadError, Runtime
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.formats.onnx import files, stamps
 from model_repository_tools.formats.onnx.hazards import Hazards
-from model_repository_tools.formats.onnx.kernels import missing_kernels
 from model_repository_tools.formats.releases import TritonRelease, find_release
 from model_repository_tools.row_check.onnx.tracer import Tracer
 from model_repository_tools.sources.service import ServiceConfig
@@ -49,7 +48,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     model = files.read(working_copy)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)  # So that a trace sees inside them.
-    too_new = (*stamps.too_new(model, release.onnxruntime), *missing_kernels(model, release.onnxruntime))
+    too_new = tuple(stamps.too_new(model, release.onnxruntime))
     weights = {tensor.name for tensor in model.graph.initializer}
     weights |= {tensor.values.name for tensor in model.graph.sparse_initializer}
     declared_inputs = [value for value in model.graph.input if value.name not in weights]

@@ -1,8 +1,12 @@
-"""A model's IR version and opsets. Exporters stamp the newest that they know, which an older ONNX Runtime refuses."""
+"""What keeps a release's ONNX Runtime from loading a model that the build's newer one can: its stamps, or its kernels.
+
+The stamps are the IR version and the opsets. Exporters write the newest that they know.
+"""
 
 from collections.abc import Iterator
 
 import onnx
+from onnx import TensorProto
 
 from model_repository_tools.formats.onnx import files
 from model_repository_tools.formats.releases import OnnxRuntime
@@ -10,6 +14,23 @@ from model_repository_tools.formats.releases import OnnxRuntime
 _LOWEST_IR_VERSION = 10  # Every supported release reads it.
 # The later IR versions, by the last element type that each added. Nothing else in them changes what a graph computes.
 _LAST_TYPES = {_LOWEST_IR_VERSION: 22, 11: 23, 12: 24, 13: 26, 14: 28}
+_LACKING_UP_TO = "1.22"
+# The input types of each op that have a CPU kernel in 1.32 and none in 1.22, from the two versions' kernel registries.
+_BYTES = (TensorProto.INT8, TensorProto.UINT8)
+_LACKING: dict[str, tuple[int, ...]] = {
+    "BitShift": (TensorProto.UINT16,),
+    "ConvInteger": (TensorProto.INT8,),
+    "Cos": (TensorProto.DOUBLE,),
+    "DeformConv": (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16),
+    "DepthToSpace": (TensorProto.INT8,),
+    "Max": _BYTES,
+    "Min": _BYTES,
+    "SpaceToDepth": _BYTES,
+    "SplitToSequence": (TensorProto.BOOL,),
+    "TopK": (*_BYTES, TensorProto.INT16),
+    "Trilu": (TensorProto.INT32,),
+    "Where": (TensorProto.INT8, TensorProto.UINT32),
+}
 
 
 def lower(model: onnx.ModelProto, runtime: OnnxRuntime) -> list[str]:
@@ -43,6 +64,15 @@ def too_new(model: onnx.ModelProto, runtime: OnnxRuntime) -> Iterator[str]:
             ops = ", ".join(_changed_ops(model, domain, version, limit)[:5])
             name = _opset_name(domain)
             yield f"{reads} {name} {limit}, and the model has {version}, for {ops} (export it with {name} {limit})"
+    nodes = [node for node in files.nodes(model) if node.op_type in _LACKING and node.domain in ("", "ai.onnx")]
+    if not nodes or runtime.version > _LACKING_UP_TO:
+        return
+    types = {name: value.type.tensor_type.elem_type for name, value in files.infer_values(model).items()}
+    used = {(node.op_type, types[name]) for node in nodes for name in node.input if name in types}
+    for op, element_type in sorted(used):
+        if element_type in _LACKING[op]:
+            kind = TensorProto.DataType.Name(element_type).lower()
+            yield f"ONNX Runtime {runtime.version} has no {op} for {kind} (export it with another type or op)"
 
 
 def _opset_limits(runtime: OnnxRuntime) -> dict[str, int]:
