@@ -1,17 +1,19 @@
 """What a Triton model says about the service that it belongs to.
 
 The manifest is one JSON value in the config's `parameters`, and a stored format: docs/reference/repository.md specifies
-it. A reader ignores keys that it does not know, so a new key needs a new format number only if ignoring it would be
-unsafe.
+it. Its keys are the names of the fields here, so a field is never renamed, and a new one has a default. A reader
+ignores keys that it does not know, so a new key needs a new format number only if ignoring it would be unsafe.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from numpy.typing import NDArray
 
@@ -24,6 +26,8 @@ DEFAULT_SIGNATURE = "serving_default"
 PREDICT_METHOD = "tensorflow/serving/predict"
 EAS_BODIES = ("tensorflow", "onnx", "torch")
 DECOMPRESSORS = ("gzip", "zlib", "zstd", "lz4", "snappy")
+_LEFT_OUT_IF_UNSET = {"optional", "columns", "tensor", "table_rows"}
+_LEFT_OUT_IF_UNSET |= {"methods", "internal", "requires", "unfed_inputs", "build", "packed", "concurrency"}
 
 
 class ManifestError(Exception):
@@ -48,26 +52,14 @@ class TensorSpec:
         return f"{self.dtype.name} {'of any shape' if self.shape is None else list(self.shape)}"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None:
-            return True
-        if len(self.shape) != len(shape):
-            return False
-        for wanted, size in zip(self.shape, shape):  # noqa: B905, SIM110 - this runs for every input of every call
-            if wanted != size and wanted != -1:
-                return False
-        return True
+        declared = shape if self.shape is None else self.shape
+        return len(declared) == len(shape) and all(one in (size, -1) for one, size in zip(declared, shape, strict=True))
 
     def find_bad_id(self, ids: NDArray[Any]) -> str | None:
         """Say which id its table lacks, if any. ONNX counts a negative id from the table's end."""
         rows = self.table_rows
         bad = ids[(ids < -rows) | (ids >= rows)]
         return f"expected ids from {-rows} to {rows - 1}, got {bad[0]}" if bad.size else None
-
-    def as_json(self) -> dict[str, Any]:
-        extras = {"optional": self.optional, "columns": list(self.columns), "tensor": self.tensor}
-        extras["table_rows"] = self.table_rows
-        shape = None if self.shape is None else list(self.shape)
-        return {"name": self.name, "dtype": self.dtype.name, "shape": shape} | {k: v for k, v in extras.items() if v}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,12 +91,9 @@ class Policy:
     broadcast_rows: bool = False
     """Whether an input of one row stands for that row repeated, as often as the other inputs have rows."""
 
-    def as_json(self) -> dict[str, Any]:
-        value = dataclasses.asdict(self)
-        del value["hand_written"]
-        if self.group_weight is None:  # Earlier releases cannot read a group_weight of null.
-            value["unweighted"] = value.pop("group_weight") is None
-        return value
+    def __post_init__(self) -> None:
+        if self.eas_body not in EAS_BODIES or not {self.decompressor, self.compressor} <= {None, *DECOMPRESSORS}:
+            raise ValueError("unknown eas_body or codec")
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,11 +129,6 @@ class SignatureSpec:
     @property
     def name(self) -> str:
         return next(iter(self.names), "")
-
-    def as_json(self) -> dict[str, Any]:
-        value = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
-        value["names"] = list(self.names)
-        return value | {side: [spec.as_json() for spec in value[side]] for side in ("inputs", "outputs")}
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,18 +167,9 @@ class Manifest:
         return {name: method for signature in self.signatures for name, method in signature.names.items()}
 
     def dumps(self) -> str:
-        value: dict[str, Any] = {
-            "format": PACKED_FORMAT if self.packed else FORMAT,
-            "service": self.service,
-            "version": self.version,
-            "labels": self.labels,
-            "signatures": self.signature_names,
-            "default_signature": self.default_signature,
-            "models": self.models,
-            "stateful": self.stateful,
-            "policy": self.policy.as_json(),
-        }
-        signatures = [signature.as_json() for signature in self.signatures]
+        value = {"format": PACKED_FORMAT if self.packed else FORMAT, **_as_json(self), "stateful": self.stateful}
+        value["signatures"], value["policy"] = self.signature_names, _as_json(self.policy)
+        signatures = [_as_json(signature) | {"names": list(signature.names)} for signature in self.signatures]
         if self.packed:
             value |= {"inputs": [], "outputs": [], "packed": signatures}
         else:  # The one signature's keys lie at the top, except that its batch size is the config's own.
@@ -202,10 +177,7 @@ class Manifest:
             del only["names"], only["max_batch_size"]
             value["policy"]["max_queue"] = only.pop("max_queue")
             value |= {key: entry for key, entry in only.items() if entry is not None}
-        methods = {name: dataclasses.asdict(method) for name, method in self.methods.items()}
-        optional = {"methods": methods, "internal": self.internal, "requires": self.requires}
-        optional |= {"unfed_inputs": self.unfed_inputs, "build": self.build, "concurrency": self.concurrency}
-        return json.dumps(value | {key: entry for key, entry in optional.items() if entry}, separators=(",", ":"))
+        return json.dumps(value, separators=(",", ":"), default=_as_json)
 
     @staticmethod
     def loads(text: str, max_batch_size: int = 0) -> "Manifest":
@@ -217,73 +189,42 @@ class Manifest:
                     f"its manifest has format {value['format']!r}, and this release reads up to {PACKED_FORMAT}; "
                     "upgrade Tritongate"
                 )
-            policy, names = _read_policy(value["policy"]), dict(value["signatures"])
-            only = value | {"names": names, "max_batch_size": max_batch_size, "max_queue": policy.max_queue}
-            return Manifest(
-                service=str(value["service"]),
-                version=int(value["version"]),
-                signatures=tuple(_read_signature(one, names) for one in value.get("packed") or [only]),
-                default_signature=value["default_signature"],
-                models=tuple(map(str, value["models"])),
-                labels=tuple(value["labels"]),
-                policy=policy,
-                methods={
-                    name: Method(tuple(method["inputs"]), tuple(method["outputs"]))
-                    for name, method in dict(value.get("methods", {})).items()
-                },
-                internal=bool(value.get("internal")),
-                requires=tuple(map(str, value.get("requires", ()))),
-                unfed_inputs=tuple(map(str, value.get("unfed_inputs", ()))),
-                build=str(value.get("build", "")),
-                packed=bool(value.get("packed")),
-                concurrency=int(value.get("concurrency", 0)),
-            )
+            policy, methods = value["policy"], value["signatures"]
+            if "token_required" not in policy:  # Its default would open the service.
+                raise KeyError("token_required")
+            only = value | {"names": methods, "max_batch_size": max_batch_size, "max_queue": policy["max_queue"]}
+            listed = value.get("packed") or [only]
+            signatures = [one | {"names": {name: methods[name] for name in one["names"]}} for one in listed]
+            manifest: Manifest = _reader(Manifest)(value | {"signatures": signatures})
         except (ValueError, KeyError, TypeError) as error:
             raise ManifestError(f"its manifest is damaged ({error!r}); build the repository again") from error
+        return manifest
 
 
-def _read_signature(value: dict[str, Any], method_names: Mapping[str, str]) -> SignatureSpec:
-    inputs, outputs = (tuple(map(_read_spec, value[side])) for side in ("inputs", "outputs"))
-    padded = value.get("padded_outputs")
-    return SignatureSpec(
-        names={name: method_names[name] for name in value["names"]},
-        inputs=inputs,
-        outputs=outputs,
-        max_batch_size=int(value["max_batch_size"]),
-        max_queue=int(value["max_queue"]),
-        stateful=bool(value["stateful"]),
-        padded_outputs=None if padded is None else {name: tuple(map(int, axes)) for name, axes in dict(padded).items()},
-        padded_rows=tuple(map(int, value.get("padded_rows") or ())) or None,
-    )
+def _as_json(value: Any) -> Any:
+    """One level of the JSON of a DType, or of a dataclass, whose keys are its fields."""
+    if isinstance(value, DType):
+        return value.name
+    entries = {key.name: getattr(value, key.name) for key in dataclasses.fields(value)}
+    return {key: entry for key, entry in entries.items() if entry or key not in _LEFT_OUT_IF_UNSET}
 
 
-def _read_spec(value: dict[str, Any]) -> TensorSpec:
-    shape = None if value["shape"] is None else tuple(map(int, value["shape"]))
-    optional, columns = bool(value.get("optional")), tuple(value.get("columns", ()))
-    tensor, table_rows = value.get("tensor", ""), int(value.get("table_rows", 0))
-    return TensorSpec(str(value["name"]), DTYPES[value["dtype"]], shape, optional, columns, tensor, table_rows)
-
-
-def _read_policy(value: dict[str, Any]) -> Policy:
-    policy = Policy(
-        token_required=bool(value["token_required"]),
-        deadline_ms=int(value["deadline_ms"]),
-        max_queue=int(value["max_queue"]),
-        rate_limit=int(value["rate_limit"]),
-        decompressor=value["decompressor"],
-        eas_body=value["eas_body"],
-        compressor=value.get("compressor"),
-        group=value.get("group"),
-        group_weight=None if value.get("unweighted") else int(value.get("group_weight", 1)),
-        token_presumed=bool(value.get("token_presumed")),
-        model_name=value.get("model_name"),
-        idempotent=bool(value.get("idempotent")),
-        broadcast_rows=bool(value.get("broadcast_rows")),
-        only_by_name=bool(value.get("only_by_name")),
-    )
-    if policy.eas_body not in EAS_BODIES or not {policy.decompressor, policy.compressor} <= {None, *DECOMPRESSORS}:
-        raise ValueError("unknown eas_body or codec")
-    return policy
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """A function that turns JSON into a value of the annotated type. A field that is absent gets its default."""
+    origin, parts = get_origin(kind), [_reader(part) for part in get_args(kind)]
+    if origin is UnionType:
+        return lambda value: None if value is None else parts[0](value)
+    if origin is tuple:
+        return lambda value: tuple(map(parts[0], value))
+    if origin is Mapping:
+        return lambda value: {key: parts[1](entry) for key, entry in dict(value).items()}
+    if kind is DType:
+        return DTYPES.__getitem__
+    if hasattr(kind, "__dataclass_fields__"):
+        fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        return lambda value: kind(**{key: read(value[key]) for key, read in fields.items() if key in value})
+    return kind  # type: ignore[no-any-return]
 
 
 def model_name(service: str, version: int, signature: str) -> str:

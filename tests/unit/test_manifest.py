@@ -66,9 +66,10 @@ def test_an_unknown_key_is_passed_over():
         (FORMAT_1.replace('"format":1', '"format":3'), "upgrade"),
         (FORMAT_1[:-9], "build the repository again"),
         (FORMAT_1.replace("lz4", "rar"), "build the repository again"),
+        (FORMAT_1.replace("token_required", "token"), "build the repository again"),
         ("[]", "build the repository again"),
     ],
-    ids=["newer", "cut", "bad value", "not an object"],
+    ids=["newer", "cut", "bad value", "no word on tokens", "not an object"],
 )
 def test_a_manifest_that_cannot_be_read_says_what_to_do(text, remedy):
     with pytest.raises(ManifestError, match=remedy):
