@@ -87,7 +87,7 @@ class Policy:
     hand_written: bool = False
     """Its Triton model has no manifest, so no YAML of ours ever listed it. This is never stored."""
     only_by_name: bool = False
-    """The version is newer than the pinned one, so it answers only the calls that give its number or label."""
+    """Another version is pinned, so this one answers only the calls that give its number or label."""
     broadcast_rows: bool = False
     """Whether an input of one row stands for that row repeated, as often as the other inputs have rows."""
 

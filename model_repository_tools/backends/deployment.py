@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritongate_core.contract import parameters as keys
-from tritongate_core.manifest import Manifest, ManifestError
+from tritongate_core.manifest import Manifest, ManifestError, Policy
 from tritongate_core.model_formats import BY_BACKEND
 
 from .runner import LoadedExport, Loader, LoadError, Runtime, gpu_memory_advice, import_framework_module
@@ -42,6 +42,9 @@ class Deployment:
 
     @property
     def deadline_ms(self) -> int | None:
+        """A stateful graph gets at least the default, so that editing a shorter deadline need not reset its state."""
+        if self.manifest and self.manifest.stateful:
+            return max(self.manifest.policy.deadline_ms, Policy().deadline_ms)
         return self.manifest.policy.deadline_ms if self.manifest else None
 
     def load(self) -> LoadedExport:

@@ -34,7 +34,6 @@ class Fingerprint(NamedTuple):
 
 def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
     """Only the settings that affect this version's models: no token, and nothing about where the export came from."""
-    only_by_name = service.pinned is not None and export.version > service.pinned
     return dataclasses.replace(
         service,
         location="",
@@ -43,7 +42,7 @@ def version_settings(service: ServiceConfig, export: Export) -> ServiceConfig:
         versions=Versions(),
         pinned=None,
         poll_seconds=None,
-        policy=dataclasses.replace(service.policy, only_by_name=only_by_name),
+        policy=dataclasses.replace(service.policy, only_by_name=service.is_only_by_name(export.version)),
         labels={label: version for label, version in service.labels.items() if version == export.version},
         warmup=None,
         scheduling=service.scheduling.over(tf_serving_config.read_bundled_batching(export.path)),
@@ -64,13 +63,13 @@ def fingerprint_version(service: ServiceConfig, source: VersionSource) -> Finger
         for name, path in files.items()
     )
     others = (source.sample_file, *map(Path, settings.op_libraries))
-    parts = [_digest_own_code(), repr(_needed_by_model(settings)), str(source.export.version), export]
+    parts = [_digest_own_code(), repr(_needed_by_model(settings, source.export)), str(source.export.version), export]
     parts += [digest_files(file.parent, [file]) for file in others if file and file.is_file()]
     return Fingerprint(export, _digest(parts), _digest([repr(settings), repr(source.private_modes)]))
 
 
-def _needed_by_model(settings: ServiceConfig) -> ServiceConfig:
-    """Without the settings that only the gateway reads. The deadline stays, since a model's watchdog needs it."""
+def _needed_by_model(settings: ServiceConfig, export: Export) -> ServiceConfig:
+    """Without the settings that only the gateway reads. Stages need the deadline, and a watchdog needs a long one."""
 
     def without_queue(scheduling: Scheduling) -> Scheduling:
         return dataclasses.replace(scheduling, max_queue=None)
@@ -78,7 +77,7 @@ def _needed_by_model(settings: ServiceConfig) -> ServiceConfig:
     own = {name: without_queue(scheduling) for name, scheduling in settings.signature_scheduling.items()}
     return dataclasses.replace(
         settings,
-        policy=Policy(deadline_ms=settings.policy.deadline_ms),
+        policy=Policy(deadline_ms=max(settings.policy.deadline_ms, 0 if export.is_servable else Policy().deadline_ms)),
         labels={},
         default_signature=None,
         scheduling=without_queue(settings.scheduling),

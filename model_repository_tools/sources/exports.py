@@ -176,7 +176,7 @@ def _choose_versions(service: ServiceConfig, present: list[int], notes: list[str
     newest = [version for version in reversed(present) if version not in versions.skipped][: versions.latest]
     retained = [version for version in present if version == versions.retained and version not in versions.skipped]
     chosen = sorted((wanted - missing).union(newest, retained))
-    has_default = any(service.pinned is None or version <= service.pinned for version in chosen)
+    has_default = not all(map(service.is_only_by_name, chosen))
     if required := missing.difference(versions.optional) if has_default else missing:
         raise UserError(f"it has no version {min(required)}; choose among {', '.join(map(str, present))}")
     if not has_default:

@@ -95,7 +95,7 @@ class ServiceConfig:
     oss_endpoint: str | None = None
     versions: Versions = Versions()
     pinned: int | None = None
-    """If the settings list versions by number only, the highest. No later one answers calls that name no version."""
+    """If the settings list versions by number only, the highest. See `is_only_by_name`."""
     poll_seconds: int | None = None
     """How often `serve` looks for a new version in an object store. 0 means never, in a local folder too."""
     release_check: bool = True
@@ -152,6 +152,13 @@ class ServiceConfig:
     def named_versions(self) -> set[int]:
         retained = [] if self.versions.retained is None else [self.versions.retained]
         return {*self.versions.named, *self.labels.values(), *retained}
+
+    def is_only_by_name(self, version: int) -> bool:
+        """Whether the pin keeps the version from calls that name none: it is newer, or is served only for a label."""
+        if self.pinned is None:
+            return False
+        is_listed = version in (self.pinned, self.versions.retained, *self.versions.named)
+        return version > self.pinned or (version in self.labels.values() and not is_listed)
 
     def without(self, versions: Collection[int]) -> ServiceConfig:
         """The service as it would be if these versions were absent."""

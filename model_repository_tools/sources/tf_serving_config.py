@@ -43,6 +43,8 @@ def _refuse_unknown_fields(path: Path, text: str) -> None:
     words, tokens, skipped_depth = [""], text_format.Tokenizer(text.split("\n")), 0
     while not tokens.AtEnd():
         word = tokens.token
+        if skipped_depth and word == "model_version_policy":
+            raise UserError(f"{path}: model_version_policy has no effect inside logging_config; check the braces")
         if skipped_depth:
             skipped_depth += (word in "{<") - (word in "}>")
         if not skipped_depth:

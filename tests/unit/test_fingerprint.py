@@ -56,7 +56,8 @@ def test_a_change_to_our_own_code_changes_the_fingerprint_but_its_place_does_not
         ({"policy": Policy(rate_limit=5, token_required=True, group="g")}, True),
         ({"labels": {"stable": 1}}, True),
         ({"signature_scheduling": {"predict": Scheduling(max_queue=5)}}, True),
-        ({"policy": Policy(deadline_ms=5)}, False),
+        ({"policy": Policy(deadline_ms=5)}, True),
+        ({"policy": Policy(deadline_ms=90_000)}, False),
         ({"scheduling": Scheduling(max_batch_size=5)}, False),
         ({"threads": 2}, False),
     ],
@@ -64,6 +65,12 @@ def test_a_change_to_our_own_code_changes_the_fingerprint_but_its_place_does_not
 def test_a_setting_that_only_the_gateway_reads_leaves_the_model_the_same(change, is_same_model):
     before, after = (fingerprint.fingerprint_version(ServiceConfig("s", "", **one), NO_FILES) for one in ({}, change))
     assert (before != after, before.model == after.model) == (True, is_same_model)
+
+
+def test_a_servable_s_stages_need_even_a_short_deadline():
+    source = VersionSource(Export(1, Path("absent"), "servable"), {}, None)
+    services = (ServiceConfig("s", "", policy=Policy(deadline_ms=ms)) for ms in (5, 6))
+    assert len({fingerprint.fingerprint_version(service, source).model for service in services}) == 2
 
 
 @pytest.fixture

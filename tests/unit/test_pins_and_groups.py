@@ -65,6 +65,12 @@ def test_a_pin_holds_although_a_label_names_a_later_version(monkeypatch, name, t
     assert called_models(monkeypatch, service, [43], paths) == [503, "m.43", "m.43"]
 
 
+def test_an_earlier_version_that_only_a_label_names_does_not_stand_in_for_the_pin(monkeypatch):
+    (service,), _ = read("a.yaml", "services: [{source: m, versions: [43, 44], labels: {a: 42, b: 43}}]")
+    assert called_models(monkeypatch, service, [42], ["", "/labels/a"]) == [503, "m.42"]
+    assert called_models(monkeypatch, service, [42, 43], [""]) == ["m.43"]
+
+
 def test_without_a_pin_the_newest_version_answers_whatever_its_label(monkeypatch):
     (service,), _ = read("a.config", CONFIG % LABEL)
     assert called_models(monkeypatch, service, [42, 43], [""]) == ["m.43"]
@@ -97,6 +103,7 @@ def test_an_unknown_or_misplaced_field_is_refused_by_name(text, field):
 
 def test_other_settings_that_may_have_been_a_pin_are_refused(capsys):
     assert "versions: it is empty" in str(read("a.yaml", "services: [{source: m, versions: }]")[1])
+    assert "no effect inside logging_config" in str(read("a.config", CONFIG % f"logging_config {{ {PIN} }}")[1])
     keys = {"name": "m", "model_path": "m", "model_config": {"model_version": 42}}
     assert "model_config.model_version: unknown key" in str(read("a.json", json.dumps(keys))[1])
     with pytest.raises(SystemExit):

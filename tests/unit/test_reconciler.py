@@ -18,7 +18,7 @@ from tritongate.supervisor.triton.repository import ModelFolder, PrivateReposito
 from tritongate.supervisor.triton.server import TritonLoadError
 from tritongate.supervisor.triton.states import Action, Failure, Record, State, Wanted, next_action
 from tritongate_core.errors import UserError
-from tritongate_core.manifest import Manifest, Method, SignatureSpec
+from tritongate_core.manifest import Manifest, Method, Policy, SignatureSpec
 
 NOW = 100
 
@@ -27,13 +27,14 @@ def manifest(version, names, **more):
     return Manifest("s", version, (SignatureSpec({}, (), ()),), None, names, **more)
 
 
-def version(name, files="", requires=()):
-    described = manifest(1, (name,), requires=requires)
+def version(name, files="", **more):
+    described = manifest(1, (name,), **more)
     return (ModelFolder(Path(name), frozenset([files]), model_config_pb2.ModelConfig(), described),)
 
 
 M1, M1_NEW, M2, M3 = version("m.1"), version("m.1", "other files"), version("m.2"), version("m.3")
 RENAMED, THEIRS, CALLER = version("renamed.1"), version("theirs"), version("caller.1", requires=("theirs",))
+M3_BY_NAME = version("m.3", "labelled", policy=Policy(only_by_name=True))
 
 
 def serving(models, **more):
@@ -59,6 +60,9 @@ TABLE = {
     "a rollback waits for the older version": (M2, [M1], [serving(M2)], Action.WAIT),
     "a rollback retires the newer version": (M2, [M1], [serving(M1), serving(M2)], Action.RETIRE),
     "a rollback waits for its own files": (M2, [M1_NEW], [serving(M1), serving(M2)], Action.WAIT),
+    "a label waits for the pin to move": (M3, [M2, M3_BY_NAME], [serving(M3)], Action.WAIT),
+    "a label follows once the pin has moved": (M3, [M2, M3_BY_NAME], [serving(M2), serving(M3)], Action.LOAD),
+    "a label replaces no pin": (M1, [M2, M3_BY_NAME], [serving(M1), failed(M2), serving(M3_BY_NAME)], Action.WAIT),
     "a canary keeps its old version": (M1, [M1, M2], [serving(M1), serving(M2)], Action.WAIT),
     "a canary's new side is replaced": (M2, [M1, M3], [serving(M1), serving(M2), serving(M3)], Action.RETIRE),
     "a broken older version holds up nothing": (M2, [M1, M3], [failed(M1), serving(M2), serving(M3)], Action.RETIRE),

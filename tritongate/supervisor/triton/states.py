@@ -98,10 +98,19 @@ def is_settled(key: VersionKey, wanted: Wanted, actual: Actual) -> bool:
 
 
 def has_taken_over(service: str, wanted: Wanted, actual: Actual) -> bool:
-    """Whether the service's wanted versions have settled, and the newest of them serves."""
-    own = sorted(key for key in wanted.versions if key.service == service)
-    newest_serves = all(actual.get(key, Record()).loaded == wanted.versions[key] for key in own[-1:])
-    return newest_serves and all(is_settled(key, wanted, actual) for key in own)
+    """Whether the service's wanted versions have settled, and the default one serves."""
+    own = (key for key in wanted.versions if key.service == service)
+    return _default_serves(service, wanted, actual) and all(is_settled(key, wanted, actual) for key in own)
+
+
+def _default_serves(service: str, wanted: Wanted, actual: Actual) -> bool:
+    """Whether the wanted version that takes the calls which name none is loaded."""
+    own = sorted(key for key, models in wanted.versions.items() if key.service == service and _takes_unnamed(models))
+    return all(actual.get(key, Record()).loaded == wanted.versions[key] for key in own[-1:])
+
+
+def _takes_unnamed(models: Models) -> bool:
+    return any(not (model.manifest and model.manifest.policy.only_by_name) for model in models)
 
 
 def load_phase(models: Models) -> int:
@@ -118,6 +127,8 @@ def _may_load(key: VersionKey, wanted: Wanted, actual: Actual, now: float) -> bo
         # A version that may have crashed Triton loads alone, so that another crash can be blamed on it.
         if now < failure.retry_at or (failure.crashed_triton and others_load):
             return False
+    if _takes_unnamed(actual.get(key, Record()).loaded) and not _takes_unnamed(models):
+        return _default_serves(key.service, wanted, actual)  # A pin has moved, and its calls must not fall into a gap.
     phase = load_phase(models)
     earlier = (other for other, theirs in wanted.versions.items() if phase and load_phase(theirs) < phase)
     return all(is_settled(other, wanted, actual) for other in earlier)
