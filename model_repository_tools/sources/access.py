@@ -18,10 +18,13 @@ _HEADING = re.compile(
     re.IGNORECASE,
 )
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
-_TEMPLATE = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\A(\$[A-Z_][A-Z0-9_]*|%\w+%|<.+>|\{\w+\}|\*{3,})\Z")
+_TEMPLATE = re.compile(
+    r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}"
+    r"|\A(\$[A-Z_][A-Z0-9_]*|(?i:\$\w*(token|secret)\w*)|%\w+%|%\(\w+\)s|@[A-Z_]+@|__[A-Z_]+__|<.+>|\{\w+\}|\*{3,})\Z"
+)
 _STAND_IN = re.compile(
-    r"(?i:true|false|null|nil|none|undefined|todo|tbd|placeholder|(change|replace)[_-]?(me|this)|your[\w-]*token[\w-]*)"
-    r"|([A-Z]+_)*TOKEN(_HERE)?"
+    r"(?i:true|false|null|nil|none|undefined|todo|tbd|placeholder|redacted|(change|replace)[_-]?(me|this)"
+    r"|your[\w-]*token[\w-]*|[a-z_-]*token[_-]here)|([A-Z]+_)*TOKEN"
 )
 """What a template writes for an unset variable, and what an example has in place of a token."""
 

@@ -57,6 +57,7 @@ class Gateway:
 
 HELD = {"ranker": Policy(), "recall": Policy()}
 PLACEHOLDERS = ["${TOKEN}", "${T:-x}", "$TOKEN", "$(cat)", "{{.token}}", "%TOKEN%", "<token>", "TOKEN", "null", "****"]
+PLACEHOLDERS += ["$ranker_token", "__TOKEN__", "@TOKEN@", "%(token)s", "REDACTED", "paste-token-here", "TOKEN_HERE"]
 MARKUP = ["---", "...", "[tokens]", "Tokens", "name,token", "=====", "==eas==", "{", ";old", "//old", "TOKEN=x"]
 
 
