@@ -92,6 +92,8 @@ class PathFinder:
         match node:
             case ast.If(ast.Compare(ast.Name("__name__"))):
                 return
+            case ast.Call(function) if _name(function) in ("declare_model", "declare_servable"):
+                return  # A model's file name starts from its version's folder, not from the working directory.
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if use is not Use.SEARCH:
                 known = self._value(value)
                 self._visit(value, Use.NAME if _name(target) and _is_path(known) else use)

@@ -38,6 +38,7 @@ def carried(tmp_path, source, files=None):
         ("open(osp.join(HERE, os.pardir, '..', 'data', 'a.txt'))", "data/a.txt"),
         ("open(HERE + '/../beside.json'); open('%s/offset.txt' % ROOT)", "deploy/beside.json offset.txt"),
         ("def stage(): return open('beside.json')", "deploy/beside.json"),
+        ("register.declare_model('beside.json', 'ONNX')", ""),
         ("DATA = ROOT / 'data'\ndef stage(name): return open(f'{DATA}/{name}.txt')", "data data/a.txt data/b.txt"),
         ("def read(name): return open(ROOT / name)\nread('offset.txt')", "offset.txt"),
         ("def read(folder): return open(folder / 'offset.txt')\nread(ROOT)", "offset.txt"),
