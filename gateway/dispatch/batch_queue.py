@@ -11,12 +11,13 @@ import asyncio
 from collections import deque
 from collections.abc import Hashable, Set
 from dataclasses import dataclass
-from itertools import islice
 
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.triton_pool import ReplicaPin
 from tritongate_core.call_cost import CallCost
+
+MergeKey = tuple[Hashable, ...]
 
 _MAX_MERGED_BYTES = 4 << 20  # Each way. Beyond this, copying costs more than another call.
 # A merged call should end within its first request's deadline. The lower bound keeps calls large under overload, when
@@ -49,72 +50,55 @@ class RequestPart:
     """Whether it counts as a waiting request. Of a split request, only the last part does."""
 
 
-@dataclass(slots=True)
-class _MergeGroup:
-    parts: deque[RequestPart]
-    mergeable: bool
-    capacity: int | None = None
-    """About how many rows fit in one call, as estimated when that was first asked."""
-
-
 class BatchQueue:
     def __init__(self, max_rows: int, deadline_seconds: float) -> None:
         self._max_rows = max_rows
         self._deadline_seconds = deadline_seconds
         self.requests = 0
         self.bytes = 0
-        self._groups: dict[Hashable, _MergeGroup] = {}
+        self._groups: dict[MergeKey | ReplicaPin | None, deque[RequestPart]] = {}
 
-    def add(self, key: Hashable, part: RequestPart, *, mergeable: bool) -> None:
-        """Parts with the same key take one turn together, and share a call if they are `mergeable`."""
-        group = self._groups.get(key)
-        if group is None:
-            group = self._groups[key] = _MergeGroup(deque(), mergeable, None if mergeable else 0)
-        group.parts.append(part)
+    def add(self, key: MergeKey | None, part: RequestPart) -> None:
+        """Parts with the same key may share a call. One with no key, or with a pin, goes alone."""
+        self._groups.setdefault(part.pin or key, deque()).append(part)
         self.requests += part.counted
         self.bytes += part.size
 
     def parts(self) -> list[RequestPart]:
-        return [part for group in self._groups.values() for part in group.parts]
+        return [part for group in self._groups.values() for part in group]
 
     def withdraw(self, contexts: Set[RequestContext]) -> None:
         """Remove these requests' parts, which frees their places and their memory."""
         for key, group in list(self._groups.items()) if contexts else ():
-            self._subtract([part for part in group.parts if part.context in contexts])
-            group.parts = deque([part for part in group.parts if part.context not in contexts])
-            if not group.parts:
+            self._subtract([part for part in group if part.context in contexts])
+            self._groups[key] = deque([part for part in group if part.context not in contexts])
+            if not self._groups[key]:
                 del self._groups[key]
 
     def has_room(self) -> bool:
-        """Whether the whole queue fits in one call, with room for one more request."""
+        """Whether the whole queue fits in one call, with room for about one more request."""
         if len(self._groups) != 1:
             return False
-        (group,) = self._groups.values()
-        first = group.parts[0]
-        if group.capacity is None:
-            fitting = self._max_bytes(first, first.arrived) * first.rows // (first.size or 1)
-            group.capacity = min(self._max_rows, int(fitting))
-        return len(group.parts) * first.rows < group.capacity
+        ((key, group),) = self._groups.items()
+        first, count = group[0], len(group)
+        fits_rows = isinstance(key, tuple) and count * first.rows < self._max_rows
+        return fits_rows and (count + 1 / first.rows) * first.size <= self._max_bytes(first, first.arrived)
 
     def take(self, now: float, max_parts: int) -> list[RequestPart]:
         """Remove and return the parts for the next call: as many as fit, from the next group."""
         key = next(iter(self._groups))
         group = self._groups.pop(key)
-        queue = group.parts
-        parts = [first := queue.popleft()]
-        if queue and group.mergeable and (max_bytes := self._max_bytes(first, now)):
+        parts = [first := group.popleft()]
+        if group and isinstance(key, tuple) and (max_bytes := self._max_bytes(first, now)):
             # Every row is counted at the size of the largest, which is what padding makes of it.
-            rows, row_bytes, max_rows = first.rows, first.size / first.rows, self._max_rows
-            for part in islice(queue, max_parts - 1):
-                rows += part.rows
-                if part.size > row_bytes * part.rows:
-                    row_bytes = part.size / part.rows
-                if rows > max_rows or rows * row_bytes > max_bytes:
+            rows, row_bytes = first.rows, first.size / first.rows
+            while group and len(parts) < max_parts:
+                part = group[0]
+                rows, row_bytes = rows + part.rows, max(row_bytes, part.size / part.rows)
+                if rows > self._max_rows or rows * row_bytes > max_bytes:
                     break
-                parts.append(part)
-            for _ in parts[1:]:
-                queue.popleft()
-        if queue:
+                parts.append(group.popleft())
+        if group:
             self._groups[key] = group
         self._subtract(parts)
         return parts

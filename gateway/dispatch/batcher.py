@@ -15,10 +15,10 @@ from gateway.dispatch import merging, retries
 from gateway.dispatch.batch_policy import MAX_PARTS, OVERDUE_SECONDS, BatchPolicy
 from gateway.dispatch.batch_queue import RequestPart
 from gateway.dispatch.context import RequestContext, TraceHeaders
-from gateway.dispatch.inference import InferenceClient, Tensors, shared_rows
+from gateway.dispatch.inference import Tensors, infer, shared_rows
 from gateway.dispatch.repeats import is_cheaper_alone
 from gateway.dispatch.services import ServedSignature
-from gateway.dispatch.triton_pool import ReplicaPin
+from gateway.dispatch.triton_pool import ReplicaPin, TritonPool
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
 from tritongate_core import errors
@@ -36,13 +36,10 @@ _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU fr
 
 
 class ModelBatcher:
-    def __init__(
-        self, signature: ServedSignature, client: InferenceClient, counts: Counts, suspect: SuspectReporter
-    ) -> None:
+    def __init__(self, signature: ServedSignature, pool: TritonPool, counts: Counts, suspect: SuspectReporter) -> None:
         self.signature = signature
         self.version = signature.model.manifest.service, signature.model.manifest.version
-        self._client = client
-        self._pool = client.pool
+        self._pool = pool
         self._counts = counts
         self._suspect = suspect
         self._loop = asyncio.get_running_loop()
@@ -82,7 +79,7 @@ class ModelBatcher:
         part = RequestPart(inputs, outputs, rows, size, context, now, answer, undeclared_shapes, cost, length, trial)
         if key and not self.idle and is_cheaper_alone(signature, inputs, rows):  # Else it is sent at once anyway.
             key = None
-        self._queue.add(trial or key, part, mergeable=key is not None and not trial)
+        self._queue.add(key, part)
         self._start_sender()
         try:
             return await part.answer
@@ -136,7 +133,7 @@ class ModelBatcher:
             part = RequestPart(piece, outputs, count, size_of(piece), context, now, answer, cost=cost, pin=pin)
             part.whole_inputs, part.counted = inputs, piece is pieces[-1]
             parts.append(part)
-            self._queue.add(pin, part, mergeable=False)
+            self._queue.add(None, part)
         self._start_sender()
         answers, received = [], 0
         try:
@@ -244,8 +241,8 @@ class ModelBatcher:
             size, trace = size_of(inputs), max([part.context.trace for part in parts], key=_trace_rank)
         waited, sent = self._loop.time() - first.arrived, time.perf_counter()
         try:
-            result = await self._client.infer(
-                signature, inputs, size, first.outputs, rows, first.undeclared_shapes, trace, first.pin
+            result = await infer(
+                self._pool, signature, inputs, size, first.outputs, rows, first.undeclared_shapes, trace, first.pin
             )
         finally:
             self._counts.observe(declared.MERGED, self.version, len(parts))

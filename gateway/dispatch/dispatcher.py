@@ -12,7 +12,7 @@ from gateway.dispatch.batcher import ModelBatcher
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch, refuse_nul
 from gateway.dispatch.context import RequestContext
-from gateway.dispatch.inference import InferenceClient, Tensors
+from gateway.dispatch.inference import Tensors
 from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.quarantine import Quarantine
 from gateway.dispatch.repeats import broadcast_rows
@@ -40,7 +40,7 @@ class Dispatcher:
     def __init__(self, pool: TritonPool, folder: Path, counts: Counts) -> None:
         self.catalog = Catalog(pool)
         self._batchers: dict[str, ModelBatcher] = {}
-        self._client = InferenceClient(pool)
+        self._pool = pool
         shared = SharedTimes(folder)
         self.limiter = RateLimiter(shared)
         self._quarantine = Quarantine(shared, folder)
@@ -61,7 +61,7 @@ class Dispatcher:
             service = context.service
             signature = service.signature(name)
             if service.policy.broadcast_rows:
-                inputs = await broadcast_rows(signature, inputs, context, self._client.pool.max_reply_bytes)
+                inputs = await broadcast_rows(signature, inputs, context, self._pool.max_reply_bytes)
                 size, held = size_of(inputs), context.reserved
             checked, misfit = await offload(size, 0, check_inputs, signature, inputs, tolerance)
             if signature.model.cuts_strings_at_nul:
@@ -105,7 +105,7 @@ class Dispatcher:
         return await offload(size_of(answer) + work, 0, instances.unpack, answer[rows.OUTPUT], declared.outputs)
 
     def _charge_reply(self, context: RequestContext, held: int, answer: Tensors) -> None:
-        if (size := size_of(answer)) > self._client.pool.max_reply_bytes:
+        if (size := size_of(answer)) > self._pool.max_reply_bytes:
             raise ReplyTooLargeError
         context.resize(held + size)
 
@@ -140,7 +140,7 @@ class Dispatcher:
         batcher = self._batchers.get(signature.key)
         # A changed config gets a new batcher, because the old one has grouped its requests by the old rules.
         if batcher is None or batcher.signature.model.stamp != signature.model.stamp:
-            batcher = ModelBatcher(signature, self._client, self._counts, self._quarantine.suspect)
+            batcher = ModelBatcher(signature, self._pool, self._counts, self._quarantine.suspect)
             self._batchers[signature.key] = batcher
         batcher.signature = signature
         return batcher

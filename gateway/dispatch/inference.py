@@ -36,43 +36,39 @@ class InferenceResult(NamedTuple):
     """How many calls one model instance runs at once."""
 
 
-class InferenceClient:
-    def __init__(self, pool: TritonPool) -> None:
-        self.pool = pool
+async def infer(
+    pool: TritonPool,
+    signature: ServedSignature,
+    inputs: Tensors,
+    size: int,
+    outputs: tuple[str, ...],
+    rows: int,
+    undeclared_shapes: bool,
+    trace: TraceHeaders,
+    pin: ReplicaPin | None,
+) -> InferenceResult:
+    """`size` and `rows` are the inputs' `size_of` and `shared_rows`.
 
-    async def infer(
-        self,
-        signature: ServedSignature,
-        inputs: Tensors,
-        size: int,
-        outputs: tuple[str, ...],
-        rows: int,
-        undeclared_shapes: bool,
-        trace: TraceHeaders,
-        pin: ReplicaPin | None,
-    ) -> InferenceResult:
-        """`size` and `rows` are the inputs' `size_of` and `shared_rows`.
-
-        `undeclared_shapes` says that an input does not fit its spec.
-        """
-        model = signature.model
-        timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
-        if model.manifest.packed:
-            call = PackedCall(next(iter(signature.names)), inputs, outputs, rows)
-            batch_rows = rows or model.undelayed_rows
-            request = await offload(size, 0, triton.encode_packed_request, model.name, call, batch_rows, model.stamp)
-            response = await self.pool.infer(model, request, timeout, trace, pin)
-            reply = await offload(len(response), 0, triton.decode_packed_response, response)
-            return InferenceResult(_requested(signature, reply.outputs, outputs), reply.seconds, reply.concurrency)
-        if strings := {name: tensor for name, tensor in inputs.items() if isinstance(tensor.data, ProtoStrings)}:
-            inputs = inputs | await offload(*work_on(strings), _in_tritons_layout, strings)
-        sent, envelope = _in_envelope(signature, inputs) if undeclared_shapes else to_triton(signature, inputs, rows)
-        request = await offload(size, 0, triton.encode_request, model.name, sent, outputs, envelope, model.stamp)
-        started = time.monotonic()
-        response = await self.pool.infer(model, request, timeout, trace, pin)
-        seconds = time.monotonic() - started
-        received = await offload(len(response), 0, triton.decode_response, response)
-        return InferenceResult(from_triton(signature, received, outputs, envelope), seconds)
+    `undeclared_shapes` says that an input does not fit its spec.
+    """
+    model = signature.model
+    timeout = model.manifest.policy.deadline_ms / 1000 + _GRACE_SECONDS
+    if model.manifest.packed:
+        call = PackedCall(next(iter(signature.names)), inputs, outputs, rows)
+        batch_rows = rows or model.undelayed_rows
+        request = await offload(size, 0, triton.encode_packed_request, model.name, call, batch_rows, model.stamp)
+        response = await pool.infer(model, request, timeout, trace, pin)
+        reply = await offload(len(response), 0, triton.decode_packed_response, response)
+        return InferenceResult(_requested(signature, reply.outputs, outputs), reply.seconds, reply.concurrency)
+    if strings := {name: tensor for name, tensor in inputs.items() if isinstance(tensor.data, ProtoStrings)}:
+        inputs = inputs | await offload(*work_on(strings), _in_tritons_layout, strings)
+    sent, envelope = _in_envelope(signature, inputs) if undeclared_shapes else to_triton(signature, inputs, rows)
+    request = await offload(size, 0, triton.encode_request, model.name, sent, outputs, envelope, model.stamp)
+    started = time.monotonic()
+    response = await pool.infer(model, request, timeout, trace, pin)
+    seconds = time.monotonic() - started
+    received = await offload(len(response), 0, triton.decode_response, response)
+    return InferenceResult(from_triton(signature, received, outputs, envelope), seconds)
 
 
 def _in_tritons_layout(tensors: Tensors) -> Tensors:

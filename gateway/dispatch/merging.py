@@ -1,9 +1,9 @@
 """Which requests may share a call, how their tensors are joined, and how the answer is cut apart again."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from gateway.dispatch.batch_queue import RequestPart
+from gateway.dispatch.batch_queue import MergeKey, RequestPart
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.offload import offload
 from gateway.dispatch.services import ServedSignature
@@ -18,7 +18,7 @@ _SHORT_LENGTH = 64  # Lengths up to this are all similar. Longer ones are if the
 _SMALL_BYTES = 1 << 16  # Counting the strings in less than this would cost more than it could save.
 
 
-def merge_key(signature: ServedSignature, inputs: Tensors, outputs: tuple[str, ...]) -> tuple[Hashable, int]:
+def merge_key(signature: ServedSignature, inputs: Tensors, outputs: tuple[str, ...]) -> tuple[MergeKey, int]:
     """Return what is equal for requests that may be merged, and the request's length if it may be padded, else 0."""
     varying = signature.length_axes
     if not varying:

@@ -11,13 +11,13 @@ import copyreg
 import os
 import pickle
 import resource
-import select
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing import connection
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, ParamSpec, TypeVar
@@ -77,10 +77,7 @@ class _Helper:
                 self._idle_timer.cancel()
             self._idle_timer = loop.call_later(_IDLE_SECONDS, self._thread.submit, self._stop)
         if isinstance(result, Exception):
-            try:
-                raise result
-            finally:
-                del result  # The traceback holds this frame. That cycle would keep the job's bytes until a GC.
+            raise result
         return result
 
     def _call(self, job: Callable[[], Any], abandoned: threading.Event) -> Any:
@@ -95,7 +92,7 @@ class _Helper:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
             max_bytes = _HELPER_BASE_BYTES + _HELPER_EXPANSION * _write(process.stdin, job)
             while not abandoned.is_set() and _resident_bytes(process.pid) <= max_bytes:
-                if select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
+                if connection.wait([process.stdout.fileno()], _POLL_SECONDS):
                     return pickle.load(process.stdout)
             self._stop()
             return TooLargeError("the request or its reply has too many separate values; send fewer at a time")

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -37,6 +38,7 @@ class Caller:
     asked: int = 0
     reserved: int = 0
     calls_sent: int = 0
+    timeline: None = None
 
     def reserve(self, size):
         self.reserved = max(self.reserved, size)
@@ -62,6 +64,12 @@ def request(tag, rows=1, width=1):
     return {"x": x, "text": np.array([b"%d" % tag * row for row in range(rows)], object)}
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _infer_in_the_rig():
+    with mock.patch("gateway.dispatch.batcher.infer", lambda pool, *call: pool.infer(*call)):
+        yield
+
+
 class Rig:
     def __init__(self, function=compute, **config):
         self.calls, self.traces = [], []
@@ -69,10 +77,10 @@ class Rig:
         self.open = asyncio.Event()
         self.open.set()
         self._function = function
-        client = SimpleNamespace(infer=self._infer, pool=SimpleNamespace(live_replicas=1, max_reply_bytes=4 << 20))
+        pool = SimpleNamespace(infer=self._infer, live_replicas=1, max_reply_bytes=4 << 20)
         metrics = SimpleNamespace(observe=lambda *_: None, increase=lambda *_: None)
         self.batcher = ModelBatcher(
-            served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), client, metrics, lambda *_: None
+            served(INPUTS, OUTPUTS, **{"max_batch_size": 8, **config}), pool, metrics, lambda *_: None
         )
 
     async def _infer(self, _signature, inputs, _size, outputs, _rows, _undeclared, trace, _pin):
