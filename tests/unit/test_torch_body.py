@@ -9,7 +9,7 @@ from tests.support import corpus, eas
 from tests.support.models import spec
 from tests.support.packing import PACKERS
 from tritongate.client import Client
-from tritongate.compare.interface import Side, TensorOrder
+from tritongate.compare.side import Side, TensorOrder
 from tritongate_core.compare.answers import Answer
 from tritongate_core.compare.differences import Tolerance
 from tritongate_core.compare.verdict import judge_parts
@@ -142,20 +142,23 @@ def test_a_file_of_another_body_names_the_flag(tmp_path, name, actual):
             read_samples(path, Policy(eas_body=assumed))
 
 
-class EchoSide:
-    remote = True
+class EchoSide(Side):
+    order = TensorOrder(["x", "n"], ["y", "z"])
 
     def __init__(self, takes_positions):
         self.takes_positions = takes_positions
 
-    def answer(self, sample):
+    def tensor_order(self):
+        return None
+
+    def call(self, sample):
         self.sent = sample
         return Answer([dict.fromkeys(sample.outputs, np.ones(1))])
 
 
 def test_a_service_that_cannot_describe_itself_is_compared_by_the_other_side_s_names():
-    old, new, order = EchoSide(True), EchoSide(False), TensorOrder(["x", "n"], ["y", "z"])
-    answers = [Side(one, order, "predict").answer(Sample("", {"#0": 1, "#1": 2}, ("#1",))) for one in (old, new)]
+    old, new = EchoSide(True), EchoSide(False)
+    answers = [one.answer(Sample("", {"#0": 1, "#1": 2}, ("#1",))) for one in (old, new)]
     assert (old.sent.values, new.sent.values) == ({"#0": 1, "#1": 2}, {"x": 1, "n": 2})
     (part,) = judge_parts(*answers, Tolerance(), {})
     assert {name: one.problem for name, one in part.differences.items()} == {"z": None}

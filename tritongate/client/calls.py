@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from tritongate.client.errors import NotFoundError, error_for
 from tritongate_core.compare.answers import Answer, CallFailure
@@ -35,14 +35,6 @@ class Description:
     signature: str
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
-
-
-class TensorCalls(Protocol):
-    """The calls of a protocol that takes tensors."""
-
-    def predict(self, signature: str, inputs: Tensors, outputs: Sequence[str]) -> PreparedCall[Answer]: ...
-
-    def describe(self, signature: str) -> PreparedCall[Description]: ...
 
 
 def accepted(answer: Answer, output_filter: Sequence[str] = ()) -> Answer:

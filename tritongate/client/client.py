@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tritongate.client import errors, mindspore
-from tritongate.client.calls import Description, PreparedCall, TensorCalls, select_outputs
+from tritongate.client.calls import Description, PreparedCall
 from tritongate.client.eas import EasCalls
 from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
 from tritongate.client.inputs import UNNAMED, by_name, to_tensors
 from tritongate.client.tf_serving import TfServingGrpcCalls, TfServingRestCalls
 from tritongate.client.transport import Credentials, File, Transport
-from tritongate.client.urls import EAS, MINDSPORE, PREDICT, CallTarget, Url, parse_url
+from tritongate.client.urls import EAS, MINDSPORE, PREDICT, Url, parse_url
 from tritongate_core.compare.answers import Answer, CallFailure, Outputs
 from tritongate_core.request_files import Sample
 from tritongate_core.wire.eas import name_at
@@ -31,15 +31,7 @@ _REJECTIONS = (errors.BadRequestError, errors.NotFoundError, errors.Unauthorized
 class Client:
     """Calls one service. Threads and event loops may share a client. docs/reference/client.md is its manual.
 
-    `url` selects the protocol. Give a list of URLs to spread calls over several replicas of the service:
-
-        http[s]://HOST[:PORT]/api/predict/SERVICE                      EAS
-        grpc[s]://HOST:PORT/MODEL[/versions/N|/labels/LABEL]           TensorFlow Serving
-        http[s]://HOST[:PORT]/v1/models/MODEL[/versions/N|/labels/L]   its REST API
-        mindspore[+tls]://HOST:PORT/SERVABLE[/versions/N][/METHOD]     MindSpore Serving
-        http[s]://HOST[:PORT]/model/SERVABLE[/version/N][:METHOD]      its REST API
-
-    TensorFlow Serving's URLs may end with :predict, :classify or :regress.
+    `url` selects the protocol. Give a list of URLs to spread calls over several replicas of the service.
     """
 
     def __init__(
@@ -72,7 +64,8 @@ class Client:
         self._timeout = _checked_timeout(timeout)
         self._idempotent = idempotent
         self._convert = convert
-        self._calls = _tensor_calls(self._target, eas_body)
+        tf_serving = TfServingRestCalls if self._target.rest else TfServingGrpcCalls
+        self._calls = EasCalls(eas_body) if self.protocol == EAS else tf_serving(self._target)
         self._takes_positions = self.protocol == EAS and BODIES[eas_body].by_position
         self._endpoints = Endpoints([_open_transport(one, credentials) for one in urls], retries)
         self._descriptions: dict[str, Description | None] = {}
@@ -121,14 +114,14 @@ class Client:
     def encode(self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = ()) -> bytes:
         """The body that `predict` would send, for example to feed a load generator."""
         context = self._context(None, blocking=True)
-        return run_blocking(self._prepare([by_name(inputs)], signature, _output_names(outputs), context)).body or b""
+        return run_blocking(self._prepare([by_name(inputs)], signature, outputs, context)).body or b""
 
     def prepare(self, sample: Sample) -> PreparedCall[Answer]:
         """The call for a request from a file. This and `send` are for our own commands, and are not public."""
         instances = sample.instances() if self.protocol == MINDSPORE else [sample.values]
         signature = "" if self._takes_positions else sample.signature  # A recording names one, but such a body cannot.
         context = self._context(None, blocking=True)
-        return run_blocking(self._prepare(instances, signature, _output_names(sample.outputs), context))
+        return run_blocking(self._prepare(instances, signature, sample.outputs, context))
 
     def send(self, call: PreparedCall[Answer]) -> Answer:
         return run_blocking(self._endpoints.call(call, self._context(None, blocking=True), idempotent=self._idempotent))
@@ -153,11 +146,10 @@ class Client:
         return CallContext(time.monotonic() + seconds, blocking)
 
     async def _predict(self, inputs: Any, signature: str, names: Sequence[str], context: CallContext) -> dict[str, Any]:
-        outputs = _output_names(names)
-        (result,) = await self._results([by_name(inputs)], signature, outputs, context)
+        (result,) = await self._results([by_name(inputs)], signature, names, context)
         if isinstance(result, errors.ClientError):
             raise result
-        return select_outputs(result, outputs, "method") if self.protocol == MINDSPORE else result
+        return result
 
     async def _predict_instances(self, instances: Iterable[Any], method: str, context: CallContext) -> InstanceResults:
         if self.protocol != MINDSPORE:
@@ -191,8 +183,9 @@ class Client:
     async def _prepare(
         self, instances: _Instances, signature: str, outputs: Sequence[str], context: CallContext
     ) -> PreparedCall[Answer]:
+        outputs = [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
         if self.protocol == MINDSPORE:
-            return mindspore.predict(self._target, signature, instances)
+            return mindspore.predict(self._target, signature, instances, outputs)
         (values,) = instances
         description = self._descriptions.get(signature)
         if self._target.call != PREDICT and list(values) == [UNNAMED]:
@@ -233,16 +226,6 @@ def _checked_timeout(timeout: float) -> float:
     if math.isnan(timeout) or timeout <= 0:
         raise ValueError(f"expected a timeout above 0 seconds, got {timeout}")
     return min(timeout, _MAX_TIMEOUT)
-
-
-def _output_names(outputs: Sequence[str]) -> list[str]:
-    return [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
-
-
-def _tensor_calls(target: CallTarget, eas_body: str) -> TensorCalls:
-    if target.protocol == EAS:
-        return EasCalls(eas_body)
-    return TfServingRestCalls(target) if target.rest else TfServingGrpcCalls(target)
 
 
 def _open_transport(url: Url, credentials: Credentials) -> Transport:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tritongate.client import errors
-from tritongate.client.calls import PreparedCall
+from tritongate.client.calls import PreparedCall, select_outputs
 from tritongate.client.urls import CallTarget
 from tritongate_core.compare.answers import Answer, CallFailure
 from tritongate_core.compare.replies import RawReply, read_mindspore_grpc, read_mindspore_rest
@@ -17,7 +17,9 @@ _ABOUT_THE_SERVICE = (errors.NotFoundError, errors.UnavailableError, errors.Over
 
 
 @errors.encoding_request()
-def predict(target: CallTarget, method: str, instances: Sequence[Mapping[str, Any]]) -> PreparedCall[Answer]:
+def predict(
+    target: CallTarget, method: str, instances: Sequence[Mapping[str, Any]], outputs: Sequence[str]
+) -> PreparedCall[Answer]:
     if not (method or target.method):
         form = (
             f"http://HOST:PORT/model/{target.service}:" if target.rest else f"mindspore://HOST:PORT/{target.service}/"
@@ -36,7 +38,7 @@ def predict(target: CallTarget, method: str, instances: Sequence[Mapping[str, An
                 return dataclasses.replace(answer, parts=[failure] * len(values))
             case parts if len(parts) != len(values):
                 raise ValueError(f"it holds {len(parts)} instances for the {len(values)} that were sent")
-        return answer
+        return answer.map_outputs(lambda found: select_outputs(found, outputs, "method"))
 
     spec = grpc_codec.ServableSpec(target.service, method or target.method, target.version or 0)
     if target.rest:

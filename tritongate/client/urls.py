@@ -82,12 +82,11 @@ class Url(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class InvalidUrlError(ValueError):
-    """Its one argument is the URL, in the form in which it may be shown."""
-
-    def __str__(self) -> str:
-        forms = ", ".join(f"{synopsis} for {title}" for title, synopsis in _SYNOPSES.items())
-        return f"{self.args[0][:200]!r} is not a service's URL; use one of {forms}"
+def _invalid(text: str) -> ValueError:
+    # A password or a query may be a secret.
+    shown = "the text" if "@" in text else repr(re.split("[?#]", text)[0][:200])
+    forms = ", ".join(f"{synopsis} for {title}" for title, synopsis in _SYNOPSES.items())
+    return ValueError(f"{shown} is not a service's URL; use one of {forms}")
 
 
 def parse_url(text: str) -> Url:
@@ -96,7 +95,7 @@ def parse_url(text: str) -> Url:
         parts = urlsplit(text.strip())
         port = parts.port
     except ValueError:
-        raise InvalidUrlError(text) from None
+        raise _invalid(text) from None
     if "@" in parts.netloc:
         raise ValueError("a service's URL takes no user or password; give a token instead")
     tls, scheme = parts.scheme in _PLAIN_SCHEMES, _PLAIN_SCHEMES.get(parts.scheme, parts.scheme)
@@ -104,9 +103,9 @@ def parse_url(text: str) -> Url:
         if form.scheme == scheme and (found := re.fullmatch(form.path, parts.path)):
             break
     else:
-        raise InvalidUrlError(text)
+        raise _invalid(text)
     if not text.strip().isprintable() or not _well_formed(parts, form, port):
-        raise InvalidUrlError(text)
+        raise _invalid(text)
     named = {key: unquote(value) for key, value in found.groupdict().items() if value}
     version = int(named["version"]) if "version" in named else None
     method, call = named.get("method", ""), named.get("call", PREDICT)

@@ -1,8 +1,10 @@
 """`tritongate compare`: its options, the steps of a run, and all that it prints."""
 
 import contextlib
+import dataclasses
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,23 +13,24 @@ from tqdm import tqdm
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from model_repository_tools.sources.values import choice, integer, number
-from tritongate.client.client import DEFAULT_TIMEOUT, Client
-from tritongate.client.urls import FORMS_HELP, PREDICT, CallTarget
+from tritongate.client.client import DEFAULT_TIMEOUT
+from tritongate.client.urls import FORMS_HELP, PREDICT, TF_SERVING, CallTarget, parse_url
 from tritongate.commands import console, credentials, flags
 from tritongate.commands.credentials import CredentialOptions
 from tritongate.compare import report
 from tritongate.compare.findings import Findings
-from tritongate.compare.interface import Predictor, Side
+from tritongate.compare.remote import RemoteSide
 from tritongate.compare.requests import read_requests
 from tritongate.compare.schedule import call_both, make_schedule
-from tritongate.compare.sides import RemoteSide, open_export, parse_side
+from tritongate.compare.side import Side
 from tritongate_core.compare.differences import Tolerance
 from tritongate_core.compare.verdict import Verdict
-from tritongate_core.errors import UserError
-from tritongate_core.manifest import EAS_BODIES
+from tritongate_core.errors import UserError, require_extra
+from tritongate_core.manifest import DEFAULT_SIGNATURE, EAS_BODIES
 from tritongate_core.wire.eas.bodies import BODIES
 
-_SIDES = ("old", "new")
+_Spec = CallTarget | ServiceConfig
+"""A service to call, or an export to run."""
 _RETRIES = 4  # Their back-offs add up to a few seconds, which outlasts a rate limit's window.
 _EPILOG = f"""OLD and NEW:
   a SavedModel, an .onnx file, or an EAS service .json              run here, by its framework
@@ -81,7 +84,7 @@ def run(options: CompareOptions) -> int:
 def _compare(options: CompareOptions) -> dict[str, Any]:
     if options.sides["old"] == options.sides["new"]:
         console.warn("OLD and NEW are the same, so this shows only whether its answers repeat")
-    specs = [parse_side(side, argument) for side, argument in options.sides.items()]
+    specs = [_parse_side(side, argument) for side, argument in options.sides.items()]
     exports = [spec for spec in specs if isinstance(spec, ServiceConfig)]
     eas_body = options.eas_body or next((export.policy.eas_body for export in exports), "tensorflow")
     services = [spec.name if isinstance(spec, ServiceConfig) else spec.service for spec in specs]
@@ -92,17 +95,13 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         console.warn(f"no other request can share a batch with {alone[0].name}; add one to check batching")
     findings = Findings(Tolerance(options.rtol, options.atol))
     with contextlib.ExitStack() as stack:
-        opened: list[Predictor] = []
-        for side, spec, other in zip(_SIDES, specs, reversed(specs), strict=True):
-            if isinstance(spec, ServiceConfig):
-                opened.append(stack.enter_context(open_export(spec, other)))
-            else:
-                client = stack.enter_context(_open_client(options, side, eas_body))
-                opened.append(RemoteSide(side, client, spec, other, eas_body, credentials.token_advice(side)))
-        orders = (one.tensor_order() for one in opened if BODIES[eas_body].by_position)
-        order = next(filter(None, orders), None)  # If neither side knows the names, both keep their positions.
-        old_call, new_call = (spec.call if isinstance(spec, CallTarget) else PREDICT for spec in specs)
-        old, new = Side(opened[0], order, new_call), Side(opened[1], order, old_call)
+        old, new = (
+            stack.enter_context(_open_side(options, name, spec, other, eas_body))
+            for name, spec, other in zip(options.sides, specs, reversed(specs), strict=True)
+        )
+        if BODIES[eas_body].by_position:  # If neither side knows the names, both keep their positions.
+            old.order = new.order = old.tensor_order() or new.tensor_order()
+        new.other_call, old.other_call = (spec.call if isinstance(spec, CallTarget) else PREDICT for spec in specs)
         bar = stack.enter_context(tqdm(total=len(schedule), unit=" calls", leave=False, disable=None))
         for call in call_both(old, new, schedule, bar.update):
             findings.add(*call)
@@ -114,7 +113,40 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 
 
-def _open_client(options: CompareOptions, side: str, eas_body: str) -> Client:
-    """It converts nothing, so that a request with the wrong types reaches both sides unchanged."""
-    url, caller = options.sides[side], options.old_credentials if side == "old" else options.new_credentials
-    return caller.open_client(url, side, timeout=options.timeout, eas_body=eas_body, convert=False, retries=_RETRIES)
+def _parse_side(name: str, text: str) -> _Spec:
+    """Reads the argument OLD or NEW, without calling or loading anything."""
+    # What looks like a URL without its scheme gets the error that lists the valid forms.
+    if locations.is_url(text.strip()) or (not os.path.exists(text) and (":" in text or "/api/predict/" in text)):
+        try:
+            return parse_url(text).target
+        except ValueError as error:
+            raise UserError(f"{name.upper()}: {error}") from None
+    require_extra(
+        "onnx" if text.lower().endswith(".onnx") else "tensorflow", "running an export", "tritonclient", "yaml"
+    )
+    from model_repository_tools.sources.arguments import read_arguments
+
+    services, faults = read_arguments([text])
+    if faults:
+        raise faults[0]
+    if len(services) != 1:
+        raise UserError(f"{name.upper()}: {text} lists {len(services)} services; name one export")
+    return services[0]
+
+
+@contextlib.contextmanager
+def _open_side(options: CompareOptions, name: str, spec: _Spec, other: _Spec, eas_body: str) -> Iterator[Side]:
+    other_protocol = other.protocol if isinstance(other, CallTarget) else ""
+    if isinstance(spec, CallTarget):
+        caller = options.old_credentials if name == "old" else options.new_credentials
+        # The client converts nothing, so that a request with the wrong types reaches both sides unchanged.
+        settings = {"timeout": options.timeout, "eas_body": eas_body, "convert": False, "retries": _RETRIES}
+        with caller.open_client(options.sides[name], name, **settings) as client:
+            yield RemoteSide(name, client, spec, other_protocol, eas_body, credentials.token_advice(name))
+        return
+    from tritongate.compare.local import open_local  # The base install cannot import it.
+
+    if other_protocol == TF_SERVING:  # It always uses this signature for a request that names none.
+        spec = dataclasses.replace(spec, default_signature=DEFAULT_SIGNATURE)
+    with open_local(spec) as side:
+        yield side

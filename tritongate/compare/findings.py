@@ -1,18 +1,18 @@
 """Accumulates statistics on both sides' answers, and derives the verdict."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from tritongate.compare.interface import Side
 from tritongate.compare.requests import Request
+from tritongate.compare.side import Side
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind
 from tritongate_core.compare.differences import Difference, Tolerance
 from tritongate_core.compare.verdict import (
     UNCOMPARED,
-    Evidence,
     History,
     PartJudgement,
     Verdict,
+    is_only_nan,
     judge_parts,
     outcome,
     overall,
@@ -46,25 +46,21 @@ class ErrorGroup:
 @dataclass
 class SideStats:
     calls: int = 0
-    answered: bool = False
     found: bool = False
     """Whether the service is known to exist."""
     seconds: list[float] = field(default_factory=list)
-    calls_alone: int = 0
-    """How many calls got no answer under load, and were repeated one at a time."""
-    load_error: str = ""
-    """The error of the first such call."""
+    """The latency of each call that was answered with values."""
+    load_errors: list[str] = field(default_factory=list)
+    """One for each call that got no answer under load, and was repeated alone."""
 
     def add(self, answer: Answer) -> None:
         kinds = {part.kind if isinstance(part, CallFailure) else None for part in answer.parts}
         self.calls += 1
-        self.answered |= None in kinds
         self.found |= not kinds <= {FailureKind.NOT_FOUND, *UNCOMPARED}
-        if None in kinds and answer.seconds is not None:
+        if None in kinds:
             self.seconds.append(answer.seconds)
         if answer.failure_under_load:
-            self.calls_alone += 1
-            self.load_error = self.load_error or answer.failure_under_load.text
+            self.load_errors.append(answer.failure_under_load.text)
 
 
 class Findings:
@@ -73,7 +69,7 @@ class Findings:
         self.outputs: dict[tuple[str, str], OutputStats] = {}
         self.errors: dict[tuple[str, str], ErrorGroup] = {}
         self.sides = {"old": SideStats(), "new": SideStats()}
-        self.evidence = Evidence()
+        self.evidence: Counter[str] = Counter()
         self.agreeing: set[Request] = set()
         self.differing: set[Request] = set()
         """A request is in both sets if only some of its calls differed."""
@@ -141,7 +137,7 @@ class Findings:
                 return
 
     def _add_outputs(self, request: Request, name: str, part: PartJudgement) -> None:
-        self.evidence += part.evidence
+        self.evidence.update(part.evidence)
         for key, difference in part.differences.items():
             output = self.outputs.setdefault((request.sample.signature, key), OutputStats(difference, name))
             if difference.severity > output.worst.severity:
@@ -156,7 +152,7 @@ class Findings:
             advice = "if it keeps state instead, or OLD batches it wrongly, give --concurrency 1"
             return Verdict.INCONCLUSIVE, f"the model is random: {self._randomness}; {advice}"
         reached = all(stats.found for stats in self.sides.values())
-        if self.differing and reached and any(stats.answered for stats in self.sides.values()):
+        if self.differing and reached and any(stats.seconds for stats in self.sides.values()):
             return Verdict.DIFFERENT, self._what_differs()
         if reason := self._why_inconclusive():
             return Verdict.INCONCLUSIVE, reason
@@ -168,13 +164,13 @@ class Findings:
         if failed := len(self.agreeing - answered):
             reason += f", and only errors to {failed} more"
         return ". ".join(
-            [reason, *(self._describe_load_failure(side) for side, stats in self.sides.items() if stats.calls_alone)]
+            [reason, *(self._describe_load_failure(side) for side, stats in self.sides.items() if stats.load_errors)]
         )
 
     def _describe_load_failure(self, side: str) -> str:
         stats = self.sides[side]
-        share = f"{stats.calls_alone} of {stats.calls}"
-        return f"{side.upper()} failed under load, so {share} calls went alone: {stats.load_error}"
+        share = f"{len(stats.load_errors)} of {stats.calls}"
+        return f"{side.upper()} failed under load, so {share} calls went alone: {stats.load_errors[0]}"
 
     def _what_differs(self) -> str:
         names = sorted({name for (_, name), output in self.outputs.items() if output.differing})
@@ -196,13 +192,11 @@ class Findings:
             return f"no such service, version or method at {' or '.join(missing)}; check the URL"
         if not self.outputs:
             return "no request was answered by both sides; check that the requests fit the service, and --signature"
-        if not self.evidence.values:
+        if not self.evidence["values"]:
             return "every output was empty; add requests whose answers hold values"
-        if self.evidence.is_only_nan:
+        if is_only_nan(self.evidence):
             return "both sides gave only NaN; add requests whose answers hold numbers"
-        if (
-            self.sides["new"].calls_alone > self.sides["new"].calls / 2
-        ):  # For example, if every batch crashes the model.
+        if len(self.sides["new"].load_errors) > self.sides["new"].calls / 2:  # As when each batch crashes the model.
             return f"batching was hardly checked. {self._describe_load_failure('new')}"
         return None
 

@@ -16,7 +16,7 @@ from model_repository_tools.sources.exports import Export, fetch_source
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Description, InputError, TensorInfo
 from tritongate.client.inputs import to_tensors
-from tritongate.compare.interface import TensorOrder
+from tritongate.compare.side import Side, TensorOrder
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, with_bytes
 from tritongate_core.errors import UserError, quote, quote_all
 from tritongate_core.request_files import Sample
@@ -33,11 +33,7 @@ class ServableError(UserError):
     """The source is a servable, which cannot run as an export does."""
 
 
-class LocalSide:
-    remote = False
-    in_cutover = False
-    takes_positions = False
-
+class LocalSide(Side):
     def __init__(self, child: FrameworkProcess, service: ServiceConfig) -> None:
         self._child = child
         self._location = locations.redacted(service.location)
@@ -45,7 +41,7 @@ class LocalSide:
     def tensor_order(self) -> TensorOrder | None:
         return self._child.call(_tensor_order)
 
-    def answer(self, sample: Sample) -> Answer:
+    def call(self, sample: Sample) -> Answer:
         try:
             return self._child.call(_answer, sample)
         except UserError as error:

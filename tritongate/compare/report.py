@@ -43,7 +43,7 @@ def _side(side: str, stats: SideStats) -> dict[str, Any]:
     if stats.seconds:
         figures = np.percentile(stats.seconds, (50, 95, 100)) * 1000
         latency = dict(zip(("median", "p95", "max"), figures.round(3).tolist(), strict=True))
-    return {"side": side, "calls": stats.calls, "latency_ms": latency, "calls_alone": stats.calls_alone}
+    return {"side": side, "calls": stats.calls, "latency_ms": latency, "calls_alone": len(stats.load_errors)}
 
 
 def _output(signature: str, name: str, output: OutputStats) -> dict[str, Any]:

@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.compare.interface import Side
 from tritongate.compare.requests import Request
+from tritongate.compare.side import Side
 from tritongate_core.compare.answers import Answer
 from tritongate_core.errors import CallError
 from tritongate_core.tensor import Tensor, to_array

@@ -10,7 +10,6 @@ import numpy as np
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.client import Client, ClientError
 from tritongate.client.calls import PreparedCall
-from tritongate.compare.interface import Side
 from tritongate.compare.local import ServableError, open_local
 from tritongate.compare.requests import Request
 from tritongate_core.compare.answers import Answer, CallFailure
@@ -52,9 +51,8 @@ class Workload:
         self._takes_positions = protocol == "eas" and BODIES[service.policy.eas_body].by_position
         try:
             with open_local(service) as export:
-                self._order = export.tensor_order()
-                side = Side(export, self._order, "predict")
-                self._expected = self._ask(lambda request: side.answer(request.sample))
+                self._order = export.order = export.tensor_order()
+                self._expected = self._ask(lambda request: export.answer(request.sample))
         except ServableError:  # It runs only in a server, so its answers under load are checked against its lone ones.
             self._route, self._order, self._expected = _SERVABLE_ROUTE, None, {}
 
@@ -73,7 +71,8 @@ class Workload:
                 try:
                     expected = self._expected or self._ask(lambda one: client.send(self._prepare(client, one)))
                     self._cases = [_Case(one, self._prepare(client, one), expected[one]) for one in expected]
-                    self._check_alone(client)
+                    for case in self._cases:
+                        self._check(case, client.send(case.call))
                 except (ClientError, ValueError) as error:
                     raise UserError(f"the requests cannot be sent to {path}: {error}") from None
         head = "POST {} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {}\r\nContent-Length: {}\r\n\r\n"
@@ -87,10 +86,6 @@ class Workload:
                 self._check(self._cases[number], self._cases[number].call.read(reply))
             except (ClientError, ValueError) as error:
                 raise UserError(f"{self._cases[number].request.name} got a wrong answer: {error}") from None
-
-    def _check_alone(self, client: Client) -> None:
-        for case in self._cases:
-            self._check(case, client.send(case.call))
 
     def _check(self, case: _Case, answer: Answer) -> None:
         if self._repeats and (difference := self._difference(case.request, case.expected, answer)):

@@ -53,8 +53,7 @@ Outputs = Mapping[str, NDArray[Any]]
 class Answer:
     parts: Sequence[Outputs | CallFailure]
     """One part, or for a servable one part per instance."""
-    seconds: float | None = None
-    """None if it was not measured."""
+    seconds: float = 0
     failure_under_load: CallFailure | None = None
     """If the call was repeated alone, why its first, concurrent attempt got no answer."""
     notation: Notation = Notation.TYPED

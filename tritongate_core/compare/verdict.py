@@ -1,8 +1,8 @@
 """Decides whether OLD and NEW gave the same answer to one request."""
 
 import enum
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -36,30 +36,14 @@ class Judgement(NamedTuple):
     """Why the verdict is not EQUAL. It holds no value and no server's text, so it may be logged."""
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """How many values were compared."""
-
-    values: int = 0
-    floats: int = 0
-    nans: int = 0
-
-    def __add__(self, other: "Evidence") -> "Evidence":
-        return Evidence(self.values + other.values, self.floats + other.floats, self.nans + other.nans)
-
-    @property
-    def is_only_nan(self) -> bool:
-        """A model that computes only NaN shows nothing of its weights, nor do the classes that it picks from them."""
-        return 0 < self.floats == self.nans
-
-
 class PartJudgement(NamedTuple):
     verdict: Verdict
     failures: tuple[CallFailure | None, CallFailure | None]
     """That of OLD, and that of NEW."""
     differences: Mapping[str, Difference]
     """For every output, even an equal one. Empty if either side failed."""
-    evidence: Evidence = Evidence()
+    evidence: Mapping[str, int] = {}
+    """How many "values" were compared, and how many of them were "floats" and "nans"."""
 
 
 def judge(old: Answer, new: Answer, tolerance: Tolerance, history: History | None = None) -> Judgement:
@@ -74,9 +58,14 @@ def judge(old: Answer, new: Answer, tolerance: Tolerance, history: History | Non
         return Judgement(Verdict.INCONCLUSIVE, reason=_outcomes(parts))
     if verdict is not Verdict.EQUAL:
         return Judgement(verdict, output, difference, _outcomes(part for part in parts if part.verdict is verdict))
-    if sum((part.evidence for part in parts), Evidence()).is_only_nan:
+    if is_only_nan(sum((Counter(part.evidence) for part in parts), Counter())):
         return Judgement(Verdict.INCONCLUSIVE, reason="both sides gave only NaN")
     return Judgement(verdict, output, difference)
+
+
+def is_only_nan(evidence: Counter[str]) -> bool:
+    """A model that computes only NaN shows nothing of its weights, nor do the classes that it picks from them."""
+    return 0 < evidence["floats"] == evidence["nans"]
 
 
 def _outcomes(parts: Iterable[PartJudgement]) -> str:
@@ -146,7 +135,7 @@ def _judge_part(
         for name in sorted({*old, *new})
     }
     floats = [old[name] for name in _float_outputs(old, new)]
-    evidence = Evidence(
+    evidence = Counter(
         values=sum(array.size for array in old.values()),
         floats=sum(array.size for array in floats),
         nans=sum(np.count_nonzero(np.isnan(array)) for array in floats),
