@@ -239,14 +239,14 @@ class ModelBatcher:
             inputs, rows = await merging.merge_inputs(signature, parts), sum([part.rows for part in parts])
             # A call can belong to only one trace.
             size, trace = size_of(inputs), max([part.context.trace for part in parts], key=_trace_rank)
-        waited, sent = self._loop.time() - first.arrived, time.perf_counter()
+        self._counts.observe(declared.MERGED, self.version, len(parts))
+        self._counts.observe(declared.QUEUE_SECONDS, self.version, self._loop.time() - first.arrived)
+        sent = time.perf_counter()
         try:
             result = await infer(
                 self._pool, signature, inputs, size, first.outputs, rows, first.undeclared_shapes, trace, first.pin
             )
         finally:
-            self._counts.observe(declared.MERGED, self.version, len(parts))
-            self._counts.observe(declared.QUEUE_SECONDS, self.version, waited)
             self._counts.observe(declared.TRITON_SECONDS, self.version, time.perf_counter() - sent)
         self._policy.observe(result.seconds, result.concurrency)
         if first.cost:

@@ -227,18 +227,18 @@ def test_a_graph_keeps_its_state_when_a_setting_that_only_the_gateway_reads_is_e
     assert client.predict("counter", one, "add")["total"] == total + 1
 
 
-def test_a_short_call_passes_a_long_one(server, triton):
+def test_a_short_call_passes_a_long_one(server):
     def call(steps):
         return client.predict("slow", {"x": np.float32([steps]), "steps": np.array(steps)})["y"].tolist()
 
-    def pings_and_calls():
-        return commands.statistics(triton.port, "slow.1").execution_count
+    def calls():
+        return metrics.metric(client, "tritongate_merged_requests_count", service="slow")
 
     client = server.client()
     assert call(1) == [1]
     with ThreadPoolExecutor(1) as pool:
-        before, long = pings_and_calls(), pool.submit(call, 5000)
-        commands.wait_for(lambda: pings_and_calls() > before)
+        long = pool.submit(call, 5000)
+        commands.wait_for(lambda: calls() == 2)
         assert [call(steps) for steps in (1, 2, 3)] == [[1], [2], [3]] and not long.done()
         assert long.result() == [5000]
 
