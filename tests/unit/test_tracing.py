@@ -20,6 +20,12 @@ TRACE, CALLER = "ab" * 16, "cd" * 8
 PARENT = {b"traceparent": f"00-{TRACE}-{CALLER}-01".encode()}
 
 
+@pytest.fixture(autouse=True)
+def patient_close(monkeypatch):
+    """No exporter's thread may outlive its test."""
+    monkeypatch.setattr("gateway.server.tracing._FLUSH_SECONDS", 60)
+
+
 @pytest.fixture
 def spans(monkeypatch):
     """What a collector has received. A gateway sends its last spans when it closes."""
@@ -35,7 +41,6 @@ def spans(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Collector) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr("gateway.server.tracing._FLUSH_SECONDS", 60)
         yield received
         server.shutdown()
 
@@ -114,9 +119,8 @@ def test_a_collector_that_never_answers_or_a_wrong_setting_costs_no_request(tmp_
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         settings = {"EXPORTER_OTLP_PROTOCOL": protocol, "BSP_MAX_QUEUE_SIZE": "8", "BSP_MAX_EXPORT_BATCH_SIZE": "4"}
-        for name, value in settings.items():
+        for name, value in {**settings, "EXPORTER_OTLP_TIMEOUT": "0.2"}.items():
             monkeypatch.setenv(f"OTEL_{name}", value)
-        monkeypatch.setattr("gateway.server.tracing._FLUSH_SECONDS", 0.1)
         run(tmp_path, steps)
 
 
