@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from gateway.cutover.evidence import Evidence
+from gateway.cutover.old_server import MAX_COMPARED_BYTES
 from gateway.cutover.plan import Split
 from gateway.cutover.sides import Side
 from gateway.dispatch.budget import Claim
@@ -29,7 +30,6 @@ from tritongate_core.request_files.recording import RecordedRequest
 
 _log = logging.getLogger(__name__)
 
-MAX_COMPARED_BYTES = 16 << 20
 _MAX_PER_SERVICE, _MAX_TASKS = 16, 256
 _NO_EVIDENCE = (401, 403, 429, 499)
 """A caller who was refused on purpose, or has left, must not make the other side run its call."""
@@ -92,7 +92,7 @@ class Comparisons:
             claim.release()
 
     async def _compare(self, call: Call, split: Split, old: Party, new: Party, claim: Claim) -> Verdict | None:
-        theirs, ours = [reply or await side.copy(call, MAX_COMPARED_BYTES) for side, reply in (old, new)]
+        theirs, ours = [reply or await side.answer(call, for_caller=False) for side, reply in (old, new)]
         size, is_json = len(theirs.body) + len(ours.body), ours.content_type == JSON
         if reason := _why_not_comparable(call, [theirs, ours]):
             judgement = _inconclusive(reason)

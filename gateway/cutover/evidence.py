@@ -41,7 +41,7 @@ class Evidence:
         counts = self._counts
         newest = defaultdict(list)
         for name, (service, *_) in sorted(self._catalog.services.items()):
-            for listed in plan.entries_for(name, service.policy.group):
+            for listed in plan.entries_for(name, service.policy):
                 newest[listed].append(service.build)
         for listed in plan.services:
             build = "+".join(newest[listed])

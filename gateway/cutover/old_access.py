@@ -91,11 +91,8 @@ class OldAccess:
         is_real = call.is_repeatable
         body = call.exchange.kept_body if is_real else call.protocol.empty_request(call)
         try:
-            with contextlib.suppress(CallError), call.exchange.context.fork(for_caller=False) as context:
-                context.reserve(len(body))
-                reply = await self._relay.ask(server, call, context, LARGE_BYTES, anonymous=body)
-                if reply.rest:
-                    await reply.rest.close()
+            with contextlib.suppress(CallError):
+                reply = await self._relay.ask(server, call, for_caller=False, anonymous=body)
                 is_open = _is_answer(call, reply) if is_real else reply.outcome in (200, 400)
                 if is_open or reply.outcome in _REFUSALS:
                     self._note(route, call, is_open=is_open)

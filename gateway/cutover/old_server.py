@@ -32,6 +32,8 @@ _log = logging.getLogger(__name__)
 _Watch = Callable[[], AbstractAsyncContextManager[None]]
 _Body = bytes | AsyncIterator[bytes]
 
+MAX_COMPARED_BYTES = 16 << 20
+
 _VIA = "tritongate-via"
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade", "expect", "host", SIDE_HEADER)
@@ -45,6 +47,8 @@ _NO_CREDENTIAL = frozenset(
 _FAILURES = (OSError, RuntimeError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 _NO_ANSWER = "no healthy upstream: the old server did not answer; try again later"
 _NOT_CANONICAL = re.compile(r"\\|/\.\.?(/|$)")
+_READ_AHEAD_BYTES = 256 << 10
+"""A reply up to this size is read whole, so that a call whose connection breaks can be sent again."""
 _SHORT_REPLY_BYTES, _BUFFERED_BYTES = 64 << 10, 3 << 20
 """While a longer reply passes through, the HTTP client and the listener buffer up to the second figure of it."""
 _ROOM_POLL_SECONDS, _ROOM_WAIT_SECONDS = 0.25, 30
@@ -75,29 +79,31 @@ class Relay:
             return False
         return url in self._next_try
 
-    async def ask(
-        self, server: OldServer, call: Call, context: RequestContext, read_ahead: int, anonymous: bytes | None = None
-    ) -> Reply:
-        """The reply has `rest` if its body is past `read_ahead` bytes, or is long while half the budget is in use.
+    async def ask(self, server: OldServer, call: Call, *, for_caller: bool, anonymous: bytes | None = None) -> Reply:
+        """The reply has `rest` if its body is too long to keep. Only a caller's can be read on. Raises CallError.
 
         `anonymous` is a body to send in place of the call's own, without anything that could be a credential.
-        The call has no deadline of ours: it lasts for as long as the caller waits. Raises CallError.
+        A caller's call has no deadline of ours: it lasts for as long as the caller waits.
         """
         exchange, is_grpc = call.exchange, grpc_framing.is_grpc(call.exchange)
         url = _url_for(server, exchange)
         transport = self._connections.for_caller(server, str(exchange.scope.get("client")), is_grpc=is_grpc)
+        limit = MAX_COMPARED_BYTES if call.is_compared else _READ_AHEAD_BYTES if exchange.body_complete else 0
         body = await _request_body(call) if anonymous is None else anonymous
+        context = exchange.context if for_caller else exchange.context.fork(for_caller=False)
         context.deadline = math.inf
-        watch = partial(self._watching, url, exchange if context is exchange.context else None)
+        watch, is_passed_on = partial(self._watching, url, exchange if for_caller else None), False
         async with watch():
             response = await transport.execute(self._request(url, exchange, body, anonymous=anonymous is not None))
             self._next_try.pop(url, None)
-            rest = _ReplyBody(response, context, watch, waits=context is exchange.context)
+            rest = _ReplyBody(response, context, watch, waits=for_caller)
             try:
-                head = await rest.read_ahead(read_ahead)
-            except BaseException:
-                await rest.close()
-                raise
+                head, is_passed_on = await rest.read_ahead(limit), for_caller
+            finally:
+                if not for_caller:
+                    context.release()
+                if not is_passed_on:
+                    await rest.close()
         # gRPC sends an error that has no message as headers alone.
         has_trailers = is_grpc and response.status == 200 and "grpc-status" not in response.headers
         trailers = rest.trailers if has_trailers else None

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tritongate_core.manifest import Policy
+
 
 @dataclass(frozen=True)
 class OldServer:
@@ -55,10 +57,10 @@ class CutoverPlan:
         """The old server of the service with this name in the file, or of those that are not listed."""
         return self.services[listed].old if listed in self.services else self.old
 
-    def entries_for(self, service: str, group: str | None) -> set[str]:
-        """The listed names by which calls reach a service of ours: its own, its EAS container's and its group's."""
-        names = {service, service.partition("/")[0], *((group, f"{group}.{service}") if group else ())}
-        return names & self.services.keys()
+    def entries_for(self, service: str, policy: Policy) -> set[str]:
+        """The listed names by which calls reach a service of ours: its own, its container's, model's and group's."""
+        names = {service, service.partition("/")[0], policy.model_name, policy.group, f"{policy.group}.{service}"}
+        return {name for name in names if name and name in self.services}
 
     @property
     def digest(self) -> str:

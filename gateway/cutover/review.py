@@ -5,19 +5,30 @@ its old server while it has one.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gateway.cutover.plan import CutoverPlan, Split
 from gateway.cutover.traffic import Cutover
 from gateway.dispatch.admission import TokenChecker
 from gateway.dispatch.catalog import Catalog
 from gateway.metrics import declared
-from gateway.metrics.counts import Counts, Totals, read_totals
-from tritongate_core.errors import quote
+from gateway.metrics.counts import Counts, Labels, read_totals
+from tritongate_core.errors import nearest_name, quote
+from tritongate_core.manifest import Policy
 
 _log = logging.getLogger(__name__)
 
-_SHARED = (declared.OLD_ACCESS, declared.LAST_ANSWER, declared.COMPARED, declared.SERVICE_READY, declared.CONFIGURED)
+_Entries = Mapping[str, set[str]]
+"""Each service of ours, with the names under which the file lists it."""
+
+_SHARED = (
+    declared.CUTOVER_NOTES,
+    declared.OLD_ACCESS,
+    declared.LAST_ANSWER,
+    declared.COMPARED,
+    declared.SERVICE_READY,
+    declared.CONFIGURED,
+)
 _ACCESS_REMEDY = "give the gateway its token, or set `open: true` in the cut-over file if anyone may call it"
 _GUARDED = f"its old server wants a token, and the gateway has none for it; {_ACCESS_REMEDY}"
 _UNKNOWN = f"its old server has not yet answered a call that had no token; {_ACCESS_REMEDY}"
@@ -32,6 +43,7 @@ class Review:
         self._cutover = cutover
         self._catalog = catalog
         self._counts = counts
+        self._logged: set[Labels] = set()
 
     def report(self, tokens: TokenChecker) -> None:
         counts, plan = self._counts, self._cutover.plan or CutoverPlan(None, {})
@@ -40,17 +52,27 @@ class Review:
             for labels, cells in totals[metric].items():
                 counts.merge(metric, labels, cells)
         self._cutover.comparisons.evidence.of_all_workers = totals[declared.COMPARED]
-        notes = {(text,): 1 for text in self._notes(plan, tokens)}
-        for (text,) in notes.keys() - counts.rows[declared.CUTOVER_NOTES].keys():
+        served = self._catalog.services
+        ours = {
+            name: plan.entries_for(name, served[name][0].policy if name in served else Policy())
+            for name in {*served, *(str(name) for (name,) in totals[declared.SERVICE_READY])}
+        }
+        notes = {(text,): 1 for text in self._notes(plan, ours, tokens)}
+        self._logged.update(totals[declared.CUTOVER_NOTES])  # Another worker may have been first.
+        for (text,) in notes.keys() - self._logged:
             _log.warning("%s", text)
         counts.set(declared.CUTOVER_NOTES, notes)
-        counts.set(declared.OBSTACLES, dict.fromkeys(self._obstacles(plan, tokens, totals), 1))
+        counts.set(declared.OBSTACLES, dict.fromkeys(self._obstacles(plan, ours, tokens), 1))
         counts.set(declared.REVIEWED, {(plan.digest if self._catalog.ready else "",): 1})
 
-    def _notes(self, plan: CutoverPlan, tokens: TokenChecker) -> Iterator[str]:
+    def _notes(self, plan: CutoverPlan, ours: _Entries, tokens: TokenChecker) -> Iterator[str]:
         cutover, servers = self._cutover, filter(None, map(plan.server_for, ("", *plan.services)))
         if any(cutover.has_direct_clients or ".pai-eas." in server.url for server in servers):
             yield _DIRECT
+        for name in plan.services.keys() - set().union(*ours.values()) if self._catalog.ready else ():
+            match = nearest_name(name, ours)
+            remedy = f"did you mean {quote(match)}?" if match else "check the name, or add the service"
+            yield f"the cut-over file lists {quote(name)}, which is no service of ours; {remedy}"
         for name, split in plan.services.items():
             versions = self._catalog.services.get(name, [])
             earlier = [one for one in versions if one.version == split.old_version]
@@ -64,12 +86,9 @@ class Review:
                 if is_open is False or (is_open is None and name in cutover.access.probed_in_vain):
                     yield f"{quote(name)} stays with the old side, because {_UNKNOWN if is_open is None else _GUARDED}"
 
-    def _obstacles(self, plan: CutoverPlan, tokens: TokenChecker, totals: Totals) -> Iterator[tuple[str, str, str]]:
+    def _obstacles(self, plan: CutoverPlan, ours: _Entries, tokens: TokenChecker) -> Iterator[tuple[str, str, str]]:
         """Each is a service of ours, its name in the file, and the cause."""
-        served = self._catalog.services
-        for name in {*served, *(str(name) for (name,) in totals[declared.SERVICE_READY])}:
-            group = served[name][0].policy.group if name in served else None
-            entries = plan.entries_for(name, group)
+        for name, entries in ours.items():
             if plan.old and not entries:
                 yield name, "", "it is not listed; list it, and turn its dial to 100"
             elif plan.old and name in self._cutover.passed_on:

@@ -12,11 +12,11 @@ import random
 import time
 from collections import defaultdict
 
-from gateway.cutover.comparisons import MAX_COMPARED_BYTES, Comparisons
+from gateway.cutover.comparisons import Comparisons
 from gateway.cutover.old_access import OldAccess
 from gateway.cutover.old_server import Relay
 from gateway.cutover.plan import CutoverPlan, Split
-from gateway.cutover.sides import OldServerSide, OldSide, OurModels, Side
+from gateway.cutover.sides import OldServerSide, OurModels, Side
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts
 from gateway.protocols import eas
@@ -29,8 +29,6 @@ from tritongate_core import errors
 _FINAL = (200, INSTANCE_FAILED, 401, 429, 499)
 """With these statuses we have answered a caller, refused it on purpose, or lost it."""
 _BAD_REQUEST = (400, 413)
-_READ_AHEAD_BYTES = 256 << 10
-"""An old reply up to this size is read whole, so that a call whose connection breaks can be sent again."""
 _USUAL_FALLBACK_STATUSES = (404, 408, 450, 500, 503)
 _MIN_PATIENCE_SECONDS, _PATIENCE_FACTOR = 1.0, 2
 _SLOWEST_TIME_DECAY = 0.999  # With each answer, so that one slow call is forgotten after some thousands.
@@ -86,9 +84,7 @@ class Cutover:
         if (split := plan.services.get(call.listed)) and call.ref and (call.action or not server):
             reply = await self._share(call, split, old)
         else:
-            if context.timeline:
-                context.timeline.enter("old")
-            reply = await old.answer(call, _READ_AHEAD_BYTES if call.exchange.body_complete else 0)
+            reply = await old.answer(call)
             reply.side = "old"
             if context.is_bound and call.action and reply.outcome == 200:
                 self.passed_on.add(context.service.name)
@@ -109,11 +105,11 @@ class Cutover:
                 return dataclasses.replace(self._models, is_old_side=True)
         return None
 
-    async def _share(self, call: Call, split: Split, old: OldSide) -> Reply:
+    async def _share(self, call: Call, split: Split, old: Side) -> Reply:
         """Turn the dial, let each side stand in for the other, and hand on what is to be compared."""
         call.runs_model &= bool(await call.body())  # On EAS, an empty body asks for the service's description.
         call.exchange.context.deadline = math.inf
-        compare = call.runs_model and random.random() * 100 < split.compare_percent
+        call.is_compared = call.runs_model and random.random() * 100 < split.compare_percent
         if call.exchange.context.is_bound:
             (self._stateful.add if call.is_stateful else self._stateful.discard)(call.listed)
         ours = late = theirs = None
@@ -124,9 +120,7 @@ class Cutover:
         if ours and not self._falls_back(call, ours):
             reply = ours
         else:
-            if timeline := call.exchange.context.timeline:
-                timeline.enter("old")
-            reply = theirs = await self._timed(call, old, MAX_COMPARED_BYTES if compare else _READ_AHEAD_BYTES)
+            reply = theirs = await self._timed(call, old)
             if ours:
                 self._counts.increase(declared.FALLBACKS, (call.listed, ours.outcome))
                 theirs.error = theirs.error or f"our side failed with {ours.outcome}: {ours.error}"
@@ -137,7 +131,7 @@ class Cutover:
         reply.side = "old" if reply is theirs else "new"
         if split.new_percent == 100 and call.runs_model and reply.outcome == 200:
             self._counts.merge(declared.LAST_ANSWER, (call.listed,), [time.time(), reply.side])
-        if compare:
+        if call.is_compared:
             self.comparisons.start(call, split, (old, theirs), (self._models, ours))
         return reply
 
@@ -158,7 +152,7 @@ class Cutover:
                 return refuse(call, limit.refusal(call.listed)), None
         least = min(_MIN_PATIENCE_SECONDS, context.client_timeout / 2)
         patience = (split.fallback_after_ms or 0) / 1000 or max(least, _PATIENCE_FACTOR * self._slowest[call.listed])
-        task = asyncio.create_task(self._timed(call, self._models, 0))
+        task = asyncio.create_task(self._timed(call, self._models))
         await asyncio.wait([task], timeout=patience)
         if task.done() or not call.is_repeatable:
             return await task, None
@@ -172,19 +166,19 @@ class Cutover:
             return False
         return call.is_repeatable or not ours.may_have_run
 
-    async def _take_over(self, call: Call, split: Split, old: OldSide) -> Reply | None:
+    async def _take_over(self, call: Call, split: Split, old: Side) -> Reply | None:
         """Answer a call of the old side's share, which it cannot, if our side has earned that."""
         context, evidence = call.exchange.context, self.comparisons.evidence
         has_agreed = context.is_bound and evidence.has_only_agreed(call.listed, context.service)
         if not (has_agreed and split.take_over and split.new_percent > 0 and await old.admits(call)):
             return None
         self._counts.increase(declared.TAKEOVERS, (call.listed,))
-        return await self._models.answer(call, 0)
+        return await self._models.answer(call)
 
-    async def _timed(self, call: Call, side: Side, read_ahead: int) -> Reply:
+    async def _timed(self, call: Call, side: Side) -> Reply:
         """The time ends when the side has answered, so a caller who reads slowly does not lengthen it."""
         asked = time.perf_counter()
-        reply = await side.answer(call, read_ahead)
+        reply = await side.answer(call)
         if reply.outcome == 200:
             faded = self._slowest[call.listed] * _SLOWEST_TIME_DECAY
             self._slowest[call.listed] = max(time.perf_counter() - asked, faded)

@@ -56,6 +56,7 @@ class Call:
     listed: str = ""
     """Its service's name in the cut-over file."""
     has_old_server: bool = False
+    is_compared: bool = False
     old_version: Service | None = None
     """In a canary, the version that may answer in place of the newest."""
     is_rate_counted: bool = False

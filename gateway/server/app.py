@@ -124,7 +124,8 @@ class App:
     async def _keep_reviewing_cutover(self) -> None:
         while self._settings.cutover:
             await asyncio.sleep(_REVIEW_SECONDS)
-            self._review.report(self._admission.tokens)
+            with contextlib.suppress(OSError):
+                self._review.report(self._admission.tokens)
 
     async def _keep_reloading_settings(self) -> None:
         """The supervisor rotates tokens, and opens each service at start-up, by saving the settings again."""

@@ -48,11 +48,17 @@ HEAD = """(string[n] inputs) => (float[n, 2] scores) <int64[1] two = {{2}}, floa
 def write_side(folder, changed_factor):
     """On both sides, everything triples, except that on ours the services named `changed...` have another weight."""
     (folder / "tokens").write_text(f"signed: {TOKEN}\n")
+    # Its calls are repeated on the old side when a test kills our Triton.
+    servable = {
+        "source": str(servables.write_servable(folder / "servable", SERVABLE.format(factor=3))),
+        "idempotent": True,
+    }
+    (folder / "services.yaml").write_text(yaml.safe_dump({"services": [servable]}))
     return [
         *(f"{name}={models.times(folder / f'{name}.onnx', 3)}" for name in ("signed", "open")),
         f"changed={models.times(folder / 'changed.onnx', changed_factor)}",
         f"changed_head={models.write_onnx(folder / 'head.onnx', HEAD.format(factor=changed_factor))}",
-        servables.write_servable(folder / "servable", SERVABLE.format(factor=3)),
+        folder / "services.yaml",
         servables.write_servable(folder / "changed_servable", SERVABLE.format(factor=changed_factor)),
         *("--token-file", folder / "tokens"),
     ]

@@ -412,3 +412,15 @@ def test_a_stateful_graph_that_has_moved_is_never_answered_from_the_old_side_s_s
         assert (statuses, old.requests) == ([503, 450, 503], [])
 
     scenario(steps, {"counter": (100, 0)})
+
+
+def test_a_listed_name_that_is_no_service_of_ours_is_pointed_out_once(scenario, caplog):
+    async def steps(gateway, _old):
+        await wait_for_note(gateway, "zzz")
+        await asyncio.sleep(0.6)
+
+    scenario(steps, dict.fromkeys(("plian", "group.member", "group", "team", "zzz"), (0, 0)))
+    assert sorted(message.rpartition("; ")[2] for message in caplog.messages) == [
+        "check the name, or add the service",
+        "did you mean 'plain'?",
+    ]

@@ -9,6 +9,7 @@ from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from gateway.server.settings import WorkerSettings
 from tests.support.settings import worker_settings
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
+from tritongate.supervisor.gateway.finishing import PlanInForce
 from tritongate_core.errors import UserError
 
 OLD = OldServer("https://old-host", "https://old-host")
@@ -103,3 +104,14 @@ def test_a_mistake_is_named_with_its_place(tmp_path, content, message):
     with pytest.raises(UserError, match=message) as caught:
         read(tmp_path, content)
     assert "cutover.yaml" in str(caught.value) and "hunter2" not in str(caught.value)
+
+
+def test_the_log_says_once_where_unlisted_calls_go_and_again_after_an_edit_of_that(tmp_path, caplog):
+    caplog.set_level("INFO")
+    (file := tmp_path / "cutover.yaml").write_text("old: http://a\nold_grpc: http://a:8500")
+    in_force = PlanInForce(CutoverFile(file), tmp_path)
+    for port in (8500, 8509):
+        file.write_text(f"old: http://a\nold_grpc: http://a:{port}\nservices: {{ranker: }}")
+        in_force.update()
+    said = "Calls that the cut-over file does not list go to http://a, or to http://a:{} if they are gRPC"
+    assert caplog.messages == [said.format(8500), said.format(8509)]

@@ -1,7 +1,6 @@
 """`tritongate status` against scripted servers, and what `serve --cutover` says about its plan."""
 
 import contextlib
-import dataclasses
 import http.server
 import json
 import math
@@ -12,12 +11,10 @@ import threading
 import pytest
 import trustme
 
-from gateway.cutover.plan import CutoverPlan, OldServer, Split
+from gateway.cutover.plan import OldServer, Split
 from gateway.metrics import declared, statusz
 from gateway.metrics.counts import Counts
-from tests.support.settings import worker_settings
 from tritongate import cli
-from tritongate.commands.cutover_notes import CutoverNotes
 from tritongate.supervisor.triton.incidents import Incidents
 
 OLD = OldServer("http://old.invalid", "http://old.invalid")  # Never called.
@@ -142,30 +139,3 @@ def test_it_speaks_mutual_tls(document, status, tmp_path):
         assert "check --ca and --certificate" in status(url, "--ca", ca, code=1)
         assert "use https://" in status(url.replace("https", "http"), code=1)
         assert "give a PEM file" in status(url, "--ca", tmp_path / "absent", code=1)
-
-
-def test_serve_names_the_old_grpc_port_and_an_edit_of_it(capsys):
-    notes = CutoverNotes(set)
-    for port in (8500, 8509):
-        old = dataclasses.replace(OLD, grpc_url=f"{OLD.url}:{port}")
-        notes.show(worker_settings(cutover=CutoverPlan(old, {})))
-        assert capsys.readouterr().out.endswith(f"go to {OLD.url}, or to {old.grpc_url} if they are gRPC\n")
-
-
-def test_serve_says_each_thing_about_its_plan_once(capsys):
-    known = [None, {"ranker", "plain"}, {"ranker", "plain"}]
-    notes = CutoverNotes(lambda: known.pop(0))
-    plan = CutoverPlan(OLD, dict.fromkeys(("rankr", "group.plain", "plain", "zzz"), SPLIT))
-    settings = worker_settings(cutover=plan, tokens=["secret"])
-    for _ in range(3):
-        notes.show(settings)
-    said, warned = capsys.readouterr()
-    assert said == f"Calls that the cut-over file does not list go to {OLD.url}\n"
-    assert [line.rpartition("; ")[2] for line in warned.splitlines()] == [
-        "list a service to have its token checked here",
-        "did you mean 'ranker'?",
-        "check the name, or add the service",
-    ]
-    notes.show(dataclasses.replace(settings, cutover=CutoverPlan(None, plan.services)))
-    said, warned = capsys.readouterr()
-    assert ("are answered here" in said, warned) == (True, "")

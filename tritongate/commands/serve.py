@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from gateway.metrics.counts import read_totals
-from gateway.server.probes import answers_without_triton, read_readiness
+from gateway.server.probes import answers_without_triton
 from gateway.server.settings import WorkerSettings
 from gateway.server.status import http_routes
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, services, summary
-from tritongate.commands.cutover_notes import CutoverNotes
 from tritongate.commands.options import ServeOptions
 from tritongate.commands.services import WatchedSettings
 from tritongate.supervisor.gateway import status, tokens
@@ -66,17 +65,10 @@ def run(options: ServeOptions) -> int:
 def _serve_remote(options: ServeOptions, settings: WatchedSettings, workspace: children.Workspace) -> NoReturn:
     with _run_gateway(options, options.triton, settings.reading.services, workspace) as gateway:
 
-        def read_names() -> set[str] | None:
-            """Only the workers know what Triton holds."""
-            return settings.names.union(read_readiness(workspace.folder)) if gateway.workers.ready() else None
-
-        notes = CutoverNotes(read_names)
-
         def check() -> None:
             gateway.check()
             if (edit := settings.poll()) and not edit.errors:
                 gateway.config.set_services(edit.services, edit.tokens)
-            notes.show(gateway.config.settings)
 
         gateway.warn_if_open([""])  # Triton may hold any service, so only a token for all of them counts.
         console.say(f"Serving the models of Triton at {', '.join(options.triton)} on {gateway.url}")
@@ -112,8 +104,6 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
     with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{link}"], first, workspace) as gateway:
         config, incidents = gateway.config, Incidents(workspace.folder)
         gateway.warn_if_open([one.name for one in first if not one.policy.token_required])
-        notes = CutoverNotes(lambda: settings.names)
-        notes.show(config.settings)
         own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
         workers = LocalGateways(config, link, setup.grpc_socket)
@@ -133,7 +123,6 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
                     fleet.edit(edit.services, edit.tokens)
                     gateway.warn_if_open([one.name for one in edit.services if not one.policy.token_required])
             fleet.follow_changes()
-            notes.show(config.settings)
 
         follow_changes()
         children.wait_until(lambda: not config.settings.starting, check=follow_changes)

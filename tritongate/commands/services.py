@@ -35,11 +35,6 @@ class WatchedSettings:
         self._changes = ChangeDetector(lambda: snapshot(*self.reading.files), _QUIET_SECONDS)
         report(self.reading)
 
-    @property
-    def names(self) -> set[str]:
-        """Of the services, and of their EAS groups."""
-        return {name for one in self.reading.services for name in (one.name, one.policy.group) if name}
-
     def poll(self) -> Reading | None:
         """Return each edit once. One that has errors must not be applied."""
         if not self._changes.poll():

@@ -11,7 +11,7 @@ import logging
 import os
 from pathlib import Path
 
-from gateway.cutover.plan import CutoverPlan
+from gateway.cutover.plan import CutoverPlan, OldServer
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts, read_totals
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
@@ -25,32 +25,36 @@ _MAX_NAMED = 5
 class PlanInForce:
     def __init__(self, file: CutoverFile, folder: Path) -> None:
         """`folder` is the private one that the workers share. Raises UserError."""
-        self.file = file
+        self._file = file
         self._path = path = file.path
         self._counts = Counts(folder, "cutover")
         self._refused: CutoverPlan | None = None
         self._copies = _places_for_copy(path)
-        self.plan = self.file.read()
-        self.is_behind = False
-        """Whether the start went on from the copy, so that the file has yet to be put in force."""
-        if (copy := next(filter(os.path.isfile, self._copies), None)) and not _keeps_every_old_server(self.plan):
+        self.plan = edited = file.read()
+        copy = next(filter(os.path.isfile, self._copies), None)
+        if copy and not all(map(edited.server_for, ("", *edited.services))):
             try:
-                earlier = CutoverFile(path).read(copy)
+                self.plan = CutoverFile(path).read(copy)
             except UserError as error:
                 raise UserError(
                     f"{error}. That is the cut-over file as it was last in force; mend or delete it"
                 ) from None
-            if _drops_an_old_server(earlier, self.plan):
-                self.plan, self.is_behind = earlier, True
-                _log.warning("The move goes on as %s says, until it is shown that %s may end it", copy, path)
-                return
-        self._keep_copy()
+        self.is_behind = _drops_an_old_server(self.plan, edited)
+        """Whether the start went on from the copy, so that the file has yet to be put in force."""
+        if self.is_behind:
+            _log.warning("The move goes on as %s says, until it is shown that %s may end it", copy, path)
+        else:
+            self.plan = edited
+            self._keep_copy()
+        _show_destination(self.plan.old)
 
     def update(self) -> CutoverPlan:
         """Read the file again, and put it in force. Raises UserError."""
-        edited = self.file.read()
+        edited = self._file.read()
         if _drops_an_old_server(self.plan, edited):
             self._require_proof(edited)
+        if edited.old != self.plan.old:
+            _show_destination(edited.old)
         self.plan, self._refused = edited, None
         self._counts.set(declared.CUTOVER_NOTES, {})
         self._keep_copy()
@@ -80,7 +84,7 @@ class PlanInForce:
         for copy in self._copies:
             with contextlib.suppress(OSError):
                 if needed:
-                    _write(copy, self.file.content)
+                    _write(copy, self._file.content)
                     needed = False
                 else:
                     copy.unlink()
@@ -92,8 +96,10 @@ class PlanInForce:
             )
 
 
-def _keeps_every_old_server(plan: CutoverPlan) -> bool:
-    return all(map(plan.server_for, ("", *plan.services)))
+def _show_destination(old: OldServer | None) -> None:
+    where = f"go to {old.url}" if old else "are answered here, since the file has no `old` for them"
+    grpc = f", or to {old.grpc_url} if they are gRPC" if old and old.grpc_url != old.url else ""
+    _log.info("Calls that the cut-over file does not list %s%s", where, grpc)
 
 
 def _drops_an_old_server(before: CutoverPlan, after: CutoverPlan) -> bool:
