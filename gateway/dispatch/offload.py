@@ -31,7 +31,7 @@ _R = TypeVar("_R")
 
 _MAX_INLINE_VALUES = 1 << 15
 _MAX_THREAD_VALUES = 1 << 18  # The longest call on this many values keeps the GIL for some 30 ms.
-_HELPER_BASE_BYTES, _HELPER_EXPANSION = 256 << 20, 16
+_HELPER_BASE_BYTES, _HELPER_EXPANSION = 512 << 20, 16
 """The helper is ended once it holds the first, and the second times the bytes that its job came with."""
 _POLL_SECONDS, _IDLE_SECONDS = 0.01, 30
 
@@ -93,7 +93,10 @@ class _Helper:
             max_bytes = _HELPER_BASE_BYTES + _HELPER_EXPANSION * _write(process.stdin, job)
             while not abandoned.is_set() and _resident_bytes(process.pid) <= max_bytes:
                 if connection.wait([process.stdout.fileno()], _POLL_SECONDS):
-                    return pickle.load(process.stdout)
+                    result = pickle.load(process.stdout)
+                    if _resident_bytes(process.pid) > _HELPER_BASE_BYTES // 2:  # It would count against the next job.
+                        self._stop()
+                    return result
             self._stop()
             return TooLargeError("the request or its reply has too many separate values; send fewer at a time")
         self._stop()
