@@ -66,14 +66,19 @@ MERGED = Histogram(
     "merged_requests", _VERSION, "Requests in each call to Triton.", buckets=tuple(2.0**power for power in range(9))
 )
 QUEUE_SECONDS = Histogram("queue_seconds", _VERSION, "How long the first request of each call waited in the gateway.")
-TRITON_SECONDS = Histogram("triton_seconds", _VERSION, "How long each call to Triton took.")
+TRITON_SECONDS = Histogram("triton_seconds", _VERSION, "How long each call to Triton took, with Triton's own queue.")
 CRASHED_CALLS = Counter("crashed_calls", _SERVICE, "Calls to Triton that lost their model's process, or all of Triton.")
 QUEUED = Gauge("queued_requests", _VERSION, "Requests that wait for a model.")
 """It has a row for each version that is served."""
 
 # Readiness. A request may reach any worker, so each of them must be ready.
 READY = Gauge("ready", (), "1 if Triton answers, has finished its first loads, and has a service.", min)
-SERVICE_READY = Gauge("service_ready", _SERVICE, "1 if the service can answer.", min)
+SERVICE_READY = Gauge(
+    "service_ready",
+    _SERVICE,
+    "1 if the service can answer. With --triton, a service appears once it has been ready.",
+    min,
+)
 WORKERS_STARTED = Counter("workers_started", (), "Workers that have been ready at some time.", internal=True)
 SETTINGS_HELD = Gauge("settings_held", (), "The generation of the oldest settings in use.", min, internal=True)
 
@@ -96,11 +101,17 @@ DROPPED = Counter("comparisons_dropped", _BUILD, "Comparisons that were skipped 
 REASONS = Counter("reasons", (*_BUILD, "result", "reason"), "Comparisons that were not equal.", internal=True)
 COMPARED_BUILD = Gauge("compared_build", _BUILD, "Since when this is the service's newest build.", min, internal=True)
 DIFFERENCE = Extreme(
-    "largest_difference", (*_BUILD, "output"), "The most severe difference between the two sides' answers.", max
+    "largest_difference",
+    (*_BUILD, "output"),
+    "The most severe difference between the two sides' answers. +Inf is a mismatch.",
+    max,
 )
 """Its rank is whether the difference is beyond the tolerance."""
 DIFFERENCE_SIZES = Histogram(
-    "difference", _BUILD, "The size of each comparison's difference.", buckets=tuple(10.0**n for n in range(-6, 3))
+    "difference",
+    _BUILD,
+    "The size of each comparison's largest difference.",
+    buckets=tuple(10.0**n for n in range(-6, 3)),
 )
 OLD_ACCESS = Metric("old_access", (*_SERVICE, "server", "route"), "See cutover/old_access.py.", max, internal=True)
 LAST_ANSWER = Metric("last_answer", _SERVICE, "When and by which side a call at 100% was answered.", max, internal=True)
@@ -111,8 +122,12 @@ REVIEWED = Gauge("reviewed", ("plan",), "The plan that a ready worker's obstacle
 # The supervisor of the embedded Triton keeps these.
 CONFIGURED = Gauge("configured", _SERVICE, "1 for each service that should be served.", max, internal=True)
 MODEL_RESTARTS = Counter("model_restarts", _SERVICE, "Times that a model's process died or hung.")
-FAILED_UPDATES = Counter("failed_updates", _SERVICE, "Times that a service failed to build or to load.")
-MEMORY = Gauge("memory_bytes", _SERVICE, "The memory of the processes that run the service's models.")
+FAILED_UPDATES = Counter(
+    "failed_updates", _SERVICE, "Builds and loads that failed, and refused edits, which have no service."
+)
+MEMORY = Gauge(
+    "memory_bytes", _SERVICE, "The proportional set size of the service's processes. A native backend has none."
+)
 HELD = Gauge("held_version", _VERSION, "1 for a version that the release check holds back.", max)
 HELD_WHY = Gauge("held_why", (*_VERSION, "reason", "remedy"), "The words for /statusz.", max, internal=True)
 TRITON_RESTARTS = Counter("triton_restarts", (), "Times that the embedded Triton was started again.")
