@@ -20,6 +20,7 @@ from .tensorflow_signature import SignatureRunner
 _MAX_INLINE_SECONDS = 0.001
 """A shorter call runs its ops on the caller's thread. A longer one finishes sooner on TensorFlow's pool of threads."""
 
+_REUSED_BYTES = 16 << 20
 _ROW_COUNTS = "\0row counts"  # No signature's input has this name.
 
 
@@ -51,6 +52,9 @@ class OptimizedRunner:
         """The original is prepared only when a call needs it, which saves seconds of loading and much memory."""
         for runner in self._runners:
             runner.prepare()
+        # glibc hands freed memory back to the kernel unless it has seen a block of that size freed before. A ranker
+        # would then take a page fault for each page of its larger tensors, on every call.
+        np.empty(_REUSED_BYTES, np.uint8)
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Arrays:
         if self.fits(inputs):

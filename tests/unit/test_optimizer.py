@@ -67,8 +67,16 @@ def partitioned(x, rows, strategy):
 
 
 def in_function(x):
+    """A function's every output waits for all its gathers, also for those of another output."""
     weights = table()
-    return tf.function(lambda tags: tf.nn.safe_embedding_lookup_sparse(weights, hashed_tags(tags)))(x["tags"])
+
+    @tf.function
+    def towers(tags, history):
+        return [
+            tf.nn.safe_embedding_lookup_sparse(weights, hashed_tags(text), combiner="sum") for text in (tags, history)
+        ]
+
+    return tf.concat(towers(x["tags"], x["history"]), 1)
 
 
 def parsed(x):
@@ -137,8 +145,7 @@ def mutate(definition, seed):
     nodes = [node for node in definition.node if node.name in served]
     swaps = {"GreaterEqual": "Greater", "ZerosLike": "OnesLike", "NotEqual": "Equal", "Select": "SelectV2"}
     swaps |= {"AddV2": "Sub", "Maximum": "Minimum", "SegmentMax": "SegmentMin", "LogicalAnd": "LogicalOr"}
-    while True:
-        node = chance.choice(nodes)
+    for node in chance.sample(nodes, len(nodes)):
         masks = [key for key in node.attr if key.endswith("_mask")]
         if (
             node.op == "Const"
@@ -146,16 +153,17 @@ def mutate(definition, seed):
             and value.dtype.kind in "if"
         ):
             value.flat[chance.randrange(value.size)] += chance.choice([-1, 1])
-            return node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+            return
         if node.op in swaps and chance.random() < 0.7:
             node.op = swaps[node.op]
-            return None
+            return
         if masks:
             node.attr[chance.choice(sorted(masks))].i ^= chance.choice([1, 2])
-            return None
+            return
         if node.op in ("Select", "Pack", "Sub", "FloorDiv", "DivNoNan") and len(node.input) > 1:
             node.input[-2:] = node.input[-2:][::-1]
-            return None
+            return
 
 
 @pytest.mark.parametrize("name", ["hashed", "bucketized", "weighted mean", "sequence", "partitioned unevenly"])
@@ -204,6 +212,7 @@ def in_branch(x):
 USER_PARTS = {
     "a tower": lambda x: tf.nn.relu(tf.concat([user(x), x["price"][:, None]], 1) @ table(4)),
     "attention": attention,
+    "self-attention": lambda x: tf.reduce_sum(user(x)[:, :, None] @ user(x)[:, None], 1),
     "the row count": lambda x: user(x) * tf.cast(rows_of(x["tags"]), tf.float32),
     "the number of tags": lambda x: user(x) / tf.cast(tf.size(hashed_tags(x["tags"]).values), tf.float32),
     "the row's place": lambda x: user(x) + tf.cast(tf.range(rows_of(x["tags"])), tf.float32)[:, None],
@@ -262,6 +271,13 @@ def test_a_batch_norm_is_folded_unless_that_would_magnify_rounding(function, is_
     original, optimized = runners(graph_def(function))
     assert ("folded" in optimized.summary) == is_folded
     assert compare(original, optimized) == 0
+
+
+def test_a_scale_is_not_folded_through_a_reshape_that_changes_the_last_axis():
+    def function(x):
+        return tf.reshape(user(x) @ table(3, 4), [-1, 4, 1]) * np.float32([1, 2, 3, 4]) + np.float32([0, 1, 0, 1])
+
+    assert compare(*runners(graph_def(function))) == 0
 
 
 def test_a_table_is_never_copied_into_the_graph():

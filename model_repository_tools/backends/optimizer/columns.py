@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from .facts import ELEMENTWISE, is_all_true
-from .graph import PARTITIONED_GATHER, Graph, Value
+from .graph import ORIGINAL, PARTITIONED_GATHER, Graph, Value
 from .idioms import gather_rows
 from .patterns import ANY, Found, Matcher, Name, OneOf, Op, column_of, gather, maybe_cast, op
 from .rules import Rewriting
@@ -71,6 +71,7 @@ _COMBINATIONS = [
 ]
 """Each pattern, with its combiner and its division."""
 
+_VARIABLE_GATHER = op.ResourceGather(_TABLE, Name("ids"), dtype=ANY)
 _KEPT = Name("kept", op.Reshape(op.Where(Name("keeps")), [-1]))
 _IS_VALID = op.GreaterEqual(Name("all_ids"), 0)
 _IS_VALID_WITH_WEIGHT = op.LogicalAnd(_IS_VALID, op.Fill(op.Shape(Name("all_weights")), True))
@@ -118,11 +119,18 @@ def read_small_table(rewriting: Rewriting, value: Value) -> Value | None:
     """Read a small variable as a matrix wherever it is gathered from, so that a column need not copy its rows first.
 
     TensorFlow copies the whole variable if one call gathers from it while another reads it as a matrix, as the original
-    graph and the rewritten one may. So a large table is only ever gathered from.
+    graph and the rewritten one may. So a large table is only ever gathered from, and so is one that
+    any op uses in another way.
     """
-    graph, found = rewriting.graph, rewriting.match(op.ResourceGather(_TABLE, Name("ids"), dtype=ANY), value)
-    size = product(found["table"].shape or [unknown()]) if found else None
-    if not found or not isinstance(size, int) or size > _MAX_SMALL_TABLE_VALUES:
+    graph, found = rewriting.graph, rewriting.match(_VARIABLE_GATHER, value)
+    if not found or found["table"].node.op != ORIGINAL:
+        return None
+    size = product(found["table"].shape or [unknown()])
+    others = [
+        node for node in rewriting.readers[found["table"]] if node.op not in ("ReadVariableOp", "DisableCopyOnRead")
+    ]
+    is_only_gathered = all(Matcher()(_VARIABLE_GATHER, node.outputs[0]) for node in others if node.outputs)
+    if not isinstance(size, int) or size > _MAX_SMALL_TABLE_VALUES or not is_only_gathered:
         return None
     without_copy = graph.node("DisableCopyOnRead", [found["table"]], {})
     (matrix,) = graph.node("ReadVariableOp", [found["table"]], {"dtype": value.dtype}, [without_copy]).outputs

@@ -15,6 +15,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tritongate_core.tensor import MAX_RANK
+
 from .graph import INPUT, ORIGINAL, PARTITIONED_GATHER, Node, Value, has_effects
 from .sizes import Facts, Repeat, Shape, Size, growth, product, quotient, unknown
 
@@ -28,7 +30,11 @@ ELEMENTWISE = frozenset({
     "SelectV2", "Selu", "Sigmoid", "Sign", "Softplus", "Sqrt", "Square", "SquaredDifference", "StopGradient",
     "StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong", "Sub", "Tanh", "ZerosLike",
 })  # fmt: skip
-_MAY_REFUSE_AN_ELEMENT = ("Div", "DivNoNan", "FloorDiv", "FloorMod", "Pow", "RealDiv", "StringToNumber")
+# These are the same, but may refuse a value, or inputs of unlike shapes.
+_MAY_REFUSE = (
+    "AddN", "BiasAdd", "ClipByValue", "Div", "DivNoNan", "FloorDiv", "FloorMod", "Mod", "Pow", "RealDiv",
+    "StaticRegexReplace", "StringJoin", "StringLower", "StringStrip", "StringToNumber",
+)  # fmt: skip
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "AddV2": np.add,
@@ -151,7 +157,7 @@ def _variable(node: Node, handle: Value) -> Facts:
     return Facts(handle.shape)
 
 
-@_covers(*ELEMENTWISE, *_MAY_REFUSE_AN_ELEMENT, "BiasAdd")
+@_covers(*ELEMENTWISE, *_MAY_REFUSE)
 def _elementwise(node: Node, *inputs: Value) -> Facts:
     if node.op == "Identity":
         return inputs[0].facts
@@ -208,9 +214,10 @@ def _along_last_axis(node: Node, value: Value) -> Facts:
     return Facts(value.shape, _tiled(value, given=len(_shape(value)) > 1))
 
 
-@_covers("Shape", "Size")
+@_covers("Shape", "Size", "Rank")
 def _measure(node: Node, value: Value) -> Facts:
-    return _holding(_shape(value) if node.op == "Shape" else product(_shape(value)))
+    shape = _shape(value)
+    return _holding({"Shape": shape, "Size": product(shape), "Rank": len(shape)}[node.op])
 
 
 @_covers("Fill")
@@ -222,9 +229,12 @@ def _fill(node: Node, sizes: Value, value: Value) -> Facts:
 
 @_covers("Range")
 def _range(node: Node, start: Value, limit: Value, step: Value) -> Facts:
-    if _hold_sizes(start, limit, step) and (*_sizes(start), *_sizes(step)) == (0, 1):
-        return _holding([0]) if _sizes(limit) == (1,) else Facts(_sizes(limit), SHIFTED, bounds=_sizes(limit))
-    return Facts((unknown(),))
+    if not _hold_sizes(start, limit, step) or (*_sizes(start), *_sizes(step)) != (0, 1):
+        return Facts((unknown(),))
+    (count,) = _sizes(limit)
+    if isinstance(count, int) and 0 < count <= MAX_RANK:
+        return _holding(list(range(count)))
+    return Facts((count,), SHIFTED, bounds=(count,))
 
 
 @_covers("Pack")
@@ -354,6 +364,15 @@ def _matrix_product(node: Node, left: Value, right: Value) -> Facts:
     return Facts(shape, _tiled(left, same=[right]))
 
 
+@_covers("BatchMatMul", "BatchMatMulV2")
+def _matrix_products(node: Node, left: Value, right: Value) -> Facts:
+    (*batch, height, width), (*others, depth, length) = _shape(left), _shape(right)
+    if batch != others:
+        raise _UnknownError
+    shape = (*batch, width if node.attrs["adj_x"] else height, depth if node.attrs["adj_y"] else length)
+    return Facts(shape, _tiled(left, right, given=bool(batch)))
+
+
 @_covers("GatherV2", "ResourceGather")
 def _gather(node: Node, table: Value, ids: Value, axis: Value | None = None) -> Facts:
     if node.attrs["batch_dims"] or (axis and _integers(axis) != [0]):
@@ -422,8 +441,11 @@ def _cross(node: Node, *inputs: Value) -> list[Facts]:
 
 @_covers("ParseExample", "ParseExampleV2")
 def _parse_examples(node: Node, examples: Value, *settings: Value) -> list[Facts]:
-    """Its outputs are all the sparse indices, all their values, all their shapes, and then the dense tensors."""
-    (rows,), repeat = _shape(examples), _tiled(examples, same=settings)
+    """Its outputs are all the sparse indices, all their values, all their shapes, and then the dense tensors.
+
+    The first setting may name each example, which fixes their number.
+    """
+    (rows,), repeat = _shape(examples), _tiled(examples, same=settings, given=settings[0].shape == (0,))
     sparse = [_sparse(unknown(rows), (rows, unknown()), repeat) for _ in node.attrs["sparse_types"].parse().list.type]
     declared = [[dim.size for dim in shape.dim] for shape in node.attrs["dense_shapes"].parse().list.shape]
     dense = [Facts((rows, *(size if size >= 0 else unknown() for size in shape)), repeat) for shape in declared]

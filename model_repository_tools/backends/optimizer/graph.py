@@ -142,10 +142,17 @@ class Graph:
         new: dict[Value, Value] = {}
         copies: dict[Node, Node] = {}
         for node in in_order(roots):
-            after = [self.successors.get(copies[one], copies[one]) for one in node.after]
+            after = [self._latest(copies[one]) for one in node.after]
             copy = copies[node] = self.copy(node, [new[value] for value in node.inputs], after)
             new |= {old: change(old, value) for old, value in zip(node.outputs, copy.outputs, strict=True)}
         return [new[root] for root in roots]
+
+    def _latest(self, node: Node) -> Node:
+        passed = set()
+        while node in self.successors and node not in passed:
+            passed.add(node)
+            node = self.successors[node]
+        return node
 
 
 def in_order(roots: Iterable[Value]) -> list[Node]:

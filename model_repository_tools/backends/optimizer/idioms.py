@@ -97,13 +97,10 @@ def split_partitions(rewriting: Rewriting, value: Value) -> Value | None:
         partition, place = (graph.add(name, ids, np.int64(len(parts))) for name in ("FloorMod", "FloorDiv"))
     else:
         size, extras = np.int64(attrs["size"]), np.int64(attrs["extras"])
-        rest = graph.add("Sub", ids, extras) if extras else ids
-        partition, place = graph.add("FloorDiv", rest, size), graph.add("FloorMod", rest, size)
-        if extras:
-            partition = graph.add("Maximum", graph.add("FloorDiv", ids, size + 1), partition)
-            place = graph.add(
-                "Select", graph.add("Less", partition, extras), graph.add("FloorMod", ids, size + 1), place
-            )
+        rest = graph.add("Sub", ids, extras)
+        partition = graph.add("Maximum", graph.add("FloorDiv", ids, size + 1), graph.add("FloorDiv", rest, size))
+        in_larger, in_smaller = graph.add("FloorMod", ids, size + 1), graph.add("FloorMod", rest, size)
+        place = graph.add("Select", graph.add("Less", partition, extras), in_larger, in_smaller)
     partition = graph.add("Cast", partition, DstT=tf.int32.as_datatype_enum)
     positions, places = (
         graph.add("DynamicPartition", data, partition, num_partitions=len(parts)).node.outputs

@@ -143,11 +143,15 @@ def _freeze(graph: Graph, session: Any, roots: Sequence[Value]) -> list[Value]:
 
 
 def _summary(before: Sequence[Value], after: Sequence[Value], applied: Counter[rules.Rule], once: bool) -> str:
-    ops_before, ops_after = ([n.op for n in in_order(roots) if n.inputs] for roots in (before, after))
-    done = {
+    old, new = (
+        [node.op for node in in_order(roots) if node.inputs and node.op != "Identity"] for roots in (before, after)
+    )
+    counts = {
         "feature column(s) shortened": applied[columns.shorten_column],
-        "left as they are": ops_after.count("Unique") or ops_after.count("SparseFillEmptyRows"),
+        "feature column(s) of another form left": new.count("Unique") or new.count("SparseFillEmptyRows"),
         "batch norm(s) folded": applied[rules.fold_batch_norm],
     }
-    parts = [f"{len(ops_before)} ops became {len(ops_after)}", *(f"{n} {what}" for what, n in done.items() if n)]
-    return "; ".join([*parts, *["inputs that repeat on every row are computed once"] * once])
+    parts = [f"{count} {what}" for what, count in counts.items() if count]
+    parts += [f"{len(old)} ops became {len(new)}"] * (len(new) < len(old))
+    parts += ["inputs that repeat on every row are computed once"] * once
+    return "; ".join(parts) or "no op was saved, but short calls run inline"

@@ -46,10 +46,17 @@ def allow_single_rows(graph: Graph, roots: Sequence[Value], inputs: Sequence[Val
 
     copies: dict[tuple[Node, _Group], Node] = {}
 
+    broadcasts: dict[tuple[Value, _Group], dict[_Group, Value]] = defaultdict(dict)
+
     def value_for(value: Value, reader: _Group) -> Value:
         group = group_for(value.node, reader, value)
         copy = copies[value.node, group].outputs[value.index]
-        return copy if group == reader or value.facts.repeat is SAME else _broadcast(graph, copy, value, counts, reader)
+        if group == reader or value.facts.repeat is SAME:
+            return copy
+        # A broadcast for fewer of the inputs usually has all the rows already, and then this one copies nothing.
+        made = broadcasts[value, group]
+        widest = max((one for one in made if one < reader or reader == whole_call != one), key=len, default=None)
+        return made.setdefault(reader, _broadcast(graph, made[widest] if widest else copy, value, counts, reader))
 
     for node in nodes:
         for group in groups[node]:

@@ -1,14 +1,14 @@
 """Applies rules to a graph, and has those that are not about feature columns."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .facts import ELEMENTWISE, is_all_true
 from .graph import INPUT, ORIGINAL, Graph, Node, Value, in_order
-from .patterns import Matcher, Name, OneOf, add, op
+from .patterns import Found, Matcher, Name, OneOf, add, op
 
 _MAX_FOLDED_SHIFT = 32  # A larger one cancels a large product, which would magnify a change in its rounding.
 
@@ -18,8 +18,10 @@ class Rewriting:
     """What a rule works with."""
 
     graph: Graph
+    readers: Mapping[Value, Sequence[Node]]
+    """The nodes that read each value, in the graph as it was before the rules."""
     shared: set[Value] = field(default_factory=set)
-    """The values that more than one op reads."""
+    """The rebuilt values that more than one op reads."""
     match: Matcher = field(default_factory=Matcher)
 
 
@@ -29,8 +31,11 @@ Rule = Callable[[Rewriting, Value], Value | None]
 
 def rewrite(graph: Graph, roots: Sequence[Value], rules: Sequence[Rule]) -> tuple[list[Value], Counter[Rule]]:
     """Return the new roots, and how often each rule applied."""
-    readers = Counter(value for node in in_order(roots) if node.op != "Shape" for value in node.inputs)
-    rewriting, applied = Rewriting(graph), Counter[Rule]()
+    readers = defaultdict(list)
+    for node in (node for node in in_order(roots) if node.op != "Shape"):
+        for value in node.inputs:
+            readers[value].append(node)
+    rewriting, applied = Rewriting(graph, readers), Counter[Rule]()
 
     def change(old: Value, value: Value) -> Value:
         for rule in rules:
@@ -39,7 +44,7 @@ def rewrite(graph: Graph, roots: Sequence[Value], rules: Sequence[Rule]) -> tupl
                 graph.successors |= {node: new.node for node in rewriting.match.nodes if not new.node.depends_on(node)}
                 applied[rule] += 1
                 value = new
-        if readers[old] > 1:
+        if len(readers[old]) > 1:
             rewriting.shared.add(value)
         return value
 
@@ -98,7 +103,7 @@ _BATCH_NORM = add(_SCALED, Name("shift"))
 def join_layer(rewriting: Rewriting, value: Value) -> Value | None:
     """A dense layer on three axes is reshaped before its bias and its Relu, which keeps TensorFlow from fusing them."""
     found = rewriting.match(OneOf(op.BiasAdd(_RESHAPED, Name("added")), op.Relu(_RESHAPED)), value)
-    if not found or not _has_same_width(found["layer"], value):
+    if not found or not _keeps_width(found):
         return None
     joined = rewriting.graph.copy(value.node, [found["layer"], *value.node.inputs[1:]], ())
     return rewriting.graph.add("Reshape", joined.outputs[0], found["sizes"])
@@ -107,7 +112,7 @@ def join_layer(rewriting: Rewriting, value: Value) -> Value | None:
 def fold_batch_norm(rewriting: Rewriting, value: Value) -> Value | None:
     """(x W + b) scale + shift = x (W scale) + (b scale + shift), where all but x are constant."""
     graph, found = rewriting.graph, rewriting.match(_BATCH_NORM, value)
-    if not found or not _has_same_width(found["layer"], value):
+    if not found or not _keeps_width(found):
         return None
     if any(found.get(name) in rewriting.shared for name in ("product", "layer", "reshaped", "scaled")):
         return None  # The product would be computed twice.
@@ -125,5 +130,7 @@ def fold_batch_norm(rewriting: Rewriting, value: Value) -> Value | None:
     return graph.add("Reshape", layer, found["sizes"]) if "sizes" in found else layer
 
 
-def _has_same_width(layer: Value, value: Value) -> bool:
-    return bool(layer.shape and value.shape and len(value.shape) > 1 and layer.shape[-1] == value.shape[-1])
+def _keeps_width(found: Found) -> bool:
+    """Whether the layer's last axis is still the last one after its reshape, if it has one."""
+    before, after = found["layer"].shape, found.get("reshaped", found["layer"]).shape
+    return bool(before and after and len(after) > 1 and before[-1] == after[-1])
