@@ -53,7 +53,7 @@ def copied(
     source: VersionSource, list_again: Callable[[], Mapping[str, Path]], folder: Path
 ) -> Iterator[VersionSource]:
     """Yield a copy in `folder`. Raises SourceInFluxError if the source is being written, or changes before the end."""
-    being_written, ignored = _open_for_writing(source.files.values()), set()
+    being_written, ignored = open_for_writing(source.files.values()), set()
     if source.export.is_servable:  # A running servable may write logs, and other files outside its versions' folders.
         root = source.export.path.parent
         ignored = {path for path in being_written if not os.path.relpath(path, root).split("/")[0].isdecimal()}
@@ -100,7 +100,7 @@ def _copy(source: VersionSource, folder: Path) -> VersionSource:
     return VersionSource(export, files, sample_file, source.private_modes)
 
 
-def _open_for_writing(files: Collection[Path]) -> set[Path]:
+def open_for_writing(files: Collection[Path]) -> set[Path]:
     """As far as /proc shows: a writer on another machine, in another container or of another user is not seen."""
     written = set()
     for descriptors in Path("/proc").glob("[0-9]*/fd"):

@@ -24,7 +24,9 @@ from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process import file_changes
 from tritongate.supervisor.triton.incidents import Incidents
+from tritongate.supervisor.triton.reconciler import Reconciler
 from tritongate.supervisor.triton.repository import ModelFolder
+from tritongate.supervisor.triton.watched import WatchedRepository
 from tritongate_core.errors import TransientError, UserError
 from tritongate_core.processes import cuda_environment
 
@@ -94,6 +96,31 @@ def test_a_version_that_grows_in_place_is_left_out_until_it_has_long_been_still(
         if watched.changes.poll():
             builds[second] = set(watched.growing)
     assert builds == {3: {2}, 12: {2}, 33: set()}
+
+
+def test_a_folder_that_is_moved_into_the_place_of_another_has_not_grown(tmp_path, clock):
+    for name in ("m/1/weights", "staged/weights", "staged/vocabulary"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    watched = watch(tmp_path / "m")
+    (tmp_path / "m/1").rename(tmp_path / "earlier")
+    (tmp_path / "staged").rename(tmp_path / "m/1")
+    assert (settle(clock, watched.changes.poll), watched.growing) == (True, set())
+
+
+def test_triton_waits_for_a_copy_into_its_repository_to_end(tmp_path, clock):
+    def wanted():
+        settle(clock, watched.follow_changes)
+        return [key.version for key in reconciler.wanted.versions]
+
+    (tmp_path / "repository/m.1").mkdir(parents=True)
+    reconciler = Reconciler(None, None, None)
+    watched = WatchedRepository(tmp_path / "repository", reconciler, Incidents(tmp_path))
+    (tmp_path / "repository/m.2").mkdir()
+    with (tmp_path / "repository/m.2/vocabulary").open("w") as file:
+        assert wanted() == [1]
+        file.write("half")
+    assert [wanted() for _ in range(4)] == [[1], [1], [1], [1, 2]]
 
 
 def test_a_servable_is_not_built_while_any_version_grows_even_after_an_edit(tmp_path, clock):

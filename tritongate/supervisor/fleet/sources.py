@@ -14,14 +14,11 @@ from model_repository_tools.repository.source_copy import LOG_SUFFIXES
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.download import remote_state
 from model_repository_tools.sources.service import ServiceConfig
-from tritongate.supervisor.process.file_changes import ChangeDetector, Snapshot, snapshot
-from tritongate_core.model_formats import ONNX
+from tritongate.supervisor.process.file_changes import ChangeDetector, Growth, Snapshot, snapshot
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2.0
 _STORE_POLL_SECONDS = 10
-_GROWING_SECONDS = 30
-"""A copy that stalls can leave a version that loads but answers wrongly, as with half of a vocabulary."""
 
 
 class _StoreListing:
@@ -73,15 +70,15 @@ class WatchedSource:
         own = map(os.path.abspath, own_paths)
         self._own_prefixes = tuple(f"{path}/" for path in own if not source.is_relative_to(path))
         self._data_files: set[Path] = set()
-        self._seen = self._snapshot()
-        self._grew_at: dict[int, float] = earlier._grew_at if earlier and earlier._roots == self._roots else {}
+        self._growth = Growth(self._snapshot(), self._version_folder)
+        if earlier and earlier._roots == self._roots:
+            self._growth = earlier._growth
         self.changes = ChangeDetector(self._read_state, _QUIET_SECONDS)
 
     @property
     def growing(self) -> frozenset[int]:
         """The versions that were lately seen to grow in place. A build leaves them out."""
-        now = time.monotonic()
-        return frozenset(version for version, moment in self._grew_at.items() if now - moment < _GROWING_SECONDS)
+        return frozenset(int(folder.name) if folder.name.isdecimal() else 1 for folder in self._growth.folders)
 
     @property
     def is_servable(self) -> bool:
@@ -94,7 +91,7 @@ class WatchedSource:
 
     def size(self) -> float:
         """In bytes; infinite for a URL."""
-        return sum(file.size for file in self._seen) if self._roots else float("inf")
+        return sum(file.size for file in self._snapshot()) if self._roots else float("inf")
 
     def include(self, export: Path, data_files: Collection[Path]) -> None:
         """Also watch the files that an export names, whatever they are called and even if they are still missing."""
@@ -108,31 +105,13 @@ class WatchedSource:
     def _read_state(self) -> object:
         if not self._store:  # The settings say never to follow this source.
             return None
-        before, self._seen = self._seen, self._snapshot()
-        if self._seen != before:
-            self._note_growth(before)
-        return self._seen, self.growing, self._store.count_changes()
+        self._growth.observe(files := self._snapshot())
+        return files, self.growing, self._store.count_changes()
 
-    def _note_growth(self, before: Snapshot) -> None:
-        """A version grows if a file is added to its folder, or gets longer. Half of an ONNX file never loads."""
-        earlier = {file.path: file for file in before}
-        for file in self._seen - before:
-            folder, version = self._version_of(Path(file.path))
-            was = earlier.get(file.path)
-            grew = was is None or (was.inode == file.inode and was.size < file.size)
-            if grew and version is not None and str(folder) in earlier and not file.path.endswith(ONNX.suffix):
-                if version not in self.growing:
-                    advice = "move a finished folder in to have it served at once"
-                    _log.info("%s is growing, and must be still for %d s; %s", folder, _GROWING_SECONDS, advice)
-                self._grew_at[version] = time.monotonic()
-
-    def _version_of(self, path: Path) -> tuple[Path, int | None]:
-        """The version's folder that holds the path, and its number. A SavedModel outside of any is version 1."""
+    def _version_folder(self, file: Path) -> Path | None:
         root = self._roots[0]
-        for folder in reversed(path.parents):
-            if folder.is_relative_to(root) and folder.name.isdecimal():
-                return folder, int(folder.name)
-        return root, 1 if (root / "saved_model.pb").exists() else None
+        numbered = (one for one in reversed(file.parents) if one.is_relative_to(root) and one.name.isdecimal())
+        return next(numbered, root if (root / "saved_model.pb").exists() else None)
 
     def _snapshot(self) -> Snapshot:
         return snapshot(*self._data_files).union(
