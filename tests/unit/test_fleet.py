@@ -1,6 +1,7 @@
 """What `serve` decides: which files count, which version to fall back to, whose token is whose."""
 
 import dataclasses
+import os
 import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -77,6 +78,19 @@ def test_a_data_file_is_watched_whatever_its_name_and_even_while_it_is_missing(s
     for name in ("weights.log", "late"):
         (tmp_path / name).write_text("new")
         assert settle(clock, watched.changes.poll)
+
+
+def test_other_weights_with_the_same_size_and_mtime_are_a_change(tmp_path, clock):
+    def write(weights):
+        file.write_text(weights)
+        os.utime(file, (0, 0))
+
+    file = tmp_path / "model.onnx"
+    write("A")
+    watched, first = watch(tmp_path), file.stat().st_ctime_ns
+    while file.stat().st_ctime_ns == first:  # The kernel's clock is coarse.
+        write("B")
+    assert settle(clock, watched.changes.poll)
 
 
 def test_a_version_that_grows_in_place_is_left_out_until_it_has_long_been_still(tmp_path, clock):
@@ -277,6 +291,13 @@ def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there
     assert [one.name for one in builder.build(packed, WatchedSource(service), (), (), hurry=True).models] == ["m.1"]
     builder.remove("m")
     assert file_changes.snapshot(repository) == before
+
+
+def test_a_built_repository_of_only_servables_counts_as_portable_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    source = "@register.register_method(output_names=['y'])\ndef same(x): return x"
+    list(build([ServiceConfig("s", str(write_servable(tmp_path / "s", source)))], tmp_path / "portable", 1 << 20))
+    assert Builder(str(tmp_path / "portable"), tmp_path, 1 << 20, print).repository != tmp_path / "portable"
 
 
 def test_an_empty_token_in_quotes_is_refused(tmp_path):

@@ -51,7 +51,7 @@ class KeptBuilds(BuildCache):
         """Only a child can list an ONNX model's data files. The list is kept, so that a restart needs no child."""
         if export.format != ONNX.name:
             return export_files(child, export.format, export.path)
-        state = hashlib.sha256(ascii(sorted(snapshot(export.path))).encode()).hexdigest()
+        state = hashlib.sha256(ascii(sorted(snapshot(export.path, with_ctime=True))).encode()).hexdigest()
         known = _read_json(self._folder / _DATA_FILES)
         entry = known.get(str(export.version))
         if isinstance(entry, list) and entry[:1] == [state]:
@@ -98,8 +98,9 @@ class KeptBuilds(BuildCache):
 
 def is_built_for_others(repository: Path) -> bool:
     """Whether it holds portable models that no `serve` wrote. Those are for another Triton, and must stay."""
-    manifests = filter(None, (model.manifest for model in read_models(repository)))
-    portable = (one for one in manifests if not (one.packed or one.methods or one.internal))
+    manifests = [model.manifest for model in read_models(repository) if model.manifest]
+    graphs = [one for one in manifests if not (one.methods or one.internal)]
+    portable = (one for one in graphs or manifests if not one.packed)  # A servable looks the same for both targets.
     return any(not _service_folder(repository, one.service).is_dir() for one in portable)
 
 

@@ -114,8 +114,8 @@ class WatchedSource:
         return next(numbered, root if (root / "saved_model.pb").exists() else None)
 
     def _snapshot(self) -> Snapshot:
-        return snapshot(*self._data_files).union(
+        return snapshot(*self._data_files, with_ctime=True).union(
             file
-            for file in snapshot(*self._roots)
+            for file in snapshot(*self._roots, with_ctime=True)
             if not file.path.endswith(LOG_SUFFIXES) and not f"{file.path}/".startswith(self._own_prefixes)
         )

@@ -25,20 +25,24 @@ class FileState(NamedTuple):
     inode: int = 0
     size: int = 0
     mtime_ns: int = 0
+    ctime_ns: int = 0
 
 
 Snapshot = frozenset[FileState]
 
 
-def snapshot(*paths: Path) -> Snapshot:
-    """The result differs once a file at or below these paths has been added, removed, replaced or written to."""
+def snapshot(*paths: Path, with_ctime: bool = False) -> Snapshot:
+    """The result differs once a file at or below these paths has been added, removed, replaced or written to.
+
+    The ctime also shows a chmod, and a copy that keeps the mtime. A new hard link changes it too, so models omit it.
+    """
     found = set()
     for root in paths:
         for path in (root, *walk(root, _is_watched, strict=False)):
             with contextlib.suppress(OSError):
                 status = path.stat()
-                contents = () if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
-                found.add(FileState(str(path), *contents))
+                contents = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns if with_ctime else 0
+                found.add(FileState(str(path)) if stat.S_ISDIR(status.st_mode) else FileState(str(path), *contents))
     return frozenset(found)
 
 

@@ -143,7 +143,7 @@ class PrivateRepository:
         with contextlib.ExitStack() as on_failure:
             copy = Path(tempfile.mkdtemp(prefix="model-", dir=self.path.parent), model.name)
             on_failure.callback(shutil.rmtree, copy.parent, ignore_errors=True)
-            for name, inode, size, _ in sorted(model.files):
+            for name, inode, size, *_ in sorted(model.files):
                 target = copy / Path(name).relative_to(model.folder)
                 if inode or size:
                     (link_file if size > self._max_copied_bytes else copy_file)(Path(name).resolve(), target)
