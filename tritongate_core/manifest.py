@@ -195,7 +195,7 @@ class Manifest:
             only = value | {"names": methods, "max_batch_size": max_batch_size, "max_queue": policy["max_queue"]}
             listed = value.get("packed") or [only]
             signatures = [one | {"names": {name: methods[name] for name in one["names"]}} for one in listed]
-            manifest: Manifest = _reader(Manifest)(value | {"signatures": signatures})
+            manifest: Manifest = json_reader(Manifest)(value | {"signatures": signatures})
         except (ValueError, KeyError, TypeError) as error:
             raise ManifestError(f"its manifest is damaged ({error!r}); build the repository again") from error
         return manifest
@@ -210,9 +210,9 @@ def _as_json(value: Any) -> Any:
 
 
 @functools.cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
+def json_reader(kind: Any) -> Callable[[Any], Any]:
     """A function that turns JSON into a value of the annotated type. A field that is absent gets its default."""
-    origin, parts = get_origin(kind), [_reader(part) for part in get_args(kind)]
+    origin, parts = get_origin(kind), [json_reader(part) for part in get_args(kind)]
     if origin is UnionType:
         return lambda value: None if value is None else parts[0](value)
     if origin is tuple:
@@ -222,7 +222,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if kind is DType:
         return DTYPES.__getitem__
     if hasattr(kind, "__dataclass_fields__"):
-        fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        fields = {name: json_reader(hint) for name, hint in get_type_hints(kind).items()}
         return lambda value: kind(**{key: read(value[key]) for key, read in fields.items() if key in value})
     return kind  # type: ignore[no-any-return]
 

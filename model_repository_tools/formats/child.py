@@ -121,10 +121,11 @@ def _start(environment: Mapping[str, str]) -> tuple[subprocess.Popen[bytes], IO[
 
 
 def serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    calls, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a framework prints must not get into the replies.
+    sys.stdin = None  # A servable's `input()` would wait on the parent's calls for ever.
     while True:
-        function, args, kwargs = pickle.load(sys.stdin.buffer)
+        function, args, kwargs = pickle.load(calls)
         try:
             outcome: Any = function(*args, **kwargs)
         except UserError as error:

@@ -4,7 +4,6 @@ This runs in a child process, on a copy of the model of its own. So no live stat
 """
 
 import json
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -171,16 +170,12 @@ def _replay_servable(
             raise ValueError(answer.text)
         return {key: from_value(value) for key, value in answer.items()}
 
-    sys.stdin = None  # It carries the parent's calls, so a stage's `input()` would wait on it for ever.
     bound, outcomes = binding.Binding.loads(model.parameters[parameters.BINDING]), {}
     deadline = Deadline(max(manifest.policy.deadline_ms / 1000, _MIN_STAGE_SECONDS))
-    try:
-        with loading.load(model.version_folder / binding.DIRECTORY, bound.name) as registry:
-            pipeline = StagePipeline(registry, bound, infer, deadline, int(model.config["output"][0]["dims"][0]))
-            calls = ((one.signature, instance) for one in requests for instance in one.instances()[:_MAX_INSTANCES])
-            for number, (called, instance) in enumerate(calls):
-                for name in (name for name in manifest.methods if called in (name, "")):
-                    outcomes[number, name] = _outcome(call, name, instance)
-    finally:
-        sys.stdin = sys.__stdin__
+    registry = loading.load(model.version_folder / binding.DIRECTORY / bound.parent, bound.name)
+    pipeline = StagePipeline(registry, bound, infer, deadline, int(model.config["output"][0]["dims"][0]))
+    calls = ((one.signature, instance) for one in requests for instance in one.instances()[:_MAX_INSTANCES])
+    for number, (called, instance) in enumerate(calls):
+        for name in (name for name in manifest.methods if called in (name, "")):
+            outcomes[number, name] = _outcome(call, name, instance)
     return outcomes

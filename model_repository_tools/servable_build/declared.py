@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,14 +40,12 @@ def read_definition(directory: Path, name: str) -> Definition:
 
 
 def _import_servable(directory: Path, name: str) -> Definition:
-    sys.stdin = None  # It carries the parent's calls, so `input()` would wait on it for ever.
     try:
-        with Deadline(_MAX_IMPORT_SECONDS), load(directory, name) as registry:
-            return dataclasses.replace(registry.definition, functions={})  # The user's code must stay in this process.
+        with Deadline(_MAX_IMPORT_SECONDS):
+            definition = load(directory, name).definition
     except LoadError as error:
         raise UserError(str(error)) from None
-    finally:
-        sys.stdin = sys.__stdin__
+    return dataclasses.replace(definition, functions={})  # The user's code must stay in this process.
 
 
 def find_models(version_folder: Path, definition: Definition) -> list[ModelFile]:

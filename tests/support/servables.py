@@ -1,11 +1,16 @@
 """Writes servables, and speaks the servable backend's rows."""
 
+import contextlib
 import json
+import os
+import sys
 import textwrap
 from typing import NamedTuple
 
 import numpy as np
 
+from model_repository_tools.backends.servable.loading import load
+from model_repository_tools.backends.servable.mindspore_api.substitutes import is_substitute
 from tests.support.corpus import DATA
 
 SAMPLES = DATA / "servables"
@@ -24,6 +29,37 @@ def write_servable(folder, source, files=None):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
     return folder
+
+
+@contextlib.contextmanager
+def unloading_servables():
+    """Undo what loading a servable does to its process, so that one test run can load many."""
+    path, meta_path, dont_write_bytecode = sys.path[:], sys.meta_path[:], sys.dont_write_bytecode
+    try:
+        with contextlib.chdir("."):
+            yield
+    finally:
+        # A servable's folder and its parent are added together, and nothing else adds both a folder and its child.
+        added = [entry for entry in sys.path if entry not in path]
+        folders = tuple(f"{entry}/" for entry in added if any(os.path.dirname(other) == entry for other in added))
+        for name, module in list(sys.modules.items()):
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+            if (spec and is_substitute(name)) or any(place.startswith(folders) for place in places):
+                del sys.modules[name]
+        sys.path[:], sys.meta_path[:], sys.dont_write_bytecode = path, meta_path, dont_write_bytecode
+
+
+@contextlib.contextmanager
+def loaded(directory, name):
+    with unloading_servables():
+        yield load(directory, name)
+
+
+def call_in_this_process(_child, function, *arguments):
+    """Stands in for `FrameworkProcess.call`."""
+    with unloading_servables() if function.__name__ in ("_import_servable", "replay") else contextlib.nullcontext():
+        return function(*arguments)
 
 
 def row(method, *values):

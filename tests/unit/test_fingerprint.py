@@ -16,7 +16,7 @@ from model_repository_tools.repository.source_copy import VersionSource
 from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import Scheduling, ServiceConfig, Target
 from tests.support import corpus, models
-from tests.support.servables import write_servable
+from tests.support.servables import call_in_this_process, write_servable
 from tritongate_core.manifest import Policy
 
 NO_FILES = VersionSource(Export(1, Path("absent"), "onnx"), {}, None)
@@ -78,11 +78,11 @@ def hooks(monkeypatch):
     """Builds in this process. The next build calls the first hook before it opens an export, and the second after."""
     hooks = []
 
-    def call(_, function, *arguments):
+    def call(child, function, *arguments):
         builds = function.__name__.startswith("_build")
         before, after = (hooks.pop(0), hooks.pop(0)) if builds and hooks else (list, list)
         before()
-        result = function(*arguments)
+        result = call_in_this_process(child, function, *arguments)
         after()
         return result
 

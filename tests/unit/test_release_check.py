@@ -13,7 +13,7 @@ from model_repository_tools.repository.writer import open_repository
 from model_repository_tools.sources.service import ServiceConfig, Target, Versions
 from model_repository_tools.version_build import BuildCache
 from tests.support import models
-from tests.support.servables import write_servable
+from tests.support.servables import call_in_this_process, write_servable
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
 from tritongate_core.tensor import DTYPES, from_array
@@ -69,7 +69,7 @@ def tensor(values, dtype):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr(FrameworkProcess, "call", call_in_this_process)
     return Project(tmp_path)
 
 
@@ -242,3 +242,15 @@ def test_a_servables_stages_are_run_only_if_it_is_idempotent(project, idempotent
     assert project.build() == [1 if reason else 2]
     assert (project.held.get(2), marker.exists()) == (reason, idempotent)
     assert project.built.reports[0].manifest.methods["predict"].outputs == ("y",)
+
+
+def test_a_servable_that_reads_from_its_project_is_checked_too(project):
+    project.source, project.settings["policy"] = project.folder / "servables/m", Policy(idempotent=True)
+    (project.folder / "labels.txt").touch()
+    reading = "    import pathlib\n    (pathlib.Path(__file__).parents[2] / 'labels.txt').read_text()\n"
+    write_servable(project.source, SERVABLE.format(marker=str(project.folder / "ran"), output="y") + reading)
+    project.add(1, GOOD)
+    project.build()
+    project.saw("predict", instances=[{"x": to_value("x", np.ones(2, np.float32))}])
+    project.add(2, NAN)
+    assert project.build() == [1]

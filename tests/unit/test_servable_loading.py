@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 from model_repository_tools.backends.runner import LoadError
-from model_repository_tools.backends.servable.loading import load
 from model_repository_tools.servable_build.contents import find_files
 from model_repository_tools.servable_build.declared import find_model
 from model_repository_tools.sources.arguments import read_arguments
 from model_repository_tools.sources.exports import find_exports
 from model_repository_tools.sources.service import Distributed, ServiceConfig, Versions
-from tests.support.servables import write_servable
+from tests.support.servables import loaded, write_servable
 from tritongate_core.errors import UserError
 
 METHOD = "@register.register_method('y')\ndef m(x):\n    "
@@ -25,7 +24,7 @@ LEGACY = "register.declare_servable('a', 'MindIR')\n" + METHOD
 
 def define(tmp_path, source, files=None, name="s"):
     write_servable(tmp_path / name, source, files)
-    with load(tmp_path, name) as registry:
+    with loaded(tmp_path, name) as registry:
         return registry.definition
 
 
@@ -128,11 +127,10 @@ def test_of_two_functions_with_one_name_the_later_runs_and_a_note_says_so(tmp_pa
     assert definition.functions["<lambda>"](0) == 2 and "line 6" in definition.notes[0]
 
 
-def test_the_code_sees_the_original_server_s_names_and_only_while_it_is_loaded(tmp_path):
+def test_the_code_sees_the_original_server_s_names_and_leaves_no_bytecode(tmp_path):
     source = "import os, shop.words, common\nassert __name__ == 'shop.servable_config' and os.path.isdir('shop')\n"
     define(tmp_path, source + ECHO, {"words.py": "", "../common.py": ""}, "shop")
-    assert not {"shop", "common", "mindspore_serving"} & set(sys.modules)
-    assert importlib.util.find_spec("mindspore_serving") is None and not list(tmp_path.rglob("*.pyc"))
+    assert not list(tmp_path.rglob("*.pyc"))
 
 
 @pytest.mark.parametrize("name", ["json", "pytest", "bert-v1.5"])
@@ -145,7 +143,7 @@ def test_a_config_saved_on_windows_is_read(tmp_path):
         write_servable(tmp_path / "s", LEGACY + "y = register.call_servable(x)\n    return y") / "servable_config.py"
     )
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
-    with load(tmp_path, "s") as registry:
+    with loaded(tmp_path, "s") as registry:
         assert list(registry.definition.methods) == ["m"]
 
 
@@ -247,7 +245,7 @@ def test_an_archive_keeps_a_servable_s_programs_and_empty_folders(tmp_path, kind
 @pytest.mark.parametrize("encoding", ["utf-16", "gbk"])
 def test_a_config_that_python_cannot_decode_is_to_be_saved_as_utf_8(tmp_path, encoding):
     (write_servable(tmp_path / "s", "") / "servable_config.py").write_text("label = '中文'", encoding)
-    with pytest.raises(LoadError, match="save the file as UTF-8"), load(tmp_path, "s"):
+    with pytest.raises(LoadError, match="save the file as UTF-8"), loaded(tmp_path, "s"):
         pass
 
 

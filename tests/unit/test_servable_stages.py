@@ -13,10 +13,9 @@ import pytest
 from model_repository_tools.backends.servable import deadline
 from model_repository_tools.backends.servable.binding import Binding, BoundGraph, Port
 from model_repository_tools.backends.servable.deadline import Deadline
-from model_repository_tools.backends.servable.loading import load
 from model_repository_tools.backends.servable.models import ModelError
 from model_repository_tools.backends.servable.pipeline import StagePipeline
-from tests.support.servables import Failed, result, row, write_servable
+from tests.support.servables import Failed, loaded, result, row, write_servable
 
 # The worker takes SIGALRM for itself.
 pytestmark = pytest.mark.timeout(120, method="thread")
@@ -43,7 +42,7 @@ def graph(batch_size, shape=(2,), *, padded=True, kind="float32"):
 def start(tmp_path):
     def started(source, models=None, infer=None, seconds=60):
         write_servable(tmp_path / "s", source)
-        registry = stack.enter_context(load(tmp_path, "s"))
+        registry = stack.enter_context(loaded(tmp_path, "s"))
         binding = Binding.loads(Binding("s", models or {}).dumps())
         worker = StagePipeline(registry, binding, infer or (lambda _, arrays: arrays), Deadline(seconds), 3)
         return lambda *rows: [result(columns) for columns in worker.answer(rows)]

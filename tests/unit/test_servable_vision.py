@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from model_repository_tools.backends.servable.mindspore_api import substitutes, vision
-from tests.support.servables import SAMPLES
+from tests.support.servables import SAMPLES, unloading_servables
 
 RECORDED = dict(np.load(SAMPLES / "vision.npz"))
 MEAN, STD = (255 * np.array(values) for values in ([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]))
@@ -42,7 +42,8 @@ def test_what_is_not_an_image_is_refused(data):
 
 
 def test_the_standard_resnet_servable_s_pipeline_runs():
-    with substitutes.installed():
+    with unloading_servables():
+        substitutes.install()
         import mindspore.dataset as ds
         import mindspore.dataset.transforms.c_transforms as transforms
         import mindspore.dataset.vision.c_transforms as operators
@@ -55,7 +56,8 @@ def test_the_standard_resnet_servable_s_pipeline_runs():
 
 
 def test_the_standard_lenet_servable_s_resize_runs():
-    with substitutes.installed():
+    with unloading_servables():
+        substitutes.install()
         from PIL import Image
 
         small = Image.open(io.BytesIO(RECORDED["jpeg"])).convert("L").resize((32, 32), Image.ANTIALIAS)

@@ -7,7 +7,8 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+
+from tritongate_core.manifest import json_reader
 
 from ..runner import LoadError
 from .mindspore_api.definition import Definition, MethodDefinition, Stage
@@ -65,18 +66,8 @@ class Binding:
         value = json.loads(text)
         if value["format"] != FORMAT:
             raise LoadError(f"it has format {value['format']!r}, and this backend reads {FORMAT}; upgrade the backend")
-        models = {key: tuple(map(_read_graph, graphs)) for key, graphs in value["models"].items()}
-        return Binding(value["name"], models, value.get("parent", "."))
-
-
-def _read_graph(fields: Mapping[str, Any]) -> BoundGraph:
-    inputs, outputs = (tuple(map(_read_port, fields[role])) for role in ("inputs", "outputs"))
-    return BoundGraph(fields["model"], inputs, outputs, fields["batch_size"], fields["padded"], fields["stateful"])
-
-
-def _read_port(fields: Mapping[str, Any]) -> Port:
-    shape = None if fields["shape"] is None else tuple(fields["shape"])
-    return Port(fields["name"], fields["type"], shape, fields["stacked"])
+        binding: Binding = json_reader(Binding)(value)
+        return binding
 
 
 def all_methods(definition: Definition, models: Mapping[str, tuple[BoundGraph, ...]]) -> list[MethodDefinition]:

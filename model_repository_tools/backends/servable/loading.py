@@ -1,58 +1,37 @@
-"""Imports a servable_config.py as MindSpore Serving does. This changes global state: load one servable per process."""
+"""Imports a servable_config.py as MindSpore Serving does. Nothing is undone, so a process loads only one servable."""
 
-import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..runner import LoadError
 from .deadline import BatchTimeout
-from .mindspore_api import register, substitutes
+from .mindspore_api import substitutes
 from .mindspore_api.definition import CONFIG_FILE, Definition
 from .mindspore_api.register import Registry
 
 
-@contextlib.contextmanager
-def load(directory: Path, name: str) -> Iterator[Registry]:
+def load(directory: Path, name: str) -> Registry:
     """Import the servable in `directory / name`. Raises LoadError."""
     directory = directory.resolve()
-    registry = Registry(Definition(name), directory)
-    with _import_environment(registry), substitutes.installed():
-        try:
-            _import(directory, name)
-        except BaseException as error:
-            raise LoadError(_explain(error, registry)) from None
-        registry.closed = True
-        if not registry.definition.methods:
-            raise LoadError(f"{name}/{CONFIG_FILE} has no method; put @register.register_method(...) on a function")
-        yield registry
-
-
-@contextlib.contextmanager
-def _import_environment(registry: Registry) -> Iterator[None]:
-    """Set the import path and working directory that a servable expects. Afterwards, unload its modules."""
-    directory = registry.directory
-    before = sys.path[:], sys.dont_write_bytecode
-    sys.path += [str(directory), str(directory / registry.definition.name)]
-    sys.dont_write_bytecode = True  # Write no __pycache__ into the model repository.
+    os.chdir(directory)  # MindSpore Serving's start script is usually run from there.
     os.environ.setdefault("SERVING_DEVICE_ID", "0")
-    register.registries.append(registry)
+    sys.path += [str(directory), str(directory / name)]
+    sys.dont_write_bytecode = True  # Write no __pycache__ into the model repository.
+    substitutes.install()
+    registry = Registry.importing = Registry(Definition(name), directory)
     try:
-        with contextlib.chdir(directory):  # MindSpore Serving's start script is usually run from there.
-            yield
-    finally:
-        register.registries.pop()
-        sys.path[:], sys.dont_write_bytecode = before
-        for name, module in list(sys.modules.items()):
-            spec = getattr(module, "__dict__", {}).get("__spec__")
-            paths = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
-            if any(path.startswith(f"{directory}{os.sep}") for path in paths):
-                del sys.modules[name]
+        _import(directory, name)
+    except BaseException as error:
+        raise LoadError(_explain(error, registry)) from None
+    Registry.importing = None
+    if not registry.definition.methods:
+        raise LoadError(f"{name}/{CONFIG_FILE} has no method; put @register.register_method(...) on a function")
+    return registry
 
 
 def _import(directory: Path, name: str) -> None:
@@ -76,7 +55,9 @@ def _explain(error: BaseException, registry: Registry) -> str:
         cause = f"{type(error).__name__}: {error.msg}"
         if "null bytes" in cause or "(unicode error) 'utf-8'" in cause:
             cause += "; save the file as UTF-8"
-    elif isinstance(error, ImportError) and substitutes.is_missing(error):
+    elif isinstance(error, ImportError) and (
+        isinstance(error, ModuleNotFoundError) or substitutes.is_substitute(error.name or "")
+    ):  # A substitute has only some of the original's names.
         cause = f"{cause.removesuffix(' (unknown location)')}; {substitutes.remedy(error.name or '')}"
     elif isinstance(error, TypeError | AttributeError) and "'Placeholder'" in cause:
         cause += "; a method's body only connects stages, so do this in a function and pass that to add_stage"

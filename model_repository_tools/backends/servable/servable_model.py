@@ -49,8 +49,7 @@ class ServableModel:
             raise LoadError("its config has no manifest; build the servable with `tritongate build`")
         bound = binding.Binding.loads(deployment.parameters[parameters.BINDING])
         directory = deployment.version_folder / binding.DIRECTORY / bound.parent
-        self._loaded = contextlib.ExitStack()  # Never closed: a stage may import modules at any time.
-        registry = self._loaded.enter_context(loading.load(directory, bound.name))
+        registry = loading.load(directory, bound.name)
         own = own_methods(manifest.methods)
         built = {name: (m.inputs, m.outputs) for name, m in manifest.methods.items() if name in own}
         found = {name: (m.input_names, m.output_names) for name, m in registry.definition.methods.items()}

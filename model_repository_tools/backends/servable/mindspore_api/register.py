@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import os
 import textwrap
@@ -10,7 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from tritongate_core.contract.rows import Failure
 from tritongate_core.model_formats import FORMATS
@@ -67,7 +68,8 @@ class Registry:
     first_uses: dict[tuple[str, str], Stage] = field(default_factory=dict)
     """The first stage that used each model or function. Later ones must agree with it."""
     call_model: CallModel | None = None
-    closed: bool = False
+    importing: ClassVar[Registry | None] = None
+    """The registry that takes declarations, while a servable_config.py is imported."""
 
     def user_location(self, frames: Sequence[traceback.FrameSummary]) -> str:
         """The file and line of the innermost frame in the user's own code, or an empty string."""
@@ -80,13 +82,10 @@ class Registry:
         return self.user_location(traceback.extract_stack())
 
 
-registries: list[Registry] = []
-
-
 def _current_registry() -> Registry:
-    if not registries or registries[-1].closed:
+    if Registry.importing is None:
         raise RuntimeError("models, methods and stages can only be declared while servable_config.py is imported")
-    return registries[-1]
+    return Registry.importing
 
 
 def _current_method(caller: str) -> MethodBuilder:
@@ -264,29 +263,13 @@ def declare_servable(
     return declare_model(servable_file, model_format, with_batch_dim, options, without_batch_dim_inputs)
 
 
-def call_preprocess(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _add_legacy_stage("call_preprocess", preprocess_fun, args)
-
-
-def call_preprocess_pipeline(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _add_legacy_stage("call_preprocess_pipeline", preprocess_fun, args)
-
-
-def call_postprocess(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _add_legacy_stage("call_postprocess", postprocess_fun, args)
-
-
-def call_postprocess_pipeline(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
-    return _add_legacy_stage("call_postprocess_pipeline", postprocess_fun, args)
-
-
 def call_servable(*args: Placeholder, subgraph: int = 0) -> Any:
     if subgraph:
         refuse_pipeline()
     keys = list(_current_registry().definition.models)
     if len(keys) != 1:
         raise RuntimeError(f"call_servable needs exactly one model declared above it, not {len(keys)}; use add_stage")
-    return _add_legacy_stage("call_servable", Model(keys[0]), args)
+    return _add_legacy_stage("call_servable", Model(keys[0]), *args)
 
 
 def refuse_pipeline(*_: Any, **__: Any) -> NoReturn:
@@ -296,7 +279,7 @@ def refuse_pipeline(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _add_legacy_stage(name: str, stage: Any, args: Sequence[Placeholder]) -> Any:
+def _add_legacy_stage(name: str, stage: Any, *args: Placeholder) -> Any:
     """The call takes no output count, so that is read from the method's statement `a, b = name(...)`."""
     definition = ast.parse(textwrap.dedent(inspect.getsource(_current_method(name).function))).body[0]
     for statement in getattr(definition, "body", ()):
@@ -307,3 +290,9 @@ def _add_legacy_stage(name: str, stage: Any, args: Sequence[Placeholder]) -> Any
     raise RuntimeError(
         f"write `x = {name}(...)` directly in the method's body, outside any loop or branch; or use add_stage"
     )
+
+
+call_preprocess = functools.partial(_add_legacy_stage, "call_preprocess")
+call_preprocess_pipeline = functools.partial(_add_legacy_stage, "call_preprocess_pipeline")
+call_postprocess = functools.partial(_add_legacy_stage, "call_postprocess")
+call_postprocess_pipeline = functools.partial(_add_legacy_stage, "call_postprocess_pipeline")

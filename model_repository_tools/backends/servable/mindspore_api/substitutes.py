@@ -1,11 +1,11 @@
-"""Makes our imitations importable under MindSpore's module names, while a servable is loaded."""
+"""Makes our imitations importable under MindSpore's module names."""
 
 import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -45,25 +45,14 @@ _MINDSPORE_MODULES: _Modules = {
 _EXTRAS = {"cv2": "vision", "PIL": "vision", "mindspore": "mindir"}
 
 
-@contextlib.contextmanager
-def installed() -> Iterator[None]:
+def install() -> None:
     _restore_removed_aliases()
-    serving, mindspore = _Finder(_SERVING_MODULES), _Finder(_MINDSPORE_MODULES)
     # An installed MindSpore takes precedence. An installed mindspore_serving must not: it would record nothing for us.
-    sys.meta_path[:] = [serving, *sys.meta_path, mindspore]
-    try:
-        yield
-    finally:
-        for finder in (serving, mindspore):
-            sys.meta_path.remove(finder)
-            for name in finder.created:
-                sys.modules.pop(name, None)
+    sys.meta_path[:] = [_Finder(_SERVING_MODULES), *sys.meta_path, _Finder(_MINDSPORE_MODULES)]
 
 
-def is_missing(error: ImportError) -> bool:
-    """Whether the module was not found, or is a substitute, which has only some of the original's names."""
-    substituted = isinstance(getattr(sys.modules.get(error.name or ""), "__loader__", None), _Finder)
-    return isinstance(error, ModuleNotFoundError) or substituted
+def is_substitute(module: str) -> bool:
+    return isinstance(getattr(sys.modules.get(module), "__loader__", None), _Finder)
 
 
 def remedy(missing: str) -> str:
@@ -80,14 +69,12 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __init__(self, modules: _Modules) -> None:
         self._modules = modules
-        self.created: list[str] = []
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> Any:
         return importlib.machinery.ModuleSpec(fullname, self, is_package=True) if fullname in self._modules else None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        self.created.append(name)
         file, offered = self._modules[name]
         for theirs, _, ours in (entry.partition("=") for entry in offered.split()):
             setattr(module, theirs, getattr(importlib.import_module(f".{file}", __package__), ours or theirs))
@@ -96,7 +83,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if f"{name}.{member}" in self._modules:
                 return importlib.import_module(f"{name}.{member}")
             parent = name.rpartition(".")[0]
-            if parent and parent not in self.created and not member.startswith("_"):
+            if parent and not is_substitute(parent) and not member.startswith("_"):
                 return getattr(sys.modules[parent], member)  # Recent MindSpore has the operators in the parent.
             raise AttributeError(f"{name}.{member} is not provided; {remedy(name)}")
 
