@@ -12,13 +12,12 @@ from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     FIXED,
     OWN,
-    PADS_ROWS,
     POSITIONAL,
     Fact,
     Numbers,
-    Padded,
     Rows,
     Step,
+    expect,
     is_fixed,
     numbers,
     require,
@@ -82,8 +81,7 @@ def elementwise(step: Step, arithmetic: Callable[..., Number] = sizes.blur) -> F
             return FIXED
         return numbers(np.frompyfunc(arithmetic, len(present), 1)(*map(step.array, present)))
     rank = max(map(step.rank, present))
-    result = follow(step, {index: right_aligned(step.rank(index), rank) for index in present}, moves=True)
-    assert isinstance(result, Rows)
+    result = expect(follow(step, {index: right_aligned(step.rank(index), rank) for index in present}, moves=True), Rows)
     own = all(fact.content is OWN for fact in facts if isinstance(fact, Rows))
     return result if own else replace(result, content=POSITIONAL)
 
@@ -98,8 +96,6 @@ def cast(step: Step, *, wide_integer: bool, wide_float: bool) -> Fact:
     fact = step.fact(0)
     if isinstance(fact, Numbers):
         return numbers(np.frompyfunc(sizes.whole if wide_integer or wide_float else sizes.blur, 1, 1)(step.array(0)))
-    if isinstance(fact, Padded) and wide_integer and fact.padding in (0, -1):
-        return fact
     rows = step.rows(0)
     return rows if wide_integer or rows.content is OWN else replace(rows, content=POSITIONAL)
 
@@ -117,15 +113,12 @@ def batch_first(step: Step, inputs: Iterable[int] = (0,)) -> Fact:
 
 
 def reduce(step: Step, axes: Iterable[int], *, keep: bool, kind: str = "") -> Fact:
-    """`kind` is "Sum" or "Prod" for those two reductions."""
+    """`kind` is "Prod" for a product."""
     fact, rank = step.fact(0), step.rank(0)
     reduced = normalized(axes, rank)
     if isinstance(fact, Numbers) and kind == "Prod" and rank == 1 and reduced == [0]:
         product = sizes.product(fact.flat)
         return numbers([product] if keep else product)
-    if isinstance(fact, Padded):
-        require(kind == "Sum" and fact.padding == 0 and 1 in reduced and 0 not in reduced, PADS_ROWS)
-        return Rows(0, fact.size)
     shift = [0 if keep else sum(other < axis for other in set(reduced)) for axis in range(rank)]
     return follow(step, {0: [None if axis in reduced else axis - shift[axis] for axis in range(rank)]})
 

@@ -40,7 +40,7 @@ from model_repository_tools.row_check.facts import (
     NOT_TRACED,
     ONE_PER_ROW,
     OWN,
-    PADS_ROWS,
+    SEES_PADDING,
     Doubt,
     Fact,
     Grid,
@@ -48,7 +48,6 @@ from model_repository_tools.row_check.facts import (
     Numbers,
     OneRow,
     Op,
-    Padded,
     Rows,
     Step,
     UnprovenError,
@@ -78,8 +77,8 @@ def _doubt_about_results(trace: Trace, facts: Mapping[str, Fact]) -> Doubt | Non
 def _doubt_about(fact: Fact) -> Doubt | None:
     if isinstance(fact, Doubt):
         return fact
-    if isinstance(fact, Padded | Grid):
-        return Doubt("output", PADS_ROWS)
+    if isinstance(fact, Grid):
+        return Doubt("output", SEES_PADDING)
     if isinstance(fact, Numbers) or (isinstance(fact, Rows) and fact.content is not OWN):
         return Doubt("answers", COUNTS_ROWS)
     return None if fact == ONE_PER_ROW else Doubt("output", "does not have one entry for each row, in their order")

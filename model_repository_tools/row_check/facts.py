@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from model_repository_tools.row_check import sizes
 from model_repository_tools.row_check.sizes import UNKNOWN, Count, Longest, Number
 
+_T = TypeVar("_T")
 MAX_NUMBERS = 64  # Shapes, axes and paddings have fewer.
 
 ACROSS_ROWS = "works across rows"
 COUNTS_ROWS = "may depend on the number or the order of the rows"
-PADS_ROWS = "pads rows to the longest in the call"
-SEES_PADDING = "may depend on how far the other rows of the call make it pad a list"
+SEES_PADDING = "may depend on the longest list in the call"
 NOT_KNOWN = "is an op whose effect on rows is not known"
 NOT_TRACED = "has axes or sizes that a trace does not show"
 NO_TRACE = "could not be traced"
@@ -91,14 +91,6 @@ class Numbers:
 
 
 @dataclass(frozen=True)
-class Padded:
-    """Rows whose axis 1 is padded with a constant, to the longest in the call."""
-
-    size: Count
-    padding: Number
-
-
-@dataclass(frozen=True)
 class Grid:
     """Axis 0 runs over the rows, and another over the places of their lists. savedmodel/histories.py explains it."""
 
@@ -167,7 +159,7 @@ class Doubt:
         return self.problem not in (NOT_KNOWN, NOT_TRACED, NO_TRACE)
 
 
-Fact = Mark | Rows | Numbers | Padded | Grid | Places | Turn | OneRow | TensorList | RowList | OneRowWritten | Doubt
+Fact = Mark | Rows | Numbers | Grid | Places | Turn | OneRow | TensorList | RowList | OneRowWritten | Doubt
 
 
 def worst_doubt(facts: Iterable[Fact]) -> Doubt | None:
@@ -296,8 +288,14 @@ def is_constant(op: Op, value: int) -> bool:
 
 
 def _unexpected(fact: Fact) -> UnprovenError:
-    problems = {Numbers: COUNTS_ROWS, Turn: COUNTS_ROWS, Padded: PADS_ROWS, Grid: SEES_PADDING, Places: SEES_PADDING}
+    problems = {Numbers: COUNTS_ROWS, Turn: COUNTS_ROWS, Grid: SEES_PADDING, Places: SEES_PADDING}
     return UnprovenError(problems.get(type(fact), ACROSS_ROWS))
+
+
+def expect(value: object, kind: type[_T], problem: str = ACROSS_ROWS) -> _T:
+    if not isinstance(value, kind):
+        raise UnprovenError(problem)
+    return value
 
 
 def require(condition: object, problem: str = ACROSS_ROWS) -> None:

@@ -13,6 +13,7 @@ from model_repository_tools.row_check.facts import (
     Numbers,
     Rows,
     Step,
+    expect,
     is_fixed,
     numbers,
     require,
@@ -70,8 +71,7 @@ def coordinates(step: Step, index: int, target: Rows) -> Rows:
 
 
 def scatter_nd(step: Step, target: Fact, indexes: int, updates: int) -> Fact:
-    require(isinstance(target, Rows) and target.content is OWN)
-    assert isinstance(target, Rows)
+    require((target := expect(target, Rows)).content is OWN)
     *listed, depth = step.shape(indexes)
     if target.axis >= depth:
         require(is_fixed(step.fact(indexes)))

@@ -22,6 +22,7 @@ from model_repository_tools.row_check.facts import (
     Rows,
     Step,
     by_column,
+    expect,
     is_fixed,
     numbers,
     require,
@@ -71,9 +72,8 @@ def fill(shape: Sequence[Number], value: Number) -> Fact:
 
 def _only_count(shape: Sequence[Number]) -> Rows:
     (axis, count), *others = [(axis, size) for axis, size in enumerate(shape) if not sizes.is_fixed(size)]
-    require(not others and isinstance(count, Count), COUNTS_ROWS)
-    assert isinstance(count, Count)
-    return Rows(axis, count)
+    require(not others, COUNTS_ROWS)
+    return Rows(axis, expect(count, Count, COUNTS_ROWS))
 
 
 def require_only_rows_vary(shape: Sequence[Number], rows: Rows) -> None:
@@ -97,8 +97,7 @@ def _moved(rows: Rows, *, same_columns: bool) -> Content | tuple[Content, ...]:
 
 
 def _rearrange(step: Step, axes: AxisMap, output_rank: int) -> Fact:
-    rows, result = step.rows(0), follow(step, {0: axes}, moves=True)
-    assert isinstance(result, Rows)
+    rows, result = step.rows(0), expect(follow(step, {0: axes}, moves=True), Rows)
     return replace(result, content=_moved(rows, same_columns=axes[-1] == output_rank - 1))
 
 
@@ -179,9 +178,7 @@ def tile(step: Step) -> Fact:
         return _only_count([*repeats[:axis], sizes.multiply(repeats[axis], step.shape(0)[axis])])
     rows = step.rows(0)
     require(not _varies(repeats), COUNTS_ROWS)
-    size = sizes.multiply(rows.size, repeats[rows.axis])
-    require(isinstance(size, Count), NOT_TRACED)
-    assert isinstance(size, Count)
+    size = expect(sizes.multiply(rows.size, repeats[rows.axis]), Count, NOT_TRACED)
     outer = rows.outer * size.factor // rows.size.factor
     return Rows(rows.axis, size, outer, _moved(rows, same_columns=repeats[-1] == 1))
 
@@ -247,8 +244,7 @@ def subscript(step: Step, items: Sequence[Subscript]) -> Fact:
     if isinstance(fact, Numbers):
         require(all(map(_is_constant, items)), COUNTS_ROWS)
         return numbers(step.array(0)[tuple(items)])
-    require(isinstance(fact, Rows), COUNTS_ROWS)
-    rows = step.rows(0)
+    rows = expect(fact, Rows, COUNTS_ROWS)
     places = [place for place, item in enumerate(items) if item is not None]
     on_rows, last = items[places[rows.axis]], items[places[-1]]
     require(isinstance(on_rows, slice) and _takes_all(on_rows, rows.size))

@@ -57,7 +57,7 @@ VARIES = _Varies.VARIES
 
 @dataclass(frozen=True)
 class Longest:
-    """The most items that any row of the call has in a list, which is at least 1."""
+    """The most items that any row of the call has in a list."""
 
     splits: frozenset[str]
     """What made the list. If there are several, every call that succeeds has the same number for each."""
@@ -108,7 +108,7 @@ def multiply(left: Number, right: Number) -> Number:
         if isinstance(count, Count) and (factor := _traced(other) or 0) > 0:
             return Count(count.factor * factor, count.unit)
         if count == ROW_COUNT and isinstance(other, Longest):
-            return Count(1, Unit(other, in_every_row=True, shared=True))
+            return Count(1, Unit(other, shared=True))
     return lifted(operator.mul)(left, right)
 
 
@@ -146,7 +146,7 @@ def maximum(left: Number, right: Number) -> Number:
     for count, other in ((left, right), (right, left)):
         if isinstance(count, Count) and (other in (count, 0) or (other == 1 and count.unit.in_every_row)):
             return count
-        if isinstance(count, Longest) and other in (0, 1):
+        if isinstance(count, Longest) and other == 0:
             return count
     return lifted(max)(left, right)
 

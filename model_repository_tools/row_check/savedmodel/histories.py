@@ -8,9 +8,8 @@ Grid: each of its places holds a value that does not depend on the other rows, o
 An op keeps that true if its ordinary rule holds twice: along the rows, and along the places. Only three ops may mix
 places. A sum and a matrix product may if the padding is zero, and a softmax may if the padding is masked.
 
-The places that some call lacks are the padding. A list must come from splitting a string at a separator, which gives
-every row at least one item. A row with none would be masked whole, and a softmax would spread its weight over the
-padding.
+The padding is the places that some call lacks. A softmax needs lists that come from splitting a string at a separator,
+which gives every row at least one item. A row with none would be masked whole, and its weight spread over the padding.
 
 One thing is assumed: a score that is computed from weights alone, with no number from the request, is far above the
 mask's value. That value must be -1e9 or less.
@@ -39,6 +38,7 @@ from model_repository_tools.row_check.facts import (
     Rule,
     Step,
     UnprovenError,
+    expect,
     numbers,
     require,
 )
@@ -55,7 +55,7 @@ _MOVE_VALUES = ("BroadcastTo", "ExpandDims", "Identity", "Reshape", "Squeeze", "
 
 def with_histories(ops: Sequence[Op], nodes: Mapping[str, Any]) -> list[Op]:
     idioms = Idioms(ops, nodes)
-    return [op._replace(rule=_rule(op, idioms)) for op in ops] if any(map(idioms.never_empty, ops)) else list(ops)
+    return [op._replace(rule=_rule(op, idioms)) for op in ops]
 
 
 def _rule(op: Op, idioms: Idioms) -> Rule | None:
@@ -123,13 +123,12 @@ def _follow_places(step: Step, idioms: Idioms, ordinary: Rule) -> Fact | list[Fa
         return flat
     if isinstance(first, Grid) and (mixed := _mix_places(step, first, idioms)):
         return mixed
-    return _along_both(step, length, ordinary)
+    return _along_both(step, length, ordinary, _padding(step, idioms))
 
 
 def _reshape_places(step: Step, length: Longest, idioms: Idioms) -> Fact | None:
     """Between [rows, places, ...] and [rows * places, ...], where each place is an entry to the ordinary rules."""
-    source, target, places = step.fact(0), step.vector(1), sizes.multiply(ROW_COUNT, length)
-    assert isinstance(places, Count)
+    source, target, places = step.fact(0), step.vector(1), expect(sizes.multiply(ROW_COUNT, length), Count)
     before, after = step.shape(0), step.output_shape()
     if isinstance(source, Grid):
         flattens = (source.axis, source.width) == (1, 1) and target[:1] in ([places], [-1])
@@ -168,7 +167,7 @@ def _sums_over_places(step: Step, idioms: Idioms) -> bool:
     return (left.axis, right.axis) == summed and left.width == right.width == 1 and left.padding == right.padding == 0
 
 
-def _along_both(step: Step, length: Longest, ordinary: Rule) -> list[Fact]:
+def _along_both(step: Step, length: Longest, ordinary: Rule, padding: Number) -> list[Fact]:
     def derive(view: Callable[[Fact], Fact]) -> list[Fact]:
         seen = {tensor: view(step.facts[tensor]) for tensor in step.op.inputs if tensor}
         derived = ordinary(replace(step, facts=ChainMap(seen, step.facts)))  # type: ignore[arg-type]
@@ -179,12 +178,9 @@ def _along_both(step: Step, length: Longest, ordinary: Rule) -> list[Fact]:
         places = derive(_as_places)
     except UnprovenError:
         raise UnprovenError(SEES_PADDING) from None
-    grids: list[Fact] = []
-    for fact in places:
-        require(isinstance(fact, Rows) and fact.axis and (fact.outer, fact.content) == (1, OWN), SEES_PADDING)
-        assert isinstance(fact, Rows)
-        grids.append(Grid(fact.axis, length, fact.size.factor, _padding(step)))
-    return grids
+    along = [expect(fact, Rows, SEES_PADDING) for fact in places]
+    require(all(one.axis and (one.outer, one.content) == (1, OWN) for one in along), SEES_PADDING)
+    return [Grid(one.axis, length, one.size.factor, padding) for one in along]
 
 
 def _as_rows(fact: Fact) -> Fact:
@@ -208,7 +204,7 @@ def _as_places(fact: Fact) -> Fact:
     return Rows(fact.axis, Count(fact.width, _PLACE)) if isinstance(fact, Grid) else fact
 
 
-def _padding(step: Step) -> Number:
+def _padding(step: Step, idioms: Idioms) -> Number:
     """The value in the padding of the op's output, if it is one known number."""
 
     def of(index: int) -> Number:
@@ -218,8 +214,10 @@ def _padding(step: Step) -> Number:
         return fact.padding if isinstance(fact, Grid) else UNKNOWN
 
     kind, first = step.op.type, of(0)
-    if kind in _MOVE_VALUES or (kind == "Cast" and first == 0):
+    if kind in _MOVE_VALUES or (kind == "Cast" and (first == 0 or (first == -1 and idioms.is_wide_cast(step.op)))):
         return first
+    if kind == "OneHot":  # An indicator column pads with -1, which becomes zeros, and then sums over the places.
+        return of(3) if first == -1 else UNKNOWN
     if kind == "Mul" and isinstance(first, int | float) and isinstance(second := of(1), int | float):
         return first * second if {first, second} & {0, 1} else UNKNOWN  # Any other product depends on the type.
     if kind in ("Select", "SelectV2"):

@@ -36,6 +36,9 @@ class Idioms:
         """Whether the op splits at a separator, so that even an empty string gives one item."""
         return op.type == "StringSplitV2" and bool(self._constant(op.inputs[1]))
 
+    def is_wide_cast(self, op: Op) -> bool:
+        return op.type == "Cast" and self.node(op).attr["DstT"].type in _WIDE_TYPES
+
     def split_behind(self, indices: str) -> str | None:
         """The split whose indices these are, perhaps reshaped."""
         indices = self._behind(indices, ("Identity", "SparseReshape"))
@@ -46,7 +49,7 @@ class Idioms:
         """The split of which the tensor counts each row's items, as the last item's place plus one."""
         op = self._producers[self._behind(tensor, (*_RESHAPE, "Ceil"))]
         if (
-            (op.type == "Cast" and self.node(op).attr["DstT"].type in _WIDE_TYPES)
+            self.is_wide_cast(op)
             or (op.type == "RealDiv" and self._constant(op.inputs[1]) == 1)
             or (op.type == "ConcatV2" and self._pads_missing_rows(op))
         ):

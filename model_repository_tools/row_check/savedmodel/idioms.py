@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from model_repository_tools.row_check import compute, move, sizes
-from model_repository_tools.row_check.facts import Fact, Op, Rows, Step, is_constant, require
+from model_repository_tools.row_check.facts import Fact, Op, Rows, Step, expect, is_constant, require
 from model_repository_tools.row_check.index import entries_of
 from model_repository_tools.row_check.sizes import Count
 
@@ -47,6 +47,4 @@ def _stitch(step: Step) -> Fact:
     """A partitioned table splits the ids, and their positions likewise, and then puts the vectors back in order."""
     count = step.arity // 2
     require(all(entries_of(step, part).layout == step.own_rows(count + part).layout for part in range(count)))
-    size = step.rows(0).content
-    assert isinstance(size, Count)
-    return Rows(0, size)
+    return Rows(0, expect(step.rows(0).content, Count))

@@ -16,7 +16,6 @@ from model_repository_tools.row_check.facts import (
     FIXED,
     MAX_NUMBERS,
     Fact,
-    Padded,
     Rule,
     Step,
     constant,
@@ -74,12 +73,6 @@ def _reduce(step: Step, node: Any) -> Fact:
     keep = "keep_dims" in node.attr and node.attr["keep_dims"].b
     step.require_fixed(but=[0])
     return compute.reduce(step, step.integers(1), keep=keep, kind=node.op)
-
-
-def _one_hot(step: Step, node: Any) -> Fact:
-    if isinstance(padded := step.fact(0), Padded):
-        return sparse.padded_one_hot(step, padded, node.attr["axis"].i)
-    return compute.one_hot(step, node.attr["axis"].i)
 
 
 def _matmul(*flags: str) -> _NodeRule:
@@ -218,7 +211,7 @@ _GROUPS: dict[str, _NodeRule] = {
     "MatrixBandPart": lambda step, node: compute.along(step, [-2, -1]),
     "ReverseSequence": _reverse_sequence,
     "All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod ReduceJoin Sum": _reduce,
-    "OneHot": _one_hot,
+    "OneHot": lambda step, node: compute.one_hot(step, node.attr["axis"].i),
     "DenseBincount": _bincount,
     "MatMul": _matmul("transpose_a", "transpose_b"),
     "BatchMatMul BatchMatMulV2 BatchMatMulV3": _matmul("adj_x", "adj_y"),

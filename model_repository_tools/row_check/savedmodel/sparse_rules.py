@@ -14,11 +14,11 @@ from model_repository_tools.row_check.facts import (
     NOT_KNOWN,
     ONE_PER_ROW,
     OWN,
-    PADS_ROWS,
     POSITIONAL,
+    SEES_PADDING,
     Doubt,
     Fact,
-    Padded,
+    Grid,
     Rows,
     Step,
     by_column,
@@ -54,7 +54,7 @@ def parse_example(step: Step, node: Any) -> list[Fact]:
     features = range(len(node.attr["sparse_types"].list.type))
     sparse = [_sparse_tensor((step.op.outputs[0], feature), examples) for feature in features]
     dense = [
-        Doubt(step.op.type, PADS_ROWS) if any(dim.size < 0 for dim in shape.dim) else examples
+        Doubt(step.op.type, SEES_PADDING) if any(dim.size < 0 for dim in shape.dim) else examples
         for shape in node.attr["dense_shapes"].list.shape
     ]
     return [*(tensor[part] for part in range(3) for tensor in sparse), *dense]
@@ -136,16 +136,10 @@ def to_dense(step: Step) -> Fact:
     pads = [size is VARIES or isinstance(size, Longest) for size in shape]
     if shape[:1] == [ROW_COUNT] and pads == [False, True]:
         index.scatter_nd(step, ONE_PER_ROW, 0, 2)
-        return Padded(ROW_COUNT, step.vector(3)[0])
-    require(not any(pads), PADS_ROWS)
+        length = shape[1] if isinstance(shape[1], Longest) else Longest(frozenset(step.op.outputs))
+        return Grid(1, length, padding=step.vector(3)[0])
+    require(not any(pads), SEES_PADDING)
     return index.scatter_nd(step, move.fill(shape, UNKNOWN), 0, 2)
-
-
-def padded_one_hot(step: Step, padded: Padded, axis: int) -> Fact:
-    """An indicator column pads with -1, which becomes zeros, and then sums over the padded axis."""
-    step.require_fixed(but=[0])
-    require(padded.padding == -1 and axis == -1, PADS_ROWS)
-    return replace(padded, padding=step.vector(3)[0])
 
 
 def dense_matmul(step: Step, node: Any) -> Fact:
@@ -159,7 +153,7 @@ def ragged_to_dense(step: Step, node: Any) -> Fact:
     require(list(node.attr["row_partition_types"].list.s) == [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"], NOT_KNOWN)
     step.require_fixed(but=[0, 1, 3, 4])
     shape = step.vector(0)
-    require(len(shape) > 1 and isinstance(shape[1], int) and shape[1] >= 0, PADS_ROWS)
+    require(len(shape) > 1 and isinstance(shape[1], int) and shape[1] >= 0, SEES_PADDING)
     require(shape[0] in (-1, ROW_COUNT) and all(map(sizes.is_fixed, shape[1:])), COUNTS_ROWS)
     require(step.own_rows(1).layout == _segments(step, 4, 3).layout)
     return ONE_PER_ROW
