@@ -62,6 +62,12 @@ def parsed(x):
     return embed(words.with_values(tf.strings.to_hash_bucket_fast(words.values, 20)))
 
 
+def reshaped_by_longest(x):
+    tags = ids(x)
+    doubled = tf.SparseTensor(tags.indices, tags.values, tags.dense_shape * [1, 2])
+    return tf.sparse.reshape(doubled, [tf.size(x), -1, 1 + tf.cast(tags.dense_shape[1] > 2, tf.int32)])
+
+
 def length(x):
     return tf.cast(tf.strings.length(x), tf.float32)
 
@@ -84,6 +90,7 @@ APART = {
     "embedding": lambda x: embed(ids(x)),
     "weighted embedding": weighted,
     "partitioned embedding": lambda x: embed(ids(x), table=[tf.constant(TABLE[:10]), tf.constant(TABLE[10:])]),
+    "embedding of a list of one": lambda x: embed(tf.sparse.reshape(ids(x), [tf.size(x), 1, -1])),
     "crossed": crossed,
     "parsed": parsed,
     "bucketized": bucketized,
@@ -98,6 +105,7 @@ COUPLED = {
     "indicator padded with a real id": lambda x: tf.reduce_sum(tf.one_hot(tf.sparse.to_dense(ids(x)), 20), 1),
     "mean over the padding": lambda x: tf.reduce_mean(tf.one_hot(tf.sparse.to_dense(ids(x), -1), 20), 1),
     "ragged to the longest": lambda x: tf.reduce_mean(length(tf.strings.split(x).to_tensor()), 1),
+    "place after a reshape": lambda x: per_entry(x, lambda _: reshaped_by_longest(x).indices[:, 1]),
     "longest row": lambda x: per_entry(x, lambda tags: tags.values + tags.dense_shape[1]),
     "row number": lambda x: per_entry(x, lambda tags: tags.indices[:, 0]),
     "number of entries": lambda x: per_entry(x, lambda tags: tags.values * tf.size(tags.values, tf.int64)),

@@ -74,10 +74,13 @@ def _rows_or_places(size: object) -> Count:
 
 
 def sparse_reshape(step: Step) -> list[Fact]:
-    """Feature columns reshape a matrix to the shape that it has. Another reshape can move an entry to the next row."""
-    old, new = step.vector(1), step.vector(2)
-    require(len(old) == len(new) == 2 and new[0] == ROW_COUNT)
-    return [_indices(step, 0, 1), step.fact(1)]
+    """If the rows stay on the first axis, so does each entry. Another reshape can move an entry to the next row."""
+    old, new, indices = step.vector(1), step.vector(2), _indices(step, 0, 1)
+    require(new[:1] == [ROW_COUNT])
+    if len(old) == len(new) == 2:  # Feature columns reshape a matrix to the shape that it has.
+        return [indices, step.fact(1)]
+    shape = [VARIES if size == -1 else size for size in new]
+    return [replace(indices, content=by_column([ROW_COUNT, *[POSITIONAL] * (len(new) - 1)])), numbers(shape)]
 
 
 def fill_empty_rows(step: Step) -> list[Fact]:
