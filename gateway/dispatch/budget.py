@@ -103,9 +103,6 @@ class Claim:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
     def take_slot(self) -> None:
         """Count the holder as a request in flight, or raise if its service has its share of those."""
         budget = self.budget
@@ -130,15 +127,16 @@ class Claim:
 
     def reserve(self, size: int) -> None:
         """Raise the claim to `size` bytes, or raise QueueFullError if there is no room."""
-        if size > self.reserved:
-            self.require_room(size)
-            self.resize(size)
+        if (more := size - self.reserved) > 0:
+            limit = self.budget.bytes
+            if limit.used + more > limit.uncontended:
+                self.require_room(size)
+            limit.add(self.charged_to, more)
+            self.reserved = size
 
     def require_room(self, size: int) -> None:
         """Raise unless the claim could be `size` bytes. Nothing is reserved."""
-        limit = self.budget.bytes
-        if limit.used - self.reserved + size > limit.uncontended:
-            self.budget.require_room(limit, self, self.reserved, size)
+        self.budget.require_room(self.budget.bytes, self, self.reserved, size)
 
     def resize(self, size: int) -> None:
         """Set the claim to what its holder already has in memory. This never fails, so it may overdraw the share."""
@@ -150,13 +148,16 @@ class Claim:
         if self.budget.bytes.used > self.budget.bytes.limit:
             self.require_room(self.reserved)
 
-    def release(self) -> None:
+    def release(self, *_: object) -> None:
         if self.reserved:
-            self.resize(0)
+            self.budget.bytes.add(self.charged_to, -self.reserved)
+            self.reserved = 0
         if self._has_slot:
             self._has_slot = False
             self.budget.slots.add(self.charged_to, -1)
             self.budget.unnamed.pop(self, None)
+
+    __exit__ = release
 
     def give_way(self) -> None:
         """The budget needs this claim's room. A subclass also ends the request."""

@@ -11,7 +11,7 @@ from gateway.dispatch.admission import RateLimiter
 from gateway.dispatch.batcher import ModelBatcher
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance, check_inputs, check_outputs, mismatch, refuse_nul
-from gateway.dispatch.context import RequestContext
+from gateway.dispatch.context import LARGE_BYTES, RequestContext
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.quarantine import Quarantine
@@ -33,6 +33,7 @@ from tritongate_core.tensor import Tensor, size_of
 from tritongate_core.wire.mindspore import instances
 from tritongate_core.wire.mindspore.instances import Instance
 
+_TRIFLING_BYTES = 1024  # The request's own objects are larger, and its slot bounds those.
 _INSTANCE_BYTES = 256  # What an instance counts as, in judging whether to pack it off the event loop.
 
 
@@ -63,7 +64,10 @@ class Dispatcher:
             if service.policy.broadcast_rows:
                 inputs = await broadcast_rows(signature, inputs, context, self._pool.max_reply_bytes)
                 size, held = size_of(inputs), context.reserved
-            checked, misfit = await offload(size, 0, check_inputs, signature, inputs, tolerance)
+            if size > LARGE_BYTES:
+                checked, misfit = await offload(size, 0, check_inputs, signature, inputs, tolerance)
+            else:
+                checked, misfit = check_inputs(signature, inputs, tolerance)
             if signature.model.cuts_strings_at_nul:
                 await offload(*work_on(checked), refuse_nul, checked)
             try:
@@ -107,7 +111,8 @@ class Dispatcher:
     def _charge_reply(self, context: RequestContext, held: int, answer: Tensors) -> None:
         if (size := size_of(answer)) > self._pool.max_reply_bytes:
             raise ReplyTooLargeError
-        context.resize(held + size)
+        if size > _TRIFLING_BYTES:
+            context.resize(held + size)
 
     def _run(
         self,

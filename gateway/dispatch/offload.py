@@ -8,6 +8,7 @@ for seconds. Such work goes to a helper process, which runs one job at a time, s
 import asyncio
 import contextlib
 import copyreg
+import gc
 import os
 import pickle
 import resource
@@ -136,6 +137,7 @@ def _run_next_job() -> object:
 _helper = _Helper()
 
 if __name__ == "__main__":
+    gc.disable()  # It would scan a job's millions of lists again and again. Reference counts free them.
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # The worker has ended.
         while True:
             _write(sys.stdout.buffer, _run_next_job())

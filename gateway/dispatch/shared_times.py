@@ -57,7 +57,9 @@ class SharedTimes:
 
     def is_future(self, key: bytes) -> bool:
         """Whether the key has a time that is still to come."""
-        return self.get(key) > time.monotonic_ns()
+        start = key[0] * _BUCKET_BYTES
+        at = self._table.find(key, start, start + _BUCKET_BYTES)
+        return at >= 0 and self._time_at(at) > time.monotonic_ns()
 
     def put(self, key: bytes, time_ns: int) -> None:
         start, entry = key[0] * _BUCKET_BYTES, key + time_ns.to_bytes(_ENTRY_BYTES - _KEY_BYTES)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import Message
 
 from tritongate_core.errors import InvalidArgumentError
@@ -22,7 +23,10 @@ _LENGTH_DELIMITED, _FIXED_SIZES = 2, {1: 8, 5: 4}
 def of_json(body: bytes) -> int:
     if len(body) < _SMALL_JSON_BYTES:
         return 0
-    return len(body) // 2 if len(body) > _LARGE_JSON_BYTES else body.count(b",") + body.count(b"[")
+    if len(body) > _LARGE_JSON_BYTES:
+        return len(body) // 2
+    text = np.frombuffer(body, np.uint8)  # NumPy counts several times as fast as `bytes` does.
+    return int(np.count_nonzero(text == ord(",")) + np.count_nonzero(text == ord("[")))
 
 
 def of_protobuf(schema: type[Message], body: bytes) -> int:
