@@ -169,6 +169,7 @@ def _staging_folder(repository: Path) -> Path:
     if os.access(repository.parent, os.W_OK) and not _is_mounted(repository):
         return _sibling_staging(repository)
     # Inside a model's folder, Triton ignores anything that is not a version.
+    # An empty repository has no such folder, so there a killed build leaves a broken model until the next build.
     host = next((folder for folder in sorted(repository.iterdir()) if _read_record(folder)), repository)
     return host / STAGING_SUFFIX
 

@@ -10,6 +10,9 @@ both. It also lets one Triton model serve every signature, and lets tensors keep
 
 All of it is little-endian. Values are in Triton's layout, unless the protobuf field is not 0: they are then
 `ProtoStrings`. The header holds nothing that changes with the rows, so each side writes or parses it only once.
+
+A call's header also has `signature` and `outputs`. The own numbers are the other fields of PackedCall and PackedReply.
+The input's first axis has the call's rows, so that Triton's batcher can count them. Its bytes are read flat.
 """
 
 import functools
