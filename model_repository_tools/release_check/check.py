@@ -53,6 +53,13 @@ class ReleaseCheck:
                 requests += read_warmups(folder)
         return self._compare_answers(current, new, requests, refusals_count=is_next)
 
+    def gives_nan(self, new: BuiltVersion) -> bool:
+        """On the user's own requests. A build has tried an export on them, but runs no stage of a servable."""
+        if not (new.is_servable and self.service.policy.idempotent):
+            return new.gives_nan
+        outcomes, _ = self._replay(new, self._read_own(new))
+        return any(oddity == "NaN" for outcome in outcomes.values() for _, oddity in outcome.oddities)
+
     def compare_unknown(self, previous: BuiltVersion, new: BuiltVersion) -> Objection | None:
         """With no record of what was live, only NaN on the user's own requests speaks against the newest version."""
         return self._compare_answers(previous, new, self._read_own(new), refusals_count=False)

@@ -40,10 +40,13 @@ class ReleaseGate:
         return True
 
     def keeps_live_over(self, newest: int | None) -> bool:
-        """Whether the live version must stay as it was built, since the source has only a held one in its place."""
+        """Whether the live version must stay as it was built, since the source has only a held one in its place.
+
+        If it was taken out of a source that has an earlier version, that is a rollback.
+        """
         if not (self.held and self.live):
             return False
-        return newest is None or newest < self.live.number <= max(self.held)
+        return newest is None or (newest < self.live.number and self.live.number in self.held)
 
     def shares_held_code(self, rebuilt: BuiltVersion | None) -> bool:
         """A servable's versions share its code. What was changed for a held version must not reach the live one."""
@@ -65,7 +68,7 @@ class ReleaseGate:
 
     def _object(self, new: BuiltVersion, check: ReleaseCheck, build_previous: _BuildPrevious) -> Objection | None:
         if self.live is None:
-            previous = build_previous(new) if new.gives_nan else None
+            previous = build_previous(new) if check.gives_nan(new) else None
             return check.compare_unknown(previous, new) if previous else None
         has_same_files = (new.number, new.export_hash) == (self.live.number, self.live.export_hash)
         # A rollback to a kept build is not delayed, since that build has served before.

@@ -161,6 +161,7 @@ def test_a_rollback_may_change_the_interface_but_not_give_nan(project):
 
 
 def test_other_files_under_the_same_number_may_change_the_interface_but_not_give_nan(live):
+    live.add(0, RETRAINED)
     before = (live.repository / "m.1.serving_default/1/model.onnx").read_bytes()
     live.add(1, NAN)
     assert (live.build(), set(live.held)) == ([1], {1})
@@ -173,6 +174,15 @@ def test_the_current_version_stays_even_if_the_held_one_has_replaced_it_in_the_s
     live.add(2, NAN)
     live.remove(1)
     assert (live.build(), set(live.held)) == ([1], {2})
+
+
+def test_the_current_version_can_be_rolled_back_while_a_later_one_is_held(live):
+    live.add(2, RETRAINED)
+    live.build()
+    live.add(3, NAN)
+    assert live.build() == [2]
+    live.remove(2)
+    assert (live.build(), set(live.held)) == ([1], {3})
 
 
 def test_an_edit_reaches_the_current_version_while_another_is_held(live):
@@ -242,6 +252,16 @@ def test_a_servables_stages_are_run_only_if_it_is_idempotent(project, idempotent
     assert project.build() == [1 if reason else 2]
     assert (project.held.get(2), marker.exists()) == (reason, idempotent)
     assert project.built.reports[0].manifest.methods["predict"].outputs == ("y",)
+
+
+@pytest.mark.parametrize(("idempotent", "served"), [(True, 1), (False, 2)])
+def test_a_first_build_tries_an_idempotent_servable_on_the_users_own_requests(project, idempotent, served):
+    write_servable(project.source, SERVABLE.format(marker=str(marker := project.folder / "ran"), output="y"))
+    project.add(1, GOOD)
+    project.add(2, NAN)
+    project.saw("predict", instances=[{"x": to_value("x", np.ones(2, np.float32))}])
+    assert project.build(policy=Policy(idempotent=idempotent), warmup=str(project.folder / "recent.jsonl")) == [served]
+    assert marker.exists() == idempotent
 
 
 def test_a_servable_that_reads_from_its_project_is_checked_too(project):
