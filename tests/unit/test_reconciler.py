@@ -232,6 +232,18 @@ def test_a_load_that_was_killed_is_tried_again(bench):
     assert ["trying again" in error for error in errors] == [True, True]
 
 
+@pytest.mark.parametrize("dead", [2, 3])
+def test_a_dead_version_is_not_unloaded_while_the_gateways_would_give_its_calls_to_another(bench, dead):
+    bench.remove("s.1.*")
+    for number in (2, 3):
+        bench.put(number, weights="new")
+    bench.update()
+    bench.calls = []
+    del bench.reconciler._models._processes[f"s.{dead}.weights"]
+    asyncio.run(bench.reconciler._reload(VersionKey("s.", dead)))
+    assert bench.calls == [f"+s.{dead}.weights=new"]
+
+
 def test_a_version_that_crashes_triton_is_given_up_and_the_others_load(bench):
     bench.remove("s.1.*")
     bench.put(2, weights="fatal")

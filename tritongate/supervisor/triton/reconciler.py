@@ -144,8 +144,9 @@ class Reconciler:
 
     async def _reload(self, key: VersionKey) -> None:
         down = [model for model in self.actual[key].loaded if not self._models.is_running(model)]
-        # Unloading tells the gateways that the version is down. Skip it if they would fall back to an older one.
-        if not any(model.key.service == key.service and model.key < key for model in self.loaded()):
+        # Unloading tells the gateways that the version is down. Skip it if they would give its calls to another:
+        # to an older one, or to the new side of a canary, which may be at 0% for a good reason.
+        if not any(model.key.service == key.service and model.key != key for model in self.loaded()):
             await self._models.unload(down)
         await asyncio.sleep(self._backoffs[key].next_delay())
         for model in await self._models.reload(down):
