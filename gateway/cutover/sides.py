@@ -41,6 +41,7 @@ class OurModels(Side):
             if self.is_old_side and (earlier := call.old_version):
                 context.bind(ServiceRef(earlier.name, earlier.version), earlier)
             reply = await self.runner.run(call, context, model_side.answer(self.dispatcher, call, context))
+        reply.may_have_run = context.may_have_run
         if for_caller:
             self.runner.count(call, reply)
         return reply

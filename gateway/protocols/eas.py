@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
-from gateway.dispatch.context import RequestContext
+from gateway.dispatch.context import LARGE_BYTES, RequestContext
 from gateway.dispatch.inference import Tensors
 from gateway.dispatch.offload import offload, work_on
 from gateway.dispatch.services import Service, ServiceRef
@@ -64,8 +64,21 @@ class EasHandler(ProtocolHandler):
         service, body = context.service, await call.body()
         policy, request = service.policy, None
         if body and call.runs_model:
-            request = await _decode(context, body, exchange.body_limit)
-        if request is None:
+            body_format = BODIES[policy.eas_body]
+            codec = policy.decompressor or body_format.own_codec
+            try:
+                if codec:
+                    body = await unpack(context, codec, body, exchange.body_limit)
+                if 0 < len(body) < LARGE_BYTES:
+                    request = _read(service, body)
+                elif body:
+                    values = parse_cost.of_protobuf(body_format.schema, body)
+                    request = await offload(len(body), values, _read, service, body)
+            except InvalidArgumentError as error:
+                # A body does not state its format, so one of another format can cause any of these errors.
+                packing = f", plain or packed with {codec}" if codec else ", not compressed"
+                raise InvalidArgumentError(f"{error}. This service takes {body_format.title}{packing}") from None
+        if request is None:  # An empty body, also once it is unpacked, asks for the description.
             query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
             return _describe(service, query.get("signature_name", ""))
 
@@ -99,21 +112,6 @@ def discovery_reply(exchange: Exchange) -> Reply:
     except ValueError:
         raise InvalidArgumentError("the Host header is not a host and port") from None
     return Reply(200, JSON, json.dumps({"endpoints": {"items": [item]}}).encode())
-
-
-async def _decode(context: RequestContext, body: bytes, limit: int) -> EasRequest | None:
-    """Returns None if the body unpacks to nothing, which asks for the service's description."""
-    service = context.service
-    body_format = BODIES[service.policy.eas_body]
-    codec = service.policy.decompressor or body_format.own_codec
-    try:
-        if codec and not (body := await unpack(context, codec, body, limit)):
-            return None
-        return await offload(len(body), parse_cost.of_protobuf(body_format.schema, body), _read, service, body)
-    except InvalidArgumentError as error:
-        # A body does not state its format, so one of another format can cause any of these errors.
-        packing = f", plain or packed with {codec}" if codec else ", not compressed"
-        raise InvalidArgumentError(f"{error}. This service takes {body_format.title}{packing}") from None
 
 
 def _read(service: Service, body: bytes) -> EasRequest:

@@ -109,7 +109,8 @@ class Exchange:
         if self.body_complete:
             return self.kept_body
         chunks = []
-        expected, size = int(self.headers.get(b"content-length", 0)), 0
+        expected = declared = int(self.headers.get(b"content-length", 0))
+        size = 0
         while not self.body_complete:
             if expected > LARGE_BYTES or expected > self.body_limit:
                 self._require_fit(expected - prefix)
@@ -118,7 +119,8 @@ class Exchange:
                 raise AbandonedError("the caller left")
             chunks.append(message.get("body", b""))
             self.bytes_received = size = size + len(chunks[-1])
-            self.body_complete = not message.get("more_body")
+            # Over HTTP/1 the end is often a message of its own, and each message costs a trip to the listener's thread.
+            self.body_complete = not message.get("more_body") or size == declared > 0
             # Reserve only what has arrived, or a client could use up the budget with a Content-Length alone.
             self.context.reserve(size)
             if not self.body_complete:

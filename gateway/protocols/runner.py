@@ -39,7 +39,7 @@ class Runner:
             self._deadlines.unwatch(context)
             context.choose_again = None  # It refers to the call, and the cycle would outlive the request.
         if context.is_bound and not reply.side:
-            reply.service, reply.may_have_run = context.service, context.may_have_run
+            reply.service = context.service
         return reply
 
     def count(self, call: Call, reply: Reply) -> None:

@@ -1,6 +1,5 @@
 """TensorFlow Serving's PredictionService and ModelService."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -104,8 +103,10 @@ async def _decode_predict(
 ) -> Decoded:
     inputs, output_filter = None, request.output_filter
     if size <= LARGE_BYTES:
-        with contextlib.suppress(TooLargeError):
+        try:  # noqa: SIM105 - contextlib.suppress would cost every call a microsecond
             inputs = request.inputs(min(LARGE_BYTES, limit))
+        except TooLargeError:
+            pass
     if inputs is None:  # The message is large, or expands to large tensors.
         expanded, strings = await offload(size, values, request.expansion)
         if expanded > limit:

@@ -56,16 +56,15 @@ class Admission:
             context.take_slot()
 
     def _bind(self, call: Call, called: ServiceRef, context: RequestContext) -> None:
-        members = call.protocol.members(call, called)
+        members, ref = call.protocol.members(call, called), called
         if len(members) > 1:
-            context.choose_again, name = partial(self._bind, call, called), self._choose(call, members)
-        else:
-            (name,) = members
-        ref = called if name == called.name else called._replace(name=name)
+            context.choose_again = partial(self._bind, call, called)
+        if len(members) > 1 or called.name not in members:
+            ref = called._replace(name=self._choose(call, members))
         try:
             context.bind(ref, self._catalog.find(ref))
         finally:
-            self._check_token(call, name)  # Also if the version is missing, so that a 404 reveals no versions.
+            self._check_token(call, ref.name)  # Also if the version is missing, so that a 404 reveals no versions.
 
     def _choose(self, call: Call, members: Weights) -> str:
         """A call to a group goes to one of those members whose token the caller holds."""
