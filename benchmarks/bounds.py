@@ -3,13 +3,14 @@
 import contextlib
 import gzip
 import http.client
+import multiprocessing
 import socket
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import grpc
@@ -55,32 +56,37 @@ def table() -> Iterator[str]:
 
 def _measure(server: commands.Running, times: int) -> str:
     (worker,), _ = servers.worker_and_rest(server)
-    calls, bystander, done = _heavy_calls(server.port) * times, traffic.Traffic(), threading.Event()
-    idle, helper, seconds = worker.memory_info().rss / 2**20, 0.0, []
-
-    def watch() -> None:
-        nonlocal helper
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
-            while not done.wait(0.01):
-                started = time.perf_counter()
-                bystander.send(traffic.over_eas, connection, "bystander")
-                seconds.append(time.perf_counter() - started)
-                with contextlib.suppress(psutil.Error):
-                    helper = max([helper, *(peak_mb(child.pid) for child in worker.children())])
-
-    with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(1 + 8 * times))
-        stack.callback(done.set)
-        pool.submit(watch)
+    calls, idle = _heavy_calls(server.port) * times, worker.memory_info().rss / 2**20
+    spawn = multiprocessing.get_context("spawn")  # In this process, the bystander would wait for the callers' GIL.
+    ours, theirs = spawn.Pipe()
+    spawn.Process(target=_stand_by, args=(server.port, worker.pid, theirs), daemon=True).start()
+    theirs.close()
+    ours.recv()
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(8 * times) as pool:
         for _ in range(_STALLED_UPLOADS * times):
             _open(stack, server.port, "double", bytes(10_000), 1 << 20)
         list(pool.map(lambda call: call(), calls))
         for _ in range(_UNREAD_REPLIES * times):
             _open(stack, server.port, "lookup", body := eas.encode({"x": np.zeros(2500, np.int64)}), len(body))
         list(pool.map(lambda call: call(), calls))
+    ours.send("stop")
+    return f"{peak_mb(worker.pid) - idle:.0f} | {ours.recv()}"
+
+
+def _stand_by(port: int, worker: int, pipe: Connection) -> None:
+    """Call a small model until told to stop, and then send the rest of the table's row."""
+    bystander, helper, seconds = traffic.Traffic(), 0.0, []
+    pipe.send("started")
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        while not pipe.poll(0.01):
+            started = time.perf_counter()
+            bystander.send(traffic.over_eas, connection, "bystander")
+            seconds.append(time.perf_counter() - started)
+            with contextlib.suppress(psutil.Error):
+                helper = max([helper, *(peak_mb(child.pid) for child in psutil.Process(worker).children())])
+    pipe.recv()
     assert set(bystander.factors) == {2}
-    p99 = np.percentile(seconds, 99) * 1e3
-    return f"{peak_mb(worker.pid) - idle:.0f} | {helper:.0f} | {p99:.0f} | {len(bystander.failures)}"
+    pipe.send(f"{helper:.0f} | {np.percentile(seconds, 99) * 1e3:.0f} | {len(bystander.failures)}")
 
 
 def _heavy_calls(port: int) -> list[Callable[[], object]]:
