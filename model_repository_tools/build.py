@@ -34,6 +34,8 @@ class BuiltService:
     notes: Sequence[str]
     warnings: Sequence[str] = ()
     """About its source. Each report has the warnings about its own model."""
+    held: Sequence[int] = ()
+    """The versions that the release check has left out."""
 
 
 class BuildError(UserError):
@@ -148,4 +150,5 @@ class ServiceBuild:
         removed = self.writer.commit(service.name, staged, kept)
         gate.save(versions)
         notes = [*service.notes, *(f"removed {name}, which these settings no longer ask for" for name in removed)]
-        return BuiltService(service, reports, bool(staged or removed), notes, [*warnings, *gate.warnings])
+        changed = bool(staged or removed)
+        return BuiltService(service, reports, changed, notes, [*warnings, *gate.warnings], sorted(gate.held))

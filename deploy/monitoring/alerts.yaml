@@ -86,7 +86,7 @@ groups:
         expr: max by (job, service, version) (tritongate_held_version) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Version {{ $labels.version }} of {{ $labels.service }} is held; `tritongate status` says why, and how to release it"
+          summary: "Version {{ $labels.version }} of {{ $labels.service }} is held; `tritongate status` or the build's output says why"
 
       - alert: TritongateAnswersDiffer
         # In a canary between versions, the answers are meant to differ.

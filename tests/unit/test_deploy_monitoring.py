@@ -102,7 +102,7 @@ CASES = {
             "at": 11,
             "quiet": [9, 30],
             "labels": {"version": "2"},
-            "summary": "Version 2 of a is held; `tritongate status` says why, and how to release it",
+            "summary": "Version 2 of a is held; `tritongate status` or the build's output says why",
         },
     ),
     "TritongateAnswersDiffer": (

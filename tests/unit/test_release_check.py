@@ -14,6 +14,7 @@ from model_repository_tools.sources.service import ServiceConfig, Target, Versio
 from model_repository_tools.version_build import BuildCache
 from tests.support import models
 from tests.support.servables import call_in_this_process, write_servable
+from tritongate import cli
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import recording
 from tritongate_core.tensor import DTYPES, from_array
@@ -108,6 +109,14 @@ def test_a_version_is_held_only_if_it_would_break_the_current_ones_clients(proje
         assert f"version 2 is held: {project.held[2]}" in warning and "`versions: [latest, 2]`" in warning
     else:
         assert not (project.repository / FILE).exists()
+
+
+def test_the_build_command_ends_by_naming_what_is_held_and_fails_only_if_strict(live, capsys):
+    live.add(2, NAN)
+    command = ["build", str(live.source), "-o", str(live.repository)]
+    assert cli.main(command) == 0
+    assert "the release check holds version 2 of m" in capsys.readouterr().err
+    assert cli.main([*command, "--strict"]) == 1
 
 
 def test_nan_that_the_current_version_gives_too_holds_nothing(project):

@@ -21,6 +21,8 @@ def run_build(options: BuildOptions) -> int:
     reading = _read_and_report(options)
     built = _build_services(reading.services, Path(options.output), options, summary.show_decisions)
     _show_notes_on_files(Path(options.output), built)
+    if held := [f"version {version} of {one.service.name}" for one in built for version in one.held]:
+        console.warn(f"the release check holds {', '.join(held)}; the causes and remedies are above")
     total = len(reading.services) + len(reading.errors)
     if len(built) < total:
         if total == 1:
