@@ -81,7 +81,8 @@ gateway:
   replicas: 2
   resources:
     requests: {cpu: 1, memory: 512Mi}
-    limits: {memory: 2Gi}
+    # The most that one worker can use with the default options (docs/reference/limits.md).
+    limits: {memory: 7Gi}
   # More options of `tritongate serve`.
   args: []
   env: []
