@@ -387,7 +387,9 @@ def answering(side=None, status=200):
             if side:
                 self.send_header("Tritongate-Side", side)
             self.end_headers()
-            self.wfile.write(b'{"outputs": [0.5]}')
+            self.wfile.write(
+                b'{"instances": [{"y": 0.5}]}' if self.path.startswith("/model/") else b'{"outputs": [0.5]}'
+            )
 
         def log_message(self, *_):
             pass
@@ -425,3 +427,12 @@ def test_a_gateway_in_a_cut_over_is_judged_on_its_own_answers_and_gets_each_requ
     with answering("old") as (old, direct), answering("new") as (new, sent):
         assert compare(old, new, "r.jsonl")["verdict"] == "equal"
     assert sent == direct and len(sent) == 2
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize(("options", "calls"), [((), (1, 1)), (("--repeat", 3, "--concurrency", 1), (1, 3))])
+def test_a_servable_runs_each_request_once_on_each_side_unless_repeats_are_asked_for(options, calls):
+    with answering() as (old, to_old), answering() as (new, to_new):
+        urls = [url.replace("/v1/models/m", "/model/s:m") for url in (old, new)]
+        assert compare(*urls, "r.json", *options)["verdict"] == "equal"
+    assert (len(to_old), len(to_new)) == calls

@@ -14,7 +14,7 @@ from model_repository_tools.sources import locations
 from model_repository_tools.sources.service import ServiceConfig
 from model_repository_tools.sources.values import choice, integer, number
 from tritongate.client.client import DEFAULT_TIMEOUT
-from tritongate.client.urls import FORMS_HELP, PREDICT, TF_SERVING, CallTarget, parse_url
+from tritongate.client.urls import FORMS_HELP, MINDSPORE, PREDICT, TF_SERVING, CallTarget, parse_url
 from tritongate.commands import console, credentials, flags
 from tritongate.commands.credentials import CredentialOptions
 from tritongate.compare import report
@@ -56,7 +56,9 @@ class CompareOptions:
         number(0, 1e30), "ATOL", "and by this much (default 1e-05, less if outputs are small)"
     )
     concurrency: int = flags.option(integer(1, 100), "N", "calls at once", 16)
-    repeat: int | None = flags.option(integer(1, 10**6), "N", "NEW's calls per request (default: enough to batch)")
+    repeat: int | None = flags.option(
+        integer(1, 10**6), "N", "NEW's calls per request (default: enough to batch; 1 for a servable)"
+    )
     timeout: float = flags.option(number(0.001, 1e6), "SECONDS", "for a call", DEFAULT_TIMEOUT)
     eas_body: str | None = flags.option(
         choice(*EAS_BODIES), "|".join(EAS_BODIES), "what EAS takes, and .bin files hold"
@@ -89,7 +91,9 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
     eas_body = options.eas_body or next((export.policy.eas_body for export in exports), "tensorflow")
     services = [spec.name if isinstance(spec, ServiceConfig) else spec.service for spec in specs]
     requests = read_requests(options.requests, services, eas_body, options.signature, console.warn)
-    repeat = options.repeat or (1 if isinstance(specs[1], ServiceConfig) else None)  # An export never batches.
+    has_stages = any(isinstance(spec, CallTarget) and spec.protocol == MINDSPORE for spec in specs)
+    times = options.repeat or (1 if has_stages else None)  # A servable's stages may have side effects.
+    repeat = times or (1 if isinstance(specs[1], ServiceConfig) else None)  # An export never batches.
     schedule = make_schedule(requests, repeat, options.concurrency if len(exports) < 2 else 1)
     if alone := schedule.unbatchable:
         console.warn(f"no other request can share a batch with {alone[0].name}; add one to check batching")
@@ -108,7 +112,7 @@ def _compare(options: CompareOptions) -> dict[str, Any]:
         findings.settle()
         if new.in_cutover:
             console.warn("NEW is a gateway in a cut-over, so each request went once, which hardly tests batching")
-        elif options.repeat != 1:
+        elif times != 1:
             findings.check_for_randomness(old, keeps_order=schedule.concurrency == 1)
     return report.as_json(findings, schedule, {side: locations.redacted(text) for side, text in options.sides.items()})
 
