@@ -99,7 +99,6 @@ COLUMNS = {
     "crossed": lambda x: embed(x, fc.crossed_column(["word", PRICE], 7)),
     "linear": lambda x: v1.feature_column.linear_model(x, [WORD]),
     "tags": lambda x: lookup(table(), hashed_tags(x["tags"])),
-    "tags in a large table": lambda x: lookup(table(1_500_000), hashed_tags(x["tags"])),
     "tags, summed": lambda x: lookup(table(use_resource=False), hashed_tags(x["tags"]), combiner="sum"),
     "tags, sqrtn": lambda x: lookup(table(), hashed_tags(x["tags"]), combiner="sqrtn"),
     "tags, other delimiters": lambda x: lookup(table(), hashed_tags(x["tags"], ",|", skip_empty=False)),
@@ -283,6 +282,22 @@ def test_a_scale_is_not_folded_through_a_reshape_that_changes_the_last_axis():
 def test_a_table_is_never_copied_into_the_graph():
     original, _ = runners(graph_def(lambda x: lookup(table(2000), hashed_tags(x["tags"])) + embed(x, WORD)))
     assert max(op.node_def.ByteSize() for op in original._session.graph.get_operations()) < 2000
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_large_table_is_used_as_the_original_uses_it_so_that_neither_copies_it(is_weighted):
+    def function(x):
+        ids = hashed_tags(x["tags"])
+        return lookup(table(1_500_000), ids, ids.with_values(tf.cast(ids.values, tf.float32)) if is_weighted else None)
+
+    original, optimized = runners(graph_def(function))
+    accesses = []
+    for runner in (original, optimized._rewritten):
+        options, metadata = v1.RunOptions(output_partition_graphs=True), v1.RunMetadata()
+        original._session.run(runner.outputs["y"].tensor, runner.feeds(requests()[1]), options, metadata)
+        accesses.append({node.op for node in metadata.partition_graphs[0].node} & {"ReadVariableOp", "ResourceGather"})
+    assert accesses == [{"ResourceGather" if is_weighted else "ReadVariableOp"}] * 2
+    assert compare(original, optimized, requests()[:8]) == 0
 
 
 def test_a_graph_with_an_old_loop_is_not_rewritten():

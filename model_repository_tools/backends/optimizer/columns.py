@@ -115,22 +115,27 @@ def _has_plain_shapes(column: Column) -> bool:
     )
 
 
-def read_small_table(rewriting: Rewriting, value: Value) -> Value | None:
-    """Read a small variable as a matrix wherever it is gathered from, so that a column need not copy its rows first.
+def read_as_matrix(rewriting: Rewriting, value: Value) -> Value | None:
+    """Read a variable as a matrix wherever it is gathered from, so that a column need not copy its rows first.
 
-    TensorFlow copies the whole variable if one call gathers from it while another reads it as a matrix, as the original
-    graph and the rewritten one may. So a large table is only ever gathered from, and so is one that
-    any op uses in another way.
+    Once a variable has been gathered from, TensorFlow copies all of it for a call that reads it as a matrix. So a large
+    table has to be used here as it is in the original graph, which shares it. There, TensorFlow's own optimizer turns a
+    gather of distinct ids that are then combined into a read of the matrix, and leaves any other gather as it is.
     """
-    graph, found = rewriting.graph, rewriting.match(_VARIABLE_GATHER, value)
+    graph, readers, found = rewriting.graph, rewriting.readers, rewriting.match(_VARIABLE_GATHER, value)
     if not found or found["table"].node.op != ORIGINAL:
         return None
+    uses = [node for node in readers[found["table"]] if node.op not in ("ReadVariableOp", "DisableCopyOnRead")]
+    if not all(node.outputs and Matcher()(_VARIABLE_GATHER, node.outputs[0]) for node in uses):
+        return None
     size = product(found["table"].shape or [unknown()])
-    others = [
-        node for node in rewriting.readers[found["table"]] if node.op not in ("ReadVariableOp", "DisableCopyOnRead")
-    ]
-    is_only_gathered = all(Matcher()(_VARIABLE_GATHER, node.outputs[0]) for node in others if node.outputs)
-    if not isinstance(size, int) or size > _MAX_SMALL_TABLE_VALUES or not is_only_gathered:
+    is_small = isinstance(size, int) and size <= _MAX_SMALL_TABLE_VALUES
+    is_read_in_original = all(
+        node.inputs[1].node.op == "Unique"
+        and all(one.op.startswith("SparseSegment") for one in readers[node.outputs[0]])
+        for node in uses
+    )
+    if not is_small and not is_read_in_original:
         return None
     without_copy = graph.node("DisableCopyOnRead", [found["table"]], {})
     (matrix,) = graph.node("ReadVariableOp", [found["table"]], {"dtype": value.dtype}, [without_copy]).outputs

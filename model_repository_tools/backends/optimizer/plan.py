@@ -19,7 +19,7 @@ from .sizes import Facts, Repeat, Shape, product, row_count, unknown
 
 _RULES = (
     rules.drop_idle_op,
-    columns.read_small_table,
+    columns.read_as_matrix,
     idioms.plain_buckets,
     idioms.plain_sequence_lengths,
     idioms.join_partitions,
