@@ -4,19 +4,21 @@ import dataclasses
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from model_repository_tools.sources import eas_json, fleet, locations, tf_serving_config
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import Scheduling, ServiceConfig
+from model_repository_tools.sources.tf_serving_flags import TfServingFlags
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 
 _NAMED = re.compile(r"([^/:=?&]+(?:/[^/:=?&]+)*|[^/:=?]+)=(.*)", re.DOTALL)
 _BAD_IN_NAME = re.compile(r"[:?#]|(^|/)\.*(/|$)")
 _MAX_NAME_LENGTH = 200
+_Found = list[ServiceConfig | UserError]
+"""An error takes the place of the services that it spoils, so that the user sees all errors at once."""
 
 
 class SourceReader:
@@ -30,42 +32,71 @@ class SourceReader:
         self.opened = dict(opened or {})
         self.files: set[Path] = set()
         self._model_configs = model_configs
+        self._has_stray_token = False
+        """Whether a wrong entry has a token and no source. It may be meant for any service, so none may be served."""
 
     def read_arguments(
-        self, arguments: Sequence[str], config: str | None = None, also: Sequence[ServiceConfig | UserError] = ()
+        self, arguments: Sequence[str], config: str | None = None, flags: TfServingFlags | None = None
     ) -> tuple[list[ServiceConfig], list[UserError]]:
-        """Return the services that could be read, and every error found.
-
-        `config` is a YAML file, whatever its suffix. `also` is what the caller has read by this reader's other methods.
-        """
+        """Return the services that could be read, and every error found. `config` is YAML, whatever its suffix."""
+        found = _or_error(self._read_fleet_file, config) if config else []
+        for argument in arguments:
+            found += _or_error(self._read_argument, argument)
+        if flags and flags.model_config_file:
+            found += _or_error(self._read_model_config, flags.model_config_file)
+        elif flags and flags.model_base_path:
+            found += _or_error(self._read_source, flags.model_base_path, flags.model_name)
         services: dict[str, ServiceConfig] = {}
         errors: list[UserError] = []
         contested = set()
-        for found in chain(self._read_config(config), *map(self._read_argument, arguments), also):
-            if isinstance(found, UserError):
-                errors.append(found)
-            elif problem := _name_problem(found, services):
-                source = locations.redacted(found.location)
+        for one in found:
+            if isinstance(one, UserError):
+                errors.append(one)
+            elif problem := _name_problem(one, services):
+                source = locations.redacted(one.location)
                 errors.append(UserError(f"{source}: {problem}; change its `name`, or use NAME=SOURCE"))
-                if found.policy.token_required:  # The other service of this name must not answer its callers.
-                    contested.add(found.name)
+                if one.policy.token_required:  # The other service of this name must not answer its callers.
+                    contested.add(one.name)
             else:
-                services[found.name] = dataclasses.replace(found, pinned=found.versions.pin)
-        if any(isinstance(error, fleet.StrayTokenError) for error in errors):
-            return [], errors
-        served = [one for one in services.values() if one.name not in contested]
+                services[one.name] = dataclasses.replace(one, pinned=one.versions.pin)
+        served = [] if self._has_stray_token else [one for one in services.values() if one.name not in contested]
         return _with_group_weights(_without_shared_model_names(served)), errors
 
-    def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]:
+    def read_entry(self, keys: Section) -> _Found:
+        """The services of one entry in our YAML."""
+        location, name = keys.location("source"), keys.text("name")
+        bare = fleet.apply_entry(ServiceConfig(name or "", ""), keys, self.read_batching)
+        keys.reject_unknown_keys()  # The entry is checked before its source is read.
+        if location is None and name and (bare.tokens or bare.declared_open):
+            return [bare]  # A gateway that builds nothing needs only the name and the tokens.
+        if location is None:
+            raise keys.error("source", "missing; set it to the model's folder, file or URL")
+        if location.lower().endswith(fleet.SUFFIXES):
+            raise keys.error("source", "one YAML file cannot include another; name both on the command line")
+        return [
+            fleet.apply_entry(one, keys, self.read_batching) if isinstance(one, ServiceConfig) else one
+            for one in self._read_source(location, name)
+        ]
+
+    def read_batching(self, location: str) -> Scheduling:
+        return tf_serving_config.read_batching(self._settings_file(location))
+
+    def _read_argument(self, argument: str) -> _Found:
+        name, location = _split(argument)
+        if not location:
+            raise UserError("an argument names no source; write NAME=SOURCE, with no space after the =")
+        return self._read_source(locations.resolve(location, Path.cwd()), name)
+
+    def _read_source(self, location: str, name: str | None) -> _Found:
         path = Path(location)
         may_be_file = not locations.is_url(location) and not os.path.isdir(path)
-        found: list[ServiceConfig | UserError]
+        found: _Found
         if may_be_file and path.suffix.lower() == ".json":
             found = [*eas_json.read_services(self._settings_file(location), self.files.add)]
         elif may_be_file and path.suffix.lower() in fleet.SUFFIXES:
-            found = self._read_fleet(location)
+            found = self._read_fleet_file(location)
         elif may_be_file and (path in self._model_configs or tf_serving_config.is_model_config(path)):
-            found = self.read_model_config(location)
+            found = self._read_model_config(location)
         else:
             found = [ServiceConfig(locations.default_name(location), location)]
         if name and len(found) > 1:
@@ -74,36 +105,28 @@ class SourceReader:
             dataclasses.replace(one, name=name) if name and isinstance(one, ServiceConfig) else one for one in found
         ]
 
-    def read_model_config(self, location: str) -> list[ServiceConfig | UserError]:
+    def _read_model_config(self, location: str) -> _Found:
         path = self._settings_file(location)
         # A server may start on an empty file. One that becomes empty is far more likely a save that failed.
         if path in self._model_configs and not read_text(path).strip():
             raise UserError(f"{path} is empty; to serve none of its models, write `model_config_list {{}}`")
         return tf_serving_config.read_services(path, lambda base_path: locations.resolve(base_path, path.parent))
 
-    def read_batching(self, location: str) -> Scheduling:
-        return tf_serving_config.read_batching(self._settings_file(location))
-
-    def _read_config(self, config: str | None) -> list[ServiceConfig | UserError]:
-        try:
-            return self._read_fleet(locations.resolve(config, Path.cwd())) if config else []
-        except UserError as error:
-            return [error]
-
-    def _read_argument(self, argument: str) -> list[ServiceConfig | UserError]:
-        name, location = _split(argument)
-        if not location:
-            return [UserError("an argument names no source; write NAME=SOURCE, with no space after the =")]
-        try:
-            return self.read_source(locations.resolve(location, Path.cwd()), name)
-        except UserError as error:
-            return [error]
-
-    def _read_fleet(self, location: str) -> list[ServiceConfig | UserError]:
-        path = self._settings_file(location)
-        if path not in self.opened:
-            self.opened[path] = fleet.open_fleet(path)
-        return fleet.read_services(self.opened[path], self)
+    def _read_fleet_file(self, location: str) -> _Found:
+        path = self._settings_file(locations.resolve(location, Path.cwd()))
+        top = self.opened[path] = self.opened.get(path) or fleet.open_fleet(path)
+        entries = top.raw("services") or []
+        if not isinstance(entries, list):
+            raise top.error("services", "expected a list, each entry starting with '- name:'")
+        found: _Found = []
+        for index, entry in enumerate(entries):
+            try:
+                found += self.read_entry(top.child(f"services[{index}]", entry))
+            except UserError as error:
+                words = str(list(entry) if isinstance(entry, dict) else entry).lower()
+                self._has_stray_token |= "token" in words and "source" not in words
+                found.append(error)
+        return found
 
     def _settings_file(self, location: str) -> Path:
         path = locations.local_file(location)
@@ -119,6 +142,13 @@ def fleet_files(arguments: Sequence[str]) -> list[str]:
     """The YAML files among the arguments."""
     sources = [location for _, location in map(_split, arguments)]
     return [source for source in sources if source.lower().endswith(fleet.SUFFIXES) and os.path.isfile(source)]
+
+
+def _or_error(read: Callable[..., _Found], *arguments: str) -> _Found:
+    try:
+        return read(*arguments)
+    except UserError as error:
+        return [error]
 
 
 def _without_shared_model_names(services: Sequence[ServiceConfig]) -> list[ServiceConfig]:

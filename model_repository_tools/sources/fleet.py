@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
@@ -34,19 +35,6 @@ _MAX_GPU = 255
 _SPACING = re.compile(r"(?:^|(?<=[:,\[{-]))[ \xa0\u2007\u202f\u3000]+", re.MULTILINE)
 """The spaces of any kind that indent a line, or follow one of YAML's signs."""
 _T = TypeVar("_T")
-
-
-class StrayTokenError(UserError):
-    """An entry with a token and no source is wrong. The token may be meant for any service, so none may be served."""
-
-
-class Reader(Protocol):
-    """Reads the other files that an entry names."""
-
-    def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]:
-        """The services at a location, under the name given if there is one."""
-
-    def read_batching(self, location: str) -> Scheduling: ...
 
 
 class _Loader(yaml.SafeLoader):
@@ -106,36 +94,7 @@ def open_fleet(path: Path) -> Section:
     return top
 
 
-def read_services(top: Section, reader: Reader) -> list[ServiceConfig | UserError]:
-    """An invalid entry becomes an error in the list, so that the user sees all errors at once."""
-    entries = top.raw("services") or []
-    if not isinstance(entries, list):
-        raise top.error("services", "expected a list, each entry starting with '- name:'")
-    found: list[ServiceConfig | UserError] = []
-    for index, entry in enumerate(entries):
-        try:
-            found += _read_entry(top.child(f"services[{index}]", entry), reader)
-        except UserError as error:
-            words = str(list(entry) if isinstance(entry, dict) else entry).lower()
-            found.append(StrayTokenError(error) if "token" in words and "source" not in words else error)
-    return found
-
-
-def _read_entry(keys: Section, reader: Reader) -> list[ServiceConfig | UserError]:
-    location, name = keys.location("source"), keys.text("name")
-    bare = _apply_entry(ServiceConfig(name or "", ""), keys, reader)  # Check the entry before its source.
-    keys.reject_unknown_keys()
-    if location is None and name and (bare.tokens or bare.declared_open):
-        return [bare]  # A gateway that builds nothing needs only the name and the tokens.
-    if location is None:
-        raise keys.error("source", "missing; set it to the model's folder, file or URL")
-    if location.lower().endswith(SUFFIXES):
-        raise keys.error("source", "one YAML file cannot include another; name both on the command line")
-    found = reader.read_source(location, name)
-    return [_apply_entry(base, keys, reader) if isinstance(base, ServiceConfig) else base for base in found]
-
-
-def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceConfig:
+def apply_entry(base: ServiceConfig, keys: Section, read_batching: Callable[[str], Scheduling]) -> ServiceConfig:
     """The entry's settings override those of its source, such as an EAS service JSON."""
     for key in ("token", "versions"):  # An empty value is likely a template's variable that was not set.
         if keys.has(key) and not keys.texts(key):
@@ -159,7 +118,7 @@ def _apply_entry(base: ServiceConfig, keys: Section, reader: Reader) -> ServiceC
         base = dataclasses.replace(base, unserved=None)
     scheduling = base.scheduling
     if parameters := keys.location("batching_parameters"):
-        scheduling = reader.read_batching(parameters)
+        scheduling = read_batching(parameters)
     warmup = keys.location("warmup")
     if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
         raise keys.error("warmup", f"there is no file {locations.redacted(warmup)}; check the path")

@@ -9,7 +9,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from tritongate_core.errors import UserError
 
@@ -78,12 +78,6 @@ _GUARDING = re.compile(
 """An unknown flag that may guard the server, or pin a version, is an error."""
 
 
-class _Reader(Protocol):
-    def read_source(self, location: str, name: str | None) -> list[ServiceConfig | UserError]: ...
-
-    def read_model_config(self, location: str) -> list[ServiceConfig | UserError]: ...
-
-
 @dataclass(frozen=True, kw_only=True)
 class TfServingFlags:
     """What the flags say that no option of ours can."""
@@ -110,14 +104,6 @@ class TfServingFlags:
         """Each of our ports answers both gRPC and REST."""
         first = (_GRPC_PORT,) if self.names_models and not given else ports
         return tuple(dict.fromkeys([*first, *filter(None, [self.rest_port])]))
-
-    def read_services(self, reader: _Reader) -> list[ServiceConfig | UserError]:
-        try:
-            if self.model_config_file:
-                return reader.read_model_config(self.model_config_file)
-            return reader.read_source(self.model_base_path, self.model_name) if self.model_base_path else []
-        except UserError as error:
-            return [error]
 
     def apply(self, service: ServiceConfig) -> ServiceConfig:
         from model_repository_tools.sources.service import Mode, Scheduling

@@ -52,7 +52,7 @@ def read(options: SourceOptions, previous: Reading | None = None) -> Reading:
     """With `previous`, every settings file is read afresh. The options stay as they were at the start."""
     known = previous.files if previous else frozenset()
     reader = SourceReader(opened={} if previous else options.yaml_files, model_configs=known)
-    services, errors = reader.read_arguments(options.sources, options.config, options.tf_serving.read_services(reader))
+    services, errors = reader.read_arguments(options.sources, options.config, options.tf_serving)
     warnings = [f"{one.name}: {text}" for one in services for text in one.all_warnings]
     batching, changed = Scheduling(), {}
     try:

@@ -61,7 +61,7 @@ def read_source(argument: str, name: str | None) -> Source:
         top = Section({"services": [entry]}, Path.cwd() / "tune.yaml")
     options = top.child("options", top.raw("options"))
     for entry in top.raw("services"):
-        found = fleet.read_services(Section({"services": [entry]}, top.file), SourceReader())
+        found = SourceReader().read_entry(top.child("services", entry))
         if len(services) == 1 or [one.name for one in found if isinstance(one, ServiceConfig)] == [service.name]:
             kept = {key: options.raw(key) for key in _KEPT_OPTIONS if options.has(key)}
             return Source(service, top.child("services", entry), kept)
