@@ -75,11 +75,6 @@ def link_file(source: Path, target: Path) -> None:
         copy_file(source, target)
 
 
-def copy_tree(source: Path, target: Path) -> None:
-    for file in list_files(source):
-        copy_file(file, target / file.relative_to(source))
-
-
 def link_tree(source: Path, target: Path) -> None:
     for file in list_files(source):
         link_file(file, target / file.relative_to(source))

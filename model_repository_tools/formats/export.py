@@ -74,7 +74,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class OpenedExport:
-    """An export, copied into the form that Triton loads, and opened from there."""
+    """An export, laid out in the form that Triton loads, and opened from there."""
 
     format: ModelFormat
     artifact: Path
@@ -87,7 +87,7 @@ class OpenedExport:
 
 
 def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: Path) -> OpenedExport:
-    """Copy the export into the empty folder `scratch`, and load it. Call this only in the child process."""
+    """Hard-link our own copy of an export into the empty folder `scratch`, and load it. Only the child calls this."""
     try:
         opened: OpenedExport = _format_module(format_name).open_export(path, service, scratch)
     except LoadError as error:

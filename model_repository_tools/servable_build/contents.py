@@ -4,7 +4,6 @@ The copy keeps their places relative to each other, so that a path which the cod
 """
 
 import ast
-import filecmp
 import glob
 import importlib.util
 import os
@@ -66,16 +65,6 @@ def remove_other_files(directory: Path, files: Mapping[str, Path]) -> None:
     for path in list_files(directory):
         if str(path.relative_to(directory)) not in files:
             path.unlink()
-
-
-def link_duplicates(model: Path, artifact: Path) -> None:
-    """The servable keeps its model files, since its code may read them. Hard links keep them from using space twice."""
-    for copy in list_files(artifact):
-        root = model.parent if model.is_file() else model
-        file = model if copy == artifact else root / copy.relative_to(artifact)
-        if file.is_file() and filecmp.cmp(file, copy, shallow=False):
-            file.unlink()
-            link_file(copy, file)
 
 
 def _walk(root: Path, version: int | None) -> Iterator[Path]:

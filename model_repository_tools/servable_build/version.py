@@ -92,7 +92,6 @@ def _build_models(
         except UserError as error:
             raise UserError(f"{model.declared.place}: model {model.file}: {error}") from None
         bound[model.declared.key] = (*bound.get(model.declared.key, ()), graph)
-        contents.link_duplicates(model.path, plan.artifact)
         plans.append(plan)
     graphs.check_tensor_counts(definition, bound)
     plans.insert(0, _plan_stages(common, servable, bound, service, scratch / DIRECTORY))

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import model_repository_tools
+from model_repository_tools.formats.export import open_export
 from model_repository_tools.servable_build.declared import find_model
 from model_repository_tools.sources.exports import find_exports
 from model_repository_tools.sources.service import ServiceConfig
+from tests.support import models
 from tritongate_core import model_formats
 from tritongate_core.model_formats import FORMATS, ONNX
 
@@ -59,3 +61,12 @@ def test_a_new_row_is_enough_to_find_its_exports(tmp_path, monkeypatch, columns,
     (found,), _ = find_exports(ServiceConfig("s", str(tmp_path)), tmp_path, tmp_path / "unpacked", 1 << 20)
     assert (found.version, found.path, found.format) == (2, tmp_path / export, "new")
     assert find_model(tmp_path / "2", "net.mindir") == (tmp_path / export, "new")
+
+
+def test_an_onnx_file_is_linked_and_not_copied_again_but_is_never_rewritten_in_place(tmp_path):
+    path = models.times(tmp_path / "export/m.onnx", 2)
+    (scratch := tmp_path / "scratch").mkdir()
+    before, opened = path.read_bytes(), open_export("onnx", path, ServiceConfig("m", ""), scratch)
+    assert opened.artifact.samefile(path)
+    opened.declare_outputs([dataclasses.replace(opened.signatures[0].outputs[0], shape=(-1, 7))])
+    assert path.read_bytes() == before != opened.artifact.read_bytes()

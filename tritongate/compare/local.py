@@ -9,8 +9,9 @@ from pathlib import Path
 
 from model_repository_tools.backends.runner import InputRejectedError
 from model_repository_tools.formats.child import FrameworkProcess
-from model_repository_tools.formats.export import Signature, open_export
+from model_repository_tools.formats.export import Signature, export_files, open_export
 from model_repository_tools.planning import plan
+from model_repository_tools.repository.source_copy import VersionSource, copied
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.exports import Export, fetch_source
 from model_repository_tools.sources.service import ServiceConfig
@@ -62,7 +63,9 @@ def open_local(service: ServiceConfig) -> Iterator[LocalSide]:
                 raise ServableError(
                     "a servable runs only in a server; start `tritongate serve` on it, and give its URL"
                 )
-            child.call(_open, settings, export, folder / "opened")
+            files = export_files(child, export.format, export.path)
+            with copied(VersionSource(export, files, None), lambda: files, folder) as copy:
+                child.call(_open, settings, copy.export, folder / "opened")
         except (UserError, OSError) as error:
             kind = ServableError if isinstance(error, ServableError) else UserError
             raise kind(f"{locations.redacted(service.location)}: {error}") from None

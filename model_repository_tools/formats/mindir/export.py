@@ -14,7 +14,7 @@ from model_repository_tools.formats.child import time_limit
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import UserError, first_line
-from tritongate_core.files import copy_file
+from tritongate_core.files import link_file
 from tritongate_core.manifest import DEFAULT_SIGNATURE, PREDICT_METHOD, TensorSpec
 from tritongate_core.model_formats import MINDIR
 from tritongate_core.tensor import DTYPES, STRING, Arrays, DType
@@ -28,7 +28,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
         raise UserError("a MindIR file runs only on the CPU here; convert it to ONNX, or build with --device cpu")
     model = _read(path)
     artifact = folder / MINDIR.filename
-    copy_file(path, artifact)
+    link_file(path, artifact)
     runner = MindirRunner(artifact, Runtime(packages=service.packages))
     declared = [tensor for value in model.graph.input for tensor in value.tensor]
     inputs = tuple(TensorSpec(f"x{index}", _dtype(one), _shape(one)) for index, one in enumerate(declared))

@@ -119,7 +119,7 @@ def _prepare(
     model = files.read(path)
     columns = files.replace_zipmaps(model)
     lowered = stamps.lower(model, release.onnxruntime)
-    served = files.copy(path, model, artifact, changed=bool(columns or lowered))
+    served = files.lay_out(path, model, artifact, changed=bool(columns or lowered))
     return served, files.save_with_external_data(model, served.parent, scratch), columns, lowered
 
 

@@ -1,4 +1,4 @@
-"""An ONNX model's files: reading them, and copying them into the form that Triton loads."""
+"""An ONNX model's files: reading them, and laying them out in the form that Triton loads."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 from tritongate_core.errors import UserError
-from tritongate_core.files import copy_file, inside, link_file
+from tritongate_core.files import inside, link_file
 from tritongate_core.model_formats import ONNX
 from tritongate_core.permissions import create_like
 
@@ -34,19 +34,18 @@ def external_data_names(model: onnx.ModelProto) -> list[str]:
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
-def copy(path: Path, model: onnx.ModelProto, artifact: Path, *, changed: bool) -> Path:
+def lay_out(path: Path, model: onnx.ModelProto, artifact: Path, *, changed: bool) -> Path:
     """Write `artifact`: one file or, with external data, a folder. Returns the model's file."""
     files = external_data_names(model)
     target = artifact / ONNX.filename if files else artifact
     for name in files:
         if not inside(path.parent, name).is_file():
             raise UserError(f"its weights are in {name!r}, which is missing; put that file beside {path.name}")
-        copy_file(inside(path.parent, name), inside(artifact, name))
+        link_file(inside(path.parent, name), inside(artifact, name))
     if changed:
-        create_like(path, target)
-        target.write_bytes(model.SerializeToString(deterministic=True))
+        _save(model, target, like=path)
     else:
-        copy_file(path, target)
+        link_file(path, target)
     return target
 
 
@@ -103,6 +102,12 @@ def declare_output_shapes(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> 
             model.graph.ClearField("value_info")  # ONNX Runtime could infer the wrong size again from these.
         sizes = [None if size == -1 else size for size in shape]
         output.type.CopyFrom(helper.make_tensor_type_proto(output.type.tensor_type.elem_type, sizes))
+    _save(model, path, like=path)
+
+
+def _save(model: onnx.ModelProto, path: Path, *, like: Path) -> None:
+    """Write a new file, since one at `path` may be a hard link to a file that a servable's code reads."""
+    create_like(like, path)
     path.write_bytes(model.SerializeToString(deterministic=True))
 
 

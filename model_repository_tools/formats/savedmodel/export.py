@@ -24,7 +24,7 @@ from model_repository_tools.row_check.savedmodel import tracer
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.contract import parameters as keys
 from tritongate_core.errors import UserError
-from tritongate_core.files import copy_tree
+from tritongate_core.files import link_tree
 from tritongate_core.manifest import PREDICT_METHOD, TensorSpec
 from tritongate_core.model_formats import SAVEDMODEL
 from tritongate_core.tensor import DTYPES, TRITON_DTYPES
@@ -40,7 +40,7 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
     meta_graph = read_meta_graph(path, service.tags, gpu=gpu)
     names = _signature_names(meta_graph, service)
     artifact = folder / SAVEDMODEL.filename
-    copy_tree(path, artifact)
+    link_tree(path, artifact)
     # Some ops have only GPU kernels, so a build for a GPU uses one if there is one.
     device = 0 if gpu and tf.config.list_physical_devices("GPU") else None
     runtime = Runtime(device, op_libraries=service.op_libraries, packages=service.packages)

@@ -20,7 +20,6 @@ from tritongate.supervisor.process.ports import bracketed
 from tritongate.supervisor.triton.installation import Installation
 from tritongate.supervisor.triton.repository import ModelFolder
 from tritongate_core.errors import UserError
-from tritongate_core.files import copy_tree
 from tritongate_core.processes import cuda_environment
 
 _EXIT_SECONDS = 10
@@ -304,7 +303,7 @@ def _install_backends(setup: TritonSetup) -> Path:
         for file in setup.installation.python_backend:
             Path(shutil.copy(file, backends / "python")).chmod(0o755)
         for native in setup.installation.native_backends:
-            copy_tree(native, backends / native.name)
+            shutil.copytree(native, backends / native.name)
         install(backends)
     return backends
 
