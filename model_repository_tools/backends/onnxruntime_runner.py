@@ -54,20 +54,18 @@ class OnnxRunner:
     """An ONNX Runtime session on the device that Triton assigned."""
 
     def __init__(
-        self,
-        path: Path,
-        runtime: Runtime,
-        settings: Mapping[str, str] | None = None,
-        tensorrt: Mapping[str, str] | None = None,
-        plan_memory: bool = True,
+        self, path: Path, runtime: Runtime, tensorrt: Mapping[str, str] | None = None, *, for_build: bool = False
     ) -> None:
         options = ort.SessionOptions()
-        options.enable_mem_pattern = plan_memory
+        if for_build:
+            # Prepacking keeps a second copy of the weights for speed, which the few runs of a build do not need.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            # Planning memory is quadratic in the ops and is done for each new shape, which a build never runs twice.
+            options.enable_mem_pattern = False
         options.log_severity_level = 4  # Errors are raised; logging them too lets callers fill the log.
         options.intra_op_num_threads = runtime.threads or _default_threads()
         # Threads that spin between calls take the cores that Triton and the gateway need.
-        for key, value in {"session.intra_op.allow_spinning": "0", **(settings or {})}.items():
-            options.add_session_config_entry(key, value)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # onnxruntime-extensions and similar packages give the path of their library instead of registering it.
         packages = import_packages(runtime.packages, f"ONNX Runtime {ort.__version__}")
         packaged = [package.get_library_path() for package in packages if hasattr(package, "get_library_path")]

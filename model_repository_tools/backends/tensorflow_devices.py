@@ -7,8 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .tensorflow_graph import all_nodes
-from .tensorflow_names import node_name
+from .tensorflow_graph import all_nodes, node_name
 
 _CPU = "/device:CPU:0"
 _LOOKUPS = ("Gather", "GatherV2", "ResourceGather", "SparseSegmentMean", "SparseSegmentSqrtN", "SparseSegmentSum")

@@ -1,7 +1,7 @@
-"""Reads a SavedModel's protobuf: its MetaGraphs, and the tensors that its signatures name."""
+"""Reads a SavedModel's protobuf: its MetaGraphs, their nodes, and the tensors that its signatures name."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,38 @@ def init_op(meta_graph: Any) -> str | None:
         if key in meta_graph.collection_def:
             return next(iter(meta_graph.collection_def[key].node_list.value), None)
     return None
+
+
+def node_name(reference: str) -> str:
+    """A node refers to an input as `name`, `name:1`, or `^name` if that only has to run first."""
+    return reference.lstrip("^").partition(":")[0]
+
+
+def tensor_name(reference: str) -> str:
+    """A reference to a node's first output may leave out the `:0`."""
+    return reference if ":" in reference else f"{reference}:0"
+
+
+def data_inputs(node: Any) -> list[str]:
+    return [reference for reference in node.input if not reference.startswith("^")]
+
+
+def upstream(
+    nodes: Mapping[str, Any], fetched: Iterable[str], fed: Container[str] = (), skipped: Container[str] = ()
+) -> dict[str, Any]:
+    """The nodes that `fetched` depends on, by name. The search stops at what is fed or skipped."""
+    needed: dict[str, Any] = {}
+    pending = list(fetched)
+    while pending:
+        reference = pending.pop()
+        name = node_name(reference)
+        is_fed = tensor_name(reference) in fed
+        if reference.startswith("^") and f"{name}:0" in fed:  # TensorFlow moves such an edge only from a placeholder.
+            is_fed = nodes[name].op in ("Placeholder", "PlaceholderWithDefault")
+        if name in nodes and name not in needed and name not in skipped and not is_fed:
+            needed[name] = nodes[name]
+            pending += needed[name].input
+    return needed
 
 
 def all_nodes(graph_def: Any) -> Iterator[Any]:

@@ -18,8 +18,7 @@ from tensorflow.python.framework import importer
 from tensorflow.python.saved_model import loader_impl
 
 from .runner import LoadError, Runtime
-from .tensorflow_graph import endpoints, error_text, init_op
-from .tensorflow_names import node_name, upstream
+from .tensorflow_graph import endpoints, error_text, init_op, node_name, upstream
 from .tensorflow_ops import raise_if_kernel_is_missing, register_ops
 from .tensorflow_retired_ops import replace_retired_ops
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import graph_to_function_def
 
-from .tensorflow_names import node_name
+from .tensorflow_graph import node_name
 
 _Tensors = list[Any]
 

@@ -8,8 +8,7 @@ from typing import Any
 from tensorflow.python.framework import op_def_registry
 
 from ..runner import NotOptimizedError
-from ..tensorflow_graph import all_nodes
-from ..tensorflow_names import data_inputs, node_name, tensor_name
+from ..tensorflow_graph import all_nodes, data_inputs, node_name, tensor_name
 from .graph import ORIGINAL, Graph, Node, Value, output_types, read_attr
 from .sizes import Facts, Repeat, Shape
 

@@ -33,8 +33,6 @@ _DTYPES = {
     if not name.startswith(("q", "bfloat"))
 }
 _NARROW_FLOATS = {"bfloat16": onnx.TensorProto.BFLOAT16, "float16": onnx.TensorProto.FLOAT16}
-# Prepacking keeps a second copy of the weights for speed, which the few runs of a build do not need.
-_SETTINGS = {"session.disable_prepacking": "1"}
 
 
 def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExport:
@@ -95,13 +93,11 @@ def open_export(path: Path, service: ServiceConfig, folder: Path) -> OpenedExpor
 
 def _load(path: Path, runtime: Runtime, *, may_use_gpu: bool) -> OnnxRunner:
     """Use a GPU only for a model that needs one, since the GPU of a host that builds is often serving."""
-    # Planning memory is quadratic in the ops and is done for each new shape, which a build never runs twice.
-    load = functools.partial(OnnxRunner, path, settings=_SETTINGS, plan_memory=False)
     try:
-        return load(runtime)
+        return OnnxRunner(path, runtime, for_build=True)
     except NoCpuKernelError:
         if may_use_gpu and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            return load(dataclasses.replace(runtime, gpu=0))
+            return OnnxRunner(path, dataclasses.replace(runtime, gpu=0), for_build=True)
         raise
 
 

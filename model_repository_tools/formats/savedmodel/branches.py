@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from model_repository_tools.backends.tensorflow_names import data_inputs, node_name
+from model_repository_tools.backends.tensorflow_graph import data_inputs, node_name
 
 Scalar = bool | int | float | bytes
 

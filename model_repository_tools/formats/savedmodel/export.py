@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from model_repository_tools.backends.runner import Runtime
-from model_repository_tools.backends.tensorflow_graph import Endpoint, read_meta_graph, used_ops
-from model_repository_tools.backends.tensorflow_names import node_name
+from model_repository_tools.backends.tensorflow_graph import Endpoint, node_name, read_meta_graph, used_ops
 from model_repository_tools.backends.tensorflow_ops import is_unknown, linked_package
 from model_repository_tools.backends.tensorflow_retired_ops import RETIRED_OPS
 from model_repository_tools.backends.tensorflow_runner import SavedModel

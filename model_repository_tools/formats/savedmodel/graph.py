@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, upstream
+from model_repository_tools.backends.tensorflow_graph import data_inputs, node_name, upstream
 from model_repository_tools.formats.savedmodel.branches import Branches, Scalar
 from model_repository_tools.row_check.savedmodel.tracer import must_compile
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from tensorflow.core.protobuf import config_pb2
 
-from model_repository_tools.backends.tensorflow_graph import all_nodes
-from model_repository_tools.backends.tensorflow_names import data_inputs, node_name, tensor_name
+from model_repository_tools.backends.tensorflow_graph import all_nodes, data_inputs, node_name, tensor_name
 from model_repository_tools.backends.tensorflow_signature import SignatureRunner
 from model_repository_tools.row_check.facts import Op
 from model_repository_tools.row_check.savedmodel.flow_rules import with_control_flow
