@@ -112,7 +112,7 @@ class ServiceBuild:
             if gate.shares_held_code(default_version(versions)):
                 return self._commit(stored, gate, [_KEPT_AS_BUILT])
             check = ReleaseCheck(service, self.child, sample_file, self.cache.recent_requests())
-            if len(gate.held) == held and not gate.holds(default_version(versions), check, build_previous):
+            if len(gate.held) == held and not gate.holds(versions, check, build_previous):
                 deleted = {service.versions.retained} - {version.number for version in versions}
                 return self._commit([*versions, *(one for one in stored if one.number in deleted)], gate, warnings)
 

@@ -31,13 +31,20 @@ class ReleaseGate:
                 return True
         return False
 
-    def holds(self, new: BuiltVersion | None, check: ReleaseCheck, build_previous: _BuildPrevious) -> bool:
-        """Check the version that is about to take the calls that name none."""
-        if not (new and self._applies_to(new.number) and (objection := self._object(new, check, build_previous))):
+    def holds(self, versions: Sequence[BuiltVersion], check: ReleaseCheck, build_previous: _BuildPrevious) -> bool:
+        """Check the version that is about to take the calls that name none, and any other that is above the live one.
+
+        Such a version takes those calls if it is the first to load.
+        """
+        if not (newest := default_version(versions)):
             return False
-        self._hold(Hold(self._service.name, new.number, new.export_hash, objection.reason), objection.detail)
-        save_holds(self._repository, self._service.name, [*self._earlier, *self.held.values()])
-        return True
+        between = (one for one in versions if self.live and self.live.number < one.number < newest.number)
+        for new in (newest, *between):
+            if self._applies_to(new.number) and (objection := self._object(new, check, build_previous)):
+                self._hold(Hold(self._service.name, new.number, new.export_hash, objection.reason), objection.detail)
+                save_holds(self._repository, self._service.name, [*self._earlier, *self.held.values()])
+                return True
+        return False
 
     def keeps_live_over(self, newest: int | None) -> bool:
         """Whether the live version must stay as it was built, since the source has only a held one in its place.

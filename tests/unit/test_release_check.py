@@ -161,6 +161,13 @@ def test_a_setting_releases_a_held_version_for_good(live, setting):
     assert live.build() == [2]
 
 
+def test_of_versions_that_arrive_together_each_is_checked_that_could_load_first(live):
+    live.add(2, NAN)
+    live.add(3, RETRAINED)
+    for _ in range(2):
+        assert (live.build(versions=Versions(None)), set(live.held)) == ([1, 3], {2})
+
+
 def test_a_rollback_may_change_the_interface_but_not_give_nan(project):
     for version, graph in enumerate((RENAMED, NAN, GOOD), 1):
         project.add(version, graph)
