@@ -15,7 +15,7 @@ from model_repository_tools.build import BuildError, build
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources.service import ServiceConfig, Target, Versions
 from tests.support import commands, models
-from tests.support.servables import write_servable
+from tests.support.servables import call_in_this_process, write_servable
 from tests.support.settings import worker_settings
 from tritongate.supervisor.fleet import fleet, sources
 from tritongate.supervisor.fleet.builder import Build, Builder
@@ -271,7 +271,7 @@ def test_an_added_service_is_not_loaded_until_the_workers_hold_its_tokens(tmp_pa
 def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(
     versions, broken, served, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr(FrameworkProcess, "call", call_in_this_process)
     for version in (1, 2, 3, 4):
         file = models.times(tmp_path / f"m/{version}/model.onnx", version)
         if version in broken:
@@ -283,7 +283,7 @@ def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(
 
 
 def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there(tmp_path, monkeypatch):
-    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr(FrameworkProcess, "call", call_in_this_process)
     service, repository = ServiceConfig("m", str(models.times(tmp_path / "m.onnx", 2))), tmp_path / "portable"
     list(build([service], repository, 1 << 20))
     before, packed = file_changes.snapshot(repository), dataclasses.replace(service, target=Target.TRITONGATE)
@@ -294,7 +294,7 @@ def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there
 
 
 def test_a_built_repository_of_only_servables_counts_as_portable_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(FrameworkProcess, "call", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr(FrameworkProcess, "call", call_in_this_process)
     source = "@register.register_method(output_names=['y'])\ndef same(x): return x"
     list(build([ServiceConfig("s", str(write_servable(tmp_path / "s", source)))], tmp_path / "portable", 1 << 20))
     assert Builder(str(tmp_path / "portable"), tmp_path, 1 << 20, print).repository != tmp_path / "portable"
