@@ -32,9 +32,9 @@ class Connections:
         if len(self._pool_of_caller) >= _REMEMBERED_CALLERS:
             self._pool_of_caller.clear()
         key = server, is_grpc, self._pool_of_caller.setdefault(address, len(self._pool_of_caller) % _POOLS)
-        if key not in self._pools and len(self._pools) >= _MAX_POOLS:
+        if len(self._pools) >= _MAX_POOLS and key not in self._pools:
             key = server, is_grpc, 0
-        transport = self._pools[key][0] if key in self._pools else _new_transport(server, is_grpc=is_grpc)
+        transport = pool[0] if (pool := self._pools.get(key)) else _new_transport(server, is_grpc=is_grpc)
         self._pools[key] = transport, time.monotonic()
         return transport
 

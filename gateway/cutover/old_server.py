@@ -86,7 +86,7 @@ class Relay:
         A caller's call has no deadline of ours: it lasts for as long as the caller waits.
         """
         exchange, is_grpc = call.exchange, grpc_framing.is_grpc(call.exchange)
-        url = _url_for(server, exchange)
+        url = server.grpc_url if is_grpc else server.url
         transport = self._connections.for_caller(server, str(exchange.scope.get("client")), is_grpc=is_grpc)
         limit = MAX_COMPARED_BYTES if call.is_compared else _READ_AHEAD_BYTES if exchange.body_complete else 0
         body = await _request_body(call) if anonymous is None else anonymous
@@ -153,10 +153,13 @@ class Relay:
         # The client would make such a path a part of the host's name, or turn it into another service's path.
         if not exchange.scope["raw_path"].startswith(b"/") or _NOT_CANONICAL.search(exchange.scope["path"]):
             raise InvalidArgumentError("expected a path that starts with a slash, and has no backslash, . or ..")
-        given = ((key.decode(), value.decode()) for key, value in exchange.scope["headers"] if (key + value).isascii())
-        headers = [(name, value) for name, value in given if name not in _HOP_BY_HOP]
+        headers = [
+            (name, value.decode())
+            for key, value in exchange.scope["headers"]
+            if key.isascii() and value.isascii() and (name := key.decode()) not in _HOP_BY_HOP
+        ]
         # Where one host name served all clients, `old` easily names what is now the gateway.
-        if any(name == _VIA and _OWN_MARK in value for name, value in headers):
+        if _VIA.encode() in exchange.headers and any(name == _VIA and _OWN_MARK in value for name, value in headers):
             self._warn(url, "it leads back to this gateway; give the old server's own name, or its old_address")
             raise NotReadyError("the cut-over file's `old` leads back to this gateway")
         target = exchange.target

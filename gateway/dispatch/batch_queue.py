@@ -8,7 +8,7 @@ bytes. Until one has been measured, requests go alone.
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Set
 from dataclasses import dataclass
 
@@ -56,11 +56,11 @@ class BatchQueue:
         self._deadline_seconds = deadline_seconds
         self.requests = 0
         self.bytes = 0
-        self._groups: dict[MergeKey | ReplicaPin | None, deque[RequestPart]] = {}
+        self._groups: dict[MergeKey | ReplicaPin | None, deque[RequestPart]] = defaultdict(deque)
 
     def add(self, key: MergeKey | None, part: RequestPart) -> None:
         """Parts with the same key may share a call. One with no key, or with a pin, goes alone."""
-        self._groups.setdefault(part.pin or key, deque()).append(part)
+        self._groups[part.pin or key].append(part)
         self.requests += part.counted
         self.bytes += part.size
 
@@ -94,7 +94,9 @@ class BatchQueue:
             rows, row_bytes = first.rows, first.size / first.rows
             while group and len(parts) < max_parts:
                 part = group[0]
-                rows, row_bytes = rows + part.rows, max(row_bytes, part.size / part.rows)
+                rows += part.rows
+                if part.size > row_bytes * part.rows:
+                    row_bytes = part.size / part.rows
                 if rows > self._max_rows or rows * row_bytes > max_bytes:
                     break
                 parts.append(group.popleft())

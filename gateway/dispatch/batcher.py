@@ -163,7 +163,7 @@ class ModelBatcher:
 
     def _start_sender(self) -> None:
         """Start a task that sends what is queued, unless one is about to, or no more calls may be in flight."""
-        if self._queue.requests and len(self._senders) == len(self._policy.in_flight) and self._may_send():
+        if len(self._senders) == len(self._policy.in_flight) and self._queue.requests and self._may_send():
             self._senders.add(self._loop.create_task(self._send_all()))
 
     async def _send_all(self) -> None:
@@ -237,8 +237,8 @@ class ModelBatcher:
             inputs, rows, size, trace = first.inputs, first.rows, first.size, first.context.trace
         else:
             inputs, rows = await merging.merge_inputs(signature, parts), sum([part.rows for part in parts])
-            # A call can belong to only one trace.
-            size, trace = size_of(inputs), max([part.context.trace for part in parts], key=_trace_rank)
+            traces = [part.context.trace for part in parts if part.context.trace]
+            size, trace = size_of(inputs), max(traces, key=_is_sampled, default=())  # A call has only one trace.
         self._counts.observe(declared.MERGED, self.version, len(parts))
         self._counts.observe(declared.QUEUE_SECONDS, self.version, self._loop.time() - first.arrived)
         sent = time.perf_counter()
@@ -254,9 +254,9 @@ class ModelBatcher:
         return [result.outputs] if len(parts) == 1 else await merging.split_outputs(signature, parts, result.outputs)
 
 
-def _trace_rank(trace: TraceHeaders) -> int:
-    """A sampled trace ranks highest. That is the lowest bit of the flags, with which `traceparent` ends."""
-    return 1 + int(trace[0][1][-1], 16) % 2 if trace else 0
+def _is_sampled(trace: TraceHeaders) -> bool:
+    """That is the lowest bit of the flags, with which `traceparent` ends."""
+    return int(trace[0][1][-1], 16) % 2 == 1
 
 
 def _fail(parts: Sequence[RequestPart], error: Exception) -> None:

@@ -72,8 +72,7 @@ def check_outputs(signature: ServedSignature, names: Sequence[str]) -> tuple[str
 
 
 def _wrong_inputs(signature: ServedSignature, inputs: Mapping[str, Tensor]) -> InvalidArgumentError:
-    required = [name for name, spec in signature.inputs.items() if not spec.optional]
-    return wrong_names("input", inputs, signature.inputs, required)
+    return wrong_names("input", inputs, signature.inputs, signature.required_inputs)
 
 
 def _convert(spec: TensorSpec, tensor: Tensor, substitute_dtypes: Mapping[DType, DType]) -> Tensor:

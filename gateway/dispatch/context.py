@@ -21,8 +21,6 @@ class RequestContext(Claim):
 
     ref: ServiceRef
     service: Service
-    timeline: Timeline | None = None
-    """It is kept only for the access log and for traces."""
 
     def __init__(
         self,
@@ -32,10 +30,12 @@ class RequestContext(Claim):
         budget: Budget,
         poll_disconnect: Callable[[], Awaitable[bool]],
     ) -> None:
-        super().__init__(budget)
+        Claim.__init__(self, budget)
         self.started = started
         self.deadline = deadline
         self.trace = trace
+        self.timeline: Timeline | None = None
+        """It is kept only for the access log and for traces."""
         self.is_bound = False
         """Whether `bind` has set `ref` and `service`."""
         self.answered_by: tuple[int, str] | None = None
@@ -65,7 +65,8 @@ class RequestContext(Claim):
 
     def bind(self, ref: ServiceRef, service: Service) -> None:
         self.ref, self.service, self.is_bound = ref, service, True
-        self.deadline = self.started + min(service.policy.deadline_ms / 1000, self.client_timeout)
+        seconds = service.policy.deadline_ms / 1000
+        self.deadline = self.started + (seconds if seconds < self.client_timeout else self.client_timeout)
 
     def set_client_timeout(self, seconds: float) -> None:
         self.client_timeout = seconds

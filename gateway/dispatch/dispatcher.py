@@ -57,8 +57,8 @@ class Dispatcher:
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
         context.reserve(size := size_of(inputs))
-        held = context.reserved
-        for attempt in itertools.count():
+        held, attempt = context.reserved, 0
+        while True:
             service = context.service
             signature = service.signature(name)
             if service.policy.broadcast_rows:
@@ -80,6 +80,7 @@ class Dispatcher:
                 if misfit and isinstance(error, InvalidArgumentError):  # The undeclared shape is the likely cause.
                     raise InvalidArgumentError(f"{mismatch(misfit, inputs[misfit.name])}; {error}") from None
                 await self._rebind_or_raise(context, signature.model, error, attempt)
+                attempt += 1
         answered_by = service.version, signature.model.manifest.build
         if context.answered_by and context.answered_by != answered_by:
             raise NotReadyError(f"service {quote(service.name)} was replaced between this request's tasks; try again")

@@ -21,13 +21,13 @@ from functools import partial
 from multiprocessing import connection
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, ParamSpec, TypeVar
+from typing import IO, Any, TypeVar, TypeVarTuple
 
 from gateway.dispatch.context import LARGE_BYTES
 from tritongate_core.errors import InternalError, TooLargeError
 from tritongate_core.tensor import Tensor, count_strings, size_of
 
-_P = ParamSpec("_P")
+_Args = TypeVarTuple("_Args")
 _R = TypeVar("_R")
 
 _MAX_INLINE_VALUES = 1 << 15
@@ -39,14 +39,14 @@ _POLL_SECONDS, _IDLE_SECONDS = 0.01, 30
 _values_thread = ThreadPoolExecutor(1)  # More would only take the GIL from the event loop more often.
 
 
-async def offload(size: int, values: int, function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
+async def offload(size: int, values: int, function: Callable[[*_Args], _R], *args: *_Args) -> _R:
     """Run a function that handles `size` bytes, and `values` values one by one.
 
     Unless `values` is 0, the function, its arguments and its result must be picklable.
     """
     if size <= LARGE_BYTES and values <= _MAX_INLINE_VALUES:
-        return function(*args, **kwargs)
-    job = partial(function, *args, **kwargs)
+        return function(*args)
+    job = partial(function, *args)
     if values > _MAX_THREAD_VALUES:
         return await _helper.run(job)
     return await asyncio.get_running_loop().run_in_executor(

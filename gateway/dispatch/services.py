@@ -19,7 +19,7 @@ from tritongate_core.manifest import (
     SignatureSpec,
     TensorSpec,
 )
-from tritongate_core.tensor import TRITON_DTYPES
+from tritongate_core.tensor import TRITON_DTYPES, DType
 
 _REMEMBERED_SHAPES = 64
 
@@ -97,6 +97,8 @@ class ServedSignature:
     """For each input whose rows can differ between requests, in shape or by being absent: its dynamic axes."""
     padded_outputs: Mapping[str, tuple[int, ...]] | None
     input_checks: tuple[tuple[TensorSpec, ShapeCheck], ...] = field(compare=False)
+    input_types: Mapping[str, tuple[DType, tuple[int, ...] | None]]
+    required_inputs: tuple[str, ...]
 
 
 class ServiceRef(NamedTuple):
@@ -231,6 +233,8 @@ def signatures_of(model: TritonModel) -> list[ServedSignature]:
             length_axes={s.name: axes for s in one.inputs if (axes := shapes.length_axes(s.shape)) or s.optional},
             padded_outputs=one.padded_outputs,
             input_checks=_input_checks(one.inputs),
+            input_types={spec.name: (spec.dtype, spec.shape) for spec in one.inputs},
+            required_inputs=tuple(spec.name for spec in one.inputs if not spec.optional),
         )
         for number, one in enumerate(model.manifest.signatures)
     ]

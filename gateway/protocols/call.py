@@ -28,9 +28,12 @@ Weights = Mapping[str, int]
 """The services behind a name, each with its share of the calls."""
 
 
+@dataclass(slots=True, eq=False)
 class Call:
     """One request on its way through the pipeline. Its protocol fills in what it is for."""
 
+    protocol: "ProtocolHandler"
+    exchange: Exchange
     ref: ServiceRef | None = None
     """The service, as the caller names it. None on a route that we do not serve, or that is the gateway's own."""
     names: Sequence[str] | None = None
@@ -58,10 +61,6 @@ class Call:
     """In a canary, the version that may answer in place of the newest."""
     is_rate_counted: bool = False
     """A call counts against the rate limit once, however many of our versions it reaches."""
-
-    def __init__(self, protocol: "ProtocolHandler", exchange: Exchange) -> None:
-        self.protocol = protocol
-        self.exchange = exchange
 
     def set_target(self, ref: ServiceRef, action: str, *, runs_model: bool) -> None:
         self.ref, self.names, self.action, self.runs_model = ref, (ref.name,), action, runs_model

@@ -25,7 +25,6 @@ from tritongate_core.wire.eas.bodies import BODIES
 
 _DISCOVERY_ROUTES = ("/api/v1/servicediscovery/upstreams/", "/exported/apis/eas.alibaba-inc.k8s.io/v1/upstreams/")
 _QUEUE = re.compile(rb"(^|&)_(index|watch|attrs|length|window|priority)_=")
-_ref_to = lru_cache(maxsize=64)(ServiceRef)
 _COMPRESS_COST = 32  # Compressing a reply takes up to this many times as long as writing it.
 
 
@@ -39,18 +38,19 @@ class EasHandler(ProtocolHandler):
 
     async def identify(self, call: Call) -> None:
         scope = call.exchange.scope
-        if not (found := split_path(scope)):
-            if not (found := next(filter(None, (split_path(scope, route) for route in _DISCOVERY_ROUTES)), None)):
+        if not (target := _target(scope["raw_path"])):
+            matches = (split_path(scope["raw_path"], route) for route in _DISCOVERY_ROUTES)
+            if not (found := next(filter(None, matches), None)):
                 raise errors.NotServedError(f"there is no route {quote(scope['path'])}; predict at {PREDICT}<service>")
             call.names, call.action = names_of(found[0]), DISCOVERY
             return
-        (name, suffix), predicts = found, scope["method"] == "POST"
-        call.names, call.signature = names_of(name), EasCredential(scope, call.exchange.headers)
+        ref, call.names, suffix = target
+        call.signature, predicts = EasCredential(scope, call.exchange.headers), scope["method"] == "POST"
         if suffix in ("/sink", "/sink/") or (scope["query_string"] and _QUEUE.search(scope["query_string"])):
             raise errors.UnimplementedError("EAS's queues are not served; call the service itself, and wait for it")
         if not predicts and scope["method"] != "GET":
             raise MethodNotAllowedError("use POST to predict, or GET to describe the service")
-        call.ref, call.runs_model = _ref_to(name), predicts
+        call.ref, call.runs_model = ref, predicts
         call.action = "predict" if predicts else "describe" if suffix in ("", "/") else ""
 
     def members(self, _call: Call, ref: ServiceRef) -> Weights:
@@ -82,10 +82,11 @@ class EasHandler(ProtocolHandler):
             query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
             return _describe(service, query.get("signature_name", ""))
 
-        asked = EasRequest(request.signature, {}, *request[2:])
+        asked = EasRequest("", {}, request.output_filter, request.named_reply)
 
         async def encode(outputs: Tensors) -> Reply:
-            reply = await encode_reply(exchange.body_limit, *work_on(outputs), _encode, policy.eas_body, outputs, asked)
+            size, strings = work_on(outputs)
+            reply = await encode_reply(exchange.body_limit, size, strings, body_format.encode_response, outputs, asked)
             if not policy.compressor:
                 return Reply(200, BINARY, reply)
             cost = len(reply) * _COMPRESS_COST
@@ -100,6 +101,13 @@ class EasHandler(ProtocolHandler):
 
     def reply_reader(self, _call: Call, policy: Policy, limit: int) -> ReplyReader:
         return partial(replies.read_eas, policy=policy, limit=limit)
+
+
+@lru_cache(maxsize=64)
+def _target(raw_path: bytes) -> tuple[ServiceRef, tuple[str, ...], str] | None:
+    """The service that a path calls, its names in a cut-over file, and the rest of the path."""
+    found = split_path(raw_path)
+    return (ServiceRef(found[0]), names_of(found[0]), found[1]) if found else None
 
 
 def discovery_reply(exchange: Exchange) -> Reply:
@@ -122,13 +130,9 @@ def _read(service: Service, body: bytes) -> EasRequest:
     else:
         request = body_format.decode_request(body, (), ())
         signature = service.signature(request.signature)
-    if not request.inputs and not all(spec.optional for spec in signature.inputs.values()):
+    if not request.inputs and signature.required_inputs:
         raise InvalidArgumentError(f"the body holds no inputs: expected {errors.quote_all(signature.inputs)}")
     return request
-
-
-def _encode(body_format: str, outputs: Tensors, request: EasRequest) -> bytes:
-    return BODIES[body_format].encode_response(outputs, request)
 
 
 def _describe(service: Service, name: str) -> Reply:

@@ -59,7 +59,7 @@ class EasCredential:
 
     def check_body(self, body: bytes) -> None:
         md5 = _MD5.copy()
-        if len(body) <= 2 * _MAX_BYTES_UNDER_GIL:
+        if _MAX_BYTES_UNDER_GIL < len(body) <= 2 * _MAX_BYTES_UNDER_GIL:
             md5.update(body[:_MAX_BYTES_UNDER_GIL])
             md5.update(body[_MAX_BYTES_UNDER_GIL:])
         else:

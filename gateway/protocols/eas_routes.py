@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import unquote
 
 from gateway.dispatch.catalog import Catalog
@@ -15,24 +14,20 @@ from tritongate_core.errors import NotReadyError, NotServedError, quote
 PREDICT = "/api/predict/"
 
 
-def split_path(scope: Mapping[str, Any], route: str = PREDICT) -> tuple[str, str] | None:
+@functools.lru_cache(maxsize=64)
+def split_path(raw_path: bytes, route: str = PREDICT) -> tuple[str, str] | None:
     """The name that follows `route`, and the rest of the path, still escaped. None if the path lacks the route.
 
     The client's endpoint may add any prefix. The path is split before it is unescaped, since a name may hold a slash.
     """
-    return _split(scope["raw_path"], route)
+    _, found, rest = raw_path.decode(errors="replace").partition(route)
+    name, slash, suffix = rest.partition("/")
+    return (unquote(name), slash + suffix) if found else None
 
 
 def names_of(called: str) -> tuple[str, ...]:
     """On EAS, `<group>.<service>` calls the service."""
     return (called, called.rpartition(".")[2]) if "." in called else (called,)
-
-
-@functools.lru_cache(maxsize=64)
-def _split(raw_path: bytes, route: str) -> tuple[str, str] | None:
-    _, found, rest = raw_path.decode(errors="replace").partition(route)
-    name, slash, suffix = rest.partition("/")
-    return (unquote(name), slash + suffix) if found else None
 
 
 class EasRoutes:

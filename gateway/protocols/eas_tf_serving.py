@@ -15,7 +15,7 @@ def is_hosted(exchange: Exchange) -> bool:
 
 
 def _split(exchange: Exchange) -> tuple[str, str]:
-    return split_path(exchange.scope) or ("", "")
+    return split_path(exchange.scope["raw_path"]) or ("", "")
 
 
 class HostedTfServingHandler(TfServingRestHandler):

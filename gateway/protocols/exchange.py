@@ -111,23 +111,26 @@ class Exchange:
         chunks = []
         expected = declared = int(self.headers.get(b"content-length", 0))
         size = 0
-        while not self.body_complete:
+        while True:
             if expected > LARGE_BYTES or expected > self.body_limit:
                 self._require_fit(expected - prefix)
             message = await self._receive()
             if message["type"] != "http.request":
                 raise AbandonedError("the caller left")
-            chunks.append(message.get("body", b""))
-            self.bytes_received = size = size + len(chunks[-1])
+            body: bytes = message.get("body", b"")
+            chunks.append(body)
+            self.bytes_received = size = size + len(body)
             # Over HTTP/1 the end is often a message of its own, and each message costs a trip to the listener's thread.
             self.body_complete = not message.get("more_body") or size == declared > 0
             # Reserve only what has arrived, or a client could use up the budget with a Content-Length alone.
             self.context.reserve(size)
-            if not self.body_complete:
-                expected = max(expected, size, prefix and prefix + int.from_bytes(chunks[0][1:prefix]))
+            if self.body_complete:
+                break
+            expected = max(expected, size, prefix and prefix + int.from_bytes(chunks[0][1:prefix]))
         if size - prefix > self.body_limit:
             self._require_fit(size - prefix)
-        body = await offload(size // 4, 0, b"".join, chunks) if len(chunks) > 1 else chunks[0]
+        if len(body) < size:
+            body = await offload(size // 4, 0, b"".join, chunks)
         if self.keeps_body:
             self.kept_body = body
         return body
@@ -200,10 +203,10 @@ async def unpack(context: RequestContext, codec: str, body: bytes, limit: int) -
 
 def encode_reply(limit: int, size: int, values: int, write: Callable[..., bytes], *args: Any) -> Awaitable[bytes]:
     """`offload`, for a function that writes a reply's body, which may be far larger than its tensors were."""
-    return offload(size, values, _write_within, limit, write, *args)
+    return offload(size, values, _write_within, limit, write, args)
 
 
-def _write_within(limit: int, write: Callable[..., bytes], *args: Any) -> bytes:
+def _write_within(limit: int, write: Callable[..., bytes], args: Sequence[Any]) -> bytes:
     if len(body := write(*args)) > limit:
         raise ReplyTooLargeError
     return body

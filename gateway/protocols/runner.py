@@ -43,8 +43,8 @@ class Runner:
         return reply
 
     def count(self, call: Call, reply: Reply) -> None:
-        name, version = (reply.service.name, reply.service.version) if reply.service else ("", "")
-        labels = name, version, call.protocol.name, reply.outcome
+        service = reply.service
+        labels = service.name if service else "", service.version if service else "", call.protocol.name, reply.outcome
         self._counts.observe(declared.REQUESTS, labels, time.perf_counter() - call.exchange.arrived)
 
 

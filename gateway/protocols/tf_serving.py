@@ -32,14 +32,14 @@ class TfServingBase(ProtocolHandler):
 
     def _set_target(self, call: Call, ref: ServiceRef, action: str, *, runs_model: bool) -> None:
         """A name that is no service's may be the `model_name` of one, and of only one."""
-        catalog, owners = self._catalog, []
-        if ref.name not in catalog.services and not (ref.name.casefold() in catalog.known_names or catalog.starting):
-            owners = [name for name, (newest, *_) in catalog.services.items() if newest.policy.model_name == ref.name]
-        if len(owners) != 1:
-            call.set_target(ref, action, runs_model=runs_model)
+        call.set_target(ref, action, runs_model=runs_model)
+        catalog, called = self._catalog, ref.name
+        if called in catalog.services or called.casefold() in catalog.known_names or catalog.starting:
             return
-        call.set_target(ref._replace(name=owners[0]), action, runs_model=runs_model)
-        call.names = (owners[0], owners[0].removesuffix(f"/{ref.name}"), ref.name)
+        owners = [name for name, (newest, *_) in catalog.services.items() if newest.policy.model_name == called]
+        if len(owners) == 1:
+            call.ref = ref._replace(name=owners[0])
+            call.names = (owners[0], owners[0].removesuffix(f"/{called}"), called)
 
     def _versions(self, call: Call, context: RequestContext) -> list[int]:
         """The versions that a status call reports."""

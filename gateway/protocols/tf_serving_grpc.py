@@ -1,7 +1,7 @@
 """TensorFlow Serving's PredictionService and ModelService."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from gateway.dispatch.catalog import Catalog
@@ -36,9 +36,11 @@ _CALLS: dict[str, tuple[type[Any], Callable[[bytes], Any]]] = {
     f"/tensorflow.serving.ModelService/{_STATUS}": (pb.StatusRequest, partial(parse, pb.StatusRequest)),
 }
 """Each call's schema, and the function that reads its request."""
+_ACTIONS = {path: path.rpartition("/")[2] for path in _CALLS}
 _TASKS = {"tensorflow/serving/classify": "Classify", "tensorflow/serving/regress": "Regress"}
 _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
+_known_spec = lru_cache(maxsize=1024)(ModelSpec)  # Only for the names of what is served.
 _VALUE_COST = 256  # Writing one class or value takes about as long as copying this many bytes.
 
 
@@ -55,10 +57,9 @@ class TfServingGrpcHandler(tf_serving.TfServingBase):
     async def identify(self, call: Call) -> None:
         exchange = call.exchange
         path = exchange.scope["path"]
-        if path not in _CALLS:
-            served = ", ".join(known.rpartition("/")[2] for known in _CALLS)
+        if (action := _ACTIONS.get(path)) is None:
+            served = ", ".join(_ACTIONS.values())
             raise UnimplementedError(f"the call {quote(path)} is not served; use one of {served}")
-        action = path.rpartition("/")[2]
         if is_query := action in (_METADATA, _STATUS):
             exchange.body_limit = min(exchange.body_limit, grpc_framing.MAX_QUERY_BYTES)
         message = await grpc_framing.receive(exchange)
@@ -118,10 +119,9 @@ async def _decode_predict(
     signature = request.spec.signature or DEFAULT_SIGNATURE
 
     async def encode(outputs: Tensors) -> Reply:
-        spec = _answered_by(context, signature)
-        return grpc_framing.reply(
-            await encode_reply(limit, *work_on(outputs), grpc_codec.encode_response, spec, outputs, typed)
-        )
+        spec, (size, strings) = _answered_by(context, signature), work_on(outputs)
+        message = await encode_reply(limit, size, strings, grpc_codec.encode_response, spec, outputs, typed)
+        return grpc_framing.reply(message)
 
     return Decoded([Inference(signature, inputs, output_filter)], encode)
 
@@ -187,7 +187,7 @@ def _encode_examples(action: str, tasks: list[tuple[ModelSpec, str, Tensors]], c
 
 
 def _answered_by(context: RequestContext, signature: str) -> ModelSpec:
-    return ModelSpec(tf_serving.model_name(context.service), signature, context.service.version)
+    return _known_spec(tf_serving.model_name(context.service), signature, context.service.version)
 
 
 def _metadata(request: pb.MetadataRequest, service: Service) -> bytes:

@@ -29,6 +29,7 @@ _PATH = re.compile(
 )
 _STATUS = {405: 400, 408: 504, 450: 503}  # Where TensorFlow Serving's HTTP status differs from the error's own.
 _EXAMPLES_COST = 64  # Writing classes takes about this many times as long as copying their bytes.
+_WRITE_ROWS, _WRITE_COLUMNS = (partial(rest_codec.encode_outputs, by_row=by_row) for by_row in (True, False))
 _CORS_HEADERS = (
     (b"access-control-allow-origin", b"*"),
     (b"access-control-allow-methods", b"POST, GET"),
@@ -70,7 +71,7 @@ class TfServingRestHandler(tf_serving.TfServingBase):
         if call.action == ":predict":
             signature, inputs, by_row = await offload(cost, values, _read_predict, body, context.service)
             inference = Inference(signature or DEFAULT_SIGNATURE, inputs)
-            write, cost_factor = partial(rest_codec.encode_outputs, by_row=by_row), JSON_EXPANSION
+            write, cost_factor = _WRITE_ROWS if by_row else _WRITE_COLUMNS, JSON_EXPANSION
         else:
             signature, examples = await offload(cost, values, _read_examples, body)
             kind = call.action[1:].title()
@@ -92,7 +93,7 @@ class TfServingRestHandler(tf_serving.TfServingBase):
         return partial(replies.read_tf_serving_rest, call=call.action[1:], limit=limit)
 
     def _reply(self, body: bytes, status: int = 200) -> Reply:
-        return Reply(status, JSON, body, headers=self._headers)
+        return Reply(status, JSON, body, None, self._headers)
 
 
 @lru_cache(maxsize=64)
@@ -128,10 +129,8 @@ def _read_examples(body: bytes) -> tuple[str, tf_serving.Examples]:
 def _read_predict(body: bytes, service: Service) -> tuple[str, dict[str, Tensor], bool]:
     signature, request = rest_codec.parse(body)
     served = service.signature(signature or DEFAULT_SIGNATURE)
-    specs = served.inputs.values()
-    declared = {spec.name: (spec.dtype, spec.shape) for spec in specs}
-    required = [spec.name for spec in specs if not spec.optional]
-    inputs = rest_codec.read_inputs(request, declared, required, served.model.manifest.unfed_inputs)
+    unfed = served.model.manifest.unfed_inputs
+    inputs = rest_codec.read_inputs(request, served.input_types, served.required_inputs, unfed)
     return signature, inputs, "instances" in request
 
 

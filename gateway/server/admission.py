@@ -57,9 +57,9 @@ class Admission:
 
     def _bind(self, call: Call, called: ServiceRef, context: RequestContext) -> None:
         members, ref = call.protocol.members(call, called), called
-        if len(members) > 1:
+        if is_group := len(members) > 1:
             context.choose_again = partial(self._bind, call, called)
-        if len(members) > 1 or called.name not in members:
+        if is_group or called.name not in members:
             ref = called._replace(name=self._choose(call, members))
         try:
             context.bind(ref, self._catalog.find(ref))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.triton_pool import TritonPool
 from gateway.metrics.counts import Counts
 from gateway.metrics.declared import QUEUED, SETTINGS_HELD
-from gateway.protocols.exchange import Exchange, Receive, Send
+from gateway.protocols.exchange import Exchange, Receive, Reply, Send
 from gateway.protocols.routing import Router
 from gateway.protocols.runner import Runner
 from gateway.server import logs, status
@@ -70,13 +70,15 @@ class App:
         self._apply(settings)
         counts.set(SETTINGS_HELD, {(): settings.generation})
 
-    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> Awaitable[None]:
         exchange = Exchange(scope, receive, self._loop.time(), self._settings.max_body_bytes, self.budget)
         if route := self._status_routes.get(scope["path"]):
-            with exchange.context:
-                await send_reply(exchange, route(scope["query_string"]), send)
-        else:
-            await self._pipeline.serve(exchange, send)
+            return self._send_status(exchange, route(scope["query_string"]), send)
+        return self._pipeline.serve(exchange, send)
+
+    async def _send_status(self, exchange: Exchange, reply: Reply, send: Send) -> None:
+        with exchange.context:
+            await send_reply(exchange, reply, send)
 
     async def run_background_tasks(self) -> None:
         """Runs until cancelled."""

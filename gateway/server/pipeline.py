@@ -69,7 +69,8 @@ class Pipeline:
 
     async def _answer(self, call: Call, plan: CutoverPlan | None) -> Reply:
         await self.admission.admit(call, plan)
-        call.exchange.keeps_body |= self.recent.wants(call.exchange)
+        if self.recent.wants(call.exchange):
+            call.exchange.keeps_body = True
         if plan and (reply := await self.cutover.answer(call, plan)):
             return reply
         return await model_side.answer(self.dispatcher, call, call.exchange.context)

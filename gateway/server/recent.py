@@ -41,12 +41,11 @@ class RecentRequests:
 
     def wants(self, exchange: Exchange) -> bool:
         context = exchange.context
-        service = context.service if self._turns and context.is_bound else None
-        if not service or (turn := self._turns.get(service.name)) is None or time.monotonic() < turn.due_at:
+        if not (context.is_bound and (turn := self._turns.get(context.service.name))) or time.monotonic() < turn.due_at:
             return False
         if max(exchange.bytes_received, int(exchange.headers.get(b"content-length", 0))) > 2 * _MAX_BYTES:
             return False  # It would be kept, and decoded a second time, only to be found too large.
-        return service.policy.idempotent or not service.methods  # Other servables' calls are never replayed.
+        return context.service.policy.idempotent or not context.service.methods  # No other servable is replayed.
 
     def add(self, requests: Sequence[recording.RecordedRequest]) -> None:
         """`requests` are those of one call."""

@@ -19,21 +19,22 @@ class CutShortError(Exception):
 
 async def send_reply(exchange: Exchange, reply: Reply, send: Send) -> None:
     """The reply counts against the request's share of the budget until the caller has read it."""
-    headers, body, rest, drains = reply.headers, reply.body, reply.rest, False
-    if reply.content_type:
+    headers, body, rest = reply.headers, reply.body, reply.rest
+    size, drains = len(body), False
+    if reply.content_type == grpc_framing.CONTENT_TYPE:
         headers = [*headers, (b"content-type", reply.content_type)]
-        if reply.content_type != grpc_framing.CONTENT_TYPE:
-            headers.append((b"content-length", b"%d" % len(body)))
-            drains = not exchange.body_complete and exchange.is_still_uploading()
-    if not rest and (len(body) > _SHORT_BYTES or exchange.context.reserved > _SHORT_BYTES):
-        exchange.context.resize(len(body) + len(exchange.kept_body))
+    elif reply.content_type:
+        headers = [*headers, (b"content-type", reply.content_type), (b"content-length", b"%d" % size)]
+        drains = not exchange.body_complete and exchange.is_still_uploading()
+    if not rest and (size > _SHORT_BYTES or exchange.context.reserved > _SHORT_BYTES):
+        exchange.context.resize(size + len(exchange.kept_body))
     has_trailers = reply.trailers is not None
     try:
         await send(
             {"type": "http.response.start", "status": reply.status, "headers": headers, "trailers": has_trailers}
         )
-        exchange.bytes_sent = len(body)
-        if rest or len(body) > LARGE_BYTES:
+        exchange.bytes_sent = size
+        if rest or size > LARGE_BYTES:
             await _send_in_pieces(body, send)
             body = b""
         if rest:

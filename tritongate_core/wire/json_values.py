@@ -81,6 +81,11 @@ def pack_numbers(name: str, items: list[Any], dtype: DType, *, overflowing: bool
     try:
         if dtype.numpy.kind != "f":
             return struct.pack(f"<{len(items)}{_STRUCT_CODES[dtype.numpy.str[1:]]}", *items)
+        if overflowing:
+            try:
+                return struct.pack(f"<{len(items)}{dtype.numpy.char}", *items)
+            except (struct.error, OverflowError):
+                pass  # NumPy, which costs several times as much on a short list, makes the infinities.
         doubles = np.frombuffer(struct.pack(f"<{len(items)}d", *items))
     except (struct.error, OverflowError):
         raise InvalidTensorError(name, f"expected {dtype.name} values, got one out of its range") from None

@@ -28,6 +28,7 @@ class EasBody:
     decode_request: Callable[[bytes, Sequence[str], Sequence[str]], EasRequest]
     """Also takes the names of the signature's inputs and outputs, in order, if they are known."""
     encode_response: Callable[[Mapping[str, Tensor], EasRequest], bytes]
+    """It must be picklable."""
     encode_request: Callable[[EasRequest], bytes]
     """Leaves out a signature, and an output filter, that the format cannot hold."""
     decode_response: Callable[[bytes, Sequence[str]], dict[str, Tensor]]
@@ -51,7 +52,7 @@ _ROWS = (
         dtypes=frozenset(DTYPES.values()),
         by_position=False,
         decode_request=lambda body, _inputs, _outputs: tf_body.decode_request(body),
-        encode_response=lambda outputs, _request: tf_body.encode_response(outputs),
+        encode_response=tf_body.encode_response,
         encode_request=tf_body.encode_request,
         decode_response=lambda body, _filter: tf_body.decode_response(body),
     ),
@@ -62,7 +63,7 @@ _ROWS = (
         dtypes=onnx_body.NUMBERS,
         by_position=True,
         decode_request=lambda body, inputs, _outputs: onnx_body.decode_request(body, inputs),
-        encode_response=lambda outputs, _request: onnx_body.encode_response(outputs),
+        encode_response=onnx_body.encode_response,
         encode_request=lambda request: onnx_body.encode_request(request.inputs),
         decode_response=lambda body, _filter: onnx_body.decode_response(body),
     ),

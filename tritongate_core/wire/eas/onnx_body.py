@@ -38,7 +38,7 @@ def decode_request(body: bytes, input_names: Sequence[str]) -> EasRequest:
     return EasRequest("", inputs, ())
 
 
-def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
+def encode_response(outputs: Mapping[str, Tensor], _request: EasRequest | None = None) -> bytes:
     """The SDK reads outputs by position, so their order is kept."""
     message = eas_pb2.OnnxData()
     for position, (name, (dtype, shape, data)) in enumerate(outputs.items()):

@@ -163,7 +163,7 @@ def _narrow(name: str, entry: TensorType, values: NDArray[np.int64]) -> bytes:
     return values.astype(entry.dtype.numpy, copy=False).tobytes()
 
 
-def encode_response(outputs: Mapping[str, Tensor]) -> bytes:
+def encode_response(outputs: Mapping[str, Tensor], _request: EasRequest | None = None) -> bytes:
     return b"".join(_encode_map(1, "output", outputs))
 
 

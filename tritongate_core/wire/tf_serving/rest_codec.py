@@ -166,7 +166,7 @@ def to_json_value(array: NDArray[Any], *, base64: bool = False) -> Any:
         return array.tolist()
     if array.dtype == object:
         items = np.array([json_values.to_base64(item) if base64 else _text(item) for item in array.flat], object)
-    elif array.dtype.kind == "f" and not np.isfinite(array).all():
+    elif array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         values = array.reshape(-1)
         items = json_values.shortest_floats(values).astype(object)
         for word, is_word in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
