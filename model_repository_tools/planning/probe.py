@@ -33,6 +33,10 @@ class ProbeFailedError(Exception):
     """Merging changed an answer. The message says how."""
 
 
+class UnrepeatableError(ProbeFailedError):
+    """An answer changes even without merging, so the probe cannot tell what merging does."""
+
+
 @dataclass(frozen=True)
 class _ProbeRequest:
     inputs: Arrays
@@ -80,7 +84,7 @@ def _try_group(
     # Kernels round differently at different batch sizes, in proportion to an output's typical magnitude.
     scales = {name: max(_max_magnitude((one.alone or {})[name]) for one in requests) for name in first.alone or {}}
     if difference := _difference(first, signature.run(first.inputs), scales):
-        raise ProbeFailedError(f"output {difference} from one run to the next")
+        raise UnrepeatableError(f"output {difference} from one run to the next")
     _compare(signature, requests, scales)
     for neighbour in neighbours:
         _compare(signature, [first, neighbour, rest[0]], scales)

@@ -29,7 +29,7 @@ hide a coupling behind it, the rows are then followed once more, presuming that 
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from model_repository_tools.row_check.facts import (
     ACROSS_ROWS,
@@ -86,8 +86,23 @@ def _doubt_about(fact: Fact) -> Doubt | None:
 
 def follow_rows(few: Trace, many: Trace, *, trust_unknown_ops: bool = False) -> dict[str, Fact]:
     """The fact about each tensor that the results need. With `trust_unknown_ops`, the facts are no proof."""
-    needed, fed = few.needed(), set(few.inputs.values())
-    ops = _in_order([op for op in few.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
+
+    def derive_and_check(step: Step) -> list[Fact]:
+        outputs = derive(step)
+        if trust_unknown_ops and (doubt := worst_doubt(outputs[:1])) and not doubt.is_coupling:
+            outputs = _presumed(step, many) or outputs
+        return [
+            fact if _grows_as_stated(fact, tensor, few, many) else Doubt(step.op.type, ACROSS_ROWS)
+            for tensor, fact in zip(step.op.outputs, outputs, strict=False)
+        ]
+
+    return propagate(few, derive_and_check)
+
+
+def propagate(trace: Trace, facts_of: Callable[[Step], list[Fact]]) -> dict[str, Fact]:
+    """Apply `facts_of` to each op that the results need, until no fact changes."""
+    needed, fed = trace.needed(), set(trace.inputs.values())
+    ops = _in_order([op for op in trace.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
     facts: dict[str, Fact] = dict.fromkeys(needed.difference(*(op.outputs for op in ops)), FIXED)
     facts |= dict.fromkeys(fed, ONE_PER_ROW)
     readers: dict[str, list[int]] = defaultdict(list)
@@ -99,12 +114,7 @@ def follow_rows(few: Trace, many: Trace, *, trust_unknown_ops: bool = False) -> 
     while pending:
         queued.remove(place := heapq.heappop(pending))
         op = ops[place]
-        step = Step(op, facts, few.shapes)
-        outputs = _derive(step)
-        if trust_unknown_ops and (doubt := worst_doubt(outputs[:1])) and not doubt.is_coupling:
-            outputs = _presumed(step, many) or outputs
-        for tensor, derived in zip(op.outputs, outputs, strict=False):
-            fact = derived if _grows_as_stated(derived, tensor, few, many) else Doubt(op.type, ACROSS_ROWS)
+        for tensor, fact in zip(op.outputs, facts_of(Step(op, facts, trace.shapes)), strict=False):
             if tensor and facts.get(tensor) != fact and not (op.feedback and isinstance(facts.get(tensor), Doubt)):
                 facts[tensor] = fact
                 for reader in set(readers[tensor]) - queued:
@@ -122,7 +132,7 @@ def _in_order(ops: Sequence[Op]) -> list[Op]:
     return [ops[place] for place in graphlib.TopologicalSorter(earlier).static_order()]
 
 
-def _derive(step: Step) -> list[Fact]:
+def derive(step: Step) -> list[Fact]:
     """The facts about all of an op's outputs."""
     op = step.op
     conditions = [fact for name in op.conditions if isinstance(fact := step.facts[name], Mark | Doubt | OneRow)]

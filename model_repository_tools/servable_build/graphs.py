@@ -6,16 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from model_repository_tools.backends.batch import row_count
 from model_repository_tools.backends.servable.binding import BoundGraph, Port
 from model_repository_tools.backends.servable.mindspore_api.definition import DeclaredModel, Definition
 from model_repository_tools.formats.export import OpenedExport, Signature
 from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.batching import decide_batching
+from model_repository_tools.planning.probe import ProbeFailedError, UnrepeatableError, probe
 from model_repository_tools.planning.synthesis import find_synthesiser
-from model_repository_tools.planning.trial import Trial
+from model_repository_tools.planning.trial import Trial, take_rows
 from model_repository_tools.planning.tuning import activation_bytes
+from model_repository_tools.row_check.fixed_batch import find_coupling
 from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import Distributed, Mode, ServiceConfig
 from tritongate_core.contract import rows
@@ -60,13 +64,19 @@ def bind(
     outputs = tuple(_port(spec, text, stacked=any(stacked)) for spec in signature.outputs)
     batched = [spec for spec, one in zip(signature.inputs, stacked, strict=True) if one]
     fixed = _fixed_batch_size([*batched, *signature.outputs]) if batched else None
+    coupling = None
     if not batched:
         size, reason = 1, "each instance is one run, as it has no batch axis"
     elif fixed:
         size, reason = fixed, f"its batch is fixed at {fixed}" + ("; short ones are padded" if fixed > 1 else "")
+        may_check = fixed > 1 and service.scheduling.batching is not Mode.ON and not signature.state_changed
+        if may_check and (coupling := _fixed_batch_coupling(_with_only(batched, signature), fixed)):
+            reason = f"each instance is one run, padded to {fixed}: {coupling}, which only `batching: on` overrides"
     else:
-        size, reason = _dynamic_batch_size(signature, batched, service)
-    return BoundGraph(model, inputs, outputs, size, padded=bool(fixed), stateful=bool(signature.state_changed)), reason
+        size, reason = _dynamic_batch_size(_with_only(batched, signature), service)
+    stateful = bool(signature.state_changed)
+    graph = BoundGraph(model, inputs, outputs, size, padded=bool(fixed), stateful=stateful, coupled=bool(coupling))
+    return graph, reason
 
 
 def bind_distributed(definition: Definition, target: Distributed | None) -> dict[str, tuple[BoundGraph, ...]]:
@@ -124,14 +134,38 @@ def _fixed_batch_size(specs: Sequence[TensorSpec]) -> int | None:
     return min(sizes, default=None)
 
 
-def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], service: ServiceConfig) -> tuple[int, str]:
+def _with_only(batched: Sequence[TensorSpec], signature: Signature) -> Signature:
+    """The signature with constants in place of its other inputs."""
+    if len(batched) == len(signature.inputs):
+        return signature
+    example, _ = find_synthesiser(signature)
+    names = {spec.name for spec in batched}
+    shared = {name: array for name, array in (example.make(1) if example else {}).items() if name not in names}
+    runner = _SharedInputsRunner(signature, shared)
+    return dataclasses.replace(signature, inputs=tuple(batched), runner=runner, trace=runner.trace)
+
+
+def _fixed_batch_coupling(signature: Signature, size: int) -> str | None:
+    """Say how the rows of a fixed batch affect each other, if the probe or the row check finds that they do."""
+    inputs = tuple(dataclasses.replace(s, shape=s.shape and (-1, *s.shape[1:])) for s in signature.inputs)
+    padded = dataclasses.replace(signature, inputs=inputs, runner=_PaddingRunner(signature, size))
+    if (synthesiser := find_synthesiser(padded)[0]) is None:
+        return None
+    try:
+        probe(Trial(padded, synthesiser=synthesiser), size)
+    except ProbeFailedError as failure:
+        if not isinstance(failure, UnrepeatableError):
+            return str(failure)
+    try:
+        trace = signature.trace(synthesiser.make(size))
+    except Exception:  # A graph that cannot be traced is only in doubt.
+        return None
+    coupling = find_coupling(trace, size)
+    return str(coupling) if coupling else None
+
+
+def _dynamic_batch_size(signature: Signature, service: ServiceConfig) -> tuple[int, str]:
     """The servable declares that the first axis is a batch. That counts as an imported setting."""
-    if len(batched) < len(signature.inputs):
-        example, _ = find_synthesiser(signature)
-        names = {spec.name for spec in batched}
-        shared = {name: array for name, array in (example.make(1) if example else {}).items() if name not in names}
-        runner = _SharedInputsRunner(signature, shared)
-        signature = dataclasses.replace(signature, inputs=tuple(batched), runner=runner, trace=runner.trace)
     scheduling = service.scheduling
     mode = scheduling.batching if scheduling.batching in (Mode.ON, Mode.OFF) else Mode.ASKED
     synthesiser = None if signature.state_changed else find_synthesiser(signature)[0]
@@ -142,6 +176,21 @@ def _dynamic_batch_size(signature: Signature, batched: Sequence[TensorSpec], ser
     if not decision.max_batch_size:
         return 1, f"each instance is one run: {decision.reason}"
     return decision.trial_rows, f"a run takes up to {decision.trial_rows} instances: {decision.reason}"
+
+
+@dataclass(frozen=True)
+class _PaddingRunner:
+    """Runs any number of rows in batches of a fixed size, and pads a short one as a servable does."""
+
+    signature: Signature
+    size: int
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]) -> Arrays:
+        count, runs = row_count(inputs), []
+        for start in range(0, count, self.size):
+            indexes = [row if row < count else start for row in range(start, start + self.size)]
+            runs.append(self.signature.runner.run(take_rows(dict(inputs), indexes), outputs))
+        return {name: np.concatenate([run[name] for run in runs])[:count] for name in outputs}
 
 
 @dataclass(frozen=True)

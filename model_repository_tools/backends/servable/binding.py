@@ -48,6 +48,8 @@ class BoundGraph:
     """Whether it takes exactly `batch_size` instances, so that a short batch must be padded."""
     stateful: bool = False
     """Whether a run changes the model's state, so that a failed run must not be retried."""
+    coupled: bool = False
+    """Whether the rows of its fixed batch affect each other, so that each instance needs a run of its own."""
 
 
 @dataclass(frozen=True)
