@@ -71,7 +71,7 @@ def bind(
         size, reason = fixed, f"its batch is fixed at {fixed}" + ("; short ones are padded" if fixed > 1 else "")
         may_check = fixed > 1 and service.scheduling.batching is not Mode.ON and not signature.state_changed
         if may_check and (coupling := _fixed_batch_coupling(_with_only(batched, signature), fixed)):
-            reason = f"each instance is one run, padded to {fixed}: {coupling}, which only `batching: on` overrides"
+            reason += f"; requests share no run, because {coupling}, which only `batching: on` overrides"
     else:
         size, reason = _dynamic_batch_size(_with_only(batched, signature), service)
     stateful = bool(signature.state_changed)

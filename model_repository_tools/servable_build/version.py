@@ -16,7 +16,7 @@ from model_repository_tools.repository.model_folder import write_model
 from model_repository_tools.servable_build import contents, graphs
 from model_repository_tools.servable_build.declared import ModelFile, find_models, read_definition
 from model_repository_tools.sources.exports import Export
-from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig
+from model_repository_tools.sources.service import MAX_BATCH_SIZE, Mode, Scheduling, ServiceConfig
 from tritongate_core.contract import parameters, rows
 from tritongate_core.errors import UserError, shorten
 from tritongate_core.manifest import Manifest, Method, SignatureSpec, TensorSpec, model_name
@@ -131,6 +131,11 @@ def _plan_stages(
     all_graphs = [graph for subgraphs in bound.values() for graph in subgraphs]
     stage_sizes = [stage.batch_size or 1 for method in methods for stage in method.stages]
     size, reason = _batch_size(service.scheduling, max([1, *stage_sizes, *(g.batch_size for g in all_graphs)]))
+    config = new_config(SERVABLE_BACKEND, service.scheduling.instances or 1, service.scheduling.batch_delay_us or 0)
+    if size > 1 and any(graph.coupled for graph in all_graphs):
+        # Without dynamic batching, neither Triton nor the gateway merges requests, or splits one.
+        config.ClearField("dynamic_batching")
+        size, reason = MAX_BATCH_SIZE, "only one request's instances go together, as a model's rows affect each other"
     policy = service.policy_with(service.scheduling)
     signature = SignatureSpec(
         names={},
@@ -154,7 +159,7 @@ def _plan_stages(
     warmup = "none: a build runs no stage function"
     return ModelPlan(
         report=ModelReport(manifest.models[0], manifest, reason, warmup, (), notes, warnings=warnings),
-        config=new_config(SERVABLE_BACKEND, service.scheduling.instances or 1, service.scheduling.batch_delay_us or 0),
+        config=config,
         artifact=directory,
         parameters={parameters.BINDING: Binding(definition.name, bound, str(servable.parent)).dumps()},
     )

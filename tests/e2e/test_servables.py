@@ -1,6 +1,7 @@
 """Servables inside the real Triton, called through its own gRPC."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -68,7 +69,6 @@ FLEET = """
 services:
   - {source: unruly, deadline_ms: 3000}
   - {source: lookup, instances: 2}
-  - {source: scale, name: forced, batching: on}
   - source: shop/deploy/shifted
   - source: split
     distributed: {model: mlp.1.model0_mlp, inputs: [inputs0], outputs: ["3"], batch_size: 32}
@@ -92,7 +92,6 @@ def port(tmp_path_factory):
         "(float[N] x, float k, string[1] s) => (float y, string[1] t)"
         "{ sum = ReduceSum<keepdims = 0>(x) y = Mul(sum, k) t = Identity(s) }",
     )
-    shutil.copytree(SAMPLES / "scale", folder / "scale")
     (folder / "fleet.yaml").write_text(FLEET)
     samples = [SAMPLES / name for name in ("add", "mlp", "scale")]
     commands.run("build", folder / "fleet.yaml", *samples, "-o", folder / "repository")
@@ -132,17 +131,20 @@ def test_the_newest_version_answers_by_every_kind_of_call(port):
     assert called == "ndarray (2, 2) | tuple 2 tuple 1"
 
 
+def test_requests_share_no_fixed_batch_whose_rows_affect_each_other(port):
+    def column_sums(number):
+        ((_, sums),) = call_triton(port, "scale.1.servable", [row("run", *np.float32([[number, 1], [2, 2]]))])
+        return sums.tolist()
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(column_sums, range(64))) == [[4 * number, 4] for number in range(64)]
+
+
 def test_instances_that_differ_in_an_input_without_batch_axis_are_not_mixed(port):
     pairs = [([1, 2], [2, 2]), ([10, 20], [3, 3]), ([100, 200], [2, 2])]
-    results = call_triton(port, "forced.1.servable", [row("run", *np.float32(pair)) for pair in pairs])
+    results = call_triton(port, "scale.1.servable", [row("run", *np.float32(pair)) for pair in pairs])
     assert [y.tolist() for y, _ in results] == [[2, 4], [30, 60], [200, 400]]
     assert [total.tolist() for _, total in results] == [[103, 206], [40, 80], [103, 206]]  # The padding shows here.
-
-
-def test_instances_share_no_fixed_batch_whose_rows_affect_each_other(port):
-    rows = [row("run", np.float32(a), np.float32([2, 2])) for a in ([1, 2], [100, 200])]
-    results = call_triton(port, "scale.1.servable", rows)
-    assert np.array(results).tolist() == [[[2, 4], [4, 8]], [[200, 400], [400, 800]]]
 
 
 def test_an_instance_that_the_model_rejects_fails_alone(port):

@@ -1,4 +1,4 @@
-"""Which declared models with a fixed batch let instances share a run."""
+"""Which declared models with a fixed batch let different requests share a run."""
 
 import pytest
 
@@ -29,7 +29,7 @@ RESHAPED = "to = Constant<value_ints = [4, -1]>() r = Reshape(x, to) "
         ("noise = RandomUniformLike(x) y = Add(x, noise)", None, False),
     ],
 )
-def test_only_a_coupling_that_was_found_gives_each_instance_its_own_run(tmp_path, body, mode, coupled):
+def test_only_a_coupling_that_was_found_keeps_requests_apart(tmp_path, body, mode, coupled):
     source = """
         model = register.declare_model("a.onnx", "ONNX", without_batch_dim_inputs=[1])
         @register.register_method("y")

@@ -248,14 +248,6 @@ def test_short_batches_are_padded_with_their_first_instance(start):
     assert runs == [[0, 1, 2], [3, 4, 3]]
 
 
-def test_each_instance_of_a_coupled_model_is_padded_with_itself(start):
-    runs, port = [], Port("x", "float32", (), True)
-    coupled = BoundGraph("inner", (port,), (port,), 3, padded=True, coupled=True)
-    call = start(MODEL, {"a.mindir": (coupled,)}, lambda _, arrays: runs.append(arrays[0].tolist()) or arrays)
-    assert call(*(row("m", np.float32([n])) for n in (7, 8))) == [[7], [8]]
-    assert runs == [[7, 7, 7], [8, 8, 8]]
-
-
 def test_a_model_s_input_is_checked_by_size_and_then_type_but_not_shape(start):
     call = start(MODEL, {"a.mindir": graph(2, (2, 2))})
     (flat,), *refused = call(*(row("m", x) for x in (np.ones(4, "f"), np.ones(3, "i"), np.ones(4, "i"), "text")))

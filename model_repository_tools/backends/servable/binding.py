@@ -49,7 +49,7 @@ class BoundGraph:
     stateful: bool = False
     """Whether a run changes the model's state, so that a failed run must not be retried."""
     coupled: bool = False
-    """Whether the rows of its fixed batch affect each other, so that each instance needs a run of its own."""
+    """Whether the rows of its fixed batch affect each other, so that different requests must not share a run."""
 
 
 @dataclass(frozen=True)

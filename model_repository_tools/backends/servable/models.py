@@ -37,7 +37,7 @@ class BoundModel:
     def run(self, instances: Instances) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
         groups: dict[object, dict[int, _Arrays]] = {}
-        size = 1 if self.graph.coupled else self.graph.batch_size
+        size = self.graph.batch_size
         may_differ = size > 1 and bool(self._unbatched or self._dynamic)
         for number, values in enumerate(instances):
             try:
