@@ -176,6 +176,11 @@ def test_a_full_disk_and_a_mistyped_token_break_nothing_and_open_nothing(replica
             env={"TMPDIR": small},
         ) as gateway,
     ):
+        assert gateway.client().post("double", row).status == 401  # The mistyped line may have been meant for it.
+        gateway.wait_for_output("is no service of Triton's")
+        (tmp_path / "tokens").write_text("Divide: s3\n")
+        commands.wait_for(lambda: all(gateway.client().get("/v1/models/pairs").status == 200 for _ in range(24)))
+
         with pytest.raises(OSError, match="No space"):
             Path(f"/proc/{gateway.process.pid}/root{small}/filler").write_bytes(bytes(64 << 20))
         statuses = []
@@ -187,8 +192,7 @@ def test_a_full_disk_and_a_mistyped_token_break_nothing_and_open_nothing(replica
         gateway.wait_for_output("lines are lost")
 
         assert gateway.client().post("divide", row).status == 401
-        gateway.wait_for_output("differs from 'divide' in letter case")
-        gateway.wait_for_output("name 2 of 2 in the tokens")
+        assert gateway.client("s3").post("divide", row).status != 401
         assert "s3" not in gateway.output
         require_every_row_count(gateway)
 

@@ -140,7 +140,7 @@ def test_a_version_is_chosen_by_number_by_label_or_as_the_highest(port, stub, sp
         (request("times", {"x": np.ones(2, np.float32)}), Code.INVALID_ARGUMENT, "expected float32 [-1, 2]"),
         (request("times", ROW, outputs=["y", "y"]), Code.INVALID_ARGUMENT, "twice"),
         (request("times", ROW, outputs=["z"]), Code.INVALID_ARGUMENT, "unknown output 'z'"),
-        (request("times", {"x": tf.make_tensor_proto(1.0, shape=[10**9, 2])}), Code.RESOURCE_EXHAUSTED, "unpacks to"),
+        (request("times", {"x": tf.make_tensor_proto(1.0, shape=[10**9, 2])}), Code.RESOURCE_EXHAUSTED, "unpack to"),
         (request("times", {"x": np.ones((300_000, 2), np.float32)}), Code.RESOURCE_EXHAUSTED, "--max-body-mb"),
         (request("guarded", ROW), Code.UNAUTHENTICATED, "token"),
         (request("slow", {"x": ROW["x"][0], "steps": np.array(3000)}), Code.DEADLINE_EXCEEDED, "200 ms"),

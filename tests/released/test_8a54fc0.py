@@ -132,8 +132,9 @@ def test_tensorflow_serving_s_flags_are_still_honoured(tmp_path):
     with commands.start("serve", *flags, "--port=0", "--absent_flag", cwd=tmp_path) as server:
         server.wait_for_output("nowhere")
         (warning,) = [line for line in server.output.splitlines() if "--absent_flag" in line]
-    # One warning names all that is ignored. The first two are ignored only beside --model_config_file.
-    assert set(re.findall(r"--\w+", warning)) == {"--model_base_path", "--model_name", "--absent_flag"}
+    # One warning names all that is ignored. As on TensorFlow Serving, other flags here override the first three.
+    overridden = {"--model_base_path", "--model_name", "--batching_parameters_file"}
+    assert set(re.findall(r"--\w+", warning)) == {*overridden, "--absent_flag"}
 
 
 def test_the_chart_s_new_values_have_their_effect():

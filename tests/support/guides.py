@@ -36,7 +36,7 @@ def blocks(page):
 
 
 def has_steps(page):
-    return any(_NOT_RUN.sub("", text) for _, text in blocks(page))
+    return any(_NOT_RUN.sub("", text) for language, text in blocks(page) if language != "yaml")
 
 
 class Reader(contextlib.ExitStack):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import os
 import textwrap
@@ -263,6 +262,22 @@ def declare_servable(
     return declare_model(servable_file, model_format, with_batch_dim, options, without_batch_dim_inputs)
 
 
+def call_preprocess(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_preprocess", preprocess_fun, *args)
+
+
+def call_preprocess_pipeline(preprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_preprocess_pipeline", preprocess_fun, *args)
+
+
+def call_postprocess(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_postprocess", postprocess_fun, *args)
+
+
+def call_postprocess_pipeline(postprocess_fun: Callable[..., Any], *args: Placeholder) -> Any:
+    return _add_legacy_stage("call_postprocess_pipeline", postprocess_fun, *args)
+
+
 def call_servable(*args: Placeholder, subgraph: int = 0) -> Any:
     if subgraph:
         refuse_pipeline()
@@ -290,9 +305,3 @@ def _add_legacy_stage(name: str, stage: Any, *args: Placeholder) -> Any:
     raise RuntimeError(
         f"write `x = {name}(...)` directly in the method's body, outside any loop or branch; or use add_stage"
     )
-
-
-call_preprocess = functools.partial(_add_legacy_stage, "call_preprocess")
-call_preprocess_pipeline = functools.partial(_add_legacy_stage, "call_preprocess_pipeline")
-call_postprocess = functools.partial(_add_legacy_stage, "call_postprocess")
-call_postprocess_pipeline = functools.partial(_add_legacy_stage, "call_postprocess_pipeline")
