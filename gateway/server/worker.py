@@ -22,7 +22,12 @@ class WorkerApp:
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await self._app(scope, receive, send)
+            try:
+                await self._app(scope, receive, send)
+            except BaseException as error:
+                # A call whose caller has left may outlast the drain. pyvoy panics at a reply once it has shut down.
+                if not (type(error).__name__ == "PanicException" and "SendError" in str(error)):
+                    raise
         elif scope["type"] == "lifespan":
             await self._run_lifespan(receive, send)
 
