@@ -1,6 +1,5 @@
 """A client for EAS, TensorFlow Serving and MindSpore Serving. The names below are public; the modules are not."""
 
-from tritongate.client.calls import Description, TensorInfo
 from tritongate.client.client import Client
 from tritongate.client.errors import (
     BadRequestError,
@@ -14,7 +13,7 @@ from tritongate.client.errors import (
     UnavailableError,
     UnreachableError,
 )
-from tritongate.client.inputs import Sparse, pack_examples, pack_list
+from tritongate.client.inputs import Description, Sparse, TensorInfo, pack_examples, pack_list
 
 __all__ = [
     "BadRequestError",

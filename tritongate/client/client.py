@@ -5,12 +5,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tritongate.client import errors, mindspore
-from tritongate.client.calls import Description, PreparedCall
-from tritongate.client.eas import EasCalls
-from tritongate.client.endpoints import CallContext, Endpoints, run_blocking
-from tritongate.client.inputs import UNNAMED, by_name, to_tensors
-from tritongate.client.tf_serving import TfServingGrpcCalls, TfServingRestCalls
+from tritongate.client import calls, errors
+from tritongate.client.calls import PreparedCall
+from tritongate.client.endpoints import Endpoints, run_blocking
+from tritongate.client.inputs import UNNAMED, Description, by_name, to_tensors
 from tritongate.client.transport import Credentials, File, Transport
 from tritongate.client.urls import EAS, MINDSPORE, PREDICT, Url, parse_url
 from tritongate_core.compare.answers import Answer, CallFailure, Outputs
@@ -60,13 +58,10 @@ class Client:
         if (ca or certificate) and not all(one.tls for one in urls):
             raise ValueError("certificates need TLS; start the URL with https://, grpcs:// or mindspore+tls://")
         credentials = Credentials(token or "", ca, certificate, private_key)
-        self._target = urls[0].target
+        self.target = urls[0].target._replace(eas_body=eas_body)
         self._timeout = _checked_timeout(timeout)
         self._idempotent = idempotent
         self._convert = convert
-        tf_serving = TfServingRestCalls if self._target.rest else TfServingGrpcCalls
-        self._calls = EasCalls(eas_body) if self.protocol == EAS else tf_serving(self._target)
-        self._takes_positions = self.protocol == EAS and BODIES[eas_body].by_position
         self._endpoints = Endpoints([_open_transport(one, credentials) for one in urls], retries)
         self._descriptions: dict[str, Description | None] = {}
         """Cached by signature. None means that the service was asked, and gave no description."""
@@ -74,11 +69,11 @@ class Client:
     @property
     def protocol(self) -> str:
         """One of "eas", "tf_serving" and "mindspore"."""
-        return self._target.protocol
+        return self.target.protocol
 
     @property
     def service(self) -> str:
-        return self._target.service
+        return self.target.service
 
     def predict(
         self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = (), timeout: float | None = None
@@ -87,44 +82,49 @@ class Client:
 
         For MindSpore, `inputs` is one instance and `signature` is the method.
         """
-        return run_blocking(self._predict(inputs, signature, outputs, self._context(timeout, blocking=True)))
+        return run_blocking(self.predict_async(inputs, signature=signature, outputs=outputs, timeout=timeout))
 
     async def predict_async(
         self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = (), timeout: float | None = None
     ) -> dict[str, Any]:
-        return await self._predict(inputs, signature, outputs, self._context(timeout, blocking=False))
+        (result,) = await self._results([by_name(inputs)], signature, outputs, self._deadline(timeout))
+        if isinstance(result, errors.ClientError):
+            raise result
+        return result
 
     def predict_instances(
         self, instances: Iterable[Mapping[str, Any]], *, method: str = "", timeout: float | None = None
     ) -> InstanceResults:
         """For MindSpore: the outputs of each instance, or the error that the instance failed with."""
-        return run_blocking(self._predict_instances(instances, method, self._context(timeout, blocking=True)))
+        return run_blocking(self.predict_instances_async(instances, method=method, timeout=timeout))
 
     async def predict_instances_async(
         self, instances: Iterable[Mapping[str, Any]], *, method: str = "", timeout: float | None = None
     ) -> InstanceResults:
-        return await self._predict_instances(instances, method, self._context(timeout, blocking=False))
+        if self.protocol != MINDSPORE:
+            raise errors.InputError("only MindSpore Serving takes instances; call predict")
+        listed = [instances] if isinstance(instances, Mapping) else list(instances)
+        # MindSpore Serving never answers a request that has no instance.
+        return await self._results(listed, method, (), self._deadline(timeout)) if listed else []
 
     def describe(self, signature: str = "", *, timeout: float | None = None) -> Description:
-        return run_blocking(self._describe(signature, self._context(timeout, blocking=True)))
+        return run_blocking(self.describe_async(signature, timeout=timeout))
 
     async def describe_async(self, signature: str = "", *, timeout: float | None = None) -> Description:
-        return await self._describe(signature, self._context(timeout, blocking=False))
+        return await self._describe(signature, self._deadline(timeout))
 
     def encode(self, inputs: Any, *, signature: str = "", outputs: Sequence[str] = ()) -> bytes:
         """The body that `predict` would send, for example to feed a load generator."""
-        context = self._context(None, blocking=True)
-        return run_blocking(self._prepare([by_name(inputs)], signature, outputs, context)).body or b""
+        return run_blocking(self._prepare([by_name(inputs)], signature, outputs, self._deadline())).body or b""
 
     def prepare(self, sample: Sample) -> PreparedCall[Answer]:
-        """The call for a request from a file. This and `send` are for our own commands, and are not public."""
+        """The call for a request from a file. This, `send` and `target` are for our own commands, and not public."""
         instances = sample.instances() if self.protocol == MINDSPORE else [sample.values]
-        signature = "" if self._takes_positions else sample.signature  # A recording names one, but such a body cannot.
-        context = self._context(None, blocking=True)
-        return run_blocking(self._prepare(instances, signature, sample.outputs, context))
+        signature = "" if self.target.by_position else sample.signature  # A recording names one all the same.
+        return run_blocking(self._prepare(instances, signature, sample.outputs, self._deadline()))
 
     def send(self, call: PreparedCall[Answer]) -> Answer:
-        return run_blocking(self._endpoints.call(call, self._context(None, blocking=True), idempotent=self._idempotent))
+        return run_blocking(self._endpoints.call(call, self._deadline(), idempotent=self._idempotent))
 
     def close(self) -> None:
         self._endpoints.close()
@@ -141,29 +141,16 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    def _context(self, timeout: float | None, *, blocking: bool) -> CallContext:
-        seconds = self._timeout if timeout is None else _checked_timeout(timeout)
-        return CallContext(time.monotonic() + seconds, blocking)
-
-    async def _predict(self, inputs: Any, signature: str, names: Sequence[str], context: CallContext) -> dict[str, Any]:
-        (result,) = await self._results([by_name(inputs)], signature, names, context)
-        if isinstance(result, errors.ClientError):
-            raise result
-        return result
-
-    async def _predict_instances(self, instances: Iterable[Any], method: str, context: CallContext) -> InstanceResults:
-        if self.protocol != MINDSPORE:
-            raise errors.InputError("only MindSpore Serving takes instances; call predict")
-        listed = [instances] if isinstance(instances, Mapping) else list(instances)
-        # MindSpore Serving never answers a request that has no instance.
-        return await self._results(listed, method, (), context) if listed else []
+    def _deadline(self, timeout: float | None = None) -> float:
+        """On the clock of time.monotonic()."""
+        return time.monotonic() + (self._timeout if timeout is None else _checked_timeout(timeout))
 
     async def _results(
-        self, instances: _Instances, signature: str, outputs: Sequence[str], context: CallContext
+        self, instances: _Instances, signature: str, outputs: Sequence[str], deadline: float
     ) -> InstanceResults:
         try:
-            call = await self._prepare(instances, signature, outputs, context)
-            answer = await self._endpoints.call(call, context, idempotent=self._idempotent)
+            call = await self._prepare(instances, signature, outputs, deadline)
+            answer = await self._endpoints.call(call, deadline, idempotent=self._idempotent)
         except _REJECTIONS:
             self._descriptions.pop(signature, None)  # It may be stale: a new version can take other types.
             raise
@@ -181,30 +168,30 @@ class Client:
         return values
 
     async def _prepare(
-        self, instances: _Instances, signature: str, outputs: Sequence[str], context: CallContext
+        self, instances: _Instances, signature: str, outputs: Sequence[str], deadline: float
     ) -> PreparedCall[Answer]:
         outputs = [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
         if self.protocol == MINDSPORE:
-            return mindspore.predict(self._target, signature, instances, outputs)
+            return calls.predict_instances(self.target, signature, instances, outputs)
         (values,) = instances
         description = self._descriptions.get(signature)
-        if self._target.call != PREDICT and list(values) == [UNNAMED]:
+        if self.target.call != PREDICT and list(values) == [UNNAMED]:
             values = {"inputs": values[UNNAMED]}  # Every classify and regress signature calls its input this.
         unnamed = UNNAMED in values
-        required = unnamed and not (self._takes_positions and len(values) == 1)
+        required = unnamed and not (self.target.by_position and len(values) == 1)
         # A REST reply needs the description too, for the name of its only output.
-        needs_types = unnamed or self._convert or self._target.rest or not all(map(is_typed, values.values()))
+        needs_types = unnamed or self._convert or self.target.rest or not all(map(is_typed, values.values()))
         if not description and (required or (needs_types and signature not in self._descriptions)):
-            description = await self._try_describe(signature, context, required=required)
+            description = await self._try_describe(signature, deadline, required=required)
         if unnamed and not description:
             values = {name_at(0): values[UNNAMED]}
-        with errors.encoding_request():
-            return self._calls.predict(signature, to_tensors(values, description, convert=self._convert), outputs)
+        tensors = to_tensors(values, description, convert=self._convert)
+        return calls.predict(self.target, signature, tensors, outputs, description)
 
-    async def _try_describe(self, signature: str, context: CallContext, *, required: bool) -> Description | None:
+    async def _try_describe(self, signature: str, deadline: float, *, required: bool) -> Description | None:
         """A service that cannot be described may still predict. If it cannot, the prediction reports the error."""
         try:
-            return await self._describe(signature, context)
+            return await self._describe(signature, deadline)
         except (*_REJECTIONS, errors.ServerError) as error:
             if not required:
                 self._descriptions[signature] = None
@@ -213,12 +200,11 @@ class Client:
                 raise errors.InputError(f"give each input its name: there is no description ({error})") from None
             raise
 
-    async def _describe(self, signature: str, context: CallContext) -> Description:
+    async def _describe(self, signature: str, deadline: float) -> Description:
         if self.protocol == MINDSPORE:
             raise errors.InputError("MindSpore Serving does not describe its methods; see their servable_config.py")
-        with errors.encoding_request():
-            call = self._calls.describe(signature)
-        description = self._descriptions[signature] = await self._endpoints.call(call, context, idempotent=True)
+        call = calls.describe(self.target, signature)
+        description = self._descriptions[signature] = await self._endpoints.call(call, deadline, idempotent=True)
         return description
 
 

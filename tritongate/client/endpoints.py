@@ -1,14 +1,15 @@
 """Load balancing and retries over the endpoints of a service.
 
-The blocking and the asyncio API share one implementation, written as coroutines. A blocking call sleeps and sends
-without awaiting, so its coroutine never suspends, and `run_blocking` can run it without an event loop.
+The blocking and the asyncio API share one implementation, written as coroutines. Under `run_blocking`, a call sleeps
+and sends without awaiting, so its coroutine never suspends and needs no event loop.
 """
 
 import itertools
 import random
 import time
 from collections.abc import Coroutine, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 from tritongate.client import errors
 from tritongate.client.calls import PreparedCall
@@ -19,19 +20,17 @@ from tritongate_core.errors import UserError
 _T = TypeVar("_T")
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.2, 5.0  # seconds
 _UNHEALTHY_SECONDS = 10.0
-
-
-class CallContext(NamedTuple):
-    deadline: float
-    """On the clock of time.monotonic()."""
-    blocking: bool
+_is_blocking = ContextVar("is_blocking", default=False)
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    before = _is_blocking.set(True)
     try:
         coroutine.send(None)
     except StopIteration as finished:
         return cast(_T, finished.value)
+    finally:
+        _is_blocking.reset(before)
     raise AssertionError("a blocking call must not suspend")
 
 
@@ -43,7 +42,7 @@ class Endpoints:
         self._unhealthy_until = dict.fromkeys(transports, 0.0)
         self._closed = False
 
-    async def call(self, call: PreparedCall[_T], context: CallContext, *, idempotent: bool) -> _T:
+    async def call(self, call: PreparedCall[_T], deadline: float, *, idempotent: bool) -> _T:
         """Each round tries every endpoint once. If all of them fail, the next round starts after a back-off."""
         if self._closed:
             raise ValueError("the client is closed")
@@ -51,11 +50,11 @@ class Endpoints:
         for round_number in range(self._retries + 1):
             delay = _backoff(round_number)
             for transport in self._in_order():
-                timeout = context.deadline - time.monotonic() - delay
+                timeout = deadline - time.monotonic() - delay
                 if timeout <= 0:
                     raise failure
                 try:
-                    return _read(call, await _send(transport, call, delay, timeout, blocking=context.blocking))
+                    return _read(call, await _send(transport, call, delay, timeout))
                 except errors.ClientError as error:
                     if isinstance(error, errors.UnavailableError | errors.DeadlineError):
                         self._unhealthy_until[transport] = time.monotonic() + _UNHEALTHY_SECONDS
@@ -89,8 +88,8 @@ def _read(call: PreparedCall[_T], reply: RawReply) -> _T:
         raise errors.error_for(failure_of(error)) from None
 
 
-async def _send(to: Transport, call: PreparedCall[Any], delay: float, timeout: float, *, blocking: bool) -> RawReply:
-    if blocking:
+async def _send(to: Transport, call: PreparedCall[Any], delay: float, timeout: float) -> RawReply:
+    if _is_blocking.get():
         if delay:
             time.sleep(delay)
         return to.send(call.route, call.body, timeout)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.client.calls import Description, TensorInfo
 from tritongate.client.errors import InputError, encoding_request
 from tritongate_core.errors import CallError, quote_all
 from tritongate_core.tensor import DTYPES, STRING, Tensor
@@ -16,6 +15,21 @@ from tritongate_core.wire.values import is_b64, is_typed, to_tensor
 
 UNNAMED = ""
 """The key of an input that was given without a name. The signature's only input supplies one."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str
+    """NumPy's name for the type, or "string"."""
+    shape: tuple[int, ...] | None
+    """-1 stands for an axis of any size, and None for any rank."""
+
+
+@dataclass(frozen=True)
+class Description:
+    signature: str
+    inputs: Mapping[str, TensorInfo]
+    outputs: Mapping[str, TensorInfo]
 
 
 @dataclass(frozen=True)

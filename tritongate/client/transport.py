@@ -1,15 +1,11 @@
 """The interface of a connection to one endpoint, which the HTTP and the gRPC transport implement."""
 
-from __future__ import annotations
-
 import os
+import ssl
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    import ssl
-
-    from tritongate_core.compare.replies import RawReply
+from tritongate_core.compare.replies import RawReply
 
 File = str | os.PathLike[str]
 
@@ -32,7 +28,6 @@ class Credentials:
 
     def tls_context(self) -> ssl.SSLContext:
         """Raises ValueError if a certificate or key file cannot be loaded."""
-        import ssl
 
         def no_password() -> str:
             raise ValueError(f"the private key {self.private_key} is encrypted; give one without a password")

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from tritongate_core.wire.eas.bodies import BODIES
+
 EAS, TF_SERVING, MINDSPORE = "eas", "tf_serving", "mindspore"
 PREDICT, CLASSIFY, REGRESS = "predict", "classify", "regress"
 
@@ -67,6 +69,12 @@ class CallTarget(NamedTuple):
     rest: bool = False
     """Whether it is the REST API of TensorFlow Serving or MindSpore Serving."""
     call: str = PREDICT
+    eas_body: str = "tensorflow"
+
+    @property
+    def by_position(self) -> bool:
+        """Whether a request may give its tensors by position, as in `#0`. Such a request names no signature."""
+        return self.protocol == EAS and BODIES[self.eas_body].by_position
 
 
 class Url(NamedTuple):

@@ -146,7 +146,7 @@ def _open_side(options: CompareOptions, name: str, spec: _Spec, other: _Spec, ea
         # The client converts nothing, so that a request with the wrong types reaches both sides unchanged.
         settings = {"timeout": options.timeout, "eas_body": eas_body, "convert": False, "retries": _RETRIES}
         with caller.open_client(options.sides[name], name, **settings) as client:
-            yield RemoteSide(name, client, spec, other_protocol, eas_body, credentials.token_advice(name))
+            yield RemoteSide(name, client, other_protocol, credentials.token_advice(name))
         return
     from tritongate.compare.local import open_local  # The base install cannot import it.
 

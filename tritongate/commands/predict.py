@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from model_repository_tools.sources import values
 from tritongate.client import Client, ClientError, inputs
 from tritongate.client.client import DEFAULT_TIMEOUT
-from tritongate.client.urls import EAS, FORMS_HELP, MINDSPORE, parse_url
+from tritongate.client.urls import FORMS_HELP, MINDSPORE
 from tritongate.commands import console, flags, predict_output
 from tritongate.commands.credentials import CredentialOptions
 from tritongate.commands.predict_inputs import has_private_source, read_requests
@@ -22,7 +22,6 @@ from tritongate_core.manifest import EAS_BODIES
 from tritongate_core.request_files import Sample, writing
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.text import file_errors
-from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.mindspore.instance_values import to_value
 
 _EPILOG = f"""URL:
@@ -68,13 +67,12 @@ def _describe(client: Client, options: PredictOptions) -> int:
 
 
 def _predict(client: Client, options: PredictOptions) -> int:
-    signature = options.signature or parse_url(options.url).target.method
-    by_position = client.protocol == EAS and BODIES[options.eas_body].by_position
+    signature = options.signature or client.target.method
     requests = [
         dataclasses.replace(
             request,
             # Such a body cannot name a signature, although a recording of one does.
-            signature=signature or ("" if by_position else request.signature),
+            signature=signature or ("" if client.target.by_position else request.signature),
             outputs=tuple(options.outputs or request.outputs),
         )
         for request in read_requests(options.inputs, client.service, options.eas_body)

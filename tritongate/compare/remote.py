@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tritongate import client
-from tritongate.client.urls import EAS, MINDSPORE, CallTarget
+from tritongate.client.urls import EAS, MINDSPORE
 from tritongate.compare.side import Side, TensorOrder
 from tritongate_core.compare.answers import Answer, CallFailure, FailureKind, Outputs, with_bytes
 from tritongate_core.compare.replies import SIDE_HEADER, RawReply
 from tritongate_core.errors import UserError
 from tritongate_core.request_files import Sample
-from tritongate_core.wire.eas.bodies import BODIES
 
 _WRONG_SIDE = {
     "old": "Tritongate answered, not the old server; give the old server's own URL, or an export",
@@ -26,22 +25,13 @@ _WRONG_SIDE = {
 class RemoteSide(Side):
     remote = True
 
-    def __init__(
-        self,
-        name: str,
-        caller: client.Client,
-        target: CallTarget,
-        other_protocol: str,
-        eas_body: str,
-        token_advice: str,
-    ) -> None:
+    def __init__(self, name: str, caller: client.Client, other_protocol: str, token_advice: str) -> None:
         """`name` is "old" or "new". `other_protocol` is empty if the other side is an export."""
         self._name = name
         self._client = caller
-        self._target = target
-        self.takes_positions = target.protocol == EAS and BODIES[eas_body].by_position
+        self.takes_positions = caller.target.by_position
         # If the other side answers with tensors, a servable's instances must be stacked into rows to match.
-        self._as_tensors = target.protocol == MINDSPORE and other_protocol != MINDSPORE
+        self._as_tensors = caller.protocol == MINDSPORE and other_protocol != MINDSPORE
         self._advice: dict[type, str] = {
             client.UnauthorizedError: token_advice,
             client.UnreachableError: "check that the server runs, and the URL's scheme and port",
@@ -53,15 +43,16 @@ class RemoteSide(Side):
     def tensor_order(self) -> TensorOrder | None:
         """Only EAS lists a signature's tensors. TensorFlow Serving has a map, whose order means nothing."""
         with contextlib.suppress(client.ClientError):
-            if self._target.protocol == EAS:
+            if self._client.protocol == EAS:
                 found = self._client.describe()
                 return TensorOrder(list(found.inputs), list(found.outputs))
         return None
 
     def call(self, sample: Sample) -> Answer:
         started = time.perf_counter()
+        sample = dataclasses.replace(sample, signature=self._client.target.method or sample.signature)
         try:
-            call = self._client.prepare(dataclasses.replace(sample, signature=self._target.method or sample.signature))
+            call = self._client.prepare(sample)
             answer = self._client.send(call._replace(read=lambda reply: call.read(self._of_this_side(reply))))
         except ValueError as error:
             return Answer([CallFailure(FailureKind.UNSENT, str(error))])
