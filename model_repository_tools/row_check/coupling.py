@@ -105,17 +105,19 @@ def propagate(trace: Trace, facts_of: Callable[[Step], list[Fact]]) -> dict[str,
     ops = _in_order([op for op in trace.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
     facts: dict[str, Fact] = dict.fromkeys(needed.difference(*(op.outputs for op in ops)), FIXED)
     facts |= dict.fromkeys(fed, ONE_PER_ROW)
+    producers = {tensor: op for op in trace.ops for tensor in op.outputs}
     readers: dict[str, list[int]] = defaultdict(list)
     for place, op in enumerate(ops):
         for tensor in filter(None, (*op.inputs, *op.conditions, *op.after, op.feedback)):
             readers[tensor].append(place)
-    # Always take the earliest op whose inputs changed, so that a loop settles before what follows it is looked at.
+    # Always take the earliest op that is pending, so that a loop settles before what follows it is looked at.
     pending, queued = list(range(len(ops))), set(range(len(ops)))
     while pending:
         queued.remove(place := heapq.heappop(pending))
         op = ops[place]
-        for tensor, fact in zip(op.outputs, facts_of(Step(op, facts, trace.shapes)), strict=False):
-            if tensor and facts.get(tensor) != fact and not (op.feedback and isinstance(facts.get(tensor), Doubt)):
+        for tensor, fact in zip(op.outputs, facts_of(Step(op, facts, trace.shapes, producers)), strict=False):
+            # Only a loop's variable ends a round, since an idiom may read past an op whose own fact has not changed.
+            if tensor and not (op.feedback and (facts.get(tensor) == fact or isinstance(facts.get(tensor), Doubt))):
                 facts[tensor] = fact
                 for reader in set(readers[tensor]) - queued:
                     queued.add(reader)

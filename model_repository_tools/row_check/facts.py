@@ -3,8 +3,8 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -197,6 +197,8 @@ class Op(NamedTuple):
     """An input that is omitted has an empty name, and so has an output."""
     outputs: tuple[str, ...]
     rule: Rule | None
+    node: Any = None
+    """The framework's own record of the op, from which its format's rules read the attributes."""
     conditions: tuple[str, ...] = ()
     """The tensors that tie it to a branch."""
     stateful: bool = False
@@ -220,6 +222,23 @@ class Step:
     op: Op
     facts: Mapping[str, Fact]
     shapes: Shapes
+    producers: Mapping[str, Op]
+    slot: int = 0
+    """For a step that `source` gave: which of the op's outputs led to it."""
+
+    @property
+    def node(self) -> Any:
+        return self.op.node
+
+    def source(self, index: int, through: Collection[str] = ()) -> "Step":
+        """The op that gives an input, or the first one behind it whose type is not in `through`.
+
+        An idiom is a rule that holds only because of such earlier ops.
+        """
+        tensor = self.op.inputs[index]
+        op = self.producers.get(tensor) or Op("input", (), (tensor,), None)
+        found = replace(self, op=op, slot=op.outputs.index(tensor))
+        return found.source(0, through) if op.type in through and not found.slot else found
 
     @property
     def arity(self) -> int:
@@ -281,10 +300,6 @@ class Step:
         if len(known := [number for number in found if isinstance(number, int)]) < len(found):
             raise UnprovenError(NOT_TRACED)
         return known
-
-
-def is_constant(op: Op, value: int) -> bool:
-    return not op.inputs and op.rule is not None and op.rule(Step(op, {}, {})) == numbers(value)
 
 
 def _unexpected(fact: Fact) -> UnprovenError:

@@ -10,8 +10,7 @@ from onnx import helper, numpy_helper
 
 from model_repository_tools.backends.runner import Runner
 from model_repository_tools.row_check.facts import FIXED, MAX_NUMBERS, Op, constant
-from model_repository_tools.row_check.onnx.idioms import with_flat_indexes
-from model_repository_tools.row_check.onnx.rules import rule
+from model_repository_tools.row_check.onnx.rules import Node, rule
 from model_repository_tools.row_check.trace import Trace, downstream
 from tritongate_core.tensor import Arrays
 
@@ -27,7 +26,6 @@ class Tracer:
         opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
         ops = [_op(node, opset) for node in graph.node]
         ops += [_constant(tensor.name, tensor) for tensor in graph.initializer]
-        ops = with_flat_indexes(ops)
         self._weight_shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
         self._graph = Trace(ops, {name: name for name in inputs}, tuple(output.name for output in graph.output), {})
         # An unknown op's output may not be a tensor. Its shape can be asked for only if a known op reads it.
@@ -64,7 +62,7 @@ def _add_shapes_output(graph: onnx.GraphProto, tensors: Sequence[str]) -> None:
 def _op(node: onnx.NodeProto, opset: int) -> Op:
     if node.op_type == "Constant":
         return _constant(node.output[0], helper.get_attribute_value(node.attribute[0]))
-    return Op(node.op_type, _sources(node), tuple(node.output), rule(node, opset))
+    return Op(node.op_type, _sources(node), tuple(node.output), rule(node), Node(node, opset))
 
 
 def _constant(name: str, value: Any) -> Op:

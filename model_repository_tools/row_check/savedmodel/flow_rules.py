@@ -4,12 +4,12 @@ A branch or a loop keeps rows apart if no row has a say in its condition, and it
 the rows, as tf.map_fn makes, does if turn i reads only element i, writes only element i, and hands nothing else on.
 """
 
-import enum
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from model_repository_tools.row_check import move
 from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     DEAD,
@@ -28,7 +28,6 @@ from model_repository_tools.row_check.facts import (
     TensorList,
     Turn,
     UnprovenError,
-    is_constant,
     is_fixed,
     numbers,
     require,
@@ -71,12 +70,6 @@ def _either(facts: Sequence[Fact]) -> Fact:
     return FIXED
 
 
-class _Variable(enum.Enum):
-    COUNTER = enum.auto()
-    UNCHANGED = enum.auto()
-    OTHER = enum.auto()
-
-
 def _is_over_rows(step: Step) -> bool:
     """A loop's variables and its condition have, after their first input, the limits that its counters stop at."""
     return step.arity > 1 and all(step.fact(index) == numbers(ROW_COUNT) for index in range(1, step.arity))
@@ -89,15 +82,15 @@ def _loop_condition(step: Step) -> Fact:
     return FIXED
 
 
-def _loop_variable(step: Step, loop: str, kind: _Variable) -> Fact:
+def _loop_counter(step: Step, loop: str) -> Fact:
+    return Turn(loop) if _is_over_rows(step) else FIXED
+
+
+def _loop_variable(step: Step, loop: str) -> Fact:
     first = step.fact(0)
-    if kind is _Variable.UNCHANGED:
-        return first
     later = [step.facts[tensor] for tensor in (step.op.feedback, step.op.outputs[0]) if tensor in step.facts]
     if not _is_over_rows(step):
-        return FIXED if kind is _Variable.COUNTER else _either([first, *later])
-    if kind is _Variable.COUNTER:
-        return Turn(loop)
+        return _either([first, *later])
     if isinstance(doubt := step.facts.get(step.op.feedback), Doubt):
         return doubt
     require(first == RowList(filled=False) and set(later) <= {first, OneRowWritten(loop)}, _HANDS_ON)
@@ -154,8 +147,8 @@ class _Loop:
         yield condition._replace(inputs=("", *limits) if limits else condition.inputs, rule=_loop_condition)
         all_feedback = tuple(feedback for _, feedback in self._ends.values())
         for name, (start, feedback) in self._ends.items():
-            kind = _Variable.COUNTER if name in self._counters else _Variable.OTHER
-            rule = partial(_loop_variable, loop=loop, kind=_Variable.UNCHANGED if name in self._unchanged else kind)
+            changing = partial(_loop_counter if name in self._counters else _loop_variable, loop=loop)
+            rule = move.carry if name in self._unchanged else changing
             yield Op("loop", (start, *limits), self._producers[name].outputs, rule, feedback=feedback)
             for op in exits.get(self._switches[name].outputs[0], ()):
                 yield op._replace(rule=partial(_loop_exit, loop=loop, feedback=feedback), after=all_feedback)
@@ -183,7 +176,8 @@ class _Loop:
         tensor = self._origin(self._invariant(tensor) or tensor)
         if self._producers[tensor].type == "Enter":
             tensor = self._origin(self._producers[tensor].inputs[0])
-        return is_constant(self._producers[tensor], value)
+        op = self._producers[tensor]
+        return op.type == "Const" and op.rule is not None and op.rule(Step(op, {}, {}, {})) == numbers(value)
 
     def _counts(self, variable: str) -> bool:
         start, feedback = self._ends[variable]

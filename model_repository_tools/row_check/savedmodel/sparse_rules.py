@@ -1,4 +1,4 @@
-"""Rules for TensorFlow's sparse ops, as tf.feature_column and EasyRec use them.
+"""Rules for TensorFlow's sparse ops and those that make their indices, as tf.feature_column and EasyRec use them.
 
 A sparse tensor is three tensors. Its indices and values list entries, of which each row has its own number. Column 0
 of the indices says which row an entry belongs to. The dense shape starts with the number of rows, and its other sizes
@@ -6,9 +6,8 @@ are often those of the longest row in the call, so they vary.
 """
 
 from dataclasses import replace
-from typing import Any
 
-from model_repository_tools.row_check import index, move, sizes
+from model_repository_tools.row_check import compute, index, move, sizes
 from model_repository_tools.row_check.facts import (
     COUNTS_ROWS,
     NOT_KNOWN,
@@ -22,6 +21,7 @@ from model_repository_tools.row_check.facts import (
     Rows,
     Step,
     by_column,
+    expect,
     is_fixed,
     numbers,
     require,
@@ -47,15 +47,15 @@ def string_split(step: Step) -> list[Fact]:
     return _sparse_tensor(step.op.outputs[0], entries_of(step, 0))
 
 
-def parse_example(step: Step, node: Any) -> list[Fact]:
+def parse_example(step: Step) -> list[Fact]:
     step.require_fixed(but=[0])
     examples = entries_of(step, 0)
     require(step.rank(0) == 1 and examples.content is OWN)
-    features = range(len(node.attr["sparse_types"].list.type))
+    features = range(len(step.node.attr["sparse_types"].list.type))
     sparse = [_sparse_tensor((step.op.outputs[0], feature), examples) for feature in features]
     dense = [
         Doubt(step.op.type, SEES_PADDING) if any(dim.size < 0 for dim in shape.dim) else examples
-        for shape in node.attr["dense_shapes"].list.shape
+        for shape in step.node.attr["dense_shapes"].list.shape
     ]
     return [*(tensor[part] for part in range(3) for tensor in sparse), *dense]
 
@@ -93,8 +93,8 @@ def fill_empty_rows(step: Step) -> list[Fact]:
     return [Rows(0, entries, content=by_column([first, *rest])), Rows(0, entries), Rows(0, first)]
 
 
-def cross(step: Step, node: Any) -> list[Fact]:
-    count, dense = node.attr["N"].i, len(node.attr["dense_types"].list.type)
+def cross(step: Step) -> list[Fact]:
+    count, dense = step.node.attr["N"].i, len(step.node.attr["dense_types"].list.type)
     step.require_fixed(but=range(3 * count + dense))
     for feature in range(count):
         _indices(step, feature, 2 * count + feature, count + feature)
@@ -145,15 +145,15 @@ def to_dense(step: Step) -> Fact:
     return index.scatter_nd(step, move.fill(shape, UNKNOWN), 0, 2)
 
 
-def dense_matmul(step: Step, node: Any) -> Fact:
+def dense_matmul(step: Step) -> Fact:
     step.require_fixed(but=[0, 1, 2])
-    require(not node.attr["adjoint_a"].b and _indices(step, 0, 2, 1).content == (ROW_COUNT, OWN))
+    require(not step.node.attr["adjoint_a"].b and _indices(step, 0, 2, 1).content == (ROW_COUNT, OWN))
     return ONE_PER_ROW
 
 
-def ragged_to_dense(step: Step, node: Any) -> Fact:
+def ragged_to_dense(step: Step) -> Fact:
     """Its inputs are the shape, the values, the padding, the number of rows, and each value's row."""
-    require(list(node.attr["row_partition_types"].list.s) == [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"], NOT_KNOWN)
+    require(list(step.node.attr["row_partition_types"].list.s) == [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"], NOT_KNOWN)
     step.require_fixed(but=[0, 1, 3, 4])
     shape = step.vector(0)
     require(len(shape) > 1 and isinstance(shape[1], int) and shape[1] >= 0, SEES_PADDING)
@@ -162,8 +162,36 @@ def ragged_to_dense(step: Step, node: Any) -> Fact:
     return ONE_PER_ROW
 
 
-def partition(step: Step, node: Any) -> list[Fact]:
+def partition(step: Step) -> list[Fact]:
     data, choices = entries_of(step, 0), entries_of(step, 1)
     require(data.layout == choices.layout and step.rank(1) == 1)
-    parts = range(node.attr["num_partitions"].i)
+    parts = range(step.node.attr["num_partitions"].i)
     return [replace(data, size=Count(1, selection((step.op.inputs[1], part), choices))) for part in parts]
+
+
+def stitch(step: Step) -> Fact:
+    """A partitioned table splits the ids, and their positions likewise, and then puts the vectors back in order."""
+    count, split = step.arity // 2, step.source(0)
+    has_all_parts = split.op.type == "DynamicPartition" and split.op.outputs == step.op.inputs[:count]
+    require(has_all_parts and split.source(0).op.type == "Range", NOT_KNOWN)
+    require(all(entries_of(step, part).layout == step.own_rows(count + part).layout for part in range(count)))
+    return Rows(0, expect(step.rows(0).content, Count))
+
+
+def is_ones(step: Step) -> bool:
+    return step.op.type == "OnesLike" or (step.op.type == "Fill" and step.fact(1) == numbers(1))
+
+
+def multiply(step: Step) -> Fact:
+    """TensorFlow Ranking spreads row numbers over a tensor's shape by multiplying them with ones."""
+    result = compute.elementwise(step, sizes.multiply)
+    kept = next((step.fact(1 - place) for place in (0, 1) if is_ones(step.source(place))), None)
+    return replace(result, content=kept.content) if isinstance(result, Rows) and isinstance(kept, Rows) else result
+
+
+def transpose(step: Step) -> Fact:
+    """A bucketized column makes its indices by stacking their columns, and transposing that."""
+    order, stacked, source = step.integers(1), step.fact(0), step.source(0)
+    if source.op.type == "Pack" and order == [1, 0] and isinstance(stacked, Rows) and stacked.axis == 1:
+        return move.stack(source, range(source.arity), 1)
+    return move.transpose(step, order)

@@ -11,8 +11,6 @@ from model_repository_tools.backends.tensorflow_graph import all_nodes, data_inp
 from model_repository_tools.backends.tensorflow_signature import SignatureRunner
 from model_repository_tools.row_check.facts import Op
 from model_repository_tools.row_check.savedmodel.flow_rules import with_control_flow
-from model_repository_tools.row_check.savedmodel.histories import with_histories
-from model_repository_tools.row_check.savedmodel.idioms import with_idioms
 from model_repository_tools.row_check.savedmodel.rules import is_stateful, rule
 from model_repository_tools.row_check.trace import Trace
 from tritongate_core.tensor import Arrays
@@ -72,8 +70,7 @@ def trace(session: Any, runner: SignatureRunner, inputs: Arrays) -> Trace:
     if arguments:
         raise LookupError("TensorFlow has changed how it names what it feeds")
     of_any_length = [used[key] for key in used if not (declared := runner.inputs[key].shape) or -1 in declared[1:]]
-    ops = with_idioms(with_control_flow(_ops(nodes, sources, shapes), of_any_length))
-    return Trace(with_histories(ops, nodes), used, results, shapes)
+    return Trace(with_control_flow(_ops(nodes, sources, shapes), of_any_length), used, results, shapes)
 
 
 def _input_tensors(node: Any) -> tuple[str, ...]:
@@ -87,14 +84,14 @@ def _ops(nodes: Mapping[str, Any], sources: Mapping[str, tuple[str, ...]], trace
         counts[name] = max(counts.get(name, 1), int(slot) + 1)
     ops: list[Op] = []
     for name, node in nodes.items():
-        kind = _ALIAS_PREFIX.sub("", node.op)
-        outputs = tuple(f"{name}:{slot}" for slot in range(counts[name]))
-        op = Op(kind, sources[name], outputs, None, _conditions(node, nodes), is_stateful(kind), kind == "Merge")
-        if kind in ("ShapeN", "IdentityN"):  # A doubt about one input says nothing of the other outputs.
-            op = op._replace(type=kind.removesuffix("N"), rule=rule(kind.removesuffix("N"), node))
+        is_several = node.op in ("ShapeN", "IdentityN")
+        kind = node.op.removesuffix("N") if is_several else _ALIAS_PREFIX.sub("", node.op)
+        outputs, conditions = tuple(f"{name}:{slot}" for slot in range(counts[name])), _conditions(node, nodes)
+        op = Op(kind, sources[name], outputs, rule(kind), node, conditions, is_stateful(kind), kind == "Merge")
+        if is_several:  # A doubt about one input says nothing of the other outputs.
             ops += [op._replace(inputs=(one,), outputs=(out,)) for one, out in zip(op.inputs, outputs, strict=False)]
         else:
-            ops.append(op._replace(rule=rule(kind, node)))
+            ops.append(op)
     return ops
 
 
