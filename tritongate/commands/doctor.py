@@ -1,26 +1,30 @@
 """`tritongate doctor`: one line for each check of this machine, and of a tiny model of each framework on Triton."""
 
-import functools
 import platform
 from collections.abc import Callable
 from pathlib import Path
+from typing import ParamSpec
 
+from model_repository_tools.formats.child import FrameworkProcess
 from tritongate import __version__
 from tritongate.commands import console
 from tritongate.commands.options import DoctorOptions
 from tritongate.doctor import frameworks, machine, repository
 from tritongate.doctor.triton import Triton
 from tritongate_core.errors import UserError
+from tritongate_core.processes import cuda_environment
+
+_P = ParamSpec("_P")
 
 
 class Checklist:
     def __init__(self) -> None:
         self.failures = 0
 
-    def check(self, title: str, check: Callable[[], str]) -> bool:
+    def check(self, title: str, check: Callable[_P, str], *args: _P.args, **kwargs: _P.kwargs) -> bool:
         """`check` returns what it found, or raises UserError with the cause and the remedy."""
         try:
-            self._show("ok", title, check())
+            self._show("ok", title, check(*args, **kwargs))
         except UserError as error:
             self.fail(title, str(error))
             return False
@@ -44,7 +48,7 @@ def run(options: DoctorOptions) -> int:
     ready = [
         checks.check("Python", machine.check_python),
         checks.check("/dev/shm", machine.check_shared_memory),
-        checks.check("TMPDIR", lambda: machine.check_temp_folder(embedded=triton.embedded)),
+        checks.check("TMPDIR", machine.check_temp_folder, embedded=triton.embedded),
         checks.check("Triton", triton.check),
     ]
     if device == "gpu":
@@ -55,7 +59,7 @@ def run(options: DoctorOptions) -> int:
         checks.skip("Driver and GPU", "only with --device gpu")
     if options.repository:
         folder = Path(options.repository)
-        checks.check("Repository's /dev/shm", lambda: repository.check_shared_memory(folder))
+        checks.check("Repository's /dev/shm", repository.check_shared_memory, folder)
         if device == "gpu" and all(ready):
             checks.check("Repository's GPUs", lambda: repository.check_gpu_memory(folder, machine.list_gpus()))
 
@@ -64,14 +68,14 @@ def run(options: DoctorOptions) -> int:
         if framework not in installed:
             checks.skip(framework.title, f"not installed; the [{framework.model_format.extra}] extra has it")
             continue
-        with frameworks.FrameworkChecks(framework, triton, device) as own:
-            works = checks.check(framework.title, own.check_version)
+        with FrameworkProcess(cuda_environment() if device == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}) as child:
+            works = checks.check(framework.title, frameworks.check_version, child, framework, triton)
             if works and device == "gpu":
-                works = checks.check(f"{framework.title}'s CUDA", own.check_cuda)
+                works = checks.check(f"{framework.title}'s CUDA", child.call, framework.check_cuda)
             for backend in triton.backends(framework.model_format):
                 title = f"{framework.title} model"
                 if works and all(ready):
-                    checks.check(title, functools.partial(own.run_model, backend))
+                    checks.check(title, frameworks.check_model, child, framework, triton, device, backend)
                 else:
                     checks.skip(title, "mend the failures above first")
     if not installed:

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import ClassVar
 from model_repository_tools.sources.values import choice, number
 from tritongate.commands import console, flags
 from tritongate.compare.requests import read_requests
+from tritongate.supervisor.process.children import open_workspace
 from tritongate_core.compare.differences import Tolerance
 from tritongate_core.text import file_errors
 
@@ -50,8 +50,8 @@ def run(options: TuneOptions) -> int:
     _progress(f"Tuning {name} for about {options.minutes:g} minutes. Leave the machine idle meanwhile.")
     tolerance = Tolerance(options.rtol, options.atol)
     work = workload.Workload(tuned.service, requests, options.protocol, tolerance, console.warn)
-    with tempfile.TemporaryDirectory(prefix="tritongate-") as folder:
-        servers = server.Servers(tuned, work, Path(folder), options.p99_ms / 1000, _progress)
+    with open_workspace(runs_triton=False) as workspace:
+        servers = server.Servers(tuned, work, workspace, options.p99_ms / 1000, _progress)
         result = search.Search(servers.start, options.minutes * 60).run(cores, work.rows)
     found = report.as_json(result, name, options.p99_ms, cores, options.peak_rps)
     if not result.is_complete:

@@ -10,11 +10,10 @@ import importlib
 import importlib.util
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +23,11 @@ from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.sources.service import Mode, Scheduling, ServiceConfig, Target
 from tritongate.doctor import machine
 from tritongate.doctor.triton import Triton
-from tritongate.supervisor.process import folders
+from tritongate.supervisor.process.children import open_workspace
 from tritongate_core.errors import UserError
 from tritongate_core.model_formats import ONNX, SAVEDMODEL, ModelFormat
-from tritongate_core.processes import cuda_environment
 from tritongate_core.tensor import DTYPES, from_array, to_array
+from tritongate_core.text import file_errors
 
 _TOLERANCE = 5e-5
 """Of the largest value. Rounding in float32 stays well below it, and TF32 goes above."""
@@ -156,65 +155,42 @@ FRAMEWORKS = (
 )
 
 
-class FrameworkChecks:
-    """The checks of one framework, which share the process that has imported it."""
+def check_version(child: FrameworkProcess, framework: Framework, triton: Triton) -> str:
+    versions = child.call(_import_versions, framework.model_format)
+    found = ", ".join(f"{name} {version}" for name, version in versions.items())
+    native = triton.native_backend(framework.model_format)
+    if not native or not (library := next(native.glob("libonnxruntime.so*"), None)):
+        return found
+    with FrameworkProcess() as other:  # Not the one that has another ONNX Runtime loaded.
+        served = other.call(_native_onnx_version, library)
+    if served.split(".")[:2] != versions["onnxruntime"].split(".")[:2]:
+        raise UserError(
+            f"{found}, but NVIDIA's backend has {served}, so the build checks models with another version than "
+            f"serves them; install onnxruntime-gpu=={served} (our image: --build-arg ONNXRUNTIME_VERSION={served})"
+        )
+    return f"{found}; NVIDIA's backend has {served}"
 
-    def __init__(self, framework: Framework, triton: Triton, device: str) -> None:
-        self._framework, self._triton, self._device = framework, triton, device
-        self._child = FrameworkProcess(cuda_environment() if device == "gpu" else {"CUDA_VISIBLE_DEVICES": ""})
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._child.stop()
-
-    def check_version(self) -> str:
-        versions = self._child.call(_import_versions, self._framework.model_format)
-        found = ", ".join(f"{name} {version}" for name, version in versions.items())
-        native = self._triton.native_backend(self._framework.model_format)
-        if not native or not (library := next(native.glob("libonnxruntime.so*"), None)):
-            return found
-        with FrameworkProcess() as child:  # Not the one that has another ONNX Runtime loaded.
-            served = child.call(_native_onnx_version, library)
-        if served.split(".")[:2] != versions["onnxruntime"].split(".")[:2]:
-            raise UserError(
-                f"{found}, but NVIDIA's backend has {served}, so the build checks models with another version than "
-                f"serves them; install onnxruntime-gpu=={served} (our image: --build-arg ONNXRUNTIME_VERSION={served})"
-            )
-        return f"{found}; NVIDIA's backend has {served}"
-
-    def check_cuda(self) -> str:
-        return self._child.call(self._framework.check_cuda)
-
-    def run_model(self, backend: str) -> str:
-        where = f"on the {self._device.upper()}, with {'the native' if backend == 'native' else 'our'} backend"
-        try:
-            answer = self._answer(backend)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        return f"{where}: {compare_with_cpu(answer)}"
-
-    def _answer(self, backend: str) -> NDArray[Any]:
-        parent = folders.check_temp_folder(runs_triton=False)
-        with tempfile.TemporaryDirectory(prefix="tritongate-", dir=parent) as folder:
-            export, repository = Path(folder, self._framework.model_format.filename), Path(folder, "repository")
-            self._child.call(self._framework.write_model, export)
-            self._child.stop()  # It may hold the GPU's memory.
-            service = ServiceConfig(
-                "doctor",
-                str(export),
-                target=Target.TRITONGATE,
-                triton_release=None if self._triton.embedded else os.environ.get("NVIDIA_TRITON_SERVER_VERSION"),
-                backend=backend,
-                device=self._device,
-                scheduling=Scheduling(Mode.OFF),
-            )
-            (built,) = build([service], repository, 1 << 20)
-            if isinstance(built, UserError):
-                raise built
-            outputs = self._triton.infer(repository, built.reports[0], {"x": from_array(_IMAGES, DTYPES["float32"])})
-        return to_array(outputs["y"])
+def check_model(child: FrameworkProcess, framework: Framework, triton: Triton, device: str, backend: str) -> str:
+    where = f"on the {device.upper()}, with {'the native' if backend == 'native' else 'our'} backend"
+    with file_errors(f"{where}: "), open_workspace(runs_triton=False) as workspace:
+        export, repository = workspace.folder / framework.model_format.filename, workspace.folder / "repository"
+        child.call(framework.write_model, export)
+        child.stop()  # It may hold the GPU's memory.
+        service = ServiceConfig(
+            "doctor",
+            str(export),
+            target=Target.TRITONGATE,
+            triton_release=None if triton.embedded else os.environ.get("NVIDIA_TRITON_SERVER_VERSION"),
+            backend=backend,
+            device=device,
+            scheduling=Scheduling(Mode.OFF),
+        )
+        (built,) = build([service], repository, 1 << 20)
+        if isinstance(built, UserError):
+            raise built
+        outputs = triton.infer(workspace, repository, built.reports[0], {"x": from_array(_IMAGES, DTYPES["float32"])})
+    return f"{where}: {compare_with_cpu(to_array(outputs['y']))}"
 
 
 def compare_with_cpu(answer: NDArray[Any]) -> str:

@@ -1,16 +1,10 @@
 """The Triton that `doctor` tries: NVIDIA's if `tritonserver` is on PATH, as in our image, else the embedded one."""
 
-import contextlib
 import importlib.metadata
 import os
 import re
 import shutil
-import signal
-import socket
-import subprocess
 import sys
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +12,14 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from model_repository_tools.planning.report import ModelReport
+from tritongate.supervisor.process import ports
+from tritongate.supervisor.process.children import Child, Workspace, wait_until
 from tritongate.supervisor.triton import installation
 from tritongate_core.contract.packed import PackedCall
 from tritongate_core.contract.parameters import OUR_RUNTIME
 from tritongate_core.errors import UserError
 from tritongate_core.model_formats import STANDALONE, ModelFormat
-from tritongate_core.processes import describe_exit, spawn
+from tritongate_core.processes import describe_exit
 from tritongate_core.tensor import Tensor
 from tritongate_core.wire import triton as wire
 
@@ -68,9 +64,20 @@ class Triton:
         """As the YAML's `backend` names them."""
         return ("native", "tritongate") if self.native_backend(model_format) else ("tritongate",)
 
-    def infer(self, repository: Path, model: ModelReport, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def infer(
+        self, workspace: Workspace, repository: Path, model: ModelReport, inputs: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         """Start Triton on a repository of this one model, call it once, and stop it."""
-        with self._running(repository) as channel:
+        _, (port,) = ports.check_free("127.0.0.1", [0])
+        # Triton's Python backend finds its packages through the first Python on PATH.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        command, log = self._command(repository, port), workspace.folder / "triton.log"
+        with (
+            workspace.run("Triton", command, {"PATH": path}, log, _STOP_SECONDS) as child,
+            grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS) as channel,
+        ):
+            if not wait_until(lambda: _has_loaded(channel), _START_SECONDS, lambda: _check_running(child)):
+                raise UserError(f"Triton did not load it within {_START_SECONDS} s; try again on an idle machine")
             call = channel.unary_unary(wire.MODEL_INFER)
             try:
                 if not model.manifest.packed:
@@ -80,27 +87,6 @@ class Triton:
                 return dict(wire.decode_packed_response(reply).outputs)
             except grpc.RpcError as error:
                 raise UserError(f"it loaded, but the call failed: {error.details()}; report this output") from None
-
-    @contextlib.contextmanager
-    def _running(self, repository: Path) -> Iterator[grpc.Channel]:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        log = repository.with_suffix(".log")
-        # Triton's Python backend finds its packages through the first Python on PATH.
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-        with log.open("wb") as output:
-            command = self._command(repository, port)
-            process = spawn(command, {"PATH": path}, on_orphan=signal.SIGTERM, stdout=output, stderr=output)
-        try:
-            with grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS) as channel:
-                _wait_until_ready(process, channel, log)
-                yield channel
-        finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-            process.kill()
-            process.wait()
 
     def _command(self, repository: Path, port: int) -> list[str]:
         if self.server is None:
@@ -119,18 +105,19 @@ class Triton:
         ]
 
 
-def _wait_until_ready(process: subprocess.Popen[bytes], channel: grpc.Channel, log: Path) -> None:
-    """Triton opens its port once it has tried to load the model, and ends if that failed."""
-    stub, deadline = service_pb2_grpc.GRPCInferenceServiceStub(channel), time.monotonic() + _START_SECONDS
-    while process.poll() is None:
-        with contextlib.suppress(grpc.RpcError):
-            stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=1, wait_for_ready=True)
-            if any(one.state == "READY" for one in stub.RepositoryIndex(service_pb2.RepositoryIndexRequest()).models):
-                return
-            time.sleep(0.1)
-        if time.monotonic() > deadline:
-            raise UserError(f"Triton did not load it within {_START_SECONDS} s; try again on an idle machine")
-    text = log.read_text(errors="replace").strip()
-    errors = _LOGGED_ERROR.findall(text) or [text.rpartition("\n")[2]]
-    cause = next((error for error in errors if "load" in error), errors[0])  # Triton also logs harmless errors.
-    raise UserError(f"Triton {describe_exit(process.returncode)}: {cause}; if that names no remedy, report this output")
+def _has_loaded(channel: grpc.Channel) -> bool:
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+    try:
+        index = stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(), timeout=1)
+    except grpc.RpcError:  # Triton opens its port only once it has tried to load the model.
+        return False
+    return any(model.state == "READY" for model in index.models)
+
+
+def _check_running(triton: Child) -> None:
+    """Triton ends if it cannot load the model."""
+    if (code := triton.process.poll()) is not None:
+        text = "\n".join(triton.log_tail()).strip()
+        errors = _LOGGED_ERROR.findall(text) or [text.rpartition("\n")[2]]
+        cause = next((error for error in errors if "load" in error), errors[0])  # Triton also logs harmless errors.
+        raise UserError(f"Triton {describe_exit(code)}: {cause}; if that names no remedy, report this output")

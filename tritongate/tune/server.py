@@ -4,43 +4,37 @@ import contextlib
 import dataclasses
 import math
 import secrets
-import signal
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 from tritongate.supervisor.process import ports
+from tritongate.supervisor.process.children import Workspace
 from tritongate.tune import report
 from tritongate.tune.load import Load
 from tritongate.tune.search import Run, Server, Settings
 from tritongate.tune.source import Source
 from tritongate.tune.workload import Workload
 from tritongate_core.errors import UserError
-from tritongate_core.processes import spawn
 
 _MIN_REQUESTS = 10
 _AT_ONCE = 1e6  # A rate at which all of a few requests leave together.
 _STOP_SECONDS = 30
 
 
-class _NotStartedError(UserError):
-    pass
-
-
 class Servers:
     """Starts one server at a time, on loopback and behind a token of its own."""
 
     def __init__(
-        self, source: Source, workload: Workload, folder: Path, limit: float, say: Callable[[str], None]
+        self, source: Source, workload: Workload, workspace: Workspace, limit: float, say: Callable[[str], None]
     ) -> None:
-        """A request is late after `limit` seconds. The builds are kept in `folder`."""
-        self._source, self._workload, self._folder, self._limit, self._say = source, workload, folder, limit, say
+        """A request is late after `limit` seconds. The servers share their builds, in the workspace."""
+        self._source, self._workload, self._workspace = source, workload, workspace
+        self._limit, self._say = limit, say
         self._memory_mb = 0.0
         """That of the last run."""
 
@@ -52,7 +46,7 @@ class Servers:
         with contextlib.ExitStack() as stack:
             try:
                 process = stack.enter_context(self._serve(settings, port, token))
-            except _NotStartedError as error:
+            except UserError as error:
                 if not settings:
                     raise
                 self._say(f"  skipped: {error}")
@@ -66,25 +60,18 @@ class Servers:
     @contextlib.contextmanager
     def _serve(self, settings: Settings, port: int, token: str) -> Iterator[psutil.Process]:
         if "instances" in settings and 2 * self._memory_mb > psutil.virtual_memory().available / 2**20:
-            raise _NotStartedError("more copies of the model may not fit in the memory")
-        file, log = self._folder / "tune.yaml", self._folder / "serve.log"
+            raise UserError("more copies of the model may not fit in the memory")
+        file, log, repository = (self._workspace.folder / name for name in ("tune.yaml", "serve.log", "repository"))
         file.write_text(self._source.as_yaml(settings, token))
-        arguments = ["serve", str(file), "--port", str(port), "--repository", str(self._folder / "repository")]
-        with log.open("wb") as output:
-            command = [sys.executable, "-Pm", "tritongate", *arguments]
-            process = spawn(command, {}, on_orphan=signal.SIGTERM, stdout=output, stderr=output)
-        try:
+        log.write_text("")
+        arguments = ["serve", str(file), "--port", str(port), "--repository", str(repository)]
+        command = [sys.executable, "-Pm", "tritongate", *arguments]
+        with self._workspace.run("`tritongate serve`", command, {}, log, _STOP_SECONDS) as child:
             while "\nReady on " not in (printed := log.read_text(errors="replace")):
-                if process.poll() is not None or "Waiting for a model" in printed:
-                    lines = log.read_text(errors="replace").splitlines()
-                    raise _NotStartedError("\n  ".join(["`tritongate serve` has no model to serve:", *lines[-8:]]))
+                if child.process.poll() is not None or "Waiting for a model" in printed:
+                    raise UserError("\n  ".join(["`tritongate serve` has no model to serve:", *child.log_tail()[-8:]]))
                 time.sleep(0.1)
-            yield psutil.Process(process.pid)
-        finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-            process.kill()
+            yield psutil.Process(child.process.pid)
 
     def _measure(self, process: psutil.Process, load: Load, rate: float, seconds: float) -> Run:
         used, started = _total(process, _cpu_seconds), time.perf_counter()

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from model_repository_tools.sources import fleet, locations
-from model_repository_tools.sources.arguments import SourceReader, fleet_files, read_arguments
+from model_repository_tools.sources import locations
+from model_repository_tools.sources.arguments import SourceReader
 from model_repository_tools.sources.section import Section
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.tune.search import Settings
@@ -43,7 +43,8 @@ def split_settings(settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
 
 def read_source(argument: str, name: str | None) -> Source:
     """`name` picks a service from a YAML file of several."""
-    services, faults = read_arguments([argument])
+    reader = SourceReader()
+    services, faults = reader.read_arguments([argument])
     if faults:
         raise faults[0]
     chosen = [service for service in services if service.location and name in (None, service.name)]
@@ -51,17 +52,11 @@ def read_source(argument: str, name: str | None) -> Source:
         known = quote_all(service.name for service in services)
         raise UserError(f"{locations.redacted(argument)} has the services {known}; name one with --service")
     (service,) = chosen
-    if files := fleet_files([argument]):
-        top = fleet.open_fleet(Path(files[0]).absolute())
-    else:
-        entry = {
-            "source": argument.removeprefix(f"{service.name}="),
-            "name": service.name if len(services) == 1 else None,
-        }
-        top = Section({"services": [entry]}, Path.cwd() / "tune.yaml")
+    entry = {"source": argument.removeprefix(f"{service.name}="), "name": service.name if len(services) == 1 else None}
+    top = next(iter(reader.opened.values()), Section({"services": [entry]}, Path.cwd() / "tune.yaml"))
     options = top.child("options", top.raw("options"))
     for entry in top.raw("services"):
-        found = SourceReader().read_entry(top.child("services", entry))
+        found = reader.read_entry(top.child("services", entry))
         if len(services) == 1 or [one.name for one in found if isinstance(one, ServiceConfig)] == [service.name]:
             kept = {key: options.raw(key) for key in _KEPT_OPTIONS if options.has(key)}
             return Source(service, top.child("services", entry), kept)

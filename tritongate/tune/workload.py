@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from urllib.parse import quote
 
 import numpy as np
@@ -17,18 +16,10 @@ from tritongate_core.compare.differences import Tolerance
 from tritongate_core.compare.replies import RawReply
 from tritongate_core.compare.verdict import History, Verdict, judge
 from tritongate_core.errors import UserError
-from tritongate_core.wire.eas.bodies import BODIES
 
 ROUTES = {"eas": "/api/predict/", "rest": "/v1/models/"}
 _SERVABLE_ROUTE = "/model/"
 _MAX_REQUESTS = 101  # A prime, so that a sample of every Nth reply meets them all.
-
-
-@dataclass(frozen=True)
-class _Case:
-    request: Request
-    call: PreparedCall[Answer]
-    expected: Answer
 
 
 class Workload:
@@ -45,10 +36,9 @@ class Workload:
         self._requests = [requests[round(place)] for place in places]
         self._service, self._tolerance, self._warn = service, tolerance, warn
         self._histories: defaultdict[str, History] = defaultdict(dict)
-        self._cases: list[_Case] = []
+        self._calls: list[tuple[Request, PreparedCall[Answer]]] = []
         self._repeats = True
         self._route = ROUTES[protocol]
-        self._takes_positions = protocol == "eas" and BODIES[service.policy.eas_body].by_position
         try:
             with open_local(service) as export:
                 self._order = export.order = export.tensor_order()
@@ -65,32 +55,33 @@ class Workload:
     def messages(self, port: int, token: str) -> list[bytes]:
         """The first call needs a running gateway, which tells the inputs' types."""
         path = self._route + quote(self._service.name, safe="")
-        if not self._cases:
+        if not self._calls:
             url = f"http://127.0.0.1:{port}{path}"
             with Client(url, token=token, eas_body=self._service.policy.eas_body) as client:
                 try:
-                    expected = self._expected or self._ask(lambda one: client.send(self._prepare(client, one)))
-                    self._cases = [_Case(one, self._prepare(client, one), expected[one]) for one in expected]
-                    for case in self._cases:
-                        self._check(case, client.send(case.call))
+                    self._expected = self._expected or self._ask(lambda one: client.send(self._prepare(client, one)))
+                    self._calls = [(request, self._prepare(client, request)) for request in self._expected]
+                    for request, call in self._calls:
+                        self._check(request, client.send(call))
                 except (ClientError, ValueError) as error:
                     raise UserError(f"the requests cannot be sent to {path}: {error}") from None
         head = "POST {} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {}\r\nContent-Length: {}\r\n\r\n"
-        calls = [(path + case.call.route, case.call.body or b"") for case in self._cases]
+        calls = [(path + call.route, call.body or b"") for _, call in self._calls]
         return [head.format(route, token, len(body)).encode() + body for route, body in calls]
 
     def check(self, replies: Iterable[tuple[int, RawReply]]) -> None:
         """Raises UserError for a wrong answer. Each reply comes with the number of its message."""
         for number, reply in replies:
+            request, call = self._calls[number]
             try:
-                self._check(self._cases[number], self._cases[number].call.read(reply))
+                self._check(request, call.read(reply))
             except (ClientError, ValueError) as error:
-                raise UserError(f"{self._cases[number].request.name} got a wrong answer: {error}") from None
+                raise UserError(f"{request.name} got a wrong answer: {error}") from None
 
-    def _check(self, case: _Case, answer: Answer) -> None:
-        if self._repeats and (difference := self._difference(case.request, case.expected, answer)):
+    def _check(self, request: Request, answer: Answer) -> None:
+        if self._repeats and (difference := self._difference(request, self._expected[request], answer)):
             advice = "see `tritongate compare`, and give --rtol or --atol if it is only rounding"
-            raise UserError(f"{case.request.name} got a wrong answer ({difference}); {advice}")
+            raise UserError(f"{request.name} got a wrong answer ({difference}); {advice}")
 
     def _difference(self, request: Request, one: Answer, other: Answer) -> str:
         found = judge(one, other, self._tolerance, self._histories[request.sample.signature])
@@ -114,5 +105,5 @@ class Workload:
         return answers
 
     def _prepare(self, client: Client, request: Request) -> PreparedCall[Answer]:
-        order = None if self._takes_positions else self._order
+        order = None if client.target.by_position else self._order
         return client.prepare(request.sample.named(*order) if order else request.sample)
