@@ -33,6 +33,8 @@ class TokenDoubts:
     """The tokens that stand alone on a line, where a service's name may have been written as a heading."""
     fleet: list[str] | None = None
     """Every service that is meant to be served, if the settings say so."""
+    once_guarded: list[str] = field(default_factory=list, repr=False)
+    """The names that a token file has ever had, other than the settings' services. They are case-folded."""
     declared_open: list[str] = field(default_factory=list)
     """The services with `token_required: false`."""
 
@@ -108,6 +110,8 @@ class TokenChecker:
             cause = "a token whose name matches no service may be meant for it"
         elif self._by_service and doubts.fleet is not None and name not in doubts.fleet and not policy.hand_written:
             cause = "the gateway's YAML does not list it"
+        elif name.casefold() in doubts.once_guarded:
+            cause = "its line was removed from the token file"
         else:
             return None
         return (

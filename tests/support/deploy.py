@@ -1,13 +1,17 @@
 """Reads the files in deploy/ with the tools that users read them with. None of those needs an engine or a cluster."""
 
+import contextlib
 import fcntl
+import http.server
 import json
+import os
 import re
 import shlex
 import shutil
 import string
 import subprocess
 import tempfile
+import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,14 +72,58 @@ def helm(*arguments, values, status=0):
         capture_output=True,
         text=True,
         check=False,
+        env=os.environ | {"KUBECACHEDIR": str(_TOOLS / "kube-cache")},
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stderr if status else done.stdout
 
 
-def render(values):
-    """The objects of a release named `shop`, by kind and part."""
-    objects = filter(None, yaml.safe_load_all(helm("template", "shop", values=values)))
+@contextlib.contextmanager
+def _cluster(objects):
+    """Stands in for the API server that a chart's `lookup` reads. Yields Helm's arguments for it."""
+    kinds = {
+        "api/v1": ["ConfigMap", "Secret", "Service"],
+        "apis/apps/v1": ["Deployment"],
+        "apis/policy/v1": ["PodDisruptionBudget"],
+        "apis/networking.k8s.io/v1": ["NetworkPolicy"],
+    }
+    groups = [path.split("/")[1] for path in kinds if path.startswith("apis")]
+    replies = {
+        "/version": {"major": "1", "minor": "34", "gitVersion": "v1.34.0"},
+        "/api": {"versions": ["v1"]},
+        "/apis": {
+            "groups": [{"name": one, "versions": [{"groupVersion": f"{one}/v1", "version": "v1"}]} for one in groups]
+        },
+    }
+    for path, own in kinds.items():
+        replies[f"/{path}"] = {
+            "resources": [{"name": f"{one.lower()}s", "kind": one, "namespaced": True} for one in own]
+        }
+    for one in objects:
+        replies[f"/api/v1/namespaces/default/{one['kind'].lower()}s/{one['metadata']['name']}"] = one
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            reply = replies.get(self.path.partition("?")[0])
+            self.send_response(200 if reply else 404)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply or {}).encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}"
+            cluster = "--kubeconfig=/dev/null", f"--kube-apiserver={url}", "--namespace=default"
+            yield "--dry-run=server", "--disable-openapi-validation", "--take-ownership", *cluster
+        finally:
+            server.shutdown()
+
+
+def render(values, in_cluster=()):
+    """The objects of a release named `shop`, by kind and part. `in_cluster` are ConfigMaps and Secrets that exist."""
+    with _cluster(in_cluster) if in_cluster else contextlib.nullcontext(()) as arguments:
+        objects = filter(None, yaml.safe_load_all(helm("template", "shop", *arguments, values=values)))
     return {(one["kind"], one["metadata"]["name"].removeprefix("shop-")): one for one in objects}
 
 

@@ -180,6 +180,22 @@ def test_a_service_that_left_the_settings_but_not_triton_stays_closed_also_after
     assert gateway.opened_by() == gateway.opened_by("a") == restarted.opened_by() == set()
 
 
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_service_that_left_the_token_file_but_not_triton_stays_closed_until_it_is_declared_open(
+    is_writable, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    if not is_writable:
+        Path(".tokens.guarded").mkdir()
+    held = HELD | {"public": Policy()}
+    assert Gateway("services: []", "Ranker: a\nrecall: b", held=held).opened_by() == {"public"}
+    for _ in range(2):
+        restarted = Gateway("services: []", "recall: b", held=held)
+        assert restarted.opened_by() == restarted.opened_by("a") == {"public"}
+    declared = Gateway("services: [{name: ranker, token_required: false}]", "recall: b", held=held)
+    assert declared.opened_by() == {"public", "ranker"}
+
+
 def test_a_yaml_of_tokens_alone_leaves_tritons_other_services_open():
     assert Gateway("services: [{name: ranker, token: t}]", held=HELD).opened_by() == {"recall"}
 

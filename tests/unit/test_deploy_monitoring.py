@@ -1,11 +1,14 @@
 """The alert rules as promtool reads them, the PodMonitors, and the cut-over file in the chart and in Compose."""
 
+import base64
+
 import pytest
 import trustme
 import yaml
 
 from tests.support import commands, deploy
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
+from tritongate.supervisor.gateway.finishing import PlanInForce
 
 ALERTS = deploy.MONITORING / "alerts.yaml"
 LEAST = {"services": [{"name": "ranker", "source": "s3://models/ranker/"}]}
@@ -250,6 +253,33 @@ def test_the_chart_mounts_a_client_certificate_for_the_old_server():
 def test_a_move_can_be_finished_on_the_running_pods():
     before, after = deploy.render(MOVING), deploy.render({**MOVING, "cutover": {"services": {}}})
     assert [key for key in before if before[key] != after[key]] == [("ConfigMap", "gateway")]
+
+
+def test_a_new_pod_starts_with_every_old_server_that_an_edit_took_away(tmp_path):
+    def upgrade(before, **cutover):
+        return deploy.render({**LEAST, "cutover": cutover}, [before])["ConfigMap", "gateway"]
+
+    def new_pod(settings):
+        for name, text in settings["data"].items():
+            (tmp_path / name).write_text(text)
+        in_force = PlanInForce(CutoverFile(tmp_path / "cutover.yaml"), tmp_path)
+        return in_force.is_behind, {name: split.new_percent for name, split in in_force.plan.services.items()}
+
+    first = deploy.render(MOVING)["ConfigMap", "gateway"]
+    assert new_pod(first) == (False, {"no": 0.5, "team/b": 0, "c": 0})
+    partly = upgrade(first, services={"c": {"old": OLD, "new_percent": 50}, "d": {"old_version": 1}})
+    assert new_pod(partly) == new_pod(upgrade(partly, services={})) == (True, {"no": 0.5, "team/b": 0, "c": 50})
+    assert new_pod(upgrade(partly, old=OLD, services={"c": {"new_percent": 5}})) == (False, {"c": 5})
+
+
+def test_a_service_with_a_line_in_the_secret_is_built_to_require_a_token():
+    lines = base64.b64encode("\ufeffRanker: hunter2\r\n# recall: t\nrecall2: t".encode()).decode()
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "tokens"}, "data": {"tokens": lines}}
+    services = [{"name": name, "source": "s3://models/m"} for name in ("ranker", "recall")]
+    objects = deploy.render({"services": services, "tokenSecret": "tokens"}, [secret])
+    built = yaml.safe_load(objects["ConfigMap", "triton"]["data"]["services.yaml"])["services"]
+    assert [one.get("token_required") for one in built] == [True, None]
+    assert "hunter2" not in str(objects)
 
 
 def test_turning_the_dial_replaces_no_pod():

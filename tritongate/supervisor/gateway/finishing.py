@@ -5,18 +5,15 @@ takes effect once nothing does. The file in force is kept as a copy, from which 
 would apply the refused edit.
 """
 
-import contextlib
-import hashlib
 import logging
-import os
 from pathlib import Path
 
 from gateway.cutover.plan import CutoverPlan, OldServer
 from gateway.metrics import declared
 from gateway.metrics.counts import Counts, read_totals
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
+from tritongate.supervisor.gateway.kept_file import KeptFile
 from tritongate_core.errors import UserError, quote
-from tritongate_core.files import private_opener
 
 _log = logging.getLogger(__name__)
 _MAX_NAMED = 5
@@ -29,9 +26,9 @@ class PlanInForce:
         self._path = path = file.path
         self._counts = Counts(folder, "cutover")
         self._refused: CutoverPlan | None = None
-        self._copies = _places_for_copy(path)
+        self._copy = KeptFile(path, "in-force")
         self.plan = edited = file.read()
-        copy = next(filter(os.path.isfile, self._copies), None)
+        copy = self._copy.find()
         if copy and not all(map(edited.server_for, ("", *edited.services))):
             try:
                 self.plan = CutoverFile(path).read(copy)
@@ -79,21 +76,8 @@ class PlanInForce:
         raise UserError(f"{self._path}: {'. Also, '.join(texts[:_MAX_NAMED])}{more}")
 
     def _keep_copy(self) -> None:
-        """Exactly one place has the copy while an old server is in use, and none has it afterwards."""
-        needed = bool(self.plan.old or any(split.old for split in self.plan.services.values()))
-        for copy in self._copies:
-            with contextlib.suppress(OSError):
-                if needed:
-                    _write(copy, self._file.content)
-                    needed = False
-                else:
-                    copy.unlink()
-        if needed:
-            _log.warning(
-                "cannot write %s or %s, so a restart would apply an edit that finishes the move too early; "
-                "set XDG_STATE_HOME to a folder that can be written, and that lasts",
-                *self._copies,
-            )
+        uses_old_server = any(map(self.plan.server_for, ("", *self.plan.services)))
+        self._copy.replace(self._file.content if uses_old_server else None)
 
 
 def _show_destination(old: OldServer | None) -> None:
@@ -106,21 +90,3 @@ def _drops_an_old_server(before: CutoverPlan, after: CutoverPlan) -> bool:
     return any(
         before.server_for(name) and not after.server_for(name) for name in ("", *before.services, *after.services)
     )
-
-
-def _places_for_copy(path: Path) -> tuple[Path, Path]:
-    """Beside the file, or in the user's state folder, since settings are often mounted read-only."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    digest = hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:16]
-    return path.with_name(f".{path.name}.in-force"), state / "tritongate" / f"cutover-{digest}.yaml"
-
-
-def _write(copy: Path, text: bytes) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    draft = copy.with_name(f"{copy.name}.{os.getpid()}")
-    try:
-        with open(draft, "wb", opener=private_opener) as file:
-            file.write(text)
-        draft.replace(copy)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -16,12 +16,14 @@ from gateway.dispatch.admission import TokenDoubts
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.access import is_markup, split_line, token_problem
 from model_repository_tools.sources.service import ServiceConfig
+from tritongate.supervisor.gateway.kept_file import KeptFile
 from tritongate_core.errors import UserError
 from tritongate_core.text import read_text
 
 _log = logging.getLogger(__name__)
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _UNGUESSABLE = secrets.token_hex()
+_NAMES_HEADING = "# Format 1. Tritongate keeps these services closed if they have no token."
 
 
 class _Entry(NamedTuple):
@@ -57,7 +59,11 @@ class TokenSources:
     def read_files(self) -> None:
         """If this raises, the lines that were read before stay in use."""
         names = [*self.services, *filter(None, (one.policy.group for one in self.services.values()))]
-        self._from_files = [entry for file in self.files for entry in _read_file(file, names)]
+        by_file = {file: list(_read_file(file, names)) for file in self.files}
+        self._from_files = [entry for entries in by_file.values() for entry in entries]
+        # A separate Triton may still hold a service when the gateway restarts without that service's line.
+        remembered = (_remember_names(file, entries) for file, entries in by_file.items() if not self._all_known)
+        self._once_guarded = set[str]().union(*remembered)
 
     def has_token_for(self, service: ServiceConfig) -> bool:
         names = (entry.name or service.name for entry in self._entries(self.given))
@@ -80,6 +86,7 @@ class TokenSources:
             unmatched_names=[str(entry.name).casefold() for entry in unmatched],
             bare_lines=[entry.token for entry in entries if entry.is_line and not entry.name],
             fleet=list(self.services) if self._names_seen and not self._all_known else None,
+            once_guarded=sorted(self._once_guarded.difference(map(str.casefold, with_source))),
             declared_open=[name for name, one in self.services.items() if one.declared_open],
         )
         found: dict[str | None, list[str]] = {}
@@ -115,7 +122,8 @@ class TokenSources:
             if name in self.services or not self._all_known:
                 found[name] = [_UNGUESSABLE]
                 shown = name if name in self.services else "a service"
-                warnings.append(f"no token for {shown} is left; it refuses all callers until it has one, or a restart")
+                remedy = "until it has one, or `token_required: false` in the YAML"
+                warnings.append(f"no token for {shown} is left; it refuses all callers {remedy}")
         return warnings
 
     def _entries(self, given: Sequence[str]) -> list[_Entry]:
@@ -152,6 +160,16 @@ def _read_file(file: Path, services: Collection[str]) -> Iterator[_Entry]:
         if problem := token_problem(token, quoted=token != text):
             raise UserError(f"{origin}: {problem}")
         yield _Entry(name and _unquoted(name), token, origin, is_line=True)
+
+
+def _remember_names(file: Path, entries: Sequence[_Entry]) -> set[str]:
+    """Every name that the file has had, also before a restart."""
+    kept = KeptFile(file, "guarded")
+    before = set(read_text(path).splitlines()[1:]) if (path := kept.find()) else set()
+    names = before.union(entry.name.casefold() for entry in entries if entry.name)
+    if names != before:
+        kept.replace("\n".join([_NAMES_HEADING, *sorted(names)]).encode())
+    return names
 
 
 def _unquoted(text: str) -> str:

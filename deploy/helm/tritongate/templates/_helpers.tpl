@@ -143,6 +143,29 @@ securityContext:
 {{ toJson $variables }}
 {{- end }}
 
+{{/*
+The cut-over file, with every old server that an edit has taken away. It takes (list $ THE_CONFIGMAP'S_PRESENT_DATA).
+
+A running gateway refuses such an edit until the move is proven. A new pod starts from this copy, and does the same.
+*/}}
+{{- define "tritongate.cutoverInForce" -}}
+{{- $before := get (last .) ".cutover.yaml.in-force" | default (get (last .) "cutover.yaml") | fromYaml -}}
+{{- $after := merge (dict "format" 1) (deepCopy (first .).Values.cutover) -}}
+{{- $earlier := $before.services | default dict -}}
+{{- $services := $after.services | default dict -}}
+{{- range $name := keys $earlier $services | uniq -}}
+{{- $was := get $earlier $name | default dict -}}
+{{- $is := get $services $name | default dict -}}
+{{- $had := and (or $was.old $before.old) (not (hasKey $was "old_version")) -}}
+{{- $has := and (or $is.old $after.old) (not (hasKey $is "old_version")) -}}
+{{- if and $had (not $has) -}}
+{{- $services = merge (omit $services $name) (pick $earlier $name) -}}
+{{- end -}}
+{{- end -}}
+{{- $top := and $before.old (not $after.old) | empty | ternary $after $before -}}
+{{ set $top "services" $services | toYaml }}
+{{- end }}
+
 {{/* These take the root. */}}
 
 {{- define "tritongate.tritonResources" -}}
@@ -159,6 +182,8 @@ securityContext:
 {{- fail "services is empty; list at least one, as in: services: [{name: ranker, source: s3://models/ranker/}]" -}}
 {{- end -}}
 {{- $services := list -}}
+{{- $secret := and .Values.tokenSecret (lookup "v1" "Secret" .Release.Namespace .Values.tokenSecret) | default dict -}}
+{{- $tokenLines := dig "data" "tokens" "" $secret | b64dec | trimPrefix "\ufeff" -}}
 {{- range $index, $service := .Values.services -}}
 {{- /* Tritongate reads keys in any letter case, with or without separators. */ -}}
 {{- $keys := dict -}}
@@ -170,6 +195,11 @@ securityContext:
 {{- end -}}
 {{- if and (has (get $keys "tokenrequired") (list "true" "yes" "on" "1")) (not $.Values.tokenSecret) (not $.Values.gateway.tls.verifyClients) -}}
 {{- fail (printf "services[%d] requires a token, so nobody could call it; set tokenSecret" $index) -}}
+{{- end -}}
+{{- /* Triton's pods may outlive a service's line in the Secret, so the build itself must say that it needs a token. */ -}}
+{{- $ownLine := printf `(?im)^[ \t]*["']?%s["']?[ \t]*:[ \t]` (get $keys "name" | regexQuoteMeta) -}}
+{{- if and (regexMatch $ownLine $tokenLines) (not (hasKey $keys "tokenrequired")) -}}
+{{- $service = set (deepCopy $service) "token_required" true -}}
 {{- end -}}
 {{- if and $.Values.triton.gpus (not (hasKey $keys "device")) -}}
 {{- $service = set (deepCopy $service) "device" "gpu" -}}

@@ -88,7 +88,14 @@ kind: ConfigMap
 metadata: {{- include "tritongate.metadata" $self | nindent 2 }}
 data:
   cutover.yaml: | {{- merge (dict "format" 1) .Values.cutover | toYaml | nindent 4 }}
-  {{- range $file, $text := .Values.cutoverCAs }}
+  {{- $earlier := (lookup "v1" "ConfigMap" .Release.Namespace (include "tritongate.name" $self)).data | default dict }}
+  {{- $inForce := include "tritongate.cutoverInForce" (list . $earlier) }}
+  .cutover.yaml.in-force: | {{- nindent 4 $inForce }}
+  {{- $authorities := deepCopy (.Values.cutoverCAs | default dict) }}
+  {{- range $file, $text := omit $earlier "cutover.yaml" ".cutover.yaml.in-force" }}
+  {{- $_ := contains $file $inForce | ternary (dict $file $text) dict | merge $authorities }}
+  {{- end }}
+  {{- range $file, $text := $authorities }}
   {{ $file }}: {{ toJson $text }}
   {{- end }}
 {{- end }}
