@@ -165,6 +165,21 @@ def test_a_constant_that_is_passed_into_a_function_puts_its_branch_out_of_reach(
     assert not analyse(path).signature.state_changed
 
 
+def test_a_function_changes_only_the_state_of_the_call_that_takes_its_training_branch(path):
+    module = tf.Module()
+    module.frozen, module.trained = tf.Variable(1.0, name="frozen"), tf.Variable(1.0, name="trained")
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.bool)])
+    def layer(handle, training):
+        tf.cond(training, lambda: tf.raw_ops.AssignVariableOp(resource=handle, value=5.0), tf.no_op)
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+
+    serve = tf.function(lambda x: {"y": x + layer(module.frozen.handle, False) + layer(module.trained.handle, True)})
+    tf.saved_model.save(module, str(path), serve.get_concrete_function(tf.TensorSpec([None, 1])))
+    signature = analyse(path).signature
+    assert (signature.state_changed, signature.state_used) == ({"trained"}, {"frozen", "trained"})
+
+
 @pytest.mark.parametrize("listed", [["whole"], ["parts"], ["whole", "parts"]])
 def test_a_sparse_placeholder_needs_its_dense_shape_and_is_warmed(path, listed):
     saved_models.sparse(path, listed)
