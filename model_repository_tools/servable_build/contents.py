@@ -14,7 +14,7 @@ from model_repository_tools.backends.servable.mindspore_api.definition import CO
 from model_repository_tools.repository.writer import RECORD
 from model_repository_tools.servable_build.declared import MODEL_SUFFIXES
 from model_repository_tools.servable_build.references import UNKNOWN, PathFinder, Use, imports, parse
-from model_repository_tools.sources.archives import SizeBudget
+from model_repository_tools.sources.archives import check_size
 from model_repository_tools.sources.exports import Export, servable_versions
 from tritongate_core.errors import UserError
 from tritongate_core.files import STAGING_SUFFIX, link_file, list_files, walk
@@ -33,7 +33,7 @@ def find_files(export: Export, limit: int) -> dict[str, Path]:
     own_name = folder.parent.relative_to(root) / export.name
     files = {str(own_name / path.relative_to(folder)): path for path in own}
     files |= {str(path.relative_to(root)): path for path in outside}
-    SizeBudget(limit).check(sum(path.stat().st_size for path in files.values()))
+    check_size(sum(path.stat().st_size for path in files.values()), limit)
     return dict(sorted(files.items()))
 
 

@@ -29,20 +29,10 @@ _CORRUPTION_ERRORS = (
 )
 
 
-class SizeBudget:
-    """Counts the bytes that a source writes to disk, against the limit."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._spent = 0
-
-    def check(self, size: int) -> None:
-        if self._spent + size > self._limit:
-            raise UserError(f"it holds more than {self._limit >> 20} MB; if that is right, raise --max-source-mb")
-
-    def spend(self, size: int) -> None:
-        self.check(size)
-        self._spent += size
+def check_size(size: int, limit: int) -> None:
+    """For the bytes that a source writes to disk."""
+    if size > limit:
+        raise UserError(f"it holds more than {limit >> 20} MB; if that is right, raise --max-source-mb")
 
 
 def is_archive(path: Path) -> bool:
@@ -56,7 +46,7 @@ def unpack(path: Path, folder: Path, limit: int) -> None:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     try:
-        (_unpack_zip if is_zip else _unpack_tar)(path, folder, SizeBudget(limit))
+        (_unpack_zip if is_zip else _unpack_tar)(path, folder, limit)
     except (*_CORRUPTION_ERRORS, OSError) as error:
         # A damaged offset or stream can raise an OSError too. Any other errno is a problem with the disk.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
@@ -65,12 +55,12 @@ def unpack(path: Path, folder: Path, limit: int) -> None:
         raise UserError(f"it cannot be unpacked ({cause}); pack or download it again, as tar or zip") from None
 
 
-def _unpack_zip(path: Path, folder: Path, budget: SizeBudget) -> None:
+def _unpack_zip(path: Path, folder: Path, limit: int) -> None:
     with zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.strip("/\\")]
         _check_file_count(len(members))
         targets = [inside(folder, member.filename) for member in members]
-        budget.spend(sum(member.file_size for member in members))  # zipfile never reads past a stated size.
+        check_size(sum(member.file_size for member in members), limit)  # zipfile never reads past a stated size.
         for member, target in zip(members, targets, strict=True):
             if member.filename.endswith(("/", "\\")):
                 target.mkdir(parents=True, exist_ok=True)  # An empty folder can be a servable's version.
@@ -78,8 +68,8 @@ def _unpack_zip(path: Path, folder: Path, budget: SizeBudget) -> None:
                 _write(archive.open(member), target, member.external_attr >> 16, path)
 
 
-def _unpack_tar(path: Path, folder: Path, budget: SizeBudget) -> None:
-    links = []
+def _unpack_tar(path: Path, folder: Path, limit: int) -> None:
+    links, size = [], 0
     with tarfile.open(path) as archive:
         for count, member in enumerate(archive, 1):
             _check_file_count(count)
@@ -90,13 +80,13 @@ def _unpack_tar(path: Path, folder: Path, budget: SizeBudget) -> None:
             elif member.isdir():
                 target.mkdir(parents=True, exist_ok=True)
             elif member.isfile() and (content := archive.extractfile(member)):
-                budget.spend(member.size)
+                check_size(size := size + member.size, limit)
                 _write(content, target, member.mode, path)
     for original, target in links:
         if not original.is_file():
             raise UserError(f"{target.name!r} is a link to no file in the archive; pack it with tar --dereference")
         if original != target:
-            budget.spend(original.stat().st_size)
+            check_size(size := size + original.stat().st_size, limit)
             _write(original.open("rb"), target, original.stat().st_mode, path)
 
 

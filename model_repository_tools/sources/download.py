@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from tqdm import tqdm
 
 from model_repository_tools.sources import locations, store
-from model_repository_tools.sources.archives import SizeBudget
+from model_repository_tools.sources.archives import check_size
 from model_repository_tools.sources.service import ServiceConfig
 from model_repository_tools.sources.store import Store, StoredObject
 from tritongate_core.errors import TransientError, UserError
@@ -100,7 +100,7 @@ def _fetch_object(source: Store, downloads: Downloads) -> Path:
 
 def write_objects(source: Store, objects: Mapping[str, StoredObject], folder: Path, limit: int) -> None:
     size = sum(stored.size for stored in objects.values())
-    SizeBudget(limit).check(size)
+    check_size(size, limit)
     with _progress(desc=source.name, total=size) as bar:
         for name, target in make_folders(objects, folder):
             source.download(objects[name], target, bar.update)
@@ -125,13 +125,13 @@ def _fetch_http(url: str, downloads: Downloads) -> Path:
     import requests
 
     def write(folder: Path) -> None:
-        budget, size = SizeBudget(downloads.limit), int(response.headers.get("content-length", 0))
-        budget.check(size)
+        size = int(response.headers.get("content-length", 0))
+        check_size(size, downloads.limit)
         if urlsplit(url).username or urlsplit(url).query:  # Not everyone may download it.
             inside(folder, name).touch(0o600)
         with inside(folder, name).open("wb") as file, _progress(desc=name, total=size or None) as bar:
             for chunk in response.iter_content(1 << 20):
-                budget.spend(len(chunk))
+                check_size(file.tell() + len(chunk), downloads.limit)
                 bar.update(file.write(chunk))
 
     try:

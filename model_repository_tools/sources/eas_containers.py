@@ -68,7 +68,7 @@ def hosted_services(
         raise keys.error("containers", f"the unknown flag {flag[0]} may choose a version; correct or remove it")
     given = keys.child("containers", found)
     flags = dataclasses.replace(read_flags(given, locate), deadline_ms=0)  # EAS's own deadline applied before it.
-    models: Sequence[ServiceConfig | UserError] = []
+    models = []
     if flags.model_config_file:
         models = read(flags.model_config_file, lambda path: tf_serving_config.read_services(path, locate))
     elif flags.model_base_path:
@@ -81,8 +81,7 @@ def hosted_services(
         notes.append(f"each model of {base.name} is a service of its own, in no group; give tokens under that name")
     services = []
     for model in models:
-        if isinstance(model, UserError):
-            raise model
+        policy = dataclasses.replace(base.policy, model_name=model.name, group=None if several else base.policy.group)
         service = dataclasses.replace(
             base,
             name=f"{base.name}/{model.name}" if several else base.name,
@@ -90,9 +89,7 @@ def hosted_services(
             oss_endpoint=endpoints.get(model.location, base.oss_endpoint),
             versions=model.versions,
             labels=model.labels,
-            policy=dataclasses.replace(
-                base.policy, model_name=model.name, group=None if several else base.policy.group
-            ),
+            policy=policy,
             notes=tuple(notes),
         )
         services.append(flags.apply(service))

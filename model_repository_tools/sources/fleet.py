@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -23,6 +23,7 @@ from model_repository_tools.sources.service import (
     Scheduling,
     ServiceConfig,
     Versions,
+    replace_given,
 )
 from tritongate_core.errors import UserError
 from tritongate_core.manifest import DECOMPRESSORS, EAS_BODIES
@@ -34,7 +35,6 @@ _VERSION = values.integer(0, 2**63 - 1)
 _MAX_GPU = 255
 _SPACING = re.compile(r"(?:^|(?<=[:,\[{-]))[ \xa0\u2007\u202f\u3000]+", re.MULTILINE)
 """The spaces of any kind that indent a line, or follow one of YAML's signs."""
-_T = TypeVar("_T")
 
 
 class _Loader(yaml.SafeLoader):
@@ -100,7 +100,7 @@ def apply_entry(base: ServiceConfig, keys: Section, read_batching: Callable[[str
         if keys.has(key) and not keys.texts(key):
             raise keys.error(key, "it is empty; give a value, or remove the key")
     base = with_access(base, keys)
-    policy = _replace_given(
+    policy = replace_given(
         base.policy,
         deadline_ms=keys.integer("deadline_ms", 1),
         rate_limit=keys.integer("rate_limit", 0),
@@ -122,13 +122,11 @@ def apply_entry(base: ServiceConfig, keys: Section, read_batching: Callable[[str
     warmup = keys.location("warmup")
     if warmup and not locations.is_url(warmup) and not Path(warmup).is_file():
         raise keys.error("warmup", f"there is no file {locations.redacted(warmup)}; check the path")
-    labels = {
-        label: keys.parse_value(f"labels.{label}", version, _VERSION) for label, version in keys.named("labels").items()
-    }
+    labels = {name: keys.parse_value(f"labels.{name}", one, _VERSION) for name, one in keys.named("labels").items()}
     gpus = _integers(keys, "gpus", 0, _MAX_GPU)
     if gpus and not isinstance(keys.raw("gpus"), list):  # One number could be a count as well.
         raise keys.error("gpus", f"list the numbers of the GPUs, such as [{gpus[0]}] for that one alone")
-    return _replace_given(
+    return replace_given(
         base,
         entry=keys.text("entry"),
         oss_endpoint=keys.text("oss_endpoint"),
@@ -213,8 +211,3 @@ def _integers(keys: Section, key: str, minimum: int, maximum: int) -> tuple[int,
     """In rising order, and each once."""
     parse = values.integer(minimum, maximum)
     return tuple(sorted({keys.parse_value(key, word, parse) for word in keys.texts(key)})) or None
-
-
-def _replace_given(value: _T, **changes: Any) -> _T:
-    given = {key: change for key, change in changes.items() if change is not None}
-    return dataclasses.replace(value, **given)  # type: ignore[type-var]

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from tritongate_core.manifest import Policy
 
@@ -15,6 +16,13 @@ MAX_BATCH_SIZE = 1 << 16
 MAX_CONCURRENCY = 1024
 MAX_THREADS = 1024
 MAX_GPU_MEMORY_MB = 1 << 20
+_T = TypeVar("_T")
+
+
+def replace_given(base: _T, **changes: Any) -> _T:
+    """Like `dataclasses.replace`, but None means that a setting is not given."""
+    given = {key: change for key, change in changes.items() if change is not None}
+    return dataclasses.replace(base, **given)  # type: ignore[type-var]
 
 
 class Target(enum.Enum):
@@ -52,7 +60,7 @@ class Scheduling:
 
     def over(self, base: Scheduling) -> Scheduling:
         """`base`, overridden by the fields that are set here."""
-        return dataclasses.replace(base, **{key: value for key, value in vars(self).items() if value is not None})
+        return replace_given(base, **vars(self))
 
 
 @dataclass(frozen=True)
@@ -170,5 +178,4 @@ class ServiceConfig:
 
     def policy_with(self, scheduling: Scheduling) -> Policy:
         """The policy for a manifest, with the queue limit of `scheduling` if that sets one."""
-        limit = scheduling.max_queue
-        return self.policy if limit is None else dataclasses.replace(self.policy, max_queue=limit)
+        return replace_given(self.policy, max_queue=scheduling.max_queue)

@@ -30,12 +30,21 @@ def is_model_config(path: Path) -> bool:
         return False
 
 
-def read_services(path: Path, locate: Callable[[str], str]) -> list[ServiceConfig | UserError]:
+def read_services(path: Path, locate: Callable[[str], str]) -> list[ServiceConfig]:
     """`locate` turns a `base_path` into a location."""
     text = read_text(path)
     config = _parse(path, text, files.ModelServerConfig())
     _refuse_unknown_fields(path, text)
-    return [_service(path, index, model, locate) for index, model in enumerate(config.model_config_list.config, 1)]
+    services = []
+    for index, model in enumerate(config.model_config_list.config, 1):
+        if not model.name or not model.base_path:
+            raise UserError(f"{path}, config {index}: it needs both name and base_path")
+        policy = model.model_version_policy
+        latest = {"all": None, "specific": 0}.get(policy.WhichOneof("choice") or "", policy.latest.num_versions or 1)
+        named, labels = tuple(policy.specific.versions), dict(sorted(model.version_labels.items()))
+        versions = Versions(latest, named, optional=tuple(one for one in named if one not in labels.values()))
+        services.append(ServiceConfig(model.name, locate(model.base_path), versions=versions, labels=labels))
+    return services
 
 
 def _refuse_unknown_fields(path: Path, text: str) -> None:
@@ -62,23 +71,6 @@ def _refuse_unknown_fields(path: Path, text: str) -> None:
             f"{path}: the field {unknown[2]} is unknown there, and could change which version is served; "
             f"check the spelling and the braces, since that place takes only {', '.join(known) or 'empty braces'}"
         ) from None
-
-
-def _service(
-    path: Path, index: int, model: files.ModelConfig, locate: Callable[[str], str]
-) -> ServiceConfig | UserError:
-    if not model.name or not model.base_path:
-        return UserError(f"{path}, config {index}: it needs both name and base_path")
-    policy = model.model_version_policy
-    latest = {"all": None, "specific": 0}.get(policy.WhichOneof("choice") or "", policy.latest.num_versions or 1)
-    named = tuple(policy.specific.versions)
-    unlabelled = tuple(version for version in named if version not in model.version_labels.values())
-    return ServiceConfig(
-        name=model.name,
-        location=locate(model.base_path),
-        versions=Versions(latest, named, optional=unlabelled),
-        labels=dict(sorted(model.version_labels.items())),
-    )
 
 
 def read_batching(path: Path) -> Scheduling:

@@ -57,7 +57,7 @@ def read_source(argument: str, name: str | None) -> Source:
     options = top.child("options", top.raw("options"))
     for entry in top.raw("services"):
         found = reader.read_entry(top.child("services", entry))
-        if len(services) == 1 or [one.name for one in found if isinstance(one, ServiceConfig)] == [service.name]:
+        if len(services) == 1 or [one.name for one in found] == [service.name]:
             kept = {key: options.raw(key) for key in _KEPT_OPTIONS if options.has(key)}
             return Source(service, top.child("services", entry), kept)
     raise UserError(f"{service.name!r} comes from a file of several models; give its own folder as the source")
