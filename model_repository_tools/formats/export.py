@@ -55,8 +55,6 @@ class Signature:
     crash_risks: tuple[str, ...] = ()
     """How a request's values could end the process that runs it, in ways that the gateway cannot foresee."""
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    """What the user should act on. Notes only inform."""
     parameters: Mapping[str, str] = field(default_factory=dict)
     """The config parameters that select it among the export's signatures."""
 

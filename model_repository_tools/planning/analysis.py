@@ -41,9 +41,6 @@ class SignatureAnalysis:
     native_limits: tuple[str, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    optimized: bool = False
-    optimization: str = ""
-    """What our backend rewrites in its graph, or why it rewrites nothing. Empty where that is no question."""
 
     def spec(self, names: Mapping[str, str], policy: Policy) -> SignatureSpec:
         """The signature as a manifest lists it."""
@@ -97,7 +94,7 @@ def analyse_signature(
         partial_trial=partial,
         native_limits=(*signature.native_limits, *_shape_limits(signature, unranked)),
         notes=(*signature.notes, *columns),
-        warnings=(*signature.warnings, *partial.warnings, *batching.warnings),
+        warnings=(*partial.warnings, *batching.warnings),
     )
 
 

@@ -3,12 +3,10 @@
 The rewrites hold for every input by construction (backends/optimizer). Comparing answers here is a second check.
 """
 
-import dataclasses
 from collections.abc import Iterator
 
 from model_repository_tools.backends.runner import NotOptimizedError, RewrittenRunner
 from model_repository_tools.formats.child import time_limit
-from model_repository_tools.planning.analysis import SignatureAnalysis
 from model_repository_tools.planning.probe import find_difference
 from model_repository_tools.planning.trial import Trial, take_rows
 from model_repository_tools.sources.service import ServiceConfig
@@ -19,23 +17,23 @@ from tritongate_core.tensor import Arrays
 _MAX_SAMPLES = 4
 
 
-def decide_optimizing(analysis: SignatureAnalysis, service: ServiceConfig, *, stateful: bool) -> SignatureAnalysis:
-    """Add the decision, with a note that says what was rewritten, or why nothing was.
+def decide_optimizing(trial: Trial, service: ServiceConfig, *, stateful: bool) -> tuple[bool, str]:
+    """Return the decision, and a note on what was rewritten or why nothing was. It is empty where that is no question.
 
     `stateful` says that some signature which shares the weights changes them.
     """
-    if analysis.signature.optimize is None or service.device == "gpu":
-        return analysis
+    if trial.signature.optimize is None or service.device == "gpu":
+        return False, ""
     try:
         if not service.optimize:
             raise NotOptimizedError("the settings say `optimize: off`")
         if stateful:
             raise NotOptimizedError("a signature changes the model's state")
-        runner = analysis.signature.optimize()
-        _check(runner, analysis.partial_trial)
+        runner = trial.signature.optimize()
+        _check(runner, trial)
     except NotOptimizedError as reason:
-        return dataclasses.replace(analysis, optimization=f"off, because {reason}")
-    return dataclasses.replace(analysis, optimized=True, optimization=runner.summary)
+        return False, f"off, because {reason}"
+    return True, runner.summary
 
 
 def _check(runner: RewrittenRunner, trial: Trial) -> None:

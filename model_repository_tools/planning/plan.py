@@ -86,8 +86,6 @@ def plan_model(
     name: str, manifest: Manifest, analyses: Sequence[SignatureAnalysis], opened: OpenedExport, service: ServiceConfig
 ) -> ModelPlan:
     """The plan of one Triton model. `analyses` are those of the manifest's signatures, in their order."""
-    analyses = [decide_optimizing(analysis, service, stateful=manifest.stateful) for analysis in analyses]
-    optimized = [analysis.signature.name for analysis in analyses if analysis.optimized]
     first = analyses[0]
     if not manifest.packed:
         _check_names(first.signature)
@@ -105,41 +103,35 @@ def plan_model(
         config.model_operations.op_library_filename.extend(service.op_libraries)
     parameters |= {} if manifest.packed else first.signature.parameters
     parameters |= {keys.PACKAGES: ",".join(service.packages)} if service.packages else {}
-    parameters |= {keys.OPTIMIZE: json.dumps(optimized)} if optimized else {}
-    notes = [*first.notes, *choice.notes, *tuning.notes]
+    notes = [*choice.notes, *tuning.notes]
     if opened.format.strings_are_text and not choice.ours and any(s.dtype is STRING for s in first.signature.inputs):
         notes.append(
             "the native backend cuts a string at its first NUL byte, so the gateway refuses such strings there"
         )
-    # What concerns the whole model is reported with its first signature.
-    analyses[0] = dataclasses.replace(first, notes=tuple(notes), warnings=(*first.warnings, *choice.warnings))
-    warmups, sources = zip(*(choose_warmups(analysis, packed=manifest.packed) for analysis in analyses), strict=True)
-    report = _report(name, manifest, analyses, sources, service)
-    return ModelPlan(report, config, opened.artifact, parameters, [warmup for own in warmups for warmup in own])
-
-
-def _report(
-    name: str,
-    manifest: Manifest,
-    analyses: Sequence[SignatureAnalysis],
-    warmup_sources: Sequence[str],
-    service: ServiceConfig,
-) -> ModelReport:
-    reports = tuple(
-        ModelReport(
+    reports, warmups, optimized = [], [], []
+    for spec, analysis in zip(manifest.signatures, analyses, strict=True):
+        is_optimized, optimization = decide_optimizing(analysis.partial_trial, service, stateful=manifest.stateful)
+        optimized += [analysis.signature.name] if is_optimized else []
+        own_warmups, warmup_source = choose_warmups(analysis, packed=manifest.packed)
+        warmups += own_warmups
+        report = ModelReport(
             name=name,
             manifest=dataclasses.replace(manifest, signatures=(spec,), packed=False, concurrency=0),
             batching=analysis.batching.reason,
-            warmup=source,
+            warmup=warmup_source,
             native_limits=() if manifest.packed else _native_limits(service, [analysis]),
-            notes=analysis.notes,
-            warnings=analysis.warnings,
-            optimization=analysis.optimization,
+            # What concerns the whole model is reported with its first signature.
+            notes=(*analysis.notes, *(notes if analysis is first else ())),
+            warnings=(*analysis.warnings, *(choice.warnings if analysis is first else ())),
+            optimization=optimization,
         )
-        for spec, analysis, source in zip(manifest.signatures, analyses, warmup_sources, strict=True)
-    )
-    if not manifest.packed:
-        return reports[0]
+        reports.append(report)
+    parameters |= {keys.OPTIMIZE: json.dumps(optimized)} if optimized else {}
+    report = _packed_report(name, manifest, tuple(reports)) if manifest.packed else reports[0]
+    return ModelPlan(report, config, opened.artifact, parameters, warmups)
+
+
+def _packed_report(name: str, manifest: Manifest, reports: tuple[ModelReport, ...]) -> ModelReport:
     return ModelReport(
         name=name,
         manifest=manifest,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper
+from onnx import TensorProto, external_data_helper, helper
 
 from tritongate_core.errors import UserError
 from tritongate_core.files import inside, link_file
@@ -83,11 +83,8 @@ def save_with_external_data(model: onnx.ModelProto, data_folder: Path, folder: P
             data = tensor.raw_data
             if len(data) > _LARGE_TENSOR_BYTES:
                 offset = file.seek(-file.tell() % 4096, os.SEEK_CUR)
-                place = {"location": Path(file.name).name, "offset": offset, "length": file.write(data)}
+                external_data_helper.set_external_data(tensor, Path(file.name).name, offset, file.write(data))
                 tensor.ClearField("raw_data")
-                tensor.data_location = TensorProto.EXTERNAL
-                for key, value in place.items():
-                    tensor.external_data.add(key=key, value=str(value))
     path = folder / "tritongate.onnx"
     path.write_bytes(model.SerializeToString())
     return path

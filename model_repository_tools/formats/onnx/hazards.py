@@ -7,7 +7,7 @@ On the native backend, the process is the whole Triton. On a GPU, a Gather gives
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx
 from onnx import TensorProto, helper
@@ -27,12 +27,13 @@ class Hazards:
         """`model` has no local functions, and `inputs` are those that requests feed."""
         self._model = model
         self._inputs = inputs
-        self._shape_sources: dict[str, list[str]] = defaultdict(list)
-        self._value_sources: dict[str, list[str]] = defaultdict(list)
+        self._measures = {node.output[0] for node in files.nodes(model) if node.op_type in _MEASURES}
+        self._sources: dict[str, list[str]] = defaultdict(list)
+        """For each tensor, those from which it may take its values or its shape."""
         for node in files.nodes(model):
-            for target, sources in _flows(node):
-                self._shape_sources[target] += sources
-                self._value_sources[target] += () if node.op_type in _MEASURES else sources
+            subgraphs = files.subgraphs(node)
+            for target in (*node.output, *(value.name for graph in subgraphs for value in graph.input)):
+                self._sources[target] += (*node.input, *(value.name for graph in subgraphs for value in graph.output))
 
     def never_empty(self) -> tuple[str, ...]:
         """The inputs whose being empty can make such an operand empty, or a divisor zero."""
@@ -49,12 +50,11 @@ class Hazards:
         for operand in operands:
             own = _open_axes(self._inferred.get(operand, onnx.ValueInfoProto()))
             by_axes[own if own <= of_inputs else None].append(operand)
-        measures = {node.output[0] for node in files.nodes(self._model) if node.op_type in _MEASURES}
-        by_axes[None] += measures & self._divisor_sources()
+        by_axes[None] += self._measures & self._divisor_sources()
         found = {
             name
             for wanted, tensors in by_axes.items()
-            for name in _upstream(tensors, self._shape_sources).intersection(axes)
+            for name in closure(tensors, self._sources.__getitem__).intersection(axes)
             if axes[name] and (wanted is None or wanted & axes[name])
         }
         return tuple(name for name in axes if name in found)
@@ -94,7 +94,8 @@ class Hazards:
                         graph.node.insert(index, step)
 
     def _divisor_sources(self) -> set[str]:
-        return _upstream((node.input[1] for node in self._integer_divisions), self._value_sources)
+        divisors = (node.input[1] for node in self._integer_divisions)
+        return closure(divisors, lambda tensor: () if tensor in self._measures else self._sources[tensor])
 
     @functools.cached_property
     def _integer_divisions(self) -> list[onnx.NodeProto]:
@@ -104,7 +105,7 @@ class Hazards:
             node
             for node in files.nodes(self._model)
             if node.op_type in _DIVISIONS
-            and names & _upstream([node.input[1]], self._shape_sources)
+            and names & closure([node.input[1]], self._sources.__getitem__)
             and self._integer_type(node)
         ]
 
@@ -115,18 +116,6 @@ class Hazards:
     @functools.cached_property
     def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
         return files.infer_values(self._model)
-
-
-def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, list[str]]]:
-    """Each tensor that the node gives a value, with those that it may take it from."""
-    subgraphs = files.subgraphs(node)
-    sources = [*filter(None, node.input), *(output.name for graph in subgraphs for output in graph.output)]
-    for target in (*filter(None, node.output), *(value.name for graph in subgraphs for value in graph.input)):
-        yield target, sources
-
-
-def _upstream(tensors: Iterable[str], sources: dict[str, list[str]]) -> set[str]:
-    return closure(tensors, lambda tensor: sources.get(tensor, ()))
 
 
 def _open_axes(value: onnx.ValueInfoProto) -> frozenset[str]:
