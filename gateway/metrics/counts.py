@@ -38,7 +38,7 @@ GaugeValues = Mapping[Any, float]
 
 
 class Counts:
-    """One process's rows. Only a process of the same `role` takes them over."""
+    """One process's rows, for the use of one thread. Only a process of the same `role` takes them over."""
 
     def __init__(self, folder: Path, role: str = "worker") -> None:
         self.folder = folder
@@ -50,6 +50,11 @@ class Counts:
 
     def increase(self, counter: Counter, labels: Labels, amount: int = 1) -> None:
         self.rows[counter].setdefault(labels, [0])[0] += amount
+
+    def count(self, counter: Counter, *labels: str, amount: int = 1) -> None:
+        """For the supervisor, whose counts change rarely, and are saved at once."""
+        self.increase(counter, labels, amount)
+        self.save()
 
     def observe(self, histogram: Histogram, labels: Labels, value: float) -> None:
         cells = self.rows[histogram].get(labels) or self.start(histogram, labels)
@@ -103,9 +108,9 @@ def read_totals(folder: Path, metrics: Sequence[Metric] = declared.ALL) -> Total
     totals: Totals = defaultdict(dict)
     for path in folder.glob("*.metrics"):
         _merge_file(path, metrics, totals, alive=_is_locked(path))
-    # No worker has seen a service whose first build failed.
-    for service in totals[declared.CONFIGURED]:
-        totals[declared.SERVICE_READY].setdefault(service, [0])
+    # Neither a worker nor Triton has seen a service whose first build failed.
+    for metric in (declared.SERVICE_READY, declared.MODEL_RESTARTS, declared.FAILED_UPDATES):
+        totals[metric] = {service: [0] for service in totals[declared.CONFIGURED]} | totals[metric]
     return totals
 
 

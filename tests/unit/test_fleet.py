@@ -17,16 +17,17 @@ from model_repository_tools.sources.service import ServiceConfig, Target, Versio
 from tests.support import commands, models
 from tests.support.servables import call_in_this_process, write_servable
 from tests.support.settings import worker_settings
+from tritongate.commands import serve
+from tritongate.commands.services import Reading
 from tritongate.supervisor.fleet import fleet, sources
-from tritongate.supervisor.fleet.builder import Build, Builder
+from tritongate.supervisor.fleet.builder import Builder
 from tritongate.supervisor.fleet.fleet import Fleet
 from tritongate.supervisor.fleet.sources import WatchedSource
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process import file_changes
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.reconciler import Reconciler
-from tritongate.supervisor.triton.repository import ModelFolder
+from tritongate.supervisor.triton.repository import ModelFolder, VersionKey
 from tritongate.supervisor.triton.watched import WatchedRepository
 from tritongate_core.errors import TransientError, UserError
 from tritongate_core.processes import cuda_environment
@@ -129,7 +130,7 @@ def test_triton_waits_for_a_copy_into_its_repository_to_end(tmp_path, clock):
 
     (tmp_path / "repository/m.1").mkdir(parents=True)
     reconciler = Reconciler(None, None, None)
-    watched = WatchedRepository(tmp_path / "repository", reconciler, Incidents(tmp_path))
+    watched = WatchedRepository(tmp_path / "repository", reconciler)
     (tmp_path / "repository/m.2").mkdir()
     with (tmp_path / "repository/m.2/vocabulary").open("w") as file:
         assert wanted() == [1]
@@ -137,27 +138,20 @@ def test_triton_waits_for_a_copy_into_its_repository_to_end(tmp_path, clock):
     assert [wanted() for _ in range(4)] == [[1], [1], [1], [1, 2]]
 
 
-def test_a_servable_is_not_built_while_any_version_grows_even_after_an_edit(tmp_path, clock):
-    service = ServiceConfig("m", str(write_servable(tmp_path / "m", "", {"1/vocabulary": "a", "2/vocabulary": "a"})))
-    watched = WatchedSource(service)
-    (tmp_path / "m/2/vocabulary").write_text("a b")
-    settle(clock, watched.changes.poll)
-    build = Builder(None, tmp_path, 0, print).build(service, WatchedSource(service, (), watched), [1], (), hurry=True)
-    assert build == Build((), ())
-
-
 class Parts:
     """A fleet of one service, with stand-ins for its builder and for a reconciler that loads everything at once."""
 
-    def __init__(self, folder, build):
+    def __init__(self, folder, build, service=None):
         self.source, self.wanted, self.actual = folder / "source", [], {}
         self.source.mkdir()
-        self.service = ServiceConfig("m", str(self.source))
+        self.service = service or ServiceConfig("m", str(self.source))
         self.gateway = WorkerConfig(worker_settings(starting=["m"]), TokenSources([], [self.service], []), None, folder)
-        builder = types.SimpleNamespace(
-            build=build, repository=folder, has_built=bool, release_memory=list, remove=print
-        )
-        self.fleet = Fleet([self.service], builder, self, self.gateway, Incidents(folder), ())
+        builder = types.SimpleNamespace(build=build, has_built=bool, release_memory=list, remove=print)
+        self.fleet = Fleet(builder, self, self.gateway, ())
+
+    def edit(self, *services):
+        settings = types.SimpleNamespace(poll=lambda: True, reading=Reading(services, (), (), frozenset(), ()))
+        serve._follow_edits(settings, types.SimpleNamespace(config=self.gateway, warn_if_open=list), self.fleet, self)
 
     def want(self, models):
         self.wanted.append([model.name for model in models])
@@ -176,42 +170,74 @@ def model(name):
     return ModelFolder(Path(name), frozenset(), None, None)
 
 
+def test_a_servable_is_not_built_while_any_version_grows_even_after_an_edit(tmp_path, clock):
+    service = ServiceConfig("m", str(write_servable(tmp_path / "m", "", {"1/vocabulary": "a", "2/vocabulary": "a"})))
+    builds = iter([[model("m.1")]])
+    parts = Parts(tmp_path, lambda *_, is_served: next(builds), service)
+    parts.fleet.follow_sources()
+    (tmp_path / "m/2/vocabulary").write_text("a b")
+    settle(clock, parts.fleet.follow_sources)
+    parts.edit(dataclasses.replace(service, concurrency=3))
+    assert parts.wanted == [["m.1"]]
+
+
 def test_a_build_from_a_source_that_changed_meanwhile_is_not_loaded(tmp_path, clock):
     outcomes = iter(["m.1", "m.2", "fails", "m.3"])
 
-    def build(*_, hurry):
+    def build(*_, is_served):
         if (outcome := next(outcomes)) in ("m.2", "fails"):
             (parts.source / outcome).touch()
-        return Build((), [BuildError("bad")]) if outcome == "fails" else Build([model(outcome)], ())
+        return BuildError("bad") if outcome == "fails" else [model(outcome)]
 
     parts = Parts(tmp_path, build)
-    parts.fleet.follow_changes()
+    parts.fleet.follow_sources()
     (parts.source / "model").touch()
     for _ in range(3):
-        settle(clock, parts.fleet.follow_changes)
+        settle(clock, parts.fleet.follow_sources)
     assert parts.wanted == [["m.1"], ["m.3"]]
 
 
 def test_a_build_that_was_killed_is_tried_again_with_a_growing_pause(tmp_path, clock):
     attempts, opened = [], []
 
-    def build(*_, hurry):
-        attempts.append((clock.now, hurry))
-        return Build([model("m.1")], ()) if len(attempts) == 5 else Build((), [BuildError("", [TransientError()])])
+    def build(*_, is_served):
+        attempts.append(clock.now)
+        return [model("m.1")] if len(attempts) == 5 else BuildError("", [TransientError()])
 
     parts = Parts(tmp_path, build)
     for clock.now in range(60):
-        parts.fleet.follow_changes()
+        parts.fleet.follow_sources()
         opened += [clock.now] * (not parts.gateway.settings.starting)
         assert parts.fleet.expects_a_model() or parts.wanted
-    assert attempts == [(0, False), (1, False), (3, True), (7, True), (15, True)]
+    assert attempts == [0, 1, 3, 7, 15]
     assert (opened[0], parts.wanted) == (3, [["m.1"]])
 
 
+def test_a_version_whose_build_is_killed_is_passed_over_only_from_the_third_attempt(tmp_path, clock):
+    def build(service, *_, is_served):
+        killed = BuildError("", [TransientError()], {2: tmp_path})
+        return killed if service.versions == Versions() else [model("m.1")]
+
+    parts = Parts(tmp_path, build)
+    for clock.now in range(4):
+        assert not parts.wanted
+        parts.fleet.follow_sources()
+    assert parts.wanted == [["m.1"]]
+
+
+def test_an_edit_that_cannot_be_built_opens_no_service(tmp_path):
+    guarded = ServiceConfig("m", "", tokens=("old",))
+    parts = Parts(tmp_path, lambda one, *_, is_served: BuildError("") if one.location else [model("m.1")], guarded)
+    parts.fleet.follow_sources()
+    parts.edit(ServiceConfig("m", "other", declared_open=True))
+    parts.fleet.follow_sources()
+    assert WorkerSettings.load(tmp_path).service_tokens == {"m": ["old"]}
+
+
 def test_a_token_is_revoked_even_by_an_edit_that_cannot_be_built(tmp_path):
-    parts = Parts(tmp_path, lambda service, *_, hurry: Build([model("m.1")] * (service.name == "m"), ()))
-    parts.fleet.follow_changes()
-    parts.fleet.edit([dataclasses.replace(parts.service, tokens=("new",)), ServiceConfig("broken", "")], [])
+    parts = Parts(tmp_path, lambda service, *_, is_served: [model("m.1")] if service.name == "m" else BuildError(""))
+    parts.fleet.follow_sources()
+    parts.edit(dataclasses.replace(parts.service, tokens=("new",)), ServiceConfig("broken", ""))
     assert (WorkerSettings.load(tmp_path).service_tokens, parts.wanted) == ({"m": ["new"]}, [["m.1"]])
 
 
@@ -239,11 +265,11 @@ def test_a_poll_interval_of_zero_follows_nothing(tmp_path, clock):
 
 
 def test_an_added_service_is_not_loaded_until_the_workers_hold_its_tokens(tmp_path):
-    parts = Parts(tmp_path, lambda service, *_, hurry: Build([model(f"{service.name}.1")], ()))
-    parts.fleet.follow_changes()
+    parts = Parts(tmp_path, lambda service, *_, is_served: [model(f"{service.name}.1")])
+    parts.fleet.follow_sources()
     (worker := Counts(tmp_path)).set(SETTINGS_HELD, {(): 0})
     with ThreadPoolExecutor() as pool:
-        edit = pool.submit(parts.fleet.edit, [parts.service, ServiceConfig("new", "", tokens=("s3",))], [])
+        edit = pool.submit(parts.edit, parts.service, ServiceConfig("new", "", tokens=("s3",)))
         commands.wait_for(lambda: WorkerSettings.load(tmp_path).generation)
         saved, wanted_before = WorkerSettings.load(tmp_path), list(parts.wanted)
         worker.set(SETTINGS_HELD, {(): saved.generation})
@@ -277,9 +303,10 @@ def test_a_fallback_takes_the_newest_good_versions_but_never_steps_back(
         if version in broken:
             file.write_text("broken")
     service = ServiceConfig("m", str(tmp_path / "m"), versions=versions)
-    builder = Builder(None, tmp_path, 1 << 20, lambda _: None)
-    build = builder.build(service, WatchedSource(service), served, (), hurry=True)
-    assert [model.key.version for model in build.models] == expected
+    parts = Parts(tmp_path, Builder(None, tmp_path, 1 << 20, lambda _: None).build, service)
+    parts.want([model(f"m.{version}") for version in served])
+    parts.fleet.follow_sources()
+    assert [VersionKey.of(name).version for names in parts.wanted[1:] for name in names] == expected
 
 
 def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there(tmp_path, monkeypatch):
@@ -288,7 +315,7 @@ def test_serve_keeps_no_build_in_a_portable_repository_and_changes_nothing_there
     list(build([service], repository, 1 << 20))
     before, packed = file_changes.snapshot(repository), dataclasses.replace(service, target=Target.TRITONGATE)
     builder = Builder(str(repository), tmp_path, 1 << 20, lambda _: None)
-    assert [one.name for one in builder.build(packed, WatchedSource(service), (), (), hurry=True).models] == ["m.1"]
+    assert [one.name for one in builder.build(packed, WatchedSource(service), 0, is_served=False)] == ["m.1"]
     builder.remove("m")
     assert file_changes.snapshot(repository) == before
 
@@ -312,7 +339,7 @@ def test_a_service_stays_closed_when_its_token_is_deleted_and_until_it_has_left(
     config.set_services([bare], [])
     assert WorkerSettings.load(tmp_path).service_tokens["m"] not in ([], ["old"])
     assert config.is_protected("m")
-    config.set_services([])
+    config.set_services([], [])
     config.set_services([bare], [])
     assert WorkerSettings.load(tmp_path).service_tokens == {}
 

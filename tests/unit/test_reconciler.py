@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from tritonclient.grpc import model_config_pb2
 
+from gateway.metrics.counts import Counts
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import lifecycle, reconciler, server
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository, VersionKey, read_models
 from tritongate.supervisor.triton.server import TritonLoadError
 from tritongate.supervisor.triton.states import Action, Failure, Record, State, Wanted, next_action
@@ -110,7 +110,7 @@ class Bench:
     def __init__(self, folder, caplog):
         self.repository, self.calls, self.kills, self._caplog = folder / "repository", [], 0, caplog
         self.private = PrivateRepository(folder / "models")
-        self.reconciler = reconciler.Reconciler(self.private, self, Incidents(folder))
+        self.reconciler = reconciler.Reconciler(self.private, self, Counts(folder))
 
     async def load(self, model, urgent=False):
         content = (self.private.path / model.name / "1/model").read_text()
@@ -302,8 +302,8 @@ def test_start_up_gives_up_if_triton_cannot_be_reached(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "running", lambda *_: contextlib.nullcontext(triton))
     monkeypatch.setattr(children.Backoff, "next_delay", lambda _: 0)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    gateways, incidents = types.SimpleNamespace(connected=connected), Incidents(tmp_path)
-    keeper = reconciler.Reconciler(PrivateRepository(tmp_path / "models"), gateways, incidents)
-    with pytest.raises(UserError, match="the proxy exited"), lifecycle.running(None, keeper, incidents):
+    gateways, counts = types.SimpleNamespace(connected=connected), Counts(tmp_path)
+    keeper = reconciler.Reconciler(PrivateRepository(tmp_path / "models"), gateways, counts)
+    with pytest.raises(UserError, match="the proxy exited"), lifecycle.running(None, keeper, counts):
         pass
     assert len(attempts) == 3

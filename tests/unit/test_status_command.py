@@ -15,7 +15,6 @@ from gateway.cutover.plan import OldServer, Split
 from gateway.metrics import declared, statusz
 from gateway.metrics.counts import Counts
 from tritongate import cli
-from tritongate.supervisor.triton.incidents import Incidents
 
 OLD = OldServer("http://old.invalid", "http://old.invalid")  # Never called.
 SPLIT = Split(OLD, 25, 10, 1e-4, 1e-5)
@@ -23,12 +22,11 @@ SPLIT = Split(OLD, 25, 10, 1e-4, 1e-5)
 
 @pytest.fixture
 def document(tmp_path):
-    incidents, worker = Incidents(tmp_path), Counts(tmp_path)
-    incidents.start_counting(["ranker", "un\x1bbuilt\n"])
-    incidents.set(declared.CONFIGURED, {("ranker",): 1, ("un\x1bbuilt\n",): 1})
-    incidents.count(declared.MODEL_RESTARTS, "ranker")
-    incidents.count(declared.TRITON_RESTARTS)
-    incidents.set(declared.MEMORY, {("ranker",): 300 << 20})
+    supervisor, worker = Counts(tmp_path, "supervisor"), Counts(tmp_path)
+    supervisor.set(declared.CONFIGURED, {("ranker",): 1, ("un\x1bbuilt\n",): 1})
+    supervisor.count(declared.MODEL_RESTARTS, "ranker")
+    supervisor.count(declared.TRITON_RESTARTS)
+    supervisor.set(declared.MEMORY, {("ranker",): 300 << 20})
     worker.set(declared.NEW_PERCENT, {("ranker",): 25})
     worker.set(declared.COMPARE_PERCENT, {("ranker",): 10})
     worker.set(declared.READY, {(): 1})

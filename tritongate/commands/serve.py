@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from gateway.metrics.counts import read_totals
+from gateway.metrics.counts import Counts, read_totals
 from gateway.server.probes import answers_without_triton
 from gateway.server.settings import WorkerSettings
 from gateway.server.status import http_routes
@@ -23,6 +23,10 @@ from tritongate.supervisor.gateway.workers import LocalGateways, WorkerPool
 from tritongate.supervisor.process import children, ports
 from tritongate.supervisor.triton import installation
 from tritongate_core.errors import UserError
+
+if TYPE_CHECKING:
+    from tritongate.supervisor.fleet.fleet import Fleet
+    from tritongate.supervisor.triton.reconciler import Reconciler
 
 _WARN_AFTER_SECONDS = 5
 _WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -67,8 +71,8 @@ def _serve_remote(options: ServeOptions, settings: WatchedSettings, workspace: c
 
         def check() -> None:
             gateway.check()
-            if (edit := settings.poll()) and not edit.errors:
-                gateway.config.set_services(edit.services, edit.tokens)
+            if settings.poll() and not settings.reading.errors:
+                gateway.config.set_services(settings.reading.services, settings.reading.tokens)
 
         gateway.warn_if_open([""])  # Triton may hold any service, so only a token for all of them counts.
         console.say(f"Serving the models of Triton at {', '.join(options.triton)} on {gateway.url}")
@@ -91,7 +95,6 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
     from tritongate.supervisor.fleet.builder import Builder
     from tritongate.supervisor.fleet.fleet import Fleet
     from tritongate.supervisor.triton import lifecycle, server
-    from tritongate.supervisor.triton.incidents import Incidents
     from tritongate.supervisor.triton.reconciler import Reconciler
     from tritongate.supervisor.triton.repository import PrivateRepository
 
@@ -102,27 +105,22 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
     # The workers start first, so that a taken port fails at once and /healthz answers meanwhile.
     # Triton starts after them but must also stop after them, so that they can drain. Hence the outer stack.
     with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{link}"], first, workspace) as gateway:
-        config, incidents = gateway.config, Incidents(workspace.folder)
+        config, counts = gateway.config, Counts(workspace.folder, "supervisor")
         gateway.warn_if_open([one.name for one in first if not one.policy.token_required])
         own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
         workers = LocalGateways(config, link, setup.grpc_socket)
-        reconciler = Reconciler(PrivateRepository(setup.repository, links_files=True), workers, incidents)
-        check_triton = outer.enter_context(lifecycle.running(setup, reconciler, incidents))
+        reconciler = Reconciler(PrivateRepository(setup.repository, links_files=True), workers, counts)
+        check_triton = outer.enter_context(lifecycle.running(setup, reconciler, counts))
         builder = Builder(options.repository, workspace.folder, options.max_source_mb << 20, summary.show_decisions)
         outer.callback(builder.release_memory)
-        fleet = Fleet(first, builder, reconciler, config, incidents, own_paths)
+        fleet = Fleet(builder, reconciler, config, own_paths)
 
         def follow_changes() -> None:
             gateway.check()
             check_triton()
-            if edit := settings.poll():
-                if edit.errors:
-                    fleet.note_broken_edit()
-                else:
-                    fleet.edit(edit.services, edit.tokens)
-                    gateway.warn_if_open([one.name for one in edit.services if not one.policy.token_required])
-            fleet.follow_changes()
+            _follow_edits(settings, gateway, fleet, reconciler)
+            fleet.follow_sources()
 
         follow_changes()
         children.wait_until(lambda: not config.settings.starting, check=follow_changes)
@@ -138,6 +136,30 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
         summary.show_addresses(gateway.url, manifests, config.is_protected, mutual_tls=bool(options.tls_client_ca))
         console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
         children.check_forever(follow_changes)
+
+
+def _follow_edits(settings: WatchedSettings, gateway: _Gateway, fleet: "Fleet", reconciler: "Reconciler") -> None:
+    """A live edit, from start to end. Each step is whole in its file; all but the first are in the supervisor."""
+    # 1. services.py reads the settings files, once they have changed and settled.
+    if not (settings.poll() or fleet.may_retry_edit()):
+        return
+    if (edit := settings.reading).errors:
+        fleet.note_broken_edit()
+        return
+    try:
+        # 2. gateway/config.py gives the workers the tokens.
+        with gateway.config.guarding(edit.services, edit.tokens):
+            # 3. fleet/fleet.py builds the services that are added or changed: all of them, or the edit waits.
+            models = fleet.build_edit(edit.services)
+    except UserError as error:
+        console.error(error)
+        return
+    # 4. triton/states.py picks each version's next action, from what is wanted and what is actual.
+    # 5. triton/reconciler.py carries the actions out, on Triton's thread.
+    # 6. triton/models.py loads all of a version's models, or none.
+    reconciler.want(models)
+    console.say("Read the settings again")
+    gateway.warn_if_open([one.name for one in edit.services if not one.policy.token_required])
 
 
 @contextlib.contextmanager

@@ -32,20 +32,23 @@ class WatchedSettings:
     def __init__(self, options: SourceOptions) -> None:
         self._options = options
         self.reading = read(options)
-        self._changes = ChangeDetector(lambda: snapshot(*self.reading.files), _QUIET_SECONDS)
+        self._files = self.reading.files
+        self._changes = ChangeDetector(lambda: snapshot(*self._files), _QUIET_SECONDS)
         report(self.reading)
 
-    def poll(self) -> Reading | None:
-        """Return each edit once. One that has errors must not be applied."""
+    def poll(self) -> bool:
+        """True once for each edit, which is then the `reading`. One that has errors must not be applied."""
         if not self._changes.poll():
-            return None
-        self.reading = read(self._options, self.reading)
+            return False
+        reading = read(self._options, dataclasses.replace(self.reading, files=self._files))
+        self._files = reading.files
         if self._changes.changed_again():  # Or the edit names another file. Either way, the next poll reads again.
-            return None
-        report(self.reading)
-        if self.reading.errors:
+            return False
+        report(reading)
+        if reading.errors:
             console.error("the edit is not applied, and every service stays as it was")
-        return self.reading
+        self.reading = reading
+        return True
 
 
 def read(options: SourceOptions, previous: Reading | None = None) -> Reading:

@@ -5,11 +5,11 @@ import ipaddress
 from pathlib import Path
 from typing import NoReturn
 
+from gateway.metrics.counts import Counts, read_totals
 from tritongate.commands import console
 from tritongate.commands.options import TritonOptions
 from tritongate.supervisor.process import children, ports
 from tritongate.supervisor.triton import installation, lifecycle
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.proxy import RemoteGateways
 from tritongate.supervisor.triton.reconciler import Reconciler
 from tritongate.supervisor.triton.repository import PrivateRepository, read_models, require_shell_safe
@@ -37,11 +37,11 @@ def run(options: TritonOptions) -> NoReturn:
 
 
 def _serve_watched(source: Path, setup: TritonSetup, public: TritonPorts) -> NoReturn:
-    incidents = Incidents(setup.workspace.folder)
-    reconciler = Reconciler(PrivateRepository(setup.repository), RemoteGateways(setup, public), incidents)
-    repository = WatchedRepository(source, reconciler, incidents)
+    counts = Counts(setup.workspace.folder, "supervisor")
+    reconciler = Reconciler(PrivateRepository(setup.repository), RemoteGateways(setup, public), counts)
+    repository = WatchedRepository(source, reconciler)
     total = sum(map(len, reconciler.wanted.versions.values()))
-    with lifecycle.running(setup, reconciler, incidents) as check:
+    with lifecycle.running(setup, reconciler, counts) as check:
         if total and not (reconciler.loaded() or reconciler.will_retry()):
             raise UserError(f"no model in {source} could be loaded")
         _show_ready(len(reconciler.loaded()), total, setup, public)
@@ -53,7 +53,7 @@ def _serve_fixed(source: Path, setup: TritonSetup, public: TritonPorts) -> NoRet
     for model in found:
         require_shell_safe(model.name)
     setup.repository.symlink_to(source)  # The user's own path may not be shell-safe.
-    with lifecycle.running(setup, models, Incidents(setup.workspace.folder)) as check:
+    with lifecycle.running(setup, models, Counts(setup.workspace.folder, "supervisor")) as check:
         if not models.loaded:
             raise UserError(f"no model in {source} could be loaded")
         _show_ready(len(models.loaded), len(found), setup, public)
@@ -70,7 +70,6 @@ def _serving_metrics(host: str, port: int | None, folder: Path) -> contextlib.Ab
     if not port:
         return contextlib.nullcontext()
     require_extra("gateway", "--metrics-port", "pyvoy", "prometheus_client")
-    from gateway.metrics.counts import read_totals
     from gateway.server.status import metrics_route
     from tritongate.supervisor.gateway import status
 

@@ -1,9 +1,10 @@
 """Writes the workers' settings and certificates to the private folder, and again when the user's files change."""
 
+import contextlib
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tritongate.supervisor.gateway import certificates
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate.supervisor.gateway.finishing import PlanInForce
 from tritongate.supervisor.gateway.tokens import TokenSources
+from tritongate.supervisor.process import children
 from tritongate.supervisor.process.file_changes import ChangeDetector, snapshot
 from tritongate_core.errors import UserError
 
@@ -44,7 +46,7 @@ class WorkerConfig:
         self.tls_folder = folder if tls else None
         self._tokens = tokens
         self._tls = tls
-        self._folder = folder
+        self.folder = folder
         self._lock = threading.Lock()
         pem_files = [Path(file) for file in dataclasses.astuple(tls) if file] if tls else []
         self._watched = {
@@ -60,27 +62,51 @@ class WorkerConfig:
             self._watched["cut-over settings"] = changes, lambda: self._read_cutover(in_force)
             if in_force.is_behind:
                 self._errors["cut-over settings"] = ""
-        self.settings = self._saved = tokens.apply(_copy_triton_certificates(settings, folder))
+        self.settings = self._saved = self._with_services(_copy_triton_certificates(settings, folder))
         self.settings.save(folder)
         self._save_tls()
+
+    @property
+    def services(self) -> Mapping[str, ServiceConfig]:
+        return self._tokens.services
 
     def is_protected(self, service: str) -> bool:
         """Whether the service refuses a caller who has neither a token nor a client certificate."""
         settings = self.settings
         return settings.token_checker().has_token(service) or bool(self._tokens.why_closed(settings, service))
 
-    def has_token_for(self, service: ServiceConfig) -> bool:
+    def has_token_for(self, service: str) -> bool:
         return self.settings.clients_verified or self._tokens.has_token_for(service)
 
-    def set_services(
-        self, services: Sequence[ServiceConfig], given: Sequence[str] | None = None, release_checked: Sequence[str] = ()
-    ) -> None:
-        """`given` are the new values of the `token` option, if it was read again."""
+    @contextlib.contextmanager
+    def guarding(self, services: Sequence[ServiceConfig], given: Sequence[str]) -> Iterator[None]:
+        """Wraps the builds of an edit. Tokens change before them, since one that is revoked must not wait for any.
+
+        Only if they succeed is a service opened. On exit every worker holds the tokens, so the new models may answer.
+        """
+        known, edited = dict(self.services), {service.name: service for service in services}
+        closing = {name: one for name, one in edited.items() if not (one.declared_open and name in known)}
+        self.set_services((known | closing).values(), given)
+        yield
+        self.set_services((known | edited).values(), given)
+        generation = self.publish()
+        children.wait_until(lambda: self.workers_hold(generation))
+
+    def keep_services(self, is_needed: Callable[[str], bool]) -> None:
+        """A service that an edit has removed keeps its tokens for as long as Triton has it."""
+        if not all(map(is_needed, self.services)):
+            self.set_services([one for one in self.services.values() if is_needed(one.name)], self._tokens.given)
+
+    def set_services(self, services: Iterable[ServiceConfig], given: Sequence[str]) -> None:
+        """`given` are the values of the `token` option."""
         with self._lock:
-            self._tokens.services = {service.name: service for service in services}
-            self._tokens.given = self._tokens.given if given is None else given
-            starting = [name for name in self.settings.starting if name in self._tokens.services]
-            self._change(self._tokens.apply(self.settings), starting=starting, release_checked=list(release_checked))
+            self._tokens.services, self._tokens.given = {service.name: service for service in services}, given
+            self._change(self._with_services(self.settings))
+
+    def _with_services(self, settings: WorkerSettings) -> WorkerSettings:
+        starting = [name for name in settings.starting if name in self.services]
+        checked = [name for name, one in self.services.items() if one.release_check and settings.token_names_checked]
+        return dataclasses.replace(self._tokens.apply(settings), starting=starting, release_checked=checked)
 
     def mark_started(self, service: str) -> None:
         with self._lock:
@@ -94,7 +120,7 @@ class WorkerConfig:
             return self.settings.generation
 
     def workers_hold(self, generation: int) -> bool:
-        return read_values(self._folder, SETTINGS_HELD).get((), -1) >= generation
+        return read_values(self.folder, SETTINGS_HELD).get((), -1) >= generation
 
     def reload_if_changed(self) -> None:
         with self._lock:
@@ -112,7 +138,7 @@ class WorkerConfig:
         except (UserError, OSError) as error:
             cause = str(error)
             if isinstance(error, OSError):
-                cause = f"cannot write to {self._folder} ({error.strerror}); free some space there"
+                cause = f"cannot write to {self.folder} ({error.strerror}); free some space there"
             if cause != self._errors.get(what):
                 _log.error("%s%s The earlier %s stay in use", cause, "" if cause.endswith("?") else ".", what)
             self._errors[what] = cause
@@ -134,16 +160,16 @@ class WorkerConfig:
     def _save_settings(self) -> None:
         what = "tokens and settings"
         retry = what in self._errors
-        if self.settings != self._saved and self._attempt(what, lambda: self.settings.save(self._folder)):
+        if self.settings != self._saved and self._attempt(what, lambda: self.settings.save(self.folder)):
             self._saved = self.settings
             if retry:
                 _log.info("Saved the %s", what)
 
     def _save_tls(self) -> None:
         if tls := self._tls:
-            chain, key = certificates.read_identity(tls.certificate, tls.key, self._folder)
+            chain, key = certificates.read_identity(tls.certificate, tls.key, self.folder)
             client_ca = certificates.read_certificates(tls.client_ca) if tls.client_ca else ""
-            listener.save_tls(self._folder, chain, key, client_ca)
+            listener.save_tls(self.folder, chain, key, client_ca)
 
 
 def _copy_triton_certificates(settings: WorkerSettings, folder: Path) -> WorkerSettings:

@@ -68,10 +68,9 @@ class PlanInForce:
         if edited != self._refused:
             self._refused = edited
             for name in causes:
-                self._counts.increase(declared.FAILED_UPDATES, (name,))
+                self._counts.count(declared.FAILED_UPDATES, name)
         texts = [f"the move of {quote(name)} cannot finish, because {cause}" for name, cause in causes.items()]
         self._counts.set(declared.CUTOVER_NOTES, {(text,): 1 for text in texts})
-        self._counts.save()
         more = f". The same goes for {len(texts) - _MAX_NAMED} more" if len(texts) > _MAX_NAMED else ""
         raise UserError(f"{self._path}: {'. Also, '.join(texts[:_MAX_NAMED])}{more}")
 

@@ -65,9 +65,9 @@ class TokenSources:
         remembered = (_remember_names(file, entries) for file, entries in by_file.items() if not self._all_known)
         self._once_guarded = set[str]().union(*remembered)
 
-    def has_token_for(self, service: ServiceConfig) -> bool:
-        names = (entry.name or service.name for entry in self._entries(self.given))
-        return bool(service.tokens) or any(name.casefold() == service.name.casefold() for name in names)
+    def has_token_for(self, service: str) -> bool:
+        names = (entry.name or service for entry in self._entries(self.given))
+        return bool(self.services[service].tokens) or any(name.casefold() == service.casefold() for name in names)
 
     def why_closed(self, settings: WorkerSettings, name: str) -> str | None:
         """If a service of the settings has no token and yet is not open, the cause and the remedy."""

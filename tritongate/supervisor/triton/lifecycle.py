@@ -7,10 +7,10 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 
+from gateway.metrics.counts import Counts
 from gateway.metrics.declared import TRITON_RESTARTS
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import server
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.reconciler import Reconciler
 from tritongate_core.errors import UserError
 
@@ -38,10 +38,9 @@ class FixedModels:
 
 
 @contextlib.contextmanager
-def running(
-    setup: server.TritonSetup, keeper: Reconciler | FixedModels, incidents: Incidents
-) -> Iterator[children.Check]:
-    """Enters once Triton is ready for callers."""
+def running(setup: server.TritonSetup, keeper: Reconciler | FixedModels, counts: Counts) -> Iterator[children.Check]:
+    """Enters once Triton is ready for callers. Only Triton's thread may use `counts`."""
+    counts.count(TRITON_RESTARTS, amount=0)
     # gRPC's fork handlers stall or log errors while its threads are busy. Our children exec at once, and need none.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     ready = threading.Event()
@@ -66,7 +65,7 @@ def running(
                 if failed_starts == _START_ATTEMPTS or not isinstance(error, UserError | OSError):
                     raise error from None
                 _log.warning("%s\nStarting Triton again", error)
-                incidents.count(TRITON_RESTARTS)
+                counts.count(TRITON_RESTARTS)
             await asyncio.sleep(backoff.next_delay())
 
     async def run_until(stop: threading.Event) -> None:

@@ -7,6 +7,7 @@ is actual: both are frozen values, which are replaced whole.
 import asyncio
 import collections
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -14,15 +15,16 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from gateway.metrics.declared import FAILED_UPDATES, MEMORY, MODEL_RESTARTS
+from gateway.metrics.counts import Counts
+from gateway.metrics.declared import FAILED_UPDATES, HELD, HELD_WHY, MEMORY, MODEL_RESTARTS
+from model_repository_tools.release_check.holds import read_holds
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import states
-from tritongate.supervisor.triton.incidents import Incidents
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository, VersionKey
 from tritongate.supervisor.triton.server import TritonLoadError, TritonProcess
 from tritongate.supervisor.triton.shared_memory import SharedMemory
-from tritongate.supervisor.triton.states import Action, Failure, Models, Record, State, Wanted
+from tritongate.supervisor.triton.states import Action, Failure, Record, State, Wanted
 
 _log = logging.getLogger(__name__)
 _STEP_SECONDS = 0.1
@@ -45,28 +47,19 @@ class Gateways(Protocol):
 class Reconciler:
     _models: LoadedModels
 
-    def __init__(self, private: PrivateRepository, gateways: Gateways, incidents: Incidents) -> None:
+    def __init__(self, private: PrivateRepository, gateways: Gateways, counts: Counts) -> None:
         self.wanted = Wanted()
         self.actual: states.Actual = {}
         self._private = private
         self._gateways = gateways
-        self._incidents = incidents
+        self._counts = counts
+        self._reported = self.wanted
         self._backoffs: dict[VersionKey, children.Backoff] = collections.defaultdict(children.Backoff)
         self._has_started = False
 
     def want(self, models: Iterable[ModelFolder]) -> None:
         """From now on, Triton should have exactly these."""
-        versions: dict[VersionKey, Models] = {}
-        for model in sorted(models, key=lambda model: model.name):
-            versions[model.key] = (*versions.get(model.key, ()), model)
-        before, after = ({key.service for key in keys} for keys in (self.wanted.versions, versions))
-        leaving = {model.key.service: model.service for model in self.loaded() if model.key.service not in after}
-        successors = after & (self.wanted.successors | (after - before)) if leaving else ()
-        self.wanted = Wanted(versions, frozenset(successors))
-        added = {models[0].service for key, models in versions.items() if key.service not in before}
-        if leaving and added:
-            waiting, awaited = (", ".join(sorted(names)) for names in (leaving.values(), added))
-            _log.info("Serving %s until Triton has loaded %s", waiting, awaited)
+        self.wanted = self.wanted.replaced_by(models, self.actual)
 
     def loaded(self) -> list[ModelFolder]:
         return [model for record in self.actual.values() for model in record.loaded]
@@ -102,7 +95,8 @@ class Reconciler:
                     await self._step(tasks)
 
     async def _step(self, tasks: asyncio.TaskGroup) -> None:
-        wanted = self.wanted
+        if (wanted := self.wanted) is not self._reported:
+            self._report(wanted)
         for key in {**wanted.versions, **self.actual}:
             match states.next_action(key, wanted, self.actual, time.monotonic()):
                 case Action.LOAD:
@@ -183,7 +177,7 @@ class Reconciler:
                 for model in record.loaded if record.state in (State.SERVING, State.DOWN) else ():
                     if self._models.has_just_died(model):
                         _log.warning("a process of %s died or hung; loading the model again", model.name)
-                        self._incidents.count(MODEL_RESTARTS, model.service)
+                        self._counts.count(MODEL_RESTARTS, model.service)
                         self._rest(key)
 
     async def _free_shared_memory(self, memory: SharedMemory) -> None:
@@ -195,13 +189,30 @@ class Reconciler:
                 await memory.free(model)
                 self._rest(model.key)
 
+    def _report(self, wanted: Wanted) -> None:
+        """Show what a driver's new wish means: who waits for whom, and which versions the release check holds."""
+        models = [model for key in sorted(wanted.versions) for model in wanted.versions[key]]
+        newest = {model.service: model.key.version for model in models}
+        if wanted.successors - self._reported.successors:
+            leaving = sorted({model.service for model in self.loaded()} - newest.keys())
+            awaited = sorted({model.service for model in models if model.key.service in wanted.successors})
+            _log.info("Serving %s until Triton has loaded %s", ", ".join(leaving), ", ".join(awaited))
+        for counter, service in itertools.product((MODEL_RESTARTS, FAILED_UPDATES), newest):
+            self._counts.start(counter, (service,))
+        holds = read_holds(models[0].folder.parent) if models else ()
+        holds = [hold for hold in holds if hold.version >= newest.get(hold.service, math.inf)]
+        self._counts.set(HELD, {(hold.service, hold.version): 1 for hold in holds})
+        self._counts.set(HELD_WHY, {(hold.service, hold.version, hold.reason, hold.remedy): 1 for hold in holds})
+        self._counts.save()
+        self._reported = wanted
+
     async def _report_memory(self) -> None:
         while True:
             used = collections.Counter[tuple[str]]()
             for model in self.loaded():
                 for process in self._models.processes_of(model):
                     used[(model.service,)] += await asyncio.to_thread(process.memory_bytes)
-            self._incidents.set(MEMORY, used)
+            self._counts.set(MEMORY, used)
             await asyncio.sleep(_MEMORY_SECONDS)
 
     def _fail(self, key: VersionKey, error: TritonLoadError, *, crashed_triton: bool = False) -> None:
@@ -214,7 +225,7 @@ class Reconciler:
         self._update(key, failure=Failure(record.loading, attempts, time.monotonic() + pause, crashed_triton))
         self._rest(key)
         self._private.prune(key, keep=(*record.loaded, *record.loading))
-        self._incidents.count(FAILED_UPDATES, record.loading[0].service)
+        self._counts.count(FAILED_UPDATES, record.loading[0].service)
         stays = ", so its service stays as it was" if any(m.key.service == key.service for m in self.loaded()) else ""
         again = f"; trying again in {pause:.0f} s" if retries else ""
         _log.error("%s did not load%s: %s%s", error.model, stays, error, again)

@@ -6,6 +6,7 @@ copy, Triton never sees a half-written model, and can reload the old version for
 
 import contextlib
 import functools
+import logging
 import math
 import os
 import re
@@ -19,7 +20,8 @@ from typing import Any, NamedTuple
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from model_repository_tools.repository.writer import RECORD
+from model_repository_tools.repository.writer import RECORD, is_being_written
+from tritongate.supervisor.process import children
 from tritongate.supervisor.process.file_changes import Snapshot, snapshot
 from tritongate.supervisor.triton.installation import find_native_backends
 from tritongate_core.contract import parameters as keys
@@ -27,6 +29,7 @@ from tritongate_core.errors import UserError
 from tritongate_core.files import copy_file, link_file
 from tritongate_core.manifest import Manifest, ManifestError
 
+_log = logging.getLogger(__name__)
 _CONFIG = "config.pbtxt"
 _BUILT_NAME = re.compile(r"([\w-]+\.)([0-9]+)(\..+)?", re.ASCII)  # A packed model is named without a signature.
 _SHELL_SAFE_NAME = re.compile(r"[\w@%+=:,.-]+")
@@ -99,6 +102,12 @@ class ModelFolder:
         was_built = any(file.path.endswith(RECORD) for file in self.files - earlier.files)
         is_same_model = self.manifest.build == earlier.manifest.build != ""
         return was_built and is_same_model and self.config.max_batch_size == earlier.config.max_batch_size
+
+
+def wait_for_build(repository: Path) -> None:
+    if is_being_written(repository):
+        _log.info("Waiting for the build of %s to end", repository)
+        children.wait_until(lambda: not is_being_written(repository))
 
 
 def read_models(repository: Path) -> list[ModelFolder]:

@@ -10,7 +10,7 @@ wanted, a rollback is one that no longer is, a canary is two that are wanted at 
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tritongate.supervisor.triton.repository import ModelFolder, VersionKey
@@ -75,6 +75,14 @@ class Wanted:
     versions: Mapping[VersionKey, Models] = field(default_factory=dict)
     successors: frozenset[str] = frozenset()
     """Services that were added as others were removed. The removed ones serve until these do, as in a rename."""
+
+    def replaced_by(self, models: Iterable[ModelFolder], actual: Actual) -> "Wanted":
+        versions: dict[VersionKey, Models] = {}
+        for model in sorted(models, key=lambda model: model.name):
+            versions[model.key] = (*versions.get(model.key, ()), model)
+        before, after = ({key.service for key in keys} for keys in (self.versions, versions))
+        is_one_leaving = any(record.loaded and key.service not in after for key, record in actual.items())
+        return Wanted(versions, frozenset(after & (self.successors | (after - before)) if is_one_leaving else ()))
 
 
 def next_action(key: VersionKey, wanted: Wanted, actual: Actual, now: float) -> Action:
