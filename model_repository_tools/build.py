@@ -1,24 +1,32 @@
-"""The steps of a service's build, in order: fetch its versions, build each, check the newest, commit."""
+"""The steps of a service's build, in order: fetch its versions, build each, check the newest, commit.
+
+To build a version that has changed: copy its source, open it, plan its models, and write them to a staging folder.
+"""
 
 import contextlib
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from model_repository_tools.formats.child import FrameworkProcess
-from model_repository_tools.planning.plan import check_named_signatures
+from model_repository_tools.formats.export import export_files, open_export
+from model_repository_tools.planning.analysis import read_sample_file
+from model_repository_tools.planning.plan import check_named_signatures, plan_version
 from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.release_check.check import ReleaseCheck
 from model_repository_tools.release_check.gate import ReleaseGate
-from model_repository_tools.repository.source_copy import SourceInFluxError
-from model_repository_tools.repository.versions import BuiltVersion, default_version
-from model_repository_tools.repository.writer import RepositoryWriter, open_repository
+from model_repository_tools.release_check.replay import gives_nan
+from model_repository_tools.repository.fingerprint import fingerprint_version, version_settings
+from model_repository_tools.repository.model_folder import write_model
+from model_repository_tools.repository.source_copy import SourceInFluxError, VersionSource, copied, with_private_modes
+from model_repository_tools.repository.writer import BuiltVersion, RepositoryWriter, default_version, open_repository
+from model_repository_tools.servable_build.contents import find_files
+from model_repository_tools.servable_build.version import build_servable
 from model_repository_tools.sources import locations
 from model_repository_tools.sources.exports import Export, fetch_source
 from model_repository_tools.sources.service import ServiceConfig
-from model_repository_tools.version_build import BuildCache, VersionBuilder
 from tritongate_core.errors import NoVersionYetError, TransientError, UserError
 from tritongate_core.processes import cuda_environment
 
@@ -52,6 +60,23 @@ class BuildError(UserError):
         """The exports that could not be built, by version. Empty if the fault is not a version's."""
 
 
+class BuildCache:
+    """What a caller remembers of a service, beyond the repository. This one remembers nothing."""
+
+    downloads: Path | None = None
+    """A folder that keeps the service's downloads from one build to the next."""
+
+    def export_files(self, child: FrameworkProcess, export: Export) -> dict[str, Path]:
+        return export_files(child, export.format, export.path)
+
+    def restore(self, fingerprint: str) -> None:
+        """Put the models with this fingerprint back into the repository, if they were kept."""
+
+    def recent_requests(self) -> list[Path]:
+        """Recordings of real requests to the service, for the release check."""
+        return []
+
+
 def build(services: Sequence[ServiceConfig], repository: Path, size_limit: int) -> Iterator[BuiltService | BuildError]:
     """Yield each service's outcome as soon as it is known."""
     with open_repository(repository) as writer, FrameworkProcess(cuda_environment()) as child:
@@ -74,6 +99,8 @@ class ServiceBuild:
     child: FrameworkProcess
     size_limit: int
     cache: BuildCache
+    _built: dict[int, BuiltVersion] = field(default_factory=dict, init=False)
+    """Each version is staged at most once."""
 
     def run(self, oldest: int = 0) -> BuiltService | BuildError:
         """Change nothing if the newest version would be older than `oldest`."""
@@ -93,12 +120,12 @@ class ServiceBuild:
     def _run(self, scratch: Path, oldest: int) -> BuiltService:
         service, stored = self.service, self.writer.stored(self.service.name)
         gate = ReleaseGate(service, self.writer.repository, stored)
-        builder = VersionBuilder(service, self.writer, self.child, self.size_limit, self.cache)
+        self.writer.stage()
 
         def build_previous(newest: BuiltVersion) -> BuiltVersion | None:
             with contextlib.suppress(UserError):
                 exports, sample_file, _ = self._fetch(scratch, [newest.number])
-                return builder.build(exports[-1], sample_file, gate) if exports else None
+                return self._build_version(exports[-1], sample_file, gate) if exports else None
             return None
 
         while True:  # Each turn but the last holds a version, and the next one chooses among the others.
@@ -108,7 +135,7 @@ class ServiceBuild:
                 return self._commit(stored, gate, [_KEPT_AS_BUILT])
             if not exports or exports[-1].version < oldest:
                 raise NoVersionYetError("it has no other version to serve")
-            versions = self._build_all(builder, exports, sample_file, gate)
+            versions = self._build_all(exports, sample_file, gate)
             if gate.shares_held_code(default_version(versions)):
                 return self._commit(stored, gate, [_KEPT_AS_BUILT])
             check = ReleaseCheck(service, self.child, sample_file, self.cache.recent_requests())
@@ -126,13 +153,11 @@ class ServiceBuild:
                 raise
             return [], None, []
 
-    def _build_all(
-        self, builder: VersionBuilder, exports: Sequence[Export], sample_file: Path | None, gate: ReleaseGate
-    ) -> list[BuiltVersion]:
+    def _build_all(self, exports: Sequence[Export], sample_file: Path | None, gate: ReleaseGate) -> list[BuiltVersion]:
         versions, errors = [], {}
         for export in exports:
             try:
-                versions.append(builder.build(export, sample_file, gate))
+                versions.append(self._build_version(export, sample_file, gate))
             except UserError as error:
                 errors[export] = error
         if errors:
@@ -141,14 +166,65 @@ class ServiceBuild:
             raise BuildError(f"{self._title}: " + "\n  ".join(texts), list(errors.values()), failed)
         return list(filter(None, versions))
 
+    def _build_version(self, export: Export, sample_file: Path | None, gate: ReleaseGate) -> BuiltVersion | None:
+        """None if the version was held before, and still is."""
+        if export.version not in self._built:
+            source = VersionSource(export, self._list_files(export), sample_file)
+            source = with_private_modes(source, self.service, self.writer.repository)
+            fingerprint = fingerprint_version(self.service, source)
+            if gate.still_holds(export.version, fingerprint.export):
+                return None
+            self.cache.restore(str(fingerprint))
+            unchanged = self.writer.unchanged(self.service.name, str(fingerprint))
+            self._built[export.version] = unchanged or self._stage(source)
+        return self._built[export.version]
+
+    def _list_files(self, export: Export) -> Mapping[str, Path]:
+        if export.is_servable:
+            return find_files(export, self.size_limit)
+        return self.cache.export_files(self.child, export)
+
+    def _stage(self, source: VersionSource) -> BuiltVersion:
+        export, child, staging = source.export, self.child, self.writer.staging
+
+        def list_again() -> Mapping[str, Path]:
+            """Only a folder can gain a file unnoticed: a model's file changes if it names another."""
+            return self._list_files(export) if export.is_servable or export.path.is_dir() else source.files
+
+        # Files are hard-linked from these folders into the staged models.
+        with (
+            tempfile.TemporaryDirectory(prefix=".scratch", dir=staging) as folder,
+            tempfile.TemporaryDirectory(prefix=".scratch", dir=staging) as scratch,
+            copied(source, list_again, Path(folder)) as copy,
+        ):
+            fingerprint = fingerprint_version(self.service, copy)
+            settings, build_id, nan = version_settings(self.service, copy.export), fingerprint.model[:16], False
+            with child.isolated_if_needed(settings, copy.files.values()):
+                if export.is_servable:
+                    reports = build_servable(child, settings, export, copy.files, build_id, Path(scratch), staging)
+                else:
+                    reports, nan = child.call(_build_export, settings, copy, build_id, Path(scratch), staging)
+        return BuiltVersion(str(fingerprint), reports, staging, is_staged=True, gives_nan=nan)
+
     def _commit(self, versions: Sequence[BuiltVersion], gate: ReleaseGate, warnings: Sequence[str]) -> BuiltService:
         service, versions = self.service, sorted(versions, key=lambda version: version.number)
         reports = [report for version in versions for report in version.reports]
         check_named_signatures(service, reports)
-        staged = [(one.fingerprint, report) for one in versions if one.is_staged for report in one.reports]
-        kept = [report for one in versions if not one.is_staged for report in one.reports]
-        removed = self.writer.commit(service.name, staged, kept)
+        removed = self.writer.commit(service.name, versions)
         gate.save(versions)
         notes = [*service.notes, *(f"removed {name}, which these settings no longer ask for" for name in removed)]
-        changed = bool(staged or removed)
+        changed = bool(removed) or any(version.is_staged for version in versions)
         return BuiltService(service, reports, changed, notes, [*warnings, *gate.warnings], sorted(gate.held))
+
+
+def _build_export(
+    service: ServiceConfig, source: VersionSource, build_id: str, scratch: Path, staging: Path
+) -> tuple[list[ModelReport], bool]:
+    """Runs in the child process, because it loads the model. Also returns whether the user's requests give NaN."""
+    export = source.export
+    opened = open_export(export.format, export.path, service, scratch)
+    samples = read_sample_file(service, opened, source.sample_file)
+    plans = plan_version(service, export.version, opened, samples, build_id)
+    for plan in plans:
+        write_model(plan, staging, samples.path)
+    return [plan.report for plan in plans], gives_nan(opened.signatures, samples.requests)

@@ -95,12 +95,14 @@ def open_export(format_name: str, path: Path, service: ServiceConfig, scratch: P
 
 def export_files(child: FrameworkProcess, format_name: str, path: Path) -> dict[str, Path]:
     """All of an export's files, by their paths relative to it."""
-    files = list_files(path) if path.is_dir() else [path, *child.call(_data_files, format_name, path)]
+    others = [] if path.is_dir() else child.call(data_files, format_name, path)
+    files = [*list_files(path), *filter(Path.is_file, others)]
     return {os.path.relpath(file, path): file for file in files}
 
 
-def _data_files(format_name: str, path: Path) -> list[Path]:
-    return [file for file in _format_module(format_name).data_files(path) if file.is_file()]
+def data_files(format_name: str, path: Path) -> list[Path]:
+    """The other files that an export's one file names, even if they are missing. Only the child calls this."""
+    return list(_format_module(format_name).data_files(path))
 
 
 def _format_module(format_name: str) -> Any:

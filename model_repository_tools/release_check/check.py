@@ -7,14 +7,14 @@ or infinity where that one does not. Other differences are what a new model is f
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.release_check import interface
 from model_repository_tools.release_check.replay import Outcomes, read_warmups, replay
-from model_repository_tools.repository.versions import BuiltVersion
+from model_repository_tools.repository.writer import BuiltVersion
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate_core.errors import TransientError, UserError, quote, shorten
 from tritongate_core.files import list_files
@@ -53,16 +53,15 @@ class ReleaseCheck:
                 requests += read_warmups(folder)
         return self._compare_answers(current, new, requests, refusals_count=is_next)
 
-    def gives_nan(self, new: BuiltVersion) -> bool:
-        """On the user's own requests. A build has tried an export on them, but runs no stage of a servable."""
-        if not (new.is_servable and self.service.policy.idempotent):
-            return new.gives_nan
-        outcomes, _ = self._replay(new, self._read_own(new))
-        return any(oddity == "NaN" for outcome in outcomes.values() for _, oddity in outcome.oddities)
-
-    def compare_unknown(self, previous: BuiltVersion, new: BuiltVersion) -> Objection | None:
+    def compare_unknown(self, new: BuiltVersion, build_previous: Callable[[], BuiltVersion | None]) -> Objection | None:
         """With no record of what was live, only NaN on the user's own requests speaks against the newest version."""
-        return self._compare_answers(previous, new, self._read_own(new), refusals_count=False)
+        gives_nan = new.gives_nan  # A build has tried an export on those requests, but runs no stage of a servable.
+        if new.is_servable and self.service.policy.idempotent:
+            outcomes, _ = self._replay(new, self._read_own(new))
+            gives_nan = any(oddity == "NaN" for outcome in outcomes.values() for _, oddity in outcome.oddities)
+        if gives_nan and (previous := build_previous()):
+            return self._compare_answers(previous, new, self._read_own(new), refusals_count=False)
+        return None
 
     def _compare_answers(
         self, current: BuiltVersion, new: BuiltVersion, requests: Sequence[Sample], *, refusals_count: bool
@@ -85,30 +84,14 @@ class ReleaseCheck:
         if not requests:
             return {}, ""
         try:
-            with self._prepared(version) as (child, folders):
-                return child.call(replay, folders, requests), ""
+            if version.is_servable:
+                return _replay_servable(version, requests), ""
+            with self.child.isolated_if_needed(self.service, [f for one in version.folders for f in list_files(one)]):
+                return self.child.call(replay, version.folders, requests), ""
         except TransientError:
             raise
         except UserError as error:
             return {}, str(error)
-
-    @contextlib.contextmanager
-    def _prepared(self, version: BuiltVersion) -> Iterator[tuple[FrameworkProcess, Sequence[Path]]]:
-        if not version.is_servable:
-            with self.child.isolated_if_needed(self.service, [f for one in version.folders for f in list_files(one)]):
-                yield self.child, version.folders
-            return
-        # The user's code gets a process of its own, and a copy of its folder, since it may change either.
-        used = (one for one in FORMATS if any((folder / "1" / one.filename).exists() for folder in version.folders))
-        environment = {name: value for one in used for name, value in one.environment}
-        with tempfile.TemporaryDirectory(prefix="tritongate-") as scratch, FrameworkProcess(environment) as child:
-            yield (
-                child,
-                [
-                    shutil.copytree(folder, Path(scratch, folder.name)) if manifest.methods else folder
-                    for folder, manifest in zip(version.folders, version.manifests, strict=True)
-                ],
-            )
 
     def _read_own(self, *versions: BuiltVersion) -> list[Sample]:
         """The user's warm-up file, and TensorFlow Serving's inside these versions."""
@@ -121,3 +104,15 @@ class ReleaseCheck:
             with contextlib.suppress(UserError):  # The build has reported a warm-up file that it cannot read.
                 requests += read_warmup(file, self.service.policy, inputs, self.service.name)
         return requests
+
+
+def _replay_servable(version: BuiltVersion, requests: Sequence[Sample]) -> Outcomes:
+    """The user's code gets a process of its own, and a copy of its folder, since it may change either."""
+    used = (one for one in FORMATS if any((folder / "1" / one.filename).exists() for folder in version.folders))
+    environment = {name: value for one in used for name, value in one.environment}
+    with tempfile.TemporaryDirectory(prefix="tritongate-") as scratch, FrameworkProcess(environment) as child:
+        folders = [
+            shutil.copytree(folder, Path(scratch, folder.name)) if manifest.methods else folder
+            for folder, manifest in zip(version.folders, version.manifests, strict=True)
+        ]
+        return child.call(replay, folders, requests)

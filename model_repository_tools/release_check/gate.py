@@ -5,7 +5,7 @@ from pathlib import Path
 
 from model_repository_tools.release_check.check import Objection, ReleaseCheck
 from model_repository_tools.release_check.holds import Hold, read_holds, save_holds
-from model_repository_tools.repository.versions import BuiltVersion, default_version
+from model_repository_tools.repository.writer import BuiltVersion, default_version
 from model_repository_tools.sources.service import ServiceConfig
 
 _BuildPrevious = Callable[[BuiltVersion], BuiltVersion | None]
@@ -64,9 +64,8 @@ class ReleaseGate:
     def save(self, served: Sequence[BuiltVersion]) -> None:
         """A hold outlasts later versions, or a rollback would release it. A release by hand ends all earlier holds."""
         newest = max(version.number for version in served)
-        released = {(one.number, one.export_hash) for one in served} & {
-            (one.version, one.export) for one in self._earlier
-        }
+        exports = {(version.number, version.export_hash) for version in served}
+        released = any((hold.version, hold.export) in exports for hold in self._earlier)
         passed = [hold for hold in self._earlier if hold.version < newest and hold.version not in self.held]
         save_holds(self._repository, self._service.name, [*(() if released else passed), *self.held.values()])
 
@@ -75,8 +74,7 @@ class ReleaseGate:
 
     def _object(self, new: BuiltVersion, check: ReleaseCheck, build_previous: _BuildPrevious) -> Objection | None:
         if self.live is None:
-            previous = build_previous(new) if check.gives_nan(new) else None
-            return check.compare_unknown(previous, new) if previous else None
+            return check.compare_unknown(new, lambda: build_previous(new))
         has_same_files = (new.number, new.export_hash) == (self.live.number, self.live.export_hash)
         # A rollback to a kept build is not delayed, since that build has served before.
         was_kept = not new.is_staged and all(one.fingerprint != new.fingerprint for one in self._stored)

@@ -11,7 +11,6 @@ import fcntl
 import json
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,16 +18,55 @@ from pathlib import Path
 
 from model_repository_tools.planning.report import ModelReport
 from model_repository_tools.repository.foreign_files import is_loaded, presumed_files, save_foreign_files
-from model_repository_tools.repository.versions import BuiltVersion
 from tritongate_core.errors import UserError
 from tritongate_core.files import STAGING_SUFFIX, digest_files, list_files
-from tritongate_core.manifest import ManifestError, model_prefix
+from tritongate_core.manifest import Manifest, ManifestError, model_prefix
 
 RECORD = "tritongate.json"
 _FORMAT = 1
 _NO_HEIR = ".tritongate-saved"
 """Takes the foreign files of a service that is removed. Only `serve` removes one, and it loads no hidden folder."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class BuiltVersion:
+    """One version of a service as it was built, whether it is staged or in the repository."""
+
+    fingerprint: str
+    reports: Sequence[ModelReport]
+    parent: Path
+    """The folder that holds its models."""
+    is_staged: bool = False
+    gives_nan: bool = False
+    """Whether the build saw NaN in its answers to the user's own requests."""
+
+    @property
+    def number(self) -> int:
+        return self.manifests[0].version
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [report.manifest for report in self.reports]
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.parent / report.name for report in self.reports]
+
+    @property
+    def export_hash(self) -> str:
+        """The first part of the fingerprint."""
+        return self.fingerprint.partition("-")[0]
+
+    @property
+    def is_servable(self) -> bool:
+        return any(manifest.methods for manifest in self.manifests)
+
+
+def default_version(versions: Sequence[BuiltVersion]) -> BuiltVersion | None:
+    """The one that takes the calls that name no version."""
+    eligible = (version for version in versions if not version.manifests[0].policy.only_by_name)
+    return max(eligible, key=lambda version: version.number, default=None)
 
 
 @dataclass(frozen=True)
@@ -40,23 +78,17 @@ class _BuildRecord:
     """Those that the build wrote."""
 
 
+@dataclass
 class RepositoryWriter:
-    def __init__(self, repository: Path, staging: Path) -> None:
-        self.repository = repository
-        self._staging = staging
+    repository: Path
+    staging: Path
 
     def stage(self) -> Path:
         """An empty folder, on the repository's file system, to write one service's models into."""
         self.clean()
-        self._staging = _staging_folder(self.repository)
-        self._staging.mkdir()
-        return self._staging
-
-    @contextlib.contextmanager
-    def scratch_folder(self) -> Iterator[Path]:
-        """A temporary folder from which files can be hard-linked into staged models."""
-        with tempfile.TemporaryDirectory(prefix=".scratch", dir=self._staging) as scratch:
-            yield Path(scratch)
+        self.staging = _staging_folder(self.repository)
+        self.staging.mkdir()
+        return self.staging
 
     def stored(self, service: str) -> list[BuiltVersion]:
         """The service's versions that have all their models, oldest first."""
@@ -76,16 +108,16 @@ class RepositoryWriter:
                 return version
         return None
 
-    def commit(self, service: str, built: Sequence[tuple[str, ModelReport]], kept: Sequence[ModelReport]) -> list[str]:
-        """Move the staged models, each given with its fingerprint, into the repository. Then remove the service's
-        models that are neither built nor kept, and return their names."""
+    def commit(self, service: str, versions: Sequence[BuiltVersion]) -> list[str]:
+        """Move the staged versions into the repository. Then remove the service's other models, and name them."""
         ours = self._records(service)
+        built = [(one.fingerprint, report) for one in versions if one.is_staged for report in one.reports]
         for fingerprint, report in built:
             if report.name not in ours and os.path.lexists(self.repository / report.name):
                 raise UserError(
                     f"{self.repository / report.name} is in the way, and this release did not build it; move it"
                 )
-            folder = self._staging / report.name
+            folder = self.staging / report.name
             record = {
                 "format": _FORMAT,
                 "fingerprint": fingerprint,
@@ -94,24 +126,23 @@ class RepositoryWriter:
                 **report.as_json(),
             }
             (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
-        heirs = {report.name: self.repository / report.name for report in kept}
-        heirs |= {report.name: self._staging / report.name for _, report in built}
+        heirs = {folder.name: folder for version in versions for folder in version.folders}
         last_heir = heirs[max(heirs)] if heirs else self.repository / _NO_HEIR
         stale = sorted(ours.keys() - heirs.keys())
         for name in stale:
             save_foreign_files(self.repository / name, ours[name].files, last_heir)
-        if self._staging.parent.parent == self.repository:  # It is inside a model, which may be replaced next.
-            self._staging = self._staging.rename(self.repository / STAGING_SUFFIX)
+        if self.staging.parent.parent == self.repository:  # It is inside a model, which may be replaced next.
+            self.staging = self.staging.rename(self.repository / STAGING_SUFFIX)
         # New models first, so that no manifest in the repository names a model that is not there yet.
         for _, report in sorted(built, key=lambda entry: entry[1].name in ours):
-            replace_model(self._staging / report.name, self.repository / report.name)
+            replace_model(self.staging / report.name, self.repository / report.name)
         for name in stale:
-            (self.repository / name).rename(self._staging / name)
+            (self.repository / name).rename(self.staging / name)
         self.clean()
         return stale
 
     def clean(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+        shutil.rmtree(self.staging, ignore_errors=True)
 
     def _records(self, service: str) -> dict[str, _BuildRecord]:
         folders = sorted(self.repository.glob(f"{model_prefix(service)}*"))

@@ -6,12 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from model_repository_tools.build import BuildError, ServiceBuild
+from model_repository_tools.build import BuildCache, BuildError, ServiceBuild
 from model_repository_tools.formats.child import FrameworkProcess
 from model_repository_tools.release_check.holds import FILE, read_holds
 from model_repository_tools.repository.writer import open_repository
 from model_repository_tools.sources.service import ServiceConfig, Target, Versions
-from model_repository_tools.version_build import BuildCache
 from tests.support import models
 from tests.support.servables import call_in_this_process, write_servable
 from tritongate import cli

@@ -15,17 +15,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gateway.server import recent
-from model_repository_tools.build import BuildError, BuiltService, ServiceBuild
+from model_repository_tools.build import BuildCache, BuildError, BuiltService, ServiceBuild
 from model_repository_tools.formats.child import FrameworkProcess
-from model_repository_tools.formats.export import export_files
+from model_repository_tools.formats.export import data_files, export_files
 from model_repository_tools.repository.writer import RECORD, open_repository, replace_model, swap_in
 from model_repository_tools.sources.exports import Export
 from model_repository_tools.sources.service import ServiceConfig
-from model_repository_tools.version_build import BuildCache
 from tritongate.supervisor.fleet.sources import WatchedSource
 from tritongate.supervisor.process.file_changes import snapshot
 from tritongate.supervisor.triton.repository import ModelFolder, read_model, read_models, wait_for_build
-from tritongate_core.errors import UserError, require_extra
+from tritongate_core.errors import UserError
 from tritongate_core.files import link_file
 from tritongate_core.manifest import model_prefix
 from tritongate_core.model_formats import ONNX
@@ -84,7 +83,7 @@ class Builder:
         try:
             with open_repository(self.repository) as writer:
                 writer.stage()
-                writer.commit(service, (), ())
+                writer.commit(service, ())
         except (UserError, OSError) as error:
             _log.warning("%s: its models stay in %s (%s)", service, self.repository, error)
 
@@ -112,7 +111,7 @@ class KeptBuilds(BuildCache):
         if isinstance(entry, list) and entry[:1] == [state]:
             files = [Path(str(name)) for name in entry[1:]]
         else:
-            files = child.call(_list_data_files, export.path)
+            files = child.call(data_files, export.format, export.path)
             known[str(export.version)] = [state, *map(str, files)]
             (self._folder / _DATA_FILES).write_text(json.dumps(known))
         self._on_data_files(export.path, files)
@@ -161,14 +160,6 @@ def _is_built_for_others(repository: Path) -> bool:
 
 def _service_folder(repository: Path, service: str) -> Path:
     return repository / _FOLDER / model_prefix(service).rstrip(".")
-
-
-def _list_data_files(model: Path) -> list[Path]:
-    """Runs in the child process. Unlike a build's list, this one includes the files that are missing."""
-    require_extra(ONNX.extra, ONNX.title, *ONNX.modules)
-    from model_repository_tools.formats.onnx.export import data_files
-
-    return data_files(model)
 
 
 def _fingerprint(model: Path) -> object:
