@@ -23,7 +23,8 @@ depend on the rows. A second run, with more rows, guards against a mistake in a 
 fact says. The result holds for all values and row counts, at the lengths that were traced.
 
 An imported batching setting may settle a doubt about an unknown op, but never a coupling. So that such an op cannot
-hide a coupling behind it, the rows are then followed once more, presuming that the op keeps them apart.
+hide a coupling behind it, the rows are then followed once more, presuming that the op keeps them apart. A graph
+that takes only one number of rows is searched for a coupling with the same presumption.
 """
 
 import graphlib
@@ -88,18 +89,50 @@ def follow_rows(few: Trace, many: Trace, *, trust_unknown_ops: bool = False) -> 
     """The fact about each tensor that the results need. With `trust_unknown_ops`, the facts are no proof."""
 
     def derive_and_check(step: Step) -> list[Fact]:
-        outputs = derive(step)
+        outputs = _derive(step)
         if trust_unknown_ops and (doubt := worst_doubt(outputs[:1])) and not doubt.is_coupling:
-            outputs = _presumed(step, many) or outputs
+            varying = [fact for fact in step.given if not is_fixed(fact)]
+            if all(isinstance(fact, Rows) and fact.size.unit == ROW and fact.content is OWN for fact in varying):
+                outputs = _presumed(step, dict(zip(TRACED_ROWS, (few, many), strict=True)))
         return [
             fact if _grows_as_stated(fact, tensor, few, many) else Doubt(step.op.type, ACROSS_ROWS)
             for tensor, fact in zip(step.op.outputs, outputs, strict=False)
         ]
 
-    return propagate(few, derive_and_check)
+    return _propagate(few, derive_and_check)
 
 
-def propagate(trace: Trace, facts_of: Callable[[Step], list[Fact]]) -> dict[str, Fact]:
+def find_coupling(trace: Trace, rows: int) -> Doubt | None:
+    """Look for a coupling in a graph that takes only this number of rows. Finding none proves nothing.
+
+    Such a graph has that number in its constants, as in a reshape to [4, -1], and the rules reject these. So an op is
+    presumed to keep rows apart unless its rule sees it work across them, with no constant that repeats their number.
+    """
+
+    def derive_or_presume(step: Step) -> list[Fact]:
+        doubt = worst_doubt((outputs := _derive(step))[:1])
+        if not doubt or worst_doubt(step.given) or (doubt.problem == ACROSS_ROWS and not _repeats(step, rows)):
+            return outputs
+        if step.op.feedback:  # A loop might never settle on a presumed fact.
+            return step.for_all_outputs(Doubt(step.op.type, NOT_TRACED))
+        return _presumed(step, {rows: trace})
+
+    facts = _propagate(trace, derive_or_presume)
+    doubts = (fact for result in trace.results if isinstance(fact := facts[result], Doubt))
+    return min((doubt for doubt in doubts if doubt.problem == ACROSS_ROWS), key=str, default=None)
+
+
+def _repeats(step: Step, rows: int) -> bool:
+    """Whether a constant input has an axis as long as the rows, or holds a multiple of their number."""
+    for tensor, fact in zip(step.op.inputs, step.given, strict=True):
+        values = fact.flat if isinstance(fact, Numbers) else ()
+        is_multiple = any(isinstance(value, int) and value > 0 and value % rows == 0 for value in values)
+        if is_fixed(fact) and (is_multiple or rows in (step.shapes.get(tensor) or ())):
+            return True
+    return False
+
+
+def _propagate(trace: Trace, facts_of: Callable[[Step], list[Fact]]) -> dict[str, Fact]:
     """Apply `facts_of` to each op that the results need, until no fact changes."""
     needed, fed = trace.needed(), set(trace.inputs.values())
     ops = _in_order([op for op in trace.ops if needed.intersection(op.outputs) and fed.isdisjoint(op.outputs)])
@@ -134,7 +167,7 @@ def _in_order(ops: Sequence[Op]) -> list[Op]:
     return [ops[place] for place in graphlib.TopologicalSorter(earlier).static_order()]
 
 
-def derive(step: Step) -> list[Fact]:
+def _derive(step: Step) -> list[Fact]:
     """The facts about all of an op's outputs."""
     op = step.op
     conditions = [fact for name in op.conditions if isinstance(fact := step.facts[name], Mark | Doubt | OneRow)]
@@ -164,20 +197,19 @@ def derive(step: Step) -> list[Fact]:
     return [*facts, *step.for_all_outputs(Doubt(op.type, problem) if varying or op.feedback else FIXED)]
 
 
-def _presumed(step: Step, many: Trace) -> list[Fact]:
-    """The facts about an unknown op's outputs if it keeps rows apart. Empty unless it takes and gives plain rows."""
-    varying = [fact for index in range(step.arity) if not is_fixed(fact := step.fact(index))]
-    if not all(isinstance(fact, Rows) and fact.size.unit == ROW and fact.content is OWN for fact in varying):
-        return []
+def _presumed(step: Step, traces: Mapping[int, Trace]) -> list[Fact]:
+    """The facts about an op's outputs if it keeps rows apart. `traces` are by their number of rows.
+
+    The rows are on the axis that has their number in each trace. If several have it, they stay where they were.
+    """
+    input_axis = next((fact.axis for fact in step.given if isinstance(fact, Rows)), 0)
     presumed: list[Fact] = []
     for tensor in step.op.outputs:
-        sizes = list(zip(step.shapes.get(tensor) or (), many.shapes.get(tensor) or (), strict=False))
-        if [pair for pair in sizes if pair[0] != pair[1]] == [TRACED_ROWS]:
-            presumed.append(Rows(sizes.index(TRACED_ROWS), ROW_COUNT))
-        elif tensor in step.shapes:
-            return []
-        else:
-            presumed.append(Doubt(step.op.type, NOT_KNOWN))
+        sizes = list(zip(*(trace.shapes.get(tensor) or () for trace in traces.values()), strict=False))
+        axes = [axis for axis, size in enumerate(sizes) if size == tuple(traces)]
+        axes = [input_axis] if input_axis in axes else axes
+        is_clear = len(axes) == 1 and all(len(set(size)) == 1 for axis, size in enumerate(sizes) if axis not in axes)
+        presumed.append(Rows(axes[0], ROW_COUNT) if is_clear else Doubt(step.op.type, NOT_TRACED))
     return presumed
 
 

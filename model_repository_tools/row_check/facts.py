@@ -250,6 +250,10 @@ class Step:
     def fact(self, index: int) -> Fact:
         return self.facts[self.op.inputs[index]] if self.has(index) else FIXED
 
+    @property
+    def given(self) -> list[Fact]:
+        return [self.fact(index) for index in range(self.arity)]
+
     def shape(self, index: int) -> tuple[int, ...]:
         return self._shape(self.op.inputs[index])
 

@@ -19,7 +19,7 @@ from model_repository_tools.planning.probe import ProbeFailedError, Unrepeatable
 from model_repository_tools.planning.synthesis import find_synthesiser
 from model_repository_tools.planning.trial import Trial, take_rows
 from model_repository_tools.planning.tuning import activation_bytes
-from model_repository_tools.row_check.fixed_batch import find_coupling
+from model_repository_tools.row_check.coupling import find_coupling
 from model_repository_tools.row_check.trace import Trace
 from model_repository_tools.sources.service import Distributed, Mode, ServiceConfig
 from tritongate_core.contract import rows

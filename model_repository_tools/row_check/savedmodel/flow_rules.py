@@ -52,7 +52,7 @@ def _switch(step: Step, *, constant: bool) -> list[Fact]:
 
 
 def merge(step: Step) -> Fact:
-    return _either([fact for index in range(step.arity) if (fact := step.fact(index)) is not DEAD])
+    return _either([fact for fact in step.given if fact is not DEAD])
 
 
 def _either(facts: Sequence[Fact]) -> Fact:
@@ -72,13 +72,12 @@ def _either(facts: Sequence[Fact]) -> Fact:
 
 def _is_over_rows(step: Step) -> bool:
     """A loop's variables and its condition have, after their first input, the limits that its counters stop at."""
-    return step.arity > 1 and all(step.fact(index) == numbers(ROW_COUNT) for index in range(1, step.arity))
+    return set(step.given[1:]) == {numbers(ROW_COUNT)}
 
 
 def _loop_condition(step: Step) -> Fact:
     """Its first input is the condition, unless the limits say all of it."""
-    over_rows = _is_over_rows(step)
-    require(over_rows or all(is_fixed(step.fact(index)) for index in range(step.arity)), _CHOOSES)
+    require(_is_over_rows(step) or all(map(is_fixed, step.given)), _CHOOSES)
     return FIXED
 
 

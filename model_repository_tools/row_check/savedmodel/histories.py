@@ -100,7 +100,7 @@ def follow_places(step: Step, ordinary: Rule) -> Fact | list[Fact]:
     kind, first = step.op.type, step.fact(0)
     shape = step.fact(_SHAPE_INPUT[kind]) if kind in _SHAPE_INPUT else None
     lengths = [size for size in shape.flat if isinstance(size, Longest)] if isinstance(shape, Numbers) else []
-    lengths += [fact.length for index in range(step.arity) if isinstance(fact := step.fact(index), Grid | Places)]
+    lengths += [fact.length for fact in step.given if isinstance(fact, Grid | Places)]
     if not lengths:
         return ordinary(step)
     length = Longest(frozenset().union(*(one.splits for one in lengths)))
@@ -257,7 +257,7 @@ def _lengths_of(reader: Step, index: int) -> str | None:
 
 def _others_are(step: Step, first: int, constants: Sequence[object]) -> bool:
     """Whether the op's inputs, from `first` on, are these constants."""
-    return list(map(step.fact, range(first, step.arity))) == list(map(numbers, constants))
+    return step.given[first:] == list(map(numbers, constants))
 
 
 def _mask_of(step: Step) -> str | None:
