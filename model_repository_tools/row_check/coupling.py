@@ -92,7 +92,9 @@ def follow_rows(few: Trace, many: Trace, *, trust_unknown_ops: bool = False) -> 
         outputs = _derive(step)
         if trust_unknown_ops and (doubt := worst_doubt(outputs[:1])) and not doubt.is_coupling:
             varying = [fact for fact in step.given if not is_fixed(fact)]
-            if all(isinstance(fact, Rows) and fact.size.unit == ROW and fact.content is OWN for fact in varying):
+            if step.op.stateful and not varying:  # No row has a say in it, as in the handle of a custom table.
+                outputs = step.for_all_outputs(FIXED)
+            elif all(isinstance(fact, Rows) and fact.size.unit == ROW and fact.content is OWN for fact in varying):
                 outputs = _presumed(step, dict(zip(TRACED_ROWS, (few, many), strict=True)))
         return [
             fact if _grows_as_stated(fact, tensor, few, many) else Doubt(step.op.type, ACROSS_ROWS)

@@ -196,6 +196,17 @@ def test_an_imported_setting_settles_an_unknown_op_but_no_coupling_near_it(make,
     assert (batching(signature, Mode.ASKED) == "on") == batched
 
 
+@pytest.mark.parametrize("coupled", [False, True])
+def test_unknown_state_such_as_a_custom_table_hides_no_coupling_from_an_imported_setting(coupled):
+    def function(x):
+        y = x + 0 * tf.random.uniform([])
+        return tf.where(tf.equal(y, 777.0), tf.reduce_max(y, 0 if coupled else 1, keepdims=True), y)
+
+    signature = tensorflow_signature({"x": ("float32", (2,))}, function)
+    assert batching(signature).startswith("in doubt")
+    assert (batching(signature, Mode.ASKED) == "on") != coupled
+
+
 def test_a_coupling_is_found_although_no_varied_inputs_can_be_made():
     graph = OnnxGraph()
     only_ones = graph.Gather([[5.0]], graph.Sub(graph.Abs(graph.Sub("x", 1)), graph.Mul(graph.Sub("x", 1), 9)))
