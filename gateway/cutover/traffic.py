@@ -64,6 +64,7 @@ class Cutover:
                 counts.start(declared.FALLBACKS, (name, status))
             for side, result in itertools.product(declared.SIDES, ("ok", "error")):
                 counts.start(declared.CUTOVER, (name, side, result))
+        counts.set(declared.RELAYS_ALL, {(): int(plan.old is not None)})
         counts.set(declared.NEW_PERCENT, {(name,): split.new_percent for name, split in splits.items()})
         canaries = {(name,): split.old_version for name, split in splits.items() if split.old_version is not None}
         counts.set(declared.OLD_VERSION, canaries)

@@ -114,10 +114,6 @@ def read_totals(folder: Path, metrics: Sequence[Metric] = declared.ALL) -> Total
     return totals
 
 
-def read_values(folder: Path, metric: Counter | Gauge) -> dict[Labels, float]:
-    return {labels: value for labels, (value,) in read_totals(folder, [metric])[metric].items()}
-
-
 def zeros(metric: Metric) -> Cells:
     return [0] * (len(metric.buckets) + 2 if isinstance(metric, Histogram) else 1)
 

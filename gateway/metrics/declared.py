@@ -79,6 +79,7 @@ SERVICE_READY = Gauge(
     "1 if the service can answer. With --triton, a service appears once it has been ready.",
     min,
 )
+RELAYS_ALL = Gauge("relays_all", (), "1 if an old server takes every call that we cannot.", min, internal=True)
 WORKERS_STARTED = Counter("workers_started", (), "Workers that have been ready at some time.", internal=True)
 SETTINGS_HELD = Gauge("settings_held", (), "The generation of the oldest settings in use.", min, internal=True)
 

@@ -22,7 +22,7 @@ from gateway.protocols.runner import Runner
 from gateway.server import logs, status
 from gateway.server.admission import Admission
 from gateway.server.pipeline import Pipeline
-from gateway.server.probes import WorkerProbes
+from gateway.server.probes import Probes, ReadinessReport
 from gateway.server.recent import RecentRequests
 from gateway.server.sending import send_reply
 from gateway.server.settings import WorkerSettings
@@ -52,11 +52,11 @@ class App:
         recorder = logs.Recorder(settings) if settings.record else None
         self._files = [*filter(None, [access_log]), *(recorder.files if recorder else ())]
 
-        self._probes = WorkerProbes(catalog, counts, settings.workers)
-        self._status_routes = status.http_routes(self._probes, counts.totals)
+        self._readiness, probes = ReadinessReport(catalog, counts), Probes(folder, settings.workers)
+        self._status_routes = status.http_routes(probes, counts.totals)
         if settings.metrics_path:
             self._status_routes.setdefault(settings.metrics_path, self._status_routes["/metrics"])
-        health = status.GrpcHealthHandler(catalog, self._probes)
+        health = status.GrpcHealthHandler(catalog, probes)
 
         own_routes, runner = {status.GRPC_HEALTH_PATH: health}, Runner(counts)
         router = Router(catalog, own_routes, cors=settings.cors, tensor_content=settings.tensor_content)
@@ -104,7 +104,7 @@ class App:
         self._counts.close()
 
     def _on_catalog_refresh(self) -> None:
-        self._probes.refresh()
+        self._readiness.refresh()
         self._follow_services()
         self._dispatcher.drop_unused_batchers()
 
@@ -116,7 +116,6 @@ class App:
 
     def _apply(self, settings: WorkerSettings) -> None:
         self._settings, self._admission.tokens, plan = settings, settings.token_checker(), settings.cutover
-        self._probes.plan = plan
         self._pipeline.recent.keep_for(settings.release_checked)
         if plan:
             self._cutover.set_plan(plan)
@@ -126,8 +125,9 @@ class App:
     async def _keep_reviewing_cutover(self) -> None:
         while self._settings.cutover:
             await asyncio.sleep(_REVIEW_SECONDS)
-            with contextlib.suppress(OSError):
-                self._review.report(self._admission.tokens)
+            if self._cutover.plan:
+                with contextlib.suppress(OSError):
+                    self._review.report(self._admission.tokens)
 
     async def _keep_reloading_settings(self) -> None:
         """The supervisor rotates tokens, and opens each service at start-up, by saving the settings again."""

@@ -5,44 +5,42 @@ and any process can read their combination. A dead worker's gauges end with it, 
 its replacement listens.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.services import ServiceRef
-from gateway.metrics.counts import Counts, read_totals, read_values
-from gateway.metrics.declared import READY, SERVICE_READY, WORKERS_STARTED
+from gateway.metrics.counts import Counts, read_totals
+from gateway.metrics.declared import NEW_PERCENT, READY, RELAYS_ALL, SERVICE_READY, WORKERS_STARTED
 from tritongate_core.errors import NotReadyError, NotServedError
 
 
-def answers_without_triton(plan: CutoverPlan | None) -> bool:
-    """Whether an old server takes every call that we cannot. A load balancer must then keep the gateway."""
-    return plan is not None and plan.old is not None
+@dataclass(frozen=True)
+class Probes:
+    folder: Path
+    workers: int
+    is_listening: Callable[[], bool] = lambda: True
+
+    def is_ready(self, *, on_our_side: bool = False) -> bool:
+        """While an old server takes every call that we cannot, a load balancer must keep the gateway.
+
+        Only the start waits for the full number of workers. After it, those that are alive are enough.
+        """
+        totals = read_totals(self.folder, [READY, RELAYS_ALL, WORKERS_STARTED])
+        is_ours_ready = totals[READY].get(()) == [1] and totals[WORKERS_STARTED].get((), [0])[0] >= self.workers
+        return self.is_listening() and (is_ours_ready or (totals[RELAYS_ALL].get(()) == [1] and not on_our_side))
+
+    def is_service_ready(self, name: str) -> bool:
+        return self.is_listening() and read_totals(self.folder, [SERVICE_READY])[SERVICE_READY].get((name,)) == [1]
 
 
-def all_workers_ready(folder: Path, workers: int) -> bool:
-    """Only the start waits for the full number of workers. After it, those that are alive are enough."""
-    totals = read_totals(folder, [READY, WORKERS_STARTED])
-    return totals[READY].get(()) == [1] and totals[WORKERS_STARTED].get((), [0])[0] >= workers
+class ReadinessReport:
+    """One worker's."""
 
-
-def any_worker_running(folder: Path) -> bool:
-    return bool(read_values(folder, READY))
-
-
-def read_readiness(folder: Path) -> dict[str, bool]:
-    """Whether each service that a live worker knows is ready on all of them."""
-    return {str(service): bool(ready) for (service,), ready in read_values(folder, SERVICE_READY).items()}
-
-
-class WorkerProbes:
-    """One worker's reports, and its answers to the probes."""
-
-    def __init__(self, catalog: Catalog, counts: Counts, workers: int) -> None:
-        self.plan: CutoverPlan | None = None
+    def __init__(self, catalog: Catalog, counts: Counts) -> None:
         self._catalog = catalog
         self._counts = counts
-        self._workers = workers
         self._known: set[str] = set()
         """Every service that was ever served or expected. The catalog forgets one whose model is away."""
         counts.set(READY, {(): 0})
@@ -50,18 +48,12 @@ class WorkerProbes:
     def refresh(self) -> None:
         """Call this after each refresh of the catalog."""
         catalog, counts = self._catalog, self._counts
-        self._known.update(catalog.services, catalog.starting, self.plan.services if self.plan else ())
+        self._known.update(catalog.services, catalog.starting, (str(listed) for (listed,) in counts.rows[NEW_PERCENT]))
         states = {name: self._state(name) for name in self._known}
         counts.set(SERVICE_READY, {(name,): int(state) for name, state in states.items() if state is not None})
         if catalog.ready:
             counts.rows[WORKERS_STARTED] = {(): [1]}
         counts.set(READY, {(): int(catalog.ready)})
-
-    def is_ready(self) -> bool:
-        return answers_without_triton(self.plan) or all_workers_ready(self._counts.folder, self._workers)
-
-    def is_service_ready(self, name: str) -> bool:
-        return (name,) in self._counts.rows[SERVICE_READY] and read_readiness(self._counts.folder).get(name, False)
 
     def _state(self, name: str) -> bool | None:
         """Whether the service is ready, or None if Triton has no such service."""

@@ -36,7 +36,8 @@ class WorkerSettings:
     triton_tls: bool = False
     triton_ca: str | None = None
     triton_cert: str | None = None
-    triton_key: str | None = None
+    triton_key: str | None = field(default=None, repr=False)
+    """These three are PEM text."""
     max_flight_bytes: int
     max_flight_requests: int
     metrics_path: str | None = None

@@ -1,7 +1,12 @@
 """The routes for probes and scrapers: /healthz, /readyz, /metrics, /statusz, and gRPC's standard health check."""
 
-from collections.abc import Callable
-from typing import Protocol
+import contextlib
+import http.server
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 from urllib.parse import parse_qs
 
 from gateway.dispatch.catalog import Catalog
@@ -12,6 +17,7 @@ from gateway.metrics.counts import Totals
 from gateway.protocols import grpc_framing
 from gateway.protocols.call import Call, ProtocolHandler
 from gateway.protocols.exchange import JSON, TEXT, Reply
+from gateway.server.probes import Probes
 from tritongate_core.errors import CallError, NotReadyError
 from tritongate_core.wire.generated.health_pb2 import HealthRequest, HealthResponse
 from tritongate_core.wire.grpc_frames import parse
@@ -34,12 +40,6 @@ StatusRoute = Callable[[bytes], Reply]
 """It is given the query string."""
 
 
-class Probes(Protocol):
-    def is_ready(self) -> bool: ...
-
-    def is_service_ready(self, name: str) -> bool: ...
-
-
 def http_routes(probes: Probes, read_totals: Callable[[], Totals]) -> dict[str, StatusRoute]:
     def readiness(query: bytes) -> Reply:
         # An empty name is kept: it is probably a template's unset variable, and must not pass for the whole server.
@@ -57,6 +57,43 @@ def http_routes(probes: Probes, read_totals: Callable[[], Totals]) -> dict[str, 
 
 def metrics_route(read_totals: Callable[[], Totals]) -> StatusRoute:
     return lambda _: Reply(200, prometheus.CONTENT_TYPE, prometheus.render(read_totals()))
+
+
+@contextlib.contextmanager
+def serving_plain_port(host: str, port: int, routes: Mapping[str, StatusRoute]) -> Iterator[None]:
+    """For probes and scrapers, which cannot present a client certificate. The supervisor runs it, on threads."""
+    not_found = Reply(404, TEXT, f"this port has only {', '.join(routes)}\n".encode())
+
+    class StatusHandler(http.server.BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            path, _, query = self.path.partition("?")
+            reply = routes.get(path, lambda _: not_found)(query.encode("latin-1"))
+            self.send_response(reply.status)
+            self.send_header("Content-Type", reply.content_type.decode())
+            self.send_header("Content-Length", str(len(reply.body)))
+            self.end_headers()
+            self.wfile.write(reply.body)
+
+        def handle(self) -> None:
+            with contextlib.suppress(OSError):  # The client disconnected.
+                super().handle()
+
+        def log_message(self, *_: Any, **__: Any) -> None:
+            pass
+
+    class StatusServer(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+        request_queue_size = 64
+
+    with StatusServer((host, port), StatusHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
 
 
 class GrpcHealthHandler(ProtocolHandler):

@@ -54,10 +54,10 @@ class WorkerApp:
 
 
 def _credentials(settings: WorkerSettings) -> Any:
-    files = (settings.triton_ca, settings.triton_key, settings.triton_cert)
-    if not settings.triton_tls and not any(files):
+    pems = (settings.triton_ca, settings.triton_key, settings.triton_cert)
+    if not settings.triton_tls and not any(pems):
         return None
-    return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+    return grpc.ssl_channel_credentials(*(pem.encode() if pem else None for pem in pems))
 
 
 def _handle_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

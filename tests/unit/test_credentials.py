@@ -1,15 +1,20 @@
 """Token files and PEM files, as people save them."""
 
 import datetime
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
+from gateway.server import worker
+from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
 from tests.support.settings import worker_settings
-from tritongate.commands import console
+from tritongate import cli
+from tritongate.commands import console, options, serve
 from tritongate.supervisor.gateway import certificates
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate_core.errors import UserError
@@ -62,6 +67,25 @@ def test_one_untidy_file_may_hold_both_the_certificate_and_the_key(tmp_path, cap
     both = (b"Bag Attributes: caf\xe9\n" + KEY + CERTIFICATE).replace(b"\n", b"\r\n")
     assert read_identity(tmp_path, both, both) == (CERTIFICATE.decode(), KEY.decode())
     assert not capsys.readouterr().err
+
+
+def test_a_worker_calls_triton_with_the_certificates_that_the_options_name(tmp_path):
+    authority = AUTHORITY.cert_pem.bytes()
+    flags = ["--triton=localhost:1"]
+    for name, pem in {"ca": authority, "cert": CERTIFICATE, "key": KEY}.items():
+        (tmp_path / name).write_text(pem.decode(), encoding="utf-16")
+        flags.append(f"--triton-{name}={tmp_path / name}")
+    given = options.resolve(options.ServeOptions, cli.parse(["serve", *flags]))
+    serve._worker_settings(given, given.triton, [], tmp_path).save(tmp_path)
+    server = grpc.server(ThreadPoolExecutor(1))
+    port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(KEY, CERTIFICATE)], authority, True))
+    server.start()
+    name = [("grpc.ssl_target_name_override", "localhost")]
+    with grpc.secure_channel(f"127.0.0.1:{port}", worker._credentials(WorkerSettings.load(tmp_path)), name) as channel:
+        with pytest.raises(grpc.RpcError) as caught:
+            channel.unary_unary("/no/method")(b"", timeout=30)
+        server.stop(0)
+    assert caught.value.code() is grpc.StatusCode.UNIMPLEMENTED
 
 
 ENCRYPTED = serialization.load_pem_private_key(KEY, None).private_bytes(

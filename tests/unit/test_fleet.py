@@ -151,7 +151,7 @@ class Parts:
 
     def edit(self, *services):
         settings = types.SimpleNamespace(poll=lambda: True, reading=Reading(services, (), (), frozenset(), ()))
-        serve._follow_edits(settings, types.SimpleNamespace(config=self.gateway, warn_if_open=list), self.fleet, self)
+        serve._follow_edits(settings, types.SimpleNamespace(config=self.gateway, host="127.0.0.1"), self.fleet, self)
 
     def want(self, models):
         self.wanted.append([model.name for model in models])

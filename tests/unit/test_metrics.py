@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from gateway.metrics import declared, prometheus, statusz
 from gateway.metrics.counts import Counts
-from gateway.server.probes import WorkerProbes, all_workers_ready, read_readiness
+from gateway.server.probes import Probes, ReadinessReport
 from gateway.server.settings import WorkerSettings
 from gateway.server.status import GRPC_HEALTH_PATH
 from tests.support import eas, offline
@@ -84,7 +84,7 @@ def test_only_the_most_severe_difference_of_any_worker_is_kept(workers, differen
 def test_a_service_is_ready_only_if_it_is_on_every_live_worker(workers, tmp_path):
     workers[0].set(declared.SERVICE_READY, {("a",): 1, ("b",): 1})
     workers[1].set(declared.SERVICE_READY, {("a",): 1, ("b",): 0})
-    assert read_readiness(tmp_path) == {"a": True, "b": False}
+    assert [Probes(tmp_path, 2).is_service_ready(name) for name in "abc"] == [True, False, False]
     workers[1].close()
     assert scrape(workers[0], "service_ready") == {("a",): 1, ("b",): 1}
 
@@ -92,17 +92,17 @@ def test_a_service_is_ready_only_if_it_is_on_every_live_worker(workers, tmp_path
 def test_readiness_waits_for_every_worker_but_survives_the_death_of_one(tmp_path):
     def start_worker(ready):
         counts = Counts(tmp_path)
-        WorkerProbes(SimpleNamespace(services={}, starting=(), ready=ready), counts, 2).refresh()
+        ReadinessReport(SimpleNamespace(services={}, starting=(), ready=ready), counts).refresh()
         return counts
 
     start_worker(ready=True)
-    assert not all_workers_ready(tmp_path, 2)
+    assert not Probes(tmp_path, 2).is_ready()
     second = start_worker(ready=True)
-    assert all_workers_ready(tmp_path, 2)
+    assert Probes(tmp_path, 2).is_ready()
     second.close()
-    assert all_workers_ready(tmp_path, 2)
+    assert Probes(tmp_path, 2).is_ready()
     start_worker(ready=False)
-    assert not all_workers_ready(tmp_path, 2)
+    assert not Probes(tmp_path, 2).is_ready()
 
 
 def test_statusz_sums_up_each_service_in_strict_json(workers):

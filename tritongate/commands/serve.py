@@ -4,19 +4,19 @@ import contextlib
 import ipaddress
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from gateway.metrics.counts import Counts, read_totals
-from gateway.server.probes import answers_without_triton
+from gateway.server import status
 from gateway.server.settings import WorkerSettings
-from gateway.server.status import http_routes
 from model_repository_tools.sources.service import ServiceConfig
 from tritongate.commands import console, services, summary
 from tritongate.commands.options import ServeOptions
 from tritongate.commands.services import WatchedSettings
-from tritongate.supervisor.gateway import status, tokens
+from tritongate.supervisor.gateway import certificates, tokens
 from tritongate.supervisor.gateway.config import TlsFiles, WorkerConfig
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate.supervisor.gateway.workers import LocalGateways, WorkerPool
@@ -29,22 +29,6 @@ if TYPE_CHECKING:
     from tritongate.supervisor.triton.reconciler import Reconciler
 
 _WARN_AFTER_SECONDS = 5
-_WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-@dataclass(frozen=True)
-class _Gateway:
-    workers: WorkerPool
-    check: children.Check
-    config: WorkerConfig
-    host: str
-    url: str
-
-    def warn_if_open(self, names: Sequence[str]) -> None:
-        if not ipaddress.ip_address(self.host).is_loopback and not all(map(self.config.is_protected, names)):
-            console.warn(
-                f"anyone who can reach {self.host} can call the services that have no token; set one with --token"
-            )
 
 
 @console.dropping_unwritable_lines()
@@ -74,17 +58,18 @@ def _serve_remote(options: ServeOptions, settings: WatchedSettings, workspace: c
             if settings.poll() and not settings.reading.errors:
                 gateway.config.set_services(settings.reading.services, settings.reading.tokens)
 
-        gateway.warn_if_open([""])  # Triton may hold any service, so only a token for all of them counts.
+        _warn_if_open(gateway, [""])  # Triton may hold any service, so only a token for all of them counts.
         console.say(f"Serving the models of Triton at {', '.join(options.triton)} on {gateway.url}")
         summary.show_address_patterns(gateway.url)
         if settings.reading.services:
             console.say(f"Of the services in {options.config}, only the tokens are used; the rest takes a build")
-        if not children.wait_until(gateway.workers.ready, _WARN_AFTER_SECONDS, check):
+        is_triton_ready = partial(gateway.probes.is_ready, on_our_side=True)
+        if not children.wait_until(is_triton_ready, _WARN_AFTER_SECONDS, check):
             console.warn(
                 "Triton does not answer, or has no model ready; check that --triton names its gRPC port, "
                 "and that both sides agree on TLS and its certificates"
             )
-            children.wait_until(gateway.workers.ready, check=check)
+            children.wait_until(is_triton_ready, check=check)
             console.say("Triton is ready")
         children.check_forever(check)
 
@@ -106,7 +91,7 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
     # Triton starts after them but must also stop after them, so that they can drain. Hence the outer stack.
     with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{link}"], first, workspace) as gateway:
         config, counts = gateway.config, Counts(workspace.folder, "supervisor")
-        gateway.warn_if_open([one.name for one in first if not one.policy.token_required])
+        _warn_if_open(gateway, [one.name for one in first if not one.policy.token_required])
         own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
         workers = LocalGateways(config, link, setup.grpc_socket)
@@ -127,18 +112,20 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
         if not reconciler.loaded():
             if fleet.expects_a_model():
                 console.say(f"Waiting for a model on {gateway.url}. Ctrl-C stops everything.")
-            elif answers_without_triton(config.settings.cutover):  # Clients may already depend on this gateway.
+            elif (plan := config.settings.cutover) and plan.old:  # Clients may already depend on this gateway.
                 console.error("no service can be served, for the causes above; the old server answers until one can")
             else:
                 raise UserError("no service can be served, for the causes above")
-        children.wait_until(lambda: reconciler.loaded() and gateway.workers.ready(), check=follow_changes)
+        children.wait_until(
+            lambda: reconciler.loaded() and gateway.probes.is_ready(on_our_side=True), check=follow_changes
+        )
         manifests = filter(None, (model.manifest for model in reconciler.loaded()))
         summary.show_addresses(gateway.url, manifests, config.is_protected, mutual_tls=bool(options.tls_client_ca))
         console.say(f"Triton's log is {setup.log or 'this output'}. Ctrl-C stops everything.")
         children.check_forever(follow_changes)
 
 
-def _follow_edits(settings: WatchedSettings, gateway: _Gateway, fleet: "Fleet", reconciler: "Reconciler") -> None:
+def _follow_edits(settings: WatchedSettings, gateway: WorkerPool, fleet: "Fleet", reconciler: "Reconciler") -> None:
     """A live edit, from start to end. Each step is whole in its file; all but the first are in the supervisor."""
     # 1. services.py reads the settings files, once they have changed and settled.
     if not (settings.poll() or fleet.may_retry_edit()):
@@ -159,13 +146,13 @@ def _follow_edits(settings: WatchedSettings, gateway: _Gateway, fleet: "Fleet", 
     # 6. triton/models.py loads all of a version's models, or none.
     reconciler.want(models)
     console.say("Read the settings again")
-    gateway.warn_if_open([one.name for one in edit.services if not one.policy.token_required])
+    _warn_if_open(gateway, [one.name for one in edit.services if not one.policy.token_required])
 
 
 @contextlib.contextmanager
 def _run_gateway(
     options: ServeOptions, tritons: Sequence[str], known: Sequence[ServiceConfig], workspace: children.Workspace
-) -> Iterator[_Gateway]:
+) -> Iterator[WorkerPool]:
     other_ports = (options.status_port, None if options.triton else options.triton_metrics_port)
     host, free = ports.check_free(options.host, [*options.port, *filter(None, other_ports)])
     tls = None
@@ -180,18 +167,20 @@ def _run_gateway(
     )
     starting = [] if options.triton else [service.name for service in known]
     cutover = CutoverFile(Path(options.cutover)) if options.cutover else None
-    config = WorkerConfig(_worker_settings(options, tritons, starting), token_sources, tls, workspace.folder, cutover)
+    settings = _worker_settings(options, tritons, starting, workspace.folder)
+    config = WorkerConfig(settings, token_sources, tls, workspace.folder, cutover)
     workers = WorkerPool(workspace, config, host, free[: len(options.port)])
-    url = f"{'https' if tls else 'http'}://{ports.bracketed(_WILDCARD_TO_LOOPBACK.get(host, host))}:{free[0]}"
+    routes = status.http_routes(workers.probes, partial(read_totals, workspace.folder))
     with contextlib.ExitStack() as stack:
         if options.status_port:
-            routes = http_routes(workers, lambda: read_totals(workspace.folder))
-            stack.enter_context(status.serving(host, options.status_port, routes))
-        with workers.running() as check:
-            yield _Gateway(workers, check, config, host, url)
+            stack.enter_context(status.serving_plain_port(host, options.status_port, routes))
+        stack.enter_context(workers.running())
+        yield workers
 
 
-def _worker_settings(options: ServeOptions, tritons: Sequence[str], starting: list[str]) -> WorkerSettings:
+def _worker_settings(
+    options: ServeOptions, tritons: Sequence[str], starting: list[str], folder: Path
+) -> WorkerSettings:
     """A setting takes the option of its own name, and one that ends in _bytes takes the option that ends in _mb."""
     given = {
         name.replace("_mb", "_bytes"): value << 20 for name, value in vars(options).items() if name.endswith("_mb")
@@ -202,5 +191,15 @@ def _worker_settings(options: ServeOptions, tritons: Sequence[str], starting: li
         "cutover": None,  # The option is only the file's path.
         "token_names_checked": not options.triton,
         "clients_verified": bool(options.tls_client_ca),
+        "triton_ca": options.triton_ca and certificates.read_certificates(options.triton_ca),
     }
+    if options.triton_cert and options.triton_key:
+        identity = certificates.read_identity(options.triton_cert, options.triton_key, folder)
+        given["triton_cert"], given["triton_key"] = identity
     return WorkerSettings(**{one.name: given[one.name] for one in fields(WorkerSettings) if one.name in given})
+
+
+def _warn_if_open(gateway: WorkerPool, names: Sequence[str]) -> None:
+    host = gateway.host
+    if not ipaddress.ip_address(host).is_loopback and not all(map(gateway.config.is_protected, names)):
+        console.warn(f"anyone who can reach {host} can call the services that have no token; set one with --token")

@@ -70,7 +70,6 @@ def _serving_metrics(host: str, port: int | None, folder: Path) -> contextlib.Ab
     if not port:
         return contextlib.nullcontext()
     require_extra("gateway", "--metrics-port", "pyvoy", "prometheus_client")
-    from gateway.server.status import metrics_route
-    from tritongate.supervisor.gateway import status
+    from gateway.server import status
 
-    return status.serving(host, port, {"/metrics": metrics_route(lambda: read_totals(folder))})
+    return status.serving_plain_port(host, port, {"/metrics": status.metrics_route(lambda: read_totals(folder))})

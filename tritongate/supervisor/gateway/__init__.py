@@ -1,1 +1,1 @@
-"""Runs the gateway's workers, with their tokens, certificates and cut-over file, and the status port."""
+"""Runs the gateway's workers, with their tokens, certificates and cut-over file."""

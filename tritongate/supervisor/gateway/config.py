@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.metrics.counts import read_values
+from gateway.metrics.counts import read_totals
 from gateway.metrics.declared import SETTINGS_HELD
 from gateway.server import listener
 from gateway.server.settings import WorkerSettings
@@ -62,7 +62,7 @@ class WorkerConfig:
             self._watched["cut-over settings"] = changes, lambda: self._read_cutover(in_force)
             if in_force.is_behind:
                 self._errors["cut-over settings"] = ""
-        self.settings = self._saved = self._with_services(_copy_triton_certificates(settings, folder))
+        self.settings = self._saved = self._with_services(settings)
         self.settings.save(folder)
         self._save_tls()
 
@@ -120,17 +120,18 @@ class WorkerConfig:
             return self.settings.generation
 
     def workers_hold(self, generation: int) -> bool:
-        return read_values(self.folder, SETTINGS_HELD).get((), -1) >= generation
+        return read_totals(self.folder, [SETTINGS_HELD])[SETTINGS_HELD].get((), [-1]) >= [generation]
 
-    def reload_if_changed(self) -> None:
-        with self._lock:
-            for what, (changes, read) in self._watched.items():
-                if changes.poll():
-                    self._errors[what] = ""
-                # A file that is being written again must settle first.
-                if what in self._errors and not changes.changed_again() and self._attempt(what, read):
-                    _log.info("Read the %s again", what)
-            self._save_settings()
+    def keep_reloading(self, stop: threading.Event) -> None:
+        while not stop.wait(children.CHECK_SECONDS):
+            with self._lock:
+                for what, (changes, read) in self._watched.items():
+                    if changes.poll():
+                        self._errors[what] = ""
+                    # A file that is being written again must settle first.
+                    if what in self._errors and not changes.changed_again() and self._attempt(what, read):
+                        _log.info("Read the %s again", what)
+                self._save_settings()
 
     def _attempt(self, what: str, action: Callable[[], None]) -> bool:
         try:
@@ -170,19 +171,3 @@ class WorkerConfig:
             chain, key = certificates.read_identity(tls.certificate, tls.key, self.folder)
             client_ca = certificates.read_certificates(tls.client_ca) if tls.client_ca else ""
             listener.save_tls(self.folder, chain, key, client_ca)
-
-
-def _copy_triton_certificates(settings: WorkerSettings, folder: Path) -> WorkerSettings:
-    """Point the settings to validated, normalised copies of the PEM files for calling Triton."""
-
-    def save(name: str, text: str) -> str:
-        (folder / name).write_text(text)
-        return str(folder / name)
-
-    ca = certificate = key = None
-    if settings.triton_ca:
-        ca = save("triton-ca.pem", certificates.read_certificates(settings.triton_ca))
-    if settings.triton_cert and settings.triton_key:
-        identity = certificates.read_identity(settings.triton_cert, settings.triton_key, folder)
-        certificate, key = map(save, ("triton-cert.pem", "triton-key.pem"), identity)
-    return dataclasses.replace(settings, triton_ca=ca, triton_cert=certificate, triton_key=key)

@@ -137,16 +137,16 @@ def open_workspace(*, runs_triton: bool = True) -> Iterator[Workspace]:
 
 
 @contextlib.contextmanager
-def in_background(job: Callable[[threading.Event], None]) -> Iterator[Check]:
-    """Run a job in a thread, and yield a check that raises the job's error. On exit, set its event and wait for it.
+def in_background(*jobs: Callable[[threading.Event], None]) -> Iterator[Check]:
+    """Run each job in a thread, and yield a check that raises a job's error. On exit, set their event and wait.
 
     A job must stop its own children before it returns, since the kernel kills them when its thread ends.
     """
     stop = threading.Event()
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(len(jobs)) as pool:
         try:
-            outcome = pool.submit(job, stop)
-            yield lambda: outcome.result() if outcome.done() else None
+            outcomes = [pool.submit(job, stop) for job in jobs]
+            yield lambda: next((outcome.result() for outcome in outcomes if outcome.done()), None)
         finally:
             stop.set()
 
