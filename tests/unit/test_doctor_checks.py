@@ -129,9 +129,9 @@ def test_shared_memory_must_hold_a_full_batch_of_each_instance_and_a_reload(tmp_
     with pytest.raises(UserError, match="holds no model"):
         repository.check_shared_memory(tmp_path)
     write_model(tmp_path / "m.1", count=3)
-    monkeypatch.setattr(repository.folders, "check_shared_memory", lambda: 80 << 20)
+    monkeypatch.setattr(repository.preflight, "check_shared_memory", lambda: 80 << 20)
     assert "need about 80 MB" in repository.check_shared_memory(tmp_path)
-    monkeypatch.setattr(repository.folders, "check_shared_memory", lambda: 64 << 20)
+    monkeypatch.setattr(repository.preflight, "check_shared_memory", lambda: 64 << 20)
     with pytest.raises(UserError, match=r"about 80 MB, and 64 MB are free; .*--shm-size"):
         repository.check_shared_memory(tmp_path)
 

@@ -19,6 +19,7 @@ from tests.support.servables import call_in_this_process, write_servable
 from tests.support.settings import worker_settings
 from tritongate.commands import serve
 from tritongate.commands.services import Reading
+from tritongate.commands.triton import WatchedRepository
 from tritongate.supervisor.fleet import fleet, sources
 from tritongate.supervisor.fleet.builder import Builder
 from tritongate.supervisor.fleet.fleet import Fleet
@@ -27,8 +28,7 @@ from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.gateway.tokens import TokenSources
 from tritongate.supervisor.process import file_changes
 from tritongate.supervisor.triton.reconciler import Reconciler
-from tritongate.supervisor.triton.repository import ModelFolder, VersionKey
-from tritongate.supervisor.triton.watched import WatchedRepository
+from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository, VersionKey
 from tritongate_core.errors import TransientError, UserError
 from tritongate_core.processes import cuda_environment
 
@@ -129,7 +129,7 @@ def test_triton_waits_for_a_copy_into_its_repository_to_end(tmp_path, clock):
         return [key.version for key in reconciler.wanted.versions]
 
     (tmp_path / "repository/m.1").mkdir(parents=True)
-    reconciler = Reconciler(None, None, None)
+    reconciler = Reconciler(PrivateRepository(tmp_path / "models"), None)
     watched = WatchedRepository(tmp_path / "repository", reconciler)
     (tmp_path / "repository/m.2").mkdir()
     with (tmp_path / "repository/m.2/vocabulary").open("w") as file:

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from tritonclient.grpc import model_config_pb2
 
-from gateway.metrics.counts import Counts
 from tritongate.supervisor.process import children
 from tritongate.supervisor.triton import lifecycle, reconciler, server
 from tritongate.supervisor.triton.repository import ModelFolder, PrivateRepository, VersionKey, read_models
@@ -110,7 +109,7 @@ class Bench:
     def __init__(self, folder, caplog):
         self.repository, self.calls, self.kills, self._caplog = folder / "repository", [], 0, caplog
         self.private = PrivateRepository(folder / "models")
-        self.reconciler = reconciler.Reconciler(self.private, self, Counts(folder))
+        self.reconciler = reconciler.Reconciler(self.private, self)
 
     async def load(self, model, urgent=False):
         content = (self.private.path / model.name / "1/model").read_text()
@@ -302,8 +301,11 @@ def test_start_up_gives_up_if_triton_cannot_be_reached(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "running", lambda *_: contextlib.nullcontext(triton))
     monkeypatch.setattr(children.Backoff, "next_delay", lambda _: 0)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    gateways, counts = types.SimpleNamespace(connected=connected), Counts(tmp_path)
-    keeper = reconciler.Reconciler(PrivateRepository(tmp_path / "models"), gateways, counts)
-    with pytest.raises(UserError, match="the proxy exited"), lifecycle.running(None, keeper, counts):
+    gateways, setup = (
+        types.SimpleNamespace(connected=connected),
+        types.SimpleNamespace(workspace=children.Workspace(tmp_path, None, None)),
+    )
+    keeper = reconciler.Reconciler(PrivateRepository(tmp_path / "models"), gateways)
+    with pytest.raises(UserError, match="the proxy exited"), lifecycle.running(setup, keeper):
         pass
     assert len(attempts) == 3

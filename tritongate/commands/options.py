@@ -46,9 +46,7 @@ def _share(text: str) -> float:
 
 
 def _file_or_url(text: str) -> str:
-    if not locations.is_url(text) and not os.path.isfile(text):
-        raise ValueError(f"there is no file {locations.redacted(text)}; check the path")
-    return text
+    return text if locations.is_url(text) else _readable(text)
 
 
 def _readable(text: str) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from gateway.metrics.counts import Counts, read_totals
+from gateway.metrics.counts import read_totals
 from gateway.server import status
 from gateway.server.settings import WorkerSettings
 from model_repository_tools.sources.service import ServiceConfig
@@ -20,7 +20,7 @@ from tritongate.supervisor.gateway import certificates, tokens
 from tritongate.supervisor.gateway.config import TlsFiles, WorkerConfig
 from tritongate.supervisor.gateway.cutover_file import CutoverFile
 from tritongate.supervisor.gateway.workers import LocalGateways, WorkerPool
-from tritongate.supervisor.process import children, ports
+from tritongate.supervisor.process import children, preflight
 from tritongate.supervisor.triton import installation
 from tritongate_core.errors import UserError
 
@@ -90,13 +90,13 @@ def _serve_embedded(options: ServeOptions, settings: WatchedSettings, workspace:
     # The workers start first, so that a taken port fails at once and /healthz answers meanwhile.
     # Triton starts after them but must also stop after them, so that they can drain. Hence the outer stack.
     with contextlib.ExitStack() as outer, _run_gateway(options, [f"unix:{link}"], first, workspace) as gateway:
-        config, counts = gateway.config, Counts(workspace.folder, "supervisor")
+        config = gateway.config
         _warn_if_open(gateway, [one.name for one in first if not one.policy.token_required])
         own_metrics = (gateway.host, options.triton_metrics_port) if options.triton_metrics_port else None
         setup = server.TritonSetup(installed, workspace, options.triton_log_file(workspace.folder), metrics=own_metrics)
         workers = LocalGateways(config, link, setup.grpc_socket)
-        reconciler = Reconciler(PrivateRepository(setup.repository, links_files=True), workers, counts)
-        check_triton = outer.enter_context(lifecycle.running(setup, reconciler, counts))
+        reconciler = Reconciler(PrivateRepository(setup.repository, links_files=True), workers)
+        check_triton = outer.enter_context(lifecycle.running(setup, reconciler))
         builder = Builder(options.repository, workspace.folder, options.max_source_mb << 20, summary.show_decisions)
         outer.callback(builder.release_memory)
         fleet = Fleet(builder, reconciler, config, own_paths)
@@ -154,7 +154,7 @@ def _run_gateway(
     options: ServeOptions, tritons: Sequence[str], known: Sequence[ServiceConfig], workspace: children.Workspace
 ) -> Iterator[WorkerPool]:
     other_ports = (options.status_port, None if options.triton else options.triton_metrics_port)
-    host, free = ports.check_free(options.host, [*options.port, *filter(None, other_ports)])
+    host, free = preflight.check_ports(options.host, [*options.port, *filter(None, other_ports)])
     tls = None
     if options.tls_cert and options.tls_key:
         tls = TlsFiles(options.tls_cert, options.tls_key, options.tls_client_ca)

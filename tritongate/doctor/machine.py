@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tritongate.supervisor.process import folders
+from tritongate.supervisor.process import preflight
 from tritongate_core.errors import UserError
 
 _MIN_CUDA = 12000
@@ -31,13 +31,13 @@ def check_python() -> str:
 
 
 def check_shared_memory() -> str:
-    return f"{folders.check_shared_memory() >> 20} MB free"
+    return f"{preflight.check_shared_memory() >> 20} MB free"
 
 
 def check_temp_folder(*, embedded: bool) -> str:
     """Only the embedded Triton runs a program from there."""
-    folder = folders.check_temp_folder(runs_triton=embedded)
-    folders.check_system_temp()
+    folder = preflight.check_temp_folder(runs_triton=embedded)
+    preflight.check_system_temp()
     return f"{folder}, {shutil.disk_usage(folder).free >> 20} MB free"
 
 

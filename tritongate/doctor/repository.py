@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tritongate.doctor.machine import Gpu
-from tritongate.supervisor.process import folders
+from tritongate.supervisor.process import preflight
 from tritongate.supervisor.triton.repository import ModelFolder, read_models
 from tritongate_core.contract import parameters
 from tritongate_core.errors import UserError
@@ -24,7 +24,7 @@ def check_shared_memory(repository: Path) -> str:
     """Each instance's region grows to fit its largest call and reply. A reload needs the largest one twice more."""
     regions = [(_region_bytes(model), model.min_processes) for model in _read(repository) if model.min_processes]
     needed = sum(size * count for size, count in regions) + 2 * max((size for size, _ in regions), default=0)
-    free = folders.check_shared_memory()
+    free = preflight.check_shared_memory()
     found = f"full batches need about {needed >> 20} MB, and {free >> 20} MB are free"
     if 0 < free < needed:  # A tmpfs without a limit reports no size at all.
         raise UserError(

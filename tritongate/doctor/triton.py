@@ -12,7 +12,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from model_repository_tools.planning.report import ModelReport
-from tritongate.supervisor.process import ports
+from tritongate.supervisor.process import preflight
 from tritongate.supervisor.process.children import Child, Workspace, wait_until
 from tritongate.supervisor.triton import installation
 from tritongate_core.contract.packed import PackedCall
@@ -68,7 +68,7 @@ class Triton:
         self, workspace: Workspace, repository: Path, model: ModelReport, inputs: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """Start Triton on a repository of this one model, call it once, and stop it."""
-        _, (port,) = ports.check_free("127.0.0.1", [0])
+        _, (port,) = preflight.check_ports("127.0.0.1", [0])
         # Triton's Python backend finds its packages through the first Python on PATH.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         command, log = self._command(repository, port), workspace.folder / "triton.log"

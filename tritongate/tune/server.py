@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import psutil
 
-from tritongate.supervisor.process import ports
+from tritongate.supervisor.process import preflight
 from tritongate.supervisor.process.children import Workspace
 from tritongate.tune import report
 from tritongate.tune.load import Load
@@ -42,7 +42,7 @@ class Servers:
     def start(self, settings: Settings) -> Iterator[Server | None]:
         self._say(f"Serving with {report.name_of(settings)}")
         token = secrets.token_hex(16)
-        _, (port,) = ports.check_free("127.0.0.1", [0])
+        _, (port,) = preflight.check_ports("127.0.0.1", [0])
         with contextlib.ExitStack() as stack:
             try:
                 process = stack.enter_context(self._serve(settings, port, token))

@@ -14,7 +14,7 @@ from gateway.server import listener
 from gateway.server.probes import Probes
 from tritongate.supervisor.gateway.config import WorkerConfig
 from tritongate.supervisor.process import children, envoy
-from tritongate.supervisor.process.ports import bracketed
+from tritongate.supervisor.process.preflight import bracketed
 from tritongate_core.errors import UserError
 
 _log = logging.getLogger(__name__)

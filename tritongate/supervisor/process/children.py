@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn
 
-from tritongate.supervisor.process import cleanup, folders, signals
+from tritongate.supervisor.process import cleanup, preflight, signals
 from tritongate_core.errors import UserError
 from tritongate_core.processes import describe_exit, spawn
 
@@ -119,11 +119,11 @@ def _open_log(log: Path) -> IO[bytes]:
 
 @contextlib.contextmanager
 def open_workspace(*, runs_triton: bool = True) -> Iterator[Workspace]:
-    parent = folders.check_temp_folder(runs_triton=runs_triton)
+    parent = preflight.check_temp_folder(runs_triton=runs_triton)
     if runs_triton:
-        folders.check_system_temp()
-        folders.check_shared_memory()
-    shm_prefix = folders.SHARED_MEMORY / f"tritongate_{os.getpid()}_{secrets.token_hex(4)}_"
+        preflight.check_system_temp()
+        preflight.check_shared_memory()
+    shm_prefix = preflight.SHARED_MEMORY / f"tritongate_{os.getpid()}_{secrets.token_hex(4)}_"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tritongate-", dir=parent))
         lock = os.open(folder, os.O_RDONLY)
@@ -162,7 +162,7 @@ class Backoff:
         now = time.monotonic()
         self._failures = self._failures + 1 if now - self._failed_at < _BACKOFF_RESET_SECONDS else 0
         self._failed_at = now
-        return min(2.0 ** min(self._failures, 10) // 2, _MAX_BACKOFF_SECONDS)
+        return min(retry_pause(self._failures), _MAX_BACKOFF_SECONDS) if self._failures else 0
 
 
 def retry_pause(attempts: int) -> float:

@@ -33,13 +33,14 @@ class FixedModels:
         while all(process.check_alive() for process in processes):
             await asyncio.sleep(children.CHECK_SECONDS)
         triton.check()
-        triton.record_leaked_model()
+        triton.leaked_models += 1
         raise UserError("a model's process died or hung")
 
 
 @contextlib.contextmanager
-def running(setup: server.TritonSetup, keeper: Reconciler | FixedModels, counts: Counts) -> Iterator[children.Check]:
-    """Enters once Triton is ready for callers. Only Triton's thread may use `counts`."""
+def running(setup: server.TritonSetup, keeper: Reconciler | FixedModels) -> Iterator[children.Check]:
+    """Enters once Triton is ready for callers."""
+    counts = Counts(setup.workspace.folder, "supervisor")
     counts.count(TRITON_RESTARTS, amount=0)
     # gRPC's fork handlers stall or log errors while its threads are busy. Our children exec at once, and need none.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

@@ -34,7 +34,7 @@ class LoadedModels:
         if sum(process.check_alive() for process in processes) >= max(len(processes), model.min_processes):
             return False
         del self._processes[model.name]
-        self._triton.record_leaked_model()
+        self._triton.leaked_models += 1
         return True
 
     def processes_of(self, model: ModelFolder) -> Sequence[ModelProcess]:

@@ -47,12 +47,12 @@ class Gateways(Protocol):
 class Reconciler:
     _models: LoadedModels
 
-    def __init__(self, private: PrivateRepository, gateways: Gateways, counts: Counts) -> None:
+    def __init__(self, private: PrivateRepository, gateways: Gateways) -> None:
         self.wanted = Wanted()
         self.actual: states.Actual = {}
         self._private = private
         self._gateways = gateways
-        self._counts = counts
+        self._counts = Counts(private.path.parent, "supervisor")
         self._reported = self.wanted
         self._backoffs: dict[VersionKey, children.Backoff] = collections.defaultdict(children.Backoff)
         self._has_started = False

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from model_repository_tools.backends.install import install
 from tritongate.supervisor.process import children
-from tritongate.supervisor.process.ports import bracketed
+from tritongate.supervisor.process.preflight import bracketed
 from tritongate.supervisor.triton.installation import Installation
 from tritongate.supervisor.triton.repository import ModelFolder
 from tritongate_core.errors import UserError
@@ -142,9 +142,6 @@ class TritonProcess:
         self._repository = repository
         self._shm_prefix = shm_prefix
         self._loads = asyncio.Semaphore(_MAX_PARALLEL_LOADS)
-
-    def record_leaked_model(self) -> None:
-        self.leaked_models += 1
 
     def leaked_shared_bytes(self) -> int:
         """The space in /dev/shm that belongs to no living process."""

@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Sequence
 
-from tritongate.supervisor.process.folders import SHARED_MEMORY
+from tritongate.supervisor.process.preflight import SHARED_MEMORY
 from tritongate.supervisor.triton.models import LoadedModels
 from tritongate.supervisor.triton.repository import ModelFolder
 from tritongate.supervisor.triton.server import TritonLoadError, TritonProcess
