@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from tritongate_core.manifest import Policy
 
@@ -66,11 +65,3 @@ class CutoverPlan:
     def digest(self) -> str:
         """It tells the supervisor which plan a worker's report is about."""
         return hashlib.sha256(repr(self).encode()).hexdigest()
-
-    @staticmethod
-    def from_json(value: Mapping[str, Any]) -> "CutoverPlan":
-        def server(section: Mapping[str, Any]) -> OldServer | None:
-            return OldServer(**section["old"]) if section["old"] else None
-
-        services = {name: Split(**{**one, "old": server(one)}) for name, one in value["services"].items()}
-        return CutoverPlan(server(value), services)

@@ -1,9 +1,9 @@
 """What the supervisor tells a gateway worker."""
 
-import dataclasses
-import json
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.admission import TokenChecker, TokenDoubts
@@ -60,12 +60,10 @@ class WorkerSettings:
 
     def save(self, folder: Path) -> None:
         draft = folder / "settings.unsaved"  # A worker may read at any moment.
-        with open(draft, "w", opener=private_opener) as file:
-            json.dump(dataclasses.asdict(self), file)
-        draft.replace(folder / "settings.json")
+        with open(draft, "wb", opener=private_opener) as file:
+            pickle.dump(self, file)
+        draft.replace(folder / "settings")
 
     @staticmethod
     def load(folder: Path) -> "WorkerSettings":
-        saved = json.loads((folder / "settings.json").read_text())
-        saved["token_doubts"] = TokenDoubts(**saved["token_doubts"])
-        return WorkerSettings(**{**saved, "cutover": saved["cutover"] and CutoverPlan.from_json(saved["cutover"])})
+        return cast(WorkerSettings, pickle.loads((folder / "settings").read_bytes()))
