@@ -34,7 +34,9 @@ class Gateway:
             raise errors[0]
         self.policies = held or {one.name: one.policy for one in found if one.location}
         files = ["tokens"] * bool(lines)
-        self.sources = TokenSources([], found, files, all_known=not held, on_loopback=on_loopback)
+        self.sources = TokenSources(
+            [], found, files, all_known=not held, on_loopback=on_loopback, yaml_files=[Path("fleet.yaml")]
+        )
         self.settings = worker_settings()
         self.reload()
 
@@ -198,6 +200,11 @@ def test_a_service_that_left_the_token_file_but_not_triton_stays_closed_until_it
 
 def test_a_yaml_of_tokens_alone_leaves_tritons_other_services_open():
     assert Gateway("services: [{name: ranker, token: t}]", held=HELD).opened_by() == {"recall"}
+
+
+def test_a_token_that_left_a_yaml_of_tokens_alone_opens_nothing_at_a_restart():
+    Gateway("services: [{name: ranker, token: t}]", held=HELD)
+    assert Gateway("services: []", held=HELD).opened_by() == {"recall"}
 
 
 def test_the_token_of_a_removed_service_closes_no_other():

@@ -164,6 +164,7 @@ def _run_gateway(
         options.token_file,
         all_known=not options.triton,
         on_loopback=ipaddress.ip_address(host).is_loopback,
+        yaml_files=options.yaml_files,
     )
     starting = [] if options.triton else [service.name for service in known]
     cutover = CutoverFile(Path(options.cutover)) if options.cutover else None

@@ -44,6 +44,7 @@ class TokenSources:
         *,
         all_known: bool = False,
         on_loopback: bool = True,
+        yaml_files: Collection[Path] = (),
     ) -> None:
         """`all_known` says that there are no services but these, which is not so in front of a remote Triton."""
         self.given = given
@@ -54,16 +55,18 @@ class TokenSources:
         self._names_seen: set[str] = set()
         """Of past services too, case-folded. The token of a service that was removed is no slip."""
         self._warnings: set[str] = set()
+        self._kept = [
+            KeptFile(file, "guarded") for file in (*self.files, *yaml_files) if not all_known and file.is_file()
+        ]
+        """A separate Triton may still hold a service when the gateway restarts without that service's token."""
+        paths = filter(None, (kept.find() for kept in self._kept))
+        self._once_guarded = {name for path in paths for name in read_text(path).splitlines()[1:]}
         self.read_files()
 
     def read_files(self) -> None:
         """If this raises, the lines that were read before stay in use."""
         names = [*self.services, *filter(None, (one.policy.group for one in self.services.values()))]
-        by_file = {file: list(_read_file(file, names)) for file in self.files}
-        self._from_files = [entry for entries in by_file.values() for entry in entries]
-        # A separate Triton may still hold a service when the gateway restarts without that service's line.
-        remembered = (_remember_names(file, entries) for file, entries in by_file.items() if not self._all_known)
-        self._once_guarded = set[str]().union(*remembered)
+        self._from_files = [entry for file in self.files for entry in _read_file(file, names)]
 
     def has_token_for(self, service: str) -> bool:
         names = (entry.name or service for entry in self._entries(self.given))
@@ -78,6 +81,7 @@ class TokenSources:
         """Return the settings with the current tokens. A service that `settings` protects stays protected."""
         entries = [_Entry(one.name, token, "the YAML") for one in self.services.values() for token in one.tokens]
         entries += self._entries(self.given)
+        self._remember_guarded({entry.name.casefold() for entry in entries if entry.name})
         with_source = [name for name, one in self.services.items() if one.location]
         self._names_seen.update(map(str.casefold, with_source))
         unmatched = [entry for entry in entries if entry.name and entry.name.casefold() not in self._names_seen]
@@ -107,6 +111,12 @@ class TokenSources:
                 _log.warning("%s", warning)
         self._warnings = set(warnings)
         return settings
+
+    def _remember_guarded(self, names: set[str]) -> None:
+        if self._kept and not names <= self._once_guarded:
+            self._once_guarded |= names
+            for kept in self._kept:
+                kept.replace("\n".join([_NAMES_HEADING, *sorted(self._once_guarded)]).encode(errors="replace"))
 
     def _replace_removed_tokens(
         self, before: WorkerSettings, found: dict[str | None, list[str]], declared_open: Collection[str]
@@ -160,16 +170,6 @@ def _read_file(file: Path, services: Collection[str]) -> Iterator[_Entry]:
         if problem := token_problem(token, quoted=token != text):
             raise UserError(f"{origin}: {problem}")
         yield _Entry(name and _unquoted(name), token, origin, is_line=True)
-
-
-def _remember_names(file: Path, entries: Sequence[_Entry]) -> set[str]:
-    """Every name that the file has had, also before a restart."""
-    kept = KeptFile(file, "guarded")
-    before = set(read_text(path).splitlines()[1:]) if (path := kept.find()) else set()
-    names = before.union(entry.name.casefold() for entry in entries if entry.name)
-    if names != before:
-        kept.replace("\n".join([_NAMES_HEADING, *sorted(names)]).encode())
-    return names
 
 
 def _unquoted(text: str) -> str:
