@@ -14,7 +14,7 @@ from tritongate_core.manifest import model_prefix
 from tritongate_core.request_files import recording
 
 _SLOTS = 32
-_SECONDS_PER_REQUEST = 2.0
+_RENEWAL_SECONDS = 60
 _MAX_BYTES = 2 << 20
 """Slot N takes a request of up to 1/N of this, so a service's slots hold four times as much at the very most."""
 
@@ -30,7 +30,7 @@ class _Turn:
 
 
 class RecentRequests:
-    """Takes every request until the slots are full, and then one in two seconds. The workers share the slots."""
+    """Takes every request until the slots are full, and then renews them once a minute. The workers share the slots."""
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
@@ -51,9 +51,10 @@ class RecentRequests:
         """`requests` are those of one call."""
         if not requests or (turn := self._turns.get(requests[0].service)) is None:
             return
-        turn.due_at = max(turn.due_at, time.monotonic() - _SLOTS * _SECONDS_PER_REQUEST) + _SECONDS_PER_REQUEST
-        if (size := sum(map(recorded_bytes, requests))) <= _MAX_BYTES:
-            turn.slot = (turn.slot + 1) % min(_SLOTS, _MAX_BYTES // max(size, 1))
+        slots = min(_SLOTS, _MAX_BYTES // max(sum(map(recorded_bytes, requests)), 1))
+        turn.due_at = max(turn.due_at, time.monotonic() - _RENEWAL_SECONDS) + _RENEWAL_SECONDS / max(slots, 1)
+        if slots:
+            turn.slot = (turn.slot + 1) % slots
             asyncio.get_running_loop().run_in_executor(None, self._write, requests, turn.slot)
 
     def _write(self, requests: Sequence[recording.RecordedRequest], slot: int) -> None:
