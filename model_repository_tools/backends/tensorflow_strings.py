@@ -1,11 +1,15 @@
 """Decodes a packed call's strings inside the TensorFlow graph, so that none of them becomes a Python object.
 
 Making an object of each string, for TensorFlow to copy it out again, costs a wide ranker about as much as running it.
-So a few ops are added beside the graph: one DecodeProto reads the strings of all inputs, and a split hands each input
+So a few ops are added beside the graph: one DecodeProto reads the strings of many inputs, and a split hands each input
 its own. The original graph is not edited. A callable connects those outputs to the input tensors in place of feeds.
+
+The split copies each string, which takes longer than hashing it. So in a rewritten graph, the inputs that are only
+hashed, and hashed alike, are hashed together first. Their ids are split, and connected in place of their own hashes.
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,58 +20,108 @@ from google.protobuf import descriptor_pb2
 from tritongate_core.strings import PROTO_FIELDS, ProtoStrings, strings_schema, to_proto_strings
 from tritongate_core.tensor import Tensor
 
+_STRING_TO_NUMBER = ("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong", "NotEqual")
+"""These work on each string alone, and accept every string."""
+_MIN_ALIKE = 4  # Fewer inputs do not pay for a DecodeProto of their own.
+
+_Use = tuple[str, str, tuple[str, ...]]
+"""An op's type, its attributes, and its other inputs."""
+
 
 class StringDecoder:
-    def __init__(self, graph: Any, ranks: Mapping[str, int | None]) -> None:
+    def __init__(self, graph: Any, ranks: Mapping[str, int | None], *, hashes_together: bool) -> None:
         """`ranks` has the declared rank of each string input, by its tensor's name in the graph."""
         self._ranks = dict(ranks)
         self._shape_feeds: dict[str, str] = {}
+        self._groups: list[tuple[Sequence[str], str, str]] = []
+        """The inputs that are decoded together, the feed for their message, and the feed for their counts."""
         self.connections: dict[str, str] = {}
-        """For each input tensor, the tensor that stands in for it."""
-        schema = descriptor_pb2.FileDescriptorSet(file=[strings_schema()])
-        (message,) = schema.file[0].message_type
+        """For each tensor that is replaced, the tensor that stands in for it."""
+        uses = {name: _uses(graph.get_tensor_by_name(name)) if hashes_together else {} for name in ranks}
+        kinds = {name: frozenset(found if ranks[name] == 1 else ()) for name, found in uses.items()}
+        groups, sizes = defaultdict(list), Counter(kinds.values())
+        for name, kind in kinds.items():
+            groups[kind if sizes[kind] >= _MIN_ALIKE else frozenset()].append(name)
         with graph.as_default(), tf.name_scope("tritongate_strings"), tf.device("/CPU:0"):
-            encoded = tf.compat.v1.placeholder(tf.string, [])
-            counts = tf.compat.v1.placeholder(tf.int64, [len(ranks) + 1])
-            field_index = tf.compat.v1.placeholder(tf.int32, [])
-            _, by_field = tf.io.decode_proto(
-                encoded,
-                message.name,
-                [field.name for field in message.field],
-                [tf.string] * len(message.field),
-                descriptor_source=b"bytes://" + schema.SerializeToString(),
-            )
-            # The last piece takes the default value that an empty field is decoded as.
-            pieces = tf.split(_pick(by_field, field_index), counts, num=len(ranks) + 1)[:-1]
-            for (tensor, rank), piece in zip(ranks.items(), pieces, strict=True):
-                if rank == 1:
-                    self.connections[tensor] = piece.name
-                else:
-                    shape = tf.compat.v1.placeholder(tf.int64, [rank])
-                    self._shape_feeds[tensor], self.connections[tensor] = shape.name, tf.reshape(piece, shape).name
-        self._feeds = (encoded.name, counts.name, field_index.name, *self._shape_feeds.values())
+            self._field_index = tf.compat.v1.placeholder(tf.int32, [])
+            for kind, names in groups.items():
+                self._add_group(names, [[uses[name][use] for name in names] for use in sorted(kind)])
+
+    def _add_group(self, names: Sequence[str], alike_ops: Sequence[Sequence[Any]]) -> None:
+        """Each of `alike_ops` has the same op for every input."""
+        encoded = tf.compat.v1.placeholder(tf.string, [])
+        counts = tf.compat.v1.placeholder(tf.int64, [len(names) + 1])
+        self._groups.append((names, encoded.name, counts.name))
+        strings = _decode(encoded, self._field_index)
+
+        def split(values: Any) -> Any:
+            """The last piece takes the default value that an empty field is decoded as."""
+            return tf.split(values, counts, num=len(names) + 1)[:-1]
+
+        for name, piece in zip(names, split(strings), strict=True):
+            if self._ranks[name] == 1:
+                self.connections[name] = piece.name
+            else:
+                shape = tf.compat.v1.placeholder(tf.int64, [self._ranks[name]])
+                self._shape_feeds[name], self.connections[name] = shape.name, tf.reshape(piece, shape).name
+        for ops in alike_ops:
+            first = ops[0]
+            (joined,) = first.graph.create_op(
+                first.type, [strings, *first.inputs[1:]], attrs=first.node_def.attr
+            ).outputs
+            self.connections |= {op.outputs[0].name: piece.name for op, piece in zip(ops, split(joined), strict=True)}
 
     def feed_names(self, tensors: tuple[str, ...]) -> tuple[str, ...]:
         """The keys of what `encode` returns, given values for these tensors."""
-        return (*(tensor for tensor in tensors if tensor not in self._ranks), *self._feeds)
+        own = [feed for _, *feeds in self._groups for feed in feeds]
+        others = [tensor for tensor in tensors if tensor not in self._ranks]
+        return (*others, *own, *self._shape_feeds.values(), self._field_index.name)
 
     def encode(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
         """The feeds for a call; None if a string input is absent or has another rank than it declares."""
-        feeds = dict(values)
-        strings: list[Tensor] = []
-        for tensor, rank in self._ranks.items():
-            value = feeds.pop(tensor, None)
-            if not isinstance(value, Tensor) or rank not in (None, len(value.shape)):
-                return None
-            strings.append(value)
-        first = strings[0].data
-        field = first.field if isinstance(first, ProtoStrings) else PROTO_FIELDS[0]
-        message = b"".join([to_proto_strings(value.data, field).message for value in strings])
-        counts = np.array([*[math.prod(value.shape) for value in strings], -1], np.int64)
-        shapes = [np.array(values[tensor].shape, np.int64) for tensor in self._shape_feeds]
-        own = np.array(message, object), counts, np.array(PROTO_FIELDS.index(field), np.int32), *shapes
-        feeds.update(zip(self._feeds, own, strict=True))
+        feeds, field = dict(values), 0
+        for names, message_feed, counts_feed in self._groups:
+            messages, counts = [], []
+            for name in names:
+                if type(value := feeds.pop(name, None)) is not Tensor:
+                    return None
+                _, shape, data = value
+                if self._ranks[name] not in (len(shape), None):
+                    return None
+                if type(data) is not ProtoStrings or data.field != field:
+                    field = field or getattr(data, "field", PROTO_FIELDS[0])
+                    data = to_proto_strings(data, field)
+                messages.append(data.message)
+                counts.append(math.prod(shape))
+            feeds[message_feed], feeds[counts_feed] = np.array(b"".join(messages), object), np.array([*counts, -1])
+        feeds |= {feed: np.array(values[name].shape, np.int64) for name, feed in self._shape_feeds.items()}
+        feeds[self._field_index.name] = np.array(PROTO_FIELDS.index(field), np.int32)
         return feeds
+
+
+def _uses(tensor: Any) -> dict[_Use, Any]:
+    """The ops that read a string input; none unless each of them only turns every string into a number."""
+    found = {}
+    for op in tensor.consumers():
+        others = op.inputs[1:]
+        is_plain = all(other.op.type == "Const" and other.shape.rank == 0 for other in others)
+        if op.type not in _STRING_TO_NUMBER or op.control_inputs or not is_plain:
+            return {}
+        found[op.type, str(sorted(op.node_def.attr.items())), tuple(other.name for other in others)] = op
+    return found
+
+
+def _decode(encoded: Any, field_index: Any) -> Any:
+    schema = descriptor_pb2.FileDescriptorSet(file=[strings_schema()])
+    (message,) = schema.file[0].message_type
+    _, by_field = tf.io.decode_proto(
+        encoded,
+        message.name,
+        [field.name for field in message.field],
+        [tf.string] * len(message.field),
+        descriptor_source=b"bytes://" + schema.SerializeToString(),
+    )
+    return _pick(by_field, field_index)
 
 
 def _pick(vectors: Sequence[Any], index: Any) -> Any:

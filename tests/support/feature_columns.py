@@ -1,12 +1,13 @@
 """Small graphs of feature columns, requests full of rare values for them, and a comparison with their rewrites."""
 
 import functools
+import random
 
 import numpy as np
 import tensorflow as tf
 
 from model_repository_tools.backends.optimizer.plan import rewrite_signature
-from model_repository_tools.backends.runner import InputRejectedError
+from model_repository_tools.backends.runner import InputRejectedError, NotOptimizedError
 from model_repository_tools.backends.tensorflow_graph import Endpoint
 from model_repository_tools.backends.tensorflow_optimized import OptimizedRunner
 from model_repository_tools.backends.tensorflow_signature import SignatureRunner
@@ -69,16 +70,16 @@ def runners(definition):
 @functools.cache
 def requests(count=40):
     """In most, some inputs repeat on every row, or on every row but one."""
-    random, made = np.random.default_rng(0), []
+    chance, made = np.random.default_rng(0), []
     for number in range(count):
-        rows, request = random.choice([1, 2, 5, 16, 17, 50, 66]), {}
+        rows, request = chance.choice([1, 2, 5, 16, 17, 50, 66]), {}
         for name, dtype in INPUTS.items():
             choices = [*_VALUES[name], *(_EXTREMES.get(name, ()) if number % 4 == 0 else ())]
-            values = np.array(choices, dtype.as_numpy_dtype)[random.integers(0, len(choices), rows)]
-            if (style := random.integers(4)) > 0:
+            values = np.array(choices, dtype.as_numpy_dtype)[chance.integers(0, len(choices), rows)]
+            if (style := chance.integers(4)) > 0:
                 odd = values[-1]
                 values[:] = values[0]
-                values[random.integers(rows)] = odd if style == 1 else values[0]
+                values[chance.integers(rows)] = odd if style == 1 else values[0]
             request[name] = values
         made.append(request)
     nothing = {name: np.full(16, value, object) for name, value in (("word", b""), ("tags", b"|"), ("history", b""))}
@@ -116,6 +117,49 @@ def compare(original, optimized, tried=None):
         if optimized.fits(request):
             passed_on += isinstance(_outcome(optimized.run_rewritten, as_sent(request)), Exception)
     return passed_on
+
+
+def compare_mutations(source, seeds=range(12)):
+    """`compare`, for each near miss of the graph. Return how many of them could be built."""
+    compared = 0
+    for seed in seeds:
+        definition = type(source).FromString(source.SerializeToString())
+        _mutate(definition, seed)
+        try:
+            pair = runners(definition)
+        except (ValueError, NotOptimizedError):  # The change has put the shapes at odds.
+            continue
+        compare(*pair, requests()[-14:])
+        compared += 1
+    return compared
+
+
+def _mutate(definition, seed):
+    """Change one constant, attribute, input or op on the way to the output, as a near miss would."""
+    chance = random.Random(seed)
+    served = {node.name for node in v1.graph_util.extract_sub_graph(definition, ["output"]).node}
+    nodes = [node for node in definition.node if node.name in served]
+    swaps = {"GreaterEqual": "Greater", "ZerosLike": "OnesLike", "NotEqual": "Equal", "Select": "SelectV2"}
+    swaps |= {"AddV2": "Sub", "Maximum": "Minimum", "SegmentMax": "SegmentMin", "LogicalAnd": "LogicalOr"}
+    for node in chance.sample(nodes, len(nodes)):
+        masks = [key for key in node.attr if key.endswith("_mask")]
+        if (
+            node.op == "Const"
+            and (value := tf.make_ndarray(node.attr["value"].tensor)).size
+            and value.dtype.kind in "if"
+        ):
+            value.flat[chance.randrange(value.size)] += chance.choice([-1, 1])
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+            return
+        if node.op in swaps and chance.random() < 0.7:
+            node.op = swaps[node.op]
+            return
+        if masks:
+            node.attr[chance.choice(sorted(masks))].i ^= chance.choice([1, 2])
+            return
+        if node.op in ("Select", "Pack", "Sub", "FloorDiv", "DivNoNan") and len(node.input) > 1:
+            node.input[-2:] = node.input[-2:][::-1]
+            return
 
 
 def _outcome(run, request):

@@ -1,6 +1,5 @@
 """A rewritten graph gives the original's answers and refusals, and a near miss is not taken for a feature column."""
 
-import random
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from model_repository_tools.planning.plan import plan_version
 from model_repository_tools.sources.service import ServiceConfig, Target
 from tests.support.feature_columns import (
     compare,
+    compare_mutations,
     embed,
     fc,
     graph_def,
@@ -27,7 +27,6 @@ from tests.support.feature_columns import (
 )
 from tritongate_core.contract import parameters
 
-MUTATION_SEEDS = range(12)
 lookup = v1.nn.safe_embedding_lookup_sparse
 WORD = fc.categorical_column_with_hash_bucket("word", 7)
 PRICE = fc.bucketized_column(fc.numeric_column("price"), [0.0, 0.3, 1.0])
@@ -137,47 +136,9 @@ def test_a_lookup_that_computes_something_else_is_left_alone(name):
     assert compare(original, optimized) == 0
 
 
-def mutate(definition, seed):
-    """Change one constant, attribute, input or op on the way to the output, as a near miss would."""
-    chance = random.Random(seed)
-    served = {node.name for node in v1.graph_util.extract_sub_graph(definition, ["output"]).node}
-    nodes = [node for node in definition.node if node.name in served]
-    swaps = {"GreaterEqual": "Greater", "ZerosLike": "OnesLike", "NotEqual": "Equal", "Select": "SelectV2"}
-    swaps |= {"AddV2": "Sub", "Maximum": "Minimum", "SegmentMax": "SegmentMin", "LogicalAnd": "LogicalOr"}
-    for node in chance.sample(nodes, len(nodes)):
-        masks = [key for key in node.attr if key.endswith("_mask")]
-        if (
-            node.op == "Const"
-            and (value := tf.make_ndarray(node.attr["value"].tensor)).size
-            and value.dtype.kind in "if"
-        ):
-            value.flat[chance.randrange(value.size)] += chance.choice([-1, 1])
-            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
-            return
-        if node.op in swaps and chance.random() < 0.7:
-            node.op = swaps[node.op]
-            return
-        if masks:
-            node.attr[chance.choice(sorted(masks))].i ^= chance.choice([1, 2])
-            return
-        if node.op in ("Select", "Pack", "Sub", "FloorDiv", "DivNoNan") and len(node.input) > 1:
-            node.input[-2:] = node.input[-2:][::-1]
-            return
-
-
 @pytest.mark.parametrize("name", ["hashed", "bucketized", "weighted mean", "sequence", "partitioned unevenly"])
 def test_a_column_with_one_thing_changed_keeps_its_own_answers(name):
-    source, compared = graph_def(COLUMNS[name]), 0
-    for seed in MUTATION_SEEDS:
-        definition = type(source).FromString(source.SerializeToString())
-        mutate(definition, seed)
-        try:
-            pair = runners(definition)
-        except (ValueError, NotOptimizedError):  # The change has put the shapes at odds.
-            continue
-        compare(*pair, requests()[-14:])
-        compared += 1
-    assert compared >= 4
+    assert compare_mutations(graph_def(COLUMNS[name])) >= 4
 
 
 def user(x):

@@ -12,5 +12,6 @@ To keep it, a rule matches every op of its subgraph, with all attributes and con
 facts that hold for every call (facts.py). No rule may drop an op that it has not matched and that could fail; `rewrite`
 checks that for all of them (rules.py).
 
-Read in this order: graph.py, reader.py, sizes.py, facts.py, patterns.py, rules.py, columns.py, repeats.py, plan.py.
+Read in this order: graph.py, reader.py, sizes.py, facts.py, patterns.py, rules.py, columns.py, attention.py,
+repeats.py, plan.py.
 """

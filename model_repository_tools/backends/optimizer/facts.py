@@ -32,8 +32,8 @@ ELEMENTWISE = frozenset({
 })  # fmt: skip
 # These are the same, but may refuse a value, or inputs of unlike shapes.
 _MAY_REFUSE = (
-    "AddN", "BiasAdd", "ClipByValue", "Div", "DivNoNan", "FloorDiv", "FloorMod", "Mod", "Pow", "RealDiv",
-    "StaticRegexReplace", "StringJoin", "StringLower", "StringStrip", "StringToNumber",
+    "AddN", "BiasAdd", "CheckNumerics", "ClipByValue", "Div", "DivNoNan", "FloorDiv", "FloorMod", "Mod", "Pow",
+    "RealDiv", "StaticRegexReplace", "StringJoin", "StringLower", "StringStrip", "StringToNumber",
 )  # fmt: skip
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": np.add,

@@ -17,7 +17,8 @@ from .sizes import Facts, Shape
 
 _SCALAR_FIELDS = {"int": "i", "bool": "b", "float": "f", "string": "s", "type": "type"}
 # TensorFlow calls these stateful, but they give the same result each time while no signature changes any state.
-_READS = {"ReadVariableOp", "DisableCopyOnRead", "ResourceGather", "LookupTableFindV2", "LookupTableSizeV2", "Assert"}
+_READS = {"ReadVariableOp", "DisableCopyOnRead", "ResourceGather", "LookupTableFindV2", "LookupTableSizeV2"}
+_READS |= {"Assert", "CheckNumerics"}
 
 INPUT, ORIGINAL, PARTITIONED_GATHER = "Placeholder", "<original>", "<partitioned gather>"
 """The second stands for a node of the original graph, such as a table. The third is expanded before it is written."""

@@ -1,13 +1,15 @@
 """Rules for the roundabout ways in which feature columns say simple things. They put a column in its plain form."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from .graph import PARTITIONED_GATHER, Graph, Value
-from .patterns import ANY, Found, Name, OneOf, add, column_of, gather, maybe_cast, op
+from .patterns import ANY, Found, Matcher, Name, OneOf, add, column_of, gather, maybe_cast, op
 from .rules import Rewriting
+from .sizes import product
 
 _ROWS, _IDS, _INDICES = Name("rows"), Name("ids"), Name("indices")
 _ZEROS = Name("zeros", op.Tile([0], op.Pack(_ROWS)))
@@ -108,6 +110,50 @@ def split_partitions(rewriting: Rewriting, value: Value) -> Value | None:
     )
     rows = [gather_rows(graph, part, picked, value.dtype) for part, picked in zip(parts, places, strict=True)]
     return graph.add("ParallelDynamicStitch", positions, rows)
+
+
+_MIN_JOINED_LOOKUPS = 4
+_LOOKUP = gather(Name("table"), _IDS)
+
+
+def join_lookups(rewriting: Rewriting, value: Value) -> Value | None:
+    """Neighbours in a concat that look one id a row up in the same table become one lookup, which needs no concat."""
+    graph, node = rewriting.graph, value.node
+    if node.op != "ConcatV2" or node.after or len(value.shape or ()) != 2:
+        return None
+    *parts, axis = node.inputs
+    if not rewriting.match(OneOf(1, -1), axis):
+        return None
+
+    def lookup_of(part: Value) -> tuple[Value, int] | None:
+        found = None if part in rewriting.shared else Matcher()(_LOOKUP, part)
+        if not found or len(found["ids"].shape or ()) != 1 or not isinstance((part.shape or [None])[-1], int):
+            return None
+        return found["table"], found["ids"].dtype
+
+    joined: list[Value] = []
+    for lookup, group in itertools.groupby(parts, lookup_of):
+        if len(run := list(group)) >= _MIN_JOINED_LOOKUPS and lookup:
+            ids = graph.add("Pack", [part.node.inputs[1] for part in run], axis=1)
+            width = product([len(run), *(run[0].shape or ())[1:]])
+            rewriting.match.nodes |= {node, *(part.node for part in run)}
+            run = [graph.add("Reshape", gather_rows(graph, lookup[0], ids, value.dtype), [-1, width])]
+        joined += run
+    if len(joined) == len(parts):
+        return None
+    return graph.add("ConcatV2", joined, axis) if len(joined) > 1 else joined[0]
+
+
+def stack_by_transposing(rewriting: Rewriting, value: Value) -> Value | None:
+    """TensorFlow stacks vectors side by side with a call to memcpy for each value. A transpose is far quicker.
+
+    The facts do not follow rows through the transpose, so this rule comes after the others.
+    """
+    node = value.node
+    if node.op != "Pack" or node.after or node.attrs["axis"] != 1 or len(value.shape or ()) != 2:
+        return None
+    rewriting.match.nodes.add(node)
+    return rewriting.graph.add("Transpose", rewriting.graph.add("Pack", node.inputs), [1, 0])
 
 
 def gather_rows(graph: Graph, table: Value, ids: Value, dtype: int) -> Value:

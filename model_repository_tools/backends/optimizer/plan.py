@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..runner import NotOptimizedError
 from ..tensorflow_graph import Endpoint
-from . import columns, facts, idioms, rules
+from . import attention, columns, facts, idioms, rules
 from .graph import INPUT, ORIGINAL, PARTITIONED_GATHER, Graph, Value, in_order, write
 from .reader import MAX_COPIED_BYTES, Reader
 from .repeats import MAX_BROADCAST_RANK, allow_single_rows
@@ -25,7 +25,8 @@ _RULES = (
     idioms.join_partitions,
     columns.shorten_column,
 )
-_LAYER_RULES = (rules.join_layer, rules.fold_batch_norm)
+_LAYER_RULES = (idioms.join_lookups, rules.join_layer, rules.fold_batch_norm)
+_ATTENTION_RULES = (attention.factor_attention, attention.measure_pairs)
 _LOOKUPS = ("Gather", "ResourceGather", "SparseSegment", PARTITIONED_GATHER)
 
 
@@ -63,13 +64,15 @@ def rewrite_signature(
     single: list[Value] = []
     if len(row_inputs) > 1 and all(len(value.shape or ()) <= MAX_BROADCAST_RANK for value in row_inputs.values()):
         aligned = {fed[name]: value for name, value in row_inputs.items()}
-        single = graph.replace(roots, aligned.get)
+        single, _ = rules.rewrite(graph, graph.replace(roots, aligned.get), _ATTENTION_RULES)
         single = allow_single_rows(graph, single, list(aligned.values()), counts)
         separate = {value: old for old, value in aligned.items()}
         single = graph.replace(single, separate.get)
 
+    roots, attentions = rules.rewrite(graph, roots, _ATTENTION_RULES)
+
     # An output needs a node of its own, since a callable cannot fetch what it feeds, nor one tensor twice.
-    results, _ = rules.rewrite(graph, [*roots, *single], [idioms.split_partitions])
+    results, _ = rules.rewrite(graph, [*roots, *single], [idioms.split_partitions, idioms.stack_by_transposing])
     results = [graph.node("Identity", [value], {"T": value.dtype}).outputs[0] for value in results]
     names = write([*results, *fed.values(), counts], session.graph)
     return Plan(
@@ -78,7 +81,7 @@ def rewrite_signature(
         outputs_for_single_rows={name: names[one] for name, one in zip(fetched, results[len(fetched) :], strict=False)},
         row_inputs=tuple(row_inputs),
         row_counts=names[counts],
-        summary=_summary(original, results[: len(fetched)], applied + layers, bool(single)),
+        summary=_summary(original, results[: len(fetched)], applied + layers + attentions, bool(single)),
     )
 
 
@@ -149,6 +152,8 @@ def _summary(before: Sequence[Value], after: Sequence[Value], applied: Counter[r
     counts = {
         "feature column(s) shortened": applied[columns.shorten_column],
         "feature column(s) of another form left": new.count("Unique") or new.count("SparseFillEmptyRows"),
+        "concat(s) of lookups joined": applied[idioms.join_lookups],
+        "attention layer(s) factored": applied[attention.factor_attention],
         "batch norm(s) folded": applied[rules.fold_batch_norm],
     }
     parts = [f"{count} {what}" for what, count in counts.items() if count]

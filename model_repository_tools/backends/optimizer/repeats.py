@@ -19,6 +19,8 @@ from .sizes import Size
 
 MAX_BROADCAST_RANK = 5  # TensorFlow's limit.
 
+_BROADCASTING = ("Add", "AddV2", "Mul", "Sub")
+
 _Group = frozenset[int]
 """Some inputs, by their places. An op that runs for a group has as many rows as the group's input that has most."""
 
@@ -61,7 +63,10 @@ def allow_single_rows(graph: Graph, roots: Sequence[Value], inputs: Sequence[Val
     for node in nodes:
         for group in groups[node]:
             after = [copies[source, group_for(source, group)] for source in node.after]
-            copies[node, group] = graph.copy(node, [value_for(value, group) for value in node.inputs], after)
+            # An op that broadcasts by itself needs no help, if its own inputs give it all the rows of its group.
+            is_as_it_is = node.op in _BROADCASTING and group == own[node] and is_understood(node)
+            readers = [group_for(value.node, group, value) if is_as_it_is else group for value in node.inputs]
+            copies[node, group] = graph.copy(node, list(map(value_for, node.inputs, readers)), after)
     return [value_for(root, whole_call) for root in roots]
 
 
