@@ -5,8 +5,9 @@ along axis 0 is joining their bytes, and the gateway never reads the values them
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -79,6 +80,10 @@ class Tensor(NamedTuple):
     data: Buffer | ProtoStrings
 
 
+new_tensor: Callable[[tuple[DType, tuple[int, ...], Buffer | ProtoStrings]], Tensor] = partial(tuple.__new__, Tensor)
+"""Makes a Tensor of a plain tuple in half the time, for the loops over a request's inputs."""
+
+
 def element_count(name: str, shape: tuple[int, ...], dtype: DType | None = None) -> int:
     """The number of values that a caller's shape stands for."""
     if len(shape) > MAX_RANK:
@@ -141,7 +146,7 @@ def split_rows(tensor: Tensor, counts: Iterable[int]) -> list[Tensor]:
     view, parts, start = memoryview(raw), [], 0
     for count in counts:
         end = start + count * width
-        parts.append(Tensor(dtype, (count, *rest), view[offsets[start] : offsets[end]]))
+        parts.append(new_tensor((dtype, (count, *rest), view[offsets[start] : offsets[end]])))
         start = end
     return parts
 

@@ -11,7 +11,7 @@ from gateway.dispatch.services import ServiceRef
 from gateway.protocols import model_side
 from gateway.protocols.call import Call
 from gateway.protocols.exchange import Reply
-from gateway.protocols.runner import Runner, refuse
+from gateway.protocols.runner import FAILURES, Runner, refuse
 from tritongate_core.errors import CallError
 
 
@@ -40,7 +40,13 @@ class OurModels(Side):
         with call.exchange.context.fork(for_caller=for_caller) as context:
             if self.is_old_side and (earlier := call.old_version):
                 context.bind(ServiceRef(earlier.name, earlier.version), earlier)
-            reply = await self.runner.run(call, context, model_side.answer(self.dispatcher, call, context))
+            self.runner.deadlines.watch(context)
+            try:
+                reply = await model_side.answer(self.dispatcher, call, context)
+            except FAILURES as error:
+                reply = self.runner.fail(call, context, error)
+            finally:
+                self.runner.deadlines.unwatch(context)
         reply.may_have_run = context.may_have_run
         if for_caller:
             self.runner.count(call, reply)

@@ -34,7 +34,7 @@ class TokenDoubts:
     fleet: list[str] | None = None
     """Every service that is meant to be served, if the settings say so."""
     once_guarded: list[str] = field(default_factory=list, repr=False)
-    """The names that a token file has ever had, other than the settings' services. They are case-folded."""
+    """The names that have had a token, also before a restart, and have no source. They are case-folded."""
     declared_open: list[str] = field(default_factory=list)
     """The services with `token_required: false`."""
 
@@ -111,7 +111,7 @@ class TokenChecker:
         elif self._by_service and doubts.fleet is not None and name not in doubts.fleet and not policy.hand_written:
             cause = "the gateway's YAML does not list it"
         elif name.casefold() in doubts.once_guarded:
-            cause = "its line was removed from the token file"
+            cause = "its token was removed"
         else:
             return None
         return (

@@ -30,7 +30,7 @@ SuspectReporter = Callable[[ServedSignature, Tensors, tuple[str, ...]], None]
 """Is given the inputs and output names of each request that may have crashed the model."""
 
 _PART_OVERHEAD_BYTES = 2048
-_ARRIVAL_TURNS = 4  # The turns of the event loop that a request takes to get from the listener to here.
+_ARRIVAL_TURNS = 12  # A request gets from the listener to here within this many turns of the event loop, some 60 us.
 _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth polling for a disconnect.
 _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU from the model.
 
@@ -204,8 +204,7 @@ class ModelBatcher:
                 part.context.refuse_if_overdrawn()
             except errors.CallError as error:
                 _fail([part], error.with_traceback(None))
-        parts = [part for part in parts if not part.answer.done()]
-        if not parts:
+        if not (parts := [part for part in parts if not part.answer.done()]):
             return
         for part in parts:
             part.context.calls_sent += 1

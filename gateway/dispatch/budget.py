@@ -9,6 +9,7 @@ because its size is unknown until it arrives. It is charged then, and no call is
 """
 
 import time
+from collections import defaultdict
 from typing import Self
 
 from tritongate_core.errors import QueueFullError, quote
@@ -26,7 +27,7 @@ class SharedLimit:
     def __init__(self, limit: int, option: str) -> None:
         self.limit = limit
         self.used = 0
-        self.by_service: dict[str, int] = {}
+        self.by_service: defaultdict[str, int] = defaultdict(int)
         self.uncontended = limit
         """The most that one service may hold. While no more than this is used, no rule needs checking."""
         self._sure_share = 0
@@ -34,14 +35,12 @@ class SharedLimit:
 
     def share_among(self, services: int) -> None:
         self.uncontended = int(self.limit * _MAX_SHARE) if services > 1 else self.limit
+        self.by_service = defaultdict(int, {name: held for name, held in self.by_service.items() if held})
         self._sure_share = int(self.limit * (1 - _MAX_SHARE) / services) if services > 1 else 0
 
-    def add(self, service: str, amount: int) -> None:
-        self.used += amount
-        if held := self.by_service.get(service, 0) + amount:
-            self.by_service[service] = held
-        else:
-            self.by_service.pop(service, None)
+    def move(self, earlier: str, service: str, amount: int) -> None:
+        self.by_service[earlier] -= amount
+        self.by_service[service] += amount
 
     def has_room(self, service: str, held: int, wanted: int) -> bool:
         """Whether a claim that has `held` may have `wanted`."""
@@ -92,8 +91,6 @@ class Budget:
 class Claim:
     """The bytes that one holder has of a service's share. Leaving its `with` block releases them."""
 
-    __slots__ = ("_has_slot", "budget", "charged_to", "reserved")
-
     def __init__(self, budget: Budget, service: str = UNNAMED) -> None:
         self.budget = budget
         self.charged_to = service
@@ -103,27 +100,28 @@ class Claim:
     def __enter__(self) -> Self:
         return self
 
-    def take_slot(self) -> None:
-        """Count the holder as a request in flight, or raise if its service has its share of those."""
-        budget = self.budget
-        if budget.slots.used >= budget.slots.uncontended:
-            budget.require_room(budget.slots, self, 0, 1)
-        budget.slots.add(self.charged_to, 1)
+    def take_slot(self, service: str) -> None:
+        """Count the holder as one of the service's requests in flight, or raise if it has its share of those."""
+        self.charged_to, slots = service, self.budget.slots
+        if slots.used >= slots.uncontended:
+            self.budget.require_room(slots, self, 0, 1)
+        slots.used += 1
+        slots.by_service[service] += 1
         self._has_slot = True
-        if self.charged_to == UNNAMED:
-            budget.unnamed[self] = time.monotonic()
+        if not service:
+            self.budget.unnamed[self] = time.monotonic()
 
-    def charge_to(self, service: str) -> None:
-        """Move the claim to this service's share, or raise if that is used up."""
-        if not (self.reserved or self._has_slot):
-            self.charged_to = service
-        elif service != self.charged_to:
-            size, had_slot = self.reserved, self._has_slot
-            self.release()
-            self.charged_to = service
-            if had_slot:
-                self.take_slot()
-            self.reserve(size)
+    def name_service(self, service: str) -> None:
+        """Move the slot and the bytes from the unnamed share to the service's, and raise if they do not fit there."""
+        if self.budget.unnamed.pop(self, None) is None:  # It has just had to give way.
+            raise self.budget.slots.refusal(UNNAMED)
+        self.charged_to = service
+        self.budget.slots.move(UNNAMED, service, 1)
+        self.budget.bytes.move(UNNAMED, service, self.reserved)
+        if self.budget.slots.used > self.budget.slots.uncontended:
+            self.budget.require_room(self.budget.slots, self, 1, 1)
+        if self.budget.bytes.used > self.budget.bytes.uncontended:
+            self.require_room(self.reserved)
 
     def reserve(self, size: int) -> None:
         """Raise the claim to `size` bytes, or raise QueueFullError if there is no room."""
@@ -131,7 +129,8 @@ class Claim:
             limit = self.budget.bytes
             if limit.used + more > limit.uncontended:
                 self.require_room(size)
-            limit.add(self.charged_to, more)
+            limit.used += more
+            limit.by_service[self.charged_to] += more
             self.reserved = size
 
     def require_room(self, size: int) -> None:
@@ -140,7 +139,9 @@ class Claim:
 
     def resize(self, size: int) -> None:
         """Set the claim to what its holder already has in memory. This never fails, so it may overdraw the share."""
-        self.budget.bytes.add(self.charged_to, size - self.reserved)
+        limit, more = self.budget.bytes, size - self.reserved
+        limit.used += more
+        limit.by_service[self.charged_to] += more
         self.reserved = size
 
     def refuse_if_overdrawn(self) -> None:
@@ -149,13 +150,13 @@ class Claim:
             self.require_room(self.reserved)
 
     def release(self, *_: object) -> None:
-        if self.reserved:
-            self.budget.bytes.add(self.charged_to, -self.reserved)
-            self.reserved = 0
+        self.resize(0)
         if self._has_slot:
-            self._has_slot = False
-            self.budget.slots.add(self.charged_to, -1)
-            self.budget.unnamed.pop(self, None)
+            self._has_slot, slots = False, self.budget.slots
+            slots.used -= 1
+            slots.by_service[self.charged_to] -= 1
+            if not self.charged_to:
+                del self.budget.unnamed[self]
 
     __exit__ = release
 

@@ -23,17 +23,12 @@ class RequestContext(Claim):
     service: Service
 
     def __init__(
-        self,
-        started: float,
-        deadline: float,
-        trace: TraceHeaders,
-        budget: Budget,
-        poll_disconnect: Callable[[], Awaitable[bool]],
+        self, started: float, deadline: float, budget: Budget, poll_disconnect: Callable[[], Awaitable[bool]]
     ) -> None:
         Claim.__init__(self, budget)
         self.started = started
         self.deadline = deadline
-        self.trace = trace
+        self.trace: TraceHeaders = ()
         self.timeline: Timeline | None = None
         """It is kept only for the access log and for traces."""
         self.is_bound = False
@@ -44,6 +39,8 @@ class RequestContext(Claim):
         """For a call to a group: admits it to another member."""
         self.calls_sent = 0
         """How many calls with its rows may have reached a model."""
+        self.result_bytes = 0
+        """The size of what the models have answered."""
         self.client_timeout = math.inf
         self._poll_disconnect = poll_disconnect
         self._polling = False
@@ -55,8 +52,8 @@ class RequestContext(Claim):
     def fork(self, *, for_caller: bool) -> "RequestContext":
         """A context for one more run of this request. Only a run for the caller ends when the caller leaves."""
         now, poll = asyncio.get_running_loop().time(), self.is_disconnected if for_caller else _never
-        other = RequestContext(now, math.inf, self.trace, self.budget, poll)
-        other.charged_to, other.choose_again = self.charged_to, self.choose_again
+        other = RequestContext(now, math.inf, self.budget, poll)
+        other.charged_to, other.choose_again, other.trace = self.charged_to, self.choose_again, self.trace
         if for_caller:
             other.client_timeout, other.timeline = self.client_timeout, self.timeline
         if self.is_bound:
@@ -110,9 +107,13 @@ class DeadlineWatcher:
             self._sweeping = True
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
-    def unwatch(self, context: RequestContext) -> bool:
-        """Returns whether the task had already been cancelled for its deadline."""
-        return self._tasks.pop(context, None) is None
+    def unwatch(self, context: RequestContext) -> None:
+        self._tasks.pop(context, None)
+        context.choose_again = None  # It refers to the call, and the cycle would outlive the request.
+
+    def has_expired(self, context: RequestContext) -> bool:
+        """For a context that is being watched: whether its task was cancelled for its deadline."""
+        return context not in self._tasks
 
     def _sweep(self) -> None:
         now = self._loop.time()

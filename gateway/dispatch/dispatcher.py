@@ -56,7 +56,8 @@ class Dispatcher:
         tolerance: InputTolerance,
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
-        context.reserve(size := size_of(inputs))
+        if (size := size_of(inputs)) > context.reserved:
+            context.reserve(size)
         held, attempt = context.reserved, 0
         while True:
             service = context.service
@@ -71,7 +72,7 @@ class Dispatcher:
             if signature.model.cuts_strings_at_nul:
                 await offload(*work_on(checked), refuse_nul, checked)
             try:
-                wanted = check_outputs(signature, outputs)
+                wanted = check_outputs(signature, outputs) if outputs else ()
                 answer = await self._run(signature, checked, size, wanted, context, misfit is not None)
                 break
             except QuarantinedError:
@@ -107,11 +108,13 @@ class Dispatcher:
             if signature.model.manifest.methods[method] != declared:
                 raise NotReadyError(f"method {quote(method)} has just changed; try again")
         self._charge_reply(context, held, answer)
-        return await offload(size_of(answer) + work, 0, instances.unpack, answer[rows.OUTPUT], declared.outputs)
+        context.result_bytes += work
+        return await offload(context.result_bytes, 0, instances.unpack, answer[rows.OUTPUT], declared.outputs)
 
     def _charge_reply(self, context: RequestContext, held: int, answer: Tensors) -> None:
         if (size := size_of(answer)) > self._pool.max_reply_bytes:
             raise ReplyTooLargeError
+        context.result_bytes += size
         if size > _TRIFLING_BYTES:
             context.resize(held + size)
 

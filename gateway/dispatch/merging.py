@@ -38,7 +38,7 @@ def least_row_bytes(signature: ServedSignature, outputs: tuple[str, ...]) -> int
 async def merge_inputs(signature: ServedSignature, parts: Sequence[RequestPart]) -> Tensors:
     requests, longest = [part.inputs for part in parts], max([part.length for part in parts])
     strings = 0
-    if sum([part.size for part in parts]) > _SMALL_BYTES and (longest or _mixes_layouts(requests)):
+    if (longest or _mixes_layouts(requests)) and sum([part.size for part in parts]) > _SMALL_BYTES:
         strings = sum(map(count_strings, requests))
     return await offload(0, strings, _join, requests, signature.length_axes, longest)
 

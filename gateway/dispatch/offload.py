@@ -23,13 +23,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, TypeVar, TypeVarTuple
 
-from gateway.dispatch.context import LARGE_BYTES
 from tritongate_core.errors import InternalError, TooLargeError
 from tritongate_core.tensor import Tensor, count_strings, size_of
 
 _Args = TypeVarTuple("_Args")
 _R = TypeVar("_R")
 
+_MAX_INLINE_BYTES = 4 << 20  # Copying as much takes about a millisecond.
 _MAX_INLINE_VALUES = 1 << 15
 _MAX_THREAD_VALUES = 1 << 18  # The longest call on this many values keeps the GIL for some 30 ms.
 _HELPER_BASE_BYTES, _HELPER_EXPANSION = 512 << 20, 16
@@ -44,7 +44,7 @@ async def offload(size: int, values: int, function: Callable[[*_Args], _R], *arg
 
     Unless `values` is 0, the function, its arguments and its result must be picklable.
     """
-    if size <= LARGE_BYTES and values <= _MAX_INLINE_VALUES:
+    if size <= _MAX_INLINE_BYTES and values <= _MAX_INLINE_VALUES:
         return function(*args)
     job = partial(function, *args)
     if values > _MAX_THREAD_VALUES:

@@ -1,11 +1,10 @@
 """A call, and what a protocol does with one: it identifies it, decodes it, encodes the answer, and reads a reply."""
 
 import abc
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.dispatch.admission import TokenProof
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import RequestContext
@@ -66,10 +65,6 @@ class Call:
         self.ref, self.names, self.action, self.runs_model = ref, (ref.name,), action, runs_model
 
     @property
-    def proof(self) -> TokenProof:
-        return self.signature.proves if self.signature else self.exchange.has_token
-
-    @property
     def is_stateful(self) -> bool:
         return any(service.stateful for service in self._versions)
 
@@ -122,8 +117,12 @@ class Inference:
 @dataclass(slots=True)
 class Decoded:
     inferences: Sequence[Inference]
-    encode: Callable[..., Awaitable[Reply]]
-    """It is given the result of each inference."""
+    encode: Callable[..., Reply]
+    """It is given the service that answered, and the result of each inference. It must be picklable."""
+    cost: int = 1
+    """Encoding takes about this many times as long as copying the results' bytes."""
+    values_per_byte: float = 0
+    """How many Python objects encoding makes for each byte of the results, apart from their strings."""
 
 
 class ProtocolHandler(abc.ABC):
@@ -131,16 +130,19 @@ class ProtocolHandler(abc.ABC):
 
     name: str
     tolerance = InputTolerance()
+    paths_named_in_body: Container[str] = ()
+    """The routes on which the request's body names the service."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    def names_service_in_body(self, _exchange: Exchange) -> bool:
-        return False
+    def identify(self, call: Call) -> None:
+        """Fill in the service and the action from the request's head. By default it is a call to the gateway itself."""
+        call.names = ()
 
-    @abc.abstractmethod
-    async def identify(self, call: Call) -> None:
-        """Fill in the service and the action, and read no more of the request than that takes."""
+    async def identify_by_body(self, call: Call) -> None:
+        """The same for one of `paths_named_in_body`."""
+        raise NotImplementedError
 
     def members(self, _call: Call, ref: ServiceRef) -> Weights:
         """The services in the catalog that may answer to this name."""

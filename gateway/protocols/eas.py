@@ -9,12 +9,12 @@ from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.checks import InputTolerance
 from gateway.dispatch.context import LARGE_BYTES, RequestContext
 from gateway.dispatch.inference import Tensors
-from gateway.dispatch.offload import offload, work_on
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols.call import DISCOVERY, Call, Decoded, Inference, ProtocolHandler, ReplyReader, Weights
 from gateway.protocols.eas_auth import EasCredential
 from gateway.protocols.eas_routes import PREDICT, EasRoutes, names_of, split_path
-from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, encode_reply, unpack
+from gateway.protocols.exchange import BINARY, JSON, TEXT, Exchange, Reply, unpack
 from tritongate_core import errors
 from tritongate_core.compare import replies
 from tritongate_core.errors import CallError, InvalidArgumentError, MethodNotAllowedError, quote
@@ -36,7 +36,7 @@ class EasHandler(ProtocolHandler):
         super().__init__(catalog)
         self._routes = EasRoutes(catalog)
 
-    async def identify(self, call: Call) -> None:
+    def identify(self, call: Call) -> None:
         scope = call.exchange.scope
         if not (target := _target(scope["raw_path"])):
             matches = (split_path(scope["raw_path"], route) for route in _DISCOVERY_ROUTES)
@@ -81,19 +81,8 @@ class EasHandler(ProtocolHandler):
         if request is None:  # An empty body, also once it is unpacked, asks for the description.
             query = dict(parse_qsl(exchange.scope["query_string"].decode("latin-1")))
             return _describe(service, query.get("signature_name", ""))
-
-        asked = EasRequest("", {}, request.output_filter, request.named_reply)
-
-        async def encode(outputs: Tensors) -> Reply:
-            size, strings = work_on(outputs)
-            reply = await encode_reply(exchange.body_limit, size, strings, body_format.encode_response, outputs, asked)
-            if not policy.compressor:
-                return Reply(200, BINARY, reply)
-            cost = len(reply) * _COMPRESS_COST
-            reply, headers = await offload(cost, 0, compression.compress, policy.compressor, reply)
-            return Reply(200, BINARY, reply, headers=headers)
-
-        return Decoded([Inference(request.signature, request.inputs, request.output_filter)], encode)
+        inference = Inference(request.signature, request.inputs, request.output_filter)
+        return Decoded([inference], partial(_encode, request), _COMPRESS_COST if policy.compressor else 1)
 
     def error_reply(self, _call: Call, error: CallError) -> Reply:
         # Never an empty body: one client parses every body as a response, and an empty one as a success.
@@ -133,6 +122,14 @@ def _read(service: Service, body: bytes) -> EasRequest:
     if not request.inputs and signature.required_inputs:
         raise InvalidArgumentError(f"the body holds no inputs: expected {errors.quote_all(signature.inputs)}")
     return request
+
+
+def _encode(request: EasRequest, service: Service, outputs: Tensors) -> Reply:
+    body = BODIES[service.policy.eas_body].encode_response(outputs, request)
+    if not service.policy.compressor:
+        return Reply(200, BINARY, body)
+    body, headers = compression.compress(service.policy.compressor, body)
+    return Reply(200, BINARY, body, headers=headers)
 
 
 def _describe(service: Service, name: str) -> Reply:

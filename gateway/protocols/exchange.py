@@ -15,7 +15,7 @@ from gateway.dispatch.context import LARGE_BYTES, RequestContext, TraceHeaders
 from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service
 from tritongate_core.compare.replies import RawReply
-from tritongate_core.errors import AbandonedError, ReplyTooLargeError, TooLargeError
+from tritongate_core.errors import AbandonedError, TooLargeError
 from tritongate_core.wire import compression
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -78,11 +78,11 @@ class Exchange:
         self.scope = scope
         self.arrived = time.perf_counter()  # The loop's own clock counts whole milliseconds.
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        trace = _trace_headers(self.headers) if b"traceparent" in self.headers else ()
-        deadline = now + DEFAULT_DEADLINE_SECONDS
-        self.context = RequestContext(now, deadline, trace, budget, partial(_poll_disconnect, receive))
-        """It holds the request's share of the budget until the reply has been sent."""
         self.body_limit = body_limit
+        self.context = RequestContext(now, now + DEFAULT_DEADLINE_SECONDS, budget, partial(_poll_disconnect, receive))
+        """It holds the request's share of the budget until the reply has been sent."""
+        if b"traceparent" in self.headers:
+            self.context.trace = _trace_headers(self.headers)
         self.bytes_received = self.bytes_sent = 0
         self.body_complete = False
         self.keeps_body = False
@@ -108,32 +108,32 @@ class Exchange:
         """`prefix` is the size of gRPC's length prefix, if there is one. It is returned as part of the body."""
         if self.body_complete:
             return self.kept_body
-        chunks = []
-        expected = declared = int(self.headers.get(b"content-length", 0))
-        size = 0
-        while True:
-            if expected > LARGE_BYTES or expected > self.body_limit:
-                self._require_fit(expected - prefix)
-            message = await self._receive()
-            if message["type"] != "http.request":
-                raise AbandonedError("the caller left")
-            body: bytes = message.get("body", b"")
-            chunks.append(body)
-            self.bytes_received = size = size + len(body)
-            # Over HTTP/1 the end is often a message of its own, and each message costs a trip to the listener's thread.
-            self.body_complete = not message.get("more_body") or size == declared > 0
-            # Reserve only what has arrived, or a client could use up the budget with a Content-Length alone.
-            self.context.reserve(size)
-            if self.body_complete:
-                break
-            expected = max(expected, size, prefix and prefix + int.from_bytes(chunks[0][1:prefix]))
-        if size - prefix > self.body_limit:
-            self._require_fit(size - prefix)
-        if len(body) < size:
-            body = await offload(size // 4, 0, b"".join, chunks)
+        declared = int(self.headers.get(b"content-length", 0))
+        if declared > LARGE_BYTES or declared > self.body_limit:
+            self._require_fit(declared - prefix)
+        body = self._take(await self._receive(), declared, prefix)
+        if not self.body_complete:
+            chunks = [body]
+            self._require_fit(max(declared - prefix, int.from_bytes(body[1:prefix])))
+            while not self.body_complete:
+                chunks.append(self._take(await self._receive(), declared, prefix))
+            body = await offload(self.bytes_received // 4, 0, b"".join, chunks)
         if self.keeps_body:
             self.kept_body = body
         return body
+
+    def _take(self, message: Mapping[str, Any], declared: int, prefix: int) -> bytes:
+        if message["type"] != "http.request":
+            raise AbandonedError("the caller left")
+        chunk: bytes = message.get("body", b"")
+        self.bytes_received = size = self.bytes_received + len(chunk)
+        # Over HTTP/1 the end is often a message of its own, and each message costs a trip to the listener's thread.
+        self.body_complete = size == declared > 0 or not message.get("more_body")
+        if size > self.body_limit:
+            self._require_fit(size - prefix)
+        # Reserve only what has arrived, or a client could use up the budget with a Content-Length alone.
+        self.context.reserve(size)
+        return chunk
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """The body as it arrives. Nothing is kept, so no limit applies."""
@@ -152,7 +152,8 @@ class Exchange:
                 f"the body is larger than the limit of {self.body_limit} bytes; send fewer rows at a time, "
                 "or raise --max-body-mb"
             )
-        self.context.require_room(size)
+        if size > LARGE_BYTES:
+            self.context.require_room(size)
 
     def is_still_uploading(self) -> bool:
         """For a request whose body was left unread. One that has missed its deadline is not waited for."""
@@ -199,14 +200,3 @@ async def unpack(context: RequestContext, codec: str, body: bytes, limit: int) -
     context.resize(held)
     context.reserve(held + len(plain))
     return plain
-
-
-def encode_reply(limit: int, size: int, values: int, write: Callable[..., bytes], *args: Any) -> Awaitable[bytes]:
-    """`offload`, for a function that writes a reply's body, which may be far larger than its tensors were."""
-    return offload(size, values, _write_within, limit, write, args)
-
-
-def _write_within(limit: int, write: Callable[..., bytes], args: Sequence[Any]) -> bytes:
-    if len(body := write(*args)) > limit:
-        raise ReplyTooLargeError
-    return body

@@ -9,7 +9,7 @@ from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import grpc_framing
 from gateway.protocols.call import Call, Decoded, Inference, ProtocolHandler, ReplyReader
-from gateway.protocols.exchange import JSON, JSON_EXPANSION, Exchange, Reply, encode_reply
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Reply
 from tritongate_core import errors
 from tritongate_core.compare import replies
 from tritongate_core.contract import rows
@@ -30,7 +30,6 @@ INSTANCE_FAILED = 422  # The status in metrics and logs of a request in which so
 _VERSION = re.compile(r"version.([^/]*)|version$")
 _NUMBER = re.compile(r"\+?([0-9]{1,20})")
 _INSTANCES_COST = 16  # Reading small instances takes this many times as long as copying their bytes.
-_VALUE_OVERHEAD_BYTES = 256  # Encoding a value has a fixed cost, about that of this many more bytes.
 
 Answers = Sequence[Instance | Failure]
 
@@ -41,11 +40,9 @@ class _NoMethodError(NotServedError):
 
 class MindSporeGrpcHandler(ProtocolHandler):
     name = "mindspore_grpc"
+    paths_named_in_body = (grpc_codec.PREDICT,)
 
-    def names_service_in_body(self, _exchange: Exchange) -> bool:
-        return True
-
-    async def identify(self, call: Call) -> None:
+    async def identify_by_body(self, call: Call) -> None:
         message = await grpc_framing.receive(call.exchange)
         values = parse_cost.of_protobuf(mindspore_pb2.PredictRequest, message)
         _set_target(call, await offload(len(message), values, grpc_codec.read_spec, message))
@@ -55,7 +52,8 @@ class MindSporeGrpcHandler(ProtocolHandler):
         (message, values), spec = call.take_parsed(), call.echoed
         cost, names = len(message) * _INSTANCES_COST, _input_names(context.service, spec)
         instances = await offload(cost, values, grpc_codec.decode_request, message, spec, names)
-        return _decoded(call, instances, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
+        encode = partial(_encode, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
+        return Decoded([Inference(spec.method, {}, instances=instances)], encode)
 
     def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving reports errors in the message, under the status OK, once it has parsed the request."""
@@ -74,7 +72,7 @@ class MindSporeGrpcHandler(ProtocolHandler):
 class MindSporeRestHandler(ProtocolHandler):
     name = "mindspore_rest"
 
-    async def identify(self, call: Call) -> None:
+    def identify(self, call: Call) -> None:
         if call.exchange.scope["method"] != "POST":
             raise errors.MethodNotAllowedError("http message only support POST")
         _set_target(call, _parse_path(call.exchange.target))
@@ -84,7 +82,8 @@ class MindSporeRestHandler(ProtocolHandler):
         names, body = _input_names(context.service, spec), await call.body()
         context.reserve(cost := len(body) * JSON_EXPANSION)
         instances = await offload(cost, parse_cost.of_json(body), rest_codec.decode_request, body, spec, names)
-        return _decoded(call, instances, rest_codec.encode_reply, partial(Reply, 200, JSON))
+        encode = partial(_encode, rest_codec.encode_reply, partial(Reply, 200, JSON))
+        return Decoded([Inference(spec.method, {}, instances=instances)], encode, values_per_byte=1 / JSON_EXPANSION)
 
     def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving answers 200 to everything. It has no tokens, so the 401 is our addition."""
@@ -108,23 +107,12 @@ def _input_names(service: Service, spec: ServableSpec) -> Sequence[str]:
     return signature.model.manifest.methods[spec.method].inputs
 
 
-def _decoded(
-    call: Call, instances: Sequence[Instance], write: Callable[[Answers], bytes], wrap: Callable[[bytes], Reply]
-) -> Decoded:
-    async def encode(answers: Answers) -> Reply:
-        size, failure = 0, None
-        for answer in answers:
-            if isinstance(answer, Failure):
-                failure = answer
-            else:
-                size += sum([len(value.data) + _VALUE_OVERHEAD_BYTES for value in answer.values()])
-        values = size // JSON_EXPANSION if write is rest_codec.encode_reply else 0
-        reply = wrap(await encode_reply(call.exchange.body_limit, size, values, write, answers))
-        if failure:
-            reply.outcome, reply.error = INSTANCE_FAILED, failure.text
-        return reply
-
-    return Decoded([Inference(call.echoed.method, {}, instances=instances)], encode)
+def _encode(write: Callable[[Answers], bytes], wrap: Callable[[bytes], Reply], _: Service, answers: Answers) -> Reply:
+    reply = wrap(write(answers))
+    for answer in answers:
+        if isinstance(answer, Failure):
+            reply.outcome, reply.error = INSTANCE_FAILED, answer.text
+    return reply
 
 
 def _failure(call: Call, error: CallError) -> Failure:

@@ -1,13 +1,19 @@
 """Answers an admitted call with our models: its protocol decodes it, the dispatcher runs it, and it is encoded."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.offload import offload
+from gateway.dispatch.services import Service
 from gateway.protocols.call import Call, Decoded
 from gateway.protocols.exchange import Reply
-from tritongate_core.errors import CallError
+from tritongate_core.errors import CallError, ReplyTooLargeError
 from tritongate_core.request_files.recording import RecordedRequest
+from tritongate_core.tensor import count_strings
+
+_QUICK_BYTES = 16 << 10  # Results of this size are encoded within a few milliseconds, whatever they hold.
 
 
 async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) -> Reply:
@@ -19,9 +25,10 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) ->
         dispatcher.limiter.take(context.service)
     decoded = await call.protocol.decode(call, context)
     if isinstance(decoded, Reply):
+        decoded.service = context.service if context.is_bound else None
         return decoded
     results: list[Any] = []
-    tolerance = call.protocol.tolerance
+    tolerance, limit = call.protocol.tolerance, call.exchange.body_limit
     for one in decoded.inferences:
         if context.timeline:
             context.timeline.enter("queue")
@@ -31,7 +38,21 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) ->
             results.append(await dispatcher.run_method(context, one.signature, one.instances))
     if context.timeline:
         context.timeline.leave_model()
-    return await decoded.encode(*results)
+    if (size := context.result_bytes) <= _QUICK_BYTES:
+        reply = _encode_within(limit, decoded.encode, context.service, results)
+    else:
+        strings = sum([count_strings(result) for result in results if isinstance(result, dict)])
+        cost, values = size * decoded.cost, strings + int(size * decoded.values_per_byte)
+        reply = await offload(cost, values, _encode_within, limit, decoded.encode, context.service, results)
+    reply.service = context.service
+    return reply
+
+
+def _encode_within(limit: int, encode: Callable[..., Reply], service: Service, results: list[Any]) -> Reply:
+    """A reply may be far larger than its tensors were."""
+    if len((reply := encode(service, *results)).body) > limit:
+        raise ReplyTooLargeError
+    return reply
 
 
 async def decode_for_recording(call: Call) -> list[RecordedRequest]:

@@ -23,11 +23,10 @@ PATHS = [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for
 class ReflectionHandler(ProtocolHandler):
     name = "reflection"
 
-    async def identify(self, call: Call) -> None:
-        call.names = ()
-
     async def decode(self, call: Call, _context: RequestContext) -> Reply:
-        return Reply(200, grpc_framing.CONTENT_TYPE, b"", trailers=(), rest=_Answers(call.exchange))
+        reply = Reply(200, grpc_framing.CONTENT_TYPE, b"", trailers=())
+        reply.rest = _Answers(call.exchange)
+        return reply
 
     def error_reply(self, _call: Call, error: CallError) -> Reply:
         return grpc_framing.error_reply(error)

@@ -1,9 +1,8 @@
-"""Turns the work on a call into a reply, whatever happens to it, and counts the replies of our own."""
+"""Keeps a call within its deadline, turns any failure into a reply, and counts the replies of our own."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
 
 from gateway.dispatch.context import DeadlineWatcher, RequestContext
 from gateway.metrics import declared
@@ -14,32 +13,24 @@ from tritongate_core.errors import CAUSE_HEADER, CallError, DeadlineExceededErro
 
 _log = logging.getLogger(__name__)
 
+FAILURES = (Exception, asyncio.CancelledError)
+"""None of these may escape, since a gRPC client would take the listener's answer to one for a success."""
+
 
 class Runner:
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
-        self._deadlines = DeadlineWatcher()
+        self.deadlines = DeadlineWatcher()
 
-    async def run(self, call: Call, context: RequestContext, work: Awaitable[Reply]) -> Reply:
-        """Await `work` within the context's deadline.
-
-        No exception escapes, since a gRPC client would take the listener's answer to one for a success.
-        """
-        try:
-            self._deadlines.watch(context)
-            reply = await work
-        except asyncio.CancelledError:
-            if not self._deadlines.unwatch(context):
-                raise
+    def fail(self, call: Call, context: RequestContext, error: BaseException) -> Reply:
+        """The reply to one of FAILURES. A cancellation is raised again, unless it was for the context's deadline."""
+        if not isinstance(error, Exception):
+            if not self.deadlines.has_expired(context):
+                raise error
             allowed = round((context.deadline - context.started) * 1000)
-            reply = refuse(call, DeadlineExceededError(f"no answer within the deadline of {allowed} ms"))
-        except Exception as error:
-            reply = refuse(call, error)
-        finally:
-            self._deadlines.unwatch(context)
-            context.choose_again = None  # It refers to the call, and the cycle would outlive the request.
-        if context.is_bound and not reply.side:
-            reply.service = context.service
+            error = DeadlineExceededError(f"no answer within the deadline of {allowed} ms")
+        reply = refuse(call, error)
+        reply.service = context.service if context.is_bound else None
         return reply
 
     def count(self, call: Call, reply: Reply) -> None:

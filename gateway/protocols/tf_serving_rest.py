@@ -1,7 +1,7 @@
 """TensorFlow Serving's REST API."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
@@ -9,11 +9,11 @@ from urllib.parse import unquote
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.inference import Tensors
-from gateway.dispatch.offload import offload, work_on
+from gateway.dispatch.offload import offload
 from gateway.dispatch.services import Service, ServiceRef
 from gateway.protocols import tf_serving
 from gateway.protocols.call import PREFLIGHT, Call, Decoded, Inference, ReplyReader
-from gateway.protocols.exchange import JSON, JSON_EXPANSION, Reply, encode_reply, unpack
+from gateway.protocols.exchange import JSON, JSON_EXPANSION, Headers, Reply, unpack
 from tritongate_core.compare import replies
 from tritongate_core.errors import CallError, InvalidArgumentError, quote
 from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy, TensorSpec
@@ -28,7 +28,6 @@ _PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"
 )
 _STATUS = {405: 400, 408: 504, 450: 503}  # Where TensorFlow Serving's HTTP status differs from the error's own.
-_EXAMPLES_COST = 64  # Writing classes takes about this many times as long as copying their bytes.
 _WRITE_ROWS, _WRITE_COLUMNS = (partial(rest_codec.encode_outputs, by_row=by_row) for by_row in (True, False))
 _CORS_HEADERS = (
     (b"access-control-allow-origin", b"*"),
@@ -44,7 +43,7 @@ class TfServingRestHandler(tf_serving.TfServingBase):
         super().__init__(catalog)
         self._headers = _CORS_HEADERS if cors else ()
 
-    async def identify(self, call: Call) -> None:
+    def identify(self, call: Call) -> None:
         if call.exchange.scope["method"] == "OPTIONS" and call.exchange.headers.get(b"origin"):
             call.names, call.action = call.exchange.words, PREFLIGHT
         else:
@@ -71,19 +70,13 @@ class TfServingRestHandler(tf_serving.TfServingBase):
         if call.action == ":predict":
             signature, inputs, by_row = await offload(cost, values, _read_predict, body, context.service)
             inference = Inference(signature or DEFAULT_SIGNATURE, inputs)
-            write, cost_factor = _WRITE_ROWS if by_row else _WRITE_COLUMNS, JSON_EXPANSION
+            write, factor = _WRITE_ROWS if by_row else _WRITE_COLUMNS, JSON_EXPANSION
         else:
             signature, examples = await offload(cost, values, _read_examples, body)
             kind = call.action[1:].title()
             inference = await tf_serving.examples_inference(context, kind, signature, examples, limit)
-            write, cost_factor = partial(_encode_examples, kind, len(examples[1])), _EXAMPLES_COST
-
-        async def encode(outputs: Tensors) -> Reply:
-            size, strings = work_on(outputs)
-            cost = size * cost_factor
-            return self._reply(await encode_reply(limit, cost, strings + cost // OBJECT_BYTES, write, outputs))
-
-        return Decoded([inference], encode)
+            write, factor = partial(_encode_examples, kind, len(examples[1])), tf_serving.EXAMPLES_COST
+        return Decoded([inference], partial(_encode, write, self._headers), factor, factor / OBJECT_BYTES)
 
     def error_reply(self, _call: Call, error: CallError) -> Reply:
         text = str(error).encode(errors="replace").decode()
@@ -112,6 +105,10 @@ def parse_route(method: str, path: str) -> tuple[ServiceRef, str]:
     # TensorFlow Serving ignores a label in a status call.
     ref = ServiceRef(unquote(name), int(version) if version else None, unquote(label) if label and action else None)
     return ref, action.lower() or "status"
+
+
+def _encode(write: Callable[[Tensors], bytes], headers: Headers, _service: Service, outputs: Tensors) -> Reply:
+    return Reply(200, JSON, write(outputs), None, headers)
 
 
 def _encode_examples(kind: str, count: int, outputs: Tensors) -> bytes:

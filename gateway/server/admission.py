@@ -7,6 +7,7 @@ from functools import partial
 
 from gateway.cutover.plan import CutoverPlan
 from gateway.dispatch.admission import TokenChecker
+from gateway.dispatch.budget import UNNAMED
 from gateway.dispatch.catalog import Catalog
 from gateway.dispatch.context import RequestContext
 from gateway.dispatch.services import ServiceRef
@@ -30,12 +31,15 @@ class Admission:
     async def admit(self, call: Call, plan: CutoverPlan | None) -> None:
         """Raise if no side may answer. If only our models cannot, the cause is left in `call.refusal`."""
         exchange, context = call.exchange, call.exchange.context
-        if has_slot := call.protocol.names_service_in_body(exchange):
+        if has_slot := exchange.scope["path"] in call.protocol.paths_named_in_body:
             if plan is None:  # Refuse what we can before the body is buffered.
                 self.tokens.precheck(exchange.headers.get(b"authorization", b""), self._catalog.services)
-            context.take_slot()
+            context.take_slot(UNNAMED)
         try:
-            await call.protocol.identify(call)
+            if has_slot:
+                await call.protocol.identify_by_body(call)
+            else:
+                call.protocol.identify(call)
             if plan:
                 _find_in_plan(call, plan)
             if call.ref:
@@ -51,9 +55,10 @@ class Admission:
         if plan and call.has_old_server and not call.stays_here:
             self._guard_old_server(call, plan)
         share = context.service.name if context.is_bound else _OWN_ROUTES if call.stays_here else _OTHER_ROUTES
-        context.charge_to(call.listed or share)
-        if not has_slot:
-            context.take_slot()
+        if has_slot:
+            context.name_service(call.listed or share)
+        else:
+            context.take_slot(call.listed or share)
 
     def _bind(self, call: Call, called: ServiceRef, context: RequestContext) -> None:
         members, ref = call.protocol.members(call, called), called
@@ -115,10 +120,10 @@ class Admission:
 
         If we have no token for it and it has an old server, that server decides: see cutover/old_access.py.
         """
-        versions = self._catalog.services.get(name)
+        versions, known = self._catalog.services.get(name), self._catalog.known_names
         policy = versions[0].policy if versions else Policy()
-        known = self._catalog.known_names
-        call.has_token = self.tokens.check(name, call.proof, policy, known, old_server_is_open=call.has_old_server)
+        proof = call.signature.proves if call.signature else call.exchange.has_token
+        call.has_token = self.tokens.check(name, proof, policy, known, old_server_is_open=call.has_old_server)
 
 
 def _find_in_plan(call: Call, plan: CutoverPlan) -> None:

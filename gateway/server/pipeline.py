@@ -11,7 +11,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.cutover.plan import CutoverPlan
 from gateway.cutover.traffic import Cutover
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.timeline import Timeline
@@ -20,11 +19,11 @@ from gateway.protocols.call import Call
 from gateway.protocols.exchange import Exchange, Reply, Send
 from gateway.protocols.mindspore import INSTANCE_FAILED
 from gateway.protocols.routing import Router
-from gateway.protocols.runner import Runner
+from gateway.protocols.runner import FAILURES, Runner
 from gateway.server import logs
 from gateway.server.admission import Admission
 from gateway.server.recent import RecentRequests
-from gateway.server.sending import send_reply
+from gateway.server.sending import is_listener_gone, send_reply
 from gateway.server.tracing import Tracer
 from tritongate_core.compare.replies import SIDE_HEADER
 
@@ -44,36 +43,46 @@ class Pipeline:
     recent: RecentRequests
 
     async def serve(self, exchange: Exchange, send: Send) -> None:
-        call = Call(self.router.handler_for(exchange), exchange)
+        call, context, runner = Call(self.router.handler_for(exchange), exchange), exchange.context, self.runner
         plan = self.cutover.plan  # The call keeps it, even if an edit arrives meanwhile.
         call.sampled = self.recorder is not None and self.recorder.wants_sample()
         exchange.keeps_body = call.sampled or plan is not None
-        with exchange.context as context:
-            if self.access_log or self.tracer:
-                context.timeline = Timeline(exchange.arrived)
-            span = self.tracer and self.tracer.start(exchange)
-            reply = await self.runner.run(call, context, self._answer(call, plan))
+        if self.access_log or self.tracer:
+            context.timeline = Timeline(exchange.arrived)
+        span, is_recent = self.tracer and self.tracer.start(exchange), False
+        try:
+            runner.deadlines.watch(context)
+            try:
+                await self.admission.admit(call, plan)
+                if is_recent := self.recent.wants(exchange):
+                    exchange.keeps_body = True
+                reply = await self.cutover.answer(call, plan) if plan else None
+                reply = reply or await model_side.answer(self.dispatcher, call, context)
+            except FAILURES as error:
+                reply = runner.fail(call, context, error)
+            finally:
+                runner.deadlines.unwatch(context)
             if not reply.side:
-                self.runner.count(call, reply)
+                runner.count(call, reply)
             if plan:
                 reply.headers = (*reply.headers, (_SIDE, (reply.side or "new").encode()))
             if context.timeline:
                 await self._send_and_report(call, reply, send, context.timeline, span)
             else:
                 await send_reply(exchange, reply, send)
-            if exchange.keeps_body and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
-                if self.recorder and call.sampled:
-                    self.recorder.add_sample(await model_side.decode_for_recording(call))
-                if self.recent.wants(exchange):
-                    self.recent.add(await model_side.decode_for_recording(call))
+            if (call.sampled or is_recent) and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
+                await self._keep_request(call)
+        except BaseException as error:
+            if not is_listener_gone(error):
+                raise
+        finally:
+            context.release()
 
-    async def _answer(self, call: Call, plan: CutoverPlan | None) -> Reply:
-        await self.admission.admit(call, plan)
+    async def _keep_request(self, call: Call) -> None:
+        if self.recorder and call.sampled:
+            self.recorder.add_sample(await model_side.decode_for_recording(call))
         if self.recent.wants(call.exchange):
-            call.exchange.keeps_body = True
-        if plan and (reply := await self.cutover.answer(call, plan)):
-            return reply
-        return await model_side.answer(self.dispatcher, call, call.exchange.context)
+            self.recent.add(await model_side.decode_for_recording(call))
 
     async def _send_and_report(self, call: Call, reply: Reply, send: Send, timeline: Timeline, span: Any) -> None:
         request_id = logs.assign_request_id(call, reply) if self.access_log else b""

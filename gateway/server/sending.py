@@ -17,6 +17,11 @@ class CutShortError(Exception):
     """The caller has only a part of the reply. Nothing but an exception makes the listener break the reply off."""
 
 
+def is_listener_gone(error: BaseException) -> bool:
+    """A call whose caller has left may outlast the drain. pyvoy panics at a reply once it has shut down."""
+    return type(error).__name__ == "PanicException" and "SendError" in str(error)
+
+
 async def send_reply(exchange: Exchange, reply: Reply, send: Send) -> None:
     """The reply counts against the request's share of the budget until the caller has read it."""
     headers, body, rest = reply.headers, reply.body, reply.rest

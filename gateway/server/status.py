@@ -105,9 +105,6 @@ class GrpcHealthHandler(ProtocolHandler):
         super().__init__(catalog)
         self._probes = probes
 
-    async def identify(self, call: Call) -> None:
-        call.names = ()
-
     async def decode(self, call: Call, _context: RequestContext) -> Reply:
         call.exchange.body_limit = grpc_framing.MAX_QUERY_BYTES
         name = parse(HealthRequest, await grpc_framing.receive(call.exchange)).service

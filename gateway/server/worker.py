@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,11 @@ from gateway.server.settings import FOLDER_VARIABLE, WorkerSettings
 
 
 class WorkerApp:
+    _asgi_single_callable = True  # Tells pyvoy that `__call__` takes all three arguments, although it is not async.
     _app: App
 
-    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            try:
-                await self._app(scope, receive, send)
-            except BaseException as error:
-                # A call whose caller has left may outlast the drain. pyvoy panics at a reply once it has shut down.
-                if not (type(error).__name__ == "PanicException" and "SendError" in str(error)):
-                    raise
-        elif scope["type"] == "lifespan":
-            await self._run_lifespan(receive, send)
+    def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> Awaitable[None]:
+        return self._run_lifespan(receive, send) if scope["type"] == "lifespan" else self._app(scope, receive, send)
 
     async def _run_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()

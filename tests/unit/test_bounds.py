@@ -176,7 +176,7 @@ def test_only_what_is_not_a_run_of_raw_values_counts_towards_a_parse():
         return parse_cost.of_protobuf(eas_pb2.PredictRequest, body)
 
     assert cost(float_val=[1] * MB) < 10
-    assert cost(string_val=[bytes(MB)] * 3) < 10
+    assert cost(string_val=[bytes(MB)] * 5) < 10
     assert min(cost(string_val=[b""] * MB), cost(array_shape={"dim": [1] * 2 * MB})) >= MB // 8
     assert parse_cost.of_protobuf(mindspore_pb2.PredictRequest, b"\xff" * MB) == MB // 16
 
@@ -297,7 +297,7 @@ def test_under_any_mix_a_bystander_is_answered_and_the_budget_returns_to_zero(tm
         assert {type(caller.task.exception()).__name__ for caller in callers} <= {"NoneType", "CutShortError"}
         recovered.set()  # No caller waits for a copy that is only compared, so that has a minute.
         await until(lambda: not budget.bytes.used)
-        assert (budget.bytes.by_service, budget.slots.by_service, budget.unnamed) == ({}, {}, {})
+        assert not any([*budget.bytes.by_service.values(), *budget.slots.by_service.values(), *budget.unnamed])
 
     async def main():
         async with await asyncio.start_server(partial(old_server, recovered), "127.0.0.1", 0) as listening:

@@ -12,6 +12,7 @@ import pytest
 import trustme
 
 from gateway.cutover import traffic
+from gateway.dispatch.budget import Claim
 from tests.support import commands, offline
 from tests.support.cutover import (
     INSTANCES,
@@ -82,11 +83,12 @@ def test_old_replies_that_nobody_reads_stay_within_the_budget_and_arrive_whole(s
 
 
 @pytest.mark.parametrize("new_percent", [0, 100])
-def test_a_huge_old_reply_to_a_compared_call_is_not_kept(scenario, new_percent):
+def test_a_huge_old_reply_to_a_compared_call_is_not_kept(scenario, monkeypatch, new_percent):
     async def steps(gateway, old):
-        old.reply, held, add = http_reply(bytes(24 << 20)), gateway.app.budget.bytes, gateway.app.budget.bytes.add
-        peaks = []
-        held.add = lambda *change: (add(*change), peaks.append(held.used))
+        old.reply, held, peaks = http_reply(bytes(24 << 20)), gateway.app.budget.bytes, []
+        for name in ("reserve", "resize"):
+            change = getattr(Claim, name)
+            monkeypatch.setattr(Claim, name, lambda *given, change=change: (change(*given), peaks.append(held.used)))
         assert (len((await gateway.send(PLAIN, ROW)).body) == 24 << 20) == (new_percent == 0)
         assert await compared(gateway, 1) == {"inconclusive": 1}
         assert "no room to keep it" in (await move_of(gateway, "plain"))["reasons"][0]["reason"]

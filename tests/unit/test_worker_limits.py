@@ -11,13 +11,18 @@ import resource
 import threading
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
+
 from gateway.dispatch.budget import Budget, Claim
 from gateway.dispatch.context import LARGE_BYTES
 from gateway.dispatch.services import group_into_services
 from gateway.dispatch.shared_times import SharedTimes, make_key
 from gateway.server import logs
+from gateway.server.recent import RecentRequests
 from gateway.server.settings import WorkerSettings
-from tests.support import offline
+from tests.support import eas, offline
+from tests.support.cutover import PLAIN, ROW
 from tests.support.models import model
 from tritongate_core.errors import QueueFullError
 
@@ -128,3 +133,40 @@ def test_a_warning_never_waits_for_a_reader_and_outlives_a_closed_pipe(monkeypat
     assert [written.get(timeout=60) for _ in range(2)] == [b"0\n", b"1\n"]
     with contextlib.suppress(queue.Empty):
         written.get(timeout=0.1)  # The thread may have made room for a third.
+
+
+@pytest.mark.parametrize(("text", "is_raised"), [("called on an `Err` value: SendError", False), ("another", True)])
+def test_a_reply_after_the_listener_has_shut_down_is_dropped_quietly(tmp_path, text, is_raised):
+    class PanicException(BaseException):
+        """As pyvoy's is named."""
+
+    async def receive():
+        return {"type": "http.request", "body": ROW}
+
+    async def send(_message):
+        raise PanicException(text)
+
+    async def steps():
+        async with offline.gateway(tmp_path) as gateway:
+            scope = {"path": PLAIN, "raw_path": PLAIN.encode(), "query_string": b"", "method": "POST", "headers": []}
+            with pytest.raises(PanicException) if is_raised else contextlib.nullcontext():
+                await gateway.app(scope, receive, send)
+            assert (gateway.app.budget.bytes.used, gateway.app.budget.slots.used) == (0, 0)
+
+    asyncio.run(steps())
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(1, 32), (50_000, 5), (300_000, 0)])
+def test_fewer_recent_requests_are_kept_the_larger_they_are(tmp_path, monkeypatch, rows, kept):
+    written = []
+    monkeypatch.setattr(RecentRequests, "_write", lambda _self, _requests, slot: written.append(slot))
+
+    async def steps():
+        async with offline.gateway(tmp_path, release_checked=["plain"], max_body_bytes=8 * MB) as gateway:
+            body = eas.encode({"x": np.ones((rows, 2), np.float32)})
+            for _ in range(kept + 4):
+                assert (await gateway.send(PLAIN, body)).status == 200
+
+    asyncio.run(steps())
+    assert set(written) == set(range(kept))
+    assert len(written) <= kept + 1

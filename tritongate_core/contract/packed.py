@@ -22,7 +22,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tritongate_core.strings import ProtoStrings
-from tritongate_core.tensor import TRITON_DTYPES, Buffer, DType, Tensor
+from tritongate_core.tensor import TRITON_DTYPES, Buffer, DType, Tensor, new_tensor
 
 INPUT, OUTPUT = "packed_call", "packed_reply"
 """The names of the Triton model's two tensors."""
@@ -108,7 +108,7 @@ def _decode(data: bytes, own_types: str) -> tuple[Mapping[str, Any], tuple[Any, 
         end = start + numbers[at]
         at += 1 + rank
         values = ProtoStrings(field, data[start:end]) if field else view[start:end]
-        tensors[name] = Tensor(dtype, numbers[at - rank : at], values)
+        tensors[name] = new_tensor((dtype, numbers[at - rank : at], values))
     if end > len(data):
         raise ValueError("it is cut short")
     return header, numbers[: len(own_types)], tensors

@@ -14,6 +14,8 @@ from tritongate_core.errors import InvalidArgumentError
 
 _SMALL_JSON_BYTES, _LARGE_JSON_BYTES = 32 << 10, 4 << 20
 _SMALL_PROTOBUF_BYTES = 1 << 20
+MEDIUM_PROTOBUF_BYTES = 4 << 20
+"""Up to this size, looking into a ranker's hundred tensors for raw runs would cost more than parsing them does."""
 _BYTES_PER_VALUE = 16  # Protobuf's parser reads this many bytes of the smallest fields while Python makes one object.
 _MAX_ENTRIES = 70_000  # Above every protocol's own limit for inputs, outputs, tasks or instances.
 _MAX_WALKED_MESSAGES, _MAX_WALKED_FIELDS, _MIN_WALKED_BYTES = 512, 32, 4 << 10
@@ -36,7 +38,8 @@ def of_protobuf(schema: type[Message], body: bytes) -> int:
     fields = list(islice(_fields(body, 0, len(body)), _MAX_ENTRIES + 1))
     if len(fields) > _MAX_ENTRIES:
         raise InvalidArgumentError(f"the body has more than {_MAX_ENTRIES} inputs, outputs or instances; send fewer")
-    return (len(body) - _raw_bytes(schema.DESCRIPTOR, body, fields)) // _BYTES_PER_VALUE
+    raw = _raw_bytes(schema.DESCRIPTOR, body, fields) if len(body) > MEDIUM_PROTOBUF_BYTES else 0
+    return (len(body) - raw) // _BYTES_PER_VALUE
 
 
 def _raw_bytes(schema: Any, body: bytes, fields: list[tuple[int, int, int]]) -> int:

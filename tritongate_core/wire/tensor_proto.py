@@ -12,7 +12,17 @@ from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidTensorError, TooLargeError, quote
 from tritongate_core.strings import ProtoStrings, pack_strings, unpack_strings
-from tritongate_core.tensor import DTYPES, OBJECT_BYTES, STRING, Buffer, DType, Tensor, element_count, raw_bytes
+from tritongate_core.tensor import (
+    DTYPES,
+    OBJECT_BYTES,
+    STRING,
+    Buffer,
+    DType,
+    Tensor,
+    element_count,
+    new_tensor,
+    raw_bytes,
+)
 from tritongate_core.wire import varints
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.known_layouts import KnownLayouts
@@ -95,7 +105,7 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
     for name, serialized in messages.items():
         if len(serialized) <= max_bytes and (known := _known_tensors.read(serialized)):
             dtype, shape, run = known
-            tensors[name] = Tensor(dtype, shape, serialized[run])
+            tensors[name] = new_tensor((dtype, shape, serialized[run]))
             max_bytes -= run.stop - run.start
             continue
         message = _parse_tensor(serialized)
@@ -122,7 +132,7 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
                 _learn(serialized, entry, shape, _FIELD_NUMBERS[field], data)
             else:  # Decoded below, together with the other integers.
                 integer_runs[name] = varints.join_runs(getattr(message, field)[:])
-        tensors[name] = Tensor(dtype, shape, data)
+        tensors[name] = new_tensor((dtype, shape, data))
     for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]
         tensors[name] = Tensor(dtype, shape, _filled(_from_integers(values, dtype), math.prod(shape), dtype))

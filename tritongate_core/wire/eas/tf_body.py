@@ -25,6 +25,7 @@ from tritongate_core.tensor import (
     Tensor,
     cast_input,
     check_names,
+    new_tensor,
     raw_bytes,
     size_of,
 )
@@ -79,7 +80,7 @@ def decode_request(body: bytes) -> EasRequest:
         signature, places, output_filter = known
         inputs = {}
         for name, dtype, shape, run in places:
-            inputs[name] = Tensor(dtype, shape, body[run])
+            inputs[name] = new_tensor((dtype, shape, body[run]))
         return EasRequest(signature, inputs, output_filter)
     request = _parse(body)
     is_raw = all(tensor.dtype in _RAW_DTYPES for tensor in request.inputs.values())
@@ -130,10 +131,10 @@ def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
             count, data = expected, b""
         if count != expected:
             raise _wrong_count(name, entry, shape, count)
-        tensors[name] = Tensor(dtype, shape, data)
+        tensors[name] = new_tensor((dtype, shape, data))
     for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]
-        tensors[name] = Tensor(dtype, shape, _narrow(name, _BY_DTYPE[dtype], values))
+        tensors[name] = new_tensor((dtype, shape, _narrow(name, _BY_DTYPE[dtype], values)))
         if len(values) != math.prod(shape):
             raise _wrong_count(name, _BY_DTYPE[dtype], shape, len(values))
     return tensors

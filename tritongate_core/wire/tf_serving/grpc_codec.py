@@ -51,10 +51,11 @@ class TfServingRequest:
 
     def __init__(self, body: bytes) -> None:
         message = parse(tf_serving_pb2.PackedRequest, body)
-        check_names(len(message.inputs), len(message.output_filter))
+        inputs, output_filter = message.inputs, message.output_filter
+        check_names(len(inputs), len(output_filter))
         self.spec = _read_spec(message.model_spec)
-        self.output_filter = message.output_filter[:]
-        self._tensors = tensor_proto.by_name(message.inputs)
+        self.output_filter = output_filter[:]
+        self._tensors = tensor_proto.by_name(inputs)
 
     def expansion(self) -> tuple[int, int]:
         """About how many bytes its inputs have once they fill their shapes, and how many strings that handles."""
