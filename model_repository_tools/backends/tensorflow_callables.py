@@ -7,6 +7,8 @@ output that was not asked for, or when it is used enough to pay for being prepar
 """
 
 import contextlib
+import ctypes
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -21,6 +23,7 @@ from . import watchdog
 _Names = tuple[str, ...]
 
 _MAX_CALLABLES = 32  # Callers choose the sets, and each callable holds an executor.
+_NO_THREAD_LIMIT = 1_000_000  # As in TensorFlow.
 _PAYBACK = 20  # A set is prepared once its calls have taken this many times as long as preparing does.
 
 
@@ -34,6 +37,21 @@ class _Prepared:
         return dict(zip(self.fetches, self.call(*values.values()), strict=True))
 
 
+@functools.cache
+def _thread_limit() -> Callable[[int], None]:
+    """TensorFlow's SetPerThreadMaxParallelism. Python has only the setting for a whole process."""
+    library = ctypes.PyDLL(f"{tf.sysconfig.get_lib()}/libtensorflow_framework.so.2")
+    return library._ZN10tensorflow26SetPerThreadMaxParallelismEi
+
+
+def _on_one_thread(set_limit: Callable[[int], None], call: Callable[..., list[Any]], *values: Any) -> list[Any]:
+    set_limit(1)
+    try:
+        return call(*values)
+    finally:
+        set_limit(_NO_THREAD_LIMIT)
+
+
 class Callables:
     """Safe to use from several threads."""
 
@@ -42,12 +60,12 @@ class Callables:
     ) -> None:
         """`may_fetch_more` says that computing an extra output has no side effect.
 
-        `inline` runs the ops one after another on the caller's thread, which saves waking TensorFlow's own.
+        `inline` runs the ops one after another on the caller's thread alone, which saves waking TensorFlow's own.
         `connections` gives, for a tensor that is not fed, another tensor whose value it takes.
         """
         self._connections = [{"from_tensor": new, "to_tensor": old} for old, new in (connections or {}).items()]
         self._session = session
-        self._thread_pool = -1 if inline else 0
+        self._set_thread_limit = _thread_limit() if inline else None
         self._may_fetch_more = may_fetch_more
         self._prepared: dict[tuple[_Names, _Names], _Prepared] = {}
         self._seconds_on_wider: dict[tuple[_Names, _Names], float] = {}
@@ -70,8 +88,10 @@ class Callables:
                 return self._prepared[feeds, fetches]
             started = time.monotonic()
             options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, tensor_connection=self._connections)
-            options.run_options.inter_op_thread_pool = self._thread_pool
+            options.run_options.inter_op_thread_pool = -1 if self._set_thread_limit else 0
             call = self._session._make_callable_from_options(options)
+            if self._set_thread_limit:
+                call = functools.partial(_on_one_thread, self._set_thread_limit, call)
             if len(self._prepared) >= _MAX_CALLABLES:
                 # The oldest of the narrowest, so that those which can stand in for others stay.
                 del self._prepared[min(self._prepared, key=lambda key: len(key[1]))]

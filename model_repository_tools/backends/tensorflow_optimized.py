@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,28 @@ import numpy as np
 from tritongate_core.repeated_rows import MIN_REPEATED_ROWS, repeated_row
 from tritongate_core.tensor import Arrays, Tensor, to_array
 
+from .inline_choice import InlineChoice
 from .optimizer.plan import Plan
 from .runner import InputRejectedError, ModelFaultError
 from .tensorflow_graph import Endpoint
 from .tensorflow_signature import SignatureRunner
 
-_MAX_INLINE_SECONDS = 0.001
-"""A shorter call runs its ops on the caller's thread. A longer one finishes sooner on TensorFlow's pool of threads."""
-
 _REUSED_BYTES = 16 << 20
 _ROW_COUNTS = "\0row counts"  # No signature's input has this name.
+
+
+class _RewrittenGraph:
+    """One rewritten form of the signature, which can run on TensorFlow's threads or inline."""
+
+    def __init__(self, original: SignatureRunner, inputs: Mapping[str, Endpoint], outputs: Mapping[str, str]) -> None:
+        ends = _renamed(original.outputs, outputs)
+        self.on_pools, self.inline = original.on(inputs, ends), original.on(inputs, ends, inline=True)
+        self._choice = InlineChoice()
+
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], size: int) -> Arrays:
+        return self._choice.run(
+            size, partial(self.on_pools.run, inputs, outputs), partial(self.inline.run, inputs, outputs)
+        )
 
 
 class OptimizedRunner:
@@ -29,20 +43,16 @@ class OptimizedRunner:
         self.summary = plan.summary
         self._original = original
         inputs = _renamed(original.inputs, plan.inputs)
-        outputs = _renamed(original.outputs, plan.outputs)
-        self._rewritten, self._inline = original.on(inputs, outputs), original.on(inputs, outputs, inline=True)
-        self._last_call = 1, math.inf
-        """The values in its first input, and its seconds."""
+        self._rewritten = _RewrittenGraph(original, inputs, plan.outputs)
         self._for_single_rows = None
         if plan.outputs_for_single_rows:
             counts = {_ROW_COUNTS: Endpoint(plan.row_counts, None, (len(plan.row_inputs) + 1,))}
-            self._for_single_rows = original.on(
-                inputs | counts, _renamed(original.outputs, plan.outputs_for_single_rows)
-            )
+            self._for_single_rows = _RewrittenGraph(original, inputs | counts, plan.outputs_for_single_rows)
         keys = {end.tensor: key for key, end in original.inputs.items()}
         self._row_inputs = [keys[tensor] for tensor in plan.row_inputs]
-        self._declared = [(key, end.shape) for key, end in original.inputs.items()]
-        self._runners = [runner for runner in (self._rewritten, self._inline, self._for_single_rows) if runner]
+        self._declared = {key: end.shape for key, end in original.inputs.items()}
+        graphs = filter(None, (self._rewritten, self._for_single_rows))
+        self._runners = [runner for graph in graphs for runner in (graph.on_pools, graph.inline)]
 
     def decode_strings(self) -> None:
         for runner in self._runners:
@@ -65,28 +75,17 @@ class OptimizedRunner:
 
     def fits(self, inputs: Mapping[str, Any]) -> bool:
         """Whether the call is one that the rewrites were derived for: each input has its declared shape, and a row."""
-        checked = None
-        for key, declared in self._declared:
-            if key not in inputs:
-                return False
-            if declared is not None and (declared, shape := inputs[key].shape) != checked:  # Most inputs are alike.
-                if len(shape) != len(declared) or shape[:1] == (0,):
-                    return False
-                if any(wanted not in (-1, size) for wanted, size in zip(declared, shape, strict=True)):
-                    return False
-                checked = declared, shape
-        return True
+        if not self._declared.keys() <= inputs.keys():
+            return False
+        shapes = map(attrgetter("shape"), map(inputs.__getitem__, self._declared))
+        return all(starmap(_is_declared, set(zip(self._declared.values(), shapes, strict=True))))  # Most are alike.
 
     def run_rewritten(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Arrays:
         """For a call that fits."""
+        size = max(math.prod(next(iter(inputs.values())).shape), 1) if inputs else 1
         if self._for_single_rows and (single_rows := self._single_rows(inputs)):
-            return self._for_single_rows.run({**inputs, **single_rows}, outputs)
-        size, started = math.prod(next(iter(inputs.values())).shape) if inputs else 1, time.monotonic()
-        last_size, seconds = self._last_call
-        is_small = seconds * max(size / last_size, 1) < _MAX_INLINE_SECONDS
-        results = (self._inline if is_small else self._rewritten).run(inputs, outputs)
-        self._last_call = size or 1, time.monotonic() - started
-        return results
+            return self._for_single_rows.run({**inputs, **single_rows}, outputs, size)
+        return self._rewritten.run(inputs, outputs, size)
 
     def _single_rows(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """One row of each input that is the same on every row, and the row counts; nothing if there is none."""
@@ -103,6 +102,13 @@ class OptimizedRunner:
         if found:
             found[_ROW_COUNTS] = np.array([*[1 if key in found else rows for key in self._row_inputs], rows], np.int32)
         return found
+
+
+def _is_declared(declared: tuple[int, ...] | None, shape: tuple[int, ...]) -> bool:
+    if declared is None:
+        return True
+    is_alike = len(shape) == len(declared) and shape[:1] != (0,)
+    return is_alike and all(wanted in (-1, size) for wanted, size in zip(declared, shape, strict=True))
 
 
 def _renamed(ends: Mapping[str, Endpoint], tensors: Mapping[str, str]) -> dict[str, Endpoint]:

@@ -68,13 +68,13 @@ class SavedModel:
         return SignatureRunner(self.session, inputs, outputs, defaults, stateless=stateless, on_gpu=self._on_gpu)
 
     def optimized_runner(self, signature: str) -> OptimizedRunner:
-        """Only for a model whose state no call changes. Raises NotOptimizedError."""
+        """Only for a model whose state no call changes. Raises NotOptimizedError; the original can still serve."""
         original = self.runner(signature, stateless=True)
         try:
             plan = rewrite_signature(self.session, self._graph_def, original.inputs, original.outputs)
-        except (tf.errors.OpError, ValueError, KeyError, TypeError) as error:  # The original can still serve.
+            return OptimizedRunner(original, plan)
+        except (tf.errors.OpError, ValueError, KeyError, TypeError, AttributeError, OSError) as error:
             raise NotOptimizedError(f"it could not be rewritten ({error_text(error)})") from error
-        return OptimizedRunner(original, plan)
 
 
 def _session_config(runtime: Runtime) -> Any:

@@ -201,7 +201,7 @@ def test_what_depends_only_on_repeated_inputs_runs_on_one_row():
     request = {name: values[:1].repeat(66) for name, values in requests()[1].items()}
     request |= {"word": np.array([b"%d" % n for n in range(66)], object), "history": np.full(66, b"a|b", object)}
     single = optimized._single_rows(request)
-    runner, metadata = optimized._for_single_rows, v1.RunMetadata()
+    runner, metadata = optimized._for_single_rows.on_pools, v1.RunMetadata()
     options = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE)
     original._session.run(runner.outputs["y"].tensor, runner.feeds(request | single), options, metadata)
     rows = {
@@ -253,7 +253,7 @@ def test_a_large_table_is_used_as_the_original_uses_it_so_that_neither_copies_it
 
     original, optimized = runners(graph_def(function))
     accesses = []
-    for runner in (original, optimized._rewritten):
+    for runner in (original, optimized._rewritten.on_pools):
         options, metadata = v1.RunOptions(output_partition_graphs=True), v1.RunMetadata()
         original._session.run(runner.outputs["y"].tensor, runner.feeds(requests()[1]), options, metadata)
         accesses.append({node.op for node in metadata.partition_graphs[0].node} & {"ReadVariableOp", "ResourceGather"})

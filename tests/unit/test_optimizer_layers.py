@@ -115,7 +115,7 @@ def test_inputs_that_are_only_hashed_alike_are_hashed_together(read_tags, hashes
     original, optimized = runners(graph_def(function))
     assert compare(original, optimized) == 0
 
-    runner, metadata = optimized._rewritten, v1.RunMetadata()
+    runner, metadata = optimized._rewritten.on_pools, v1.RunMetadata()
     decoder, _ = runner._decoding
     feeds = decoder.encode(runner.feeds(as_sent(requests()[1])))
     options = v1.RunOptions(output_partition_graphs=True)

@@ -159,4 +159,4 @@ def _summary(before: Sequence[Value], after: Sequence[Value], applied: Counter[r
     parts = [f"{count} {what}" for what, count in counts.items() if count]
     parts += [f"{len(old)} ops became {len(new)}"] * (len(new) < len(old))
     parts += ["inputs that repeat on every row are computed once"] * once
-    return "; ".join(parts) or "no op was saved, but short calls run inline"
+    return "; ".join(parts) or "no op was saved, but calls may run inline"
