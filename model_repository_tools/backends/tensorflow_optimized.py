@@ -56,7 +56,7 @@ class OptimizedRunner:
 
     def decode_strings(self) -> None:
         for runner in self._runners:
-            runner.decode_strings(hashes_together=True)
+            runner.decode_strings(is_rewritten=True)
 
     def prepare(self) -> None:
         """The original is prepared only when a call needs it, which saves seconds of loading and much memory."""

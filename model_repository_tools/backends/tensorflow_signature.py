@@ -77,13 +77,13 @@ class SignatureRunner:
             self._session, inputs, outputs, {}, stateless=self._stateless, on_gpu=self._on_gpu, inline=inline
         )
 
-    def decode_strings(self, *, hashes_together: bool = False) -> None:
+    def decode_strings(self, *, is_rewritten: bool = False) -> None:
         """From now on, take each string input as a Tensor, and decode it inside the graph where that is possible."""
         self._takes_tensors = True
         strings = [end for end in self.inputs.values() if end.dtype == tf.string]
         ranks = {end.tensor: None if end.shape is None else len(end.shape) for end in strings}
         if ranks and not any(end.tensor in ranks for end in self.outputs.values()):
-            decoder = StringDecoder(self._session.graph, ranks, hashes_together=hashes_together)
+            decoder = StringDecoder(self._session.graph, ranks, is_rewritten=is_rewritten)
             self._decoding = decoder, self._make_callables(connections=decoder.connections)
 
     def prepare(self) -> None:

@@ -4,8 +4,9 @@ Making an object of each string, for TensorFlow to copy it out again, costs a wi
 So a few ops are added beside the graph: one DecodeProto reads the strings of many inputs, and a split hands each input
 its own. The original graph is not edited. A callable connects those outputs to the input tensors in place of feeds.
 
-The split copies each string, which takes longer than hashing it. So in a rewritten graph, the inputs that are only
-hashed, and hashed alike, are hashed together first. Their ids are split, and connected in place of their own hashes.
+The split copies each string, and a rewritten graph avoids that in two ways. Inputs that are only hashed, and hashed
+alike, are hashed together first, and their ids are split and connected in place of their own hashes. Lists of tags are
+long enough that each input gets a DecodeProto of its own.
 """
 
 import math
@@ -29,25 +30,40 @@ _Use = tuple[str, str, tuple[str, ...]]
 
 
 class StringDecoder:
-    def __init__(self, graph: Any, ranks: Mapping[str, int | None], *, hashes_together: bool) -> None:
-        """`ranks` has the declared rank of each string input, by its tensor's name in the graph."""
+    def __init__(self, graph: Any, ranks: Mapping[str, int | None], *, is_rewritten: bool) -> None:
+        """`ranks` has the declared rank of each string input, by its tensor's name in the graph.
+
+        A rewritten graph gets only calls in which every input has a row.
+        """
         self._ranks = dict(ranks)
         self._shape_feeds: dict[str, str] = {}
-        self._groups: list[tuple[Sequence[str], str, str]] = []
-        """The inputs that are decoded together, the feed for their message, and the feed for their counts."""
+        self._groups: list[tuple[Sequence[str], str, str | None]] = []
+        """Some inputs, the feed for their messages, and the feed for their counts if they are decoded together."""
         self.connections: dict[str, str] = {}
         """For each tensor that is replaced, the tensor that stands in for it."""
-        uses = {name: _uses(graph.get_tensor_by_name(name)) if hashes_together else {} for name in ranks}
-        kinds = {name: frozenset(found if ranks[name] == 1 else ()) for name, found in uses.items()}
-        groups, sizes = defaultdict(list), Counter(kinds.values())
-        for name, kind in kinds.items():
-            groups[kind if sizes[kind] >= _MIN_ALIKE else frozenset()].append(name)
+        readers = {
+            name: graph.get_tensor_by_name(name).consumers() if is_rewritten and rank == 1 else []
+            for name, rank in ranks.items()
+        }
+        lists = [name for name, ops in readers.items() if any(op.type.startswith("StringSplit") for op in ops)]
+        uses = {name: _uses(ops) for name, ops in readers.items() if name not in lists}
+        groups, sizes = defaultdict(list), Counter(map(frozenset, uses.values()))
+        for name, found in uses.items():
+            groups[frozenset(found if sizes[frozenset(found)] >= _MIN_ALIKE else ())].append(name)
         with graph.as_default(), tf.name_scope("tritongate_strings"), tf.device("/CPU:0"):
             self._field_index = tf.compat.v1.placeholder(tf.int32, [])
             for kind, names in groups.items():
-                self._add_group(names, [[uses[name][use] for name in names] for use in sorted(kind)])
+                self._decode_together(names, [[uses[name][use] for name in names] for use in sorted(kind)])
+            if lists:
+                self._decode_each(lists)
 
-    def _add_group(self, names: Sequence[str], alike_ops: Sequence[Sequence[Any]]) -> None:
+    def _decode_each(self, names: Sequence[str]) -> None:
+        encoded = tf.compat.v1.placeholder(tf.string, [len(names)])
+        self._groups.append((names, encoded.name, None))
+        for name, message in zip(names, tf.unstack(encoded), strict=True):
+            self.connections[name] = _decode(message, self._field_index).name
+
+    def _decode_together(self, names: Sequence[str], alike_ops: Sequence[Sequence[Any]]) -> None:
         """Each of `alike_ops` has the same op for every input."""
         encoded = tf.compat.v1.placeholder(tf.string, [])
         counts = tf.compat.v1.placeholder(tf.int64, [len(names) + 1])
@@ -73,7 +89,7 @@ class StringDecoder:
 
     def feed_names(self, tensors: tuple[str, ...]) -> tuple[str, ...]:
         """The keys of what `encode` returns, given values for these tensors."""
-        own = [feed for _, *feeds in self._groups for feed in feeds]
+        own = [feed for _, *feeds in self._groups for feed in feeds if feed]
         others = [tensor for tensor in tensors if tensor not in self._ranks]
         return (*others, *own, *self._shape_feeds.values(), self._field_index.name)
 
@@ -93,16 +109,18 @@ class StringDecoder:
                     data = to_proto_strings(data, field)
                 messages.append(data.message)
                 counts.append(math.prod(shape))
-            feeds[message_feed], feeds[counts_feed] = np.array(b"".join(messages), object), np.array([*counts, -1])
+            feeds[message_feed] = np.array(b"".join(messages) if counts_feed else messages, object)
+            if counts_feed:
+                feeds[counts_feed] = np.array([*counts, -1], np.int64)
         feeds |= {feed: np.array(values[name].shape, np.int64) for name, feed in self._shape_feeds.items()}
         feeds[self._field_index.name] = np.array(PROTO_FIELDS.index(field), np.int32)
         return feeds
 
 
-def _uses(tensor: Any) -> dict[_Use, Any]:
+def _uses(readers: Sequence[Any]) -> dict[_Use, Any]:
     """The ops that read a string input; none unless each of them only turns every string into a number."""
     found = {}
-    for op in tensor.consumers():
+    for op in readers:
         others = op.inputs[1:]
         is_plain = all(other.op.type == "Const" and other.shape.rank == 0 for other in others)
         if op.type not in _STRING_TO_NUMBER or op.control_inputs or not is_plain:

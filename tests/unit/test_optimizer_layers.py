@@ -125,3 +125,13 @@ def test_inputs_that_are_only_hashed_alike_are_hashed_together(read_tags, hashes
     )
     call(*feeds.values(), run_metadata=metadata)
     assert [node.op for node in metadata.partition_graphs[0].node].count("StringToHashBucketFast") == hashes
+
+
+@pytest.mark.parametrize(("width", "op"), [(3, "SparseTensorDenseMatMul"), (40, "SparseSegmentMeanWithNumSegments")])
+def test_tags_with_narrow_rows_are_combined_by_a_product(width, op):
+    def function(x):
+        return v1.nn.safe_embedding_lookup_sparse(table(7, width), hashed_tags(x["tags"]))
+
+    original, optimized = runners(graph_def(function))
+    assert op in {one.type for one in original._session.graph.get_operations()}
+    assert compare(original, optimized) == 0

@@ -20,6 +20,11 @@ from .rules import Rewriting
 from .sizes import product, unknown
 
 _MAX_SMALL_TABLE_VALUES = 1 << 22
+_NARROW_ROWS = [(width,) for width in range(1, 32)]
+_WEIGHT_OF_COUNT = {
+    f"SparseSegment{combiner}WithNumSegments": weigh
+    for combiner, weigh in (("Sum", None), ("Mean", "Reciprocal"), ("SqrtN", "Rsqrt"))
+}
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,33 @@ def _write_column(graph: Graph, match: Matcher, column: Column) -> Value:
         return quotient
     counts = graph.add("Reshape", combine("Sum", graph.add("OnesLike", weights)), [-1])
     return _zero_unless(graph, graph.add("Cast", counts, DstT=tf.bool.as_datatype_enum), quotient)
+
+
+def combine_by_product(rewriting: Rewriting, value: Value) -> Value | None:
+    """For narrow rows, a product with a sparse matrix is a third quicker than TensorFlow's own sum of segments.
+
+    The facts do not follow rows through that product, so this rule comes after the others.
+    """
+    graph, node, width = rewriting.graph, value.node, (value.shape or ())[1:]
+    if node.op not in _WEIGHT_OF_COUNT or node.after or value.dtype != tf.float32 or width not in _NARROW_ROWS:
+        return None
+    table, ids, segments, rows = node.inputs
+    height = (table.shape or [None])[0]
+    # Only the sum of segments refuses those that are out of order.
+    if not isinstance(height, int) or not height or segments.facts.bounds is None or rows.shape != ():
+        return None
+    rewriting.match.nodes.add(node)
+    ids, segments, rows = (
+        one if one.dtype == tf.int64 else graph.add("Cast", one, DstT=tf.int64.as_datatype_enum)
+        for one in (ids, segments, rows)
+    )
+    if weigh := _WEIGHT_OF_COUNT[node.op]:
+        counts = graph.add("DenseBincount", segments, rows, np.zeros(0, np.float32))
+        weights = graph.add("GatherV2", graph.add(weigh, counts), segments, 0)
+    else:
+        weights = graph.add("Fill", graph.add("Shape", ids), np.float32(1))
+    places = graph.add("Transpose", graph.add("Pack", [segments, ids]), [1, 0])
+    return graph.add("SparseTensorDenseMatMul", places, weights, graph.add("Pack", [rows, np.int64(height)]), table)
 
 
 def _before_pruning(match: Matcher, column: Column) -> tuple[Value, Value, Value | None] | None:

@@ -27,6 +27,7 @@ _RULES = (
 )
 _LAYER_RULES = (idioms.join_lookups, rules.join_layer, rules.fold_batch_norm)
 _ATTENTION_RULES = (attention.factor_attention, attention.measure_pairs)
+_LAST_RULES = (idioms.split_partitions, idioms.stack_by_transposing, columns.combine_by_product)
 _LOOKUPS = ("Gather", "ResourceGather", "SparseSegment", PARTITIONED_GATHER)
 
 
@@ -72,7 +73,7 @@ def rewrite_signature(
     roots, attentions = rules.rewrite(graph, roots, _ATTENTION_RULES)
 
     # An output needs a node of its own, since a callable cannot fetch what it feeds, nor one tensor twice.
-    results, _ = rules.rewrite(graph, [*roots, *single], [idioms.split_partitions, idioms.stack_by_transposing])
+    results, _ = rules.rewrite(graph, [*roots, *single], _LAST_RULES)
     results = [graph.node("Identity", [value], {"T": value.dtype}).outputs[0] for value in results]
     names = write([*results, *fed.values(), counts], session.graph)
     return Plan(
