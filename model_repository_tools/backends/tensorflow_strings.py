@@ -41,7 +41,7 @@ class StringDecoder:
         """Some inputs, the feed for their messages, and the feed for their counts if they are decoded together."""
         self.connections: dict[str, str] = {}
         """For each tensor that is replaced, the tensor that stands in for it."""
-        readers = {
+        readers: dict[str, list[Any]] = {
             name: graph.get_tensor_by_name(name).consumers() if is_rewritten and rank == 1 else []
             for name, rank in ranks.items()
         }
