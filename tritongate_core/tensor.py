@@ -66,6 +66,7 @@ DTYPES = {
     )
 }
 TRITON_DTYPES = {dtype.triton: dtype for dtype in reversed(DTYPES.values())}
+CONFIG_DTYPES = {f"TYPE_{label.replace('BYTES', 'STRING')}": dtype for label, dtype in TRITON_DTYPES.items()}
 NUMPY_DTYPES = {dtype.numpy: dtype for dtype in TRITON_DTYPES.values()}
 STRING = DTYPES["string"]
 

@@ -19,7 +19,7 @@ from tritongate_core.manifest import (
     SignatureSpec,
     TensorSpec,
 )
-from tritongate_core.tensor import TRITON_DTYPES, DType
+from tritongate_core.tensor import CONFIG_DTYPES, DType
 
 _REMEMBERED_SHAPES = 64
 
@@ -203,11 +203,11 @@ def _derive_manifest(config: Any, version: int) -> Manifest:
     """A model that we did not build is served under its own name, with the tensors that its config lists."""
 
     def spec(tensor: Any, *, optional: bool = False) -> TensorSpec:
-        label = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
-        if label not in TRITON_DTYPES:
+        label = model_config_pb2.DataType.Name(tensor.data_type)
+        if label not in CONFIG_DTYPES:
             raise ManifestError(f"its tensor {tensor.name!r} has type {label}, which the gateway cannot carry")
         rows = (-1,) if config.max_batch_size else ()
-        return TensorSpec(tensor.name, TRITON_DTYPES[label], (*rows, *tensor.dims), optional)
+        return TensorSpec(tensor.name, CONFIG_DTYPES[label], (*rows, *tensor.dims), optional)
 
     signature = SignatureSpec(
         names={DEFAULT_SIGNATURE: PREDICT_METHOD},

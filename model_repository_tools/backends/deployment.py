@@ -9,6 +9,7 @@ from typing import Any
 from tritongate_core.contract import parameters as keys
 from tritongate_core.manifest import Manifest, ManifestError, Policy
 from tritongate_core.model_formats import BY_BACKEND
+from tritongate_core.tensor import CONFIG_DTYPES, Arrays, Tensor, to_array
 
 from .runner import LoadedExport, Loader, LoadError, Runtime, gpu_memory_advice, import_framework_module
 
@@ -46,6 +47,17 @@ class Deployment:
         if self.manifest and self.manifest.stateful:
             return max(self.manifest.policy.deadline_ms, Policy().deadline_ms)
         return self.manifest.policy.deadline_ms if self.manifest else None
+
+    def warm_up_inputs(self, sample: Mapping[str, Any]) -> Arrays:
+        """One row of a sample in the config's `model_warmup`, as Triton would hand it over."""
+        reshapes = {entry["name"]: entry["reshape"]["shape"] for entry in self.config["input"] if "reshape" in entry}
+        rows = (1,) if self.config["max_batch_size"] else ()
+        inputs = {}
+        for name, entry in sample["inputs"].items():
+            data = (self.version_folder.parent / "warmup" / entry["input_data_file"]).read_bytes()
+            shape = (*rows, *map(int, reshapes.get(name, entry["dims"])))
+            inputs[name] = to_array(Tensor(CONFIG_DTYPES[entry["data_type"]], shape, data)).copy()
+        return inputs
 
     def load(self) -> LoadedExport:
         """Load the export with its framework. Only that framework is imported."""

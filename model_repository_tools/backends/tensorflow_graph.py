@@ -131,5 +131,4 @@ def _parts(key: str, info: Any) -> Iterator[tuple[str, Endpoint]]:
         for index, component in enumerate(info.composite_tensor.components):
             yield from _parts(f"{key}_{index}", component)
     else:
-        tensor = info.name if ":" in info.name else f"{info.name}:0"
-        yield key, Endpoint(tensor, tf.as_dtype(info.dtype) if info.dtype else None, shape)
+        yield key, Endpoint(tensor_name(info.name), tf.as_dtype(info.dtype) if info.dtype else None, shape)

@@ -132,29 +132,14 @@ def _check_warm_up(executor: Executor, deployment: Deployment) -> None:
     When a sample fails in its own warm-up, Triton 2.51 destroys the instance while the instance's thread is still busy,
     and about every second time the whole server crashes. A failure in `initialize` is safe.
     """
+    name, outputs = deployment.config["name"], [entry["name"] for entry in deployment.config["output"]]
     for sample in deployment.config.get("model_warmup", []):
         try:
-            request = _warm_up_request(deployment, sample)
+            tensors = [triton.Tensor(key, array) for key, array in deployment.warm_up_inputs(sample).items()]
+            request = triton.InferenceRequest(model_name=name, inputs=tensors, requested_output_names=outputs)
         except Exception:  # It is not a sample of the kind that we build, or Triton will itself say what is wrong.
             continue
         for outcome in executor.execute([request] * sample["batch_size"]):
             response = outcome.result() if isinstance(outcome, Future) else outcome
             if response.has_error():
                 raise LoadError(f"the warm-up sample {sample['name']!r} failed: {response.error().message()}")
-
-
-def _warm_up_request(deployment: Deployment, sample: dict[str, Any]) -> Any:
-    """One row of the sample, as Triton would hand it over."""
-    config = deployment.config
-    reshapes = {entry["name"]: entry["reshape"]["shape"] for entry in config["input"] if "reshape" in entry}
-    tensors = []
-    for name, entry in sample["inputs"].items():
-        data = (deployment.version_folder.parent / "warmup" / entry["input_data_file"]).read_bytes()
-        if entry["data_type"] == "TYPE_STRING":
-            values = _string_array(data)
-        else:
-            values = np.frombuffer(data, triton.triton_string_to_numpy(entry["data_type"])).copy()
-        shape = [1] * (config["max_batch_size"] > 0) + [int(size) for size in reshapes.get(name, entry["dims"])]
-        tensors.append(triton.Tensor(name, values.reshape(shape)))
-    outputs = [entry["name"] for entry in config["output"]]
-    return triton.InferenceRequest(model_name=config["name"], inputs=tensors, requested_output_names=outputs)

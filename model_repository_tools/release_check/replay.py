@@ -22,7 +22,7 @@ from model_repository_tools.backends.servable.models import ModelError
 from model_repository_tools.backends.servable.pipeline import StagePipeline
 from model_repository_tools.formats.child import time_limit
 from model_repository_tools.formats.export import Signature
-from tritongate_core.contract import packed, parameters, rows, shapes
+from tritongate_core.contract import packed, parameters, rows
 from tritongate_core.errors import first_line
 from tritongate_core.manifest import DEFAULT_SIGNATURE, Manifest, SignatureSpec
 from tritongate_core.request_files import Sample
@@ -88,22 +88,16 @@ def read_warmups(folder: Path) -> Iterator[Sample]:
     model = _read_model(folder)
     if not model.manifest or model.manifest.internal:
         return
+    signature = model.manifest.signatures[0]
+    scalars = {spec.name for spec in signature.inputs if spec.shape == ()}  # Triton has no rank 0.
     for warmup in model.config["model_warmup"]:
-        data = {
-            name: (folder / "warmup" / one["input_data_file"]).read_bytes() for name, one in warmup["inputs"].items()
-        }
+        inputs = model.warm_up_inputs(warmup)
         if model.manifest.packed:
-            call = packed.decode_call(data[packed.INPUT])
+            call = packed.decode_call(inputs[packed.INPUT].tobytes())
             yield Sample(call.signature, {name: to_array(one) for name, one in call.inputs.items()}, call.outputs)
-            continue
-        signature, batched, values = model.manifest.signatures[0], model.config["max_batch_size"] > 0, {}
-        for spec in (spec for spec in signature.inputs if spec.name in data):
-            sent = (1,) * batched + tuple(map(int, warmup["inputs"][spec.name]["dims"]))
-            row = to_array(
-                Tensor(spec.dtype, shapes.received_shape(spec.shape, sent, batched=batched), data[spec.name])
-            )
-            values[spec.name] = np.repeat(row, warmup["batch_size"], 0) if batched else row
-        yield Sample(signature.name, values)
+        else:
+            batch = {name: np.repeat(row, warmup["batch_size"], 0) for name, row in inputs.items()}
+            yield Sample(signature.name, {name: a.reshape(()) if name in scalars else a for name, a in batch.items()})
 
 
 def _read_model(folder: Path) -> Deployment:
