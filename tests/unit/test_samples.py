@@ -13,6 +13,7 @@ from tritongate_core.errors import UserError
 from tritongate_core.manifest import Policy
 from tritongate_core.request_files import TF_SERVING_FILE, read_samples, read_warmup, recording, tf_records, writing
 from tritongate_core.wire.generated import tf_serving_pb2
+from tritongate_core.wire.generated.tf_serving_files_pb2 import PredictionLog
 from tritongate_core.wire.mindspore.instance_values import to_value
 from tritongate_core.wire.values import to_tensor
 
@@ -88,6 +89,19 @@ def test_tensorflows_own_warm_up_file_is_read():
     for sample, case in zip(read_samples(BUNDLED), expected, strict=True):
         assert sample.signature == "serving_default"
         corpus.assert_same(sample.values, case.inputs)
+
+
+def test_each_task_of_a_multi_inference_log_is_a_request_whose_examples_hold_the_context():
+    request = tf_serving_pb2.MultiInferenceRequest(
+        tasks=[{"model_spec": {"signature_name": "classify"}}, {}],
+        input={"example_list_with_context": {"context": b"c", "examples": [b"1", b"2"]}},
+    )
+    log = PredictionLog(multi_inference_log={"request": request.SerializeToString()})
+    samples = tf_records.read_logs(tf_records.frame(log.SerializeToString()), 1 << 20)
+    assert [(sample.signature, sample.values["inputs"].tolist()) for sample in samples] == [
+        ("classify", [b"c1", b"c2"]),
+        ("serving_default", [b"c1", b"c2"]),
+    ]
 
 
 @given(st.binary(max_size=300))

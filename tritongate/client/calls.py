@@ -19,7 +19,7 @@ from tritongate_core.manifest import DEFAULT_SIGNATURE, Policy
 from tritongate_core.strings import unpack_strings
 from tritongate_core.tensor import STRING, Tensor
 from tritongate_core.wire import tensor_proto
-from tritongate_core.wire.eas import EasRequest, tf_body
+from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.eas.bodies import BODIES
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.mindspore import grpc_codec as mindspore_grpc
@@ -171,8 +171,7 @@ def describe(target: CallTarget, signature: str) -> PreparedCall[Description]:
 
 def _read_eas_description(reply: RawReply, signature: str) -> Description:
     def info(label: str, shape: Sequence[int] | None) -> TensorInfo:
-        dtype = tf_body.labelled_type(label)
-        return TensorInfo(dtype.name if dtype else str(label), None if shape is None else tuple(map(int, shape)))
+        return TensorInfo(_TYPE_NAMES.get(label, str(label)), None if shape is None else tuple(map(int, shape)))
 
     def infos(role: str) -> dict[str, TensorInfo]:
         return {tensor["name"]: info(tensor["type"], tensor.get("shape")) for tensor in value[role]}

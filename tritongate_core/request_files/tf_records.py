@@ -14,8 +14,8 @@ from tritongate_core.manifest import DEFAULT_SIGNATURE
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.request_files.sample import Sample
 from tritongate_core.tensor import to_array
-from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.generated.tf_serving_files_pb2 import PredictionLog
+from tritongate_core.wire.generated.tf_serving_pb2 import ExamplesRequest, MultiInferenceRequest
 from tritongate_core.wire.tf_serving import grpc_codec
 
 TF_SERVING_FILE = "tf_serving_warmup_requests"
@@ -33,18 +33,12 @@ def read_logs(data: bytes, limit: int) -> Iterator[Sample]:
             request = grpc_codec.TfServingRequest(body)
             values = {name: to_array(tensor) for name, tensor in request.inputs(limit).items()}
             yield Sample(request.spec.signature or DEFAULT_SIGNATURE, values, tuple(request.output_filter))
-        elif kind == "multi_inference_log":
-            several = tf_serving_pb2.MultiInferenceRequest.FromString(body)
-            yield from (_from_examples(task.model_spec, several.input) for task in several.tasks)
         else:
-            one = tf_serving_pb2.ExamplesRequest.FromString(body)
-            yield _from_examples(one.model_spec, one.input)
-
-
-def _from_examples(spec: tf_serving_pb2.ModelSpec, given: tf_serving_pb2.Input) -> Sample:
-    context, examples = grpc_codec.examples_of(given)
-    values = np.array([context + example for example in examples], object)
-    return Sample(spec.signature_name or DEFAULT_SIGNATURE, {"inputs": values})
+            schema = MultiInferenceRequest if kind == "multi_inference_log" else ExamplesRequest
+            spec, tasks, (context, examples) = grpc_codec.read_examples_request(schema, body)
+            inputs = np.array([context + example for example in examples], object)
+            for called in [task for task, _ in tasks] or [spec]:
+                yield Sample(called.signature or DEFAULT_SIGNATURE, {"inputs": inputs})
 
 
 def write_log(record: RecordedRequest) -> bytes:

@@ -71,10 +71,6 @@ def type_label(dtype: DType) -> str:
     return _BY_DTYPE[dtype].label
 
 
-def labelled_type(label: str) -> DType | None:
-    return next((entry.dtype for entry in _TYPES if entry.label == label), None)
-
-
 def decode_request(body: bytes) -> EasRequest:
     if known := _known_requests.read(body):
         signature, places, output_filter = known

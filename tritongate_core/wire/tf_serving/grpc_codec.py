@@ -76,11 +76,14 @@ class ExamplesRequest(NamedTuple):
     tasks: list[tuple[ModelSpec, str]]
     """MultiInference's, each with its method name."""
     examples: tuple[bytes, Sequence[bytes]]
+    """The context and the serialized tf.Examples. The graph is fed each example with the context before it."""
 
 
 def read_examples_request(kind: type[Any], body: bytes) -> ExamplesRequest:
     message = parse(kind, body)
-    context, examples = examples_of(message.input)
+    given = message.input
+    listed = given.example_list_with_context if given.HasField("example_list_with_context") else given.example_list
+    context, examples = given.example_list_with_context.context, listed.examples
     element_count("examples", (len(examples),), STRING)
     if kind is tf_serving_pb2.ExamplesRequest:
         return ExamplesRequest(ModelSpec.of(message.model_spec), [], (context, examples[:]))
@@ -170,10 +173,3 @@ def encode_response(spec: ModelSpec, outputs: Mapping[str, Tensor], typed: bool 
 def _spec_field(field: int, spec: ModelSpec) -> bytes:
     packed = spec.as_message().SerializeToString()
     return prefix(field, len(packed)) + packed
-
-
-def examples_of(message: tf_serving_pb2.Input) -> tuple[bytes, Sequence[bytes]]:
-    """The context and the serialized tf.Examples. The graph is fed each example with the context before it."""
-    if message.HasField("example_list_with_context"):
-        return message.example_list_with_context.context, message.example_list_with_context.examples
-    return b"", message.example_list.examples
