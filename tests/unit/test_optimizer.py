@@ -196,6 +196,25 @@ def test_an_input_that_repeats_gives_the_answers_of_all_its_rows(name):
     assert compare(*runners(graph_def(lambda x: USER_PARTS[name](x) + embed(x, WORD)))) == 0
 
 
+def scaled_by_the_largest_number(x):
+    return x["price"] * tf.cast(tf.reduce_max(x["number"] % 7), tf.float32)
+
+
+def doubled_after_a_check_of_the_numbers(x):
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(x["number"] > -5), [0])]):
+        return x["price"] * 2
+
+
+@pytest.mark.parametrize("function", [scaled_by_the_largest_number, doubled_after_a_check_of_the_numbers])
+def test_an_input_that_repeats_gets_all_its_rows_where_another_input_gives_an_op_none(function):
+    def scattered(x):
+        prices = function(x)
+        places = tf.where(prices > 0)
+        return v1.sparse_to_dense(places, tf.shape(x["number"], tf.int64), tf.gather_nd(prices, places), 0.0)
+
+    assert compare(*runners(graph_def(scattered))) == 0
+
+
 def test_what_depends_only_on_repeated_inputs_runs_on_one_row():
     original, optimized = runners(graph_def(lambda x: USER_PARTS["a tower"](x) + attention(x)))
     request = {name: values[:1].repeat(66) for name, values in requests()[1].items()}

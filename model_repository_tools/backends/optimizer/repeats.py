@@ -63,8 +63,10 @@ def allow_single_rows(graph: Graph, roots: Sequence[Value], inputs: Sequence[Val
     for node in nodes:
         for group in groups[node]:
             after = [copies[source, group_for(source, group)] for source in node.after]
-            # An op that broadcasts by itself needs no help, if its own inputs give it all the rows of its group.
-            is_as_it_is = node.op in _BROADCASTING and group == own[node] and is_understood(node)
+            # An op that broadcasts by itself needs no help, if its operands give it all the rows of its group.
+            # A control input gives it none, and neither does an operand such as a maximum over the rows.
+            given = (group_for(value.node, group, value) for value in node.inputs if value.facts.repeat is TILED)
+            is_as_it_is = node.op in _BROADCASTING and is_understood(node) and group == frozenset().union(*given)
             readers = [group_for(value.node, group, value) if is_as_it_is else group for value in node.inputs]
             copies[node, group] = graph.copy(node, list(map(value_for, node.inputs, readers)), after)
     return [value_for(root, whole_call) for root in roots]
