@@ -99,6 +99,14 @@ def test_neighbours_that_look_up_in_one_table_are_joined_and_keep_every_answer_a
     assert compare(original, optimized) == 0
 
 
+def test_lookups_in_a_table_of_no_width_keep_their_rows():
+    def function(x):
+        empty = table(7, 0)
+        return tf.concat([tf.gather(empty, hashed(x["word"], buckets)) for buckets in range(2, 6)], 1)
+
+    assert compare(*runners(graph_def(function))) == 0
+
+
 @pytest.mark.parametrize(
     ("read_tags", "hashes"),
     [
@@ -135,3 +143,11 @@ def test_tags_with_narrow_rows_are_combined_by_a_product(width, op):
     original, optimized = runners(graph_def(function))
     assert op in {one.type for one in original._session.graph.get_operations()}
     assert compare(original, optimized) == 0
+
+
+def test_tags_that_are_combined_into_no_rows_are_refused_as_in_the_original():
+    def function(x):
+        tags, rows = hashed_tags(x["tags"]), tf.reduce_max(x["number"] % 3) * 100
+        return tf.sparse.segment_sum(table(), tags.values, tags.indices[:, 0], rows)
+
+    assert compare(*runners(graph_def(function))) == 0

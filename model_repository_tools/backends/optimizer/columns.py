@@ -185,9 +185,9 @@ def combine_by_product(rewriting: Rewriting, value: Value) -> Value | None:
     if node.op not in _WEIGHT_OF_COUNT or node.after or value.dtype != tf.float32 or width not in _NARROW_ROWS:
         return None
     table, ids, segments, rows = node.inputs
-    height = (table.shape or [None])[0]
-    # Only the sum of segments refuses those that are out of order.
-    if not isinstance(height, int) or not height or segments.facts.bounds is None or rows.shape != ():
+    height, count = (table.shape or [None])[0], rows.facts.content
+    # Only the sum of segments is sure to refuse those that are out of order, or past the last row.
+    if not isinstance(height, int) or not height or count is None or segments.facts.bounds != (count.tolist(),):
         return None
     rewriting.match.nodes.add(node)
     ids, segments, rows = (

@@ -127,7 +127,8 @@ def join_lookups(rewriting: Rewriting, value: Value) -> Value | None:
 
     def lookup_of(part: Value) -> tuple[Value, int] | None:
         found = None if part in rewriting.shared else Matcher()(_LOOKUP, part)
-        if not found or len(found["ids"].shape or ()) != 1 or not isinstance((part.shape or [None])[-1], int):
+        width = (part.shape or [None])[-1]
+        if not found or len(found["ids"].shape or ()) != 1 or not isinstance(width, int) or not width:
             return None
         return found["table"], found["ids"].dtype
 
