@@ -37,19 +37,23 @@ class _Prepared:
         return dict(zip(self.fetches, self.call(*values.values()), strict=True))
 
 
-@functools.cache
-def _thread_limit() -> Callable[[int], None]:
-    """TensorFlow's SetPerThreadMaxParallelism. Python has only the setting for a whole process."""
-    library = ctypes.PyDLL(f"{tf.sysconfig.get_lib()}/libtensorflow_framework.so.2")
-    return library._ZN10tensorflow26SetPerThreadMaxParallelismEi
+class _CallersThread:
+    """Sets the caller's thread up to run ops. Only TensorFlow's library has these settings for one thread."""
 
+    def __init__(self) -> None:
+        library = ctypes.PyDLL(f"{tf.sysconfig.get_lib()}/libtensorflow_framework.so.2")
+        self._set_thread_limit = library._ZN10tensorflow26SetPerThreadMaxParallelismEi
+        self._set_flushing = library._ZN3tsl4port16SetDenormalStateERKNS0_13DenormalStateE
 
-def _on_one_thread(set_limit: Callable[[int], None], call: Callable[..., list[Any]], *values: Any) -> list[Any]:
-    set_limit(1)
-    try:
-        return call(*values)
-    finally:
-        set_limit(_NO_THREAD_LIMIT)
+    def run(self, call: Callable[..., list[Any]], *values: Any) -> list[Any]:
+        self._set_thread_limit(1)
+        # TensorFlow's own threads take a denormal float for zero, as a result and as an operand. Each is one flag.
+        self._set_flushing(bytes([True, True]))
+        try:
+            return call(*values)
+        finally:
+            self._set_flushing(bytes([False, False]))
+            self._set_thread_limit(_NO_THREAD_LIMIT)
 
 
 class Callables:
@@ -65,7 +69,7 @@ class Callables:
         """
         self._connections = [{"from_tensor": new, "to_tensor": old} for old, new in (connections or {}).items()]
         self._session = session
-        self._set_thread_limit = _thread_limit() if inline else None
+        self._inline = _CallersThread() if inline else None
         self._may_fetch_more = may_fetch_more
         self._prepared: dict[tuple[_Names, _Names], _Prepared] = {}
         self._seconds_on_wider: dict[tuple[_Names, _Names], float] = {}
@@ -88,10 +92,10 @@ class Callables:
                 return self._prepared[feeds, fetches]
             started = time.monotonic()
             options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, tensor_connection=self._connections)
-            options.run_options.inter_op_thread_pool = -1 if self._set_thread_limit else 0
+            options.run_options.inter_op_thread_pool = -1 if self._inline else 0
             call = self._session._make_callable_from_options(options)
-            if self._set_thread_limit:
-                call = functools.partial(_on_one_thread, self._set_thread_limit, call)
+            if self._inline:
+                call = functools.partial(self._inline.run, call)
             if len(self._prepared) >= _MAX_CALLABLES:
                 # The oldest of the narrowest, so that those which can stand in for others stay.
                 del self._prepared[min(self._prepared, key=lambda key: len(key[1]))]

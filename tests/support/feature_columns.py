@@ -53,14 +53,14 @@ def graph_def(function):
     return graph.as_graph_def()
 
 
-def runners(definition):
-    """The original graph's runner, and the optimized one."""
+def runners(definition, tensors=None):
+    """The original graph's runner, and the optimized one. `tensors` has the outputs' tensors by name."""
     with tf.Graph().as_default():
         tf.import_graph_def(definition, name="")
         session = v1.Session()
     session.run("start")
     inputs = {name: Endpoint(f"{name}:0", dtype, (-1,)) for name, dtype in INPUTS.items()}
-    outputs = {"y": Endpoint("output:0", tf.float32, None)}
+    outputs = {name: Endpoint(tensor, tf.float32, None) for name, tensor in (tensors or {"y": "output:0"}).items()}
     original = SignatureRunner(session, inputs, outputs, {}, stateless=True, on_gpu=False)
     optimized = OptimizedRunner(original, rewrite_signature(session, definition, inputs, outputs))
     optimized.decode_strings()
@@ -112,10 +112,12 @@ def compare(original, optimized, tried=None):
             assert type(answer) is type(expected), (request, expected, answer)
             continue
         assert not isinstance(answer, Exception), (request, answer)
-        assert (answer.shape, answer.dtype) == (expected.shape, expected.dtype), request
-        np.testing.assert_allclose(answer, expected, rtol=1e-5, atol=1e-5, err_msg=str(request))
-        if optimized.fits(request):
-            passed_on += isinstance(_outcome(optimized.run_rewritten, as_sent(request)), Exception)
+        # The first calls take turns, so this one runs inline where the one before ran on TensorFlow's threads.
+        again = _outcome(optimized.run_rewritten, as_sent(request)) if optimized.fits(request) else answer
+        passed_on += isinstance(again, Exception)
+        for one in [answer] if isinstance(again, Exception) else [answer, again]:
+            assert (one.shape, one.dtype) == (expected.shape, expected.dtype), request
+            np.testing.assert_allclose(one, expected, rtol=1e-5, atol=1e-5, err_msg=str(request))
     return passed_on
 
 

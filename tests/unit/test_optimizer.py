@@ -215,6 +215,13 @@ def test_an_input_that_repeats_gets_all_its_rows_where_another_input_gives_an_op
     assert compare(*runners(graph_def(scattered))) == 0
 
 
+def test_a_denormal_float_counts_as_zero_inline_too_but_not_in_the_callers_own_arithmetic():
+    request = {**requests()[1], "price": np.full_like(requests()[1]["price"], -1e-40)}
+    original, optimized = runners(graph_def(lambda x: embed(x, PRICE)))
+    assert compare(original, optimized, [request]) == 0
+    assert (request["price"] * np.float32(2) < 0).all()
+
+
 def test_what_depends_only_on_repeated_inputs_runs_on_one_row():
     original, optimized = runners(graph_def(lambda x: USER_PARTS["a tower"](x) + attention(x)))
     request = {name: values[:1].repeat(66) for name, values in requests()[1].items()}
