@@ -17,7 +17,7 @@ from tritongate_core.tensor import Arrays, Tensor, to_array
 from .inline_choice import InlineChoice
 from .optimizer.plan import Plan
 from .runner import InputRejectedError, ModelFaultError
-from .tensorflow_graph import Endpoint
+from .tensorflow_graph import Endpoint, node_name
 from .tensorflow_signature import SignatureRunner
 
 _REUSED_BYTES = 16 << 20
@@ -31,11 +31,14 @@ class _RewrittenGraph:
         ends = _renamed(original.outputs, outputs)
         self.on_pools, self.inline = original.on(inputs, ends), original.on(inputs, ends, inline=True)
         self._choice = InlineChoice()
+        self._nodes = {key: node_name(end.tensor) for key, end in original.outputs.items()}
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], size: int) -> Arrays:
-        return self._choice.run(
-            size, partial(self.on_pools.run, inputs, outputs), partial(self.inline.run, inputs, outputs)
-        )
+        # The original runs a node whole, such as a TensorFlow 2 signature's call, and fails if any of its outputs does.
+        nodes = {self._nodes[key] for key in outputs}
+        whole = [key for key, node in self._nodes.items() if node in nodes]
+        results = self._choice.run(size, *(partial(one.run, inputs, whole) for one in (self.on_pools, self.inline)))
+        return {key: results[key] for key in outputs}
 
 
 class OptimizedRunner:
@@ -82,7 +85,7 @@ class OptimizedRunner:
 
     def run_rewritten(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> Arrays:
         """For a call that fits."""
-        size = max(math.prod(next(iter(inputs.values())).shape), 1) if inputs else 1
+        size = max([1, *map(math.prod, set(map(attrgetter("shape"), inputs.values())))])
         if self._for_single_rows and (single_rows := self._single_rows(inputs)):
             return self._for_single_rows.run({**inputs, **single_rows}, outputs, size)
         return self._rewritten.run(inputs, outputs, size)

@@ -14,6 +14,7 @@ from model_repository_tools.planning.analysis import SampleFile
 from model_repository_tools.planning.plan import plan_version
 from model_repository_tools.sources.service import ServiceConfig, Target
 from tests.support.feature_columns import (
+    as_sent,
     compare,
     compare_mutations,
     embed,
@@ -215,11 +216,25 @@ def test_an_input_that_repeats_gets_all_its_rows_where_another_input_gives_an_op
     assert compare(*runners(graph_def(scattered))) == 0
 
 
+def test_a_function_is_refused_as_in_the_original_if_an_output_that_was_not_asked_for_fails():
+    heads = tf.function(lambda price, number: (price * 2, tf.gather(np.arange(7, dtype=np.float32), number)))
+    definition = graph_def(lambda x: heads(x["price"], x["number"])[0])
+    assert compare(*runners(definition, {"y": "PartitionedCall:0", "other": "PartitionedCall:1"})) == 0
+
+
 def test_a_denormal_float_counts_as_zero_inline_too_but_not_in_the_callers_own_arithmetic():
     request = {**requests()[1], "price": np.full_like(requests()[1]["price"], -1e-40)}
     original, optimized = runners(graph_def(lambda x: embed(x, PRICE)))
     assert compare(original, optimized, [request]) == 0
     assert (request["price"] * np.float32(2) < 0).all()
+
+
+def test_a_call_is_as_large_as_its_largest_input_when_it_is_timed():
+    _, optimized = runners(graph_def(user))
+    request = {name: values[:1] for name, values in requests()[1].items()}
+    for rows in (1, 500):
+        optimized.run(as_sent({**request, "tags": np.full(rows, b"a", object)}), ["y"])
+    assert len(optimized._rewritten._choice._rounds) == 2
 
 
 def test_what_depends_only_on_repeated_inputs_runs_on_one_row():
