@@ -7,8 +7,9 @@ along axis 0 is joining their bytes, and the gateway never reads the values them
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +111,15 @@ def size_of(tensors: Mapping[str, Tensor]) -> int:
     for tensor in tensors.values():  # This runs for every request, and is twice as quick as a comprehension.
         size += len(tensor.data)
     return size
+
+
+@lru_cache(maxsize=1024)
+def least_weight(shape: tuple[int, ...]) -> int:
+    """The bytes that a tensor counts as at least, in judging how long a reply takes to write.
+
+    A narrow number takes as long as a float32 does, and in JSON so does each row, even an empty one.
+    """
+    return 4 * sum(accumulate(shape, mul))
 
 
 def count_strings(tensors: Mapping[str, Tensor]) -> int:

@@ -39,8 +39,8 @@ class RequestContext(Claim):
         """For a call to a group: admits it to another member."""
         self.calls_sent = 0
         """How many calls with its rows may have reached a model."""
-        self.result_bytes = 0
-        """The size of what the models have answered."""
+        self.result_weight = 0
+        """The bytes that the models' answers count as, in judging how long the reply takes to write."""
         self.client_timeout = math.inf
         self._poll_disconnect = poll_disconnect
         self._polling = False

@@ -29,12 +29,12 @@ from tritongate_core.errors import (
     ReplyTooLargeError,
     quote,
 )
-from tritongate_core.tensor import Tensor, size_of
+from tritongate_core.tensor import Tensor, least_weight, size_of
 from tritongate_core.wire.mindspore import instances
 from tritongate_core.wire.mindspore.instances import Instance
 
 _TRIFLING_BYTES = 1024  # The request's own objects are larger, and its slot bounds those.
-_INSTANCE_BYTES = 256  # What an instance counts as, in judging whether to pack it off the event loop.
+_VALUE_BYTES = 256  # What each value of an instance counts as, in judging whether to handle it off the event loop.
 
 
 class Dispatcher:
@@ -93,7 +93,7 @@ class Dispatcher:
         self, context: RequestContext, method: str, given: Sequence[Instance]
     ) -> list[Instance | rows.Failure]:
         """Run a servable's method. Each instance holds the method's inputs, in order."""
-        work = len(given) * _INSTANCE_BYTES
+        work = len(given) * len(given[0]) * _VALUE_BYTES
         inputs = {rows.INPUT: await offload(context.reserved + work, 0, instances.pack, method, given)}
         context.reserve(size := size_of(inputs))
         signature = context.service.methods[method]
@@ -108,13 +108,19 @@ class Dispatcher:
             if signature.model.manifest.methods[method] != declared:
                 raise NotReadyError(f"method {quote(method)} has just changed; try again")
         self._charge_reply(context, held, answer)
-        context.result_bytes += work
-        return await offload(context.result_bytes, 0, instances.unpack, answer[rows.OUTPUT], declared.outputs)
+        context.result_weight += len(given) * len(declared.outputs) * _VALUE_BYTES
+        answers, weight = await offload(context.result_weight, 0, _unpack, answer[rows.OUTPUT], declared.outputs)
+        context.result_weight = max(context.result_weight, weight)
+        return answers
 
     def _charge_reply(self, context: RequestContext, held: int, answer: Tensors) -> None:
-        if (size := size_of(answer)) > self._pool.max_reply_bytes:
+        size = weight = 0
+        for _, shape, data in answer.values():
+            size += len(data)
+            weight += least_weight(shape)
+        if size > self._pool.max_reply_bytes:
             raise ReplyTooLargeError
-        context.result_bytes += size
+        context.result_weight += size if size > weight else weight
         if size > _TRIFLING_BYTES:
             context.resize(held + size)
 
@@ -172,3 +178,10 @@ class Dispatcher:
         for batcher in self._batchers.values():
             counts[batcher.version] += batcher.queued
         return counts
+
+
+def _unpack(results: Tensor, names: Sequence[str]) -> tuple[list[Instance | rows.Failure], int]:
+    """A servable's answers, and the least weight of their values."""
+    answers = instances.unpack(results, names)
+    values = (value for answer in answers if isinstance(answer, dict) for value in answer.values())
+    return answers, sum([least_weight(value.shape) for value in values])

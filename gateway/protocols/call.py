@@ -120,9 +120,9 @@ class Decoded:
     encode: Callable[..., Reply]
     """It is given the service that answered, and the result of each inference. It must be picklable."""
     cost: int = 1
-    """Encoding takes about this many times as long as copying the results' bytes."""
+    """Encoding takes about this many times as long as copying the results' weight in bytes."""
     values_per_byte: float = 0
-    """How many Python objects encoding makes for each byte of the results, apart from their strings."""
+    """How many Python objects encoding makes for each byte of that weight, apart from their strings."""
 
 
 class ProtocolHandler(abc.ABC):

@@ -29,7 +29,7 @@ _CODES = {**dict.fromkeys((400, 404, 405, 413), rows.INVALID_INPUT), 503: rows.N
 INSTANCE_FAILED = 422  # The status in metrics and logs of a request in which some instances failed.
 _VERSION = re.compile(r"version.([^/]*)|version$")
 _NUMBER = re.compile(r"\+?([0-9]{1,20})")
-_INSTANCES_COST = 16  # Reading small instances takes this many times as long as copying their bytes.
+_READ_COST, _WRITE_COST = 64, 4  # For instances of small values, over gRPC: see `Decoded.cost`.
 
 Answers = Sequence[Instance | Failure]
 
@@ -50,10 +50,10 @@ class MindSporeGrpcHandler(ProtocolHandler):
 
     async def decode(self, call: Call, context: RequestContext) -> Decoded:
         (message, values), spec = call.take_parsed(), call.echoed
-        cost, names = len(message) * _INSTANCES_COST, _input_names(context.service, spec)
+        cost, names = len(message) * _READ_COST, _input_names(context.service, spec)
         instances = await offload(cost, values, grpc_codec.decode_request, message, spec, names)
         encode = partial(_encode, partial(grpc_codec.encode_reply, spec), grpc_framing.reply)
-        return Decoded([Inference(spec.method, {}, instances=instances)], encode)
+        return Decoded([Inference(spec.method, {}, instances=instances)], encode, _WRITE_COST)
 
     def error_reply(self, call: Call, error: CallError) -> Reply:
         """MindSpore Serving reports errors in the message, under the status OK, once it has parsed the request."""
@@ -81,7 +81,8 @@ class MindSporeRestHandler(ProtocolHandler):
         spec = call.echoed
         names, body = _input_names(context.service, spec), await call.body()
         context.reserve(cost := len(body) * JSON_EXPANSION)
-        instances = await offload(cost, parse_cost.of_json(body), rest_codec.decode_request, body, spec, names)
+        cost += (values := parse_cost.of_json(body)) * parse_cost.OWN_VALUE_BYTES
+        instances = await offload(cost, values, rest_codec.decode_request, body, spec, names)
         encode = partial(_encode, rest_codec.encode_reply, partial(Reply, 200, JSON))
         return Decoded([Inference(spec.method, {}, instances=instances)], encode, values_per_byte=1 / JSON_EXPANSION)
 

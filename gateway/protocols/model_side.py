@@ -12,6 +12,7 @@ from gateway.protocols.exchange import Reply
 from tritongate_core.errors import CallError, ReplyTooLargeError
 from tritongate_core.request_files.recording import RecordedRequest
 from tritongate_core.tensor import count_strings
+from tritongate_core.wire.grpc_frames import PREFIX_BYTES
 
 _QUICK_BYTES = 16 << 10  # Results of this size are encoded within a few milliseconds, whatever they hold.
 
@@ -38,7 +39,7 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) ->
             results.append(await dispatcher.run_method(context, one.signature, one.instances))
     if context.timeline:
         context.timeline.leave_model()
-    if (size := context.result_bytes) <= _QUICK_BYTES:
+    if (size := context.result_weight) <= _QUICK_BYTES:
         reply = _encode_within(limit, decoded.encode, context.service, results)
     else:
         strings = sum([count_strings(result) for result in results if isinstance(result, dict)])
@@ -49,8 +50,9 @@ async def answer(dispatcher: Dispatcher, call: Call, context: RequestContext) ->
 
 
 def _encode_within(limit: int, encode: Callable[..., Reply], service: Service, results: list[Any]) -> Reply:
-    """A reply may be far larger than its tensors were."""
-    if len((reply := encode(service, *results)).body) > limit:
+    """A reply may be far larger than its tensors were. As in a request, gRPC's length prefix does not count."""
+    reply = encode(service, *results)
+    if len(reply.body) > (limit + PREFIX_BYTES if reply.trailers else limit):
         raise ReplyTooLargeError
     return reply
 

@@ -20,9 +20,6 @@ from tritongate_core.tensor import DTYPES, STRING, DType, Tensor, element_count,
 Examples = tuple[bytes, Sequence[bytes]]
 """A context, and serialized tf.Examples."""
 
-EXAMPLES_COST = 64
-"""Writing classes or values takes about this many times as long as copying their bytes."""
-
 _FLOAT32 = DTYPES["float32"]
 _OUTPUTS: Mapping[str, Mapping[str, DType]] = {
     "Classify": {"classes": STRING, "scores": _FLOAT32},

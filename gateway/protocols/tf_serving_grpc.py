@@ -46,6 +46,7 @@ _TASKS = {"tensorflow/serving/classify": "Classify", "tensorflow/serving/regress
 _SIGNATURES = "signature_def"
 _SIGNATURES_TYPE = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
 _known_spec = lru_cache(maxsize=1024)(ModelSpec)  # Only for the names of what is served.
+_EXAMPLES_COST = 256  # Writing classes takes about this many times as long as copying their bytes.
 
 
 class TfServingGrpcHandler(tf_serving.TfServingBase):
@@ -137,7 +138,7 @@ async def _decode_examples(action: str, request: ExamplesRequest, context: Reque
         for signature, kind in tasks.items()
     ]
     encode = partial(_encode_examples, action, tasks, len(request.examples[1]))
-    return Decoded(inferences, encode, tf_serving.EXAMPLES_COST, values_per_byte=1 / 4)
+    return Decoded(inferences, encode, _EXAMPLES_COST, values_per_byte=1 / 4)
 
 
 def _read_tasks(request: ExamplesRequest) -> dict[str, str]:

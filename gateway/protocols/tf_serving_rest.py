@@ -28,6 +28,7 @@ _PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,19})|/labels/([^/:]+))?(:predict|:classify|:regress|/metadata|)"
 )
 _STATUS = {405: 400, 408: 504, 450: 503}  # Where TensorFlow Serving's HTTP status differs from the error's own.
+_EXAMPLES_COST = 64  # Writing classes takes about this many times as long as copying their bytes.
 _WRITE_ROWS, _WRITE_COLUMNS = (partial(rest_codec.encode_outputs, by_row=by_row) for by_row in (True, False))
 _CORS_HEADERS = (
     (b"access-control-allow-origin", b"*"),
@@ -72,10 +73,12 @@ class TfServingRestHandler(tf_serving.TfServingBase):
             inference = Inference(signature or DEFAULT_SIGNATURE, inputs)
             write, factor = _WRITE_ROWS if by_row else _WRITE_COLUMNS, JSON_EXPANSION
         else:
-            signature, examples = await offload(cost, values, _read_examples, body)
+            signature, examples = await offload(
+                cost + values * parse_cost.OWN_VALUE_BYTES, values, _read_examples, body
+            )
             kind = call.action[1:].title()
             inference = await tf_serving.examples_inference(context, kind, signature, examples, limit)
-            write, factor = partial(_encode_examples, kind, len(examples[1])), tf_serving.EXAMPLES_COST
+            write, factor = partial(_encode_examples, kind, len(examples[1])), _EXAMPLES_COST
         return Decoded([inference], partial(_encode, write, self._headers), factor, factor / OBJECT_BYTES)
 
     def error_reply(self, _call: Call, error: CallError) -> Reply:

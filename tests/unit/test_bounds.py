@@ -7,7 +7,9 @@ import json
 import os
 import random
 import time
+import tracemalloc
 from functools import partial
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -15,10 +17,12 @@ import pytest
 from gateway.cutover.plan import CutoverPlan, OldServer, Split
 from gateway.dispatch import offload
 from gateway.dispatch.budget import Budget, Claim
+from gateway.protocols import model_side
 from tests.support import eas, offline
 from tests.support.models import spec
 from tritongate_core.errors import InvalidArgumentError, QueueFullError, TooLargeError
-from tritongate_core.wire import parse_cost
+from tritongate_core.wire import parse_cost, tensor_proto
+from tritongate_core.wire.eas import tf_body
 from tritongate_core.wire.generated import eas_pb2, mindspore_pb2, tf_serving_pb2
 from tritongate_core.wire.grpc_frames import parse
 from tritongate_core.wire.mindspore import grpc_codec as mindspore
@@ -32,6 +36,8 @@ MORE_MODELS = [
     offline.manifest("lookup", X, [spec("y", "float32", [-1, 1024])]),
     offline.manifest("strings", [spec(f"s{number}", "string", [-1, 1]) for number in range(12)], X),
     offline.manifest("bystander", X, X),
+    offline.manifest("narrow", X, [spec("y", "int8", [-1, 2 * MB])]),
+    offline.manifest("hollow", X, [spec("y", "float32", [-1, 100_000, 0])]),
 ]
 
 
@@ -122,6 +128,53 @@ def test_json_that_would_pass_the_limit_is_refused_although_its_tensors_fit(scen
     )
 
 
+def test_the_limit_on_a_grpc_reply_leaves_out_its_length_prefix(scenario):
+    def ask(gateway):
+        return gateway.grpc(PREDICT, filled("lookup", [1, 2]))
+
+    size = len(scenario(ask).body) - 5
+    assert [cause(scenario(ask, max_body_bytes=limit)) for limit in (size, size - 1)] == [200, 413]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/api/predict/narrow", rows(1)),
+        ("/v1/models/hollow:predict", b'{"instances": [[1, 2]]}'),
+        ("/model/servable:same", b'{"instances": [{"value": {"b64": "", "type": "int8", "shape": [100000, 0]}}]}'),
+    ],
+    ids=["narrow numbers", "empty rows", "a servable's empty rows"],
+)
+def test_a_reply_of_few_bytes_and_many_items_is_written_off_the_event_loop(scenario, monkeypatch, path, body):
+    threads, encode = [], model_side._encode_within
+    monkeypatch.setattr(model_side, "_encode_within", lambda *args: threads.append(current_thread()) or encode(*args))
+    assert cause(scenario(lambda gateway: gateway.send(path, body))) == 200
+    assert threads != [current_thread()]
+
+
+def test_nested_objects_count_towards_a_parse():
+    assert parse_cost.of_json(b'{"a":' * 10_000 + b"1" + b"}" * 10_000) == 10_000
+
+
+def test_unpacked_numbers_are_read_without_listing_each(monkeypatch):
+    for module in (tensor_proto, tf_body):
+        monkeypatch.setattr(module, "UnknownFieldSet", None)
+    over_grpc = tensor_proto.decode({"x": b"\x08\x09\x50\x07"}, MB)
+    assert over_grpc == tf_body.decode_arrays({"x": b"\x08\x09\x38\x07"})
+    assert bytes(over_grpc["x"].data) == (7).to_bytes(8, "little")
+
+
+@pytest.mark.parametrize("piece", [b"\x2a\x00", b"\x12\x00"], ids=["values", "shape"])
+def test_a_tensor_in_countless_pieces_takes_little_memory_to_join(piece):
+    tracemalloc.start()
+    try:
+        tensors = tensor_proto.decode({"x": b"\x08\x01\x2a\x04\0\0\x80\x3f" + piece * 50_000}, MB)
+        assert tracemalloc.get_traced_memory()[1] < MB
+    finally:
+        tracemalloc.stop()
+    assert tensors["x"].data == np.float32(1).tobytes()
+
+
 def test_strings_that_only_fill_a_shape_count_as_what_they_become(scenario):
     def request(count):
         return filled("strings", [count, 1], [f"s{number}" for number in range(12)], dtype=7, string_val=[b"a"])
@@ -207,6 +260,7 @@ def test_every_protocol_gives_the_same_answers_through_the_helper_process(scenar
         here = await answers(gateway)
         for name in ("of_json", "of_protobuf"):
             monkeypatch.setattr(parse_cost, name, lambda *_: 1)
+        monkeypatch.setattr(model_side, "_QUICK_BYTES", 0)
         monkeypatch.setattr(offload, "_MAX_INLINE_VALUES", 0)
         monkeypatch.setattr(offload, "_MAX_THREAD_VALUES", 0)
         assert [status for status, _ in here] == [200, 400, 200, 400, 200, 200, 200, 200, 200]

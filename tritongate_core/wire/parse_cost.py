@@ -13,6 +13,8 @@ from google.protobuf.message import Message
 from tritongate_core.errors import InvalidArgumentError
 
 _SMALL_JSON_BYTES, _LARGE_JSON_BYTES = 32 << 10, 4 << 20
+OWN_VALUE_BYTES = 1024
+"""Where our own Python code reads each value, as in an instance or an example, one counts as this many bytes."""
 _SMALL_PROTOBUF_BYTES = 1 << 20
 MEDIUM_PROTOBUF_BYTES = 4 << 20
 """Up to this size, looking into a ranker's hundred tensors for raw runs would cost more than parsing them does."""
@@ -28,7 +30,7 @@ def of_json(body: bytes) -> int:
     if len(body) > _LARGE_JSON_BYTES:
         return len(body) // 2
     text = np.frombuffer(body, np.uint8)  # NumPy counts several times as fast as `bytes` does.
-    return int(np.count_nonzero(text == ord(",")) + np.count_nonzero(text == ord("[")))
+    return int(sum([np.count_nonzero(text == mark) for mark in b",[{"]))
 
 
 def of_protobuf(schema: type[Message], body: bytes) -> int:

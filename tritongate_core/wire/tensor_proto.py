@@ -70,7 +70,10 @@ _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
 def repacked(ordinary: type[Message], body: bytes) -> bytes:
-    """Write a tensor again through its ordinary schema, because its packed one does not read unpacked values."""
+    """Write a tensor again through its ordinary schema, because its packed one does not read unpacked values.
+
+    Call this at once for a tensor that shows no values. Listing its unknown fields would take 30 times as long.
+    """
     message = ordinary.FromString(body)
     message.DiscardUnknownFields()
     return message.SerializeToString()
@@ -87,7 +90,7 @@ class ShapeReader:
         """Return the shape and its number of values."""
         last_pieces, last_dtype, result = self._last
         if pieces != last_pieces or (dtype is STRING and last_dtype is not STRING):  # Strings have a lower limit.
-            shape = self._parse(b"".join(pieces))
+            shape = self._parse(varints.join_pieces(pieces))
             result = shape, element_count(name, shape, dtype)
             self._last = pieces, dtype, result
         return result
@@ -95,7 +98,7 @@ class ShapeReader:
 
 def by_name(entries: Any) -> dict[str, bytes]:
     """A map of tensors, each still serialized. As in protobuf, the last entry with a name wins."""
-    return {entry.key: b"".join(entry.value[:]) for entry in entries[:]}
+    return {entry.key: varints.join_pieces(entry.value[:]) for entry in entries[:]}
 
 
 def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
@@ -109,12 +112,14 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             max_bytes -= run.stop - run.start
             continue
         message = _parse_tensor(serialized)
-        if len(UnknownFieldSet(message)):
-            message = _parse_tensor(serialized := repacked(tf_serving_pb2.TensorProto, serialized))
         entry = BY_NUMBER.get(message.dtype)
         if entry is None:
             raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
         _, _, dtype, field = entry
+        content, runs = message.tensor_content, getattr(message, field)
+        if not (content or runs) or len(UnknownFieldSet(message)):
+            message = _parse_tensor(serialized := repacked(tf_serving_pb2.TensorProto, serialized))
+            runs = getattr(message, field)
         shape, count = _read_shape(name, message.tensor_shape[:], dtype)
         data: bytes | ProtoStrings = b""
         if count and dtype is STRING:
@@ -123,15 +128,15 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
         elif count:
             _check_size(name, count * dtype.numpy.itemsize, max_bytes)
             max_bytes -= count * dtype.numpy.itemsize
-            if content := message.tensor_content:
+            if content:
                 data = _content_numbers(name, content, count, dtype)
                 if dtype.name not in ("bool", "bfloat16"):  # Those are converted.
                     _learn(serialized, entry, shape, _CONTENT_FIELD, data)
             elif field == "float_val" or field == "double_val":
-                data = _filled(join_floats(getattr(message, field)[:], dtype.numpy.itemsize), count, dtype)
+                data = _filled(join_floats(runs[:], dtype.numpy.itemsize), count, dtype)
                 _learn(serialized, entry, shape, _FIELD_NUMBERS[field], data)
             else:  # Decoded below, together with the other integers.
-                integer_runs[name] = varints.join_runs(getattr(message, field)[:])
+                integer_runs[name] = varints.join_runs(runs[:])
         tensors[name] = new_tensor((dtype, shape, data))
     for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]
@@ -229,7 +234,7 @@ def join_floats(runs: Sequence[bytes], itemsize: int) -> bytes:
     for run in runs:
         if len(run) % itemsize:
             raise DecodeError
-    return b"".join(runs)
+    return varints.join_pieces(runs)
 
 
 def _from_integers(values: NDArray[np.int64], dtype: DType) -> bytes:

@@ -5,6 +5,7 @@ several times faster, keeps the temporary arrays small and lets other threads ru
 """
 
 import functools
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -44,12 +45,22 @@ def encode_one(number: int) -> bytes:
     return bytes(encoded)
 
 
+def join_pieces(pieces: Sequence[bytes]) -> bytes:
+    """A field may be written in millions of pieces. `bytes.join` would take 80 bytes for each, and keep the GIL."""
+    if len(pieces) == 1:
+        return pieces[0]
+    whole = io.BytesIO()
+    for piece in pieces:
+        whole.write(piece)
+    return whole.getvalue()
+
+
 def join_runs(runs: Sequence[bytes]) -> bytes:
     """Make one packed run of a repeated field that was written as several."""
     for run in runs:
         if run and run[-1] & 0x80:
             raise DecodeError("a varint does not end")
-    return b"".join(runs)
+    return join_pieces(runs)
 
 
 def decode_each(runs: Mapping[str, bytes]) -> Iterable[tuple[str, NDArray[np.int64]]]:
