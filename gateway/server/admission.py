@@ -31,12 +31,12 @@ class Admission:
     async def admit(self, call: Call, plan: CutoverPlan | None) -> None:
         """Raise if no side may answer. If only our models cannot, the cause is left in `call.refusal`."""
         exchange, context = call.exchange, call.exchange.context
-        if has_slot := exchange.scope["path"] in call.protocol.paths_named_in_body:
+        if is_named_in_body := exchange.scope["path"] in call.protocol.paths_named_in_body:
             if plan is None:  # Refuse what we can before the body is buffered.
                 self.tokens.precheck(exchange.headers.get(b"authorization", b""), self._catalog.services)
             context.take_slot(UNNAMED)
         try:
-            if has_slot:
+            if is_named_in_body:
                 await call.protocol.identify_by_body(call)
             else:
                 call.protocol.identify(call)
@@ -48,14 +48,14 @@ class Admission:
             if plan is None or error.status not in _NOT_SERVED_HERE:
                 raise
             call.refusal = error.with_traceback(None)
-            if call.names is None and not has_slot:
+            if call.names is None and not is_named_in_body:
                 call.names = exchange.words
             _find_in_plan(call, plan)
             self._guard_unserved(call, plan)
         if plan and call.has_old_server and not call.stays_here:
             self._guard_old_server(call, plan)
         share = context.service.name if context.is_bound else _OWN_ROUTES if call.stays_here else _OTHER_ROUTES
-        if has_slot:
+        if is_named_in_body:
             context.name_service(call.listed or share)
         else:
             context.take_slot(call.listed or share)

@@ -1,10 +1,11 @@
 """The one way that every call takes through a worker.
 
 1. Its protocol identifies it, and it is admitted: admission.py.
-2. Our models answer it (protocols/model_side.py), or the side that a cut-over chooses does (cutover/traffic.py).
+2. Our models answer it: protocols/model_side.py. During a cut-over, cutover/traffic.py first chooses one of
+   cutover/sides.py, which is either those models or an old server (cutover/old_server.py).
 3. The reply is sent: sending.py.
 4. The call is counted, logged and traced (logs.py, tracing.py), and perhaps recorded or kept for the release check
-   (recent.py).
+   (recent.py). A cut-over may also compare it, in a task that no caller waits for: cutover/comparisons.py.
 """
 
 import time
