@@ -156,12 +156,17 @@ def test_nested_objects_count_towards_a_parse():
     assert parse_cost.of_json(b'{"a":' * 10_000 + b"1" + b"}" * 10_000) == 10_000
 
 
-def test_unpacked_numbers_are_read_without_listing_each(monkeypatch):
-    for module in (tensor_proto, tf_body):
-        monkeypatch.setattr(module, "UnknownFieldSet", None)
-    over_grpc = tensor_proto.decode({"x": b"\x08\x09\x50\x07"}, MB)
-    assert over_grpc == tf_body.decode_arrays({"x": b"\x08\x09\x38\x07"})
-    assert bytes(over_grpc["x"].data) == (7).to_bytes(8, "little")
+@pytest.mark.parametrize(("tensors", "fields"), [(1, 400_000), (40, 10_000)])
+@pytest.mark.parametrize(
+    ("decode", "unpacked"),
+    [(partial(tensor_proto.decode, max_bytes=MB), b"\x50\x07"), (tf_body.decode_arrays, b"\x38\x07")],
+)
+def test_few_of_a_requests_unknown_fields_are_ever_listed(monkeypatch, decode, unpacked, tensors, fields):
+    listed, list_fields = [], tensor_proto.UnknownFieldSet
+    monkeypatch.setattr(tensor_proto, "UnknownFieldSet", lambda one: listed.append(list_fields(one)) or listed[-1])
+    decoded = decode({f"x{number}": b"\x08\x09" + unpacked + b"\x78\x01" * fields for number in range(tensors)})
+    assert [bytes(tensor.data) for tensor in decoded.values()] == [(7).to_bytes(8, "little")] * tensors
+    assert sum(map(len, listed)) < 40_000
 
 
 @pytest.mark.parametrize("piece", [b"\x2a\x00", b"\x12\x00"], ids=["values", "shape"])

@@ -132,3 +132,10 @@ def test_of_several_members_only_those_with_a_weight_in_the_yaml_take_a_groups_c
 def test_a_weight_or_its_absence_survives_the_manifest(weight):
     manifest = offline.manifest("m", *TENSORS, policy=Policy(group="shop", group_weight=weight))
     assert Manifest.loads(manifest.dumps()).policy.group_weight == weight
+
+
+def test_a_models_config_with_an_incomplete_entry_is_refused_whole(tmp_path):
+    (path := tmp_path / "models.config").write_text(CONFIG % '} config { name: "other"')
+    services, (error,) = read_arguments([str(path)])
+    assert not services
+    assert "config 2: it needs both name and base_path" in str(error)

@@ -65,15 +65,25 @@ _FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorPro
 _STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _BFLOAT16 = DTYPES["bfloat16"]
 _CONTENT_FIELD = _FIELD_NUMBERS["tensor_content"]
+_MAX_LISTED_BYTES = 64 << 10
 _known_tensors = KnownLayouts[tuple[DType, tuple[int, ...], slice]]()
 _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
 
-def repacked(ordinary: type[Message], body: bytes) -> bytes:
-    """Write a tensor again through its ordinary schema, because its packed one does not read unpacked values.
+def has_unknown_fields(message: Message, size: int) -> bool:
+    """For a tensor of `size` bytes in its packed schema, to which unpacked values are unknown.
 
-    Call this at once for a tensor that shows no values. Listing its unknown fields would take 30 times as long.
+    Listing such fields takes 30 times as long as parsing them. So a long tensor is measured instead, and once one
+    tensor has any, a request's others should be repacked without asking.
     """
+    if size <= _MAX_LISTED_BYTES:
+        return len(UnknownFieldSet(message)) > 0
+    message.DiscardUnknownFields()
+    return bool(message.ByteSize() != size)
+
+
+def repacked(ordinary: type[Message], body: bytes) -> bytes:
+    """Write a tensor again through its ordinary schema, because its packed one does not read unpacked values."""
     message = ordinary.FromString(body)
     message.DiscardUnknownFields()
     return message.SerializeToString()
@@ -103,7 +113,7 @@ def by_name(entries: Any) -> dict[str, bytes]:
 
 def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
     """TensorFlow repeats the last value to fill a shape, so a tiny message can expand hugely. `max_bytes` bounds it."""
-    tensors = {}
+    tensors, is_odd = {}, False
     integer_runs: dict[str, bytes] = {}
     for name, serialized in messages.items():
         if len(serialized) <= max_bytes and (known := _known_tensors.read(serialized)):
@@ -112,14 +122,12 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             max_bytes -= run.stop - run.start
             continue
         message = _parse_tensor(serialized)
+        if is_odd := is_odd or has_unknown_fields(message, len(serialized)):
+            message = _parse_tensor(serialized := repacked(tf_serving_pb2.TensorProto, serialized))
         entry = BY_NUMBER.get(message.dtype)
         if entry is None:
             raise _TensorParsingError(name, f"expected a number, bool or string dtype, got dtype {message.dtype}")
         _, _, dtype, field = entry
-        content, runs = message.tensor_content, getattr(message, field)
-        if not (content or runs) or len(UnknownFieldSet(message)):
-            message = _parse_tensor(serialized := repacked(tf_serving_pb2.TensorProto, serialized))
-            runs = getattr(message, field)
         shape, count = _read_shape(name, message.tensor_shape[:], dtype)
         data: bytes | ProtoStrings = b""
         if count and dtype is STRING:
@@ -128,15 +136,15 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
         elif count:
             _check_size(name, count * dtype.numpy.itemsize, max_bytes)
             max_bytes -= count * dtype.numpy.itemsize
-            if content:
+            if content := message.tensor_content:
                 data = _content_numbers(name, content, count, dtype)
                 if dtype.name not in ("bool", "bfloat16"):  # Those are converted.
                     _learn(serialized, entry, shape, _CONTENT_FIELD, data)
             elif field == "float_val" or field == "double_val":
-                data = _filled(join_floats(runs[:], dtype.numpy.itemsize), count, dtype)
+                data = _filled(join_floats(getattr(message, field)[:], dtype.numpy.itemsize), count, dtype)
                 _learn(serialized, entry, shape, _FIELD_NUMBERS[field], data)
             else:  # Decoded below, together with the other integers.
-                integer_runs[name] = varints.join_runs(runs[:])
+                integer_runs[name] = varints.join_runs(getattr(message, field)[:])
         tensors[name] = new_tensor((dtype, shape, data))
     for name, values in varints.decode_each(integer_runs):
         dtype, shape, _ = tensors[name]

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
 from tritongate_core.errors import InvalidArgumentError, InvalidTensorError, quote
@@ -106,25 +105,24 @@ def _parse(body: bytes) -> EasRequest:
 
 def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
     """Takes serialized ArrayProtos. Raises DecodeError, as well as InvalidArgumentError."""
-    tensors = {}
+    tensors, is_odd = {}, False
     integer_runs: dict[str, bytes] = {}
     for name, serialized in arrays.items():
         array = _parse_array(serialized)
+        if is_odd := is_odd or tensor_proto.has_unknown_fields(array, len(serialized)):
+            array = _parse_array(serialized := tensor_proto.repacked(eas_pb2.ArrayProto, serialized))
         entry = _BY_NUMBER.get(array.dtype)
         if entry is None:
             raise InvalidTensorError(name, f"expected a number, bool or string dtype, got dtype {array.dtype}")
         _, _, dtype, field = entry
-        if not (runs := getattr(array, field)) or len(UnknownFieldSet(array)):
-            array = _parse_array(serialized := tensor_proto.repacked(eas_pb2.ArrayProto, serialized))
-            runs = getattr(array, field)
         shape, expected = _read_shape(name, array.array_shape[:], dtype)
         data: bytes | ProtoStrings
         if dtype is STRING:
-            count, data = len(runs), ProtoStrings(_STRING_FIELD, serialized)
+            count, data = len(array.string_val), ProtoStrings(_STRING_FIELD, serialized)
         elif field == "float_val" or field == "double_val":
-            count, data = _decode_floats(name, entry, runs[:])
+            count, data = _decode_floats(name, entry, getattr(array, field)[:])
         else:  # Decoded and counted below, together with the other integers.
-            integer_runs[name] = varints.join_runs(runs[:])
+            integer_runs[name] = varints.join_runs(getattr(array, field)[:])
             count, data = expected, b""
         if count != expected:
             raise _wrong_count(name, entry, shape, count)
