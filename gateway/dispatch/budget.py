@@ -38,10 +38,6 @@ class SharedLimit:
         self.by_service = defaultdict(int, {name: held for name, held in self.by_service.items() if held})
         self._sure_share = int(self.limit * (1 - _MAX_SHARE) / services) if services > 1 else 0
 
-    def move(self, earlier: str, service: str, amount: int) -> None:
-        self.by_service[earlier] -= amount
-        self.by_service[service] += amount
-
     def has_room(self, service: str, held: int, wanted: int) -> bool:
         """Whether a claim that has `held` may have `wanted`."""
         rest = self.used - held
@@ -113,15 +109,17 @@ class Claim:
 
     def name_service(self, service: str) -> None:
         """Move the slot and the bytes from the unnamed share to the service's, and raise if they do not fit there."""
-        if self.budget.unnamed.pop(self, None) is None:  # It has just had to give way.
-            raise self.budget.slots.refusal(UNNAMED)
-        self.charged_to = service
-        self.budget.slots.move(UNNAMED, service, 1)
-        self.budget.bytes.move(UNNAMED, service, self.reserved)
-        if self.budget.slots.used > self.budget.slots.uncontended:
-            self.budget.require_room(self.budget.slots, self, 1, 1)
-        if self.budget.bytes.used > self.budget.bytes.uncontended:
-            self.require_room(self.reserved)
+        budget, size = self.budget, self.reserved
+        if budget.unnamed.pop(self, None) is None:  # It has just had to give way.
+            raise budget.slots.refusal(UNNAMED)
+        self.charged_to, slots, held = service, budget.slots, budget.bytes
+        slots.by_service[UNNAMED] -= 1
+        slots.by_service[service] += 1
+        held.by_service[UNNAMED] -= size
+        held.by_service[service] += size
+        if slots.used > slots.uncontended or held.used > held.uncontended:
+            budget.require_room(slots, self, 1, 1)
+            self.require_room(size)
 
     def reserve(self, size: int) -> None:
         """Raise the claim to `size` bytes, or raise QueueFullError if there is no room."""
@@ -150,7 +148,10 @@ class Claim:
             self.require_room(self.reserved)
 
     def release(self, *_: object) -> None:
-        self.resize(0)
+        held = self.budget.bytes
+        held.used -= self.reserved
+        held.by_service[self.charged_to] -= self.reserved
+        self.reserved = 0
         if self._has_slot:
             self._has_slot, slots = False, self.budget.slots
             slots.used -= 1

@@ -57,9 +57,8 @@ class SharedTimes:
 
     def is_future(self, key: bytes) -> bool:
         """Whether the key has a time that is still to come."""
-        start = key[0] * _BUCKET_BYTES
-        at = self._table.find(key, start, start + _BUCKET_BYTES)
-        return at >= 0 and self._time_at(at) > time.monotonic_ns()
+        # A bucket fills from its start, and its keys all begin with its number. Most are empty, and this shows it.
+        return self._table[key[0] * _BUCKET_BYTES] == key[0] and self.get(key) > time.monotonic_ns()
 
     def put(self, key: bytes, time_ns: int) -> None:
         start, entry = key[0] * _BUCKET_BYTES, key + time_ns.to_bytes(_ENTRY_BYTES - _KEY_BYTES)

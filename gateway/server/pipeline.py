@@ -45,20 +45,21 @@ class Pipeline:
 
     async def serve(self, exchange: Exchange, send: Send) -> None:
         call, context, runner = Call(self.router.handler_for(exchange), exchange), exchange.context, self.runner
-        plan = self.cutover.plan  # The call keeps it, even if an edit arrives meanwhile.
-        call.sampled = self.recorder is not None and self.recorder.wants_sample()
-        exchange.keeps_body = call.sampled or plan is not None
+        if plan := self.cutover.plan:  # The call keeps it, even if an edit arrives meanwhile.
+            exchange.keeps_body = True
+        if self.recorder and self.recorder.wants_sample():
+            call.sampled = exchange.keeps_body = True
+        span = None
         if self.access_log or self.tracer:
-            context.timeline = Timeline(exchange.arrived)
-        span, is_recent = self.tracer and self.tracer.start(exchange), False
+            context.timeline, span = Timeline(exchange.arrived), self.tracer and self.tracer.start(exchange)
         try:
             runner.deadlines.watch(context)
             try:
                 await self.admission.admit(call, plan)
-                if is_recent := self.recent.wants(exchange):
+                if self.recent.due and self.recent.wants(exchange):
                     exchange.keeps_body = True
-                reply = await self.cutover.answer(call, plan) if plan else None
-                reply = reply or await model_side.answer(self.dispatcher, call, context)
+                if not (plan and (reply := await self.cutover.answer(call, plan))):
+                    reply = await model_side.answer(self.dispatcher, call, context)
             except FAILURES as error:
                 reply = runner.fail(call, context, error)
             finally:
@@ -71,7 +72,7 @@ class Pipeline:
                 await self._send_and_report(call, reply, send, context.timeline, span)
             else:
                 await send_reply(exchange, reply, send)
-            if (call.sampled or is_recent) and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
+            if exchange.keeps_body and call.runs_model and reply.outcome in (200, INSTANCE_FAILED):
                 await self._keep_request(call)
         except BaseException as error:
             if not is_listener_gone(error):

@@ -35,13 +35,16 @@ class RecentRequests:
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
         self._turns: dict[str, _Turn] = {}
+        self.due: set[str] = set()
+        """The services of which a request may be wanted now."""
 
     def keep_for(self, services: Collection[str]) -> None:
         self._turns = {name: self._turns.get(name, _Turn()) for name in services}
+        self.due = {name for name, turn in self._turns.items() if turn.due_at <= time.monotonic()}
 
     def wants(self, exchange: Exchange) -> bool:
         context = exchange.context
-        if not (context.is_bound and (turn := self._turns.get(context.service.name))) or time.monotonic() < turn.due_at:
+        if not (context.is_bound and context.service.name in self.due):
             return False
         if max(exchange.bytes_received, int(exchange.headers.get(b"content-length", 0))) > 2 * _MAX_BYTES:
             return False  # It would be kept, and decoded a second time, only to be found too large.
@@ -53,9 +56,15 @@ class RecentRequests:
             return
         slots = min(_SLOTS, _MAX_BYTES // max(sum(map(recorded_bytes, requests)), 1))
         turn.due_at = max(turn.due_at, time.monotonic() - _RENEWAL_SECONDS) + _RENEWAL_SECONDS / max(slots, 1)
+        if (wait := turn.due_at - time.monotonic()) > 0:
+            self.due.discard(requests[0].service)
+            asyncio.get_running_loop().call_later(wait, self._make_due, requests[0].service)
         if slots:
             turn.slot = (turn.slot + 1) % slots
             asyncio.get_running_loop().run_in_executor(None, self._write, requests, turn.slot)
+
+    def _make_due(self, service: str) -> None:
+        self.due |= {service} & self._turns.keys()
 
     def _write(self, requests: Sequence[recording.RecordedRequest], slot: int) -> None:
         folder = folder_of(self._workspace, requests[0].service)
