@@ -98,5 +98,7 @@ class BatchPolicy:
             return slots + instances
         if not self.is_trivial:
             return slots
-        overdue = sum([now - sent > OVERDUE_SECONDS for sent, _ in self.in_flight.values()])
+        overdue = 0
+        for sent, _ in self.in_flight.values():
+            overdue += now - sent > OVERDUE_SECONDS
         return min(instances + overdue, slots)

@@ -56,6 +56,8 @@ class BatchQueue:
         self._deadline_seconds = deadline_seconds
         self.requests = 0
         self.bytes = 0
+        self._capacity: float | None = None
+        """How many requests like the first leave room in a call; None until it is needed, and after the first leaves."""
         self._groups: dict[MergeKey | ReplicaPin | None, deque[RequestPart]] = defaultdict(deque)
 
     def add(self, key: MergeKey | None, part: RequestPart) -> None:
@@ -79,10 +81,11 @@ class BatchQueue:
         """Whether the whole queue fits in one call, with room for about one more request."""
         if len(self._groups) != 1:
             return False
-        ((key, group),) = self._groups.items()
-        first, count = group[0], len(group)
-        fits_rows = isinstance(key, tuple) and count * first.rows < self._max_rows
-        return fits_rows and (count + 1 / first.rows) * first.size <= self._max_bytes(first, first.arrived)
+        if self._capacity is None:  # This is asked for every request that finds the model busy.
+            ((key, (first, *_)),) = self._groups.items()
+            by_bytes = self._max_bytes(first, first.arrived) / (first.size or 1) - 1 / (first.rows or 1)
+            self._capacity = min(by_bytes, (self._max_rows - 1) / first.rows) if isinstance(key, tuple) else 0
+        return 0 < self.requests <= self._capacity
 
     def take(self, now: float, max_parts: int) -> list[RequestPart]:
         """Remove and return the parts for the next call: as many as fit, from the next group."""
@@ -114,6 +117,7 @@ class BatchQueue:
         return min(first.cost.max_input_bytes(seconds, _MAX_MERGED_BYTES), _MAX_MERGED_BYTES)
 
     def _subtract(self, parts: list[RequestPart]) -> None:
+        self._capacity = None
         for part in parts:
             self.requests -= part.counted
             self.bytes -= part.size

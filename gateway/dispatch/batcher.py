@@ -77,7 +77,7 @@ class ModelBatcher:
             return await self._run_split(inputs, outputs, rows, part_rows, context, cost, trial or ReplicaPin())
         answer = self._loop.create_future()
         part = RequestPart(inputs, outputs, rows, size, context, now, answer, undeclared_shapes, cost, length, trial)
-        if key and not self.idle and is_cheaper_alone(signature, inputs, rows):  # Else it is sent at once anyway.
+        if key and rows > 1 and not self.idle and is_cheaper_alone(signature, inputs, rows):  # Else it goes at once.
             key = None
         self._queue.add(key, part)
         self._start_sender()
