@@ -57,7 +57,7 @@ class BatchQueue:
         self.requests = 0
         self.bytes = 0
         self._capacity: float | None = None
-        """How many requests like the first leave room in a call; None until it is needed, and after the first leaves."""
+        """How many requests like the first leave room in a call. It is worked out anew once a part has left."""
         self._groups: dict[MergeKey | ReplicaPin | None, deque[RequestPart]] = defaultdict(deque)
 
     def add(self, key: MergeKey | None, part: RequestPart) -> None:

@@ -11,7 +11,8 @@ from tritongate_core.tensor import DTYPES, from_array
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.eas import EasRequest, tf_body
 from tritongate_core.wire.generated import tf_serving_pb2
-from tritongate_core.wire.known_layouts import KnownLayouts
+from tritongate_core.wire.known_layouts import KnownLayouts, KnownRequests
+from tritongate_core.wire.tf_serving import grpc_codec
 
 
 def tensor_message(tensor, *, typed):
@@ -23,7 +24,18 @@ def decode_tensor(message, limit=1 << 20):
     return tensor_proto.decode({"x": message}, limit)
 
 
+def predict_request(tensor, *, typed):
+    return b"".join(grpc_codec._request_pieces(grpc_codec.ModelSpec("m"), {"x": tensor, "z": tensor}, ("y",), typed))
+
+
+def decode_predict(body):
+    request = grpc_codec.TfServingRequest(body)
+    return request.spec, request.output_filter, request.inputs(1 << 20)
+
+
 FORMATS = {
+    "typed request": (lambda tensor: predict_request(tensor, typed=True), decode_predict),
+    "content request": (lambda tensor: predict_request(tensor, typed=False), decode_predict),
     "eas": (
         lambda tensor: tf_body.encode_request(EasRequest("s", {"x": tensor, "z": tensor}, ("y",))),
         tf_body.decode_request,
@@ -34,7 +46,8 @@ FORMATS = {
 
 
 def forget():
-    tf_body._known_requests, tensor_proto._known_tensors = KnownLayouts(), KnownLayouts()
+    tf_body._known_requests, grpc_codec._known_requests = KnownRequests(), KnownRequests()
+    tensor_proto._known_tensors = KnownLayouts()
 
 
 def ones(shape, name="float32"):

@@ -5,11 +5,11 @@ everywhere outside those runs has the same names, types and shapes. For a small 
 of the gateway's work.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from tritongate_core.tensor import Buffer
+from tritongate_core.tensor import Buffer, DType, Tensor, new_tensor
 
 _T = TypeVar("_T")
 _FixedPieces = list[tuple[Buffer, int]]
@@ -24,12 +24,12 @@ class KnownLayouts(Generic[_T]):
     """Safe to use from several threads."""
 
     def __init__(self) -> None:
-        # By a message's length and its first two bytes, which in a tensor are the type.
+        # By a message's length and its first bytes: two, which in a tensor are the type, unless the caller knows more.
         self._layouts: dict[tuple[int, bytes], tuple[_FixedPieces, _T]] = {}
 
-    def read(self, message: bytes) -> _T | None:
+    def read(self, message: bytes, head: int = 2) -> _T | None:
         """What a message with this layout was learned to mean."""
-        layout = self._layouts.get((len(message), message[:2]))
+        layout = self._layouts.get((len(message), message[:head]))
         if layout is None:
             return None
         fixed, meaning = layout
@@ -38,7 +38,9 @@ class KnownLayouts(Generic[_T]):
                 return None
         return meaning
 
-    def learn(self, message: bytes, pieces: Sequence[Buffer], describe: Callable[[list[slice]], _T]) -> None:
+    def learn(
+        self, message: bytes, pieces: Sequence[Buffer], describe: Callable[[list[slice]], _T], head: int = 2
+    ) -> None:
         """Learn from a valid message, unless it was written in another way than as `pieces`.
 
         Those are fixed bytes and runs of values in turn. A run must be valid whatever its bytes are. `describe`
@@ -52,4 +54,29 @@ class KnownLayouts(Generic[_T]):
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
             runs = list(map(slice, offsets[1::2], offsets[2::2]))
-            self._layouts[len(message), message[:2]] = fixed, describe(runs)
+            self._layouts[len(message), message[:head]] = fixed, describe(runs)
+
+
+class KnownRequests(Generic[_T]):
+    """For requests whose inputs are all raw. `_T` is what a request says apart from its inputs."""
+
+    def __init__(self) -> None:
+        self._layouts = KnownLayouts[tuple[_T, list[tuple[str, DType, tuple[int, ...], slice]]]]()
+
+    def read(self, body: bytes, head: int = 2) -> tuple[_T, dict[str, Tensor]] | None:
+        if (known := self._layouts.read(body, head)) is None:
+            return None
+        inputs = {}
+        for name, dtype, shape, run in known[1]:
+            inputs[name] = new_tensor((dtype, shape, body[run]))
+        return known[0], inputs
+
+    def learn(
+        self, body: bytes, pieces: Sequence[Buffer], rest: _T, inputs: Mapping[str, Tensor], head: int = 2
+    ) -> None:
+        def describe(runs: list[slice]) -> tuple[_T, list[tuple[str, DType, tuple[int, ...], slice]]]:
+            return rest, [
+                (name, one.dtype, one.shape, run) for (name, one), run in zip(inputs.items(), runs, strict=True)
+            ]
+
+        self._layouts.learn(body, pieces, describe, head)

@@ -8,7 +8,6 @@ parsed the ordinary way, written out again packed, and then takes the same path.
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -31,7 +30,7 @@ from tritongate_core.tensor import (
 from tritongate_core.wire import tensor_proto, varints
 from tritongate_core.wire.eas import EasRequest
 from tritongate_core.wire.generated import eas_pb2
-from tritongate_core.wire.known_layouts import MAX_FIXED_BYTES, KnownLayouts
+from tritongate_core.wire.known_layouts import MAX_FIXED_BYTES, KnownRequests
 from tritongate_core.wire.tensor_proto import TensorType
 from tritongate_core.wire.varints import prefix
 
@@ -54,16 +53,7 @@ _RAW_DTYPES = {_FLOAT32, DTYPES["float64"]}  # Their values are on the wire as t
 # The SDKs cannot send these types, so each may come as another, provided that no value changes.
 STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
 
-
-class _RawRequest(NamedTuple):
-    """A request whose inputs are all raw, with the places of their values in its body."""
-
-    signature: str
-    inputs: list[tuple[str, DType, tuple[int, ...], slice]]
-    output_filter: tuple[str, ...]
-
-
-_known_requests = KnownLayouts[_RawRequest]()
+_known_requests = KnownRequests[tuple[str, tuple[str, ...]]]()
 
 
 def type_label(dtype: DType) -> str:
@@ -72,23 +62,15 @@ def type_label(dtype: DType) -> str:
 
 def decode_request(body: bytes) -> EasRequest:
     if known := _known_requests.read(body):
-        signature, places, output_filter = known
-        inputs = {}
-        for name, dtype, shape, run in places:
-            inputs[name] = new_tensor((dtype, shape, body[run]))
+        (signature, output_filter), inputs = known
         return EasRequest(signature, inputs, output_filter)
     request = _parse(body)
     is_raw = all(tensor.dtype in _RAW_DTYPES for tensor in request.inputs.values())
     if is_raw and len(body) - size_of(request.inputs) <= MAX_FIXED_BYTES:  # Writing it would cache its names.
-        _known_requests.learn(body, _request_pieces(request), functools.partial(_raw_request, request))
+        _known_requests.learn(
+            body, _request_pieces(request), (request.signature, request.output_filter), request.inputs
+        )
     return request
-
-
-def _raw_request(request: EasRequest, runs: list[slice]) -> _RawRequest:
-    places = [
-        (name, dtype, shape, run) for (name, (dtype, shape, _)), run in zip(request.inputs.items(), runs, strict=True)
-    ]
-    return _RawRequest(request.signature, places, request.output_filter)
 
 
 def _parse(body: bytes) -> EasRequest:

@@ -11,12 +11,19 @@ from google.protobuf.message import DecodeError
 
 from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.manifest import DEFAULT_SIGNATURE
-from tritongate_core.tensor import STRING, Arrays, Buffer, Tensor, check_names, element_count
+from tritongate_core.tensor import DTYPES, STRING, Arrays, Buffer, Tensor, check_names, element_count, size_of
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.grpc_frames import parse
+from tritongate_core.wire.known_layouts import MAX_FIXED_BYTES, KnownRequests
 from tritongate_core.wire.varints import prefix
 
+_MAX_LEARNED_BYTES = 64 << 10  # For a longer request, parsing is a small part of the work.
+_RAW_TYPES = {
+    True: {DTYPES["float32"], DTYPES["float64"]},
+    False: set(DTYPES.values()) - {DTYPES["bool"], DTYPES["bfloat16"], STRING},
+}
+"""The types whose values are on the wire as they are in memory: in their typed field, and in tensor_content."""
 _MAX_CACHED_SPEC = 512  # bytes
 _MAX_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
 _MALFORMED_TENSOR = "a tensor in the message is not valid protobuf"
@@ -44,18 +51,25 @@ class ModelSpec(NamedTuple):
         return message
 
 
+_known_requests = KnownRequests[tuple[ModelSpec, tuple[str, ...]]]()
+
+
 class TfServingRequest:
     """A PredictRequest. Its tensors are decoded only on demand, once the caller has been admitted."""
 
-    __slots__ = ("_tensors", "output_filter", "spec")
+    __slots__ = ("_body", "_known_inputs", "_tensors", "output_filter", "spec")
 
     def __init__(self, body: bytes) -> None:
+        self._known_inputs, self._tensors, self._body = None, {}, b""
+        if known := _known_requests.read(body, _spec_size(body)):
+            (self.spec, self.output_filter), self._known_inputs = known
+            return
         message = parse(tf_serving_pb2.PackedRequest, body)
-        inputs, output_filter = message.inputs, message.output_filter
-        check_names(len(inputs), len(output_filter))
-        self.spec = _read_spec(message.model_spec)
-        self.output_filter = output_filter[:]
-        self._tensors = tensor_proto.by_name(inputs)
+        check_names(len(message.inputs), len(message.output_filter))
+        self.spec, self.output_filter = _read_spec(message.model_spec), tuple(message.output_filter[:])
+        self._tensors = tensor_proto.by_name(message.inputs)
+        if len(body) <= _MAX_LEARNED_BYTES:
+            self._body = body
 
     def expansion(self) -> tuple[int, int]:
         """About how many bytes its inputs have once they fill their shapes, and how many strings that handles."""
@@ -66,7 +80,23 @@ class TfServingRequest:
 
     def inputs(self, limit: int) -> dict[str, Tensor]:
         """Refuses to make more than `limit` bytes."""
-        return _decode_tensors(self._tensors, limit)
+        if self._known_inputs is not None:
+            return self._known_inputs
+        inputs = _decode_tensors(self._tensors, limit)
+        if self._body and len(self._body) - size_of(inputs) <= MAX_FIXED_BYTES:  # Writing it would cache its names.
+            for typed, raw_types in _RAW_TYPES.items():
+                if all(tensor.dtype in raw_types for tensor in inputs.values()):
+                    pieces, rest = (
+                        _request_pieces(self.spec, inputs, self.output_filter, typed),
+                        (self.spec, self.output_filter),
+                    )
+                    _known_requests.learn(self._body, pieces, rest, inputs, _spec_size(self._body))
+        return inputs
+
+
+def _spec_size(body: bytes) -> int:
+    """Of the field with which a request starts, if that is short. It tells one service's requests from another's."""
+    return 2 + int.from_bytes(body[1:2])
 
 
 class ExamplesRequest(NamedTuple):
@@ -156,10 +186,16 @@ def _decode_tensors(serialized: Mapping[str, bytes], limit: int) -> dict[str, Te
 
 
 def encode_request(spec: ModelSpec, inputs: Mapping[str, Tensor], output_filter: Sequence[str] = ()) -> bytes:
-    parts: list[Buffer] = [_spec_field(1, spec)]
+    return b"".join(_request_pieces(spec, inputs, output_filter, typed=False))
+
+
+def _request_pieces(spec: ModelSpec, inputs: Mapping[str, Tensor], outputs: Sequence[str], typed: bool) -> list[Buffer]:
+    """The bytes around the inputs' values and those values, in turn."""
+    parts: list[Buffer] = []
     for name, tensor in inputs.items():
-        parts += tensor_proto.encode_entry(2, name, tensor, typed=tensor.dtype is STRING)
-    return b"".join([*parts, tf_serving_pb2.PredictRequest(output_filter=output_filter).SerializeToString()])
+        parts += tensor_proto.encode_entry(2, name, tensor, typed=typed or tensor.dtype is STRING)
+    first, *rest = *parts, tf_serving_pb2.PredictRequest(output_filter=outputs).SerializeToString()
+    return [_spec_field(1, spec) + first, *rest]
 
 
 def encode_response(spec: ModelSpec, outputs: Mapping[str, Tensor], typed: bool = True) -> bytes:
