@@ -175,11 +175,10 @@ def resize_array(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
-    dtype, shape, data = tensor
-    if dtype is STRING or isinstance(data, ProtoStrings):
-        items = unpack_strings(data)
-        return np.fromiter(items, object, len(items)).reshape(shape)
-    return np.frombuffer(data, dtype.numpy).reshape(shape)
+    if tensor.dtype is STRING:
+        items = unpack_strings(tensor.data)
+        return np.fromiter(items, object, len(items)).reshape(tensor.shape)
+    return np.frombuffer(raw_bytes(tensor.data), tensor.dtype.numpy).reshape(tensor.shape)
 
 
 def from_array(array: NDArray[Any], dtype: DType) -> Tensor:

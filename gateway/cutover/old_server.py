@@ -107,8 +107,7 @@ class Relay:
         # gRPC sends an error that has no message as headers alone.
         has_trailers = is_grpc and response.status == 200 and "grpc-status" not in response.headers
         trailers = rest.trailers if has_trailers else None
-        reply = Reply(response.status, b"", head, trailers, _passed_on(response.headers))
-        reply.rest = None if rest.ended else rest
+        reply = Reply(response.status, b"", head, trailers, _passed_on(response.headers), None if rest.ended else rest)
         reply.outcome = status_of(reply.as_raw()) if is_grpc else response.status
         reply.may_have_run = True
         return reply

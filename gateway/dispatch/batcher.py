@@ -30,7 +30,7 @@ SuspectReporter = Callable[[ServedSignature, Tensors, tuple[str, ...]], None]
 """Is given the inputs and output names of each request that may have crashed the model."""
 
 _PART_OVERHEAD_BYTES = 2048
-_ARRIVAL_TURNS = 12  # A request gets from the listener to here within this many turns of the event loop, some 60 us.
+_ARRIVAL_TURNS = 12  # Under load, a call leaves once no request has arrived for this many turns of the event loop.
 _POLL_AFTER_SECONDS = 0.05  # Only a request that has waited this long is worth polling for a disconnect.
 _MAX_POLLS_PER_SECOND = 400  # Polling a full queue more often would take CPU from the model.
 

@@ -85,7 +85,10 @@ class Budget:
 
 
 class Claim:
-    """The bytes that one holder has of a service's share. Leaving its `with` block releases them."""
+    """The bytes that one holder has of a service's share. Leaving its `with` block releases them.
+
+    Every request passes through these methods, so each changes the limits' sums itself, without a further call.
+    """
 
     def __init__(self, budget: Budget, service: str = UNNAMED) -> None:
         self.budget = budget

@@ -63,6 +63,8 @@ def refuse_nul(inputs: Mapping[str, Tensor]) -> None:
 
 def check_outputs(signature: ServedSignature, names: Sequence[str]) -> tuple[str, ...]:
     """Return the requested outputs, once each and in the signature's order; empty if that is all of them."""
+    if not names:
+        return ()
     wanted, known = set(names), signature.outputs
     if not wanted <= known.keys():
         raise wrong_names("output", dict.fromkeys(names), known)

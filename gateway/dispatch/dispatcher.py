@@ -56,8 +56,7 @@ class Dispatcher:
         tolerance: InputTolerance,
     ) -> Tensors:
         """Check an admitted request against the signature `name`, and run it. No `outputs` means all of them."""
-        if (size := size_of(inputs)) > context.reserved:
-            context.reserve(size)
+        context.reserve(size := size_of(inputs))
         held, attempt = context.reserved, 0
         while True:
             service = context.service
@@ -72,7 +71,7 @@ class Dispatcher:
             if signature.model.cuts_strings_at_nul:
                 await offload(*work_on(checked), refuse_nul, checked)
             try:
-                wanted = check_outputs(signature, outputs) if outputs else ()
+                wanted = check_outputs(signature, outputs)
                 answer = await self._run(signature, checked, size, wanted, context, misfit is not None)
                 break
             except QuarantinedError:

@@ -24,9 +24,7 @@ class ReflectionHandler(ProtocolHandler):
     name = "reflection"
 
     async def decode(self, call: Call, _context: RequestContext) -> Reply:
-        reply = Reply(200, grpc_framing.CONTENT_TYPE, b"", trailers=())
-        reply.rest = _Answers(call.exchange)
-        return reply
+        return Reply(200, grpc_framing.CONTENT_TYPE, b"", trailers=(), rest=_Answers(call.exchange))
 
     def error_reply(self, _call: Call, error: CallError) -> Reply:
         return grpc_framing.error_reply(error)

@@ -18,6 +18,8 @@ FAILURES = (Exception, asyncio.CancelledError)
 
 
 class Runner:
+    """Its callers watch the deadline and catch FAILURES themselves, since a coroutine for that slows each call."""
+
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
         self.deadlines = DeadlineWatcher()

@@ -24,12 +24,12 @@ class KnownLayouts(Generic[_T]):
     """Safe to use from several threads."""
 
     def __init__(self) -> None:
-        # By a message's length and its first bytes: two, which in a tensor are the type, unless the caller knows more.
+        # By a message's length and its first `key_size` bytes. In a tensor, the first two are its type.
         self._layouts: dict[tuple[int, bytes], tuple[_FixedPieces, _T]] = {}
 
-    def read(self, message: bytes, head: int = 2) -> _T | None:
+    def read(self, message: bytes, key_size: int = 2) -> _T | None:
         """What a message with this layout was learned to mean."""
-        layout = self._layouts.get((len(message), message[:head]))
+        layout = self._layouts.get((len(message), message[:key_size]))
         if layout is None:
             return None
         fixed, meaning = layout
@@ -39,7 +39,7 @@ class KnownLayouts(Generic[_T]):
         return meaning
 
     def learn(
-        self, message: bytes, pieces: Sequence[Buffer], describe: Callable[[list[slice]], _T], head: int = 2
+        self, message: bytes, pieces: Sequence[Buffer], describe: Callable[[list[slice]], _T], key_size: int = 2
     ) -> None:
         """Learn from a valid message, unless it was written in another way than as `pieces`.
 
@@ -54,7 +54,7 @@ class KnownLayouts(Generic[_T]):
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
             runs = list(map(slice, offsets[1::2], offsets[2::2]))
-            self._layouts[len(message), message[:head]] = fixed, describe(runs)
+            self._layouts[len(message), message[:key_size]] = fixed, describe(runs)
 
 
 class KnownRequests(Generic[_T]):
@@ -63,8 +63,8 @@ class KnownRequests(Generic[_T]):
     def __init__(self) -> None:
         self._layouts = KnownLayouts[tuple[_T, list[tuple[str, DType, tuple[int, ...], slice]]]]()
 
-    def read(self, body: bytes, head: int = 2) -> tuple[_T, dict[str, Tensor]] | None:
-        if (known := self._layouts.read(body, head)) is None:
+    def read(self, body: bytes, key_size: int = 2) -> tuple[_T, dict[str, Tensor]] | None:
+        if (known := self._layouts.read(body, key_size)) is None:
             return None
         inputs = {}
         for name, dtype, shape, run in known[1]:
@@ -72,11 +72,11 @@ class KnownRequests(Generic[_T]):
         return known[0], inputs
 
     def learn(
-        self, body: bytes, pieces: Sequence[Buffer], rest: _T, inputs: Mapping[str, Tensor], head: int = 2
+        self, body: bytes, pieces: Sequence[Buffer], rest: _T, inputs: Mapping[str, Tensor], key_size: int = 2
     ) -> None:
         def describe(runs: list[slice]) -> tuple[_T, list[tuple[str, DType, tuple[int, ...], slice]]]:
             return rest, [
                 (name, one.dtype, one.shape, run) for (name, one), run in zip(inputs.items(), runs, strict=True)
             ]
 
-        self._layouts.learn(body, pieces, describe, head)
+        self._layouts.learn(body, pieces, describe, key_size)

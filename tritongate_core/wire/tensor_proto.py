@@ -65,7 +65,10 @@ _FIELD_NUMBERS = {field.name: field.number for field in tf_serving_pb2.TensorPro
 _STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _BFLOAT16 = DTYPES["bfloat16"]
 _CONTENT_FIELD = _FIELD_NUMBERS["tensor_content"]
-_MAX_LISTED_BYTES = 64 << 10
+RAW_IN_TYPED_FIELD = frozenset({DTYPES["float32"], DTYPES["float64"]})
+RAW_IN_CONTENT = frozenset(DTYPES.values()) - {DTYPES["bool"], _BFLOAT16, STRING}
+"""The types whose values are on the wire as they are in memory: in a field such as float_val, and in tensor_content."""
+_MAX_LISTED_BYTES = 64 << 10  # The unknown fields of a longer tensor are never listed.
 _known_tensors = KnownLayouts[tuple[DType, tuple[int, ...], slice]]()
 _parse_tensor = tf_serving_pb2.PackedTensor.FromString
 
@@ -113,7 +116,7 @@ def by_name(entries: Any) -> dict[str, bytes]:
 
 def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
     """TensorFlow repeats the last value to fill a shape, so a tiny message can expand hugely. `max_bytes` bounds it."""
-    tensors, is_odd = {}, False
+    tensors, must_repack = {}, False
     integer_runs: dict[str, bytes] = {}
     for name, serialized in messages.items():
         if len(serialized) <= max_bytes and (known := _known_tensors.read(serialized)):
@@ -122,7 +125,7 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             max_bytes -= run.stop - run.start
             continue
         message = _parse_tensor(serialized)
-        if is_odd := is_odd or has_unknown_fields(message, len(serialized)):
+        if must_repack := must_repack or has_unknown_fields(message, len(serialized)):
             message = _parse_tensor(serialized := repacked(tf_serving_pb2.TensorProto, serialized))
         entry = BY_NUMBER.get(message.dtype)
         if entry is None:
@@ -138,7 +141,7 @@ def decode(messages: Mapping[str, bytes], max_bytes: int) -> dict[str, Tensor]:
             max_bytes -= count * dtype.numpy.itemsize
             if content := message.tensor_content:
                 data = _content_numbers(name, content, count, dtype)
-                if dtype.name not in ("bool", "bfloat16"):  # Those are converted.
+                if dtype in RAW_IN_CONTENT:
                     _learn(serialized, entry, shape, _CONTENT_FIELD, data)
             elif field == "float_val" or field == "double_val":
                 data = _filled(join_floats(getattr(message, field)[:], dtype.numpy.itemsize), count, dtype)

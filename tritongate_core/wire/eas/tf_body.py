@@ -48,7 +48,6 @@ _STRING_FIELD = _FIELD_NUMBERS["string_val"]
 _parse_array = eas_pb2.PackedArray.FromString
 _read_shape = tensor_proto.ShapeReader(lambda packed: tuple(eas_pb2.ArrayShape.FromString(packed).dim[:]))
 _FLOAT16, _FLOAT32, _INT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["int64"]
-_RAW_DTYPES = {_FLOAT32, DTYPES["float64"]}  # Their values are on the wire as they are in memory.
 
 # The SDKs cannot send these types, so each may come as another, provided that no value changes.
 STAND_INS = {_FLOAT16: _FLOAT32, DTYPES["bfloat16"]: _FLOAT32, DTYPES["uint32"]: _INT64, DTYPES["uint64"]: _INT64}
@@ -65,7 +64,7 @@ def decode_request(body: bytes) -> EasRequest:
         (signature, output_filter), inputs = known
         return EasRequest(signature, inputs, output_filter)
     request = _parse(body)
-    is_raw = all(tensor.dtype in _RAW_DTYPES for tensor in request.inputs.values())
+    is_raw = all(tensor.dtype in tensor_proto.RAW_IN_TYPED_FIELD for tensor in request.inputs.values())
     if is_raw and len(body) - size_of(request.inputs) <= MAX_FIXED_BYTES:  # Writing it would cache its names.
         _known_requests.learn(
             body, _request_pieces(request), (request.signature, request.output_filter), request.inputs
@@ -87,11 +86,11 @@ def _parse(body: bytes) -> EasRequest:
 
 def decode_arrays(arrays: Mapping[str, bytes]) -> dict[str, Tensor]:
     """Takes serialized ArrayProtos. Raises DecodeError, as well as InvalidArgumentError."""
-    tensors, is_odd = {}, False
+    tensors, must_repack = {}, False
     integer_runs: dict[str, bytes] = {}
     for name, serialized in arrays.items():
         array = _parse_array(serialized)
-        if is_odd := is_odd or tensor_proto.has_unknown_fields(array, len(serialized)):
+        if must_repack := must_repack or tensor_proto.has_unknown_fields(array, len(serialized)):
             array = _parse_array(serialized := tensor_proto.repacked(eas_pb2.ArrayProto, serialized))
         entry = _BY_NUMBER.get(array.dtype)
         if entry is None:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from tritongate_core.errors import InvalidArgumentError
 from tritongate_core.manifest import DEFAULT_SIGNATURE
-from tritongate_core.tensor import DTYPES, STRING, Arrays, Buffer, Tensor, check_names, element_count, size_of
+from tritongate_core.tensor import STRING, Arrays, Buffer, Tensor, check_names, element_count, size_of
 from tritongate_core.wire import tensor_proto
 from tritongate_core.wire.generated import tf_serving_pb2
 from tritongate_core.wire.grpc_frames import parse
@@ -19,11 +19,6 @@ from tritongate_core.wire.known_layouts import MAX_FIXED_BYTES, KnownRequests
 from tritongate_core.wire.varints import prefix
 
 _MAX_LEARNED_BYTES = 64 << 10  # For a longer request, parsing is a small part of the work.
-_RAW_TYPES = {
-    True: {DTYPES["float32"], DTYPES["float64"]},
-    False: set(DTYPES.values()) - {DTYPES["bool"], DTYPES["bfloat16"], STRING},
-}
-"""The types whose values are on the wire as they are in memory: in their typed field, and in tensor_content."""
 _MAX_CACHED_SPEC = 512  # bytes
 _MAX_FILLED = 16 << 20  # bytes that a reply may leave out, to be filled in with its last value
 _MALFORMED_TENSOR = "a tensor in the message is not valid protobuf"
@@ -84,14 +79,16 @@ class TfServingRequest:
             return self._known_inputs
         inputs = _decode_tensors(self._tensors, limit)
         if self._body and len(self._body) - size_of(inputs) <= MAX_FIXED_BYTES:  # Writing it would cache its names.
-            for typed, raw_types in _RAW_TYPES.items():
-                if all(tensor.dtype in raw_types for tensor in inputs.values()):
-                    pieces, rest = (
-                        _request_pieces(self.spec, inputs, self.output_filter, typed),
-                        (self.spec, self.output_filter),
-                    )
-                    _known_requests.learn(self._body, pieces, rest, inputs, _spec_size(self._body))
+            self._learn_layout(inputs)
         return inputs
+
+    def _learn_layout(self, inputs: Mapping[str, Tensor]) -> None:
+        """Clients put values either in the typed fields or in tensor_content. Only the way that fits is learned."""
+        dtypes, rest = {tensor.dtype for tensor in inputs.values()}, (self.spec, self.output_filter)
+        for typed, raw in ((True, tensor_proto.RAW_IN_TYPED_FIELD), (False, tensor_proto.RAW_IN_CONTENT)):
+            if dtypes <= raw:
+                pieces = _request_pieces(self.spec, inputs, self.output_filter, typed)
+                _known_requests.learn(self._body, pieces, rest, inputs, _spec_size(self._body))
 
 
 def _spec_size(body: bytes) -> int:
